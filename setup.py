@@ -1,0 +1,55 @@
+"""Builds the C library and the Cython extensions. The metadata is in pyproject.toml."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+NATIVE = Path("tntcomm/_native")
+NATIVE_SOURCES = sorted(map(str, NATIVE.glob("*.c")))
+NATIVE_HEADERS = sorted(map(str, NATIVE.glob("*.h")))
+
+# A fused multiply-add rounds differently, and only some processors have one.
+NATIVE_FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]
+EXTENSION_FLAGS = ["-O2", "-g0", "-fvisibility=hidden"]
+
+
+class BuildExtensions(build_ext):
+    def run(self) -> None:
+        self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
+        self.run_command("build_clib")  # an in-place build would skip it
+        super().run()
+
+
+def extension(source: Path) -> Extension:
+    return Extension(
+        ".".join(source.with_suffix("").parts),
+        [str(source)],
+        include_dirs=[str(NATIVE), np.get_include()],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_1_22_API_VERSION"),
+            ("CYTHON_CLINE_IN_TRACEBACK", "0"),
+        ],
+        libraries=["dl", "pthread"],
+        extra_compile_args=EXTENSION_FLAGS,
+        depends=NATIVE_SOURCES + NATIVE_HEADERS,
+    )
+
+
+setup(
+    libraries=[
+        (
+            "tntcomm",
+            {"sources": NATIVE_SOURCES, "obj_deps": {"": NATIVE_HEADERS}, "cflags": NATIVE_FLAGS},
+        )
+    ],
+    ext_modules=cythonize(
+        [extension(source) for source in sorted(Path("tntcomm").rglob("*.pyx"))],
+        build_dir="build/cython",
+        compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+    ),
+    cmdclass={"build_ext": BuildExtensions},
+)

@@ -1,0 +1,25 @@
+from tntcomm._interpreter cimport Program
+from tntcomm._native cimport tnt_header, tnt_progress, tnt_transfer
+from tntcomm._transport.mpi cimport Link, Ticket
+
+cdef enum:
+    RIDE_BYTES = 2048  # with the header, below the size at which MPI libraries add a handshake
+
+cdef struct Packet:
+    tnt_header header
+    char payload[RIDE_BYTES]
+
+cdef struct Agreement:
+    const Program *pattern
+    const tnt_transfer *rider  # the transfer whose data travels with the header, or NULL
+    tnt_header *header
+    size_t payload_bytes
+    int size, round
+    int pending  # messages of this round still on their way; -1 before they are posted
+    Ticket tickets[2]
+    Packet own, incoming
+
+cdef void begin_agreement(
+    Agreement *agreement, tnt_header *header, const tnt_transfer *transfer, bint may_ride, int rank
+) noexcept nogil
+cdef tnt_progress advance_agreement(Agreement *agreement, Link *link) noexcept nogil

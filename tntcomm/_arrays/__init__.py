@@ -1,0 +1,1 @@
+"""Nested values: their leaves, their description, and their layout as one stream."""

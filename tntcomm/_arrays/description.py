@@ -1,0 +1,181 @@
+"""Reads a description: what one rank passed to a collective. `nest.pyx` writes it.
+
+The first word is the call: a byte each for collective, op, algorithm and compression, then the
+root. The value's nodes follow in pre-order, each headed as in `literals.py`:
+
+    NONE, STR, BYTES    as literals
+    LIST, TUPLE         the children
+    NAMEDTUPLE          the field names, the class's name, the children
+    DICT                each key and its child, by sorted key
+    ORDERED_DICT        the same, then the keys in the order they were inserted
+    ARRAY               the head holds a byte each for type, rank, axis and `Kind`; then the dtype
+                        if its type is opaque, and a word for each dimension
+    SWAPPED             a dtype in another byte order, then the ARRAY that has it
+    REFUSED             the error that this rank raised instead of passing a value
+
+Descriptions travel only within a job and are never stored.
+"""
+
+import collections
+import enum
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype
+from tntcomm._names import ALGORITHMS, COLLECTIVES, OPS
+
+# In the order of tnt_type; the code after the last is opaque.
+TYPE_NAMES = (
+    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+)
+
+# The axis along which lengths may differ: none, or all because the leaf is flattened.
+NO_AXIS = 255
+FLATTENED = 254
+
+
+class Kind(enum.IntEnum):
+    ARRAY = 0
+    SCALAR = 1  # of NumPy
+    NUMBER = 2  # of Python
+
+
+class Array(NamedTuple):
+    dtype: np.dtype[Any]  # as it travels, in native byte order
+    shape: tuple[int, ...]
+    axis: int
+    kind: Kind
+    own_dtype: np.dtype[Any]
+
+
+class Container(NamedTuple):
+    tag: Tag
+    keys: tuple[Any, ...]  # a dict's sorted keys, or a namedtuple's fields
+    children: list["Node"]
+    detail: Any = None  # an ORDERED_DICT's keys, or a namedtuple's class name
+
+
+class Refusal(NamedTuple):
+    reason: str
+
+
+Node = Array | Container | Refusal | str | bytes | None
+
+
+class Description(NamedTuple):
+    collective: str
+    op: str
+    algorithm: str
+    root: int
+    value: Node
+
+
+def _dtype(reader: Reader, code: int, depth: int) -> np.dtype[Any]:
+    if code >= len(TYPE_NAMES):
+        return read_dtype(reader.item(depth))
+    name = TYPE_NAMES[code]
+    return read_dtype(("ml_dtypes", name, True) if name == "bfloat16" else name)
+
+
+def _array(reader: Reader, fields: int, depth: int) -> Array:
+    code, ndim, axis, kind = fields.to_bytes(7, "little")[:4]
+    dtype = _dtype(reader, code, depth)
+    return Array(dtype, tuple(reader.word() for _ in range(ndim)), axis, Kind(kind), dtype)
+
+
+def _node(reader: Reader, depth: int) -> Node:
+    tag, count = reader.head(depth)
+    match tag:
+        case Tag.ARRAY:
+            return _array(reader, count, depth)
+        case Tag.SWAPPED:
+            own_dtype = read_dtype(reader.item(depth))
+            return _array(reader, reader.head(depth)[1], depth)._replace(own_dtype=own_dtype)
+        case Tag.LIST | Tag.TUPLE | Tag.NAMEDTUPLE:
+            named = tag == Tag.NAMEDTUPLE
+            fields, name = (reader.item(depth), reader.item(depth)) if named else ((), None)
+            return Container(tag, fields, [_node(reader, depth + 1) for _ in range(count)], name)
+        case Tag.DICT | Tag.ORDERED_DICT:
+            entries = [(reader.item(depth), _node(reader, depth + 1)) for _ in range(count)]
+            keys = tuple(key for key, _ in entries)
+            order = keys if tag == Tag.DICT else tuple(reader.item(depth) for _ in keys)
+            return Container(Tag.DICT, keys, [child for _, child in entries], order)
+        case Tag.REFUSED:
+            return Refusal(reader.item(depth))
+    text: str | bytes | None = reader.body(tag, count, depth)
+    return text
+
+
+def read(data: bytes) -> Description:
+    reader = Reader(data)
+    call = reader.word()
+    collective, op, algorithm = call.to_bytes(8, "little")[:3]
+    value = _node(reader, 0)
+    return Description(COLLECTIVES[collective], OPS[op], ALGORITHMS[algorithm], call >> 32, value)
+
+
+def step_to(container: Container, index: int) -> str:
+    if container.tag == Tag.NAMEDTUPLE:
+        return f".{container.keys[index]}"
+    return f"[{container.keys[index]!r}]" if container.tag == Tag.DICT else f"[{index}]"
+
+
+def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """Yield every node with its path, in pre-order."""
+    yield path, node
+    if isinstance(node, Container):
+        for index, child in enumerate(node.children):
+            yield from walk(child, path + step_to(node, index))
+
+
+def texts(node: Node) -> list[str | bytes]:
+    return [text for _, text in walk(node) if isinstance(text, str | bytes)]
+
+
+def _namedtuple(name: tuple[str, str], fields: tuple[str, ...]) -> Any:
+    cls = find_class(*name)
+    if cls and issubclass(cls, tuple) and getattr(cls, "_fields", None) == fields:
+        return cls
+    return collections.namedtuple(name[1].rpartition(".")[2], fields, rename=True)
+
+
+def _build(node: Node, make_leaf: Callable[[Array], Any]) -> Any:
+    if isinstance(node, Array):
+        return make_leaf(node)
+    if not isinstance(node, Container):
+        return node
+    children = [_build(child, make_leaf) for child in node.children]
+    if node.tag == Tag.NAMEDTUPLE:
+        return _namedtuple(node.detail, node.keys)._make(children)
+    if node.tag != Tag.DICT:
+        return children if node.tag == Tag.LIST else tuple(children)
+    for key in node.keys:
+        if isinstance(key, UnknownMember):
+            raise ValueError(f"the root's value has the key {key}, whose enum is not defined here")
+    by_key = dict(zip(node.keys, children, strict=True))
+    return {key: by_key[key] for key in node.detail}
+
+
+def alignment(itemsize: int) -> int:
+    """Of a leaf in a broadcast's stream."""
+    return min(itemsize & -itemsize, 16) or 1
+
+
+def materialise(node: Node, stream: np.ndarray[Any, Any]) -> Any:
+    """Build the described value. Its arrays are views of `stream`, which holds their bytes."""
+    offset = 0
+
+    def make_leaf(leaf: Array) -> Any:
+        nonlocal offset
+        offset += -offset % alignment(leaf.dtype.itemsize)
+        array = np.ndarray(leaf.shape, leaf.dtype, stream, offset)
+        offset += math.prod(leaf.shape) * leaf.dtype.itemsize
+        if leaf.kind == Kind.ARRAY:
+            return array.astype(leaf.own_dtype, copy=False)
+        return array[()] if leaf.kind == Kind.SCALAR else array.item()
+
+    return _build(node, make_leaf)

@@ -1,0 +1,188 @@
+"""Lays a value's leaves out as one stream, each with room for its result.
+
+`out` is None or has the value's structure. The layout has room for a span for each leaf.
+"""
+
+cimport numpy as cnp
+from libc.string cimport memcpy
+
+from tntcomm._arrays.leaf cimport ARRAY, Leaf, adopt, alignment
+from tntcomm._arrays.overlap cimport separate
+from tntcomm._native cimport (
+    TNT_BOOL, TNT_FLOAT16, TNT_FLOAT64, TNT_MEAN, TNT_OPAQUE, TNT_PROD, TNT_SUM, tnt_append_span,
+    tnt_span, tnt_type, tnt_type_bytes,
+)
+
+import numpy as np
+
+cnp.import_array()
+
+cdef enum:
+    MOST_DIMENSIONS = 64
+    # An allgather allocates its result as if all ranks had this rank's length, which saves a round
+    # when they do. Above this size a wrong guess would cost more than the round.
+    GUESSED_BYTES = 16 * 1024 * 1024
+
+cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
+
+
+cdef int _aim(
+    Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, int free_axis
+) except -1:
+    """Make the matching leaf of `out` the target, if it is an array. Immutable ones return fresh."""
+    cdef Leaf given = <Leaf>out.leaves[index]
+    cdef int axis
+    if given.kind != ARRAY and leaf.kind != ARRAY:
+        return 0
+    cdef bint fits = cnp.PyArray_NDIM(given.array) == ndim
+    for axis in range(ndim if fits else 0):
+        fits = fits and (axis == free_axis or cnp.PyArray_DIM(given.array, axis) == shape[axis])
+    if not fits or not (given.array.descr is dtype or given.native_dtype() == dtype):
+        needed = ", ".join(["*" if axis == free_axis else str(shape[axis]) for axis in range(ndim)])
+        has = ", ".join(map(str, (<object>given.array).shape))
+        raise ValueError(
+            f"{out.name_of(given)} is {given.array.dtype}[{has}], but the result is {dtype}[{needed}]"
+        )
+    if given.kind == ARRAY:
+        if not cnp.PyArray_ISWRITEABLE(given.array):
+            raise ValueError(f"{out.name_of(given)} is read-only")
+        leaf.target = given.array
+    return 0
+
+
+cdef char *_reserve_alike(Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype) except? NULL:
+    """Make room for a result of the leaf's own shape."""
+    cdef int ndim = cnp.PyArray_NDIM(leaf.array)
+    cdef cnp.npy_intp *shape = cnp.PyArray_DIMS(leaf.array)
+    if out is not None:
+        _aim(leaf, out, index, dtype, ndim, shape, -1)
+    if leaf.private and leaf.array.descr == dtype and (
+        leaf.target is None or not cnp.PyArray_IS_C_CONTIGUOUS(leaf.target)
+    ):
+        leaf.buffer = leaf.array
+        return cnp.PyArray_BYTES(leaf.buffer)
+    return leaf.reserve(dtype, ndim, shape)
+
+
+cdef tnt_type _reduced_type(Nest value, Leaf leaf, tnt_op op) except *:
+    if leaf.type == TNT_OPAQUE:
+        raise TypeError(f"{value.name_of(leaf)} has dtype {leaf.array.dtype}, which cannot be reduced")
+    if leaf.type == TNT_BOOL and (op == TNT_SUM or op == TNT_PROD):
+        raise TypeError(
+            f"{value.name_of(leaf)} is bool, which has no {'sum' if op == TNT_SUM else 'product'}; "
+            'use op="or" or op="and", or cast it to an integer type to count'
+        )
+    return TNT_FLOAT64 if op == TNT_MEAN and leaf.type < TNT_FLOAT16 else leaf.type
+
+
+cdef int fuse_for_reduction(Nest value, Nest out, tnt_op op, tnt_layout *layout) except -1:
+    cdef Py_ssize_t index
+    cdef Leaf leaf
+    cdef tnt_type reduced
+    cdef tnt_span *span
+    cdef size_t itemsize
+    for index in range(len(value.leaves)):
+        leaf = <Leaf>value.leaves[index]
+        reduced = _reduced_type(value, leaf, op)
+        itemsize = tnt_type_bytes(reduced)
+        span = tnt_append_span(layout, cnp.PyArray_SIZE(leaf.array) * itemsize, itemsize)
+        span.input_type = leaf.type
+        span.wire_type = span.output_type = reduced
+        span.input = leaf.read(must_copy=False)
+        span.output = _reserve_alike(
+            leaf, out, index, leaf.array.descr if reduced == leaf.type else FLOAT64
+        )
+    return separate(value, out, layout, in_place_is_safe=True) if out is not None else 0
+
+
+cdef int fuse_for_broadcast(Nest value, Nest out, bint is_root, tnt_layout *layout) except -1:
+    cdef Py_ssize_t index
+    cdef Leaf leaf
+    cdef tnt_span *span
+    for index in range(len(value.leaves)):
+        leaf = <Leaf>value.leaves[index]
+        span = tnt_append_span(
+            layout, cnp.PyArray_NBYTES(leaf.array), alignment(cnp.PyArray_ITEMSIZE(leaf.array))
+        )
+        if is_root:
+            span.input = leaf.read(must_copy=False)
+        span.output = _reserve_alike(leaf, out, index, leaf.native_dtype())
+    return separate(value, out, layout, in_place_is_safe=True) if out is not None else 0
+
+
+cdef int _gathered_shape(Leaf leaf, cnp.npy_intp *shape) noexcept:
+    """Fill in the leaf's shape as an allgather sees it, and return the number of dimensions."""
+    cdef int ndim = cnp.PyArray_NDIM(leaf.array)
+    if leaf.axis < 0:
+        shape[0] = cnp.PyArray_SIZE(leaf.array)
+        return 1
+    memcpy(shape, cnp.PyArray_DIMS(leaf.array), ndim * sizeof(cnp.npy_intp))
+    return ndim
+
+
+cdef bint fuse_for_allgather(
+    Nest value, Nest out, int size, tnt_layout *layout, tnt_extent *extents
+) except -1:
+    """Return whether the ranks must exchange lengths even if theirs are all the same."""
+    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef bint must_measure = False
+    cdef Py_ssize_t index
+    cdef int axis, ndim
+    cdef Leaf leaf
+    cdef tnt_span *span
+    cdef tnt_extent *extent
+    for index in range(len(value.leaves)):
+        leaf, extent = <Leaf>value.leaves[index], &extents[index]
+        if out is not None:
+            ndim = _gathered_shape(leaf, shape)
+            _aim(leaf, out, index, leaf.native_dtype(), ndim, shape, max(leaf.axis, 0))
+        if leaf.axis > 0:  # it travels with that axis first
+            leaf.array = np.moveaxis(leaf.array, leaf.axis, 0)
+            if leaf.target is not None:
+                leaf.target = np.moveaxis(leaf.target, leaf.axis, 0)
+        span = tnt_append_span(layout, cnp.PyArray_NBYTES(leaf.array), 1)
+        span.input = leaf.read(must_copy=False)
+
+        ndim = _gathered_shape(leaf, shape)
+        extent[0] = tnt_extent(
+            rows=shape[0], row_bytes=cnp.PyArray_ITEMSIZE(leaf.array), room=-1,
+            fixed=leaf.target is not None, allocated=False,
+        )
+        for axis in range(1, ndim):
+            extent.row_bytes *= shape[axis]
+        if extent.fixed or span.bytes * size <= GUESSED_BYTES:
+            shape[0] = cnp.PyArray_DIM(leaf.target, 0) if extent.fixed else extent.rows * size
+            extent.room = shape[0]
+            span.output = leaf.reserve(leaf.array.descr, ndim, shape)
+        must_measure |= extent.room != extent.rows * size
+    if out is not None:
+        separate(value, out, layout, in_place_is_safe=False)
+    return must_measure
+
+
+cdef int adopt_gathered(Nest value, const tnt_layout *layout, tnt_extent *extents) except -1:
+    """Take over the results that the engine allocated once it knew their lengths."""
+    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef Py_ssize_t index
+    cdef int ndim
+    cdef Leaf leaf
+    for index in range(len(value.leaves)):
+        if extents[index].allocated:
+            extents[index].allocated = False
+            leaf = <Leaf>value.leaves[index]
+            ndim = _gathered_shape(leaf, shape)
+            shape[0] = extents[index].room
+            leaf.buffer = adopt(layout.spans[index].output, leaf.array.descr, ndim, shape)
+    return 0
+
+
+cdef object assemble_result(Nest value, Nest out):
+    cdef Py_ssize_t index
+    cdef Leaf leaf, given
+    for index in range(len(value.leaves)):
+        leaf = <Leaf>value.leaves[index]
+        leaf.result = leaf.finish()
+        if out is not None:
+            given = <Leaf>out.leaves[index]
+            given.result = leaf.result if leaf.target is None else given.value
+    return value.assemble(in_place=False) if out is None else out.assemble(in_place=True)

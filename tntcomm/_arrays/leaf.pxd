@@ -1,0 +1,32 @@
+cimport numpy as cnp
+
+from tntcomm._native cimport tnt_type
+
+cdef enum Kind:  # the first three as in description.py
+    ARRAY, SCALAR, NUMBER, TEXT
+
+
+cdef class Leaf:
+    cdef object value  # as the user passed it
+    cdef cnp.ndarray array  # its data; None for text
+    cdef Kind kind
+    cdef tnt_type type
+    cdef bint swapped  # not in native byte order
+    cdef bint private  # `array` is a copy that nobody else sees
+    cdef int axis  # along which an allgather joins it; -1 to flatten it
+    cdef cnp.ndarray target  # the array of `out` that the result belongs in, or None
+    cdef cnp.ndarray buffer  # where the engine writes the result
+    cdef object result
+
+    cdef cnp.dtype native_dtype(self)
+    cdef const char *read(self, bint must_copy) except? NULL
+    cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape) except? NULL
+    cdef object finish(self)
+    cdef object placeholder(self)
+
+cdef Leaf as_leaf(object value, bint allow_text)
+cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
+
+cdef inline size_t alignment(size_t itemsize) noexcept:
+    """As `alignment` in description.py."""
+    return min(itemsize & -itemsize, 16u) if itemsize else 1

@@ -1,0 +1,190 @@
+"""Dict keys and dtypes as 64-bit words that mean the same in every process, without pickle.
+
+An item starts with a word whose low byte is a `Tag` and whose other bytes hold a length or count.
+Bytes follow padded to whole words; the items of a tuple follow one by one.
+"""
+
+import enum
+import importlib
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+
+MAX_DEPTH = 100
+
+
+class Tag(enum.IntEnum):
+    NONE = 0
+    STR = 1
+    BYTES = 2
+    INT = 3
+    BOOL = 4
+    FLOAT = 5
+    TUPLE = 6
+    ENUM = 7
+    # The rest occur in descriptions alone.
+    LIST = 8
+    NAMEDTUPLE = 9
+    DICT = 10
+    ORDERED_DICT = 11
+    ARRAY = 12
+    SWAPPED = 13
+    REFUSED = 14
+
+
+def head(tag: Tag, count: int = 0) -> bytes:
+    return struct.pack("=Q", tag | count << 8)
+
+
+def _sized(tag: Tag, data: bytes) -> bytes:
+    return head(tag, len(data)) + data + bytes(-len(data) % 8)
+
+
+def _plain(item: Any) -> Any:
+    return item.item() if isinstance(item, np.generic) else item
+
+
+def encode(item: Any) -> bytes:
+    item = _plain(item)
+    if item is None:
+        return head(Tag.NONE)
+    if isinstance(item, str):
+        return _sized(Tag.STR, item.encode("utf-8", "surrogatepass"))
+    if isinstance(item, bytes):
+        return _sized(Tag.BYTES, item)
+    if isinstance(item, bool):
+        return head(Tag.BOOL, item)
+    if isinstance(item, int):
+        length = 8 * (item.bit_length() // 64 + 1)
+        return _sized(Tag.INT, item.to_bytes(length, sys.byteorder, signed=True))
+    if isinstance(item, float):
+        return _sized(Tag.FLOAT, struct.pack("=d", item))
+    if isinstance(item, tuple):
+        return head(Tag.TUPLE, len(item)) + b"".join(map(encode, item))
+    if isinstance(item, enum.Enum):
+        return head(Tag.ENUM) + encode((*class_name(type(item)), item.name))
+    raise TypeError(
+        f"has a key of type {type(item).__name__}; keys must be strings, bytes, numbers, "
+        "enum members, None or tuples of those"
+    )
+
+
+def key_order(key: Any) -> tuple[int, Any]:
+    """Sort keys of any mix of types. Strings alone, or ints alone, keep their natural order."""
+    key = _plain(key)
+    if isinstance(key, str):
+        return 0, key
+    if isinstance(key, int) and not isinstance(key, bool):
+        return 1, key
+    return 2, encode(key)
+
+
+def class_name(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__qualname__
+
+
+def find_class(module: str, name: str) -> Any:
+    """Look among the modules already imported: a peer's word must not run code here."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+class UnknownMember(str):
+    """Stands for a member of an enum that this process has not defined."""
+
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
+def _member(module: str, class_: str, name: str) -> Any:
+    cls = find_class(module, class_)
+    if cls and issubclass(cls, enum.Enum) and name in cls.__members__:
+        return cls[name]
+    return UnknownMember(f"{class_}.{name}")
+
+
+class Reader:
+    """Reads encoded items in turn. Raises ValueError where the words are not well formed."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._at = 0
+
+    def take(self, length: int) -> bytes:
+        start = self._at
+        self._at += length + -length % 8
+        if self._at > len(self._data):
+            raise ValueError("the description ends too soon")
+        return self._data[start : start + length]
+
+    def word(self) -> int:
+        return int.from_bytes(self.take(8), sys.byteorder)
+
+    def head(self, depth: int) -> tuple[Tag, int]:
+        if depth > 2 * MAX_DEPTH:
+            raise ValueError("the description is nested too deeply")
+        word = self.word()
+        return Tag(word & 0xFF), word >> 8
+
+    def item(self, depth: int) -> Any:
+        return self.body(*self.head(depth), depth)
+
+    def body(self, tag: Tag, count: int, depth: int) -> Any:
+        match tag:
+            case Tag.NONE:
+                return None
+            case Tag.STR:
+                return self.take(count).decode("utf-8", "surrogatepass")
+            case Tag.BYTES:
+                return self.take(count)
+            case Tag.INT:
+                return int.from_bytes(self.take(count), sys.byteorder, signed=True)
+            case Tag.BOOL:
+                return bool(count)
+            case Tag.FLOAT:
+                return struct.unpack("=d", self.take(8))[0]
+            case Tag.TUPLE:
+                return tuple(self.item(depth + 1) for _ in range(count))
+            case Tag.ENUM:
+                return _member(*self.item(depth + 1))
+        raise ValueError(f"the description has {tag.name} where a key belongs")
+
+
+def spell_dtype(dtype: np.dtype[Any]) -> Any:
+    """Return a dtype as strings, ints and tuples."""
+    if dtype.subdtype:
+        return "subarray", spell_dtype(dtype.subdtype[0]), dtype.subdtype[1]
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [(name, *dtype.fields[name][:2]) for name in dtype.names]
+        spelled = tuple((name, spell_dtype(type_), offset) for name, type_, offset in fields)
+        return "record", spelled, dtype.itemsize
+    if dtype.type.__module__.startswith("ml_dtypes"):
+        return "ml_dtypes", dtype.type.__name__, dtype.isnative
+    return dtype.str
+
+
+def read_dtype(spelled: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any]
+    match spelled:
+        case ("subarray", base, shape):
+            return np.dtype((read_dtype(base), shape))
+        case ("record", fields, itemsize):
+            return np.dtype(
+                {
+                    "names": [name for name, _, _ in fields],
+                    "formats": [read_dtype(type_) for _, type_, _ in fields],
+                    "offsets": [offset for _, _, offset in fields],
+                    "itemsize": itemsize,
+                }
+            )
+        case ("ml_dtypes", name, native):
+            # Slow to import, so only on need.
+            dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+            return dtype if native else dtype.newbyteorder()
+        case str() if not (dtype := np.dtype(spelled)).hasobject:
+            return dtype
+    raise ValueError(f"the description has {spelled!r} where a dtype belongs")

@@ -1,0 +1,34 @@
+from libc.stdint cimport uint64_t
+
+from tntcomm._arrays.leaf cimport Leaf
+from tntcomm._native cimport tnt_description
+
+cdef enum Use:
+    FOR_REDUCTION
+    FOR_BROADCAST  # text is allowed
+    FOR_BROADCAST_ROOT  # and the order of each dict's keys is described
+    FOR_ALLGATHER  # lengths along the axis are signed apart
+    FOR_FLAT_ALLGATHER
+
+
+cdef class Nest:
+    cdef object top  # a Leaf, a Branch or None
+    cdef list leaves  # in the order they travel: by sorted key; text is left out
+    cdef list texts  # or None
+    cdef str name
+    cdef Use use
+    cdef int axis
+    cdef tnt_description description
+    cdef uint64_t structure, contents, lengths  # signatures of containers, leaves, free lengths
+
+    cdef object _walk(self, object value, int depth)
+    cdef object _walk_container(self, object value, int depth)
+    cdef int _describe_leaf(self, Leaf leaf) except -1
+    cdef int _write(self, object literal) except -1
+    cdef void _sign_structure(self, size_t start) noexcept
+    cdef uint64_t form(self) noexcept
+    cdef bytes described(self)
+    cdef str name_of(self, Leaf leaf)
+    cdef object assemble(self, bint in_place)
+
+cdef Nest flatten(object value, str name, Use use, int axis)

@@ -1,0 +1,272 @@
+"""Takes a nested value apart, describing it on the way, and puts results back in its shape."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+from libc.stdint cimport INT64_MIN
+
+from tntcomm._arrays.leaf cimport TEXT, as_leaf
+from tntcomm._native cimport (
+    TNT_OPAQUE, tnt_free_description, tnt_mix, tnt_mix_words, tnt_write_bytes, tnt_write_word,
+)
+
+import copy
+
+from tntcomm._arrays import description, literals
+from tntcomm._arrays.literals import Tag
+
+cdef extern from "Python.h":
+    bint PyUnicode_IS_ASCII(object text)
+
+cnp.import_array()
+
+cdef uint64_t NONE = Tag.NONE, STR = Tag.STR, BYTES = Tag.BYTES, INT = Tag.INT, ARRAY = Tag.ARRAY
+cdef uint64_t TUPLE = Tag.TUPLE, LIST = Tag.LIST, NAMEDTUPLE = Tag.NAMEDTUPLE, DICT = Tag.DICT
+cdef uint64_t ORDERED_DICT = Tag.ORDERED_DICT, SWAPPED = Tag.SWAPPED
+cdef uint64_t NO_AXIS = description.NO_AXIS, FLATTENED = description.FLATTENED
+cdef int MAX_DEPTH = literals.MAX_DEPTH
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Branch:
+    cdef object container
+    cdef uint64_t tag
+    cdef list keys  # of a dict, sorted
+    cdef list children
+
+    cdef str step_to(self, Py_ssize_t index):
+        if self.tag == NAMEDTUPLE:
+            return f".{self.container._fields[index]}"
+        return f"[{self.keys[index]!r}]" if self.tag == DICT else f"[{index}]"
+
+
+class _Fault(Exception):
+    """Carries an error out of the walk, and collects the way to it: (container, step) pairs."""
+
+    def __init__(self, error):
+        self.error = error
+        self.way = []
+
+    def named(self, name):
+        seen = set()
+        for container, step in reversed(self.way):
+            if id(container) in seen:
+                return ValueError(f"{name} is a {type(container).__name__} that contains itself")
+            seen.add(id(container))
+            name += step
+        return type(self.error)(f"{name} {self.error}")
+
+
+cdef list _sorted_keys(object mapping):
+    cdef list keys = list(mapping)
+    cdef object first = type(keys[0]) if keys else str
+    cdef bint plain = first is str or first is int
+    for key in keys:
+        plain = plain and type(key) is first
+    if plain:
+        keys.sort()
+    else:
+        keys.sort(key=literals.key_order)
+    return keys
+
+
+cdef str _path_to(object node, Leaf leaf):
+    if type(node) is not Branch:
+        return "" if node is leaf else None
+    for index, child in enumerate((<Branch>node).children):
+        rest = _path_to(child, leaf)
+        if rest is not None:
+            return (<Branch>node).step_to(index) + rest
+    return None
+
+
+cdef object _assemble(object node, bint in_place):
+    if type(node) is not Branch:
+        return None if node is None else (<Leaf>node).result
+    cdef Branch branch = <Branch>node
+    cdef object container = branch.container
+    cdef Py_ssize_t index
+    if branch.tag == DICT:
+        if not in_place:
+            container = (<dict>container).copy() if type(container) is dict else copy.copy(container)
+        for index in range(len(branch.keys)):
+            container[branch.keys[index]] = _assemble(branch.children[index], in_place)
+        return container
+    cdef list items = [_assemble(child, in_place) for child in branch.children]
+    if branch.tag == LIST:
+        if not in_place and type(container) is list:
+            return items
+        container = container if in_place else copy.copy(container)
+        container[:] = items
+        return container
+    if in_place and all([new is old for new, old in zip(items, container)]):
+        return container
+    return container._make(items) if branch.tag == NAMEDTUPLE else type(container)(items)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Nest:
+    """A flattened value. The format of its description is in `description.py`."""
+
+    def __dealloc__(self):
+        tnt_free_description(&self.description)
+
+    cdef object _walk(self, object value, int depth):
+        cdef Leaf leaf
+        if not cnp.PyArray_CheckExact(value):
+            if isinstance(value, (dict, list, tuple)):
+                return self._walk_container(value, depth)
+            if value is None:
+                tnt_write_word(&self.description, NONE)
+                self.structure = tnt_mix(self.structure, NONE)
+                return None
+        leaf = as_leaf(value, self.use == FOR_BROADCAST or self.use == FOR_BROADCAST_ROOT)
+        if leaf.kind == TEXT:
+            self._write(value)
+            self.structure = tnt_mix(self.structure, STR if isinstance(value, str) else BYTES)
+            self.texts = self.texts or []
+            self.texts.append(leaf)
+        else:
+            self._describe_leaf(leaf)
+            self.structure = tnt_mix(self.structure, ARRAY)
+            self.leaves.append(leaf)
+        return leaf
+
+    cdef object _walk_container(self, object value, int depth):
+        cdef Branch branch = Branch.__new__(Branch)
+        cdef size_t start
+        cdef bint ordered = False
+        if depth == MAX_DEPTH:
+            raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
+        branch.container = value
+        branch.children = []
+        if isinstance(value, dict):
+            branch.tag, branch.keys = DICT, _sorted_keys(value)
+            ordered = self.use == FOR_BROADCAST_ROOT
+        elif isinstance(value, list):
+            branch.tag = LIST
+        else:
+            branch.tag = NAMEDTUPLE if hasattr(value, "_fields") else TUPLE
+        cdef list items = branch.keys if branch.tag == DICT else list(value)
+        cdef uint64_t count = len(items)
+        tnt_write_word(&self.description, (ORDERED_DICT if ordered else branch.tag) | count << 8)
+        self.structure = tnt_mix(self.structure, branch.tag | count << 8)
+        if branch.tag == NAMEDTUPLE:
+            start = self.description.count
+            self._write(tuple(value._fields))
+            self._sign_structure(start)
+            self._write(literals.class_name(type(value)))
+        try:
+            for item in items:
+                if branch.tag == DICT:
+                    start = self.description.count
+                    self._write(item)
+                    self._sign_structure(start)
+                    item = value[item]
+                branch.children.append(self._walk(item, depth + 1))
+        except (TypeError, ValueError, _Fault) as error:
+            fault = error if isinstance(error, _Fault) else _Fault(error)
+            fault.way.append((value, branch.step_to(len(branch.children))))
+            raise fault from None
+        if ordered:
+            for key in value:
+                self._write(key)
+        return branch
+
+    cdef int _describe_leaf(self, Leaf leaf) except -1:
+        cdef int dimension, ndim = cnp.PyArray_NDIM(leaf.array)
+        cdef uint64_t length, axis = NO_AXIS
+        cdef size_t start
+        if self.use == FOR_FLAT_ALLGATHER:
+            leaf.axis, axis = -1, FLATTENED
+            self.lengths = tnt_mix(self.lengths, cnp.PyArray_SIZE(leaf.array))
+        elif self.use == FOR_ALLGATHER and ndim == 0:
+            leaf.axis = -1
+        elif self.use == FOR_ALLGATHER:
+            if not -ndim <= self.axis < ndim:
+                raise ValueError(f"has {ndim} dimension{'s' * (ndim > 1)}, so no axis {self.axis}")
+            leaf.axis = self.axis + ndim if self.axis < 0 else self.axis
+            axis = leaf.axis
+        if leaf.swapped:
+            tnt_write_word(&self.description, SWAPPED)
+            self._write(literals.spell_dtype(leaf.array.descr))
+
+        cdef uint64_t head = ARRAY | <uint64_t>leaf.type << 8 | axis << 24
+        tnt_write_word(&self.description, head | ndim << 16 | <uint64_t>leaf.kind << 32)
+        self.contents = tnt_mix(self.contents, head if axis == FLATTENED else head | ndim << 16)
+        if leaf.type == TNT_OPAQUE:
+            start = self.description.count
+            self._write(literals.spell_dtype(leaf.native_dtype()))
+            self.contents = tnt_mix_words(
+                self.contents, self.description.words + start, self.description.count - start
+            )
+        for dimension in range(ndim):
+            length = cnp.PyArray_DIM(leaf.array, dimension)
+            tnt_write_word(&self.description, length)
+            if <uint64_t>dimension == axis:
+                self.lengths = tnt_mix(self.lengths, length)
+            elif axis != FLATTENED:
+                self.contents = tnt_mix(self.contents, length)
+        return 0
+
+    cdef int _write(self, object literal) except -1:
+        """Write what `literals.encode` returns, without calling it for the commonest keys."""
+        cdef Py_ssize_t length
+        cdef const char *text
+        cdef long long number
+        cdef int overflowed
+        if type(literal) is str and PyUnicode_IS_ASCII(literal):
+            text = PyUnicode_AsUTF8AndSize(literal, &length)
+            tnt_write_word(&self.description, STR | <uint64_t>length << 8)
+            tnt_write_bytes(&self.description, text, length)
+            return 0
+        if type(literal) is int:
+            number = PyLong_AsLongLongAndOverflow(literal, &overflowed)
+            if not overflowed and number != INT64_MIN:
+                tnt_write_word(&self.description, INT | sizeof(number) << 8)
+                tnt_write_word(&self.description, number)
+                return 0
+        cdef bytes encoded = literals.encode(literal)
+        tnt_write_bytes(&self.description, encoded, len(encoded))
+        return 0
+
+    cdef void _sign_structure(self, size_t start) noexcept:
+        self.structure = tnt_mix_words(
+            self.structure, self.description.words + start, self.description.count - start
+        )
+
+    cdef uint64_t form(self) noexcept:
+        """The signature of all that ranks must agree on. Never 0."""
+        return tnt_mix(tnt_mix(0, self.structure), self.contents) or 1
+
+    cdef bytes described(self):
+        return (<char *>self.description.words)[:self.description.count * sizeof(uint64_t)]
+
+    cdef str name_of(self, Leaf leaf):
+        return self.name + _path_to(self.top, leaf)
+
+    cdef object assemble(self, bint in_place):
+        """Return the leaves' results in this structure: in its own containers, or in new ones."""
+        return _assemble(self.top, in_place)
+
+
+cdef Nest flatten(object value, str name, Use use, int axis):
+    """`name` is what error messages call the value."""
+    cdef Nest nest = Nest.__new__(Nest)
+    nest.leaves = []
+    nest.name = name
+    nest.use = use
+    nest.axis = axis
+    tnt_write_word(&nest.description, 0)  # for the call
+    try:
+        nest.top = nest._walk(value, 0)
+    except (TypeError, ValueError, _Fault) as error:
+        raise (error if isinstance(error, _Fault) else _Fault(error)).named(name) from None
+    if nest.description.out_of_memory:
+        raise MemoryError
+    return nest

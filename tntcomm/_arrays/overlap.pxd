@@ -1,0 +1,4 @@
+from tntcomm._arrays.nest cimport Nest
+from tntcomm._native cimport tnt_layout
+
+cdef int separate(Nest value, Nest out, tnt_layout *layout, bint in_place_is_safe) except -1

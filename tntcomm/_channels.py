@@ -1,0 +1,112 @@
+"""Opens channels: the members exchange tags and, on one host, map a segment together."""
+
+import itertools
+import logging
+import mmap
+import os
+import weakref
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from tntcomm import _core
+from tntcomm._calls import call
+from tntcomm._core import Communicator
+from tntcomm._errors import CommError
+from tntcomm._settings import Settings
+from tntcomm._transport import segment
+from tntcomm._transport.mpi import TAGS_PER_GROUP
+from tntcomm._transport.startup import Membership
+
+_MOST_CORES = 2048
+
+
+class Channels:
+    """The channels that this rank has open.
+
+    MPI's tags are cut into blocks. A channel receives on a block from the lower half that this
+    rank picks alone. Until the members know one another's, they meet on a block of the upper half
+    that follows from their ranks.
+    """
+
+    def __init__(self, membership: Membership, settings: Settings) -> None:
+        self._membership = membership
+        self._settings = settings
+        self._half = (membership.largest_tag + 1) // TAGS_PER_GROUP // 2
+        self._opened = itertools.count()
+        self._by_block: weakref.WeakValueDictionary[int, Communicator]
+        self._by_block = weakref.WeakValueDictionary()
+        self._crowded = True  # the safe guess until the cores are counted
+        self._crowded = len(membership.local_ranks) > self._count_cores()
+
+    def open(self, name: str, ranks: Sequence[int]) -> Communicator:
+        """Collective over `ranks`."""
+        block = self._free_block()
+        meeting = self._meet(f"the opening of {name}", ranks)
+        own = np.array([[block * TAGS_PER_GROUP, self._membership.local_ranks[0]]])
+        tags, hosts = call(meeting, "allgather", own).T.tolist()
+        memory = self._share_memory(meeting) if len(set(hosts)) == 1 else None
+        opened = Communicator(name, ranks, meeting.rank, tags, memory, self._settings, self._crowded)
+        self._by_block[block] = opened
+        return opened
+
+    def close_all(self) -> None:
+        for communicator in list(self._by_block.values()):
+            communicator.close()
+
+    def _free_block(self) -> int:
+        if not self._half:  # a job of one rank sends no messages
+            return next(self._opened)
+        # Taking blocks in turn leaves time for a failed group's last messages to arrive.
+        for _ in range(self._half):
+            block = next(self._opened) % self._half
+            if block not in self._by_block:
+                return block
+        raise CommError(f"this MPI library has tags for {self._half} open groups; close some")
+
+    def _meet(self, name: str, ranks: Sequence[int]) -> Communicator:
+        block = self._half + zlib.crc32(np.array(ranks).tobytes()) % max(self._half, 1)
+        return Communicator(
+            name,
+            ranks,
+            ranks.index(self._membership.rank),
+            [block * TAGS_PER_GROUP] * len(ranks),
+            _private_memory() if len(ranks) == 1 else None,
+            self._settings._replace(algorithm="auto"),
+            self._crowded,
+        )
+
+    def _count_cores(self) -> int:
+        """Count the cores that this host's ranks may use; launchers often bind each to its own."""
+        allowed = np.zeros(_MOST_CORES, bool)
+        allowed[[core % _MOST_CORES for core in os.sched_getaffinity(0)]] = True
+        neighbours = self._meet("the start of the job", self._membership.local_ranks)
+        return int(call(neighbours, "allreduce", allowed, "or").sum())
+
+    def _share_memory(self, meeting: Communicator) -> mmap.mmap | None:
+        if meeting.size == 1:
+            return _private_memory()
+        for make_file in segment.FILE_MAKERS:
+            if meeting.rank == 0:
+                with segment.offer(make_file, _core.segment_bytes(meeting.size)) as offered:
+                    memory = _accept_together(meeting, offered)
+            else:
+                memory = _accept_together(meeting, b"")
+            if memory is not None:
+                return memory
+        if meeting.rank == 0:
+            logging.getLogger("tntcomm").warning(
+                "tntcomm: no shared memory at %s; it will use MPI messages, which are slower",
+                meeting.name,
+            )
+        return None
+
+
+def _private_memory() -> mmap.mmap:
+    return mmap.mmap(-1, _core.segment_bytes(1), mmap.MAP_PRIVATE)
+
+
+def _accept_together(meeting: Communicator, offered: bytes) -> mmap.mmap | None:
+    memory = segment.accept(call(meeting, "broadcast", offered))
+    return memory if call(meeting, "allreduce", memory is not None, "and") else None

@@ -1,0 +1,141 @@
+"""Times tntcomm and mpi4py in turn, on every rank of a job."""
+
+import itertools
+import statistics
+import timeit
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tntcomm as tnt
+
+DICT_LEAVES, DICT_LEAF_ELEMENTS = 200, 64
+
+# Copy speed depends on how buffers lie against each other, so each round shifts them differently.
+_OFFSETS = ((16, 16), (0, 0), (16, 1040), (64, 2112), (2064, 16), (3072, 1024), (528, 3600))
+_ROUND_SECONDS = 0.01
+_PAGE = 4096
+
+
+class Case(NamedTuple):
+    """Two statements that each leave the same value in `result`."""
+
+    ours: str
+    peers: str
+
+
+_FRESH = "result = empty_like(x); comm.Allreduce(x, result)"
+_BY_HAND = """
+flat = concatenate([leaf.ravel() for leaf in x.values()])
+comm.Allreduce(IN_PLACE, flat)
+result, start = {}, 0
+for key, leaf in x.items():
+    result[key] = flat[start : start + leaf.size].reshape(leaf.shape)
+    start += leaf.size
+"""
+CASES = {
+    "allreduce": {
+        "out=": Case(
+            "result = tnt.allreduce(x, out=out{, })", "comm.Allreduce(x, out); result = out"
+        ),
+        "fresh": Case("result = tnt.allreduce(x{, })", _FRESH),
+        "new plan": Case("result = tnt.TensorAllreducer(x{, }).allreduce(x)", _FRESH),
+        "dict": Case("result = tnt.allreduce(x{, })", _BY_HAND),
+    },
+    "broadcast": {
+        "in place": Case("result = tnt.broadcast(x, out=x{, })", "comm.Bcast(x); result = x")
+    },
+    "allgather": {
+        "out=": Case(
+            "result = tnt.allgather(x, out=out{, })", "comm.Allgather(x, out); result = out"
+        )
+    },
+    "barrier": {"barrier": Case("result = tnt.barrier({})", "result = comm.Barrier()")},
+}
+
+
+class Timing(NamedTuple):
+    """Seconds for one call: the median over rounds of the slowest rank's mean."""
+
+    case: str
+    bytes: int
+    ours: float
+    peers: float
+
+
+def _pattern(elements: int) -> np.ndarray[Any, Any]:
+    return np.resize(np.arange(1, 252, dtype=np.float32), elements)
+
+
+class _Trial:
+    """The operands of one case at one size. Rank r passes r + 1 times a pattern."""
+
+    def __init__(self, collective: str, case: str, size: int) -> None:
+        from mpi4py import MPI
+
+        self._collective, self._case = collective, case
+        self._pattern = _pattern(size // 4)
+        self._results = tnt.get_size() if collective == "allgather" else 1
+        self._memory = [np.zeros(size * n + 2 * _PAGE, np.uint8) for n in (1, self._results)]
+        self.names: dict[str, Any] = {
+            "tnt": tnt,
+            "comm": MPI.COMM_WORLD,
+            "IN_PLACE": MPI.IN_PLACE,
+            "empty_like": np.empty_like,
+            "concatenate": np.concatenate,
+        }
+
+    def place(self, offsets: Sequence[int]) -> None:
+        x, out = (
+            memory[-memory.ctypes.data % _PAGE + offset :][: memory.size - 2 * _PAGE].view(np.float32)
+            for memory, offset in zip(self._memory, offsets, strict=True)
+        )
+        np.multiply(self._pattern, tnt.get_rank() + 1, out=x)
+        out[:] = 0
+        self.names.update(x=x, out=out)
+        if self._case == "dict":
+            leaves = np.split(x, DICT_LEAVES)
+            self.names["x"] = {f"layer{i}": leaf.copy() for i, leaf in enumerate(leaves)}
+
+    def verify(self, statement: str) -> None:
+        exec(statement, self.names)
+        result = self.names.pop("result")
+        if self._collective == "barrier":
+            return
+        ranks = range(1, tnt.get_size() + 1)
+        factors = {"allreduce": [sum(ranks)], "broadcast": [1], "allgather": ranks}[self._collective]
+        flat = np.concatenate(list(result.values())) if self._case == "dict" else result
+        for block, factor in zip(np.split(flat, self._results), factors, strict=True):
+            if not np.array_equal(block, self._pattern * factor):
+                raise RuntimeError(f"wrong result at {self._pattern.nbytes} bytes from: {statement}")
+
+
+def slowest(timer: timeit.Timer, calls: int) -> float:
+    tnt.barrier()
+    return tnt.allreduce(timer.timeit(calls) / calls, "max")
+
+
+def _time(trial: _Trial, statements: Sequence[str]) -> list[float]:
+    timers = [timeit.Timer(statement, globals=trial.names) for statement in statements]
+    trial.place(_OFFSETS[0])
+    estimates = [min(slowest(timer, 1) for _ in range(3)) for timer in timers]
+    calls = [max(int(_ROUND_SECONDS / estimate), 2) for estimate in estimates]
+    samples: list[list[float]] = [[] for _ in timers]
+    for offsets, which in itertools.product(_OFFSETS, range(len(timers))):
+        trial.place(offsets)
+        trial.verify(statements[which])
+        samples[which].append(slowest(timers[which], calls[which]))
+    return [statistics.median(each) for each in samples]
+
+
+def sizes_of(case: str, sizes: Sequence[int]) -> Sequence[int]:
+    return {"dict": [4 * DICT_LEAVES * DICT_LEAF_ELEMENTS], "barrier": [0]}.get(case, sizes)
+
+
+def measure(collective: str, algorithm: str, sizes: Sequence[int]) -> Iterator[Timing]:
+    keyword = "" if algorithm == "auto" else f"algorithm={algorithm!r}"
+    for name, case in CASES[collective].items():
+        ours = case.ours.replace("{, }", keyword and f", {keyword}").replace("{}", keyword)
+        for size in sizes_of(name, sizes):
+            yield Timing(name, size, *_time(_Trial(collective, name, size), (ours, case.peers)))

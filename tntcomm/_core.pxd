@@ -1,0 +1,45 @@
+from tntcomm._arrays.nest cimport Nest
+from tntcomm._engine cimport Channel
+from tntcomm._interpreter cimport Compiled
+from tntcomm._native cimport tnt_collective, tnt_span
+from tntcomm._operation cimport Operation, Route
+
+cdef enum Algorithm:  # the first of _names.ALGORITHMS
+    AUTO, SHARED
+
+
+cdef class Communicator:
+    cdef Channel channel
+    cdef readonly int rank, size
+    cdef readonly tuple ranks
+    cdef readonly str name
+    cdef readonly bint closed
+    cdef int default_algorithm
+    cdef object segment
+    cdef Compiled agreement_pattern
+    cdef dict routes
+    cdef object started
+    cdef object __weakref__
+
+    cdef int resolve(self, int algorithm) except -1
+    cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL
+    cdef int check_usable(self) except -1
+    cdef int reap(self) except -1
+
+
+cdef class Request:
+    cdef Operation operation
+    cdef tnt_span only_span
+    cdef Communicator communicator
+    cdef Nest value, out
+    cdef bint concluded
+    cdef object result, error
+
+    cdef int make_spans(self, size_t count) except -1
+    cdef object run(self)
+    cdef Request start(self)
+    cdef int _block(self) except -1
+    cdef object _conclude(self)
+    cdef object _collect(self)
+    cdef object _explain(self)
+    cdef str _place(self)

@@ -1,0 +1,336 @@
+"""Communicators and requests: the one door from Python into the engine."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free, malloc
+
+from tntcomm._arrays.fusion cimport assemble_result
+from tntcomm._engine cimport poll, run_in_background, runs_in_background, shut_down, submit, wait
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes,
+    tnt_shared_open,
+)
+from tntcomm._operation cimport (
+    CLOSED, INTERRUPTED, MISMATCHED, MPI_FAILED, NEW, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED,
+    TIMED_OUT, Notice, release_operation,
+)
+from tntcomm._transport.mpi cimport Peer
+
+import collections
+import os
+import warnings
+
+from tntcomm import _algorithms, _messages
+from tntcomm._algorithms import recursive_doubling
+from tntcomm._errors import CommError, CommTimeoutError, MismatchError, PeerLostError
+from tntcomm._names import ALGORITHMS, COLLECTIVES
+
+SIMD = tnt_best_kernels.name.decode()
+
+cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
+
+cdef Route through_shared_memory
+through_shared_memory.shared = True
+
+# Communicators with started requests, whose memory the engine uses though the user may drop both.
+cdef set busy = set()
+# MPI may yet write to the buffers of a request that failed half way, so they stay until exit.
+abandoned = []
+cdef bint forked = False
+cdef bint warned_of_thread_level = False
+
+
+def _note_fork():
+    global forked
+    forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def is_forked():
+    return forked
+
+
+def segment_bytes(int size):
+    return tnt_shared_bytes(size)
+
+
+@cython.final
+cdef class _ScheduledRoute:
+    cdef Route route
+    cdef list compiled
+
+    def __cinit__(self, choices, bint may_ride):
+        self.route.may_ride = may_ride
+        self.compiled = [Compiled(schedule) for _, schedule in choices]
+        for index, (limit, _) in enumerate(choices):
+            self.route.limits[index] = limit
+            self.route.programs[index] = &(<Compiled>self.compiled[index]).program
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Communicator:
+    """One rank's end of a group's channel.
+
+    `ranks` are the members' ranks in the job, and `tags` the first tag on which each receives.
+    `segment` is memory that all members map, or None; a group of one must have it.
+    """
+
+    def __init__(self, str name, ranks, int rank, tags, segment, settings, bint crowded):
+        cdef char[::1] memory
+        self.name = name
+        self.ranks = tuple(ranks)
+        self.rank = self.channel.wires.rank = self.channel.wires.link.rank = rank
+        self.size = self.channel.wires.size = len(self.ranks)
+        self.routes = {}
+        self.started = collections.deque()
+        self.timeout = settings.timeout
+        self.channel.manner = TNT_CROWDED if crowded else TNT_OWN_CORE
+        self.channel.blamed = <char *>calloc(self.size, 1)
+        self.channel.wires.link.peers = <Peer *>calloc(self.size, sizeof(Peer))
+        if self.channel.blamed == NULL or self.channel.wires.link.peers == NULL:
+            raise MemoryError
+        for member, tag in enumerate(tags):
+            self.channel.wires.link.peers[member] = Peer(self.ranks[member], tag)
+
+        if segment is not None:
+            self.segment = memory = segment
+            tnt_shared_open(&self.channel.wires.shared, &memory[0], rank, self.size)
+        else:
+            self.agreement_pattern = Compiled(recursive_doubling.allreduce(rank, self.size, 0))
+            self.channel.wires.agreement.pattern = &self.agreement_pattern.program
+            self.channel.wires.agreement.size = self.size
+        self.channel.wires.report_route = self.route(TNT_ALLGATHER, AUTO, 0)
+        self.default_algorithm = ALGORITHMS.index(settings.algorithm)
+        if self.default_algorithm == SHARED and segment is None:
+            self.default_algorithm = AUTO
+
+    def __dealloc__(self):
+        if not forked:
+            shut_down(&self.channel, CLOSED)
+        free(self.channel.blamed)
+        free(self.channel.wires.link.peers)
+        free(self.channel.wires.run.memory)
+
+    @property
+    def shares_memory(self):
+        return self.segment is not None
+
+    @property
+    def timeout(self):
+        return self.channel.timeout / 1e9
+
+    @timeout.setter
+    def timeout(self, double seconds):
+        self.channel.timeout = <int64_t>max(min(seconds, LONGEST_TIMEOUT) * 1e9, seconds > 0)
+
+    def close(self):
+        """Finish the requests that were started, then leave the group."""
+        if self.closed or forked:
+            return
+        self.closed = True
+        try:
+            for request in list(self.started):
+                (<Request>request)._block()
+        finally:
+            with nogil:
+                shut_down(&self.channel, CLOSED)
+            self.reap()
+            self.channel.wires.shared.segment = NULL
+            self.segment = None
+
+    cdef int resolve(self, int algorithm) except -1:
+        if algorithm == SHARED and self.segment is None:
+            raise ValueError(
+                f'algorithm="shared" needs ranks that share memory, and those of {self.name} do '
+                'not; use "auto", "ring" or "tree"'
+            )
+        return self.default_algorithm if algorithm == AUTO else algorithm
+
+    cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL:
+        # A lone rank sends nothing, whatever the algorithm.
+        if self.segment is not None and (algorithm <= SHARED or self.size == 1):
+            return &through_shared_memory
+        key = (<int64_t>root << 16) | (algorithm << 8) | collective
+        found = self.routes.get(key)
+        if found is None:
+            choices = _algorithms.plan(
+                COLLECTIVES[collective], ALGORITHMS[algorithm], self.rank, self.size, root
+            )
+            found = self.routes.setdefault(key, _ScheduledRoute(choices, algorithm == AUTO))
+        return &(<_ScheduledRoute>found).route
+
+    cdef int check_usable(self) except -1:
+        if forked:
+            raise CommError("a forked child is not a rank of the job; only its parent can communicate")
+        if self.closed:
+            raise ValueError(f"{self.name} is closed")
+        return 0
+
+    cdef int reap(self) except -1:
+        """Let go of the started requests that the engine has done with."""
+        cdef Request oldest
+        while self.started:
+            oldest = self.started[0]
+            if tnt_load(&oldest.operation.status) == PENDING:
+                return 0
+            self.started.popleft()
+            _keep_if_abandoned(oldest)
+        busy.discard(self)
+        return 0
+
+
+cdef inline _keep_if_abandoned(Request request):
+    if request.operation.status >= PEER_LOST and request.operation.phase != NEW:
+        abandoned.append(request)
+
+
+@cython.freelist(8)
+cdef class Request:
+    """A collective that proceeds in the background. A plan's `start` returns one.
+
+    Leave the input and `out` alone until `wait` has returned.
+    """
+
+    def __init__(self):
+        raise TypeError("a Request comes from a plan's start()")
+
+    def __dealloc__(self):
+        release_operation(&self.operation)
+        free(self.operation.extents)
+        if self.operation.transfer.layout.spans != &self.only_span:
+            free(self.operation.transfer.layout.spans)
+
+    def done(self):
+        """Return whether `wait` would return or raise at once."""
+        cdef bint ended
+        with nogil:
+            ended = poll(&self.operation)
+        return ended
+
+    def wait(self):
+        """Block until the collective has ended. Return its result, or raise its error."""
+        if not self.concluded:
+            if forked:
+                self.communicator.check_usable()
+            self._block()
+            self.communicator.reap()
+            try:
+                self.result = self._conclude()
+            except Exception as error:
+                self.error = error
+            self.concluded = True
+            if self.error is None:
+                self.value = self.out = None
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+    cdef int make_spans(self, size_t count) except -1:
+        cdef tnt_span *spans = &self.only_span
+        if count > 1:
+            spans = <tnt_span *>malloc(count * sizeof(tnt_span))
+            if spans == NULL:
+                raise MemoryError
+        self.operation.transfer.layout.spans = spans
+        return 0
+
+    cdef object run(self):
+        """Take the group's next turn, and return the result."""
+        cdef Channel *channel = &self.communicator.channel
+        cdef bint ended
+        # Queued under the GIL, so that calls pair in the order Python made them.
+        submit(channel, &self.operation)
+        with nogil:
+            ended = wait(channel, &self.operation)
+        try:
+            if not ended:
+                self._block()
+        finally:
+            _keep_if_abandoned(self)
+        return self._conclude()
+
+    cdef Request start(self):
+        """Take the group's next turn without waiting for it."""
+        global warned_of_thread_level
+        cdef Communicator communicator = self.communicator
+        if not runs_in_background(&communicator.channel, &self.operation):
+            if not warned_of_thread_level:
+                warned_of_thread_level = True
+                warnings.warn(
+                    "MPI was started below MPI_THREAD_MULTIPLE, so requests that send MPI messages "
+                    "advance only inside tntcomm calls",
+                    RuntimeWarning,
+                )
+        communicator.reap()
+        busy.add(communicator)
+        communicator.started.append(self)
+        submit(&communicator.channel, &self.operation)
+        run_in_background(&communicator.channel)
+        return self
+
+    cdef int _block(self) except -1:
+        cdef Channel *channel = &self.communicator.channel
+        try:
+            while tnt_load(&self.operation.status) == PENDING:
+                PyErr_CheckSignals()
+                with nogil:
+                    wait(channel, &self.operation)
+        except BaseException:
+            # The peers are part of the way through this collective, and no call can pair with it.
+            with nogil:
+                shut_down(channel, INTERRUPTED)
+            raise
+        return 0
+
+    cdef object _conclude(self):
+        if self.operation.status != SUCCEEDED:
+            raise self._explain()
+        return self._collect()
+
+    cdef object _collect(self):
+        return assemble_result(self.value, self.out)
+
+    cdef str _place(self):
+        return f"collective {self.operation.sequence} of {self.communicator.name}"
+
+    cdef object _explain(self):
+        if self.operation.status == MISMATCHED:
+            return MismatchError(_messages.mismatch(self._place(), _reports(self)))
+        return _failure(self.communicator, self.operation.status, self._place())
+
+
+cdef dict _reports(Request request):
+    cdef const char *text = request.operation.descriptions
+    cdef Notice notice
+    by_signature, reports = {}, {}
+    for rank in range(request.communicator.size):
+        notice = request.operation.notices[rank]
+        if notice.length:
+            by_signature[notice.detail] = reports[text[:notice.length]] = []
+            text += notice.length
+        by_signature[notice.detail].append(rank)
+    return reports
+
+
+cdef object _failure(Communicator communicator, int status, str place):
+    blamed = [rank for rank in range(communicator.size) if communicator.channel.blamed[rank]]
+    who = _messages.name_ranks(blamed) if blamed else "some rank"
+    ending = "The group refuses further calls."
+    if status == PEER_LOST:
+        return PeerLostError(f"{who} exited or left the group before {place}. {ending}")
+    if status == TIMED_OUT:
+        return CommTimeoutError(
+            f"{who} did not arrive within {communicator.timeout:g} s, so {place} failed. {ending} "
+            "To wait longer, set TNTCOMM_TIMEOUT or the group's timeout."
+        )
+    if status == OUT_OF_MEMORY:
+        return CommError(f"this rank ran out of memory, so {place} failed. {ending}")
+    if status == MPI_FAILED:
+        code = communicator.channel.wires.link.error
+        return CommError(f"MPI returned error code {code}, so {place} failed. {ending}")
+    cause = "an interrupt ended a collective" if status == INTERRUPTED else "the group was closed"
+    return CommError(f"{cause}, so {place} failed. {ending}")

@@ -1,0 +1,32 @@
+from libc.stdint cimport int64_t, uint64_t
+
+from tntcomm._native cimport tnt_bell, tnt_manner
+from tntcomm._operation cimport Operation, Status, Wires
+
+# A group's queue of operations. Zeroed, and with its wires set, it is ready for use.
+cdef struct Channel:
+    Wires wires  # for the driver alone
+    tnt_manner manner
+    int64_t timeout  # nanoseconds without movement; 0 for none
+    int64_t stalled_since
+    char *blamed  # by rank: whom a failed channel was waiting for, where that is known
+
+    int queue_lock  # guards the next four
+    Operation *head
+    Operation *tail
+    uint64_t submitted
+    Status failure  # what ended the group, else PENDING
+
+    int driver  # held by the one thread that is advancing the queue
+    int waiters  # threads in `wait`, to whom the progress thread leaves the driving
+    tnt_bell turn  # rings when an operation ends or the driver steps down
+
+    bint listed  # among the channels that have work for the progress thread
+    Channel *next
+
+cdef void submit(Channel *channel, Operation *operation) noexcept nogil
+cdef void run_in_background(Channel *channel) noexcept nogil
+cdef bint runs_in_background(const Channel *channel, const Operation *operation) noexcept nogil
+cdef bint wait(Channel *channel, Operation *operation) noexcept nogil
+cdef bint poll(Operation *operation) noexcept nogil
+cdef void shut_down(Channel *channel, Status reason) noexcept nogil

@@ -1,0 +1,330 @@
+"""Advances each group's queue of operations, in a waiting thread or in the progress thread.
+
+Whichever thread holds a channel's `driver` lock advances it. An operation's memory belongs to the
+engine from `submit` until its status leaves PENDING.
+"""
+
+from libc.stdint cimport uint32_t
+
+from tntcomm._native cimport (
+    TNT_BACKGROUND, TNT_DONE, TNT_MOVED, TNT_WAITING, tnt_add, tnt_back_off, tnt_backoff,
+    tnt_listen, tnt_load, tnt_lock, tnt_mix, tnt_nap, tnt_now, tnt_progress, tnt_ring,
+    tnt_shared_is_lost, tnt_shared_is_missing, tnt_shared_leave, tnt_shared_sleep, tnt_sleep,
+    tnt_store, tnt_try_lock, tnt_unlock,
+)
+from tntcomm._operation cimport BY_SHARED, PEER_LOST, PENDING, TIMED_OUT, advance_operation
+from tntcomm._transport.mpi cimport allows_any_thread, keep_progressing
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned long pthread_t
+    int pthread_create(pthread_t *, const void *, void *(*)(void *) noexcept nogil, void *)
+    int pthread_join(pthread_t, void **)
+
+cdef enum:
+    WAIT_SLICE_NS = 50_000_000  # `wait` returns this often, so that Python can handle signals
+    MOVES_PER_CLOCK_READ = 256
+    IDLE_NS = 1_000_000_000
+
+# The channels with queued work that nobody may be waiting for, in the order of their next turns.
+cdef struct Rota:
+    int lock
+    Channel *first
+    Channel *last
+    int count
+    tnt_bell work
+    pthread_t thread
+    bint has_thread
+    int stopping
+
+cdef Rota rota
+
+
+cdef void submit(Channel *channel, Operation *operation) noexcept nogil:
+    """Queue the operation. Follow this with `wait` or `run_in_background`."""
+    tnt_lock(&channel.queue_lock)
+    channel.submitted += 1
+    operation.sequence = channel.submitted
+    operation.header.call = tnt_mix(operation.header.call, operation.sequence)
+    if channel.failure != PENDING:
+        operation.status = channel.failure
+    elif channel.head == NULL:
+        channel.head = channel.tail = operation
+    else:
+        channel.tail.next = operation
+        channel.tail = operation
+    tnt_unlock(&channel.queue_lock)
+
+
+cdef Operation *_head(Channel *channel) noexcept nogil:
+    tnt_lock(&channel.queue_lock)
+    cdef Operation *head = channel.head
+    tnt_unlock(&channel.queue_lock)
+    return head
+
+
+cdef void _end_head(Channel *channel, Status status) noexcept nogil:
+    tnt_lock(&channel.queue_lock)
+    cdef Operation *ended = channel.head
+    channel.head = ended.next
+    tnt_unlock(&channel.queue_lock)
+    tnt_store(&ended.status, status)
+
+
+cdef void _condemn(Channel *channel, Status reason) noexcept nogil:
+    tnt_lock(&channel.queue_lock)
+    if channel.failure == PENDING:
+        channel.failure = reason
+    tnt_unlock(&channel.queue_lock)
+
+
+cdef void _fail(Channel *channel, Status reason) noexcept nogil:
+    _condemn(channel, reason)
+    if channel.wires.shared.segment != NULL:
+        tnt_shared_leave(&channel.wires.shared)
+    while _head(channel) != NULL:
+        _end_head(channel, channel.failure)
+
+
+cdef tnt_progress _advance(Channel *channel, Operation *head) noexcept nogil:
+    cdef Status outcome = PENDING
+    cdef tnt_progress progress = advance_operation(&channel.wires, head, &outcome)
+    if progress != TNT_WAITING:
+        channel.stalled_since = 0
+    if outcome >= PEER_LOST:
+        _fail(channel, outcome)
+    elif progress == TNT_DONE:
+        _end_head(channel, outcome)
+    return progress
+
+
+cdef bint _gave_up(Channel *channel) noexcept nogil:
+    """Fail a stalled channel if a peer that it awaits has left, or its time is up."""
+    cdef int64_t now = tnt_now()
+    cdef int rank, visible = channel.wires.size if channel.wires.mover == BY_SHARED else 0
+    tnt_lock(&channel.queue_lock)
+    cdef Status reason = channel.failure
+    tnt_unlock(&channel.queue_lock)
+    for rank in range(visible):
+        if tnt_shared_is_lost(&channel.wires.shared, rank):
+            channel.blamed[rank] = True
+            reason = PEER_LOST
+    if not channel.stalled_since:
+        channel.stalled_since = now
+    if reason == PENDING and channel.timeout and now - channel.stalled_since > channel.timeout:
+        reason = TIMED_OUT
+        for rank in range(visible):
+            channel.blamed[rank] = tnt_shared_is_missing(&channel.wires.shared, rank)
+    if reason != PENDING:
+        _fail(channel, reason)
+    return reason != PENDING
+
+
+cdef void _rest(Channel *channel, int64_t nanoseconds) noexcept nogil:
+    if channel.wires.mover == BY_SHARED:
+        tnt_shared_sleep(&channel.wires.shared, nanoseconds)
+    else:
+        tnt_nap(nanoseconds)
+
+
+cdef void _step_down(Channel *channel) noexcept nogil:
+    # Under the queue's lock, so that `shut_down` cannot let the channel be freed before the ring.
+    tnt_lock(&channel.queue_lock)
+    tnt_unlock(&channel.driver)
+    tnt_ring(&channel.turn)
+    tnt_unlock(&channel.queue_lock)
+
+
+cdef void _enlist(Channel *channel) noexcept nogil:
+    channel.listed = True
+    channel.next = NULL
+    if rota.first == NULL:
+        rota.first = channel
+    else:
+        rota.last.next = channel
+    rota.last = channel
+    tnt_add(&rota.count, 1)
+
+
+cdef Channel *_delist_first() noexcept nogil:
+    cdef Channel *channel = rota.first
+    rota.first = channel.next
+    channel.listed = False
+    tnt_add(&rota.count, -1)
+    return channel
+
+
+cdef Channel *_claim_next() noexcept nogil:
+    """Become the driver of the channel whose turn it is, unless it has one or needs none."""
+    cdef Channel *channel = NULL
+    tnt_lock(&rota.lock)
+    if rota.first != NULL:
+        channel = _delist_first()
+        if _head(channel) != NULL:
+            _enlist(channel)
+        if not channel.listed or tnt_load(&channel.waiters) or not tnt_try_lock(&channel.driver):
+            channel = NULL
+    tnt_unlock(&rota.lock)
+    return channel
+
+
+cdef bint runs_in_background(const Channel *channel, const Operation *operation) noexcept nogil:
+    return operation.route.shared or allows_any_thread()
+
+
+cdef tnt_progress _sweep(bint in_background, int64_t rest) noexcept nogil:
+    """Give each listed channel a turn. Return TNT_DONE if none needed one.
+
+    A lone channel with nothing to do sleeps for `rest`, so that its peers can wake this thread.
+    """
+    cdef int count = tnt_load(&rota.count)
+    cdef tnt_progress swept = TNT_DONE
+    cdef Channel *channel
+    cdef Operation *head
+    for _ in range(count):
+        channel = _claim_next()
+        if channel == NULL:
+            continue
+        head = _head(channel)
+        if head != NULL and (not in_background or runs_in_background(channel, head)):
+            if _advance(channel, head) != TNT_WAITING or _gave_up(channel):
+                swept = TNT_MOVED
+            elif swept == TNT_DONE:
+                swept = TNT_WAITING
+                if rest and count == 1:
+                    _rest(channel, rest)
+                    rest = 0
+        _step_down(channel)
+    if swept == TNT_WAITING:
+        tnt_nap(rest)
+    return swept
+
+
+cdef void *_progress_thread(void *unused) noexcept nogil:
+    cdef tnt_backoff backoff = tnt_backoff(0, 0)
+    cdef int64_t rest = 0
+    cdef uint32_t heard
+    cdef tnt_progress swept
+    while not tnt_load(&rota.stopping):
+        swept = _sweep(True, rest)
+        if swept == TNT_WAITING:
+            rest = tnt_back_off(&backoff, TNT_BACKGROUND)
+            continue
+        backoff, rest = tnt_backoff(0, 0), 0
+        if swept == TNT_DONE:
+            heard = tnt_listen(&rota.work)
+            if _sweep(True, 0) == TNT_DONE and not tnt_load(&rota.stopping):
+                tnt_sleep(&rota.work, heard, IDLE_NS)
+            else:
+                tnt_sleep(&rota.work, heard, 0)
+    return NULL
+
+
+cdef void run_in_background(Channel *channel) noexcept nogil:
+    tnt_lock(&rota.lock)
+    if not channel.listed and _head(channel) != NULL:
+        _enlist(channel)
+    if not rota.has_thread:
+        rota.has_thread = pthread_create(&rota.thread, NULL, _progress_thread, NULL) == 0
+    tnt_unlock(&rota.lock)
+    tnt_ring(&rota.work)
+
+
+def stop_progress_thread():
+    """Call once every channel is shut down. The thread starts again when it is next needed."""
+    if not rota.has_thread:
+        return
+    tnt_store(&rota.stopping, True)
+    tnt_ring(&rota.work)
+    with nogil:
+        pthread_join(rota.thread, NULL)
+    rota.has_thread = rota.stopping = False
+
+
+cdef bint _slice_is_over(int64_t *ends) noexcept nogil:
+    cdef int64_t now = tnt_now()
+    if not ends[0]:
+        ends[0] = now + WAIT_SLICE_NS
+    return now > ends[0]
+
+
+cdef void _drive(Channel *channel, Operation *awaited) noexcept nogil:
+    cdef tnt_backoff backoff = tnt_backoff(0, 0)
+    cdef int64_t rest, slice_ends = 0
+    cdef unsigned moves = 0
+    cdef tnt_progress progress
+    cdef Operation *head = NULL
+    while tnt_load(&awaited.status) == PENDING:
+        if head == NULL:
+            head = _head(channel)
+        progress = _advance(channel, head)
+        if progress != TNT_WAITING:
+            backoff = tnt_backoff(0, 0)
+            moves += 1
+            if progress == TNT_DONE and head != awaited:
+                tnt_ring(&channel.turn)
+                head = NULL
+            if moves % MOVES_PER_CLOCK_READ == 0 and _slice_is_over(&slice_ends):
+                return
+            continue
+        rest = tnt_back_off(&backoff, channel.manner)
+        if not rest:
+            continue
+        if _gave_up(channel) or _slice_is_over(&slice_ends):
+            return
+        keep_progressing()
+        # The peers may first need a request of another group that no other thread may advance.
+        if allows_any_thread() or _sweep(False, 0) != TNT_MOVED:
+            _rest(channel, rest)
+
+
+cdef bint wait(Channel *channel, Operation *operation) noexcept nogil:
+    """Return whether the operation has ended; if not, handle signals and call again."""
+    cdef uint32_t heard
+    cdef bint driving = False
+    tnt_add(&channel.waiters, 1)
+    while tnt_load(&operation.status) == PENDING:
+        driving = tnt_try_lock(&channel.driver)
+        if driving:
+            break
+        heard = tnt_listen(&channel.turn)
+        if tnt_load(&operation.status) != PENDING or not tnt_load(&channel.driver):
+            tnt_sleep(&channel.turn, heard, 0)
+        else:
+            tnt_sleep(&channel.turn, heard, WAIT_SLICE_NS)
+            break
+    if driving:
+        _drive(channel, operation)
+        _step_down(channel)
+    tnt_add(&channel.waiters, -1)
+    if tnt_load(&operation.status) == PENDING:
+        return False
+    if tnt_load(&rota.count) and _head(channel) != NULL:
+        tnt_ring(&rota.work)
+    return True
+
+
+cdef bint poll(Operation *operation) noexcept nogil:
+    """Return whether the operation has ended, advancing what the progress thread may not."""
+    while tnt_load(&operation.status) == PENDING:
+        if allows_any_thread() or _sweep(False, 0) != TNT_MOVED:
+            break
+    if tnt_load(&rota.count) and not allows_any_thread():
+        tnt_ring(&rota.work)
+    return tnt_load(&operation.status) != PENDING
+
+
+cdef void shut_down(Channel *channel, Status reason) noexcept nogil:
+    """Fail all queued and later operations. The progress thread never sees the channel again."""
+    cdef Channel *other
+    _condemn(channel, reason)  # makes a stalled driver step down
+    tnt_add(&channel.waiters, 1)
+    tnt_lock(&channel.driver)
+    _fail(channel, reason)
+    _step_down(channel)
+    tnt_add(&channel.waiters, -1)
+    tnt_lock(&rota.lock)
+    for _ in range(rota.count):
+        other = _delist_first()
+        if other != channel:
+            _enlist(other)
+    tnt_unlock(&rota.lock)

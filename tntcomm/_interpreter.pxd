@@ -1,0 +1,55 @@
+from tntcomm._native cimport tnt_layout, tnt_op, tnt_progress, tnt_range, tnt_side, tnt_transfer
+from tntcomm._transport.mpi cimport LANES, Link, Ticket
+
+cdef enum Action:  # as in _algorithms/schedule.py
+    SEND, RECEIVE, REDUCE, COPY
+
+cdef struct Step:
+    Action action
+    int peer, first, count, weight
+    int own_weight  # how many ranks' inputs this rank's chunks sum up so far
+    tnt_side side  # where this rank's chunks are so far
+
+cdef struct Round:
+    Step *steps
+    int count
+
+cdef struct Program:
+    Round *rounds
+    int round_count, chunks, lanes
+    int most_steps, most_chunks  # in a round, and in a step
+
+cdef struct Message:
+    Ticket ticket
+    bint pending
+    char *staged  # where it waits to be unpacked or reduced, or NULL
+
+cdef struct Lane:
+    size_t segment
+    int round
+    bint posted
+    Message *messages
+    char *scratch
+
+cdef struct Run:
+    const Program *program
+    const tnt_transfer *transfer
+    int size, lane_count, busy_lanes
+    size_t segment_bytes, segments, message_bytes
+    Lane lanes[LANES]
+    char *memory  # the lanes' messages and scratch, kept from run to run
+    size_t memory_bytes
+
+
+cdef class Compiled:
+    cdef Program program
+    cdef Step *steps
+
+cdef bint begin_run(
+    Run *run, const Program *program, const tnt_transfer *transfer, int size
+) noexcept nogil
+cdef tnt_progress advance_run(Run *run, Link *link) noexcept nogil
+cdef void reduce_step(
+    const Step *step, int rank, int size, tnt_op op, const tnt_layout *layout, tnt_range part,
+    const char *incoming, char *own,
+) noexcept nogil

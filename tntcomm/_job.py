@@ -1,0 +1,144 @@
+"""The job that this process is a rank of: its start, its end, and this rank's place in it."""
+
+import atexit
+import operator
+import sys
+import threading
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from tntcomm import _core, _engine
+from tntcomm._channels import Channels
+from tntcomm._errors import CommError
+from tntcomm._settings import read_settings
+from tntcomm._transport import mpi, startup
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+
+class Job:
+    def __init__(self, comm: "Intracomm | None") -> None:
+        self.settings = read_settings()
+        self.devices_per_node: int | None = None
+        self.mpi = startup.load_mpi()
+        if comm is not None:
+            startup.check_communicator(self.mpi, comm)
+        self.membership = startup.ALONE
+        if self.mpi is not None:
+            self.membership = startup.join(self.mpi, self.mpi.COMM_WORLD if comm is None else comm)
+            mpi.bind(self.mpi, self.membership.comm)
+        self.channels = Channels(self.membership, self.settings)
+        self.world = self.channels.open("the world group", range(self.membership.size))
+
+    def ranks_of(self, comm: "Intracomm") -> list[int]:
+        """Return the job's rank for each member of `comm`; negative for one outside the job."""
+        startup.check_communicator(self.mpi, comm)
+        return startup.translate_ranks(comm, self.membership.comm)
+
+    def end(self) -> None:
+        try:
+            self.channels.close_all()
+        finally:
+            _engine.stop_progress_thread()
+            mpi.unbind()
+        if self.mpi is not None and not self.mpi.Is_finalized() and not _core.abandoned:
+            self.membership.comm.Free()
+
+
+running: Job | None = None
+_starting = threading.RLock()
+_exit_is_hooked = False
+
+
+def _hook_exit(job: Job) -> None:
+    global _exit_is_hooked
+    atexit.unregister(finalize)
+    atexit.register(finalize)  # last in, so it runs before MPI ends
+    if _exit_is_hooked or job.membership.size == 1 or hasattr(sys, "ps1") or sys.flags.interactive:
+        return
+    _exit_is_hooked = True
+    earlier_hook = sys.excepthook
+
+    def abort_job(kind: type[BaseException], error: Any, trace: TracebackType | None) -> None:
+        """Otherwise this rank would wait in MPI_Finalize, and its peers in their next collective."""
+        from mpi4py.run import set_abort_status
+
+        earlier_hook(kind, error, trace)
+        if not _core.is_forked():
+            atexit.unregister(finalize)
+            set_abort_status(error)
+
+    sys.excepthook = abort_job
+
+
+def current(comm: "Intracomm | None" = None) -> Job:
+    """Return the running job, starting it if need be."""
+    global running
+    if running is None:
+        with _starting:
+            if running is None:
+                if _core.is_forked() and startup.launched_size() > 1:
+                    raise CommError("a forked child is not a rank of the job, and cannot start it")
+                running = Job(comm)
+                _hook_exit(running)
+    return running
+
+
+def init(devices_per_node: int | None = None, *, comm: "Intracomm | None" = None) -> None:
+    """Start the job. Optional: the first call that needs the job starts it.
+
+    Every rank must start it. A repeated call does nothing, or raises ValueError if its arguments
+    conflict with the running job.
+
+    Args:
+        devices_per_node: The GPUs on each host. This release has no GPU support and selects none.
+        comm: An mpi4py communicator whose members make up the job; by default, all processes.
+    """
+    if devices_per_node is not None and operator.index(devices_per_node) < 0:
+        raise ValueError(f"devices_per_node must be 0 or more, not {devices_per_node}")
+    job = current(comm)
+    if comm is not None and job.ranks_of(comm) != list(range(job.membership.size)):
+        raise ValueError("the job already runs on other ranks than comm's; call finalize() first")
+    if job.devices_per_node is None:
+        job.devices_per_node = devices_per_node
+    elif devices_per_node not in (None, job.devices_per_node):
+        raise ValueError(f"the job already runs with devices_per_node={job.devices_per_node}")
+
+
+def finalize() -> None:
+    """Finish open requests and close all groups. Optional: it also happens at exit.
+
+    MPI itself ends only at exit, so `init` works again afterwards.
+    """
+    global running
+    with _starting:
+        job, running = running, None
+        if job is not None and not _core.is_forked():
+            job.end()
+
+
+def get_rank() -> int:
+    """Return this process's rank in the job, from 0."""
+    return current().membership.rank
+
+
+def get_size() -> int:
+    """Return the number of ranks in the job."""
+    return current().membership.size
+
+
+def get_local_rank() -> int:
+    """Return this process's rank among those on its host, from 0."""
+    membership = current().membership
+    return membership.local_ranks.index(membership.rank)
+
+
+def get_local_size() -> int:
+    """Return the number of ranks on this host."""
+    return len(current().membership.local_ranks)
+
+
+def is_master_rank() -> bool:
+    """Return whether this is rank 0."""
+    return get_rank() == 0

@@ -1,0 +1,97 @@
+"""Finds the launcher that belongs to the MPI library that mpi4py loads, and words its command.
+
+Another library's launcher starts N jobs of one rank, so the first `mpiexec` on PATH will not do.
+"""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tntcomm._errors import LaunchError
+from tntcomm._transport.startup import INSTALL_HINT
+
+# In a process of its own, because loading the library would change this one.
+_PROBE = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+print(MPI.get_vendor()[0])
+paths = [line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")]
+print(next((path for path in paths if path.rpartition("/")[2].startswith("libmpi")), "/"))
+"""
+_PROBE_SECONDS = 120
+
+
+class _Family(NamedTuple):
+    names: tuple[str, ...]  # Debian installs several libraries side by side, with suffixes
+    banners: tuple[str, ...]  # one of these is in the answer to --version
+    tag_output: str
+
+
+_OPEN_MPI = _Family(("mpiexec.openmpi", "mpiexec"), ("Open MPI", "OpenRTE"), "--tag-output")
+_INTEL_MPI = _Family(("mpiexec.hydra", "mpiexec"), ("Intel(R) MPI",), "-prepend-rank")
+_MPICH = _Family(("mpiexec.mpich", "mpiexec.hydra", "mpiexec"), ("HYDRA",), "-prepend-rank")
+_FAMILIES = {"Open MPI": _OPEN_MPI, "Intel MPI": _INTEL_MPI}
+
+
+class Launcher(NamedTuple):
+    path: Path
+    family: _Family
+
+    def command(
+        self,
+        ranks: int,
+        program: Sequence[str],
+        variables: Mapping[str, str],
+        *,
+        tag_output: bool = False,
+    ) -> list[str]:
+        words = [str(self.path), "-n", str(ranks)]
+        if self.family is _OPEN_MPI:
+            # By default it binds a rank to one core, which the rank's threads would have to share.
+            words += ["--oversubscribe", "--bind-to", "none"]
+            words += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        for name, value in variables.items():
+            words += ["-x", f"{name}={value}"] if self.family is _OPEN_MPI else ["-genv", name, value]
+        return words + [self.family.tag_output] * tag_output + list(program)
+
+    def environment(self) -> dict[str, str]:
+        """Launchers look for their helper programs on PATH."""
+        path = [os.environ.get("PATH", os.defpath), str(self.path.parent)]
+        return {**os.environ, "PATH": os.pathsep.join(path)}
+
+
+def _ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PROBE_SECONDS
+    )
+
+
+def _candidates(library: Path, names: Sequence[str]) -> Iterator[Path]:
+    for prefix in library.parents[1:]:
+        yield from (prefix / "bin" / name for name in names)
+    yield from (Path(found) for name in names if (found := shutil.which(name)))
+
+
+@functools.cache
+def find_launcher() -> Launcher:
+    probe = _ask(sys.executable, "-c", _PROBE)
+    if probe.returncode:
+        reason = probe.stderr.strip().rpartition("\n")[2]
+        raise LaunchError(f"no MPI library can be loaded ({reason}). {INSTALL_HINT}")
+    vendor, library = probe.stdout.splitlines()[-2:]
+    family = _FAMILIES.get(vendor, _MPICH)
+    for path in _candidates(Path(library), family.names):
+        if os.access(path, os.X_OK):
+            answer = _ask(path, "--version")
+            if any(banner in answer.stdout + answer.stderr for banner in family.banners):
+                return Launcher(path, family)
+    raise LaunchError(
+        f"the MPI library is {vendor} ({library}), but its mpiexec is neither beside it nor on "
+        "PATH. Put it on PATH, or start the job with your cluster's own launcher."
+    )

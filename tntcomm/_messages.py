@@ -1,0 +1,140 @@
+"""Puts a failed collective into words: what happened, on which ranks, and what to do."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from tntcomm._arrays import description
+from tntcomm._arrays.description import FLATTENED, NO_AXIS, Array, Container, Description, Node
+from tntcomm._arrays.literals import Tag
+
+_MOST_KEYS_SHOWN = 5
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return, for example, "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted(ranks)
+    runs = []
+    for _, numbered in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in numbered]
+        runs.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(runs)}"
+
+
+def name_call(call: Description) -> str:
+    arguments = {"allreduce": [call.op], "broadcast": [f"root={call.root}"]}.get(call.collective, [])
+    if call.algorithm != "auto":
+        arguments.append(f"algorithm={call.algorithm!r}")
+    return f"{call.collective}({', '.join(arguments)})"
+
+
+def _essence(node: Node) -> Hashable:
+    """Return what ranks must agree on about the node itself."""
+    if isinstance(node, Array):
+        fixed = [length for axis, length in enumerate(node.shape) if axis != node.axis]
+        return node.dtype.str, str(node.dtype), node.axis, node.axis == FLATTENED or tuple(fixed)
+    if isinstance(node, Container):
+        return node.tag, repr(node.keys), len(node.children)
+    return type(node)
+
+
+def _name_dict(node: Container, others: Sequence[Node]) -> str:
+    key_sets = [
+        dict.fromkeys(map(repr, other.keys))
+        for other in others
+        if isinstance(other, Container) and other.tag == Tag.DICT
+    ]
+    own = dict.fromkeys(map(repr, node.keys))
+    extra = [key for key in own if not all(key in keys for keys in key_sets)]
+    lacking = list({key: None for keys in key_sets for key in keys if key not in own})
+    remarks = [
+        f"{word} {', '.join(keys[:_MOST_KEYS_SHOWN])}{', ...' * (len(keys) > _MOST_KEYS_SHOWN)}"
+        for word, keys in (("with", extra), ("without", lacking))
+        if keys
+    ]
+    return f"a dict {' and '.join(remarks) or f'of {len(own)}'}"
+
+
+def _name_node(node: Node, others: Sequence[Node]) -> str:
+    if isinstance(node, Array):
+        joined = {NO_AXIS: "", FLATTENED: ", flattened"}.get(node.axis, f", on axis {node.axis}")
+        return f"{node.dtype}[{', '.join(map(str, node.shape))}]{joined}"
+    if not isinstance(node, Container):
+        return "None" if node is None else f"a {type(node).__name__}"
+    if node.tag == Tag.DICT:
+        return _name_dict(node, others)
+    if node.tag == Tag.NAMEDTUPLE:
+        return f"a namedtuple of {', '.join(node.keys)}"
+    return f"a {node.tag.name.lower()} of {len(node.children)}"
+
+
+def _first_difference(values: Sequence[Node], same: Any = _essence) -> tuple[str, list[str]] | None:
+    """Return the path at which the values first differ, and what each has there."""
+    for entries in zip(*map(description.walk, values), strict=False):
+        nodes = [node for _, node in entries]
+        if len(set(map(same, nodes))) > 1:
+            return entries[0][0], [_name_node(node, nodes) for node in nodes]
+    return None
+
+
+def _value_remarks(calls: Sequence[Description]) -> list[str]:
+    compared = [
+        index
+        for index, call in enumerate(calls)
+        if not isinstance(call.value, description.Refusal)
+        and call.collective == calls[0].collective
+        and (call.value is not None or call.collective != "broadcast")
+    ]
+    values = [calls[index].value for index in compared]
+    difference = _first_difference(values)
+    if difference is None and len(set(map(name_call, calls))) == 1:
+        # A receiver may pass None, but a root's None is its value.
+        if not any(isinstance(call.value, description.Refusal) for call in calls):
+            compared = list(range(len(calls)))
+            difference = _first_difference([call.value for call in calls])
+    if difference is None:
+        return [""] * len(calls)
+    path, named = difference
+    remarks = dict(zip(compared, named, strict=True))
+    return [
+        f", {path or 'x'} is {remarks[index]}" if index in remarks else ""
+        for index in range(len(calls))
+    ]
+
+
+def mismatch(place: str, reports: dict[bytes, list[int]]) -> str:
+    """`reports` maps each distinct description to the ranks that passed it."""
+    calls = [description.read(report) for report in reports]
+    ranks_by_line: dict[str, list[int]] = {}
+    for call, remark, ranks in zip(calls, _value_remarks(calls), reports.values(), strict=True):
+        if isinstance(call.value, description.Refusal):
+            line = f"{call.collective} raised {call.value.reason}"
+        else:
+            line = name_call(call) + remark
+        ranks_by_line.setdefault(line, []).extend(ranks)
+    labels = {line: name_ranks(ranks) + ":" for line, ranks in ranks_by_line.items()}
+    width = max(map(len, labels.values()))
+    return "\n".join(
+        [
+            f"ranks disagree at {place}",
+            *(f"  {label:{width}} {line}" for line, label in labels.items()),
+            "Every rank must make the same call, with the same structure, shapes and dtypes. "
+            "No output was touched.",
+        ]
+    )
+
+
+def different_form(given: bytes, expected: bytes, other: str) -> str:
+    """Say how the value `x` differs from `other`."""
+    difference = _first_difference([description.read(each).value for each in (given, expected)])
+    path, (has, needed) = difference or ("", ["of another form", "not"])
+    return f"x{path} is {has}, but in {other} it is {needed}"
+
+
+def different_structure(out: bytes, value: bytes) -> str:
+    difference = _first_difference(
+        [description.read(each).value for each in (out, value)],
+        same=lambda node: Array if isinstance(node, Array) else _essence(node),
+    )
+    path, (has, needed) = difference or ("", ["of another structure", "not"])
+    return f"out{path} is {has}, but x{path} is {needed}"

@@ -1,0 +1,118 @@
+# The C library's declarations. Its headers hold the documentation.
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+
+
+cdef extern from "types.h" nogil:
+    ctypedef enum tnt_type:
+        TNT_BOOL, TNT_INT8, TNT_UINT8, TNT_INT16, TNT_UINT16, TNT_INT32, TNT_UINT32
+        TNT_INT64, TNT_UINT64, TNT_FLOAT16, TNT_BFLOAT16, TNT_FLOAT32, TNT_FLOAT64
+        TNT_COMPLEX64, TNT_COMPLEX128, TNT_OPAQUE
+    ctypedef enum tnt_op:
+        TNT_SUM, TNT_MEAN, TNT_PROD, TNT_MIN, TNT_MAX, TNT_AND, TNT_OR
+    ctypedef enum tnt_collective:
+        TNT_ALLREDUCE, TNT_BROADCAST, TNT_ALLGATHER, TNT_BARRIER
+    ctypedef enum tnt_progress:
+        TNT_WAITING, TNT_MOVED, TNT_DONE, TNT_FAILED
+    enum:
+        TNT_LINE
+    size_t tnt_type_bytes(tnt_type type)
+    size_t tnt_divide_up(size_t a, size_t b)
+
+cdef extern from "kernels.h" nogil:
+    ctypedef struct tnt_kernels:
+        const char *name
+    const tnt_kernels *tnt_best_kernels
+
+cdef extern from "layout.h" nogil:
+    ctypedef struct tnt_span:
+        const char *input
+        char *output
+        size_t offset, bytes
+        uint8_t input_type, wire_type, output_type
+    ctypedef struct tnt_layout:
+        tnt_span *spans
+        size_t count, bytes, block
+    ctypedef struct tnt_range:
+        size_t begin, end
+    ctypedef enum tnt_side:
+        TNT_INPUT, TNT_OUTPUT
+    ctypedef struct tnt_operands:
+        tnt_op op
+        const char **wires
+        int count
+        tnt_side side
+        int first_weight, other_weight, size
+        bint to_output
+        char *to_wire
+    tnt_span *tnt_append_span(tnt_layout *layout, size_t bytes, size_t alignment)
+    tnt_range tnt_piece(tnt_range whole, size_t bytes, size_t index)
+    tnt_range tnt_share(tnt_range whole, size_t count, size_t index)
+    void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range part, char *wire)
+    void tnt_unpack(const tnt_layout *layout, tnt_range part, const char *wire)
+    void tnt_copy_input(const tnt_layout *layout, tnt_range part)
+    void tnt_reduce(const tnt_layout *layout, tnt_range part, const tnt_operands *operands)
+    char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range part)
+
+cdef extern from "transfer.h" nogil:
+    enum:
+        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN
+    ctypedef struct tnt_header:
+        uint64_t call, form, lengths
+        uint32_t flags
+    ctypedef struct tnt_transfer:
+        tnt_collective collective
+        tnt_op op
+        int root
+        tnt_layout layout
+        tnt_layout *parts
+    ctypedef struct tnt_extent:
+        int64_t rows, row_bytes, room
+        bint fixed, allocated
+    void tnt_merge_header(tnt_header *into, const tnt_header *other)
+    tnt_layout tnt_part(const tnt_transfer *transfer, int rank)
+    size_t tnt_longest(const tnt_transfer *transfer, int size)
+
+cdef extern from "shared.h" nogil:
+    ctypedef struct tnt_shared:
+        char *segment
+    size_t tnt_shared_bytes(int size)
+    void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size)
+    void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header)
+    tnt_progress tnt_shared_advance(tnt_shared *shared)
+    void tnt_shared_sleep(tnt_shared *shared, int64_t nanoseconds)
+    void tnt_shared_leave(tnt_shared *shared)
+    bint tnt_shared_is_missing(const tnt_shared *shared, int rank)
+    bint tnt_shared_is_lost(const tnt_shared *shared, int rank)
+
+cdef extern from "wait.h" nogil:
+    ctypedef struct tnt_bell:
+        pass
+    ctypedef enum tnt_manner:
+        TNT_OWN_CORE, TNT_CROWDED, TNT_BACKGROUND
+    ctypedef struct tnt_backoff:
+        unsigned polls
+        int64_t since
+    int64_t tnt_now()
+    uint32_t tnt_listen(tnt_bell *bell)
+    void tnt_sleep(tnt_bell *bell, uint32_t heard, int64_t nanoseconds)
+    void tnt_ring(tnt_bell *bell)
+    int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner)
+    void tnt_nap(int64_t nanoseconds)
+    int tnt_load(const int *word)
+    void tnt_store(int *word, int value)
+    void tnt_add(int *word, int value)
+    bint tnt_try_lock(int *lock)
+    void tnt_lock(int *lock)
+    void tnt_unlock(int *lock)
+
+cdef extern from "description.h" nogil:
+    ctypedef struct tnt_description:
+        uint64_t *words
+        size_t count
+        bint out_of_memory
+    uint64_t tnt_mix(uint64_t signature, uint64_t word)
+    uint64_t tnt_mix_words(uint64_t signature, const uint64_t *words, size_t count)
+    void tnt_write_word(tnt_description *description, uint64_t word)
+    void tnt_write_bytes(tnt_description *description, const char *bytes, size_t length)
+    void tnt_free_description(tnt_description *description)

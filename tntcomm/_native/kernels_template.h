@@ -1,0 +1,137 @@
+// The body of every variant. Its includer defines VECTOR_BYTES, KERNELS, KERNELS_NAME and, where
+// the processor converts float16, WIDEN_F16 and NARROW_F16.
+#include "kernels.h"
+#include "vectors.h"
+
+// glibc's memcpy is many times slower at some distances between source and destination, and large
+// NumPy arrays lie at just such a distance from page-aligned staging.
+static void copy(char *to, const char *from, size_t bytes) {
+  enum { BLOCK = 4 * VECTOR_BYTES };
+  size_t at = 0;
+  for (; at + BLOCK <= bytes; at += BLOCK) {
+    u8v block[4];
+    for (int i = 0; i < 4; i++) memcpy(&block[i], from + at + i * VECTOR_BYTES, VECTOR_BYTES);
+    for (int i = 0; i < 4; i++) memcpy(to + at + i * VECTOR_BYTES, &block[i], VECTOR_BYTES);
+  }
+  if (at < bytes) memcpy(to + at, from + at, bytes - at);
+}
+
+// Defines a tnt_reduce_kernel from three expressions: LOAD turns `raw`, which has type `stored`,
+// into a `wide`; COMBINE joins the wide `a` and `b`; STORE turns `a` back. Two inputs get a loop
+// of their own, whose pointers stay in registers.
+#define REDUCTION(name, stored, wide, LOAD, COMBINE, STORE)                                        \
+  INLINE void name##_at(const tnt_reduction *r, const char *const *inputs, int count, size_t at,   \
+                        size_t width) {                                                            \
+    __attribute__((unused)) float weight = r->first_weight;                                        \
+    stored raw = {0};                                                                              \
+    memcpy(&raw, inputs[0] + at, width);                                                           \
+    wide a = LOAD;                                                                                 \
+    weight = r->other_weight;                                                                      \
+    for (int i = 1; i < count; i++) {                                                              \
+      memcpy(&raw, inputs[i] + at, width);                                                         \
+      wide b = LOAD;                                                                               \
+      a = COMBINE;                                                                                 \
+    }                                                                                              \
+    raw = STORE;                                                                                   \
+    memcpy(r->output + at, &raw, width);                                                           \
+    if (r->echo) memcpy(r->echo + at, &raw, width);                                                \
+  }                                                                                                \
+  static void name(const tnt_reduction *reduction) {                                               \
+    const tnt_reduction r = *reduction;                                                            \
+    const size_t width = sizeof(stored);                                                           \
+    size_t at = 0;                                                                                 \
+    if (r.input_count == 2) {                                                                      \
+      const char *pair[2] = {r.inputs[0], r.inputs[1]};                                            \
+      for (; at + width <= r.bytes; at += width) name##_at(&r, pair, 2, at, width);                \
+    }                                                                                              \
+    for (; at + width <= r.bytes; at += width) name##_at(&r, r.inputs, r.input_count, at, width);  \
+    if (at < r.bytes) name##_at(&r, r.inputs, r.input_count, at, (r.bytes - at) % width);          \
+  }
+
+// Works on bit patterns: MAGNITUDE leaves out a float's sign, and ONE is the type's 1.
+#define LOGICAL(name, vector, MAGNITUDE, ONE)                                                      \
+  REDUCTION(and_##name, vector, vector, (vector)((raw & MAGNITUDE) != 0), (a & b), (a & ONE))      \
+  REDUCTION(or_##name, vector, vector, (vector)((raw & MAGNITUDE) != 0), (a | b), (a & ONE))
+
+#define ORDERED(name)                                                                              \
+  REDUCTION(min_##name, name##v, name##v, raw, SELECT(b < a, b, a), a)                             \
+  REDUCTION(max_##name, name##v, name##v, raw, SELECT(b > a, b, a), a)
+
+// Unsigned arithmetic wraps, and gives signed integers their bits too.
+#define INTEGERS(bits)                                                                             \
+  REDUCTION(sum_u##bits, u##bits##v, u##bits##v, raw, (a + b), a)                                  \
+  REDUCTION(prod_u##bits, u##bits##v, u##bits##v, raw, (a * b), a)                                 \
+  ORDERED(i##bits)                                                                                 \
+  ORDERED(u##bits)                                                                                 \
+  LOGICAL(u##bits, u##bits##v, UINT##bits##_MAX, 1)
+
+#define FLOATS(name, stored, wide, LOAD, WEIGHTED, NARROW)                                         \
+  REDUCTION(sum_##name, stored, wide, LOAD, (a + b), NARROW(a))                                    \
+  REDUCTION(mean_##name, stored, wide, WEIGHTED, (a + b), NARROW(a / r->divisor))                  \
+  REDUCTION(prod_##name, stored, wide, LOAD, (a * b), NARROW(a))                                   \
+  REDUCTION(min_##name, stored, wide, LOAD, SELECT((b < a) | (b != b), b, a), NARROW(a))           \
+  REDUCTION(max_##name, stored, wide, LOAD, SELECT((b > a) | (b != b), b, a), NARROW(a))
+
+// One element at a time. As in NumPy, the order is lexicographic and the first NaN wins.
+#define COMPLEX(name, real)                                                                        \
+  typedef struct {                                                                                 \
+    real re, im;                                                                                   \
+  } name;                                                                                          \
+  INLINE bool has_nan_##name(name z) { return isnan(z.re) || isnan(z.im); }                        \
+  INLINE bool below_##name(name a, name b) { return a.re == b.re ? a.im < b.im : a.re < b.re; }    \
+  INLINE name pick_##name(name a, name b, bool b_wins) {                                           \
+    return !has_nan_##name(a) && (has_nan_##name(b) || b_wins) ? b : a;                            \
+  }                                                                                                \
+  INLINE name times_##name(name a, name b) {                                                       \
+    real re = a.re * b.re - a.im * b.im, im = a.re * b.im + a.im * b.re;                           \
+    return (name){isnan(re) ? (real)NAN : re, isnan(im) ? (real)NAN : im};                         \
+  }                                                                                                \
+  REDUCTION(prod_##name, name, name, raw, times_##name(a, b), a)                                   \
+  REDUCTION(min_##name, name, name, raw, pick_##name(a, b, below_##name(b, a)), a)                 \
+  REDUCTION(max_##name, name, name, raw, pick_##name(a, b, below_##name(a, b)), a)                 \
+  REDUCTION(and_##name, name, int, (raw.re != 0 || raw.im != 0), (a & b), ((name){(real)a, 0}))    \
+  REDUCTION(or_##name, name, int, (raw.re != 0 || raw.im != 0), (a | b), ((name){(real)a, 0}))
+
+INTEGERS(8)
+INTEGERS(16)
+INTEGERS(32)
+INTEGERS(64)
+FLOATS(f16, halves, f32v, widen_f16(raw), (widen_f16(raw) * weight), narrow_f16)
+FLOATS(bf16, halves, f32v, widen_bf16(raw), (widen_bf16(raw) * weight), narrow_bf16)
+FLOATS(f32, f32v, f32v, raw, raw, canonical_f32)
+FLOATS(f64, f64v, f64v, raw, raw, canonical_f64)
+LOGICAL(f16, u16v, INT16_MAX, 0x3c00)
+LOGICAL(bf16, u16v, INT16_MAX, 0x3f80)
+LOGICAL(f32, u32v, INT32_MAX, 0x3f800000)
+LOGICAL(f64, u64v, INT64_MAX, 0x3ff0000000000000)
+COMPLEX(c64, float)
+COMPLEX(c128, double)
+
+// Rows follow tnt_op. Integers reach a mean as float64, and complex numbers add as pairs of reals.
+#define INTEGER_ROW(sign, bits)                                                                    \
+  {sum_u##bits, NULL, prod_u##bits, min_##sign##bits, max_##sign##bits, and_u##bits, or_u##bits}
+#define FLOAT_ROW(part, name)                                                                      \
+  {sum_##part, mean_##part, prod_##name, min_##name, max_##name, and_##name, or_##name}
+
+const tnt_kernels KERNELS = {
+    .name = KERNELS_NAME,
+    .copy = copy,
+    .reduce =
+        {
+            [TNT_BOOL] = {NULL, NULL, NULL, and_u8, or_u8, and_u8, or_u8},
+            [TNT_INT8] = INTEGER_ROW(i, 8),
+            [TNT_UINT8] = INTEGER_ROW(u, 8),
+            [TNT_INT16] = INTEGER_ROW(i, 16),
+            [TNT_UINT16] = INTEGER_ROW(u, 16),
+            [TNT_INT32] = INTEGER_ROW(i, 32),
+            [TNT_UINT32] = INTEGER_ROW(u, 32),
+            [TNT_INT64] = INTEGER_ROW(i, 64),
+            [TNT_UINT64] = INTEGER_ROW(u, 64),
+            [TNT_FLOAT16] = FLOAT_ROW(f16, f16),
+            [TNT_BFLOAT16] = FLOAT_ROW(bf16, bf16),
+            [TNT_FLOAT32] = FLOAT_ROW(f32, f32),
+            [TNT_FLOAT64] = FLOAT_ROW(f64, f64),
+            [TNT_COMPLEX64] = FLOAT_ROW(f32, c64),
+            [TNT_COMPLEX128] = FLOAT_ROW(f64, c128),
+        },
+};

@@ -1,0 +1,129 @@
+#include "layout.h"
+
+#include "float_mode.h"
+#include "kernels.h"
+
+// The part of one span that lies in a range.
+typedef struct {
+  const tnt_span *span;
+  size_t in_span, in_range, bytes;
+} overlap;
+
+static const tnt_span *first_span(const tnt_layout *layout, size_t begin) {
+  size_t low = 0, high = layout->count;
+  while (low < high) {
+    size_t middle = (low + high) / 2;
+    if (layout->spans[middle].offset + layout->spans[middle].bytes <= begin)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  return layout->spans + low;
+}
+
+static inline bool next_overlap(const tnt_layout *layout, tnt_range range, overlap *part) {
+  if (range.begin == range.end) return false;
+  const tnt_span *span = part->span ? part->span + 1 : first_span(layout, range.begin);
+  if (span == layout->spans + layout->count || span->offset >= range.end) return false;
+  size_t begin = tnt_max(span->offset, range.begin);
+  size_t end = tnt_min(span->offset + span->bytes, range.end);
+  *part = (overlap){span, begin - span->offset, begin - range.begin, end - begin};
+  return true;
+}
+
+static inline tnt_type leaf_type(const tnt_span *span, tnt_side side) {
+  return side == TNT_INPUT ? span->input_type : span->output_type;
+}
+
+static inline size_t elements(const tnt_span *span, size_t bytes) {
+  return bytes >> __builtin_ctzl(tnt_type_bytes(span->wire_type));
+}
+
+static inline char *leaf_address(const tnt_layout *layout, const overlap *part, tnt_side side) {
+  const tnt_span *span = part->span;
+  char *leaf = side == TNT_INPUT ? (char *)span->input : span->output + layout->block * span->bytes;
+  return leaf + elements(span, part->in_span) * tnt_type_bytes(leaf_type(span, side));
+}
+
+static void read_leaf(const tnt_layout *layout, const overlap *part, tnt_side side, char *wire) {
+  tnt_convert(wire, part->span->wire_type, leaf_address(layout, part, side),
+              leaf_type(part->span, side), elements(part->span, part->bytes));
+}
+
+static void write_leaf(const tnt_layout *layout, const overlap *part, const char *wire) {
+  tnt_convert(leaf_address(layout, part, TNT_OUTPUT), part->span->output_type, wire,
+              part->span->wire_type, elements(part->span, part->bytes));
+}
+
+void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire) {
+  for (overlap part = {0}; next_overlap(layout, range, &part);)
+    read_leaf(layout, &part, side, wire + part.in_range);
+}
+
+void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire) {
+  for (overlap part = {0}; next_overlap(layout, range, &part);)
+    write_leaf(layout, &part, wire + part.in_range);
+}
+
+void tnt_copy_input(const tnt_layout *layout, tnt_range range) {
+  for (overlap part = {0}; next_overlap(layout, range, &part);) {
+    const char *input = leaf_address(layout, &part, TNT_INPUT);
+    if (input != leaf_address(layout, &part, TNT_OUTPUT)) write_leaf(layout, &part, input);
+  }
+}
+
+char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range range) {
+  overlap part = {0};
+  if (!next_overlap(layout, range, &part) || part.bytes != range.end - range.begin) return NULL;
+  if (leaf_type(part.span, side) != part.span->wire_type) return NULL;
+  return leaf_address(layout, &part, side);
+}
+
+// `own` and `output` are the leaf's operand and result in the wire's type.
+static void run_kernel(const overlap *part, const tnt_operands *operands, const char *own,
+                       char *output) {
+  const char *inputs[operands->count];
+  for (int i = 0; i < operands->count; i++)
+    inputs[i] = operands->wires[i] ? operands->wires[i] + part->in_range : own;
+  char *wire = operands->to_wire ? operands->to_wire + part->in_range : NULL;
+  int summed = operands->first_weight + (operands->count - 1) * operands->other_weight;
+  tnt_reduction reduction = {
+      .inputs = inputs,
+      .input_count = operands->count,
+      .output = operands->to_output ? output : wire,
+      .echo = operands->to_output ? wire : NULL,
+      .bytes = part->bytes,
+      .divisor = (float)summed,
+      .first_weight = (float)operands->first_weight,
+      .other_weight = (float)operands->other_weight,
+  };
+  // A partial mean is a sum until its last step. In 16 bits that sum could overflow, so there it
+  // is the mean of the ranks so far.
+  tnt_type type = part->span->wire_type;
+  bool still_a_sum = operands->op == TNT_MEAN && summed < operands->size && type >= TNT_FLOAT32;
+  tnt_best_kernels->reduce[type][still_a_sum ? TNT_SUM : operands->op](&reduction);
+}
+
+// Converts through a block that stays in the first-level cache.
+static void reduce_converting(const tnt_layout *layout, overlap whole, const tnt_operands *operands) {
+  _Alignas(TNT_LINE) char block[4096];
+  for (size_t at = 0; at < whole.bytes; at += sizeof block) {
+    overlap part = {whole.span, whole.in_span + at, whole.in_range + at,
+                    tnt_min(sizeof block, whole.bytes - at)};
+    if (operands->to_output) read_leaf(layout, &part, operands->side, block);
+    run_kernel(&part, operands, block, block);
+    if (operands->to_output) write_leaf(layout, &part, block);
+  }
+}
+
+void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *operands) {
+  uint64_t mode = tnt_enter_default_float_mode();
+  for (overlap part = {0}; next_overlap(layout, range, &part);) {
+    if (part.span->input_type == part.span->wire_type)
+      run_kernel(&part, operands, leaf_address(layout, &part, operands->side),
+                 leaf_address(layout, &part, TNT_OUTPUT));
+    else
+      reduce_converting(layout, part, operands);
+  }
+  tnt_restore_float_mode(mode);
+}

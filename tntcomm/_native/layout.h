@@ -1,0 +1,68 @@
+// A nested value travels as one *stream* of bytes, in which each leaf has a *span*. The stream is
+// never built whole: these functions move a range of it between the leaves and a wire buffer.
+#ifndef TNT_LAYOUT_H
+#define TNT_LAYOUT_H
+
+#include "types.h"
+
+typedef struct {
+  const char *input;
+  char *output;
+  size_t offset, bytes; // in the stream, where elements have wire_type
+  uint8_t input_type, wire_type, output_type;
+} tnt_span;
+
+typedef struct {
+  tnt_span *spans; // by rising offset
+  size_t count, bytes;
+  size_t block; // each output holds several spans' worth, and this is the one meant
+} tnt_layout;
+
+typedef struct {
+  size_t begin, end;
+} tnt_range;
+
+typedef enum { TNT_INPUT, TNT_OUTPUT } tnt_side;
+
+// The operands of a reduction, in order, and where its result goes.
+typedef struct {
+  tnt_op op;
+  const char *const *wires; // wire buffers that hold the range; NULL stands for the leaves
+  int count;
+  tnt_side side;                  // of the leaves that are an operand
+  int first_weight, other_weight; // how many ranks each operand sums up
+  int size;                       // how many ranks the whole reduction sums up
+  bool to_output;
+  char *to_wire; // or NULL
+} tnt_operands;
+
+// Appends a span at the next multiple of `alignment`. The caller has made room for it.
+static inline tnt_span *tnt_append_span(tnt_layout *layout, size_t bytes, size_t alignment) {
+  tnt_span *span = &layout->spans[layout->count++];
+  size_t offset = (layout->bytes + alignment - 1) & ~(alignment - 1);
+  *span = (tnt_span){NULL, NULL, offset, bytes, TNT_OPAQUE, TNT_OPAQUE, TNT_OPAQUE};
+  layout->bytes = offset + bytes;
+  return span;
+}
+
+// Piece `index` of a range that is cut every `bytes`; empty beyond its end.
+static inline tnt_range tnt_piece(tnt_range range, size_t bytes, size_t index) {
+  size_t begin = tnt_min(range.begin + index * bytes, range.end);
+  return (tnt_range){begin, tnt_min(begin + bytes, range.end)};
+}
+
+// Share `index` of a range that is cut into `count` nearly equal runs of whole cache lines.
+static inline tnt_range tnt_share(tnt_range range, size_t count, size_t index) {
+  size_t bytes = tnt_round_up(tnt_divide_up(range.end - range.begin, count), TNT_LINE);
+  return tnt_piece(range, bytes, index);
+}
+
+void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire);
+void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire);
+void tnt_copy_input(const tnt_layout *layout, tnt_range range);
+void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *operands);
+
+// The range's address where one leaf holds it exactly as it travels, else NULL.
+char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range range);
+
+#endif

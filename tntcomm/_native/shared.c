@@ -1,0 +1,212 @@
+#include "shared.h"
+
+#include "wait.h"
+
+// Measured with `tntcomm bench`.
+enum {
+  CHUNK_BYTES = 128 << 10,  // two slots, with the input and output passing through, fit in L2
+  UNSLICED_BYTES = 8 << 10, // up to this much of the others' data, each rank reduces all of it
+  MIN_SLICE_BYTES = 1 << 10,
+  MIN_BROADCAST_CHUNK_BYTES = 8 << 10,
+};
+
+// Processors fetch lines in pairs, so what different ranks write lies two lines apart.
+enum { APART = 2 * TNT_LINE };
+
+// The start of a slot. A tiny payload fills the rest of this line; a larger one begins at the next.
+typedef struct {
+  _Atomic uint32_t step;
+  uint32_t flags;
+  uint64_t call, form, lengths;
+} slot_head;
+
+// The segment: a bell, a byte for each rank that has left, then the slots.
+static tnt_bell *bell(const tnt_shared *s) { return (tnt_bell *)s->segment; }
+static _Atomic char *has_left(const tnt_shared *s, int rank) {
+  return (_Atomic char *)(s->segment + APART) + rank;
+}
+static size_t slots_offset(int size) { return APART + tnt_round_up((size_t)size, APART); }
+static size_t capacity(int size) { return tnt_max(CHUNK_BYTES, (size_t)size * MIN_SLICE_BYTES); }
+
+static slot_head *slot(const tnt_shared *s, int rank, uint32_t step) {
+  return (slot_head *)(s->slots + (2 * (size_t)rank + step % 2) * s->slot_bytes);
+}
+
+static char *payload(const tnt_shared *s, int rank, uint32_t step) {
+  return (char *)slot(s, rank, step) + s->payload_offset;
+}
+
+size_t tnt_shared_bytes(int size) {
+  return slots_offset(size) + 2 * (size_t)size * (APART + capacity(size));
+}
+
+void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size) {
+  *s = (tnt_shared){
+      .segment = segment,
+      .slots = segment + slots_offset(size),
+      .rank = rank,
+      .size = size,
+      .capacity = capacity(size),
+      .slot_bytes = APART + capacity(size),
+      .slice_bytes = capacity(size) / (size_t)size / TNT_LINE * TNT_LINE,
+  };
+}
+
+void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *header) {
+  size_t bytes = tnt_longest(transfer, s->size);
+  s->transfer = transfer;
+  s->header = header;
+  s->payload_offset = bytes <= TNT_LINE - sizeof(slot_head) ? sizeof(slot_head) : TNT_LINE;
+  s->sliced = transfer->collective == TNT_ALLREDUCE && bytes > TNT_LINE &&
+              bytes * (size_t)(s->size - 1) > UNSLICED_BYTES;
+  s->chunk_bytes = s->sliced ? s->slice_bytes * (size_t)s->size : s->capacity;
+  if (transfer->collective == TNT_BROADCAST) {
+    // Receivers idle while the root writes the first chunk, so a short stream gets short chunks.
+    size_t eighth = tnt_round_up(bytes / 8, TNT_LINE);
+    s->chunk_bytes = tnt_min(s->capacity, tnt_max(eighth, MIN_BROADCAST_CHUNK_BYTES));
+  }
+  s->turn = 0;
+  s->turns = (bytes <= s->chunk_bytes ? 1 : tnt_divide_up(bytes, s->chunk_bytes)) + s->sliced;
+}
+
+static tnt_range chunk(const tnt_shared *s, const tnt_layout *layout, size_t turn) {
+  return tnt_piece((tnt_range){0, layout->bytes}, s->chunk_bytes, turn);
+}
+
+// In a large allreduce each rank owns one *slice* of every chunk. Its slot carries its input for
+// the other owners' slices and, in its own place, the slice that it reduced one step earlier.
+static tnt_range slice(const tnt_shared *s, size_t turn, int owner) {
+  return tnt_share(chunk(s, &s->transfer->layout, turn), (size_t)s->size, (size_t)owner);
+}
+
+static char *slice_place(const tnt_shared *s, int rank, uint32_t step, int owner) {
+  return payload(s, rank, step) + (size_t)owner * s->slice_bytes;
+}
+
+// Each rank starts with a different peer, so that they do not all read the same lines at once.
+static int nth_peer(const tnt_shared *s, int n) {
+  return s->rank + n < s->size ? s->rank + n : s->rank + n - s->size;
+}
+
+static void reduce_in_rank_order(const tnt_shared *s, tnt_range range, int place, char *to_wire) {
+  const char *wires[s->size];
+  for (int rank = 0; rank < s->size; rank++)
+    wires[rank] = rank == s->rank ? NULL : slice_place(s, rank, s->step, place);
+  tnt_operands operands = {s->transfer->op, wires, s->size, TNT_INPUT, 1, 1, s->size, true, to_wire};
+  tnt_reduce(&s->transfer->layout, range, &operands);
+}
+
+static void fill_slot(const tnt_shared *s) {
+  const tnt_transfer *transfer = s->transfer;
+  const tnt_layout *layout = &transfer->layout;
+  if (s->size == 1 || (transfer->collective == TNT_BROADCAST && s->rank != transfer->root)) return;
+  if (!s->sliced) {
+    tnt_pack(layout, TNT_INPUT, chunk(s, layout, s->turn), payload(s, s->rank, s->step));
+    return;
+  }
+  for (int n = 1; n < s->size; n++) {
+    int owner = nth_peer(s, n);
+    tnt_pack(layout, TNT_INPUT, slice(s, s->turn, owner), slice_place(s, s->rank, s->step, owner));
+  }
+}
+
+static void read_slices(const tnt_shared *s) {
+  for (int n = 1; s->turn > 0 && n < s->size; n++) {
+    int owner = nth_peer(s, n);
+    tnt_unpack(&s->transfer->layout, slice(s, s->turn - 1, owner),
+               slice_place(s, owner, s->step, owner));
+  }
+  reduce_in_rank_order(s, slice(s, s->turn, s->rank), s->rank,
+                       slice_place(s, s->rank, s->step + 1, s->rank));
+}
+
+static void read_chunk(const tnt_shared *s, const tnt_layout *layout, int source) {
+  if (source == s->rank)
+    tnt_copy_input(layout, chunk(s, layout, s->turn));
+  else
+    tnt_unpack(layout, chunk(s, layout, s->turn), payload(s, source, s->step));
+}
+
+static void read_slots(const tnt_shared *s) {
+  const tnt_transfer *transfer = s->transfer;
+  switch (transfer->collective) {
+  case TNT_ALLREDUCE:
+    if (s->sliced)
+      read_slices(s);
+    else
+      reduce_in_rank_order(s, chunk(s, &transfer->layout, s->turn), 0, NULL);
+    break;
+  case TNT_BROADCAST: read_chunk(s, &transfer->layout, transfer->root); break;
+  case TNT_ALLGATHER:
+    for (int n = 0; n < s->size; n++) {
+      tnt_layout part = tnt_part(transfer, nth_peer(s, n));
+      read_chunk(s, &part, nth_peer(s, n));
+    }
+    break;
+  case TNT_BARRIER: break;
+  }
+}
+
+bool tnt_shared_is_missing(const tnt_shared *s, int rank) {
+  return atomic_load_explicit(&slot(s, rank, s->step)->step, memory_order_acquire) != s->step;
+}
+
+static bool all_arrived(tnt_shared *s) {
+  while (s->arrived < s->size && (s->arrived == s->rank || !tnt_shared_is_missing(s, s->arrived)))
+    s->arrived++;
+  return s->arrived == s->size;
+}
+
+static void post(tnt_shared *s) {
+  s->step++;
+  fill_slot(s);
+  slot_head *head = slot(s, s->rank, s->step);
+  if (s->header) {
+    head->flags = s->header->flags;
+    head->call = s->header->call;
+    head->form = s->header->form;
+    head->lengths = s->header->lengths;
+  }
+  atomic_store_explicit(&head->step, s->step, memory_order_release);
+  s->posted = true;
+  s->arrived = 0;
+  // A first look lets the peers' lines travel while this rank's store does.
+  all_arrived(s);
+  // Only the last to arrive rings, so a sleeper wakes once a step.
+  if (tnt_has_listeners(bell(s)) && all_arrived(s)) tnt_wake_listeners(bell(s));
+}
+
+static bool agree(tnt_shared *s) {
+  tnt_header *header = s->header;
+  s->header = NULL;
+  for (int n = 1; n < s->size; n++) {
+    const slot_head *head = slot(s, nth_peer(s, n), s->step);
+    tnt_merge_header(header, &(tnt_header){head->call, head->form, head->lengths, head->flags});
+  }
+  return !header->flags;
+}
+
+tnt_progress tnt_shared_advance(tnt_shared *s) {
+  bool was_posted = s->posted;
+  if (!was_posted) post(s);
+  if (!all_arrived(s)) return was_posted ? TNT_WAITING : TNT_MOVED;
+  s->posted = false;
+  if (s->header && !agree(s)) return TNT_DONE;
+  read_slots(s);
+  return ++s->turn == s->turns ? TNT_DONE : TNT_MOVED;
+}
+
+void tnt_shared_sleep(tnt_shared *s, int64_t nanoseconds) {
+  uint32_t heard = tnt_listen(bell(s));
+  tnt_sleep(bell(s), heard, all_arrived(s) ? 0 : nanoseconds);
+}
+
+void tnt_shared_leave(tnt_shared *s) {
+  atomic_store(has_left(s, s->rank), 1);
+  tnt_ring(bell(s));
+}
+
+bool tnt_shared_is_lost(const tnt_shared *s, int rank) {
+  // In this order: a rank that posted and then left has done its part.
+  return atomic_load(has_left(s, rank)) && tnt_shared_is_missing(s, rank);
+}

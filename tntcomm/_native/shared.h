@@ -1,0 +1,45 @@
+// Collectives through a segment of memory that all ranks of a group map.
+//
+// Everything is made of *steps*. In a step each rank fills a *slot* of its own and posts it, waits
+// until all have posted, then reads the others' slots. Each rank alternates between two slots:
+// when all have posted step s + 1, all have finished reading step s, so its slot is free again.
+// A collective's first step also carries its header.
+#ifndef TNT_SHARED_H
+#define TNT_SHARED_H
+
+#include "transfer.h"
+
+typedef struct {
+  char *segment, *slots;
+  int rank, size;
+  size_t capacity, slot_bytes; // of a slot's payload, and of the whole slot
+  size_t slice_bytes;          // the room for one owner's slice in a payload
+  uint32_t step;
+  bool posted;
+  int arrived; // ranks below this are known to have posted the step
+
+  const tnt_transfer *transfer;
+  tnt_header *header;
+  size_t chunk_bytes;        // how much of a stream one step carries
+  size_t payload_offset;     // in a slot
+  size_t turn, turns;        // this transfer's steps
+  bool sliced;
+} tnt_shared;
+
+size_t tnt_shared_bytes(int size);
+
+// `segment` holds tnt_shared_bytes(size) zeroed bytes and starts at a page.
+void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size);
+
+// With a header, the first step merges all ranks' headers into it, and is the last if a flag is set.
+void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header);
+tnt_progress tnt_shared_advance(tnt_shared *shared);
+
+// Sleeps until the step is complete, a rank leaves, or the time is up.
+void tnt_shared_sleep(tnt_shared *shared, int64_t nanoseconds);
+
+void tnt_shared_leave(tnt_shared *shared);
+bool tnt_shared_is_missing(const tnt_shared *shared, int rank); // from the step in hand
+bool tnt_shared_is_lost(const tnt_shared *shared, int rank);    // missing, and has left
+
+#endif

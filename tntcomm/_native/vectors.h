@@ -1,0 +1,65 @@
+// Vector types of VECTOR_BYTES, in the compiler's own notation, and their 16-bit float conversions.
+// Included once by each variant.
+#include <math.h>
+#include <string.h>
+
+#include "types.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define VECTOR(name, lane) typedef lane name __attribute__((vector_size(VECTOR_BYTES)))
+
+VECTOR(i8v, int8_t);
+VECTOR(u8v, uint8_t);
+VECTOR(i16v, int16_t);
+VECTOR(u16v, uint16_t);
+VECTOR(i32v, int32_t);
+VECTOR(u32v, uint32_t);
+VECTOR(i64v, int64_t);
+VECTOR(u64v, uint64_t);
+VECTOR(f32v, float);
+VECTOR(f64v, double);
+
+// As many 16-bit floats as an f32v has lanes.
+typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+// `mask ? a : b` in each lane, which C lacks for vectors.
+#define SELECT(mask, a, b)                                                                         \
+  ((__typeof__(a))(((__typeof__(mask))(a) & (mask)) | ((__typeof__(mask))(b) & ~(mask))))
+
+// Which NaN survives an addition depends on the processor and on the compiler's operand order.
+// One NaN for all keeps the ranks' bits equal.
+INLINE f32v canonical_f32(f32v v) { return SELECT(v != v, (f32v)((u32v){0} + 0x7fc00000), v); }
+INLINE f64v canonical_f64(f64v v) {
+  return SELECT(v != v, (f64v)((u64v){0} + 0x7ff8000000000000), v);
+}
+
+INLINE f32v widen_bf16(halves v) { return (f32v)(__builtin_convertvector(v, u32v) << 16); }
+
+INLINE halves narrow_bf16(f32v v) {
+  u32v bits = (u32v)canonical_f32(v);
+  return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, halves);
+}
+
+#ifdef WIDEN_F16
+INLINE f32v widen_f16(halves v) { return (f32v)WIDEN_F16(v); }
+INLINE halves narrow_f16(f32v v) { return (halves)NARROW_F16(canonical_f32(v)); }
+#else
+INLINE f32v widen_f16(halves v) {
+  u32v bits = __builtin_convertvector(v, u32v), magnitude = bits & 0x7fff;
+  // The product moves the exponent to float32's bias, and normalises subnormals.
+  u32v finite = (u32v)((f32v)(magnitude << 13) * 0x1p112f);
+  u32v wide = SELECT(magnitude >= 0x7c00, finite | 0x7f800000, finite);
+  return (f32v)(wide | (bits & 0x8000) << 16);
+}
+
+INLINE halves narrow_f16(f32v v) {
+  u32v bits = (u32v)canonical_f32(v), magnitude = bits & 0x7fffffff, zero = {0};
+  u32v normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  // Beside 0.5, one unit in the last place is float16's smallest step: the addition rounds.
+  u32v subnormal = (u32v)((f32v)magnitude + 0.5f) - 0x3f000000;
+  u32v narrow = SELECT(magnitude < (113u << 23), subnormal, normal);
+  narrow = SELECT(magnitude >= (143u << 23), zero + 0x7c00, narrow);
+  narrow = SELECT(magnitude > 0x7f800000, zero + 0x7e00, narrow);
+  return __builtin_convertvector(narrow | ((bits >> 16) & 0x8000), halves);
+}
+#endif

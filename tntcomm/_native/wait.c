@@ -1,0 +1,93 @@
+#define _GNU_SOURCE
+#include "wait.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+  SECOND = 1000000000,
+  // Reading the clock would delay the shortest waits, so these polls go without.
+  UNTIMED_POLLS = 64,
+  // Waking a sleeper takes tens of microseconds; a rank with a core to itself outwaits that.
+  SPIN_NS = 300000,
+  BACKGROUND_SPIN_NS = 10000,
+  // Measured with `tntcomm bench -n 4` on 2 cores.
+  YIELDS = 20,
+  // A yield this slow gave a whole time slice to a busy stranger, where a sleeper is woken at once.
+  SLOW_YIELD_NS = 1000000,
+  NO_YIELD_NS = 100000000,
+  SHORTEST_SLEEP_NS = 20000,
+  LONGEST_SLEEP_NS = 1000000,
+};
+
+static _Atomic int64_t no_yield_until;
+
+static struct timespec duration(int64_t nanoseconds) {
+  return (struct timespec){nanoseconds / SECOND, nanoseconds % SECOND};
+}
+
+int64_t tnt_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (int64_t)now.tv_sec * SECOND + now.tv_nsec;
+}
+
+uint32_t tnt_listen(tnt_bell *bell) {
+  atomic_fetch_add(&bell->listeners, 1);
+  atomic_thread_fence(memory_order_seq_cst);
+  return atomic_load(&bell->rings);
+}
+
+void tnt_sleep(tnt_bell *bell, uint32_t heard, int64_t nanoseconds) {
+  struct timespec timeout = duration(nanoseconds);
+  if (nanoseconds) syscall(SYS_futex, &bell->rings, FUTEX_WAIT, heard, &timeout, NULL, 0);
+  atomic_fetch_sub(&bell->listeners, 1);
+}
+
+void tnt_wake_listeners(tnt_bell *bell) {
+  atomic_fetch_add(&bell->rings, 1);
+  syscall(SYS_futex, &bell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+void tnt_nap(int64_t nanoseconds) {
+  struct timespec timeout = duration(nanoseconds);
+  if (nanoseconds) nanosleep(&timeout, NULL);
+}
+
+static int64_t spin(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+  return 0;
+}
+
+static bool try_yield(int64_t now) {
+  if (now < atomic_load_explicit(&no_yield_until, memory_order_relaxed)) return false;
+  sched_yield();
+  int64_t after = tnt_now();
+  if (after - now > SLOW_YIELD_NS)
+    atomic_store_explicit(&no_yield_until, after + NO_YIELD_NS, memory_order_relaxed);
+  return true;
+}
+
+int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner) {
+  unsigned polls = backoff->polls++;
+  if (manner == TNT_OWN_CORE && polls < UNTIMED_POLLS) return spin();
+  int64_t now = tnt_now();
+  if (!backoff->since) backoff->since = now;
+  int64_t waited = now - backoff->since;
+  if (manner == TNT_CROWDED && polls < YIELDS && try_yield(now)) return 0;
+  if (manner == TNT_BACKGROUND && waited < BACKGROUND_SPIN_NS) return spin();
+  if (manner == TNT_OWN_CORE && waited < SPIN_NS) {
+    // The scheduler may have put the awaited rank on this very core.
+    if (polls % 256 || try_yield(now)) return spin();
+  }
+  // Nothing rings for an MPI message, so sleep in proportion to the wait so far.
+  return (int64_t)tnt_min(tnt_max((size_t)waited / 8, SHORTEST_SLEEP_NS), LONGEST_SLEEP_NS);
+}

@@ -1,0 +1,58 @@
+// How threads and processes wait for one another.
+#ifndef TNT_WAIT_H
+#define TNT_WAIT_H
+
+#include <stdatomic.h>
+
+#include "types.h"
+
+int64_t tnt_now(void); // monotonic nanoseconds
+
+// A bell wakes sleepers in any process that maps it. To miss no ring: listen, test the condition,
+// then sleep, for no time if it holds. A zeroed bell is ready for use.
+typedef struct {
+  _Atomic uint32_t rings, listeners;
+} tnt_bell;
+
+uint32_t tnt_listen(tnt_bell *bell);
+void tnt_sleep(tnt_bell *bell, uint32_t heard, int64_t nanoseconds);
+void tnt_wake_listeners(tnt_bell *bell);
+
+static inline bool tnt_has_listeners(tnt_bell *bell) {
+  atomic_thread_fence(memory_order_seq_cst);
+  return atomic_load_explicit(&bell->listeners, memory_order_relaxed) != 0;
+}
+
+static inline void tnt_ring(tnt_bell *bell) {
+  if (tnt_has_listeners(bell)) tnt_wake_listeners(bell);
+}
+
+typedef enum {
+  TNT_OWN_CORE,   // spin, then sleep
+  TNT_CROWDED,    // more ranks than cores: yield, then sleep
+  TNT_BACKGROUND, // the core belongs to the user's computation: sleep almost at once
+} tnt_manner;
+
+// One stretch of waiting. Zero it when something has moved.
+typedef struct {
+  unsigned polls;
+  int64_t since;
+} tnt_backoff;
+
+// Call after a poll that found nothing. Returns 0 to poll again, else the nanoseconds to sleep.
+int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner);
+void tnt_nap(int64_t nanoseconds);
+
+// Atomics for Cython, which has no way to declare them.
+static inline int tnt_load(const int *word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+static inline void tnt_store(int *word, int value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
+static inline void tnt_add(int *word, int value) { __atomic_fetch_add(word, value, __ATOMIC_SEQ_CST); }
+static inline bool tnt_try_lock(int *lock) { return !__atomic_exchange_n(lock, 1, __ATOMIC_SEQ_CST); }
+static inline void tnt_unlock(int *lock) { tnt_store(lock, 0); }
+
+// For locks that are held for a few instructions.
+static inline void tnt_lock(int *lock) {
+  for (tnt_backoff backoff = {0}; !tnt_try_lock(lock);) tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND));
+}
+
+#endif

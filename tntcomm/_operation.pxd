@@ -1,0 +1,85 @@
+from libc.stdint cimport int64_t, uint64_t
+
+from tntcomm._agreement cimport Agreement
+from tntcomm._interpreter cimport Program, Run
+from tntcomm._native cimport (
+    tnt_description, tnt_extent, tnt_header, tnt_layout, tnt_progress, tnt_shared, tnt_span,
+    tnt_transfer,
+)
+from tntcomm._transport.mpi cimport Link
+
+cdef enum Status:
+    PENDING
+    SUCCEEDED
+    # All ranks learn these together, and the group works on.
+    MISMATCHED
+    WRONG_ROOM  # an allgather's `out` on some rank has the wrong length
+    # These end the group.
+    PEER_LOST
+    TIMED_OUT
+    INTERRUPTED
+    CLOSED
+    MPI_FAILED
+    OUT_OF_MEMORY
+
+cdef enum Phase:
+    NEW
+    AGREEING
+    SIZING_REPORTS
+    REPORTING
+    SIZING_FORM
+    SHARING_FORM
+    MEASURING
+    MOVING
+
+cdef enum Mover:
+    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE
+
+cdef enum:
+    MOST_CHOICES = 4
+
+# How a collective's data travels.
+cdef struct Route:
+    bint shared
+    bint may_ride  # in the agreement round, if small
+    size_t limits[MOST_CHOICES]  # the first schedule whose limit holds the stream runs
+    const Program *programs[MOST_CHOICES]
+
+# What a rank says of itself before a transfer whose lengths the others cannot know.
+cdef struct Notice:
+    int64_t length
+    int64_t detail
+
+cdef struct Operation:
+    # Set by the caller, who zeroes the rest.
+    tnt_header header
+    tnt_transfer transfer
+    const Route *route
+    const tnt_description *description
+    tnt_extent *extents  # allgather: one for each span
+    bint learns_form  # broadcast: this receiver has no value
+
+    Operation *next
+    int status
+    Phase phase
+    uint64_t sequence
+    Notice *notices  # every rank's, rank by rank
+    tnt_layout *parts
+    char *descriptions  # the root's; after a mismatch, each distinct one
+    char *received  # the stream of a receiver that had no value
+
+# One group's means of transport. They serve one operation at a time.
+cdef struct Wires:
+    int rank, size
+    tnt_shared shared  # no segment: the ranks share no memory
+    Link link
+    Agreement agreement
+    Run run
+    const Route *report_route
+    Mover mover
+    # The operation's own small transfers.
+    tnt_transfer errand
+    tnt_span errand_span
+
+cdef tnt_progress advance_operation(Wires *wires, Operation *operation, Status *outcome) noexcept nogil
+cdef void release_operation(Operation *operation) noexcept nogil

@@ -1,0 +1,34 @@
+"""Settings from the environment, checked when the job starts."""
+
+import math
+import os
+from typing import NamedTuple
+
+from tntcomm._names import ALGORITHMS, one_of
+
+
+class Settings(NamedTuple):
+    timeout: float
+    algorithm: str
+
+
+def _seconds(variable: str, default: float) -> float:
+    text = os.environ.get(variable, "").strip()
+    try:
+        seconds = float(text or default)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise ValueError(f"{variable} must be a number of seconds, or 0 for none, not {text!r}")
+    return seconds
+
+
+def _algorithm(variable: str) -> str:
+    name = os.environ.get(variable, "").strip() or "auto"
+    if name not in ALGORITHMS:
+        raise ValueError(f"{variable} must be {one_of(ALGORITHMS)}, not {name!r}")
+    return name
+
+
+def read_settings() -> Settings:
+    return Settings(_seconds("TNTCOMM_TIMEOUT", 1800), _algorithm("TNTCOMM_ALGORITHM"))

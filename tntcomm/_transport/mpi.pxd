@@ -1,0 +1,27 @@
+from libc.stdint cimport uintptr_t
+
+# An MPI request. Handles are ints in some libraries and pointers in others; this holds either.
+ctypedef uintptr_t Ticket
+
+cdef enum:
+    LANES = 16  # messages on different lanes never mix
+    AGREEMENT_LANE = 16
+
+cdef struct Peer:
+    int rank  # in the job's communicator
+    int first_tag  # of the block on which this peer receives the group's messages
+
+cdef struct Link:
+    Peer *peers  # by rank in the group
+    int rank
+    int error  # the first MPI error code; a caller checks it after a batch of calls
+
+cdef void start_send(
+    Link *link, int peer, int lane, const void *data, size_t length, Ticket *ticket
+) noexcept nogil
+cdef void start_receive(
+    Link *link, int peer, int lane, void *data, size_t length, Ticket *ticket
+) noexcept nogil
+cdef bint is_complete(Link *link, Ticket *ticket) noexcept nogil
+cdef void keep_progressing() noexcept nogil
+cdef bint allows_any_thread() noexcept nogil

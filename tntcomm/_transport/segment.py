@@ -1,0 +1,64 @@
+"""Memory that the ranks of a group map together: one rank offers a file, the others accept it."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def _nameless_file() -> Iterator[tuple[int, str]]:
+    """Needs no /dev/shm and outlives no process, but peers must be able to see this one's files."""
+    descriptor = os.memfd_create("tntcomm")
+    try:
+        os.fchmod(descriptor, 0o600)
+        yield descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _named_file() -> Iterator[tuple[int, str]]:
+    """For ranks in separate containers that share /dev/shm."""
+    path = f"/dev/shm/tntcomm-{os.urandom(8).hex()}"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        yield descriptor, path
+    finally:
+        os.close(descriptor)
+        os.unlink(path)
+
+
+FileMaker = Callable[[], contextlib.AbstractContextManager[tuple[int, str]]]
+FILE_MAKERS: tuple[FileMaker, ...] = (_nameless_file, _named_file)
+
+
+def _identity(status: os.stat_result) -> str:
+    return f"{status.st_dev}:{status.st_ino}:{status.st_size}"
+
+
+@contextlib.contextmanager
+def offer(make_file: FileMaker, size: int) -> Iterator[bytes]:
+    """Yield an offer that holds until the block ends, or b"" if the memory cannot be had."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor, path = stack.enter_context(make_file())
+            # Reserving the pages now turns a full file system into an error, not a later SIGBUS.
+            os.posix_fallocate(descriptor, 0, size)
+            offered = f"{_identity(os.fstat(descriptor))} {path}".encode()
+        except (OSError, AttributeError):  # some Python builds lack memfd_create
+            offered = b""
+        yield offered
+
+
+def accept(offered: bytes) -> mmap.mmap | None:
+    """Map the offered file, or return None if it is out of this process's reach."""
+    identity, _, path = offered.decode().partition(" ")
+    try:
+        # In another process namespace, the same path leads to some other file.
+        if _identity(os.stat(path)) != identity:
+            return None
+        with open(path, "r+b") as file:
+            return mmap.mmap(file.fileno(), 0)
+    except OSError:
+        return None
