@@ -50,6 +50,7 @@ setup(
         [extension(source) for source in sorted(Path("tntcomm").rglob("*.pyx"))],
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+        quiet=True,
     ),
     cmdclass={"build_ext": BuildExtensions},
 )

@@ -10,14 +10,15 @@ from tntcomm._arrays.fusion cimport (
 )
 from tntcomm._arrays.leaf cimport Leaf, adopt
 from tntcomm._arrays.nest cimport (
-    FOR_ALLGATHER, FOR_BROADCAST, FOR_BROADCAST_ROOT, FOR_FLAT_ALLGATHER, FOR_REDUCTION, flatten,
+    FOR_ALLGATHER, FOR_BROADCAST, FOR_BROADCAST_ROOT, FOR_FLAT_ALLGATHER, FOR_REDUCTION, as_bytes,
+    flatten,
 )
 from tntcomm._core cimport AUTO
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST, TNT_MISMATCH, TNT_NEEDS_FORM,
-    TNT_UNEVEN, tnt_extent, tnt_op, tnt_write_bytes,
+    TNT_SUM, TNT_UNEVEN, tnt_extent, tnt_form, tnt_op, tnt_write_bytes,
 )
-from tntcomm._operation cimport WRONG_ROOM, Notice, Operation
+from tntcomm._operation cimport WRONG_ROOM, Notice
 
 import operator
 
@@ -59,7 +60,7 @@ cdef Options _options(tnt_collective collective, object algorithm) except *:
 
 cdef Options allreduce_options(object op, object algorithm, object compression) except *:
     cdef Options options = _options(TNT_ALLREDUCE, algorithm)
-    options.op = _code("op", op, OP_CODES)
+    options.op = TNT_SUM if op is "sum" else _code("op", op, OP_CODES)
     if compression is not None:
         raise ValueError(f"compression must be None, not {compression!r}")
     return options
@@ -132,9 +133,33 @@ cdef class _Allgather(Request):
             room = rooms[self.communicator.rank]
             return ValueError(f"{name} has length {room} on the joined axis, but the result has {total}")
         return MismatchError(
-            f"{_messages.name_ranks(wrong)} refused {self._place()}: there {name} does not have "
+            f"{_messages.name_ranks(wrong)} refused {self.communicator.place(&self.operation)}: there {name} does not have "
             f"the result's length, {total}. No output was touched."
         )
+
+
+cdef int address(
+    Operation *operation, Communicator communicator, const Options *options,
+    tnt_description *description,
+) except -1:
+    """Fill in all of the operation but its layout."""
+    if not 0 <= options.root < communicator.size:
+        raise ValueError(
+            f"root must be a rank of {communicator.name}, from 0 to {communicator.size - 1}, "
+            f"not {options.root}"
+        )
+    cdef int algorithm = communicator.resolve(options.algorithm)
+    operation.route = communicator.route(options.collective, algorithm, options.root)
+    operation.transfer.collective = options.collective
+    operation.transfer.op = <tnt_op>options.op
+    operation.transfer.root = options.root
+    operation.description = description
+    operation.header.call = description.words[0] = (
+        <uint64_t>options.root << 32 | algorithm << 16 | options.op << 8 | options.collective
+    )
+    operation.header.form = tnt_form(description)
+    operation.header.lengths = description.lengths
+    return 0
 
 
 cdef Request _new_request(Communicator communicator, const Options *options, Nest value):
@@ -145,29 +170,13 @@ cdef Request _new_request(Communicator communicator, const Options *options, Nes
         request = _Allgather.__new__(_Allgather)
     else:
         request = Request.__new__(Request)
-    cdef Operation *operation = &request.operation
-    cdef int algorithm = communicator.resolve(options.algorithm)
     request.communicator = communicator
     request.value = value
-    operation.route = communicator.route(options.collective, algorithm, options.root)
-    operation.transfer.collective = options.collective
-    operation.transfer.op = <tnt_op>options.op
-    operation.transfer.root = options.root
-    operation.description = &value.description
-    operation.header.call = value.description.words[0] = (
-        <uint64_t>options.root << 32 | algorithm << 16 | options.op << 8 | options.collective
-    )
-    operation.header.form = value.form()
-    operation.header.lengths = value.lengths
+    address(&request.operation, communicator, options, &value.description)
     return request
 
 
 cdef Request prepare(Communicator communicator, const Options *options, Nest value, object out):
-    if not 0 <= options.root < communicator.size:
-        raise ValueError(
-            f"root must be a rank of {communicator.name}, from 0 to {communicator.size - 1}, "
-            f"not {options.root}"
-        )
     cdef Request request = _new_request(communicator, options, value)
     cdef Operation *operation = &request.operation
     cdef bint is_root = communicator.rank == options.root
@@ -175,8 +184,10 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
         request.out = flatten(
             out, "out", FOR_BROADCAST if options.collective == TNT_BROADCAST else FOR_REDUCTION, 0
         )
-        if request.out.structure != value.structure:
-            raise ValueError(_messages.different_structure(request.out.described(), value.described()))
+        if request.out.description.structure != value.description.structure:
+            raise ValueError(_messages.different_structure(
+                as_bytes(&request.out.description), as_bytes(&value.description)
+            ))
     request.make_spans(len(value.leaves))
 
     if options.collective == TNT_ALLREDUCE:

@@ -5,6 +5,7 @@ from tntcomm._calls cimport (
     prepare_call, refuse,
 )
 from tntcomm._core cimport Request
+from tntcomm._direct cimport Direct, prepare_direct, run_direct
 from tntcomm._native cimport TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST
 
 from tntcomm import _job
@@ -33,6 +34,18 @@ cdef Communicator communicator_of(object group):
     return communicator
 
 
+cdef object _run(Communicator communicator, const Options *options, object x, object out):
+    cdef Direct direct
+    cdef Request request = None
+    try:
+        if not prepare_direct(&direct, communicator, options, x, out, 0):
+            request = prepare_call(communicator, options, x, out)
+    except Exception as error:
+        refuse(communicator, options.collective, error)
+        raise
+    return run_direct(&direct, communicator, x, out) if request is None else request.run()
+
+
 def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compression=None):
     """Combine every rank's `x` element by element, and return the same bits on all of them.
 
@@ -49,14 +62,12 @@ def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compressio
     """
     cdef Communicator communicator = communicator_of(group)
     cdef Options options
-    cdef Request request
     try:
         options = allreduce_options(op, algorithm, compression)
-        request = prepare_call(communicator, &options, x, out)
     except Exception as error:
         refuse(communicator, TNT_ALLREDUCE, error)
         raise
-    return request.run()
+    return _run(communicator, &options, x, out)
 
 
 def broadcast(x, root=0, *, out=None, group=None, algorithm="auto"):
@@ -75,14 +86,12 @@ def broadcast(x, root=0, *, out=None, group=None, algorithm="auto"):
     """
     cdef Communicator communicator = communicator_of(group)
     cdef Options options
-    cdef Request request
     try:
         options = broadcast_options(root, algorithm)
-        request = prepare_call(communicator, &options, x, out)
     except Exception as error:
         refuse(communicator, TNT_BROADCAST, error)
         raise
-    return request.run()
+    return _run(communicator, &options, x, out)
 
 
 def allgather(x, axis=0, *, out=None, group=None, algorithm="auto"):
@@ -100,14 +109,12 @@ def allgather(x, axis=0, *, out=None, group=None, algorithm="auto"):
     """
     cdef Communicator communicator = communicator_of(group)
     cdef Options options
-    cdef Request request
     try:
         options = allgather_options(axis, algorithm)
-        request = prepare_call(communicator, &options, x, out)
     except Exception as error:
         refuse(communicator, TNT_ALLGATHER, error)
         raise
-    return request.run()
+    return _run(communicator, &options, x, out)
 
 
 def barrier(*, group=None, algorithm="auto"):
@@ -119,11 +126,9 @@ def barrier(*, group=None, algorithm="auto"):
     """
     cdef Communicator communicator = communicator_of(group)
     cdef Options options
-    cdef Request request
     try:
         options = barrier_options(algorithm)
-        request = prepare_call(communicator, &options, None, None)
     except Exception as error:
         refuse(communicator, TNT_BARRIER, error)
         raise
-    request.run()
+    _run(communicator, &options, None, None)

@@ -25,6 +25,10 @@ cdef class Communicator:
     cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL
     cdef int check_usable(self) except -1
     cdef int reap(self) except -1
+    cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
+    cdef int block(self, Operation *operation) except -1
+    cdef str place(self, const Operation *operation)
+    cdef object explain(self, const Operation *operation)
 
 
 cdef class Request:
@@ -38,8 +42,6 @@ cdef class Request:
     cdef int make_spans(self, size_t count) except -1
     cdef object run(self)
     cdef Request start(self)
-    cdef int _block(self) except -1
     cdef object _conclude(self)
     cdef object _collect(self)
     cdef object _explain(self)
-    cdef str _place(self)

@@ -6,14 +6,16 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, malloc
 
 from tntcomm._arrays.fusion cimport assemble_result
-from tntcomm._engine cimport poll, run_in_background, runs_in_background, shut_down, submit, wait
+from tntcomm._engine cimport (
+    hurry, poll, run_in_background, runs_in_background, shut_down, submit, wait,
+)
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes,
     tnt_shared_open,
 )
 from tntcomm._operation cimport (
-    CLOSED, INTERRUPTED, MISMATCHED, MPI_FAILED, NEW, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED,
-    TIMED_OUT, Notice, release_operation,
+    CLOSED, INTERRUPTED, MISMATCHED, MPI_FAILED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED,
+    TIMED_OUT, Notice, is_abandoned, release_operation,
 )
 from tntcomm._transport.mpi cimport Peer
 
@@ -134,7 +136,7 @@ cdef class Communicator:
         self.closed = True
         try:
             for request in list(self.started):
-                (<Request>request)._block()
+                self.block(&(<Request>request).operation)
         finally:
             with nogil:
                 shut_down(&self.channel, CLOSED)
@@ -178,14 +180,48 @@ cdef class Communicator:
             if tnt_load(&oldest.operation.status) == PENDING:
                 return 0
             self.started.popleft()
-            _keep_if_abandoned(oldest)
+            if is_abandoned(&oldest.operation):
+                abandoned.append(oldest)
         busy.discard(self)
         return 0
 
+    cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1:
+        """Take the group's next turn and see it to its end."""
+        cdef bint ended
+        # Queued under the GIL, so that calls pair in the order Python made them.
+        submit(&self.channel, operation)
+        if hurry(&self.channel, operation):
+            return 0
+        with nogil:
+            ended = wait(&self.channel, operation)
+        try:
+            return 0 if ended else self.block(operation)
+        finally:
+            if is_abandoned(operation):
+                abandoned.append((self, buffers, more_buffers))
 
-cdef inline _keep_if_abandoned(Request request):
-    if request.operation.status >= PEER_LOST and request.operation.phase != NEW:
-        abandoned.append(request)
+    cdef int block(self, Operation *operation) except -1:
+        try:
+            while tnt_load(&operation.status) == PENDING:
+                PyErr_CheckSignals()
+                with nogil:
+                    wait(&self.channel, operation)
+        except BaseException:
+            # The peers are part of the way through this collective, and no call can pair with it.
+            with nogil:
+                shut_down(&self.channel, INTERRUPTED)
+            raise
+        return 0
+
+    cdef str place(self, const Operation *operation):
+        return f"collective {operation.sequence} of {self.name}"
+
+    cdef object explain(self, const Operation *operation):
+        """Return the error for an operation that did not succeed."""
+        if operation.status == MISMATCHED:
+            reports = _reports(operation, self.size)
+            return MismatchError(_messages.mismatch(self.place(operation), reports))
+        return _failure(self, operation.status, self.place(operation))
 
 
 @cython.freelist(8)
@@ -216,7 +252,7 @@ cdef class Request:
         if not self.concluded:
             if forked:
                 self.communicator.check_usable()
-            self._block()
+            self.communicator.block(&self.operation)
             self.communicator.reap()
             try:
                 self.result = self._conclude()
@@ -240,17 +276,7 @@ cdef class Request:
 
     cdef object run(self):
         """Take the group's next turn, and return the result."""
-        cdef Channel *channel = &self.communicator.channel
-        cdef bint ended
-        # Queued under the GIL, so that calls pair in the order Python made them.
-        submit(channel, &self.operation)
-        with nogil:
-            ended = wait(channel, &self.operation)
-        try:
-            if not ended:
-                self._block()
-        finally:
-            _keep_if_abandoned(self)
+        self.communicator.run(&self.operation, self, None)
         return self._conclude()
 
     cdef Request start(self):
@@ -272,20 +298,6 @@ cdef class Request:
         run_in_background(&communicator.channel)
         return self
 
-    cdef int _block(self) except -1:
-        cdef Channel *channel = &self.communicator.channel
-        try:
-            while tnt_load(&self.operation.status) == PENDING:
-                PyErr_CheckSignals()
-                with nogil:
-                    wait(channel, &self.operation)
-        except BaseException:
-            # The peers are part of the way through this collective, and no call can pair with it.
-            with nogil:
-                shut_down(channel, INTERRUPTED)
-            raise
-        return 0
-
     cdef object _conclude(self):
         if self.operation.status != SUCCEEDED:
             raise self._explain()
@@ -294,21 +306,16 @@ cdef class Request:
     cdef object _collect(self):
         return assemble_result(self.value, self.out)
 
-    cdef str _place(self):
-        return f"collective {self.operation.sequence} of {self.communicator.name}"
-
     cdef object _explain(self):
-        if self.operation.status == MISMATCHED:
-            return MismatchError(_messages.mismatch(self._place(), _reports(self)))
-        return _failure(self.communicator, self.operation.status, self._place())
+        return self.communicator.explain(&self.operation)
 
 
-cdef dict _reports(Request request):
-    cdef const char *text = request.operation.descriptions
+cdef dict _reports(const Operation *operation, int size):
+    cdef const char *text = operation.descriptions
     cdef Notice notice
     by_signature, reports = {}, {}
-    for rank in range(request.communicator.size):
-        notice = request.operation.notices[rank]
+    for rank in range(size):
+        notice = operation.notices[rank]
         if notice.length:
             by_signature[notice.detail] = reports[text[:notice.length]] = []
             text += notice.length

@@ -7,12 +7,15 @@ engine from `submit` until its status leaves PENDING.
 from libc.stdint cimport uint32_t
 
 from tntcomm._native cimport (
-    TNT_BACKGROUND, TNT_DONE, TNT_MOVED, TNT_WAITING, tnt_add, tnt_back_off, tnt_backoff,
-    tnt_listen, tnt_load, tnt_lock, tnt_mix, tnt_nap, tnt_now, tnt_progress, tnt_ring,
+    TNT_BACKGROUND, TNT_DONE, TNT_MOVED, TNT_OWN_CORE, TNT_WAITING, tnt_add, tnt_back_off,
+    tnt_backoff, tnt_listen, tnt_load, tnt_lock, tnt_mix, tnt_nap, tnt_now, tnt_pause,
+    tnt_progress, tnt_ring,
     tnt_shared_is_lost, tnt_shared_is_missing, tnt_shared_leave, tnt_shared_sleep, tnt_sleep,
     tnt_store, tnt_try_lock, tnt_unlock,
 )
-from tntcomm._operation cimport BY_SHARED, PEER_LOST, PENDING, TIMED_OUT, advance_operation
+from tntcomm._operation cimport (
+    AGREEING, BY_SHARED, PEER_LOST, PENDING, TIMED_OUT, advance_operation,
+)
 from tntcomm._transport.mpi cimport allows_any_thread, keep_progressing
 
 cdef extern from "<pthread.h>" nogil:
@@ -23,6 +26,8 @@ cdef extern from "<pthread.h>" nogil:
 cdef enum:
     WAIT_SLICE_NS = 50_000_000  # `wait` returns this often, so that Python can handle signals
     MOVES_PER_CLOCK_READ = 256
+    HURRIED_BYTES = 32 * 1024
+    HURRIED_POLLS = 64
     IDLE_NS = 1_000_000_000
 
 # The channels with queued work that nobody may be waiting for, in the order of their next turns.
@@ -277,6 +282,32 @@ cdef void _drive(Channel *channel, Operation *awaited) noexcept nogil:
             _rest(channel, rest)
 
 
+cdef bint _hand_back(Channel *channel, Operation *awaited) noexcept nogil:
+    """Once the awaited operation has ended, leave the rest of the queue to the progress thread."""
+    if tnt_load(&awaited.status) == PENDING:
+        return False
+    if tnt_load(&rota.count) and _head(channel) != NULL:
+        tnt_ring(&rota.work)
+    return True
+
+
+cdef bint hurry(Channel *channel, Operation *operation) noexcept nogil:
+    """Try to end a small operation within microseconds, for a caller who would keep the GIL."""
+    cdef int polls = HURRIED_POLLS if channel.manner == TNT_OWN_CORE else 1
+    if operation.transfer.layout.bytes > HURRIED_BYTES or not operation.route.shared:
+        return False
+    if not tnt_try_lock(&channel.driver):
+        return False
+    cdef tnt_progress progress = TNT_MOVED if _head(channel) == operation else TNT_DONE
+    while progress != TNT_DONE and polls and operation.phase <= AGREEING:
+        progress = _advance(channel, operation)
+        polls -= 1
+        if progress == TNT_WAITING:
+            tnt_pause()
+    _step_down(channel)
+    return _hand_back(channel, operation)
+
+
 cdef bint wait(Channel *channel, Operation *operation) noexcept nogil:
     """Return whether the operation has ended; if not, handle signals and call again."""
     cdef uint32_t heard
@@ -296,11 +327,7 @@ cdef bint wait(Channel *channel, Operation *operation) noexcept nogil:
         _drive(channel, operation)
         _step_down(channel)
     tnt_add(&channel.waiters, -1)
-    if tnt_load(&operation.status) == PENDING:
-        return False
-    if tnt_load(&rota.count) and _head(channel) != NULL:
-        tnt_ring(&rota.work)
-    return True
+    return _hand_back(channel, operation)
 
 
 cdef bint poll(Operation *operation) noexcept nogil:

@@ -124,11 +124,11 @@ def mismatch(place: str, reports: dict[bytes, list[int]]) -> str:
     )
 
 
-def different_form(given: bytes, expected: bytes, other: str) -> str:
-    """Say how the value `x` differs from `other`."""
+def different_form(given: bytes, expected: bytes) -> str:
+    """Say how the value `x` differs from the example that its plan was built from."""
     difference = _first_difference([description.read(each).value for each in (given, expected)])
     path, (has, needed) = difference or ("", ["of another form", "not"])
-    return f"x{path} is {has}, but in {other} it is {needed}"
+    return f"x{path} is {has}, but in the plan's example it is {needed}"
 
 
 def different_structure(out: bytes, value: bytes) -> str:

@@ -83,3 +83,7 @@ cdef struct Wires:
 
 cdef tnt_progress advance_operation(Wires *wires, Operation *operation, Status *outcome) noexcept nogil
 cdef void release_operation(Operation *operation) noexcept nogil
+
+cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:
+    """Whether it failed half way, so that MPI may yet write to its buffers."""
+    return operation.status >= PEER_LOST and operation.phase != NEW and not operation.route.shared

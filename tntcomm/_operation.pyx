@@ -286,7 +286,7 @@ cdef tnt_progress advance_operation(
 cdef void release_operation(Operation *operation) noexcept nogil:
     """Free what the operation allocated and nobody adopted."""
     cdef size_t leaf
-    if operation.notices == NULL:
+    if operation.notices == NULL or is_abandoned(operation):
         return
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
         if operation.extents[leaf].allocated:

@@ -8,8 +8,8 @@ root. The value's nodes follow in pre-order, each headed as in `literals.py`:
     NAMEDTUPLE          the field names, the class's name, the children
     DICT                each key and its child, by sorted key
     ORDERED_DICT        the same, then the keys in the order they were inserted
-    ARRAY               the head holds a byte each for type, rank, axis and `Kind`; then the dtype
-                        if its type is opaque, and a word for each dimension
+    ARRAY               the head holds a byte each for type, rank, axis and `Kind`; then a word
+                        for each dimension, and the dtype if its type is opaque
     SWAPPED             a dtype in another byte order, then the ARRAY that has it
     REFUSED             the error that this rank raised instead of passing a value
 
@@ -83,8 +83,9 @@ def _dtype(reader: Reader, code: int, depth: int) -> np.dtype[Any]:
 
 def _array(reader: Reader, fields: int, depth: int) -> Array:
     code, ndim, axis, kind = fields.to_bytes(7, "little")[:4]
+    shape = tuple(reader.word() for _ in range(ndim))
     dtype = _dtype(reader, code, depth)
-    return Array(dtype, tuple(reader.word() for _ in range(ndim)), axis, Kind(kind), dtype)
+    return Array(dtype, shape, axis, Kind(kind), dtype)
 
 
 def _node(reader: Reader, depth: int) -> Node:

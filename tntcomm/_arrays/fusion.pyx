@@ -6,7 +6,7 @@
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport ARRAY, Leaf, adopt, alignment
+from tntcomm._arrays.leaf cimport ARRAY, Leaf, Slab, adopt, alignment
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._native cimport (
     TNT_BOOL, TNT_FLOAT16, TNT_FLOAT64, TNT_MEAN, TNT_OPAQUE, TNT_PROD, TNT_SUM, tnt_append_span,
@@ -22,6 +22,7 @@ cdef enum:
     # An allgather allocates its result as if all ranks had this rank's length, which saves a round
     # when they do. Above this size a wrong guess would cost more than the round.
     GUESSED_BYTES = 16 * 1024 * 1024
+    FEWEST_LEAVES_FOR_SLAB = 16
 
 cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
 
@@ -50,7 +51,13 @@ cdef int _aim(
     return 0
 
 
-cdef char *_reserve_alike(Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype) except? NULL:
+cdef inline Slab _slab_for(Nest value):
+    return Slab.__new__(Slab) if len(value.leaves) >= FEWEST_LEAVES_FOR_SLAB else None
+
+
+cdef char *_reserve_alike(
+    Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype, Slab slab
+) except? NULL:
     """Make room for a result of the leaf's own shape."""
     cdef int ndim = cnp.PyArray_NDIM(leaf.array)
     cdef cnp.npy_intp *shape = cnp.PyArray_DIMS(leaf.array)
@@ -61,7 +68,7 @@ cdef char *_reserve_alike(Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype
     ):
         leaf.buffer = leaf.array
         return cnp.PyArray_BYTES(leaf.buffer)
-    return leaf.reserve(dtype, ndim, shape)
+    return leaf.reserve(dtype, ndim, shape, slab)
 
 
 cdef tnt_type _reduced_type(Nest value, Leaf leaf, tnt_op op) except *:
@@ -80,6 +87,7 @@ cdef int fuse_for_reduction(Nest value, Nest out, tnt_op op, tnt_layout *layout)
     cdef Leaf leaf
     cdef tnt_type reduced
     cdef tnt_span *span
+    cdef Slab slab = _slab_for(value)
     cdef size_t itemsize
     for index in range(len(value.leaves)):
         leaf = <Leaf>value.leaves[index]
@@ -90,7 +98,7 @@ cdef int fuse_for_reduction(Nest value, Nest out, tnt_op op, tnt_layout *layout)
         span.wire_type = span.output_type = reduced
         span.input = leaf.read(must_copy=False)
         span.output = _reserve_alike(
-            leaf, out, index, leaf.array.descr if reduced == leaf.type else FLOAT64
+            leaf, out, index, leaf.array.descr if reduced == leaf.type else FLOAT64, slab
         )
     return separate(value, out, layout, in_place_is_safe=True) if out is not None else 0
 
@@ -99,6 +107,7 @@ cdef int fuse_for_broadcast(Nest value, Nest out, bint is_root, tnt_layout *layo
     cdef Py_ssize_t index
     cdef Leaf leaf
     cdef tnt_span *span
+    cdef Slab slab = _slab_for(value)
     for index in range(len(value.leaves)):
         leaf = <Leaf>value.leaves[index]
         span = tnt_append_span(
@@ -106,7 +115,7 @@ cdef int fuse_for_broadcast(Nest value, Nest out, bint is_root, tnt_layout *layo
         )
         if is_root:
             span.input = leaf.read(must_copy=False)
-        span.output = _reserve_alike(leaf, out, index, leaf.native_dtype())
+        span.output = _reserve_alike(leaf, out, index, leaf.native_dtype(), slab)
     return separate(value, out, layout, in_place_is_safe=True) if out is not None else 0
 
 
@@ -130,6 +139,7 @@ cdef bint fuse_for_allgather(
     cdef int axis, ndim
     cdef Leaf leaf
     cdef tnt_span *span
+    cdef Slab slab = _slab_for(value)
     cdef tnt_extent *extent
     for index in range(len(value.leaves)):
         leaf, extent = <Leaf>value.leaves[index], &extents[index]
@@ -153,7 +163,7 @@ cdef bint fuse_for_allgather(
         if extent.fixed or span.bytes * size <= GUESSED_BYTES:
             shape[0] = cnp.PyArray_DIM(leaf.target, 0) if extent.fixed else extent.rows * size
             extent.room = shape[0]
-            span.output = leaf.reserve(leaf.array.descr, ndim, shape)
+            span.output = leaf.reserve(leaf.array.descr, ndim, shape, slab)
         must_measure |= extent.room != extent.rows * size
     if out is not None:
         separate(value, out, layout, in_place_is_safe=False)

@@ -6,6 +6,13 @@ cdef enum Kind:  # the first three as in description.py
     ARRAY, SCALAR, NUMBER, TEXT
 
 
+cdef class Slab:
+    cdef cnp.ndarray memory
+    cdef size_t used
+
+    cdef cnp.ndarray carve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
+
+
 cdef class Leaf:
     cdef object value  # as the user passed it
     cdef cnp.ndarray array  # its data; None for text
@@ -20,10 +27,12 @@ cdef class Leaf:
 
     cdef cnp.dtype native_dtype(self)
     cdef const char *read(self, bint must_copy) except? NULL
-    cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape) except? NULL
+    cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab) except? NULL
     cdef object finish(self)
     cdef object placeholder(self)
 
+cdef tnt_type plain_type(object value) noexcept
+cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 cdef Leaf as_leaf(object value, bint allow_text)
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 

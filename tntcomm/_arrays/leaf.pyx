@@ -27,6 +27,9 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef enum:
     BUILT_IN_TYPES = 24
+    # A result that the user keeps holds on to its whole slab, so slabs are small.
+    SLAB_BYTES = 4096
+    LARGEST_CARVED_BYTES = 512
 
 cdef tnt_type types_by_number[BUILT_IN_TYPES]
 cdef int bfloat16_number = -1  # ml_dtypes registers it at run time
@@ -41,13 +44,17 @@ cdef _list_types():
 _list_types()
 
 
+cdef inline tnt_type _known_type(int number) noexcept:
+    if 0 <= number < BUILT_IN_TYPES:
+        return types_by_number[number]
+    return TNT_BFLOAT16 if number == bfloat16_number else TNT_OPAQUE
+
+
 cdef tnt_type _type_of(cnp.dtype dtype) except *:
     global bfloat16_number
-    if 0 <= dtype.type_num < BUILT_IN_TYPES:
-        return types_by_number[dtype.type_num]
-    if bfloat16_number < 0 and (<object>dtype).name == "bfloat16":
+    if dtype.type_num >= BUILT_IN_TYPES and bfloat16_number < 0 and dtype.name == "bfloat16":
         bfloat16_number = dtype.type_num
-    return TNT_BFLOAT16 if dtype.type_num == bfloat16_number else TNT_OPAQUE
+    return _known_type(dtype.type_num)
 
 
 cdef inline cnp.ndarray _new(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, char *memory):
@@ -56,6 +63,20 @@ cdef inline cnp.ndarray _new(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, cha
         <PyTypeObject *>cnp.ndarray, dtype, ndim, shape, NULL, memory,
         cnp.NPY_ARRAY_CARRAY if memory != NULL else 0, NULL,
     )
+
+
+cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
+    return _new(dtype, ndim, shape, NULL)
+
+
+cdef tnt_type plain_type(object value) noexcept:
+    """Return the type of an array that the engine can use just as it is, else TNT_OPAQUE."""
+    if not cnp.PyArray_CheckExact(value):
+        return TNT_OPAQUE
+    cdef int number = cnp.PyArray_TYPE(<cnp.ndarray>value)
+    if not (cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>value) and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>value)):
+        return TNT_OPAQUE
+    return _known_type(number)
 
 
 cdef void _free_capsule(object capsule) noexcept:
@@ -68,6 +89,27 @@ cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *sh
     cdef cnp.ndarray array = _new(dtype, ndim, shape, memory)
     cnp.set_array_base(array, owner)
     return array
+
+
+@cython.final
+@cython.no_gc
+cdef class Slab:
+    """Memory that the small results of one call share, because malloc costs more than they do."""
+
+    cdef cnp.ndarray carve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
+        cdef cnp.npy_intp room = SLAB_BYTES
+        cdef size_t length = dtype.itemsize
+        cdef int axis
+        for axis in range(ndim):
+            length *= shape[axis]
+        if not 0 < length <= LARGEST_CARVED_BYTES:
+            return new_array(dtype, ndim, shape)
+        if self.memory is None or self.used + length > SLAB_BYTES:
+            self.memory, self.used = cnp.PyArray_EMPTY(1, &room, cnp.NPY_UINT8, 0), 0
+        cdef cnp.ndarray array = _new(dtype, ndim, shape, cnp.PyArray_BYTES(self.memory) + self.used)
+        cnp.set_array_base(array, self.memory)
+        self.used += (length + 15) & ~15
+        return array
 
 
 @cython.final
@@ -86,7 +128,7 @@ cdef class Leaf:
             self.private = True
         return cnp.PyArray_BYTES(self.array)
 
-    cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape) except? NULL:
+    cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab) except? NULL:
         """Return room for the result: the target itself, if the engine can write to it as it is."""
         if (
             self.target is not None
@@ -94,8 +136,10 @@ cdef class Leaf:
             and (self.target.descr is dtype or self.target.descr == dtype)
         ):
             self.buffer = self.target
+        elif slab is not None:
+            self.buffer = slab.carve(dtype, ndim, shape)
         else:
-            self.buffer = _new(dtype, ndim, shape, NULL)
+            self.buffer = new_array(dtype, ndim, shape)
         return cnp.PyArray_BYTES(self.buffer)
 
     cdef object finish(self):

@@ -19,16 +19,17 @@ cdef class Nest:
     cdef Use use
     cdef int axis
     cdef tnt_description description
-    cdef uint64_t structure, contents, lengths  # signatures of containers, leaves, free lengths
 
     cdef object _walk(self, object value, int depth)
     cdef object _walk_container(self, object value, int depth)
     cdef int _describe_leaf(self, Leaf leaf) except -1
     cdef int _write(self, object literal) except -1
-    cdef void _sign_structure(self, size_t start) noexcept
-    cdef uint64_t form(self) noexcept
-    cdef bytes described(self)
+    cdef inline void _mark(self, uint64_t word) noexcept
+    cdef int _sign(self, object literal, uint64_t *signature) except -1
     cdef str name_of(self, Leaf leaf)
     cdef object assemble(self, bint in_place)
 
 cdef Nest flatten(object value, str name, Use use, int axis)
+
+cdef inline bytes as_bytes(const tnt_description *description):
+    return (<const char *>description.words)[:description.count * sizeof(uint64_t)]

@@ -4,16 +4,17 @@ cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport INT64_MIN
+from libc.stdint cimport INT64_MIN, intptr_t
 
 from tntcomm._arrays.leaf cimport TEXT, as_leaf
 from tntcomm._native cimport (
-    TNT_OPAQUE, tnt_free_description, tnt_mix, tnt_mix_words, tnt_write_bytes, tnt_write_word,
+    TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_describe_array, tnt_describe_none,
+    tnt_free_description, tnt_mix, tnt_sign, tnt_write_bytes, tnt_write_word,
 )
 
 import copy
 
-from tntcomm._arrays import description, literals
+from tntcomm._arrays import literals
 from tntcomm._arrays.literals import Tag
 
 cdef extern from "Python.h":
@@ -21,10 +22,9 @@ cdef extern from "Python.h":
 
 cnp.import_array()
 
-cdef uint64_t NONE = Tag.NONE, STR = Tag.STR, BYTES = Tag.BYTES, INT = Tag.INT, ARRAY = Tag.ARRAY
+cdef uint64_t STR = Tag.STR, BYTES = Tag.BYTES, INT = Tag.INT
 cdef uint64_t TUPLE = Tag.TUPLE, LIST = Tag.LIST, NAMEDTUPLE = Tag.NAMEDTUPLE, DICT = Tag.DICT
 cdef uint64_t ORDERED_DICT = Tag.ORDERED_DICT, SWAPPED = Tag.SWAPPED
-cdef uint64_t NO_AXIS = description.NO_AXIS, FLATTENED = description.FLATTENED
 cdef int MAX_DEPTH = literals.MAX_DEPTH
 
 
@@ -122,24 +122,21 @@ cdef class Nest:
             if isinstance(value, (dict, list, tuple)):
                 return self._walk_container(value, depth)
             if value is None:
-                tnt_write_word(&self.description, NONE)
-                self.structure = tnt_mix(self.structure, NONE)
+                tnt_describe_none(&self.description)
                 return None
         leaf = as_leaf(value, self.use == FOR_BROADCAST or self.use == FOR_BROADCAST_ROOT)
         if leaf.kind == TEXT:
             self._write(value)
-            self.structure = tnt_mix(self.structure, STR if isinstance(value, str) else BYTES)
+            self._mark(STR if isinstance(value, str) else BYTES)
             self.texts = self.texts or []
             self.texts.append(leaf)
         else:
             self._describe_leaf(leaf)
-            self.structure = tnt_mix(self.structure, ARRAY)
             self.leaves.append(leaf)
         return leaf
 
     cdef object _walk_container(self, object value, int depth):
         cdef Branch branch = Branch.__new__(Branch)
-        cdef size_t start
         cdef bint ordered = False
         if depth == MAX_DEPTH:
             raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
@@ -155,18 +152,14 @@ cdef class Nest:
         cdef list items = branch.keys if branch.tag == DICT else list(value)
         cdef uint64_t count = len(items)
         tnt_write_word(&self.description, (ORDERED_DICT if ordered else branch.tag) | count << 8)
-        self.structure = tnt_mix(self.structure, branch.tag | count << 8)
+        self._mark(branch.tag | count << 8)
         if branch.tag == NAMEDTUPLE:
-            start = self.description.count
-            self._write(tuple(value._fields))
-            self._sign_structure(start)
+            self._sign(tuple(value._fields), &self.description.structure)
             self._write(literals.class_name(type(value)))
         try:
             for item in items:
                 if branch.tag == DICT:
-                    start = self.description.count
-                    self._write(item)
-                    self._sign_structure(start)
+                    self._sign(item, &self.description.structure)
                     item = value[item]
                 branch.children.append(self._walk(item, depth + 1))
         except (TypeError, ValueError, _Fault) as error:
@@ -179,39 +172,24 @@ cdef class Nest:
         return branch
 
     cdef int _describe_leaf(self, Leaf leaf) except -1:
-        cdef int dimension, ndim = cnp.PyArray_NDIM(leaf.array)
-        cdef uint64_t length, axis = NO_AXIS
-        cdef size_t start
+        cdef int ndim = cnp.PyArray_NDIM(leaf.array), axis = TNT_NO_AXIS
         if self.use == FOR_FLAT_ALLGATHER:
-            leaf.axis, axis = -1, FLATTENED
-            self.lengths = tnt_mix(self.lengths, cnp.PyArray_SIZE(leaf.array))
+            leaf.axis, axis = -1, TNT_FLATTENED
         elif self.use == FOR_ALLGATHER and ndim == 0:
             leaf.axis = -1
         elif self.use == FOR_ALLGATHER:
             if not -ndim <= self.axis < ndim:
                 raise ValueError(f"has {ndim} dimension{'s' * (ndim > 1)}, so no axis {self.axis}")
-            leaf.axis = self.axis + ndim if self.axis < 0 else self.axis
-            axis = leaf.axis
+            leaf.axis = axis = self.axis + ndim if self.axis < 0 else self.axis
         if leaf.swapped:
             tnt_write_word(&self.description, SWAPPED)
             self._write(literals.spell_dtype(leaf.array.descr))
-
-        cdef uint64_t head = ARRAY | <uint64_t>leaf.type << 8 | axis << 24
-        tnt_write_word(&self.description, head | ndim << 16 | <uint64_t>leaf.kind << 32)
-        self.contents = tnt_mix(self.contents, head if axis == FLATTENED else head | ndim << 16)
+        tnt_describe_array(
+            &self.description, leaf.type, leaf.kind, ndim, <intptr_t *>cnp.PyArray_DIMS(leaf.array),
+            axis,
+        )
         if leaf.type == TNT_OPAQUE:
-            start = self.description.count
-            self._write(literals.spell_dtype(leaf.native_dtype()))
-            self.contents = tnt_mix_words(
-                self.contents, self.description.words + start, self.description.count - start
-            )
-        for dimension in range(ndim):
-            length = cnp.PyArray_DIM(leaf.array, dimension)
-            tnt_write_word(&self.description, length)
-            if <uint64_t>dimension == axis:
-                self.lengths = tnt_mix(self.lengths, length)
-            elif axis != FLATTENED:
-                self.contents = tnt_mix(self.contents, length)
+            self._sign(literals.spell_dtype(leaf.native_dtype()), &self.description.contents)
         return 0
 
     cdef int _write(self, object literal) except -1:
@@ -235,17 +213,15 @@ cdef class Nest:
         tnt_write_bytes(&self.description, encoded, len(encoded))
         return 0
 
-    cdef void _sign_structure(self, size_t start) noexcept:
-        self.structure = tnt_mix_words(
-            self.structure, self.description.words + start, self.description.count - start
-        )
+    cdef inline void _mark(self, uint64_t word) noexcept:
+        self.description.structure = tnt_mix(self.description.structure, word)
 
-    cdef uint64_t form(self) noexcept:
-        """The signature of all that ranks must agree on. Never 0."""
-        return tnt_mix(tnt_mix(0, self.structure), self.contents) or 1
-
-    cdef bytes described(self):
-        return (<char *>self.description.words)[:self.description.count * sizeof(uint64_t)]
+    cdef int _sign(self, object literal, uint64_t *signature) except -1:
+        """Write a literal that the ranks must agree on."""
+        cdef size_t start = self.description.count
+        self._write(literal)
+        tnt_sign(&self.description, signature, start)
+        return 0
 
     cdef str name_of(self, Leaf leaf):
         return self.name + _path_to(self.top, leaf)

@@ -1,6 +1,6 @@
 # The C library's declarations. Its headers hold the documentation.
 
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, intptr_t, uint8_t, uint32_t, uint64_t
 
 
 cdef extern from "types.h" nogil:
@@ -98,6 +98,7 @@ cdef extern from "wait.h" nogil:
     void tnt_sleep(tnt_bell *bell, uint32_t heard, int64_t nanoseconds)
     void tnt_ring(tnt_bell *bell)
     int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner)
+    void tnt_pause()
     void tnt_nap(int64_t nanoseconds)
     int tnt_load(const int *word)
     void tnt_store(int *word, int value)
@@ -111,6 +112,16 @@ cdef extern from "description.h" nogil:
         uint64_t *words
         size_t count
         bint out_of_memory
+        uint64_t structure, contents, lengths
+    enum:
+        TNT_INLINE_WORDS, TNT_FLATTENED, TNT_NO_AXIS
+    void tnt_sign(const tnt_description *description, uint64_t *signature, size_t start)
+    void tnt_describe_none(tnt_description *description)
+    void tnt_describe_array(
+        tnt_description *description, tnt_type type, unsigned kind, int ndim,
+        const intptr_t *shape, int axis,
+    )
+    uint64_t tnt_form(const tnt_description *description)
     uint64_t tnt_mix(uint64_t signature, uint64_t word)
     uint64_t tnt_mix_words(uint64_t signature, const uint64_t *words, size_t count)
     void tnt_write_word(tnt_description *description, uint64_t word)

@@ -27,8 +27,6 @@ static void integers_to_float64(char *to, const char *from, tnt_type type, size_
 }
 
 void tnt_convert(char *to, tnt_type to_type, const char *from, tnt_type from_type, size_t count) {
-  if (from_type == to_type)
-    tnt_best_kernels->copy(to, from, count * tnt_type_bytes(to_type));
-  else
-    integers_to_float64(to, from, from_type, count);
+  (void)to_type;
+  integers_to_float64(to, from, from_type, count);
 }

@@ -11,11 +11,16 @@
 
 enum { TNT_INLINE_WORDS = 8 };
 
+// As in literals.py and description.py.
+enum { TNT_NONE_TAG = 0, TNT_ARRAY_TAG = 12, TNT_FLATTENED = 254, TNT_NO_AXIS = 255 };
+
 // A zeroed description is empty. It must not be moved once written to.
 typedef struct {
   uint64_t *words;
   size_t count, capacity;
   bool out_of_memory;
+  // Signatures of the containers, of the leaves, and of the lengths that may differ by rank.
+  uint64_t structure, contents, lengths;
   uint64_t inline_words[TNT_INLINE_WORDS];
 } tnt_description;
 
@@ -65,6 +70,42 @@ static inline void tnt_write_bytes(tnt_description *d, const char *bytes, size_t
   d->words[d->count + words - 1] = 0;
   memcpy(d->words + d->count, bytes, length);
   d->count += words;
+}
+
+// Folds the words from `start` on into a signature.
+static inline void tnt_sign(const tnt_description *d, uint64_t *signature, size_t start) {
+  *signature = tnt_mix_words(*signature, d->words + start, d->count - start);
+}
+
+static inline void tnt_describe_none(tnt_description *d) {
+  tnt_write_word(d, TNT_NONE_TAG);
+  d->structure = tnt_mix(d->structure, TNT_NONE_TAG);
+}
+
+// `axis` is the one along which lengths may differ, TNT_FLATTENED or TNT_NO_AXIS.
+static inline void tnt_describe_array(tnt_description *d, tnt_type type, unsigned kind, int ndim,
+                                      const intptr_t *shape, int axis) {
+  uint64_t head = TNT_ARRAY_TAG | (uint64_t)type << 8 | (uint64_t)axis << 24;
+  uint64_t rank = (uint64_t)ndim << 16, elements = 1;
+  tnt_write_word(d, head | rank | (uint64_t)kind << 32);
+  d->structure = tnt_mix(d->structure, TNT_ARRAY_TAG);
+  d->contents = tnt_mix(d->contents, axis == TNT_FLATTENED ? head : head | rank);
+  for (int i = 0; i < ndim; i++) {
+    uint64_t length = (uint64_t)shape[i];
+    tnt_write_word(d, length);
+    elements *= length;
+    if (i == axis)
+      d->lengths = tnt_mix(d->lengths, length);
+    else if (axis != TNT_FLATTENED)
+      d->contents = tnt_mix(d->contents, length);
+  }
+  if (axis == TNT_FLATTENED) d->lengths = tnt_mix(d->lengths, elements);
+}
+
+// The signature of all that the ranks' values must agree on. Never 0.
+static inline uint64_t tnt_form(const tnt_description *d) {
+  uint64_t form = tnt_mix(d->structure * 3, d->contents);
+  return form ? form : 1;
 }
 
 #endif

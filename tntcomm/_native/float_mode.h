@@ -16,7 +16,9 @@ static inline uint64_t tnt_get_float_mode(void) {
   __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
   return mode;
 }
-static inline void tnt_set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" ::"r"(mode)); }
+static inline void tnt_set_float_mode(uint64_t mode) {
+  __asm__ volatile("msr fpcr, %0" ::"r"(mode));
+}
 #else
 #define TNT_MODE_BITS 0u
 static inline uint64_t tnt_get_float_mode(void) { return 0; }

@@ -1,9 +1,11 @@
 // Loops over contiguous elements, in one variant per instruction set. All variants give the same
-// bits, and no pointer needs any alignment.
+// bits, and no pointer needs any alignment, except an output that bypasses the cache.
 #ifndef TNT_KERNELS_H
 #define TNT_KERNELS_H
 
 #include "types.h"
+
+enum { TNT_BYPASS_ALIGNMENT = 16 };
 
 // output = inputs[0] op inputs[1] op ..., left to right. The output may be one of the inputs.
 typedef struct {
@@ -12,6 +14,7 @@ typedef struct {
   char *output;
   char *echo; // a second copy of the output, or NULL
   size_t bytes;
+  bool bypass;                      // write the output round the cache
   float divisor;                    // of a mean
   float first_weight, other_weight; // of the inputs to a 16-bit mean
 } tnt_reduction;
@@ -20,7 +23,7 @@ typedef void (*tnt_reduce_kernel)(const tnt_reduction *reduction);
 
 typedef struct {
   const char *name;
-  void (*copy)(char *to, const char *from, size_t bytes);
+  void (*copy)(char *to, const char *from, size_t bytes, bool bypass);
   tnt_reduce_kernel reduce[TNT_TYPE_COUNT][TNT_OP_COUNT];
 } tnt_kernels;
 

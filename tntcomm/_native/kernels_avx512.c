@@ -6,7 +6,8 @@
 #include <string.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq"))),                 \
+                             apply_to = function)
 #else
 #pragma GCC target("avx512f,avx512bw,avx512dq")
 #endif

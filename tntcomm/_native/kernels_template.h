@@ -5,15 +5,23 @@
 
 // glibc's memcpy is many times slower at some distances between source and destination, and large
 // NumPy arrays lie at just such a distance from page-aligned staging.
-static void copy(char *to, const char *from, size_t bytes) {
+INLINE void copy_blocks(char *to, const char *from, size_t bytes, bool bypass) {
   enum { BLOCK = 4 * VECTOR_BYTES };
   size_t at = 0;
   for (; at + BLOCK <= bytes; at += BLOCK) {
     u8v block[4];
     for (int i = 0; i < 4; i++) memcpy(&block[i], from + at + i * VECTOR_BYTES, VECTOR_BYTES);
-    for (int i = 0; i < 4; i++) memcpy(to + at + i * VECTOR_BYTES, &block[i], VECTOR_BYTES);
+    for (int i = 0; i < 4; i++) store(to + at + i * VECTOR_BYTES, &block[i], VECTOR_BYTES, bypass);
   }
   if (at < bytes) memcpy(to + at, from + at, bytes - at);
+  end_bypass(bypass);
+}
+
+static void copy(char *to, const char *from, size_t bytes, bool bypass) {
+  if (bypass)
+    copy_blocks(to, from, bytes, true);
+  else
+    copy_blocks(to, from, bytes, false);
 }
 
 // Defines a tnt_reduce_kernel from three expressions: LOAD turns `raw`, which has type `stored`,
@@ -21,7 +29,7 @@ static void copy(char *to, const char *from, size_t bytes) {
 // of their own, whose pointers stay in registers.
 #define REDUCTION(name, stored, wide, LOAD, COMBINE, STORE)                                        \
   INLINE void name##_at(const tnt_reduction *r, const char *const *inputs, int count, size_t at,   \
-                        size_t width) {                                                            \
+                        size_t width, bool bypass) {                                               \
     __attribute__((unused)) float weight = r->first_weight;                                        \
     stored raw = {0};                                                                              \
     memcpy(&raw, inputs[0] + at, width);                                                           \
@@ -33,7 +41,7 @@ static void copy(char *to, const char *from, size_t bytes) {
       a = COMBINE;                                                                                 \
     }                                                                                              \
     raw = STORE;                                                                                   \
-    memcpy(r->output + at, &raw, width);                                                           \
+    store(r->output + at, &raw, width, bypass);                                                    \
     if (r->echo) memcpy(r->echo + at, &raw, width);                                                \
   }                                                                                                \
   static void name(const tnt_reduction *reduction) {                                               \
@@ -42,10 +50,12 @@ static void copy(char *to, const char *from, size_t bytes) {
     size_t at = 0;                                                                                 \
     if (r.input_count == 2) {                                                                      \
       const char *pair[2] = {r.inputs[0], r.inputs[1]};                                            \
-      for (; at + width <= r.bytes; at += width) name##_at(&r, pair, 2, at, width);                \
+      for (; at + width <= r.bytes; at += width) name##_at(&r, pair, 2, at, width, r.bypass);      \
     }                                                                                              \
-    for (; at + width <= r.bytes; at += width) name##_at(&r, r.inputs, r.input_count, at, width);  \
-    if (at < r.bytes) name##_at(&r, r.inputs, r.input_count, at, (r.bytes - at) % width);          \
+    for (; at + width <= r.bytes; at += width)                                                     \
+      name##_at(&r, r.inputs, r.input_count, at, width, r.bypass);                                 \
+    if (at < r.bytes) name##_at(&r, r.inputs, r.input_count, at, (r.bytes - at) % width, false);   \
+    end_bypass(r.bypass);                                                                          \
   }
 
 // Works on bit patterns: MAGNITUDE leaves out a float's sign, and ONE is the type's 1.

@@ -3,6 +3,12 @@
 #include "float_mode.h"
 #include "kernels.h"
 
+enum {
+  // A result this large pushes itself out of the cache anyway. Measured with `tntcomm bench`.
+  BYPASS_STREAM_BYTES = 8 << 20,
+  BYPASS_PART_BYTES = 2 << 10,
+};
+
 // The part of one span that lies in a range.
 typedef struct {
   const tnt_span *span;
@@ -45,14 +51,28 @@ static inline char *leaf_address(const tnt_layout *layout, const overlap *part, 
   return leaf + elements(span, part->in_span) * tnt_type_bytes(leaf_type(span, side));
 }
 
+static inline bool bypasses(const tnt_layout *layout, const overlap *part) {
+  return layout->bytes >= BYPASS_STREAM_BYTES && part->bytes >= BYPASS_PART_BYTES &&
+         part->span->input != part->span->output &&
+         (uintptr_t)leaf_address(layout, part, TNT_OUTPUT) % TNT_BYPASS_ALIGNMENT == 0;
+}
+
 static void read_leaf(const tnt_layout *layout, const overlap *part, tnt_side side, char *wire) {
-  tnt_convert(wire, part->span->wire_type, leaf_address(layout, part, side),
-              leaf_type(part->span, side), elements(part->span, part->bytes));
+  const tnt_span *span = part->span;
+  const char *leaf = leaf_address(layout, part, side);
+  if (leaf_type(span, side) == span->wire_type)
+    tnt_best_kernels->copy(wire, leaf, part->bytes, false);
+  else
+    tnt_convert(wire, span->wire_type, leaf, leaf_type(span, side), elements(span, part->bytes));
 }
 
 static void write_leaf(const tnt_layout *layout, const overlap *part, const char *wire) {
-  tnt_convert(leaf_address(layout, part, TNT_OUTPUT), part->span->output_type, wire,
-              part->span->wire_type, elements(part->span, part->bytes));
+  const tnt_span *span = part->span;
+  char *leaf = leaf_address(layout, part, TNT_OUTPUT);
+  if (span->output_type == span->wire_type)
+    tnt_best_kernels->copy(leaf, wire, part->bytes, bypasses(layout, part));
+  else
+    tnt_convert(leaf, span->output_type, wire, span->wire_type, elements(span, part->bytes));
 }
 
 void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire) {
@@ -81,7 +101,7 @@ char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range range) {
 
 // `own` and `output` are the leaf's operand and result in the wire's type.
 static void run_kernel(const overlap *part, const tnt_operands *operands, const char *own,
-                       char *output) {
+                       char *output, bool bypass) {
   const char *inputs[operands->count];
   for (int i = 0; i < operands->count; i++)
     inputs[i] = operands->wires[i] ? operands->wires[i] + part->in_range : own;
@@ -93,6 +113,7 @@ static void run_kernel(const overlap *part, const tnt_operands *operands, const 
       .output = operands->to_output ? output : wire,
       .echo = operands->to_output ? wire : NULL,
       .bytes = part->bytes,
+      .bypass = bypass,
       .divisor = (float)summed,
       .first_weight = (float)operands->first_weight,
       .other_weight = (float)operands->other_weight,
@@ -105,13 +126,14 @@ static void run_kernel(const overlap *part, const tnt_operands *operands, const 
 }
 
 // Converts through a block that stays in the first-level cache.
-static void reduce_converting(const tnt_layout *layout, overlap whole, const tnt_operands *operands) {
+static void reduce_converting(const tnt_layout *layout, overlap whole,
+                              const tnt_operands *operands) {
   _Alignas(TNT_LINE) char block[4096];
   for (size_t at = 0; at < whole.bytes; at += sizeof block) {
     overlap part = {whole.span, whole.in_span + at, whole.in_range + at,
                     tnt_min(sizeof block, whole.bytes - at)};
     if (operands->to_output) read_leaf(layout, &part, operands->side, block);
-    run_kernel(&part, operands, block, block);
+    run_kernel(&part, operands, block, block, false);
     if (operands->to_output) write_leaf(layout, &part, block);
   }
 }
@@ -121,7 +143,8 @@ void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *o
   for (overlap part = {0}; next_overlap(layout, range, &part);) {
     if (part.span->input_type == part.span->wire_type)
       run_kernel(&part, operands, leaf_address(layout, &part, operands->side),
-                 leaf_address(layout, &part, TNT_OUTPUT));
+                 leaf_address(layout, &part, TNT_OUTPUT),
+                 operands->to_wire && bypasses(layout, &part));
     else
       reduce_converting(layout, part, operands);
   }

@@ -4,8 +4,8 @@
 
 // Measured with `tntcomm bench`.
 enum {
-  CHUNK_BYTES = 128 << 10,  // two slots, with the input and output passing through, fit in L2
-  UNSLICED_BYTES = 8 << 10, // up to this much of the others' data, each rank reduces all of it
+  CHUNK_BYTES = 128 << 10,   // two slots, with the input and output passing through, fit in L2
+  UNSLICED_BYTES = 16 << 10, // up to this much of the others' data, each rank reduces all of it
   MIN_SLICE_BYTES = 1 << 10,
   MIN_BROADCAST_CHUNK_BYTES = 8 << 10,
 };
@@ -29,7 +29,8 @@ static size_t slots_offset(int size) { return APART + tnt_round_up((size_t)size,
 static size_t capacity(int size) { return tnt_max(CHUNK_BYTES, (size_t)size * MIN_SLICE_BYTES); }
 
 static slot_head *slot(const tnt_shared *s, int rank, uint32_t step) {
-  return (slot_head *)(s->slots + (2 * (size_t)rank + step % 2) * s->slot_bytes);
+  size_t index = s->size == 2 ? (size_t)rank ^ step % 2 : 2 * (size_t)rank + step % 2;
+  return (slot_head *)(s->slots + index * s->slot_bytes);
 }
 
 static char *payload(const tnt_shared *s, int rank, uint32_t step) {
@@ -92,7 +93,8 @@ static void reduce_in_rank_order(const tnt_shared *s, tnt_range range, int place
   const char *wires[s->size];
   for (int rank = 0; rank < s->size; rank++)
     wires[rank] = rank == s->rank ? NULL : slice_place(s, rank, s->step, place);
-  tnt_operands operands = {s->transfer->op, wires, s->size, TNT_INPUT, 1, 1, s->size, true, to_wire};
+  tnt_operands operands = {s->transfer->op, wires, s->size, TNT_INPUT, 1, 1,
+                           s->size,         true,  to_wire};
   tnt_reduce(&s->transfer->layout, range, &operands);
 }
 
@@ -148,12 +150,12 @@ static void read_slots(const tnt_shared *s) {
 }
 
 bool tnt_shared_is_missing(const tnt_shared *s, int rank) {
-  return atomic_load_explicit(&slot(s, rank, s->step)->step, memory_order_acquire) != s->step;
+  return rank != s->rank &&
+         atomic_load_explicit(&slot(s, rank, s->step)->step, memory_order_acquire) != s->step;
 }
 
 static bool all_arrived(tnt_shared *s) {
-  while (s->arrived < s->size && (s->arrived == s->rank || !tnt_shared_is_missing(s, s->arrived)))
-    s->arrived++;
+  while (s->arrived < s->size && !tnt_shared_is_missing(s, s->arrived)) s->arrived++;
   return s->arrived == s->size;
 }
 

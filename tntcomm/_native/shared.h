@@ -3,6 +3,10 @@
 // Everything is made of *steps*. In a step each rank fills a *slot* of its own and posts it, waits
 // until all have posted, then reads the others' slots. Each rank alternates between two slots:
 // when all have posted step s + 1, all have finished reading step s, so its slot is free again.
+//
+// Two ranks trade slots instead: each fills the one it has just read, whose lines are already in
+// its cache. That halves the traffic between their cores.
+//
 // A collective's first step also carries its header.
 #ifndef TNT_SHARED_H
 #define TNT_SHARED_H
@@ -20,9 +24,9 @@ typedef struct {
 
   const tnt_transfer *transfer;
   tnt_header *header;
-  size_t chunk_bytes;        // how much of a stream one step carries
-  size_t payload_offset;     // in a slot
-  size_t turn, turns;        // this transfer's steps
+  size_t chunk_bytes;    // how much of a stream one step carries
+  size_t payload_offset; // in a slot
+  size_t turn, turns;    // this transfer's steps
   bool sliced;
 } tnt_shared;
 
@@ -31,7 +35,8 @@ size_t tnt_shared_bytes(int size);
 // `segment` holds tnt_shared_bytes(size) zeroed bytes and starts at a page.
 void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size);
 
-// With a header, the first step merges all ranks' headers into it, and is the last if a flag is set.
+// With a header, the first step merges all ranks' headers into it, and is the last if a flag is
+// set.
 void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header);
 tnt_progress tnt_shared_advance(tnt_shared *shared);
 

@@ -27,7 +27,16 @@ typedef enum {
   TNT_TYPE_COUNT
 } tnt_type;
 
-typedef enum { TNT_SUM, TNT_MEAN, TNT_PROD, TNT_MIN, TNT_MAX, TNT_AND, TNT_OR, TNT_OP_COUNT } tnt_op;
+typedef enum {
+  TNT_SUM,
+  TNT_MEAN,
+  TNT_PROD,
+  TNT_MIN,
+  TNT_MAX,
+  TNT_AND,
+  TNT_OR,
+  TNT_OP_COUNT
+} tnt_op;
 
 typedef enum { TNT_ALLREDUCE, TNT_BROADCAST, TNT_ALLGATHER, TNT_BARRIER } tnt_collective;
 

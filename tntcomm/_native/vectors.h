@@ -5,6 +5,10 @@
 
 #include "types.h"
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define VECTOR(name, lane) typedef lane name __attribute__((vector_size(VECTOR_BYTES)))
 
@@ -21,6 +25,27 @@ VECTOR(f64v, double);
 
 // As many 16-bit floats as an f32v has lanes.
 typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+// With `bypass`, the store goes round the cache, so the line is not read first. That takes an
+// address aligned to TNT_BYPASS_ALIGNMENT, and a call to `end_bypass` afterwards.
+INLINE void store(char *to, const void *from, size_t bytes, bool bypass) {
+#ifdef __x86_64__
+  if (bypass && bytes % sizeof(__m128i) == 0) {
+    for (size_t i = 0; i < bytes / sizeof(__m128i); i++)
+      _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
+    return;
+  }
+#endif
+  (void)bypass;
+  memcpy(to, from, bytes);
+}
+
+INLINE void end_bypass(bool bypass) {
+#ifdef __x86_64__
+  if (bypass) _mm_sfence();
+#endif
+  (void)bypass;
+}
 
 // `mask ? a : b` in each lane, which C lacks for vectors.
 #define SELECT(mask, a, b)                                                                         \

@@ -59,11 +59,7 @@ void tnt_nap(int64_t nanoseconds) {
 }
 
 static int64_t spin(void) {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  __asm__ volatile("yield");
-#endif
+  tnt_pause();
   return 0;
 }
 

@@ -43,16 +43,31 @@ typedef struct {
 int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner);
 void tnt_nap(int64_t nanoseconds);
 
+static inline void tnt_pause(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
 // Atomics for Cython, which has no way to declare them.
 static inline int tnt_load(const int *word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
-static inline void tnt_store(int *word, int value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
-static inline void tnt_add(int *word, int value) { __atomic_fetch_add(word, value, __ATOMIC_SEQ_CST); }
-static inline bool tnt_try_lock(int *lock) { return !__atomic_exchange_n(lock, 1, __ATOMIC_SEQ_CST); }
+static inline void tnt_store(int *word, int value) {
+  __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+static inline void tnt_add(int *word, int value) {
+  __atomic_fetch_add(word, value, __ATOMIC_SEQ_CST);
+}
+static inline bool tnt_try_lock(int *lock) {
+  return !__atomic_exchange_n(lock, 1, __ATOMIC_SEQ_CST);
+}
 static inline void tnt_unlock(int *lock) { tnt_store(lock, 0); }
 
 // For locks that are held for a few instructions.
 static inline void tnt_lock(int *lock) {
-  for (tnt_backoff backoff = {0}; !tnt_try_lock(lock);) tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND));
+  for (tnt_backoff backoff = {0}; !tnt_try_lock(lock);)
+    tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND));
 }
 
 #endif

@@ -1,0 +1,18 @@
+from libc.stdint cimport uint64_t
+
+from tntcomm._calls cimport Options
+from tntcomm._core cimport Communicator
+from tntcomm._native cimport tnt_description, tnt_span
+from tntcomm._operation cimport Operation
+
+cdef struct Direct:
+    Operation operation
+    tnt_description description
+    tnt_span span
+
+cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept
+cdef bint prepare_direct(
+    Direct *call, Communicator communicator, const Options *options, object x, object out,
+    uint64_t form,
+) except -1
+cdef object run_direct(Direct *call, Communicator communicator, object x, object out)

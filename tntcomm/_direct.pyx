@@ -1,0 +1,109 @@
+"""A short cut for a blocking call on one plain array, or none: it creates no object but the result.
+
+It halves the latency of a small call. It sends what `_calls.pyx` would, so ranks may take either
+way, and it leaves every unusual or wrong value to that module.
+"""
+
+cimport numpy as cnp
+from libc.stdint cimport intptr_t
+from libc.string cimport memset
+
+from tntcomm._arrays.leaf cimport ARRAY, new_array, plain_type
+from tntcomm._calls cimport address, refuse
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_FLOAT16, TNT_INLINE_WORDS, TNT_MEAN,
+    TNT_NO_AXIS, TNT_OPAQUE, tnt_append_span, tnt_describe_array, tnt_describe_none, tnt_form,
+    tnt_type, tnt_write_word,
+)
+from tntcomm._operation cimport SUCCEEDED, release_operation
+
+cnp.import_array()
+
+cdef enum:
+    MOST_DIMENSIONS = TNT_INLINE_WORDS - 2  # more would need memory for the description
+
+
+cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept:
+    """Return False if the call is not one for the short cut."""
+    memset(description, 0, sizeof(tnt_description))
+    tnt_write_word(description, 0)  # for the call
+    if options.collective == TNT_BARRIER:
+        tnt_describe_none(description)
+        return True
+    cdef tnt_type type = plain_type(x)
+    if type == TNT_OPAQUE or options.collective == TNT_ALLGATHER:
+        return False
+    cdef cnp.ndarray array = <cnp.ndarray>x
+    cdef int ndim = cnp.PyArray_NDIM(array)
+    if ndim > MOST_DIMENSIONS:
+        return False
+    tnt_describe_array(description, type, ARRAY, ndim, <intptr_t *>cnp.PyArray_DIMS(array), TNT_NO_AXIS)
+    return True
+
+
+cdef inline bint _can_take_result(object out, cnp.ndarray x, tnt_type type) noexcept:
+    if plain_type(out) != type:
+        return False
+    cdef cnp.ndarray target = <cnp.ndarray>out
+    cdef int axis
+    cdef intptr_t distance = <intptr_t>cnp.PyArray_BYTES(target) - <intptr_t>cnp.PyArray_BYTES(x)
+    if cnp.PyArray_NDIM(target) != cnp.PyArray_NDIM(x) or not cnp.PyArray_ISWRITEABLE(target):
+        return False
+    for axis in range(cnp.PyArray_NDIM(x)):
+        if cnp.PyArray_DIM(target, axis) != cnp.PyArray_DIM(x, axis):
+            return False
+    return distance == 0 or max(distance, -distance) >= _bytes(x)
+
+
+cdef inline cnp.npy_intp _bytes(cnp.ndarray array) noexcept:
+    cdef cnp.npy_intp length = cnp.PyArray_ITEMSIZE(array)
+    cdef int axis
+    for axis in range(cnp.PyArray_NDIM(array)):
+        length *= cnp.PyArray_DIM(array, axis)
+    return length
+
+
+cdef bint prepare_direct(
+    Direct *call, Communicator communicator, const Options *options, object x, object out,
+    uint64_t form,
+) except -1:
+    """Return False if the call is not one for the short cut, or `x` lacks a nonzero `form`."""
+    if not describe_plain(&call.description, options, x):
+        return False
+    if form and tnt_form(&call.description) != form:
+        return False
+    memset(&call.operation, 0, sizeof(Operation))
+    cdef tnt_type type = plain_type(x)
+    cdef tnt_span *span
+    if options.collective != TNT_BARRIER:
+        if options.collective == TNT_ALLREDUCE and (
+            type == TNT_BOOL or (options.op == TNT_MEAN and type < TNT_FLOAT16)
+        ):
+            return False
+        if out is not None and not _can_take_result(out, <cnp.ndarray>x, type):
+            return False
+        call.operation.transfer.layout.spans = &call.span
+        span = tnt_append_span(&call.operation.transfer.layout, _bytes(<cnp.ndarray>x), 1)
+        span.input = cnp.PyArray_BYTES(<cnp.ndarray>x)
+        span.input_type = span.wire_type = span.output_type = type
+    address(&call.operation, communicator, options, &call.description)
+    return True
+
+
+cdef object run_direct(Direct *call, Communicator communicator, object x, object out):
+    cdef cnp.ndarray array = <cnp.ndarray>x
+    if x is not None:
+        if out is None:
+            try:
+                out = new_array(array.descr, cnp.PyArray_NDIM(array), cnp.PyArray_DIMS(array))
+            except MemoryError as error:
+                refuse(communicator, call.operation.transfer.collective, error)
+                raise
+        call.span.output = cnp.PyArray_BYTES(<cnp.ndarray>out)
+    try:
+        communicator.run(&call.operation, x, out)
+        if call.operation.status != SUCCEEDED:
+            raise communicator.explain(&call.operation)
+    finally:
+        release_operation(&call.operation)
+    return out
