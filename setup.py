@@ -14,7 +14,7 @@ NATIVE_HEADERS = sorted(map(str, NATIVE.glob("*.h")))
 
 # A fused multiply-add rounds differently, and only some processors have one.
 NATIVE_FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]
-EXTENSION_FLAGS = ["-O2", "-g0", "-fvisibility=hidden"]
+EXTENSION_FLAGS = ["-O2", "-g0", "-fno-plt", "-fvisibility=hidden"]
 
 
 class BuildExtensions(build_ext):

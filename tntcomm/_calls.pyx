@@ -16,7 +16,7 @@ from tntcomm._arrays.nest cimport (
 from tntcomm._core cimport AUTO
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST, TNT_MISMATCH, TNT_NEEDS_FORM,
-    TNT_SUM, TNT_UNEVEN, tnt_extent, tnt_form, tnt_op, tnt_write_bytes,
+    TNT_SUM, TNT_UNEVEN, tnt_begin_description, tnt_extent, tnt_form, tnt_op, tnt_write_bytes,
 )
 from tntcomm._operation cimport WRONG_ROOM, Notice
 
@@ -25,7 +25,8 @@ import operator
 import numpy as np
 
 from tntcomm import _messages
-from tntcomm._arrays import description, literals
+from tntcomm._arrays import literals
+from tntcomm._arrays.description import materialise, read, texts
 from tntcomm._errors import MismatchError
 from tntcomm._names import ALGORITHMS, COLLECTIVES, OPS, one_of
 
@@ -87,7 +88,8 @@ cdef Nest flatten_for(const Options *options, object value, bint is_root):
     if options.collective == TNT_BROADCAST:
         return flatten(value, "x", FOR_BROADCAST_ROOT if is_root else FOR_BROADCAST, 0)
     if options.collective == TNT_ALLGATHER:
-        return flatten(value, "x", FOR_FLAT_ALLGATHER if options.flatten else FOR_ALLGATHER, options.axis)
+        use = FOR_FLAT_ALLGATHER if options.flatten else FOR_ALLGATHER
+        return flatten(value, "x", use, options.axis)
     return flatten(value, "x", FOR_REDUCTION, 0)
 
 
@@ -97,14 +99,14 @@ cdef class _Broadcast(Request):
         cdef Operation *operation = &self.operation
         if operation.descriptions == NULL or not (operation.learns_form or self.value.texts):
             return assemble_result(self.value, self.out)
-        sent = description.read(operation.descriptions[:operation.notices.length]).value
+        sent = read(operation.descriptions[:operation.notices.length]).value
         cdef cnp.npy_intp length = operation.notices.detail
         cdef char *stream = operation.received
         if operation.learns_form:
             operation.received = NULL
-            return description.materialise(sent, adopt(stream, BYTE, 1, &length))
+            return materialise(sent, adopt(stream, BYTE, 1, &length))
         holder = self.value if self.out is None else self.out
-        for leaf, text in zip((<Nest>holder).texts, description.texts(sent)):
+        for leaf, text in zip((<Nest>holder).texts, texts(sent)):
             (<Leaf>leaf).result = text
         return assemble_result(self.value, self.out)
 
@@ -131,10 +133,10 @@ cdef class _Allgather(Request):
         name = "out" + self.value.name_of(self.value.leaves[index]).removeprefix("x")
         if self.communicator.rank in wrong:
             room = rooms[self.communicator.rank]
-            return ValueError(f"{name} has length {room} on the joined axis, but the result has {total}")
+            return ValueError(f"{name} has length {room} on the axis, but the result has {total}")
         return MismatchError(
-            f"{_messages.name_ranks(wrong)} refused {self.communicator.place(&self.operation)}: there {name} does not have "
-            f"the result's length, {total}. No output was touched."
+            f"{_messages.name_ranks(wrong)} refused {self.communicator.place(&self.operation)}: "
+            f"there {name} does not have the result's length, {total}. No output was touched."
         )
 
 
@@ -218,12 +220,12 @@ cdef Request prepare_call(Communicator communicator, const Options *options, obj
 
 
 cdef int refuse(Communicator communicator, tnt_collective collective, object error) except -1:
-    """Take the turn of a call that raised `error`, so that the peers' call fails and no later one."""
+    """Take the turn of a call that raised `error`, so that later calls stay paired."""
     cdef Options options = _options(collective, "auto")
     cdef Nest nothing = flatten(None, "x", FOR_REDUCTION, 0)
     reason = f"{type(error).__name__}: {error}"[:LONGEST_REASON]
     cdef bytes encoded = literals.head(literals.Tag.REFUSED) + literals.encode(reason)
-    nothing.description.count = 1  # the call's word stays
+    tnt_begin_description(&nothing.description)
     tnt_write_bytes(&nothing.description, encoded, len(encoded))
     cdef Request request = _new_request(communicator, &options, nothing)
     request.operation.header.flags = TNT_MISMATCH

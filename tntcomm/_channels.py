@@ -47,7 +47,9 @@ class Channels:
         own = np.array([[block * TAGS_PER_GROUP, self._membership.local_ranks[0]]])
         tags, hosts = call(meeting, "allgather", own).T.tolist()
         memory = self._share_memory(meeting) if len(set(hosts)) == 1 else None
-        opened = Communicator(name, ranks, meeting.rank, tags, memory, self._settings, self._crowded)
+        opened = Communicator(
+            name, ranks, meeting.rank, tags, memory, self._settings, self._crowded
+        )
         self._by_block[block] = opened
         return opened
 

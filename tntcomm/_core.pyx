@@ -167,7 +167,7 @@ cdef class Communicator:
 
     cdef int check_usable(self) except -1:
         if forked:
-            raise CommError("a forked child is not a rank of the job; only its parent can communicate")
+            raise CommError("a forked child is not a rank of the job, and cannot communicate")
         if self.closed:
             raise ValueError(f"{self.name} is closed")
         return 0

@@ -6,14 +6,13 @@ way, and it leaves every unusual or wrong value to that module.
 
 cimport numpy as cnp
 from libc.stdint cimport intptr_t
-from libc.string cimport memset
 
 from tntcomm._arrays.leaf cimport ARRAY, new_array, plain_type
 from tntcomm._calls cimport address, refuse
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_FLOAT16, TNT_INLINE_WORDS, TNT_MEAN,
-    TNT_NO_AXIS, TNT_OPAQUE, tnt_append_span, tnt_describe_array, tnt_describe_none, tnt_form,
-    tnt_type, tnt_write_word,
+    TNT_NO_AXIS, TNT_OPAQUE, tnt_append_span, tnt_begin_description, tnt_describe_array,
+    tnt_describe_none, tnt_form, tnt_type,
 )
 from tntcomm._operation cimport SUCCEEDED, release_operation
 
@@ -22,11 +21,12 @@ cnp.import_array()
 cdef enum:
     MOST_DIMENSIONS = TNT_INLINE_WORDS - 2  # more would need memory for the description
 
+cdef Operation blank  # copying it is quicker than the string instruction that memset becomes
+
 
 cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept:
     """Return False if the call is not one for the short cut."""
-    memset(description, 0, sizeof(tnt_description))
-    tnt_write_word(description, 0)  # for the call
+    tnt_begin_description(description)
     if options.collective == TNT_BARRIER:
         tnt_describe_none(description)
         return True
@@ -37,7 +37,8 @@ cdef bint describe_plain(tnt_description *description, const Options *options, o
     cdef int ndim = cnp.PyArray_NDIM(array)
     if ndim > MOST_DIMENSIONS:
         return False
-    tnt_describe_array(description, type, ARRAY, ndim, <intptr_t *>cnp.PyArray_DIMS(array), TNT_NO_AXIS)
+    cdef intptr_t *shape = <intptr_t *>cnp.PyArray_DIMS(array)
+    tnt_describe_array(description, type, ARRAY, ndim, shape, TNT_NO_AXIS)
     return True
 
 
@@ -72,7 +73,7 @@ cdef bint prepare_direct(
         return False
     if form and tnt_form(&call.description) != form:
         return False
-    memset(&call.operation, 0, sizeof(Operation))
+    call.operation = blank
     cdef tnt_type type = plain_type(x)
     cdef tnt_span *span
     if options.collective != TNT_BARRIER:
@@ -84,7 +85,8 @@ cdef bint prepare_direct(
             return False
         call.operation.transfer.layout.spans = &call.span
         span = tnt_append_span(&call.operation.transfer.layout, _bytes(<cnp.ndarray>x), 1)
-        span.input = cnp.PyArray_BYTES(<cnp.ndarray>x)
+        if options.collective == TNT_ALLREDUCE or communicator.rank == options.root:
+            span.input = cnp.PyArray_BYTES(<cnp.ndarray>x)
         span.input_type = span.wire_type = span.output_type = type
     address(&call.operation, communicator, options, &call.description)
     return True

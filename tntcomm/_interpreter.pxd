@@ -6,7 +6,7 @@ cdef enum Action:  # as in _algorithms/schedule.py
 
 cdef struct Step:
     Action action
-    int peer, first, count, weight
+    int peer, first, width, weight
     int own_weight  # how many ranks' inputs this rank's chunks sum up so far
     tnt_side side  # where this rank's chunks are so far
 
@@ -16,8 +16,8 @@ cdef struct Round:
 
 cdef struct Program:
     Round *rounds
-    int round_count, chunks, lanes
-    int most_steps, most_chunks  # in a round, and in a step
+    int round_count, chunks, lanes, widest
+    int most_steps  # in a round
 
 cdef struct Message:
     Ticket ticket

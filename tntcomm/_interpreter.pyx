@@ -31,7 +31,7 @@ cdef class Compiled:
         program.chunks = schedule.chunks
         program.lanes = min(schedule.lanes, LANES)
         program.most_steps = max(map(len, schedule.rounds))
-        program.most_chunks = 1
+        program.widest = schedule.widest
         program.rounds = <Round *>calloc(program.round_count, sizeof(Round))
         self.steps = step = <Step *>calloc(sum(map(len, schedule.rounds)), sizeof(Step))
         if program.rounds == NULL or step == NULL:
@@ -40,13 +40,12 @@ cdef class Compiled:
         weights, written = {}, set()
         for number, steps in enumerate(schedule.rounds):
             program.rounds[number] = Round(step, len(steps))
-            written_before = written.intersection(listed.first for listed in steps)
-            for action, peer, first, count, weight in steps:
+            written_before = written.intersection([listed.first for listed in steps])
+            for action, peer, first, width, weight in steps:
                 in_output = first in (written_before if action == SEND else written)
                 side = TNT_OUTPUT if in_output else TNT_INPUT
-                step[0] = Step(action, peer, first, count, weight, weights.get(first, 1), side)
-                program.most_chunks = max(program.most_chunks, step.count)
-                chunks = range(first, first + count)
+                step[0] = Step(action, peer, first, width, weight, weights.get(first, 1), side)
+                chunks = range(first, first + width)
                 if action != SEND:
                     written.update(chunks)
                 if action == REDUCE:
@@ -83,13 +82,13 @@ cdef bint begin_run(
     if transfer.collective != TNT_ALLGATHER and program.chunks:
         longest = _length(tnt_share(tnt_range(0, longest), program.chunks, 0))
     cdef size_t lines = min(
-        <size_t>(MESSAGE_BYTES // TNT_LINE // program.most_chunks), tnt_divide_up(longest, TNT_LINE)
+        <size_t>(MESSAGE_BYTES // TNT_LINE // program.widest), tnt_divide_up(longest, TNT_LINE)
     )
     run.program = program
     run.transfer = transfer
     run.size = size
     run.segment_bytes = max(lines, 1u) * TNT_LINE
-    run.message_bytes = run.segment_bytes * program.most_chunks
+    run.message_bytes = run.segment_bytes * program.widest
     run.segments = max(tnt_divide_up(longest, run.segment_bytes), 1u)
     run.lane_count = run.busy_lanes = <int>min(<size_t>program.lanes, run.segments)
 
@@ -120,15 +119,15 @@ cdef void _post(
     cdef Piece piece
     cdef int chunk
     cdef tnt_side side = step.side if step.action == SEND else TNT_OUTPUT
-    for chunk in range(step.first, step.first + step.count):
+    for chunk in range(step.first, step.first + step.width):
         piece = _piece(run, chunk, run.lanes[number].segment)
-        if step.count == 1 and step.action != REDUCE:
+        if step.width == 1 and step.action != REDUCE:
             data = tnt_in_place(&piece.layout, side, piece.range)
         if data == NULL and step.action == SEND:
             tnt_pack(&piece.layout, side, piece.range, scratch + length)
         length += _length(piece.range)
     # Both ends know that a piece is empty and skip it. A bare signal always travels.
-    message.pending = length > 0 or step.count == 0
+    message.pending = length > 0 or step.width == 0
     message.staged = scratch if data == NULL and step.action != SEND else NULL
     if data == NULL:
         data = scratch
@@ -162,7 +161,7 @@ cdef void _apply(
     """Do the local work of a step whose message, if any, has arrived."""
     cdef Piece piece
     cdef int chunk
-    for chunk in range(step.first, step.first + step.count):
+    for chunk in range(step.first, step.first + step.width):
         piece = _piece(run, chunk, segment)
         if step.action == COPY:
             tnt_copy_input(&piece.layout, piece.range)

@@ -61,7 +61,7 @@ def _hook_exit(job: Job) -> None:
     earlier_hook = sys.excepthook
 
     def abort_job(kind: type[BaseException], error: Any, trace: TracebackType | None) -> None:
-        """Otherwise this rank would wait in MPI_Finalize, and its peers in their next collective."""
+        """Else this rank would wait in MPI_Finalize, and its peers in their next collective."""
         from mpi4py.run import set_abort_status
 
         earlier_hook(kind, error, trace)

@@ -57,7 +57,9 @@ class Launcher(NamedTuple):
             words += ["--oversubscribe", "--bind-to", "none"]
             words += ["--allow-run-as-root"] * (os.geteuid() == 0)
         for name, value in variables.items():
-            words += ["-x", f"{name}={value}"] if self.family is _OPEN_MPI else ["-genv", name, value]
+            words += (
+                ["-x", f"{name}={value}"] if self.family is _OPEN_MPI else ["-genv", name, value]
+            )
         return words + [self.family.tag_output] * tag_output + list(program)
 
     def environment(self) -> dict[str, str]:
@@ -80,7 +82,7 @@ def _candidates(library: Path, names: Sequence[str]) -> Iterator[Path]:
 
 @functools.cache
 def find_launcher() -> Launcher:
-    probe = _ask(sys.executable, "-c", _PROBE)
+    probe = _ask(sys.executable, "-P", "-c", _PROBE)
     if probe.returncode:
         reason = probe.stderr.strip().rpartition("\n")[2]
         raise LaunchError(f"no MPI library can be loaded ({reason}). {INSTALL_HINT}")

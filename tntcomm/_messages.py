@@ -1,8 +1,7 @@
 """Puts a failed collective into words: what happened, on which ranks, and what to do."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from tntcomm._arrays import description
 from tntcomm._arrays.description import FLATTENED, NO_AXIS, Array, Container, Description, Node
@@ -22,7 +21,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def name_call(call: Description) -> str:
-    arguments = {"allreduce": [call.op], "broadcast": [f"root={call.root}"]}.get(call.collective, [])
+    arguments = {"allreduce": [call.op], "broadcast": [f"root={call.root}"]}.get(
+        call.collective, []
+    )
     if call.algorithm != "auto":
         arguments.append(f"algorithm={call.algorithm!r}")
     return f"{call.collective}({', '.join(arguments)})"
@@ -35,7 +36,7 @@ def _essence(node: Node) -> Hashable:
         return node.dtype.str, str(node.dtype), node.axis, node.axis == FLATTENED or tuple(fixed)
     if isinstance(node, Container):
         return node.tag, repr(node.keys), len(node.children)
-    return type(node)
+    return type(node).__name__
 
 
 def _name_dict(node: Container, others: Sequence[Node]) -> str:
@@ -68,7 +69,9 @@ def _name_node(node: Node, others: Sequence[Node]) -> str:
     return f"a {node.tag.name.lower()} of {len(node.children)}"
 
 
-def _first_difference(values: Sequence[Node], same: Any = _essence) -> tuple[str, list[str]] | None:
+def _first_difference(
+    values: Sequence[Node], same: Callable[[Node], Hashable] = _essence
+) -> tuple[str, list[str]] | None:
     """Return the path at which the values first differ, and what each has there."""
     for entries in zip(*map(description.walk, values), strict=False):
         nodes = [node for _, node in entries]
@@ -78,20 +81,18 @@ def _first_difference(values: Sequence[Node], same: Any = _essence) -> tuple[str
 
 
 def _value_remarks(calls: Sequence[Description]) -> list[str]:
-    compared = [
-        index
-        for index, call in enumerate(calls)
-        if not isinstance(call.value, description.Refusal)
-        and call.collective == calls[0].collective
-        and (call.value is not None or call.collective != "broadcast")
+    made = [i for i, call in enumerate(calls) if not isinstance(call.value, description.Refusal)]
+    compared = [i for i in made if calls[i].collective == calls[made[0]].collective]
+    # A broadcast's receivers may pass None. It counts only where nothing else differs, as it must
+    # then be the root's.
+    with_values = [
+        i for i in compared if calls[i].collective != "broadcast" or calls[i].value is not None
     ]
-    values = [calls[index].value for index in compared]
-    difference = _first_difference(values)
-    if difference is None and len(set(map(name_call, calls))) == 1:
-        # A receiver may pass None, but a root's None is its value.
-        if not any(isinstance(call.value, description.Refusal) for call in calls):
-            compared = list(range(len(calls)))
-            difference = _first_difference([call.value for call in calls])
+    difference = _first_difference([calls[i].value for i in with_values])
+    if difference or len(made) < len(calls) or len(set(map(name_call, calls))) > 1:
+        compared = with_values
+    else:
+        difference = _first_difference([call.value for call in calls])
     if difference is None:
         return [""] * len(calls)
     path, named = difference
@@ -134,7 +135,7 @@ def different_form(given: bytes, expected: bytes) -> str:
 def different_structure(out: bytes, value: bytes) -> str:
     difference = _first_difference(
         [description.read(each).value for each in (out, value)],
-        same=lambda node: Array if isinstance(node, Array) else _essence(node),
+        same=lambda node: "leaf" if isinstance(node, Array) else _essence(node),
     )
     path, (has, needed) = difference or ("", ["of another structure", "not"])
     return f"out{path} is {has}, but x{path} is {needed}"

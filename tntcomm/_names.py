@@ -1,4 +1,4 @@
-"""The names of collectives, ops and algorithms. A name's position is its code in C and on the wire."""
+"""Names of collectives, ops and algorithms. A name's position is its code in the engine."""
 
 import enum
 

@@ -81,7 +81,9 @@ cdef struct Wires:
     tnt_transfer errand
     tnt_span errand_span
 
-cdef tnt_progress advance_operation(Wires *wires, Operation *operation, Status *outcome) noexcept nogil
+cdef tnt_progress advance_operation(
+    Wires *wires, Operation *operation, Status *outcome
+) noexcept nogil
 cdef void release_operation(Operation *operation) noexcept nogil
 
 cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:

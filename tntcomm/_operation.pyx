@@ -58,7 +58,8 @@ cdef Status _begin(
 
 
 cdef tnt_transfer *_errand(
-    Wires *wires, tnt_collective collective, int root, const void *source, void *target, size_t length
+    Wires *wires, tnt_collective collective, int root, const void *source, void *target,
+    size_t length,
 ) noexcept nogil:
     wires.errand.collective = collective
     wires.errand.root = root

@@ -52,7 +52,9 @@ cdef class _Plan:
         cdef Direct direct
         cdef Request request = None
         try:
-            if not (blocking and prepare_direct(&direct, communicator, &self.options, x, out, self.form)):
+            if not blocking or not prepare_direct(
+                &direct, communicator, &self.options, x, out, self.form
+            ):
                 request = self._prepare(communicator, x, out)
         except Exception as error:
             refuse(communicator, self.options.collective, error)

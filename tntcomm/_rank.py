@@ -36,7 +36,9 @@ def main(folder: Path) -> None:
         _publish(folder / f"result-{rank}", cloudpickle.dumps(pickle.loads(function)()))
     except BaseException:
         report = f"rank {rank} raised:\n{traceback.format_exc()}"
-        _publish(folder / f"failure-{time.monotonic_ns():020}-{rank}", report.encode(errors="replace"))
+        _publish(
+            folder / f"failure-{time.monotonic_ns():020}-{rank}", report.encode(errors="replace")
+        )
         # Dying makes the launcher end the other ranks, wherever they wait.
         os.kill(os.getpid(), signal.SIGKILL)
 

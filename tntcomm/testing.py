@@ -1,5 +1,7 @@
 """Runs your own code on several ranks, from a test."""
 
+import io
+import marshal
 import os
 import pickle
 import signal
@@ -8,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import TypeVar
 
 import cloudpickle
@@ -20,6 +23,20 @@ __all__ = ["run"]
 _T = TypeVar("_T")
 _GRACE_SECONDS = 5
 _QUOTED_CHARACTERS = 4000
+
+
+def _dumps(function: Callable[[], object]) -> bytes:
+    """As cloudpickle does, but keeping the file names that tracebacks need."""
+    buffer = io.BytesIO()
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> object:
+            if isinstance(obj, CodeType):
+                return marshal.loads, (marshal.dumps(obj),)
+            return super().reducer_override(obj)
+
+    Pickler(buffer).dump(function)
+    return buffer.getvalue()
 
 
 def run(function: Callable[[], _T], ranks: int, *, timeout: float = 60) -> list[_T]:
@@ -41,7 +58,7 @@ def run(function: Callable[[], _T], ranks: int, *, timeout: float = 60) -> list[
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     with tempfile.TemporaryDirectory(prefix="tntcomm-") as name:
         folder = Path(name)
-        (folder / "call").write_bytes(pickle.dumps((sys.path, cloudpickle.dumps(function))))
+        (folder / "call").write_bytes(pickle.dumps((sys.path, _dumps(function))))
         status = _run_job(folder, ranks, timeout)
         output = (folder / "output").read_text(errors="replace")
         sys.stdout.write(output)
@@ -53,7 +70,9 @@ def run(function: Callable[[], _T], ranks: int, *, timeout: float = 60) -> list[
         unfinished = [rank for rank, path in enumerate(results) if not path.exists()]
         who = name_ranks(unfinished) if unfinished else "the job"
         if status is None:
-            raise TimeoutError(f"{who} did not finish within {timeout:g} s\n{_stacks(folder, ranks)}")
+            raise TimeoutError(
+                f"{who} did not finish within {timeout:g} s\n{_stacks(folder, ranks)}"
+            )
         if status or unfinished:
             raise RuntimeError(
                 f"{who} did not finish; the exit status was {status}\n"
@@ -65,7 +84,7 @@ def run(function: Callable[[], _T], ranks: int, *, timeout: float = 60) -> list[
 
 def _run_job(folder: Path, ranks: int, timeout: float) -> int | None:
     """Return the job's exit status, or None if its time ran out."""
-    command = [sys.executable, "-u", "-m", "tntcomm._rank", str(folder)]
+    command = [sys.executable, "-P", "-u", "-m", "tntcomm._rank", str(folder)]
     environment = dict(os.environ)
     if ranks > 1:
         launcher = find_launcher()

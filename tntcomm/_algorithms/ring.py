@@ -40,9 +40,9 @@ def _relay(rank: int, size: int, start: int, chunks: int) -> list[list[Step]]:
     position = (rank - start) % size
     rounds = []
     if position > 0:
-        rounds.append([Step(Action.RECEIVE, (rank - 1) % size, count=chunks)])
+        rounds.append([Step(Action.RECEIVE, (rank - 1) % size, width=chunks)])
     if position < size - 1:
-        rounds.append([Step(Action.SEND, (rank + 1) % size, count=chunks)])
+        rounds.append([Step(Action.SEND, (rank + 1) % size, width=chunks)])
     return rounds
 
 

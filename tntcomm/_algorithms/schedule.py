@@ -24,12 +24,12 @@ class Action(IntEnum):
 
 
 class Step(NamedTuple):
-    """An action on `count` chunks from `first`. A message of no chunks is a bare signal."""
+    """An action on `width` chunks from `first`. A message of no chunks is a bare signal."""
 
     action: Action
     peer: int
     first: int = 0
-    count: int = 1
+    width: int = 1
     weight: int = 1  # REDUCE: how many ranks' inputs the message sums up
 
 
@@ -37,6 +37,7 @@ class Schedule(NamedTuple):
     chunks: int  # in an allgather, chunk r is rank r's value
     rounds: list[list[Step]]
     lanes: int = 2
+    widest: int = 1  # the most chunks in any rank's step; all must size their segments by it
 
 
 def by_round(timed_steps: Iterable[tuple[int, Step]]) -> list[list[Step]]:

@@ -67,14 +67,14 @@ def _edges(rank: int, size: int, shift: int = 0) -> Iterator[_Edge]:
         yield _Edge(peer, lower == node, subtree, height, 2 * size.bit_length() - height)
 
 
-def _up(edge: _Edge, arrival: Action, first: int, count: int) -> tuple[int, Step]:
+def _up(edge: _Edge, arrival: Action, first: int, width: int) -> tuple[int, Step]:
     action = Action.SEND if edge.to_parent else arrival
-    return edge.up_time, Step(action, edge.peer, first, count, weight=len(edge.subtree))
+    return edge.up_time, Step(action, edge.peer, first, width, weight=len(edge.subtree))
 
 
-def _down(edge: _Edge, first: int, count: int) -> tuple[int, Step]:
+def _down(edge: _Edge, first: int, width: int) -> tuple[int, Step]:
     action = Action.RECEIVE if edge.to_parent else Action.SEND
-    return edge.down_time, Step(action, edge.peer, first, count)
+    return edge.down_time, Step(action, edge.peer, first, width)
 
 
 def _lanes(size: int) -> int:
@@ -98,7 +98,7 @@ def allgather(rank: int, size: int, root: int) -> Schedule:
         steps.append(_up(edge, Action.RECEIVE, start, stop - start))
         sides = (range(start), range(stop, size))
         steps += [_down(edge, side.start, len(side)) for side in sides if side]
-    return Schedule(size, by_round(steps), _lanes(size))
+    return Schedule(size, by_round(steps), _lanes(size), widest=size - 1)
 
 
 def broadcast(rank: int, size: int, root: int) -> Schedule:

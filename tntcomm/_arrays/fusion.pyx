@@ -28,9 +28,10 @@ cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
 
 
 cdef int _aim(
-    Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, int free_axis
+    Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype, int ndim, cnp.npy_intp *shape,
+    int free_axis,
 ) except -1:
-    """Make the matching leaf of `out` the target, if it is an array. Immutable ones return fresh."""
+    """Make the matching leaf of `out` the target, unless it is immutable and returns fresh."""
     cdef Leaf given = <Leaf>out.leaves[index]
     cdef int axis
     if given.kind != ARRAY and leaf.kind != ARRAY:
@@ -42,7 +43,8 @@ cdef int _aim(
         needed = ", ".join(["*" if axis == free_axis else str(shape[axis]) for axis in range(ndim)])
         has = ", ".join(map(str, (<object>given.array).shape))
         raise ValueError(
-            f"{out.name_of(given)} is {given.array.dtype}[{has}], but the result is {dtype}[{needed}]"
+            f"{out.name_of(given)} is {given.array.dtype}[{has}], "
+            f"but the result is {dtype}[{needed}]"
         )
     if given.kind == ARRAY:
         if not cnp.PyArray_ISWRITEABLE(given.array):
@@ -73,7 +75,9 @@ cdef char *_reserve_alike(
 
 cdef tnt_type _reduced_type(Nest value, Leaf leaf, tnt_op op) except *:
     if leaf.type == TNT_OPAQUE:
-        raise TypeError(f"{value.name_of(leaf)} has dtype {leaf.array.dtype}, which cannot be reduced")
+        raise TypeError(
+            f"{value.name_of(leaf)} has dtype {leaf.array.dtype}, which cannot be reduced"
+        )
     if leaf.type == TNT_BOOL and (op == TNT_SUM or op == TNT_PROD):
         raise TypeError(
             f"{value.name_of(leaf)} is bool, which has no {'sum' if op == TNT_SUM else 'product'}; "

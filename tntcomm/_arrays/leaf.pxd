@@ -27,7 +27,9 @@ cdef class Leaf:
 
     cdef cnp.dtype native_dtype(self)
     cdef const char *read(self, bint must_copy) except? NULL
-    cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab) except? NULL
+    cdef char *reserve(
+        self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab
+    ) except? NULL
     cdef object finish(self)
     cdef object placeholder(self)
 

@@ -73,10 +73,10 @@ cdef tnt_type plain_type(object value) noexcept:
     """Return the type of an array that the engine can use just as it is, else TNT_OPAQUE."""
     if not cnp.PyArray_CheckExact(value):
         return TNT_OPAQUE
-    cdef int number = cnp.PyArray_TYPE(<cnp.ndarray>value)
-    if not (cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>value) and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>value)):
+    cdef cnp.ndarray array = <cnp.ndarray>value
+    if not (cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_ISNOTSWAPPED(array)):
         return TNT_OPAQUE
-    return _known_type(number)
+    return _known_type(cnp.PyArray_TYPE(array))
 
 
 cdef void _free_capsule(object capsule) noexcept:
@@ -106,7 +106,8 @@ cdef class Slab:
             return new_array(dtype, ndim, shape)
         if self.memory is None or self.used + length > SLAB_BYTES:
             self.memory, self.used = cnp.PyArray_EMPTY(1, &room, cnp.NPY_UINT8, 0), 0
-        cdef cnp.ndarray array = _new(dtype, ndim, shape, cnp.PyArray_BYTES(self.memory) + self.used)
+        cdef char *start = cnp.PyArray_BYTES(self.memory) + self.used
+        cdef cnp.ndarray array = _new(dtype, ndim, shape, start)
         cnp.set_array_base(array, self.memory)
         self.used += (length + 15) & ~15
         return array
@@ -128,7 +129,9 @@ cdef class Leaf:
             self.private = True
         return cnp.PyArray_BYTES(self.array)
 
-    cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab) except? NULL:
+    cdef char *reserve(
+        self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab
+    ) except? NULL:
         """Return room for the result: the target itself, if the engine can write to it as it is."""
         if (
             self.target is not None

@@ -173,7 +173,7 @@ def read_dtype(spelled: Any) -> np.dtype[Any]:
         case ("subarray", base, shape):
             return np.dtype((read_dtype(base), shape))
         case ("record", fields, itemsize):
-            return np.dtype(
+            dtype = np.dtype(
                 {
                     "names": [name for name, _, _ in fields],
                     "formats": [read_dtype(type_) for _, type_, _ in fields],
@@ -181,6 +181,7 @@ def read_dtype(spelled: Any) -> np.dtype[Any]:
                     "itemsize": itemsize,
                 }
             )
+            return dtype
         case ("ml_dtypes", name, native):
             # Slow to import, so only on need.
             dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))

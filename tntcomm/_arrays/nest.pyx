@@ -2,14 +2,15 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.dict cimport PyDict_Copy, PyDict_Keys
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport INT64_MIN, intptr_t
 
 from tntcomm._arrays.leaf cimport TEXT, as_leaf
 from tntcomm._native cimport (
-    TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_describe_array, tnt_describe_none,
-    tnt_free_description, tnt_mix, tnt_sign, tnt_write_bytes, tnt_write_word,
+    TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_begin_description, tnt_describe_array,
+    tnt_describe_none, tnt_free_description, tnt_mix, tnt_sign, tnt_write_bytes, tnt_write_word,
 )
 
 import copy
@@ -61,7 +62,7 @@ class _Fault(Exception):
 
 
 cdef list _sorted_keys(object mapping):
-    cdef list keys = list(mapping)
+    cdef list keys = PyDict_Keys(mapping) if type(mapping) is dict else list(mapping)
     cdef object first = type(keys[0]) if keys else str
     cdef bint plain = first is str or first is int
     for key in keys:
@@ -91,7 +92,7 @@ cdef object _assemble(object node, bint in_place):
     cdef Py_ssize_t index
     if branch.tag == DICT:
         if not in_place:
-            container = (<dict>container).copy() if type(container) is dict else copy.copy(container)
+            container = PyDict_Copy(container) if type(container) is dict else copy.copy(container)
         for index in range(len(branch.keys)):
             container[branch.keys[index]] = _assemble(branch.children[index], in_place)
         return container
@@ -238,7 +239,7 @@ cdef Nest flatten(object value, str name, Use use, int axis):
     nest.name = name
     nest.use = use
     nest.axis = axis
-    tnt_write_word(&nest.description, 0)  # for the call
+    tnt_begin_description(&nest.description)
     try:
         nest.top = nest._walk(value, 0)
     except (TypeError, ValueError, _Fault) as error:

@@ -42,7 +42,7 @@ cdef int _by_low(const void *a, const void *b) noexcept nogil:
 cdef bint _overlaps_itself(cnp.ndarray array) except -1:
     if cnp.PyArray_IS_C_CONTIGUOUS(array):
         return False
-    axes = sorted([(abs(step), n) for step, n in zip((<object>array).strides, (<object>array).shape)])
+    axes = sorted(zip(np.abs((<object>array).strides), (<object>array).shape))
     covered = (<object>array).itemsize
     for step, length in axes:
         if length > 1 and step < covered:
@@ -99,7 +99,7 @@ cdef bint _touches(const Bounds *targets, Py_ssize_t count, Bounds source) noexc
 
 
 cdef int separate(Nest value, Nest out, tnt_layout *layout, bint in_place_is_safe) except -1:
-    """Refuse targets that overlap, and point the layout at a copy of each input that one touches."""
+    """Refuse targets that overlap, and copy each input that a target touches."""
     cdef Bounds only
     cdef Bounds *targets = &only
     cdef Py_ssize_t index, count
@@ -116,7 +116,8 @@ cdef int separate(Nest value, Nest out, tnt_layout *layout, bint in_place_is_saf
             span, leaf = &layout.spans[index], <Leaf>value.leaves[index]
             if span.input == NULL or leaf.private:
                 continue
-            if in_place_is_safe and span.input == span.output and span.input_type == span.output_type:
+            in_place = span.input == span.output and span.input_type == span.output_type
+            if in_place and in_place_is_safe:
                 continue
             if _touches(targets, count, _bounds(leaf.array, index)):
                 span.input = leaf.read(must_copy=True)

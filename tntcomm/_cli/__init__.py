@@ -10,7 +10,9 @@ from tntcomm._cli.arguments import UsageError
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tntcomm", description=tntcomm.__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        prog="tntcomm", description=tntcomm.__doc__, allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"tntcomm {tntcomm.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in (("run", run), ("bench", bench)):

@@ -86,9 +86,12 @@ def _on_rank(measure: Callable[[], Any], thread_level: str | None) -> Report:
         "ranks": tnt.get_size(),
         "mpi": f"{vendor} {'.'.join(map(str, version))}",
         "level": _THREAD_LEVELS[
-            (MPI.THREAD_SINGLE, MPI.THREAD_FUNNELED, MPI.THREAD_SERIALIZED, MPI.THREAD_MULTIPLE).index(
-                MPI.Query_thread()
-            )
+            (
+                MPI.THREAD_SINGLE,
+                MPI.THREAD_FUNNELED,
+                MPI.THREAD_SERIALIZED,
+                MPI.THREAD_MULTIPLE,
+            ).index(MPI.Query_thread())
         ],
         "figures": list(measure()),
     }
@@ -111,7 +114,9 @@ def _launch(measure: Callable[[], Any], ranks: int, levels: tuple[str, ...]) -> 
 def _measure(arguments: argparse.Namespace) -> Report:
     collective, algorithm, ranks = arguments.collective, arguments.algorithm, arguments.ranks or 2
     if arguments.scaling:
-        launches = _launch(functools.partial(bench_scaling.measure, algorithm), ranks, ("multiple",))
+        launches = _launch(
+            functools.partial(bench_scaling.measure, algorithm), ranks, ("multiple",)
+        )
         figures = {"scaling": [figure._asdict() for figure in launches[0]["figures"]]}
     else:
         doublings = (arguments.max_bytes // arguments.min_bytes).bit_length()

@@ -73,11 +73,16 @@ def print_tables(report: Report) -> None:
             table.add_row(
                 name_bytes(row["bytes"]),
                 *(f"{row[f'{who}_seconds'] * 1e6:,.2f}" for who in ("tntcomm", "mpi4py")),
-                *(f"{row[f'{who}_bus_bytes_per_second'] / 1e9:.2f}" for who in ("tntcomm", "mpi4py")),
+                *(
+                    f"{row[f'{who}_bus_bytes_per_second'] / 1e9:.2f}"
+                    for who in ("tntcomm", "mpi4py")
+                ),
                 f"{row['speedup']:.2f}x",
             )
         speedups = [row["speedup"] for row in rows]
-        summary = f"geometric mean {statistics.geometric_mean(speedups):.2f}x, least {min(speedups):.2f}x"
+        summary = (
+            f"geometric mean {statistics.geometric_mean(speedups):.2f}x, least {min(speedups):.2f}x"
+        )
         name = f"dict of {DICT_LEAVES} arrays" if case == "dict" else case
         console.print(f"\n[bold]{name}[/bold]" + f": {summary}" * (len(rows) > 1))
         console.print(table)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tntcomm as tnt
-from tntcomm._cli.bench_speed import slowest
+from tntcomm._cli.bench_speed import largest, slowest
 
 _MIB = 1 << 20
 
@@ -42,7 +42,7 @@ def _extra_memory(algorithm: str) -> float:
     """Run this first, as the peak never falls."""
     before = _resident_mib("VmRSS")
     _verified(np.ones(1024 * _MIB // 4, np.float32), algorithm)
-    return tnt.allreduce(_resident_mib("VmHWM") - before - 2 * 1024, "max")
+    return largest(_resident_mib("VmHWM") - before - 2 * 1024)
 
 
 def _leak(algorithm: str, calls: int) -> float:
@@ -53,7 +53,7 @@ def _leak(algorithm: str, calls: int) -> float:
         return _resident_mib("VmRSS")
 
     settled = call_with_changing_shapes(range(calls, calls + calls // 10))
-    return tnt.allreduce(call_with_changing_shapes(range(calls)) - settled, "max")
+    return largest(call_with_changing_shapes(range(calls)) - settled)
 
 
 def measure(algorithm: str) -> list[Figure]:

@@ -88,7 +88,9 @@ class _Trial:
 
     def place(self, offsets: Sequence[int]) -> None:
         x, out = (
-            memory[-memory.ctypes.data % _PAGE + offset :][: memory.size - 2 * _PAGE].view(np.float32)
+            memory[-memory.ctypes.data % _PAGE + offset :][: memory.size - 2 * _PAGE].view(
+                np.float32
+            )
             for memory, offset in zip(self._memory, offsets, strict=True)
         )
         np.multiply(self._pattern, tnt.get_rank() + 1, out=x)
@@ -104,16 +106,25 @@ class _Trial:
         if self._collective == "barrier":
             return
         ranks = range(1, tnt.get_size() + 1)
-        factors = {"allreduce": [sum(ranks)], "broadcast": [1], "allgather": ranks}[self._collective]
+        factors = {"allreduce": [sum(ranks)], "broadcast": [1], "allgather": ranks}[
+            self._collective
+        ]
         flat = np.concatenate(list(result.values())) if self._case == "dict" else result
         for block, factor in zip(np.split(flat, self._results), factors, strict=True):
             if not np.array_equal(block, self._pattern * factor):
-                raise RuntimeError(f"wrong result at {self._pattern.nbytes} bytes from: {statement}")
+                raise RuntimeError(
+                    f"wrong result at {self._pattern.nbytes} bytes from: {statement}"
+                )
+
+
+def largest(figure: float) -> float:
+    """Over all ranks."""
+    return float(tnt.allreduce(figure, "max"))
 
 
 def slowest(timer: timeit.Timer, calls: int) -> float:
     tnt.barrier()
-    return tnt.allreduce(timer.timeit(calls) / calls, "max")
+    return largest(timer.timeit(calls) / calls)
 
 
 def _time(trial: _Trial, statements: Sequence[str]) -> list[float]:

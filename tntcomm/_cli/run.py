@@ -14,7 +14,9 @@ from tntcomm._launcher import find_launcher
 def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not name or not (equals or name in os.environ):
-        raise argparse.ArgumentTypeError(f"expected VAR=VALUE or a variable that is set, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected VAR=VALUE or a variable that is set, not {text!r}"
+        )
     return name, value if equals else os.environ[name]
 
 
@@ -59,4 +61,4 @@ def execute(arguments: argparse.Namespace) -> int:
         print(shlex.join(command))
         return 0
     # The launcher takes this process's place, and with it the signals and the exit status.
-    os.execve(command[0], command, launcher.environment())
+    return os.execve(command[0], command, launcher.environment())

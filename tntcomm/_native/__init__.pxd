@@ -115,6 +115,7 @@ cdef extern from "description.h" nogil:
         uint64_t structure, contents, lengths
     enum:
         TNT_INLINE_WORDS, TNT_FLATTENED, TNT_NO_AXIS
+    void tnt_begin_description(tnt_description *description)
     void tnt_sign(const tnt_description *description, uint64_t *signature, size_t start)
     void tnt_describe_none(tnt_description *description)
     void tnt_describe_array(

@@ -14,7 +14,7 @@ enum { TNT_INLINE_WORDS = 8 };
 // As in literals.py and description.py.
 enum { TNT_NONE_TAG = 0, TNT_ARRAY_TAG = 12, TNT_FLATTENED = 254, TNT_NO_AXIS = 255 };
 
-// A zeroed description is empty. It must not be moved once written to.
+// Its words may lie within it, so it must not be moved.
 typedef struct {
   uint64_t *words;
   size_t count, capacity;
@@ -23,6 +23,15 @@ typedef struct {
   uint64_t structure, contents, lengths;
   uint64_t inline_words[TNT_INLINE_WORDS];
 } tnt_description;
+
+// Leaves the first word for the call.
+static inline void tnt_begin_description(tnt_description *d) {
+  d->words = d->inline_words;
+  d->count = 1;
+  d->capacity = TNT_INLINE_WORDS;
+  d->out_of_memory = false;
+  d->words[0] = d->structure = d->contents = d->lengths = 0;
+}
 
 // One to one in either argument, so a difference in a single word always shows.
 static inline uint64_t tnt_mix(uint64_t signature, uint64_t word) {
@@ -41,10 +50,6 @@ static inline void tnt_free_description(tnt_description *d) {
 }
 
 static inline bool tnt_make_room(tnt_description *d, size_t words) {
-  if (!d->words) {
-    d->words = d->inline_words;
-    d->capacity = TNT_INLINE_WORDS;
-  }
   if (d->count + words <= d->capacity) return true;
   size_t capacity = tnt_max(2 * (d->count + words), 128);
   uint64_t *grown = malloc(capacity * sizeof *grown);

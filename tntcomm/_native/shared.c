@@ -4,8 +4,9 @@
 
 // Measured with `tntcomm bench`.
 enum {
-  CHUNK_BYTES = 128 << 10,   // two slots, with the input and output passing through, fit in L2
-  UNSLICED_BYTES = 16 << 10, // up to this much of the others' data, each rank reduces all of it
+  CHUNK_BYTES = 128 << 10,    // two slots, with the input and output passing through, fit in L2
+  UNSLICED_BYTES = 16 << 10,  // up to this much of the others' data, each rank reduces all of it
+  ALL_CHUNKS_BYTES = 1 << 20, // few ranks share little cache, and do better with longer chunks
   MIN_SLICE_BYTES = 1 << 10,
   MIN_BROADCAST_CHUNK_BYTES = 8 << 10,
 };
@@ -26,7 +27,13 @@ static _Atomic char *has_left(const tnt_shared *s, int rank) {
   return (_Atomic char *)(s->segment + APART) + rank;
 }
 static size_t slots_offset(int size) { return APART + tnt_round_up((size_t)size, APART); }
-static size_t capacity(int size) { return tnt_max(CHUNK_BYTES, (size_t)size * MIN_SLICE_BYTES); }
+
+static size_t capacity(int size) {
+  size_t chunk_bytes = tnt_max(CHUNK_BYTES, ALL_CHUNKS_BYTES / (size_t)size / APART * APART);
+  return tnt_max(chunk_bytes, (size_t)size * MIN_SLICE_BYTES);
+}
+
+static size_t slot_count(int size) { return size == 2 ? 2 : 2 * (size_t)size; }
 
 static slot_head *slot(const tnt_shared *s, int rank, uint32_t step) {
   size_t index = s->size == 2 ? (size_t)rank ^ step % 2 : 2 * (size_t)rank + step % 2;
@@ -38,7 +45,7 @@ static char *payload(const tnt_shared *s, int rank, uint32_t step) {
 }
 
 size_t tnt_shared_bytes(int size) {
-  return slots_offset(size) + 2 * (size_t)size * (APART + capacity(size));
+  return slots_offset(size) + slot_count(size) * (APART + capacity(size));
 }
 
 void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size) {

@@ -106,7 +106,7 @@ cdef bint is_complete(Link *link, Ticket *ticket) noexcept nogil:
 
 
 cdef void keep_progressing() noexcept nogil:
-    """Advance the user's own MPI messages, which a peer may need before it can join a collective."""
+    """Advance the user's own MPI messages, which a peer may need before it joins a collective."""
     cdef int found
     cdef Status status
     if mpi.bound and (mpi.any_thread or pthread_self() == mpi.first_thread):

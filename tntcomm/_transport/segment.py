@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 
 @contextlib.contextmanager
@@ -26,7 +27,7 @@ def _named_file() -> Iterator[tuple[int, str]]:
         yield descriptor, path
     finally:
         os.close(descriptor)
-        os.unlink(path)
+        Path(path).unlink()
 
 
 FileMaker = Callable[[], contextlib.AbstractContextManager[tuple[int, str]]]
@@ -56,9 +57,9 @@ def accept(offered: bytes) -> mmap.mmap | None:
     identity, _, path = offered.decode().partition(" ")
     try:
         # In another process namespace, the same path leads to some other file.
-        if _identity(os.stat(path)) != identity:
+        if _identity(Path(path).stat()) != identity:
             return None
-        with open(path, "r+b") as file:
+        with Path(path).open("r+b") as file:
             return mmap.mmap(file.fileno(), 0)
     except OSError:
         return None

@@ -45,13 +45,14 @@ def load_mpi() -> Any:
         if launched_size() == 1:
             return None
         raise LaunchError(
-            f"{launched_size()} ranks were launched, but no MPI library can be loaded. {INSTALL_HINT}"
+            f"{launched_size()} ranks were launched, but no MPI library can be loaded. "
+            + INSTALL_HINT
         ) from error
     if MPI.Is_finalized():
         raise LaunchError("MPI was finalized and cannot start again; leave MPI.Finalize() out")
     if not MPI.Is_initialized():
         MPI.Init_thread()
-        atexit.register(lambda: MPI.Is_finalized() or MPI.Finalize())
+        atexit.register(lambda: None if MPI.Is_finalized() else MPI.Finalize())
     if MPI.COMM_WORLD.Get_size() == 1 < launched_size():
         raise LaunchError(
             f"{launched_size()} ranks were launched, but each started as a job of its own: the "

@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _plain_environment(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("TNTCOMM_")]:
+        monkeypatch.delenv(name)
+    # BLAS threads would spin on the cores that the ranks need.
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")

@@ -1,0 +1,91 @@
+import ctypes
+import ctypes.util
+import functools
+import hashlib
+import platform
+import random
+import time
+
+import ml_dtypes
+import numpy as np
+import pytest
+from jobs import PATHS, algorithms, on_both_paths, on_ranks, open_group
+
+import tntcomm as tnt
+from tntcomm import testing
+
+
+def noise(rank, length, dtype=np.float32):
+    return np.random.default_rng(rank).normal(size=length).astype(dtype)
+
+
+@on_ranks(3)
+def test_bfloat16_is_rounded_once():
+    for length in (1, 100_000):
+        x = np.full(length, [256, 1, 1][tnt.get_rank()], ml_dtypes.bfloat16)
+        assert (tnt.allreduce(x) == 258).all()
+
+
+@on_both_paths(5)
+def test_the_mean_of_finite_float16_is_finite(group):
+    for algorithm in algorithms(group):
+        for value in (60000, 65504, 6e-8):
+            for length in (1, 50_000):
+                x = np.full(length, value, np.float16)
+                mean = tnt.allreduce(x, "mean", group=group, algorithm=algorithm)
+                np.testing.assert_array_equal(mean, x)
+        mean = tnt.allreduce(
+            np.float16(1000 * 2**group.rank), "mean", group=group, algorithm=algorithm
+        )
+        assert mean == pytest.approx(6200, rel=2e-3)
+
+
+@on_ranks(4)
+def test_shared_adds_in_rank_order():
+    for length in (5, 3000, 1_000_003, 3_000_001):
+        expected = functools.reduce(np.add, [noise(rank, length) for rank in range(4)])
+        assert tnt.allreduce(noise(tnt.get_rank(), length)).tobytes() == expected.tobytes()
+
+
+def test_every_rank_and_run_gets_the_same_bits():
+    def digest():
+        bits = hashlib.sha256()
+        for group in map(open_group, PATHS):
+            for algorithm in algorithms(group):
+                for length in (7, 300_000):
+                    x = [noise(group.rank, length), noise(group.rank, length, np.float16)]
+                    x[0][:2] = [np.nan, -np.nan, np.inf][group.rank], [0.0, -0.0, 0.0][group.rank]
+                    for op in ("sum", "min"):
+                        time.sleep(random.random() / 200)
+                        for leaf in tnt.allreduce(x, op, group=group, algorithm=algorithm):
+                            bits.update(leaf.tobytes())
+        return bits.hexdigest()
+
+    assert len({bits for _ in range(5) for bits in testing.run(digest, 3)}) == 1
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86's rounding constant")
+@on_ranks(2)
+def test_a_ranks_rounding_mode_does_not_change_the_bits():
+    x, expected = noise(tnt.get_rank(), 100), noise(0, 100) + noise(1, 100)
+    libm, upward = ctypes.CDLL(ctypes.util.find_library("m")), 0x800
+    libm.fesetround(upward * tnt.get_rank())
+    assert tnt.allreduce(x).tobytes() == expected.tobytes()
+    assert ((noise(0, 100) + noise(1, 100)) == expected).all() == (tnt.get_rank() == 0)
+
+
+@on_both_paths(2)
+def test_python_numbers_keep_their_type(group):
+    first = group.rank == 0
+
+    def check(x, op, expected):
+        assert repr(tnt.allreduce(x, op, group=group)) == repr(expected)
+
+    check([1, 0.5, 1j], "sum", [2, 1.0, 2j])
+    check([group.rank, first], tnt.ReductionOp.MEAN, [0.5, 0.5])
+    check([first, 7, 0.0], "or", [True, 1, 0.0])
+    check([first, 7, 2.5], "and", [False, 1, 1.0])
+    check(2**62, "sum", -(2**63))
+    check(0.5 if first else np.float64(0.5), "sum", 1.0 if first else np.float64(1))
+    check(float("nan") if first else 1.0, "max", float("nan"))
+    check(np.int8(100), "sum", np.int8(-56))

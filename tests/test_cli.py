@@ -1,0 +1,127 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from jobs import ROOT, command_line, wait_until, write_script
+
+import tntcomm as tnt
+from tntcomm import testing
+from tntcomm._cli import bench_speed
+
+
+def test_version():
+    assert command_line("--version").stdout == f"tntcomm {tnt.__version__}\n"
+
+
+def test_run_passes_arguments_variables_and_status(tmp_path):
+    source = """
+        import os, sys, tntcomm as tnt
+        sys.stdout.write(f"{tnt.allreduce(1)} {sys.argv[1:]} {os.environ['NOTE']}\\n")
+        sys.stdout.flush()
+        tnt.barrier()
+        sys.exit(3)
+    """
+    script = write_script(tmp_path, source)
+    job = command_line("run", "-n", 5, "-x", "NOTE=a b=c", "--tag-output", script, "-n", "x y")
+    lines = [line for line in job.stdout.splitlines() if line.endswith("5 ['-n', 'x y'] a b=c")]
+    assert (job.returncode, len(set(lines))) == (3, 5)
+
+
+def test_run_ignores_another_librarys_launcher(tmp_path):
+    stranger = tmp_path / "mpiexec"
+    stranger.write_text("#!/bin/sh\necho 'HYDRA Open MPI Intel(R) MPI'")
+    stranger.chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    job = command_line("run", "-n", 2, "--dry-run", "echo", "a b", env=os.environ | {"PATH": path})
+    assert job.stdout.endswith(" echo 'a b'\n")
+    assert str(tmp_path) not in job.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_run_passes_signals_to_every_rank(tmp_path, number):
+    source = f"""
+        import pathlib, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [{int(number)}])  # before any thread starts
+        import tntcomm as tnt
+        rank = tnt.get_rank()
+        pathlib.Path(f"ready-{{rank}}").touch()
+        if signal.sigtimedwait([{int(number)}], 30):
+            pathlib.Path(f"got-{{rank}}").touch()
+    """
+    command = [sys.executable, "-m", "tntcomm", "run", "-n", "2", write_script(tmp_path, source)]
+    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.DEVNULL) as job:
+        wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+        job.send_signal(number)
+        job.wait(60)
+    assert len(list(tmp_path.glob("got-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run -n 0 true", "1 or more ranks"),
+        ("run -n 2", "name a script"),
+        ("run -n 2 missing.py", "neither a Python script nor a command"),
+        ("run -n 2 -x UNSET_VARIABLE true", "expected VAR=VALUE"),
+        ("run -n 2 echo :", "lone ':'"),
+        ("bench --max-bytes lots", "expected a size"),
+        ("bench --min-bytes 1M --max-bytes 1K", "at most --max-bytes"),
+        ("bench --json /nowhere/figures.json", "cannot write to"),
+        ("bench --plot figure.txt", ".png, .svg or .pdf"),
+    ],
+)
+def test_bad_usage(words, message):
+    job = command_line(*words.split())
+    assert (job.returncode, message in job.stderr) == (2, True)
+
+
+def test_run_without_mpi_gives_the_remedy():
+    job = command_line("run", "-n", 2, "true", env=os.environ | {"MPI4PY_LIBMPI": "/nowhere"})
+    assert (job.returncode, "pip install mpich" in job.stderr) == (1, True)
+
+
+def test_bench_writes_a_table_json_and_a_plot(tmp_path):
+    job = command_line("bench", "--max-bytes", "16", "--json", "b.json", "--plot", cwd=tmp_path)
+    assert "geometric mean" in job.stdout
+    assert (tmp_path / "tntcomm-bench.png").read_bytes().startswith(b"\x89PNG")
+    report = json.loads((tmp_path / "b.json").read_text())
+    assert (report["version"], report["ranks"]) == (1, 2)
+    assert [row["bytes"] for row in report["results"]] == [8, 16] * 3 + [51200]
+    for row in report["results"]:
+        assert row["speedup"] == pytest.approx(row["mpi4py_seconds"] / row["tntcomm_seconds"])
+
+
+@pytest.mark.parametrize("collective", ["broadcast", "allgather", "barrier"])
+def test_bench_under_a_launcher(collective):
+    bench = ["bench", "--collective", collective, "--algorithm", "tree", "--max-bytes", 8, "--json"]
+    job = command_line("run", "-n", 2, sys.executable, "-P", "-m", "tntcomm", *bench)
+    report = json.loads(job.stdout)
+    assert (report["collective"], report["ranks"], len(report["results"])) == (collective, 2, 1)
+
+
+def test_bench_notices_a_wrong_result():
+    def job():
+        bench_speed.CASES["allreduce"] = {"out=": bench_speed.Case("result = x", "result = x")}
+        return list(bench_speed.measure("allreduce", "auto", [8]))
+
+    with pytest.raises(RuntimeError, match="wrong result at 8 bytes"):
+        testing.run(job, 2)
+
+
+def test_the_example_matches_its_serial_run():
+    job = command_line("run", "-n", 3, ROOT / "examples" / "kmeans.py")
+    assert (job.returncode, "the centres match" in job.stdout) == (0, True)
+
+
+def test_the_import_check_finds_an_upward_import(tmp_path):
+    (tmp_path / "_engine.pyx").write_text("from tntcomm._core cimport Request\n")
+    (tmp_path / "_core.py").write_text("from tntcomm import (\n    _engine,\n    _job,\n)\n")
+    check = [sys.executable, ROOT / "tools" / "check_imports.py", tmp_path]
+    complaints = subprocess.run(check, capture_output=True, text=True, timeout=60).stderr
+    assert [line.partition(": ")[2] for line in complaints.splitlines()] == [
+        "_core may not import _job",
+        "_engine may not import _core",
+    ]

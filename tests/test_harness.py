@@ -1,0 +1,56 @@
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+import tntcomm as tnt
+from tntcomm import testing
+
+
+def test_results_come_in_rank_order(capsys):
+    factor = 10
+    assert testing.run(lambda: print("hello") or factor * tnt.get_rank(), 3) == [0, 10, 20]
+    assert capsys.readouterr().out.count("hello") == 3
+
+
+def test_the_first_failure_is_reported():
+    def job():
+        if tnt.get_rank() == 2:
+            raise KeyError("missing")
+        tnt.barrier()
+
+    with pytest.raises(
+        RuntimeError, match=r"(?s)^rank 2 raised:.*test_harness.py.*KeyError: 'missing'"
+    ):
+        testing.run(job, 3)
+
+
+def test_a_rank_that_dies_is_reported():
+    def job():
+        if tnt.get_rank() == 1:
+            os.abort()
+        time.sleep(600)
+
+    with pytest.raises(
+        RuntimeError, match=r"(?s)did not finish.*rank 1: Fatal Python error: Abort"
+    ):
+        testing.run(job, 2)
+
+
+def test_a_job_that_hangs_is_ended(tmp_path):
+    def hanging_job():
+        (tmp_path / str(os.getpid())).touch()
+        if tnt.get_rank() == 0:
+            time.sleep(600)
+
+    with pytest.raises(TimeoutError, match=r"(?s)rank 0 did not finish within 5 s.*in hanging_job"):
+        testing.run(hanging_job, 2, timeout=5)
+    commands = [Path("/proc", path.name, "cmdline") for path in tmp_path.iterdir()]
+    assert [(path.exists() and path.read_bytes()) or None for path in commands] == [None, None]
+
+
+@pytest.mark.parametrize(("ranks", "timeout"), [(0, 1), (1.5, 1), (1, 0)])
+def test_bad_arguments(ranks, timeout):
+    with pytest.raises(ValueError, match="must be a positive"):
+        testing.run(print, ranks, timeout=timeout)

@@ -1,0 +1,236 @@
+"""Every rank draws the same example and compares its result with NumPy's."""
+
+import copy
+import hashlib
+import os
+import traceback
+
+import hypothesis
+import ml_dtypes
+import numpy as np
+import pytest
+import values
+from hypothesis import strategies as st
+from jobs import PATHS, open_group, wait_until
+from values import assert_same, data, dress, map_leaves, pair_leaves
+
+import tntcomm as tnt
+from tntcomm import testing
+from tntcomm._names import OPS
+
+ROUTES = [("shared", "auto"), ("shared", "shared"), ("mpi", "auto")]
+ROUTES += [(path, name) for path in PATHS for name in ("ring", "tree")]
+CALLS = {
+    "route": st.sampled_from(ROUTES),
+    "how": st.sampled_from(["function", "plan", "request"]),
+    "into": st.sampled_from(["fresh", "out", "in place"]),
+    "seed": st.integers(0, 999),
+}
+EXAMPLES = int(os.environ.get("EXAMPLES", "150"))
+
+
+def digest(data):
+    return int.from_bytes(hashlib.sha256(data).digest()[:7])
+
+
+def share(numbers):
+    """Allgather without the library under test, and without spinning in a crowded job."""
+    from mpi4py import MPI
+
+    everyone = np.empty((tnt.get_size(), len(numbers)), np.int64)
+    wait_until(MPI.COMM_WORLD.Iallgather(np.array(numbers), everyone).Test, seconds=100)
+    return everyone
+
+
+def check_together(check, strategy):
+    """All ranks pass or fail each example together, so they draw and shrink in step."""
+    groups = {path: open_group(path) for path in PATHS}
+    for group in groups.values():
+        group.timeout = 30
+
+    @hypothesis.seed(tnt.get_size())
+    @hypothesis.settings(
+        max_examples=EXAMPLES,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        phases=["generate", "shrink"],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(strategy)
+    def together(example):
+        assert len(set(share([digest(repr(example).encode())]).flat)) == 1, "ranks drew differently"
+        arguments = dict(example)
+        path, algorithm = arguments.pop("route")
+        try:
+            bits, problem = check(group=groups[path], algorithm=algorithm, **arguments), ""
+        except Exception:
+            bits, problem = b"", traceback.format_exc()
+        failed, digests = share([bool(problem), digest(bits)]).T
+        agreed = not failed.any() and len(set(digests)) == 1
+        assert agreed, f"failed on {np.flatnonzero(failed)}, or the bits differ\n{problem}"
+
+    together()
+
+
+def dressed(form, rank, seed, make, writable=False):
+    return map_leaves(
+        lambda leaf: dress(make(leaf), [seed, leaf.seed, rank, writable], writable),
+        form,
+        reverse_keys=(seed + rank) % 2,
+    )
+
+
+def blank_out(form, rank, seed, expect):
+    return dressed(form, rank, seed, lambda leaf: np.zeros_like(expect(leaf)), writable=True)
+
+
+def verify(form, x, out, call, expect, tolerance=lambda leaf: 0, keeps_kind=True):
+    """Return the result's bits."""
+    before = copy.deepcopy(x)
+    result = call(x, out)
+    for leaf, got in pair_leaves(form, result):
+        assert_same(got, expect(leaf), tolerance(leaf))
+    if out is not None:
+        assert all(got is given for given, got in pair_leaves(out, result))
+    elif x is not None:
+        assert not isinstance(x, dict) or list(result) == list(x)
+        for given, got in pair_leaves(x, result):
+            assert not np.shares_memory(given, got)
+            if keeps_kind and values.native(given).dtype == values.native(got).dtype:
+                assert type(got) is type(given)
+                assert np.asarray(got).dtype == np.asarray(given).dtype
+    if out is not x:
+        for old, new in pair_leaves(before, x):
+            assert values.native(old).tobytes() == values.native(new).tobytes()
+    return b"".join(values.native(got).tobytes() for _, got in pair_leaves(form, result))
+
+
+def caller(how, blocking, plan, method):
+    if how == "request":
+        return lambda x, out: plan.start(x, out).wait()
+    return getattr(plan, method) if how == "plan" else blocking
+
+
+def check_allreduce(group, algorithm, how, into, seed, case):
+    op, form = case
+
+    def expect(leaf):
+        return values.reduced([data(leaf, rank) for rank in range(group.size)], op)
+
+    def tolerance(leaf):
+        if op != "mean":
+            return 0
+        if values.is_inexact(leaf.dtype):
+            return 2 * group.size * float(ml_dtypes.finfo(leaf.dtype).eps)
+        return 2.0 ** (8 * leaf.dtype.itemsize) * 1e-15
+
+    in_place = into == "in place" and op != "mean"
+    x = dressed(form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
+    out = x if in_place else None if into == "fresh" else blank_out(form, group.rank, seed, expect)
+    call = caller(
+        how,
+        lambda x, out: tnt.allreduce(x, op, out=out, group=group, algorithm=algorithm),
+        tnt.TensorAllreducer(x, group, op=op, algorithm=algorithm),
+        "allreduce",
+    )
+    return verify(form, x, out, call, expect, tolerance)
+
+
+def check_broadcast(group, algorithm, how, into, seed, form, root, learners):
+    root %= group.size
+
+    def expect(leaf):
+        return data(leaf, root)
+
+    x = dressed(form, group.rank, seed, lambda leaf: data(leaf, group.rank), into == "in place")
+    out = {"fresh": None, "in place": x, "out": blank_out(form, group.rank, seed, expect)}[into]
+    plan = tnt.TensorBroadcaster(x, root, group, algorithm=algorithm)
+    if learners >> group.rank & 1 and group.rank != root:
+        x = None
+    call = caller(
+        how,
+        lambda x, out: tnt.broadcast(x, root, out=out, group=group, algorithm=algorithm),
+        plan,
+        "broadcast",
+    )
+    return verify(form, x, out, call, expect)
+
+
+def check_allgather(group, algorithm, how, into, seed, form, axis, uneven):
+    # Give the axis to each leaf that lacks it.
+    form = map_leaves(
+        lambda leaf: (
+            values.Leaf(leaf.dtype, (*leaf.shape, 2), leaf.seed)
+            if axis == 1 == len(leaf.shape)
+            else leaf
+        ),
+        form,
+    )
+
+    def piece(leaf, rank):
+        shape = list(leaf.shape)
+        if shape and uneven:
+            shape[axis or 0] = shape[axis or 0] * ((leaf.seed + rank) % 3) // 2
+        return data(leaf, rank, tuple(shape))
+
+    def expect(leaf):
+        pieces = [piece(leaf, rank) for rank in range(group.size)]
+        return np.concatenate(pieces, axis if leaf.shape else None)
+
+    x = dressed(form, group.rank, seed, lambda leaf: piece(leaf, group.rank))
+    # "in place" cannot be, and stands for a job in which only some ranks pass `out`.
+    has_out = into == "out" or (into == "in place" and group.rank % 2)
+    out = blank_out(form, group.rank, seed, expect) if has_out else None
+    example = map_leaves(lambda leaf: piece(leaf, group.rank + 1), form)
+    call = caller(
+        how,
+        lambda x, out: tnt.allgather(x, axis, out=out, group=group, algorithm=algorithm),
+        tnt.TensorAllgatherer(example, group, axis=axis, algorithm=algorithm),
+        "allgather",
+    )
+    return verify(form, x, out, call, expect, keeps_kind=False)
+
+
+def reductions(op):
+    dtypes = values.NUMERIC[1:] if op in ("sum", "prod") else values.NUMERIC
+    return st.tuples(st.just(op), values.forms(values.leaves(dtypes)))
+
+
+ANY_FORM = values.forms(values.leaves(values.NUMERIC + values.MOVED_ONLY))
+PROPERTIES = {
+    "allreduce": (check_allreduce, {"case": st.sampled_from(OPS).flatmap(reductions)}),
+    "broadcast": (
+        check_broadcast,
+        {"form": ANY_FORM, "root": st.integers(0, 6), "learners": st.integers(0, 127)},
+    ),
+    "allgather": (
+        check_allgather,
+        {"form": ANY_FORM, "axis": st.sampled_from([0, 1, -1, None]), "uneven": st.booleans()},
+    ),
+}
+
+
+def check_property(name):
+    check, strategies = PROPERTIES[name]
+    check_together(check, st.fixed_dictionaries(CALLS | strategies))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("name", PROPERTIES)
+def test_result_is_numpys(name, ranks):
+    testing.run(lambda: check_property(name), ranks, timeout=max(2 * EXAMPLES, 60))
+
+
+def test_a_failure_on_one_rank_shrinks_and_is_reported():
+    def wrong_on_rank_1(group, algorithm, length):
+        total = tnt.allreduce(np.ones(length), group=group, algorithm=algorithm)
+        assert group.rank != 1 or total.size < 17
+        return b""
+
+    def search():
+        strategies = {"route": CALLS["route"], "length": st.integers(0, 1000)}
+        check_together(wrong_on_rank_1, st.fixed_dictionaries(strategies))
+
+    with pytest.raises(RuntimeError, match=r"(?s)failed on \[1\].*'length': 17\b"):
+        testing.run(search, 3)

@@ -1,0 +1,159 @@
+"""Hypothesis strategies for nested values, and NumPy's answers for them.
+
+A strategy draws a *form*, which is the same on every rank. From it any rank can work out every
+rank's data, and dress its own in strides, byte order, kinds and key order of its own.
+"""
+
+import collections
+import dataclasses
+import warnings
+
+import ml_dtypes
+import numpy as np
+from hypothesis import strategies as st
+
+from tntcomm._arrays.description import TYPE_NAMES
+
+Pair = collections.namedtuple("Pair", "left right")
+
+NUMERIC = [np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in TYPE_NAMES]
+MOVED_ONLY = [
+    np.dtype(spelled)
+    for spelled in ("M8[s]", "m8[ns]", "S3", "U2", [("id", "i2"), ("at", "f8", (2,))])
+]
+PYTHON_TYPES = [np.dtype(name) for name in ("bool", "int64", "float64", "complex128")]
+# Around the sizes at which a payload leaves the header's line, the agreement and a single chunk.
+LONG_LENGTHS = [33, 513, 4099, 20011, 70001, 300007]
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    dtype: np.dtype
+    shape: tuple
+    seed: int
+
+
+def leaves(dtypes):
+    short = st.lists(st.integers(0, 4), max_size=3).map(tuple)
+    long = st.sampled_from(LONG_LENGTHS).map(lambda length: (length,))
+    shapes = st.one_of(short, short, long)
+    return st.builds(Leaf, st.sampled_from(dtypes), shapes, st.integers(0, 999))
+
+
+def forms(leaf_forms):
+    keys = st.one_of(st.text("abé", max_size=9), st.integers(-2, 2), st.tuples(st.booleans()))
+    return st.recursive(
+        st.one_of(leaf_forms, leaf_forms, leaf_forms, st.none()),
+        lambda children: st.one_of(
+            st.lists(children, max_size=4),
+            st.lists(children, max_size=3).map(tuple),
+            st.dictionaries(keys, children, max_size=4),
+            st.builds(Pair, children, children),
+        ),
+        max_leaves=8,
+    )
+
+
+def map_leaves(function, form, reverse_keys=False):
+    def visit(child):
+        return map_leaves(function, child, reverse_keys)
+
+    if isinstance(form, dict):
+        return {key: visit(form[key]) for key in (reversed(form) if reverse_keys else form)}
+    if isinstance(form, Pair):
+        return Pair(*map(visit, form))
+    if isinstance(form, list | tuple):
+        return type(form)(map(visit, form))
+    return None if form is None else function(form)
+
+
+def pair_leaves(form, value):
+    """Yield (leaf of the form, leaf of the value), asserting that the structures are the same."""
+    if isinstance(form, dict | list | tuple):
+        assert type(value) is type(form)
+        assert len(value) == len(form)
+        for key in form if isinstance(form, dict) else range(len(form)):
+            yield from pair_leaves(form[key], value[key])
+    elif form is None:
+        assert value is None
+    else:
+        yield form, value
+
+
+def is_inexact(dtype):
+    return dtype.kind in "fc" or dtype == ml_dtypes.bfloat16
+
+
+def data(leaf, rank, shape=None):
+    """Floats are ones whose sums and products are exact in any order, with a few NaNs and infs."""
+    random = np.random.default_rng([leaf.seed, rank])
+    shape = leaf.shape if shape is None else shape
+    if leaf.dtype.kind == "c":
+        parts = random.choice([-1, 0, 1], (2, *shape))
+        return np.array(parts[0] + 1j * parts[1], leaf.dtype)
+    if is_inexact(leaf.dtype):
+        pool = [-2, -1, -0.5, 0, 0.5, 1, 2] * 8 + [np.nan, np.inf, -np.inf]
+        return np.array(random.choice(pool, shape)).astype(leaf.dtype)
+    if leaf.dtype.kind in "bSU" or leaf.dtype.names:
+        return np.array(random.integers(0, 2 if leaf.dtype.kind == "b" else 99, shape)).astype(
+            leaf.dtype
+        )
+    raw = np.frombuffer(random.bytes(int(np.prod(shape)) * leaf.dtype.itemsize), np.int8)
+    integers = raw.view(f"i{leaf.dtype.itemsize}") * (
+        random.random(raw.size // leaf.dtype.itemsize) > 0.2
+    )
+    return integers.view(leaf.dtype).reshape(shape)
+
+
+def dress(array, seed, writable=False):
+    """Return the same data in one of the many ways that users hold it."""
+    style = np.random.default_rng(seed).integers(10)
+    array = array.copy()
+    if style == 0 and array.ndim:
+        return np.asfortranarray(array)
+    if style == 1 and array.ndim:
+        return np.repeat(array, 2, axis=-1)[..., ::2]
+    if style == 2 and array.ndim:
+        return array[::-1].copy()[::-1]
+    if style == 3 and array.dtype != ml_dtypes.bfloat16:
+        return array.astype(array.dtype.newbyteorder())
+    if style == 4:
+        unaligned = np.ndarray(array.shape, array.dtype, bytearray(array.nbytes + 1), offset=1)
+        unaligned[...] = array
+        return unaligned
+    if style in (5, 6) and not array.ndim and array.dtype in NUMERIC and not writable:
+        return array.item() if style == 5 and array.dtype in PYTHON_TYPES else array[()]
+    array.flags.writeable = writable or style != 7
+    return array
+
+
+def reduced(arrays, op):
+    stack = np.stack(arrays)
+    dtype = stack.dtype
+    wide = stack.astype(np.float32) if is_inexact(dtype) and dtype.itemsize == 2 else stack
+    with warnings.catch_warnings(action="ignore"):
+        if op == "mean" and not is_inexact(dtype):
+            return np.array(stack.astype(np.float64).mean(axis=0))
+        if op in ("sum", "prod"):
+            return np.array(getattr(wide, op)(axis=0, dtype=wide.dtype)).astype(dtype)
+        method = {"and": "all", "or": "any"}.get(op, op)
+        return np.array(getattr(wide, method)(axis=0)).astype(dtype)
+
+
+def native(value):
+    array = np.asarray(value)
+    return (
+        array
+        if array.dtype.isnative and not array.dtype.names
+        else array.astype(array.dtype.newbyteorder("="))
+    )
+
+
+def assert_same(result, expected, tolerance=0):
+    result = native(result)
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+    if not is_inexact(expected.dtype):
+        assert result.tobytes() == expected.tobytes()
+        return
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    np.testing.assert_allclose(result.astype(wide), expected.astype(wide), rtol=0, atol=tolerance)

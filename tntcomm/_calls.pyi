@@ -1,0 +1,6 @@
+from typing import Any
+
+from tntcomm._core import Communicator
+
+def call(communicator: Communicator, collective: str, x: Any, op: str = "sum") -> Any: ...
+def decline(communicator: Communicator, collective: str, error: Exception) -> None: ...

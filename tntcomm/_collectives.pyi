@@ -1,0 +1,25 @@
+from typing import Any
+
+from tntcomm._group import Group
+
+def allreduce(
+    x: Any,
+    op: str = "sum",
+    *,
+    out: Any = None,
+    group: Group | None = None,
+    algorithm: str = "auto",
+    compression: str | None = None,
+) -> Any: ...
+def broadcast(
+    x: Any, root: int = 0, *, out: Any = None, group: Group | None = None, algorithm: str = "auto"
+) -> Any: ...
+def allgather(
+    x: Any,
+    axis: int | None = 0,
+    *,
+    out: Any = None,
+    group: Group | None = None,
+    algorithm: str = "auto",
+) -> Any: ...
+def barrier(*, group: Group | None = None, algorithm: str = "auto") -> None: ...

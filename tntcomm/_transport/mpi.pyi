@@ -1,0 +1,6 @@
+from typing import Any
+
+TAGS_PER_GROUP: int
+
+def bind(module: Any, comm: Any) -> None: ...
+def unbind() -> None: ...
