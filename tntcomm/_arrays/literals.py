@@ -167,25 +167,28 @@ def spell_dtype(dtype: np.dtype[Any]) -> Any:
     return dtype.str
 
 
+def _record(fields: Any, itemsize: int) -> Any:
+    return {
+        "names": [name for name, _, _ in fields],
+        "formats": [read_dtype(type_) for _, type_, _ in fields],
+        "offsets": [offset for _, _, offset in fields],
+        "itemsize": itemsize,
+    }
+
+
 def read_dtype(spelled: Any) -> np.dtype[Any]:
     dtype: np.dtype[Any]
     match spelled:
         case ("subarray", base, shape):
-            return np.dtype((read_dtype(base), shape))
+            dtype = np.dtype((read_dtype(base), shape))
         case ("record", fields, itemsize):
-            dtype = np.dtype(
-                {
-                    "names": [name for name, _, _ in fields],
-                    "formats": [read_dtype(type_) for _, type_, _ in fields],
-                    "offsets": [offset for _, _, offset in fields],
-                    "itemsize": itemsize,
-                }
-            )
-            return dtype
+            dtype = np.dtype(_record(fields, itemsize))
         case ("ml_dtypes", name, native):
             # Slow to import, so only on need.
             dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
-            return dtype if native else dtype.newbyteorder()
-        case str() if not (dtype := np.dtype(spelled)).hasobject:
-            return dtype
-    raise ValueError(f"the description has {spelled!r} where a dtype belongs")
+            dtype = dtype if native else dtype.newbyteorder()
+        case str() if not np.dtype(spelled).hasobject:
+            dtype = np.dtype(spelled)
+        case _:
+            raise ValueError(f"the description has {spelled!r} where a dtype belongs")
+    return dtype
