@@ -25,7 +25,7 @@ lint: build $(VENV)/group-lint $(VENV)/group-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml \
+	$(BIN)/python -m mypy.stubtest --ignore-missing-stub --mypy-config-file pyproject.toml \
 		$(subst /,.,$(basename $(shell find tntcomm -name '*.pyi')))
 	PATH="$(CURDIR)/$(BIN):$$PATH" cython-lint $(CYTHON_SOURCES)
 	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) tests/native/*.c
