@@ -1,6 +1,6 @@
 from collections.abc import Iterable
 from mmap import mmap
-from typing import Any, final
+from typing import Any, Never, final
 
 from typing_extensions import disjoint_base
 
@@ -41,6 +41,6 @@ class Communicator:
 
 @disjoint_base
 class Request:
-    def __init__(self) -> None: ...
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
     def done(self) -> bool: ...
     def wait(self) -> Any: ...
