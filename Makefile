@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-C_SOURCES := $(wildcard tntcomm/_native/*.[ch])
+C_SOURCES := $(wildcard tntcomm/_native/*.[ch] bindings/tf/*.[ch])
 CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.pxd')
 OTHER_MPIS := openmpi impi-rt
 

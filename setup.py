@@ -39,6 +39,16 @@ def extension(source: Path) -> Extension:
     )
 
 
+# Loaded with ctypes, not imported. It finds TensorFlow's functions at run time.
+TF_OPS = Extension(
+    "tntcomm.tf._ops_library",
+    sorted(map(str, Path("bindings/tf").glob("*.c"))),
+    include_dirs=[str(NATIVE)],
+    libraries=["dl", "pthread"],
+    extra_compile_args=["-std=c11", *EXTENSION_FLAGS],
+    depends=[*NATIVE_HEADERS, *map(str, Path("bindings/tf").glob("*.h"))],
+)
+
 setup(
     libraries=[
         (
@@ -49,8 +59,17 @@ setup(
     ext_modules=cythonize(
         [extension(source) for source in sorted(Path("tntcomm").rglob("*.pyx"))],
         build_dir="build/cython",
-        compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+        compiler_directives={
+            "language_level": 3,
+            "cdivision": True,
+            "auto_pickle": False,
+            # Built-in methods, which TensorFlow's AutoGraph leaves alone, with signatures for help().
+            "binding": False,
+            "embedsignature": True,
+            "embedsignature.format": "clinic",
+        },
         quiet=True,
-    ),
+    )
+    + [TF_OPS],
     cmdclass={"build_ext": BuildExtensions},
 )

@@ -2,6 +2,7 @@ import ctypes
 import ctypes.util
 import functools
 import hashlib
+import itertools
 import platform
 import random
 import time
@@ -89,3 +90,30 @@ def test_python_numbers_keep_their_type(group):
     check(0.5 if first else np.float64(0.5), "sum", 1.0 if first else np.float64(1))
     check(float("nan") if first else 1.0, "max", float("nan"))
     check(np.int8(100), "sum", np.int8(-56))
+
+
+@on_both_paths(3)
+def test_compression(group):
+    narrow_types = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+    for algorithm, (compression, narrow), length in itertools.product(
+        algorithms(group), narrow_types.items(), (3, 700_001)
+    ):
+        options = {"group": group, "algorithm": algorithm, "compression": compression}
+        x = [noise(group.rank, length), np.array([2**40 + 1]), noise(group.rank, 1001, np.float64)]
+        before = x[0].copy()
+        result = tnt.allreduce(x, "mean", **options)
+        assert [leaf.dtype for leaf in result] == [np.float32, np.float64, np.float64]
+        assert result[1] == 2**40 + 1
+        np.testing.assert_array_equal(x[0], before)
+        for leaf in (result[0], result[2]):
+            sent = [noise(rank, leaf.size).astype(narrow).astype(np.float32) for rank in range(3)]
+            tolerance = 4 * float(ml_dtypes.finfo(narrow).eps)
+            np.testing.assert_allclose(leaf, sum(sent) / 3, rtol=0, atol=tolerance)
+            np.testing.assert_array_equal(leaf.astype(narrow).astype(leaf.dtype), leaf)
+            np.testing.assert_array_equal(tnt.broadcast(leaf), leaf)
+        np.testing.assert_array_equal(
+            tnt.allreduce(x, "mean", out=[x[0], result[1], x[2]], **options)[0], result[0]
+        )
+    assert tnt.allreduce(70000.0, "mean", group=group, compression="fp16") == np.inf
+    with pytest.raises(tnt.MismatchError, match=r"rank 0: +allreduce\(sum, compression='bf16'\)"):
+        tnt.allreduce(np.ones(2), group=group, compression=None if group.rank else "bf16")

@@ -26,6 +26,13 @@ def test_members_alone_open_a_group():
                     tnt.barrier(group=group)
 
 
+@on_ranks(2)
+def test_members_must_list_the_same_order():
+    with pytest.raises(tnt.MismatchError, match="different orders"):
+        tnt.Group([tnt.get_rank(), 1 - tnt.get_rank()])
+    assert tnt.allreduce(1, group=tnt.Group([1, 0])) == 2
+
+
 @on_ranks(5)
 def test_split():
     rank = tnt.get_rank()
@@ -74,6 +81,12 @@ def test_groups_leave_nothing_behind():
     for _ in range(50):
         tnt.Group([0, 1]).close()
         assert tnt.allreduce(1, group=tnt.Group([0, 1])) == 2
+        refusing = tnt.Group([0, 1])
+        with pytest.raises(TypeError):
+            tnt.allreduce("text", group=refusing)
+        tnt.barrier(group=refusing)
+    del refusing
+    tnt.Group([0, 1]).close()
     assert held() == before
     assert before[1] == 1
 

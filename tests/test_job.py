@@ -110,6 +110,9 @@ def test_the_user_may_end_mpi():
     from mpi4py import MPI
 
     assert tnt.Barrier(algorithm="ring").start().wait() is None
+    if tnt.get_rank() == 0:
+        with pytest.raises(tnt.PeerLostError):
+            tnt.barrier()
     MPI.Finalize()
     tnt.finalize()
     with pytest.raises(tnt.LaunchError, match="finalized"):
@@ -184,11 +187,41 @@ def test_a_request_left_open_at_exit_is_finished():
     assert testing.run(job, 2) == [None, {2}]
 
 
-def test_an_uncaught_exception_ends_the_job(tmp_path):
-    source = """
+@on_ranks(2)
+def test_an_interrupt_while_the_value_is_read_ends_the_group():
+    class Interrupting(dict):
+        def __getitem__(self, key):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt if tnt.get_rank() else tnt.PeerLostError):
+        tnt.allreduce(Interrupting(a=1) if tnt.get_rank() else {"a": 1})
+    with pytest.raises(tnt.CommError):
+        tnt.allreduce({"a": 100})
+
+
+@on_ranks(2)
+def test_a_leaver_with_an_open_request_still_leaves_its_other_groups():
+    group = tnt.Group([0, 1])
+    if tnt.get_rank() == 1:
+        tnt.Barrier().start()
+    else:
+        with pytest.raises(tnt.PeerLostError):
+            tnt.barrier(group=group)
+
+
+def test_a_child_forked_before_any_job_is_a_job_of_one():
+    job = python("import os, tntcomm\nif os.fork(): os.wait()\nelse: print(tntcomm.allreduce(3))")
+    assert job.stdout == "3\n"
+
+
+@pytest.mark.parametrize("start", ["tntcomm.init()", "from mpi4py import MPI", "pass"])
+def test_an_uncaught_exception_ends_the_job(tmp_path, start):
+    source = f"""
         import time, tntcomm
-        if tntcomm.get_rank() == 1:
+        {start}
+        if tntcomm._transport.startup.launched_rank() == 1:
             raise OSError("the disk is full")
+        tntcomm.init()
         time.sleep(600)
     """
     job = command_line("run", "-n", 2, write_script(tmp_path, source), timeout=60)

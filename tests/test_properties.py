@@ -6,7 +6,6 @@ import os
 import traceback
 
 import hypothesis
-import ml_dtypes
 import numpy as np
 import pytest
 import values
@@ -42,7 +41,7 @@ def share(numbers):
     return everyone
 
 
-def check_together(check, strategy):
+def check_together(check, strategy, examples=EXAMPLES):
     """All ranks pass or fail each example together, so they draw and shrink in step."""
     groups = {path: open_group(path) for path in PATHS}
     for group in groups.values():
@@ -50,7 +49,7 @@ def check_together(check, strategy):
 
     @hypothesis.seed(tnt.get_size())
     @hypothesis.settings(
-        max_examples=EXAMPLES,
+        max_examples=examples,
         deadline=None,
         database=None,
         report_multiple_bugs=False,
@@ -119,11 +118,7 @@ def check_allreduce(group, algorithm, how, into, seed, case):
         return values.reduced([data(leaf, rank) for rank in range(group.size)], op)
 
     def tolerance(leaf):
-        if op != "mean":
-            return 0
-        if values.is_inexact(leaf.dtype):
-            return 2 * group.size * float(ml_dtypes.finfo(leaf.dtype).eps)
-        return 2.0 ** (8 * leaf.dtype.itemsize) * 1e-15
+        return values.tolerance(leaf, op, group.size)
 
     in_place = into == "in place" and op != "mean"
     x = dressed(form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
@@ -169,10 +164,7 @@ def check_allgather(group, algorithm, how, into, seed, form, axis, uneven):
     )
 
     def piece(leaf, rank):
-        shape = list(leaf.shape)
-        if shape and uneven:
-            shape[axis or 0] = shape[axis or 0] * ((leaf.seed + rank) % 3) // 2
-        return data(leaf, rank, tuple(shape))
+        return values.piece(leaf, rank, axis, uneven)
 
     def expect(leaf):
         pieces = [piece(leaf, rank) for rank in range(group.size)]

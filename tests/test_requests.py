@@ -3,6 +3,7 @@ import ctypes
 import gc
 import sys
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -103,11 +104,21 @@ def test_requests_advance_below_mpi_thread_multiple():
     import mpi4py
 
     mpi4py.rc.thread_level = "single"
-    with pytest.warns(RuntimeWarning, match="MPI_THREAD_MULTIPLE") as warnings:
+    group = open_group("mpi")
+    with warnings.catch_warnings(action="error"):
+        with pytest.raises(TypeError):
+            tnt.allreduce("text", group=group)
+        if tnt.get_rank() == 0:
+            with pytest.raises(RuntimeWarning, match="MPI_THREAD_MULTIPLE"):
+                tnt.TensorAllreducer(1, group).start(1)
+        else:
+            assert tnt.allreduce(10, group=group) == 11
+        assert tnt.allreduce(100, group=group) == 200
+    with warnings.catch_warnings(record=True) as caught:
         cross_two_groups()
     request = tnt.Barrier(algorithm="ring").start()
     wait_until(request.done)
-    assert len(warnings) == 1
+    assert len(caught) == tnt.get_rank()
 
 
 @on_ranks(2)
@@ -125,3 +136,23 @@ def test_threads_work_at_once():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(alone, range(4))) == [{0}, {4}, {8}, {12}]
         assert list(pool.map(on_one_group, range(4))) == [{2}] * 4
+
+
+@on_ranks(2)
+def test_threads_may_wait_for_one_request():
+    x = [np.ones((100, 100))[::2]] * 20
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for _ in range(50):
+            time.sleep(0.002 * tnt.get_rank())
+            request = tnt.TensorAllreducer(x).start(x)
+            results = list(pool.map(tnt.Request.wait, [request] * 4))
+            assert all(result is results[0] for result in results)
+
+
+@on_ranks(2)
+def test_threads_may_split_their_groups_at_once():
+    def split(parent):
+        return {tnt.allreduce(1, group=parent.split(0)) for _ in range(20)}
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(split, [open_group("shared") for _ in range(3)])) == [{2}] * 3

@@ -14,8 +14,9 @@ from values import Pair
 import tntcomm as tnt
 
 
-class Colour(enum.Enum):
+class Colour(enum.Flag):
     RED = 1
+    BLUE = 2
 
 
 @on_both_paths(2)
@@ -80,6 +81,24 @@ def test_subclasses_keep_their_type():
     assert x["z"]["n"] == x["a"][0].left == 1
 
 
+@on_ranks(2)
+def test_a_dict_whose_entries_are_attributes():
+    class Config(dict):
+        def __init__(self, **entries):
+            super().__init__(**entries)
+            self.__dict__ = self
+
+    x = Config(w=1)
+    assert (tnt.allreduce(x).w, x.w) == (2, 1)
+
+
+@on_ranks(2)
+def test_out_spares_the_fields_that_it_does_not_view():
+    points = np.full(3, tnt.get_rank() + 1, [("x", "f8"), ("id", "i8"), ("z", "f8")])
+    tnt.broadcast(points[["x", "z"]], out=points[["x", "z"]])
+    assert points.tolist() == [(1, tnt.get_rank() + 1, 1)] * 3
+
+
 @on_both_paths(2)
 def test_out_is_filled_and_returned(group):
     x = {"loss": 1.0, "both": (np.ones(2), np.int8(3)), "arrays": (np.ones(2),)}
@@ -123,6 +142,7 @@ def test_a_receiver_learns_the_form_from_the_root(group):
     sent = {
         "z": ["text", b"\0bytes", "\ud800", ""],
         "numbers": Pair(1.5, (2, True, 1j, np.float32(3), np.datetime64("2020-02-02"))),
+        Colour.RED | Colour.BLUE: {Colour(0): None},
         Colour.RED: np.arange(3, dtype=">i2"),
         "a": [
             None,

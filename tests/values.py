@@ -140,6 +140,22 @@ def reduced(arrays, op):
         return np.array(getattr(wide, method)(axis=0)).astype(dtype)
 
 
+def tolerance(leaf, op, size):
+    if op != "mean":
+        return 0
+    if is_inexact(leaf.dtype):
+        return 2 * size * float(ml_dtypes.finfo(leaf.dtype).eps)
+    return 2.0 ** (8 * leaf.dtype.itemsize) * 1e-15
+
+
+def piece(leaf, rank, axis, uneven):
+    """Return one rank's data for an allgather."""
+    shape = list(leaf.shape)
+    if shape and uneven:
+        shape[axis or 0] = shape[axis or 0] * ((leaf.seed + rank) % 3) // 2
+    return data(leaf, rank, tuple(shape))
+
+
 def native(value):
     array = np.asarray(value)
     return (

@@ -49,6 +49,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("testing",):
+    if name in ("keras", "testing", "tf"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,26 +1,25 @@
-"""Checks a collective's arguments and turns them into a request."""
+"""Turns a collective's options and values into a request."""
 
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uint64_t
-from libc.stdlib cimport malloc
+from libc.stdlib cimport calloc
 
 from tntcomm._arrays.fusion cimport (
     adopt_gathered, assemble_result, fuse_for_allgather, fuse_for_broadcast, fuse_for_reduction,
 )
-from tntcomm._arrays.leaf cimport Leaf, adopt
+from tntcomm._arrays.leaf cimport SYMBOLIC, Leaf, adopt
 from tntcomm._arrays.nest cimport (
-    FOR_ALLGATHER, FOR_BROADCAST, FOR_BROADCAST_ROOT, FOR_FLAT_ALLGATHER, FOR_REDUCTION, as_bytes,
-    flatten,
+    FOR_ALLGATHER, FOR_BROADCAST, FOR_BROADCAST_ROOT, FOR_FLAT_ALLGATHER, FOR_REDUCTION, Use,
+    as_bytes, flatten,
 )
-from tntcomm._core cimport AUTO
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST, TNT_MISMATCH, TNT_NEEDS_FORM,
-    TNT_SUM, TNT_UNEVEN, tnt_begin_description, tnt_extent, tnt_form, tnt_op, tnt_write_bytes,
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BFLOAT16, TNT_BROADCAST, TNT_FLOAT16, TNT_MISMATCH,
+    TNT_NEEDS_FORM, TNT_OPAQUE, TNT_UNEVEN, tnt_begin_description, tnt_extent, tnt_form, tnt_op,
+    tnt_type, tnt_write_bytes,
 )
 from tntcomm._operation cimport WRONG_ROOM, Notice
-
-import operator
+from tntcomm._options cimport barrier_options, options_of
 
 import numpy as np
 
@@ -28,69 +27,20 @@ from tntcomm import _messages
 from tntcomm._arrays import literals
 from tntcomm._arrays.description import materialise, read, texts
 from tntcomm._errors import MismatchError
-from tntcomm._names import ALGORITHMS, COLLECTIVES, OPS, one_of
+from tntcomm._names import COLLECTIVES
 
-cdef dict OP_CODES = {name: code for code, name in enumerate(OPS)}
-cdef dict ALGORITHM_CODES = {name: code for code, name in enumerate(ALGORITHMS)}
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 cdef int LONGEST_REASON = 1000
+cdef tnt_type[3] NARROW_TYPES = [TNT_OPAQUE, TNT_FLOAT16, TNT_BFLOAT16]  # by compression
 
 
-cdef int _code(str argument, object name, dict codes) except -1:
-    cdef bint is_text = isinstance(name, str)
-    code = codes.get(name) if is_text else None
-    if code is None:
-        error = ValueError if is_text else TypeError
-        raise error(f"{argument} must be {one_of(tuple(codes))}, not {name!r}")
-    return code
-
-
-cdef int _integer(str argument, object given) except? -1:
-    try:
-        return given if type(given) is int else operator.index(given)
-    except TypeError:
-        raise TypeError(f"{argument} must be an integer, not {given!r}") from None
-    except OverflowError:
-        raise ValueError(f"{argument} {given} is out of range") from None
-
-
-cdef Options _options(tnt_collective collective, object algorithm) except *:
-    cdef int code = AUTO if algorithm is "auto" else _code("algorithm", algorithm, ALGORITHM_CODES)
-    return Options(collective, op=0, algorithm=code, root=0, axis=0, flatten=False)
-
-
-cdef Options allreduce_options(object op, object algorithm, object compression) except *:
-    cdef Options options = _options(TNT_ALLREDUCE, algorithm)
-    options.op = TNT_SUM if op is "sum" else _code("op", op, OP_CODES)
-    if compression is not None:
-        raise ValueError(f"compression must be None, not {compression!r}")
-    return options
-
-
-cdef Options broadcast_options(object root, object algorithm) except *:
-    cdef Options options = _options(TNT_BROADCAST, algorithm)
-    options.root = _integer("root", root)
-    return options
-
-
-cdef Options allgather_options(object axis, object algorithm) except *:
-    cdef Options options = _options(TNT_ALLGATHER, algorithm)
-    options.flatten = axis is None
-    options.axis = 0 if options.flatten else _integer("axis", axis)
-    return options
-
-
-cdef Options barrier_options(object algorithm) except *:
-    return _options(TNT_BARRIER, algorithm)
-
-
-cdef Nest flatten_for(const Options *options, object value, bint is_root):
+cdef Nest flatten_for(const Options *options, object value, bint is_root, object stand_in=None):
+    cdef Use use = FOR_REDUCTION
     if options.collective == TNT_BROADCAST:
-        return flatten(value, "x", FOR_BROADCAST_ROOT if is_root else FOR_BROADCAST, 0)
-    if options.collective == TNT_ALLGATHER:
+        use = FOR_BROADCAST_ROOT if is_root else FOR_BROADCAST
+    elif options.collective == TNT_ALLGATHER:
         use = FOR_FLAT_ALLGATHER if options.flatten else FOR_ALLGATHER
-        return flatten(value, "x", use, options.axis)
-    return flatten(value, "x", FOR_REDUCTION, 0)
+    return flatten(value, "x", use, options.axis, stand_in)
 
 
 @cython.final
@@ -157,7 +107,8 @@ cdef int address(
     operation.transfer.root = options.root
     operation.description = description
     operation.header.call = description.words[0] = (
-        <uint64_t>options.root << 32 | algorithm << 16 | options.op << 8 | options.collective
+        <uint64_t>options.root << 32 | options.compression << 24 | algorithm << 16
+        | options.op << 8 | options.collective
     )
     operation.header.form = tnt_form(description)
     operation.header.lengths = description.lengths
@@ -186,6 +137,8 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
         request.out = flatten(
             out, "out", FOR_BROADCAST if options.collective == TNT_BROADCAST else FOR_REDUCTION, 0
         )
+        if max(value.tracing, request.out.tracing) >= SYMBOLIC:
+            raise TypeError("out= cannot be used inside tf.function; assign the result instead")
         if request.out.description.structure != value.description.structure:
             raise ValueError(_messages.different_structure(
                 as_bytes(&request.out.description), as_bytes(&value.description)
@@ -193,7 +146,10 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
     request.make_spans(len(value.leaves))
 
     if options.collective == TNT_ALLREDUCE:
-        fuse_for_reduction(value, request.out, operation.transfer.op, &operation.transfer.layout)
+        fuse_for_reduction(
+            value, request.out, operation.transfer.op, NARROW_TYPES[options.compression],
+            &operation.transfer.layout,
+        )
     elif options.collective == TNT_BROADCAST:
         fuse_for_broadcast(value, request.out, is_root, &operation.transfer.layout)
         operation.learns_form = value.top is None and not is_root
@@ -202,7 +158,7 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
         if operation.learns_form or value.texts is not None:
             operation.header.flags = TNT_NEEDS_FORM
     elif options.collective == TNT_ALLGATHER:
-        operation.extents = <tnt_extent *>malloc((len(value.leaves) + 1) * sizeof(tnt_extent))
+        operation.extents = <tnt_extent *>calloc(len(value.leaves) + 1, sizeof(tnt_extent))
         if operation.extents == NULL:
             raise MemoryError
         if fuse_for_allgather(
@@ -212,16 +168,13 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
     return request
 
 
-cdef Request prepare_call(Communicator communicator, const Options *options, object x, object out):
-    cdef bint is_root = communicator.rank == options.root
-    if x is None and options.collective == TNT_BROADCAST and not is_root:
-        x = out
-    return prepare(communicator, options, flatten_for(options, x, is_root), out)
-
-
 cdef int refuse(Communicator communicator, tnt_collective collective, object error) except -1:
     """Take the turn of a call that raised `error`, so that later calls stay paired."""
-    cdef Options options = _options(collective, "auto")
+    if not isinstance(error, Exception):
+        communicator.interrupt()
+        return 0
+    cdef Options options = barrier_options("auto")
+    options.collective = collective
     cdef Nest nothing = flatten(None, "x", FOR_REDUCTION, 0)
     reason = f"{type(error).__name__}: {error}"[:LONGEST_REASON]
     cdef bytes encoded = literals.head(literals.Tag.REFUSED) + literals.encode(reason)
@@ -229,21 +182,15 @@ cdef int refuse(Communicator communicator, tnt_collective collective, object err
     tnt_write_bytes(&nothing.description, encoded, len(encoded))
     cdef Request request = _new_request(communicator, &options, nothing)
     request.operation.header.flags = TNT_MISMATCH
-    request.start()
-    return 0
+    return request.enqueue()
 
 
-def call(Communicator communicator, str collective, x, op="sum"):
+def run_own(Communicator communicator, call, x):
     """Run one of the library's own collectives."""
-    cdef Options options
+    cdef Options options = options_of(call)
     communicator.check_usable()
-    if collective == "allreduce":
-        options = allreduce_options(op, "auto", None)
-    elif collective == "broadcast":
-        options = broadcast_options(0, "auto")
-    else:
-        options = allgather_options(0, "auto")
-    return prepare_call(communicator, &options, x, None).run()
+    cdef Nest value = flatten_for(&options, x, communicator.rank == options.root)
+    return prepare(communicator, &options, value, None).run()
 
 
 def decline(Communicator communicator, str collective, error):

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tntcomm import _core
-from tntcomm._calls import call
+from tntcomm._calls import run_own
 from tntcomm._core import Communicator
-from tntcomm._errors import CommError
+from tntcomm._errors import CommError, MismatchError
+from tntcomm._names import Call
 from tntcomm._settings import Settings
 from tntcomm._transport import segment
 from tntcomm._transport.mpi import TAGS_PER_GROUP
@@ -40,21 +41,36 @@ class Channels:
         self._crowded = True  # the safe guess until the cores are counted
         self._crowded = len(membership.local_ranks) > self._count_cores()
 
-    def open(self, name: str, ranks: Sequence[int]) -> Communicator:
-        """Collective over `ranks`."""
+    def open(self, name: str, ranks: Sequence[int], salt: int = 0) -> Communicator:
+        """Collective over `ranks`. Openings on the same ranks may overlap only if `salt` differs."""
+        _core.reap_all()
         block = self._free_block()
-        meeting = self._meet(f"the opening of {name}", ranks)
-        own = np.array([[block * TAGS_PER_GROUP, self._membership.local_ranks[0]]])
-        tags, hosts = call(meeting, "allgather", own).T.tolist()
-        memory = self._share_memory(meeting) if len(set(hosts)) == 1 else None
-        opened = Communicator(
-            name, ranks, meeting.rank, tags, memory, self._settings, self._crowded
+        meeting = self._meet(f"the opening of {name}", sorted(ranks), salt)
+        own = np.array(
+            [[block * TAGS_PER_GROUP, self._membership.local_ranks[0], _checksum(ranks)]]
         )
-        self._by_block[block] = opened
+        tags, hosts, orders = run_own(meeting, Call("allgather"), own).T.tolist()
+        if len(set(orders)) > 1:
+            raise MismatchError(
+                f"the members of {name} list them in different orders; this rank has {list(ranks)}"
+            )
+        memory = self._share_memory(meeting) if len(set(hosts)) == 1 else None
+        tag_of = dict(zip(meeting.ranks, tags, strict=True))
+        own_rank = ranks.index(self._membership.rank)
+        self._by_block[block] = opened = Communicator(
+            name,
+            ranks,
+            own_rank,
+            map(tag_of.__getitem__, ranks),
+            memory,
+            self._settings,
+            self._crowded,
+        )
         return opened
 
     def close_all(self) -> None:
-        for communicator in list(self._by_block.values()):
+        """Idle ones first: their peers may be the very ranks that an open request waits for."""
+        for communicator in sorted(self._by_block.values(), key=lambda each: each.is_busy):
             communicator.close()
 
     def _free_block(self) -> int:
@@ -67,8 +83,8 @@ class Channels:
                 return block
         raise CommError(f"this MPI library has tags for {self._half} open groups; close some")
 
-    def _meet(self, name: str, ranks: Sequence[int]) -> Communicator:
-        block = self._half + zlib.crc32(np.array(ranks).tobytes()) % max(self._half, 1)
+    def _meet(self, name: str, ranks: Sequence[int], salt: int = 0) -> Communicator:
+        block = self._half + _checksum([*ranks, salt]) % max(self._half, 1)
         return Communicator(
             name,
             ranks,
@@ -84,7 +100,7 @@ class Channels:
         allowed = np.zeros(_MOST_CORES, bool)
         allowed[[core % _MOST_CORES for core in os.sched_getaffinity(0)]] = True
         neighbours = self._meet("the start of the job", self._membership.local_ranks)
-        return int(call(neighbours, "allreduce", allowed, "or").sum())
+        return int(run_own(neighbours, Call("allreduce", op="or"), allowed).sum())
 
     def _share_memory(self, meeting: Communicator) -> mmap.mmap | None:
         if meeting.size == 1:
@@ -105,10 +121,14 @@ class Channels:
         return None
 
 
+def _checksum(numbers: Sequence[int]) -> int:
+    return zlib.crc32(np.array(numbers).tobytes())
+
+
 def _private_memory() -> mmap.mmap:
     return mmap.mmap(-1, _core.segment_bytes(1), mmap.MAP_PRIVATE)
 
 
 def _accept_together(meeting: Communicator, offered: bytes) -> mmap.mmap | None:
-    memory = segment.accept(call(meeting, "broadcast", offered))
-    return memory if call(meeting, "allreduce", memory is not None, "and") else None
+    memory = segment.accept(run_own(meeting, Call("broadcast"), offered))
+    return memory if run_own(meeting, Call("allreduce", op="and"), memory is not None) else None

@@ -14,6 +14,7 @@ cdef class Communicator:
     cdef readonly tuple ranks
     cdef readonly str name
     cdef readonly bint closed
+    cdef int forks  # how many this process had been through when it opened the channel
     cdef int default_algorithm
     cdef object segment
     cdef Compiled agreement_pattern
@@ -27,6 +28,7 @@ cdef class Communicator:
     cdef int reap(self) except -1
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
     cdef int block(self, Operation *operation) except -1
+    cdef void interrupt(self) noexcept
     cdef str place(self, const Operation *operation)
     cdef object explain(self, const Operation *operation)
 
@@ -41,7 +43,9 @@ cdef class Request:
 
     cdef int make_spans(self, size_t count) except -1
     cdef object run(self)
+    cdef int enqueue(self) except -1
     cdef Request start(self)
+    cdef int _conclude_once(self) except -1
     cdef object _conclude(self)
     cdef object _collect(self)
     cdef object _explain(self)

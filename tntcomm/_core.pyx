@@ -21,6 +21,7 @@ from tntcomm._transport.mpi cimport Peer
 
 import collections
 import os
+import threading
 import warnings
 
 from tntcomm import _algorithms, _messages
@@ -39,20 +40,22 @@ through_shared_memory.shared = True
 cdef set busy = set()
 # MPI may yet write to the buffers of a request that failed half way, so they stay until exit.
 abandoned = []
-cdef bint forked = False
+cdef int forks = 0
 cdef bint warned_of_thread_level = False
+cdef object concluding = threading.RLock()
 
 
-def _note_fork():
-    global forked
-    forked = True
+def _count_fork():
+    global forks
+    forks += 1
 
 
-os.register_at_fork(after_in_child=_note_fork)
+os.register_at_fork(after_in_child=_count_fork)
 
 
-def is_forked():
-    return forked
+def reap_all():
+    for communicator in list(busy):
+        (<Communicator>communicator).reap()
 
 
 def segment_bytes(int size):
@@ -84,6 +87,7 @@ cdef class Communicator:
     def __init__(self, str name, ranks, int rank, tags, segment, settings, bint crowded):
         cdef char[::1] memory
         self.name = name
+        self.forks = forks
         self.ranks = tuple(ranks)
         self.rank = self.channel.wires.rank = self.channel.wires.link.rank = rank
         self.size = self.channel.wires.size = len(self.ranks)
@@ -111,7 +115,7 @@ cdef class Communicator:
             self.default_algorithm = AUTO
 
     def __dealloc__(self):
-        if not forked:
+        if self.forks == forks:
             shut_down(&self.channel, CLOSED)
         free(self.channel.blamed)
         free(self.channel.wires.link.peers)
@@ -120,6 +124,11 @@ cdef class Communicator:
     @property
     def shares_memory(self):
         return self.segment is not None
+
+    @property
+    def is_busy(self):
+        self.reap()
+        return bool(self.started)
 
     @property
     def timeout(self):
@@ -131,7 +140,7 @@ cdef class Communicator:
 
     def close(self):
         """Finish the requests that were started, then leave the group."""
-        if self.closed or forked:
+        if self.closed or self.forks != forks:
             return
         self.closed = True
         try:
@@ -166,7 +175,7 @@ cdef class Communicator:
         return &(<_ScheduledRoute>found).route
 
     cdef int check_usable(self) except -1:
-        if forked:
+        if self.forks != forks:
             raise CommError("a forked child is not a rank of the job, and cannot communicate")
         if self.closed:
             raise ValueError(f"{self.name} is closed")
@@ -207,11 +216,14 @@ cdef class Communicator:
                 with nogil:
                     wait(&self.channel, operation)
         except BaseException:
-            # The peers are part of the way through this collective, and no call can pair with it.
-            with nogil:
-                shut_down(&self.channel, INTERRUPTED)
+            self.interrupt()
             raise
         return 0
+
+    cdef void interrupt(self) noexcept:
+        """End the group: its peers are in a collective that this rank will never complete."""
+        with nogil:
+            shut_down(&self.channel, INTERRUPTED)
 
     cdef str place(self, const Operation *operation):
         return f"collective {operation.sequence} of {self.name}"
@@ -250,17 +262,12 @@ cdef class Request:
     def wait(self):
         """Block until the collective has ended. Return its result, or raise its error."""
         if not self.concluded:
-            if forked:
+            if self.communicator.forks != forks:
                 self.communicator.check_usable()
             self.communicator.block(&self.operation)
             self.communicator.reap()
-            try:
-                self.result = self._conclude()
-            except Exception as error:
-                self.error = error
-            self.concluded = True
-            if self.error is None:
-                self.value = self.out = None
+            with concluding:  # several threads may wait for one request
+                self._conclude_once()
         if self.error is not None:
             raise self.error
         return self.result
@@ -279,24 +286,38 @@ cdef class Request:
         self.communicator.run(&self.operation, self, None)
         return self._conclude()
 
-    cdef Request start(self):
+    cdef int enqueue(self) except -1:
         """Take the group's next turn without waiting for it."""
-        global warned_of_thread_level
         cdef Communicator communicator = self.communicator
-        if not runs_in_background(&communicator.channel, &self.operation):
-            if not warned_of_thread_level:
-                warned_of_thread_level = True
-                warnings.warn(
-                    "MPI was started below MPI_THREAD_MULTIPLE, so requests that send MPI messages "
-                    "advance only inside tntcomm calls",
-                    RuntimeWarning,
-                )
         communicator.reap()
         busy.add(communicator)
         communicator.started.append(self)
         submit(&communicator.channel, &self.operation)
         run_in_background(&communicator.channel)
+        return 0
+
+    cdef Request start(self):
+        global warned_of_thread_level
+        self.enqueue()  # first, as a warning may be an error
+        if not (warned_of_thread_level or runs_in_background(&self.operation)):
+            warned_of_thread_level = True
+            warnings.warn(
+                "MPI was started below MPI_THREAD_MULTIPLE, so requests that send MPI messages "
+                "advance only inside tntcomm calls",
+                RuntimeWarning,
+            )
         return self
+
+    cdef int _conclude_once(self) except -1:
+        if self.concluded:
+            return 0
+        try:
+            self.result = self._conclude()
+            self.value = self.out = None
+        except Exception as error:
+            self.error = error
+        self.concluded = True
+        return 0
 
     cdef object _conclude(self):
         if self.operation.status != SUCCEEDED:

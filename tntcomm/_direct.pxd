@@ -1,9 +1,9 @@
 from libc.stdint cimport uint64_t
 
-from tntcomm._calls cimport Options
 from tntcomm._core cimport Communicator
 from tntcomm._native cimport tnt_description, tnt_span
 from tntcomm._operation cimport Operation
+from tntcomm._options cimport Options
 
 cdef struct Direct:
     Operation operation

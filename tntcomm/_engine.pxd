@@ -26,7 +26,7 @@ cdef struct Channel:
 
 cdef void submit(Channel *channel, Operation *operation) noexcept nogil
 cdef void run_in_background(Channel *channel) noexcept nogil
-cdef bint runs_in_background(const Channel *channel, const Operation *operation) noexcept nogil
+cdef bint runs_in_background(const Operation *operation) noexcept nogil
 cdef bint hurry(Channel *channel, Operation *operation) noexcept nogil
 cdef bint wait(Channel *channel, Operation *operation) noexcept nogil
 cdef bint poll(Operation *operation) noexcept nogil

@@ -172,7 +172,7 @@ cdef Channel *_claim_next() noexcept nogil:
     return channel
 
 
-cdef bint runs_in_background(const Channel *channel, const Operation *operation) noexcept nogil:
+cdef bint runs_in_background(const Operation *operation) noexcept nogil:
     return operation.route.shared or allows_any_thread()
 
 
@@ -190,7 +190,7 @@ cdef tnt_progress _sweep(bint in_background, int64_t rest) noexcept nogil:
         if channel == NULL:
             continue
         head = _head(channel)
-        if head != NULL and (not in_background or runs_in_background(channel, head)):
+        if head != NULL and (not in_background or runs_in_background(head)):
             if _advance(channel, head) != TNT_WAITING or _gave_up(channel):
                 swept = TNT_MOVED
             elif swept == TNT_DONE:

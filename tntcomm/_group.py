@@ -2,14 +2,16 @@
 
 import numbers
 import operator
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from tntcomm import _job
-from tntcomm._calls import call, decline
+from tntcomm import _core, _job
+from tntcomm._calls import decline, run_own
 from tntcomm._messages import name_ranks
+from tntcomm._names import Call
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -30,6 +32,12 @@ def _check_members(ranks: Iterable[int], own: int, size: int) -> tuple[int, ...]
     return members
 
 
+def _open(ranks: Iterable[int], salt: int = 0) -> _core.Communicator:
+    job = _job.current()
+    members = _check_members(ranks, job.membership.rank, job.membership.size)
+    return job.channels.open(f"the group of {name_ranks(members)}", members, salt)
+
+
 class Group:
     """Ranks that take part in collectives together.
 
@@ -45,13 +53,8 @@ class Group:
     __module__ = "tntcomm"
 
     def __init__(self, ranks: Iterable[int] | None = None) -> None:
-        job = _job.current()
         self._is_default = ranks is None
-        if ranks is None:
-            self._communicator = job.world
-        else:
-            members = _check_members(ranks, job.membership.rank, job.membership.size)
-            self._communicator = job.channels.open(f"the group of {name_ranks(members)}", members)
+        self._communicator = _job.current().world if ranks is None else _open(ranks)
 
     @classmethod
     def from_mpi(cls, comm: "Intracomm") -> Self:
@@ -102,18 +105,23 @@ class Group:
             The group of the members that gave this color, ordered by `key` and then by their rank
             here; None if `color` is None.
         """
-        row = [color is not None, 0 if color is None else color, key]
+        row = [color is not None, 0 if color is None else color, key, int.from_bytes(os.urandom(7))]
         try:
             own = np.array([[operator.index(entry) for entry in row]], np.int64)
         except (TypeError, OverflowError):
             error = TypeError(f"color and key must be 64-bit integers, not {color!r} and {key!r}")
             decline(self._communicator, "allgather", error)
             raise error from None
-        rows = call(self._communicator, "allgather", own).tolist()
+        rows = run_own(self._communicator, Call("allgather"), own).tolist()
         if color is None:
             return None
         alike = [rank for rank, row in enumerate(rows) if row[:2] == rows[self.rank][:2]]
-        return Group([self.ranks[rank] for rank in sorted(alike, key=lambda rank: rows[rank][2])])
+        alike.sort(key=lambda rank: rows[rank][2])
+        # A random salt keeps this opening apart from one that another thread has under way.
+        group = Group()
+        group._is_default = False
+        group._communicator = _open([self.ranks[rank] for rank in alike], salt=rows[alike[0]][3])
+        return group
 
     def close(self) -> None:
         """Finish this rank's open requests and leave the group. The default channel stays open."""

@@ -1,13 +1,13 @@
 """The job that this process is a rank of: its start, its end, and this rank's place in it."""
 
 import atexit
+import functools
 import operator
-import sys
+import os
 import threading
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from tntcomm import _core, _engine
+from tntcomm import _abort, _core, _engine
 from tntcomm._channels import Channels
 from tntcomm._errors import CommError
 from tntcomm._settings import read_settings
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 class Job:
     def __init__(self, comm: "Intracomm | None") -> None:
+        self.process = os.getpid()
         self.settings = read_settings()
         self.devices_per_node: int | None = None
         self.mpi = startup.load_mpi()
@@ -42,34 +43,29 @@ class Job:
         finally:
             _engine.stop_progress_thread()
             mpi.unbind()
-        if self.mpi is not None and not self.mpi.Is_finalized() and not _core.abandoned:
+        if self.mpi is not None and not _core.abandoned:
             self.membership.comm.Free()
 
 
 running: Job | None = None
 _starting = threading.RLock()
-_exit_is_hooked = False
+_importer = os.getpid()
+
+if startup.launched_size() > 1:
+    _abort.install_hook()
 
 
-def _hook_exit(job: Job) -> None:
-    global _exit_is_hooked
-    atexit.unregister(finalize)
-    atexit.register(finalize)  # last in, so it runs before MPI ends
-    if _exit_is_hooked or job.membership.size == 1 or hasattr(sys, "ps1") or sys.flags.interactive:
-        return
-    _exit_is_hooked = True
-    earlier_hook = sys.excepthook
+def _finalize_at_exit() -> None:
+    if not _abort.is_aborting:
+        finalize()
 
-    def abort_job(kind: type[BaseException], error: Any, trace: TracebackType | None) -> None:
-        """Else this rank would wait in MPI_Finalize, and its peers in their next collective."""
-        from mpi4py.run import set_abort_status
 
-        earlier_hook(kind, error, trace)
-        if not _core.is_forked():
-            atexit.unregister(finalize)
-            set_abort_status(error)
-
-    sys.excepthook = abort_job
+@functools.cache
+def _hook_exit(mpi: Any) -> None:
+    atexit.register(_finalize_at_exit)
+    if mpi is not None:
+        # MPI_Finalize, should the user call it, first deletes the attributes of COMM_SELF.
+        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: finalize()), None)
 
 
 def current(comm: "Intracomm | None" = None) -> Job:
@@ -78,10 +74,12 @@ def current(comm: "Intracomm | None" = None) -> Job:
     if running is None:
         with _starting:
             if running is None:
-                if _core.is_forked() and startup.launched_size() > 1:
+                if os.getpid() != _importer and startup.launched_size() > 1:
                     raise CommError("a forked child is not a rank of the job, and cannot start it")
                 running = Job(comm)
-                _hook_exit(running)
+                _hook_exit(running.mpi)
+                if running.membership.size > 1:
+                    _abort.install_hook()
     return running
 
 
@@ -114,7 +112,7 @@ def finalize() -> None:
     global running
     with _starting:
         job, running = running, None
-        if job is not None and not _core.is_forked():
+        if job is not None and job.process == os.getpid():
             job.end()
 
 

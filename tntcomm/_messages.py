@@ -26,6 +26,8 @@ def name_call(call: Description) -> str:
     )
     if call.algorithm != "auto":
         arguments.append(f"algorithm={call.algorithm!r}")
+    if call.compression:
+        arguments.append(f"compression={call.compression!r}")
     return f"{call.collective}({', '.join(arguments)})"
 
 

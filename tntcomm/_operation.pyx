@@ -12,14 +12,15 @@ the merged header adds phases, the same ones on every rank:
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 from posix.mman cimport MADV_HUGEPAGE, madvise
+from posix.stdlib cimport posix_memalign
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from tntcomm._agreement cimport advance_agreement, begin_agreement
 from tntcomm._interpreter cimport advance_run, begin_run
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_MISMATCH, TNT_MOVED,
-    TNT_NEEDS_FORM, TNT_UNEVEN, tnt_append_span, tnt_collective, tnt_longest, tnt_mix_words,
-    tnt_shared_advance, tnt_shared_begin,
+    TNT_ALLGATHER, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_LINE, TNT_MISMATCH,
+    TNT_MOVED, TNT_NEEDS_FORM, TNT_UNEVEN, tnt_append_span, tnt_collective, tnt_longest,
+    tnt_mix_words, tnt_shared_advance, tnt_shared_begin,
 )
 
 cdef enum:
@@ -29,8 +30,10 @@ cdef tnt_transfer nothing
 nothing.collective = TNT_BARRIER
 
 
-cdef char *_allocate_result(size_t length) noexcept nogil:
-    cdef char *memory = <char *>malloc(max(length, 1u))
+cdef char *allocate_result(size_t length) noexcept nogil:
+    """Aligned as TensorFlow requires of memory that it adopts."""
+    cdef char *memory = NULL
+    posix_memalign(<void **>&memory, TNT_LINE, max(length, 1u))
     cdef size_t to_page = -<uintptr_t>memory % <size_t>sysconf(_SC_PAGESIZE)
     if memory != NULL and length >= HUGE_PAGE_BYTES:
         madvise(memory + to_page, length - to_page, MADV_HUGEPAGE)
@@ -174,7 +177,7 @@ cdef Status _share_form(Wires *wires, Operation *operation) noexcept nogil:
 cdef Status _move_with_form(Wires *wires, Operation *operation) noexcept nogil:
     if not operation.learns_form:
         return _begin(wires, operation, MOVING, &operation.transfer)
-    operation.received = _allocate_result(operation.notices.detail)
+    operation.received = allocate_result(operation.notices.detail)
     if operation.received == NULL:
         return OUT_OF_MEMORY
     return _begin(wires, operation, MOVING, _errand(
@@ -212,9 +215,11 @@ cdef Status _move_uneven(Wires *wires, Operation *operation) noexcept nogil:
                 return WRONG_ROOM
         extent = &operation.extents[leaf]
         if extent.room != total:
+            if extent.allocated:
+                free(transfer.layout.spans[leaf].output)
             extent.room = total
             extent.allocated = True
-            transfer.layout.spans[leaf].output = _allocate_result(total * extent.row_bytes)
+            transfer.layout.spans[leaf].output = allocate_result(total * extent.row_bytes)
             if transfer.layout.spans[leaf].output == NULL:
                 return OUT_OF_MEMORY
     if not _lay_out_parts(wires, operation, transfer, operation.extents):
@@ -287,7 +292,7 @@ cdef tnt_progress advance_operation(
 cdef void release_operation(Operation *operation) noexcept nogil:
     """Free what the operation allocated and nobody adopted."""
     cdef size_t leaf
-    if operation.notices == NULL or is_abandoned(operation):
+    if (operation.notices == NULL and operation.extents == NULL) or is_abandoned(operation):
         return
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
         if operation.extents[leaf].allocated:

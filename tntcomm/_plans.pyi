@@ -1,14 +1,10 @@
 from typing import Any
 
-from typing_extensions import disjoint_base
-
 from tntcomm._core import Request
+from tntcomm._dispatch import Plan
 from tntcomm._group import Group
 
-@disjoint_base
-class _Plan: ...
-
-class TensorAllreducer(_Plan):
+class TensorAllreducer(Plan):
     def __init__(
         self,
         x: Any,
@@ -21,14 +17,14 @@ class TensorAllreducer(_Plan):
     def allreduce(self, x: Any, out: Any = None) -> Any: ...
     def start(self, x: Any, out: Any = None) -> Request: ...
 
-class TensorBroadcaster(_Plan):
+class TensorBroadcaster(Plan):
     def __init__(
         self, x: Any, root_rank: int = 0, group: Group | None = None, *, algorithm: str = "auto"
     ) -> None: ...
     def broadcast(self, x: Any = None, out: Any = None) -> Any: ...
     def start(self, x: Any = None, out: Any = None) -> Request: ...
 
-class TensorAllgatherer(_Plan):
+class TensorAllgatherer(Plan):
     def __init__(
         self,
         x: Any,
@@ -40,7 +36,7 @@ class TensorAllgatherer(_Plan):
     def allgather(self, x: Any, out: Any = None) -> Any: ...
     def start(self, x: Any, out: Any = None) -> Request: ...
 
-class Barrier(_Plan):
+class Barrier(Plan):
     def __init__(self, group: Group | None = None, *, algorithm: str = "auto") -> None: ...
     def execute(self) -> None: ...
     def start(self) -> Request: ...

@@ -10,6 +10,7 @@ from tntcomm._names import ALGORITHMS, one_of
 class Settings(NamedTuple):
     timeout: float
     algorithm: str
+    fusion_bytes: int
 
 
 def _seconds(variable: str, default: float) -> float:
@@ -30,5 +31,16 @@ def _algorithm(variable: str) -> str:
     return name
 
 
+def _bytes(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "").strip()
+    if text and not text.isdecimal():
+        raise ValueError(f"{variable} must be a whole number of bytes, not {text!r}")
+    return int(text or default)
+
+
 def read_settings() -> Settings:
-    return Settings(_seconds("TNTCOMM_TIMEOUT", 1800), _algorithm("TNTCOMM_ALGORITHM"))
+    return Settings(
+        _seconds("TNTCOMM_TIMEOUT", 1800),
+        _algorithm("TNTCOMM_ALGORITHM"),
+        _bytes("TNTCOMM_FUSION_BYTES", 16 << 20),
+    )

@@ -54,7 +54,7 @@ def run(function: Callable[[], _T], ranks: int, *, timeout: float = 60) -> list[
         raise TypeError(f"function must be callable, not {function!r}")
     if not isinstance(ranks, int) or ranks < 1:
         raise ValueError(f"ranks must be a positive integer, not {ranks!r}")
-    if not timeout > 0:
+    if not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     with tempfile.TemporaryDirectory(prefix="tntcomm-") as name:
         folder = Path(name)

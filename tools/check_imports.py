@@ -10,20 +10,24 @@ LAYERS = """
 __main__
 _cli
 testing _rank
+keras
+tf
 __init__ _launcher
-_plans
-_collectives
+_plans _collectives _table
+_sites
+_dispatch
 _group
 _job
 _channels _direct
 _calls
+_options
 _core
 _engine _messages
 _operation _arrays
 _agreement
 _interpreter
 _transport _algorithms _settings
-_native _errors _names
+_native _abort _errors _names _tf_private
 """
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}
 STATEMENT = re.compile(

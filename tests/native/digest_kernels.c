@@ -59,6 +59,16 @@ static uint64_t digest_copy(const tnt_kernels *kernels) {
   return sum;
 }
 
+static uint64_t digest_conversion(tnt_convert_kernel kernel) {
+  uint64_t sum = 0;
+  for (size_t count = 0; count <= ROOM / 4; count = count < 64 ? count + 1 : 2 * count) {
+    memset(output, 0x55, 4 * count + 2 * GUARD);
+    kernel(output + 1, inputs[0] + 1, count);
+    sum = digest(sum, output, 4 * count);
+  }
+  return sum;
+}
+
 int main(void) {
   const tnt_kernels *variants[TNT_MAX_VARIANTS];
   int count = tnt_supported_kernels(variants);
@@ -66,6 +76,12 @@ int main(void) {
   for (const tnt_kernels **variant = variants; variant < variants + count; variant++) {
     const char *name = (*variant)->name;
     printf("%s copy %llx\n", name, (unsigned long long)digest_copy(*variant));
+    for (int type = TNT_FLOAT16; type <= TNT_BFLOAT16; type++) {
+      printf("%s narrow%d %llx\n", name, type,
+             (unsigned long long)digest_conversion((*variant)->narrow[type]));
+      printf("%s widen%d %llx\n", name, type,
+             (unsigned long long)digest_conversion((*variant)->widen[type]));
+    }
     for (int type = 0; type < TNT_TYPE_COUNT; type++)
       for (int op = 0; op < TNT_OP_COUNT; op++)
         if ((*variant)->reduce[type][op])

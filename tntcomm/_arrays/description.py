@@ -24,8 +24,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tntcomm._arrays import tensors
 from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype
-from tntcomm._names import ALGORITHMS, COLLECTIVES, OPS
+from tntcomm._names import ALGORITHMS, COLLECTIVES, COMPRESSIONS, OPS
 
 # In the order of tnt_type; the code after the last is opaque.
 TYPE_NAMES = (
@@ -42,6 +43,7 @@ class Kind(enum.IntEnum):
     ARRAY = 0
     SCALAR = 1  # of NumPy
     NUMBER = 2  # of Python
+    TENSOR = 3  # of TensorFlow
 
 
 class Array(NamedTuple):
@@ -70,6 +72,7 @@ class Description(NamedTuple):
     collective: str
     op: str
     algorithm: str
+    compression: str | None
     root: int
     value: Node
 
@@ -114,9 +117,16 @@ def _node(reader: Reader, depth: int) -> Node:
 def read(data: bytes) -> Description:
     reader = Reader(data)
     call = reader.word()
-    collective, op, algorithm = call.to_bytes(8, "little")[:3]
+    collective, op, algorithm, compression = call.to_bytes(8, "little")[:4]
     value = _node(reader, 0)
-    return Description(COLLECTIVES[collective], OPS[op], ALGORITHMS[algorithm], call >> 32, value)
+    return Description(
+        COLLECTIVES[collective],
+        OPS[op],
+        ALGORITHMS[algorithm],
+        COMPRESSIONS[compression],
+        call >> 32,
+        value,
+    )
 
 
 def step_to(container: Container, index: int) -> str:
@@ -177,6 +187,8 @@ def materialise(node: Node, stream: np.ndarray[Any, Any]) -> Any:
         offset += math.prod(leaf.shape) * leaf.dtype.itemsize
         if leaf.kind == Kind.ARRAY:
             return array.astype(leaf.own_dtype, copy=False)
+        if leaf.kind == Kind.TENSOR:
+            return tensors.wrap(array) if tensors.is_loaded() else array
         return array[()] if leaf.kind == Kind.SCALAR else array.item()
 
     return _build(node, make_leaf)

@@ -9,19 +9,18 @@ from libc.string cimport memcpy
 from tntcomm._arrays.leaf cimport ARRAY, Leaf, Slab, adopt, alignment
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._native cimport (
-    TNT_BOOL, TNT_FLOAT16, TNT_FLOAT64, TNT_MEAN, TNT_OPAQUE, TNT_PROD, TNT_SUM, tnt_append_span,
-    tnt_span, tnt_type, tnt_type_bytes,
+    TNT_BOOL, TNT_FLOAT16, TNT_FLOAT32, TNT_FLOAT64, TNT_GUESSED_BYTES, TNT_MEAN, TNT_OPAQUE,
+    TNT_PROD, TNT_SUM, tnt_append_span, tnt_span, tnt_type_bytes,
 )
 
 import numpy as np
+
+from tntcomm._arrays import tensors
 
 cnp.import_array()
 
 cdef enum:
     MOST_DIMENSIONS = 64
-    # An allgather allocates its result as if all ranks had this rank's length, which saves a round
-    # when they do. Above this size a wrong guess would cost more than the round.
-    GUESSED_BYTES = 16 * 1024 * 1024
     FEWEST_LEAVES_FOR_SLAB = 16
 
 cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
@@ -34,7 +33,7 @@ cdef int _aim(
     """Make the matching leaf of `out` the target, unless it is immutable and returns fresh."""
     cdef Leaf given = <Leaf>out.leaves[index]
     cdef int axis
-    if given.kind != ARRAY and leaf.kind != ARRAY:
+    if leaf.kind != ARRAY and given.kind != ARRAY and not given.is_variable:
         return 0
     cdef bint fits = cnp.PyArray_NDIM(given.array) == ndim
     for axis in range(ndim if fits else 0):
@@ -86,20 +85,25 @@ cdef tnt_type _reduced_type(Nest value, Leaf leaf, tnt_op op) except *:
     return TNT_FLOAT64 if op == TNT_MEAN and leaf.type < TNT_FLOAT16 else leaf.type
 
 
-cdef int fuse_for_reduction(Nest value, Nest out, tnt_op op, tnt_layout *layout) except -1:
+cdef int fuse_for_reduction(
+    Nest value, Nest out, tnt_op op, tnt_type narrow, tnt_layout *layout
+) except -1:
+    """float32 and float64 leaves travel as `narrow`, unless that is TNT_OPAQUE."""
     cdef Py_ssize_t index
     cdef Leaf leaf
-    cdef tnt_type reduced
+    cdef tnt_type reduced, wire
     cdef tnt_span *span
     cdef Slab slab = _slab_for(value)
     cdef size_t itemsize
     for index in range(len(value.leaves)):
         leaf = <Leaf>value.leaves[index]
         reduced = _reduced_type(value, leaf, op)
-        itemsize = tnt_type_bytes(reduced)
+        wire = reduced
+        if narrow != TNT_OPAQUE and (leaf.type == TNT_FLOAT32 or leaf.type == TNT_FLOAT64):
+            wire = narrow
+        itemsize = tnt_type_bytes(wire)
         span = tnt_append_span(layout, cnp.PyArray_SIZE(leaf.array) * itemsize, itemsize)
-        span.input_type = leaf.type
-        span.wire_type = span.output_type = reduced
+        span.input_type, span.wire_type, span.output_type = leaf.type, wire, reduced
         span.input = leaf.read(must_copy=False)
         span.output = _reserve_alike(
             leaf, out, index, leaf.array.descr if reduced == leaf.type else FLOAT64, slab
@@ -164,7 +168,7 @@ cdef bint fuse_for_allgather(
         )
         for axis in range(1, ndim):
             extent.row_bytes *= shape[axis]
-        if extent.fixed or span.bytes * size <= GUESSED_BYTES:
+        if extent.fixed or span.bytes * size <= TNT_GUESSED_BYTES:
             shape[0] = cnp.PyArray_DIM(leaf.target, 0) if extent.fixed else extent.rows * size
             extent.room = shape[0]
             span.output = leaf.reserve(leaf.array.descr, ndim, shape, slab)
@@ -198,5 +202,8 @@ cdef object assemble_result(Nest value, Nest out):
         leaf.result = leaf.finish()
         if out is not None:
             given = <Leaf>out.leaves[index]
-            given.result = leaf.result if leaf.target is None else given.value
+            if given.is_variable:
+                tensors.assign(given.value, leaf.result)
+            filled = leaf.target is not None or given.is_variable
+            given.result = given.value if filled else leaf.result
     return value.assemble(in_place=False) if out is None else out.assemble(in_place=True)

@@ -2,8 +2,11 @@ cimport numpy as cnp
 
 from tntcomm._native cimport tnt_type
 
-cdef enum Kind:  # the first three as in description.py
-    ARRAY, SCALAR, NUMBER, TEXT
+cdef enum Kind:  # as in description.py, but for TEXT
+    ARRAY, SCALAR, NUMBER, TENSOR, TEXT
+
+cdef enum Tracing:  # as in tensors.py
+    EAGER, RECORDED, SYMBOLIC, SHAPELESS
 
 
 cdef class Slab:
@@ -18,6 +21,9 @@ cdef class Leaf:
     cdef cnp.ndarray array  # its data; None for text
     cdef Kind kind
     cdef tnt_type type
+    cdef Tracing tracing
+    cdef bint is_variable
+    cdef size_t described_at  # its first word in the description
     cdef bint swapped  # not in native byte order
     cdef bint private  # `array` is a copy that nobody else sees
     cdef int axis  # along which an allgather joins it; -1 to flatten it
@@ -38,6 +44,6 @@ cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 cdef Leaf as_leaf(object value, bint allow_text)
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 
-cdef inline size_t alignment(size_t itemsize) noexcept:
+cdef inline size_t alignment(size_t itemsize) noexcept nogil:
     """As `alignment` in description.py."""
     return min(itemsize & -itemsize, 16u) if itemsize else 1

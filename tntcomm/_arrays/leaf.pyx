@@ -1,4 +1,4 @@
-"""The one place where arrays enter: NumPy arrays and scalars, and Python numbers."""
+"""The one place where arrays enter: NumPy's, Python numbers and, through a view, tensors."""
 
 cimport cython
 cimport numpy as cnp
@@ -13,6 +13,7 @@ import sys
 
 import numpy as np
 
+from tntcomm._arrays import tensors
 from tntcomm._arrays.description import TYPE_NAMES
 
 cnp.import_array()
@@ -136,6 +137,7 @@ cdef class Leaf:
         if (
             self.target is not None
             and cnp.PyArray_IS_C_CONTIGUOUS(self.target)
+            and not cnp.PyDataType_HASFIELDS(dtype)  # between them may lie another view's fields
             and (self.target.descr is dtype or self.target.descr == dtype)
         ):
             self.buffer = self.target
@@ -154,6 +156,8 @@ cdef class Leaf:
         result = self.buffer
         if self.axis > 0:
             result = np.ascontiguousarray(np.moveaxis(result, 0, self.axis))
+        if self.kind == TENSOR:
+            return tensors.wrap(result, self.value)
         if self.kind != ARRAY:
             if cnp.PyArray_NDIM(result):
                 return result
@@ -206,10 +210,13 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
         leaf.kind, leaf.array = SCALAR, np.array(value)
     elif isinstance(value, (float, int, complex)):
         leaf.kind, leaf.array = NUMBER, _number(value)
+    elif tensors.is_tensor(value):
+        leaf.kind = TENSOR
+        leaf.array, leaf.tracing, leaf.is_variable = tensors.view(value)
     elif not isinstance(value, (str, bytes)):
         raise TypeError(
-            f"is a {type(value).__name__}; a leaf must be a NumPy array, a NumPy scalar or a "
-            "Python number, nested in dicts, lists and tuples"
+            f"is a {type(value).__name__}; a leaf must be a NumPy array or scalar, a Python "
+            "number, or a TensorFlow tensor or variable, nested in dicts, lists and tuples"
         )
     elif allow_text:
         leaf.kind = TEXT

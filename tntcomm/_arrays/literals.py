@@ -5,7 +5,9 @@ Bytes follow padded to whole words; the items of a tuple follow one by one.
 """
 
 import enum
+import functools
 import importlib
+import operator
 import struct
 import sys
 from typing import Any
@@ -64,7 +66,7 @@ def encode(item: Any) -> bytes:
     if isinstance(item, tuple):
         return head(Tag.TUPLE, len(item)) + b"".join(map(encode, item))
     if isinstance(item, enum.Enum):
-        return head(Tag.ENUM) + encode((*class_name(type(item)), item.name))
+        return head(Tag.ENUM) + encode((*class_name(type(item)), item.name or ""))
     raise TypeError(
         f"has a key of type {type(item).__name__}; keys must be strings, bytes, numbers, "
         "enum members, None or tuples of those"
@@ -102,8 +104,12 @@ class UnknownMember(str):
 
 def _member(module: str, class_: str, name: str) -> Any:
     cls = find_class(module, class_)
-    if cls and issubclass(cls, enum.Enum) and name in cls.__members__:
-        return cls[name]
+    if cls and issubclass(cls, enum.Enum):
+        parts = [
+            cls.__members__.get(part) for part in name.split("|") if part
+        ]  # a Flag has several
+        if None not in parts:
+            return functools.reduce(operator.or_, parts) if parts else cls(0)
     return UnknownMember(f"{class_}.{name}")
 
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from tntcomm._arrays.leaf cimport Leaf
+from tntcomm._arrays.leaf cimport Leaf, Tracing
 from tntcomm._native cimport tnt_description
 
 cdef enum Use:
@@ -18,6 +18,8 @@ cdef class Nest:
     cdef str name
     cdef Use use
     cdef int axis
+    cdef object stand_in  # turns each leaf into the array that is described in its place, or None
+    cdef Tracing tracing  # the furthest of its leaves
     cdef tnt_description description
 
     cdef object _walk(self, object value, int depth)
@@ -29,7 +31,7 @@ cdef class Nest:
     cdef str name_of(self, Leaf leaf)
     cdef object assemble(self, bint in_place)
 
-cdef Nest flatten(object value, str name, Use use, int axis)
+cdef Nest flatten(object value, str name, Use use, int axis, object stand_in=*)
 
 cdef inline bytes as_bytes(const tnt_description *description):
     return (<const char *>description.words)[:description.count * sizeof(uint64_t)]

@@ -7,7 +7,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport INT64_MIN, intptr_t
 
-from tntcomm._arrays.leaf cimport TEXT, as_leaf
+from tntcomm._arrays.leaf cimport TENSOR, TEXT, as_leaf
 from tntcomm._native cimport (
     TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_begin_description, tnt_describe_array,
     tnt_describe_none, tnt_free_description, tnt_mix, tnt_sign, tnt_write_bytes, tnt_write_word,
@@ -61,6 +61,11 @@ class _Fault(Exception):
         return type(self.error)(f"{name} {self.error}")
 
 
+cdef bint _poses_as_dict(object value) except -1:
+    """A tf.Module wraps the dicts among its attributes in proxies."""
+    return not isinstance(value, (float, int)) and value.__class__ is dict
+
+
 cdef list _sorted_keys(object mapping):
     cdef list keys = PyDict_Keys(mapping) if type(mapping) is dict else list(mapping)
     cdef object first = type(keys[0]) if keys else str
@@ -84,6 +89,17 @@ cdef str _path_to(object node, Leaf leaf):
     return None
 
 
+cdef object _copy_dict(object mapping):
+    if type(mapping) is dict:
+        return PyDict_Copy(mapping)
+    if not isinstance(mapping, dict):
+        return dict(mapping)
+    copied = copy.copy(mapping)
+    if getattr(mapping, "__dict__", None) is mapping:  # its entries double as its attributes
+        copied.__dict__ = copied
+    return copied
+
+
 cdef object _assemble(object node, bint in_place):
     if type(node) is not Branch:
         return None if node is None else (<Leaf>node).result
@@ -92,7 +108,7 @@ cdef object _assemble(object node, bint in_place):
     cdef Py_ssize_t index
     if branch.tag == DICT:
         if not in_place:
-            container = PyDict_Copy(container) if type(container) is dict else copy.copy(container)
+            container = _copy_dict(container)
         for index in range(len(branch.keys)):
             container[branch.keys[index]] = _assemble(branch.children[index], in_place)
         return container
@@ -120,12 +136,18 @@ cdef class Nest:
     cdef object _walk(self, object value, int depth):
         cdef Leaf leaf
         if not cnp.PyArray_CheckExact(value):
-            if isinstance(value, (dict, list, tuple)):
+            if isinstance(value, (dict, list, tuple)) or _poses_as_dict(value):
                 return self._walk_container(value, depth)
             if value is None:
                 tnt_describe_none(&self.description)
                 return None
-        leaf = as_leaf(value, self.use == FOR_BROADCAST or self.use == FOR_BROADCAST_ROOT)
+        if self.stand_in is not None:
+            leaf = as_leaf(self.stand_in(value), allow_text=False)
+            leaf.kind = TENSOR
+        else:
+            leaf = as_leaf(value, self.use == FOR_BROADCAST or self.use == FOR_BROADCAST_ROOT)
+        if leaf.tracing > self.tracing:
+            self.tracing = leaf.tracing
         if leaf.kind == TEXT:
             self._write(value)
             self._mark(STR if isinstance(value, str) else BYTES)
@@ -143,7 +165,7 @@ cdef class Nest:
             raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
         branch.container = value
         branch.children = []
-        if isinstance(value, dict):
+        if isinstance(value, dict) or not isinstance(value, (list, tuple)):
             branch.tag, branch.keys = DICT, _sorted_keys(value)
             ordered = self.use == FOR_BROADCAST_ROOT
         elif isinstance(value, list):
@@ -182,6 +204,7 @@ cdef class Nest:
             if not -ndim <= self.axis < ndim:
                 raise ValueError(f"has {ndim} dimension{'s' * (ndim > 1)}, so no axis {self.axis}")
             leaf.axis = axis = self.axis + ndim if self.axis < 0 else self.axis
+        leaf.described_at = self.description.count
         if leaf.swapped:
             tnt_write_word(&self.description, SWAPPED)
             self._write(literals.spell_dtype(leaf.array.descr))
@@ -232,13 +255,14 @@ cdef class Nest:
         return _assemble(self.top, in_place)
 
 
-cdef Nest flatten(object value, str name, Use use, int axis):
+cdef Nest flatten(object value, str name, Use use, int axis, object stand_in=None):
     """`name` is what error messages call the value."""
     cdef Nest nest = Nest.__new__(Nest)
     nest.leaves = []
     nest.name = name
     nest.use = use
     nest.axis = axis
+    nest.stand_in = stand_in
     tnt_begin_description(&nest.description)
     try:
         nest.top = nest._walk(value, 0)

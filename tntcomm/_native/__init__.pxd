@@ -56,7 +56,7 @@ cdef extern from "layout.h" nogil:
 
 cdef extern from "transfer.h" nogil:
     enum:
-        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN
+        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_GUESSED_BYTES
     ctypedef struct tnt_header:
         uint64_t call, form, lengths
         uint32_t flags
@@ -128,3 +128,23 @@ cdef extern from "description.h" nogil:
     void tnt_write_word(tnt_description *description, uint64_t word)
     void tnt_write_bytes(tnt_description *description, const char *bytes, size_t length)
     void tnt_free_description(tnt_description *description)
+
+cdef extern from "table.h" nogil:
+    enum:
+        TNT_TABLE_VERSION
+    ctypedef struct tnt_leaf:
+        const void *input
+        void *output
+        const int64_t *shape
+        int ndim
+        int64_t rows
+    ctypedef enum tnt_outcome:
+        TNT_SUCCESS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_GROUP_ENDED
+    ctypedef struct tnt_report:
+        char *message
+        bint buffers_in_use
+    ctypedef struct tnt_table:
+        uint32_t version
+        int64_t process
+        void *(*start)(int64_t, const tnt_leaf *, int) noexcept nogil
+        tnt_outcome (*finish)(void *, tnt_leaf *, tnt_report *) noexcept nogil

@@ -21,10 +21,14 @@ typedef struct {
 
 typedef void (*tnt_reduce_kernel)(const tnt_reduction *reduction);
 
+typedef void (*tnt_convert_kernel)(char *to, const char *from, size_t count);
+
 typedef struct {
   const char *name;
   void (*copy)(char *to, const char *from, size_t bytes, bool bypass);
   tnt_reduce_kernel reduce[TNT_TYPE_COUNT][TNT_OP_COUNT];
+  // Between float32 and the 16-bit float that is the index.
+  tnt_convert_kernel narrow[TNT_TYPE_COUNT], widen[TNT_TYPE_COUNT];
 } tnt_kernels;
 
 // The variants that this processor can run, the portable one first. Returns their number.
@@ -34,6 +38,7 @@ int tnt_supported_kernels(const tnt_kernels *variants[TNT_MAX_VARIANTS]);
 // The last of those, chosen when the library loads.
 extern const tnt_kernels *tnt_best_kernels;
 
+// From an integer or bool to float64, or between a 16-bit float and a wider one.
 void tnt_convert(char *to, tnt_type to_type, const char *from, tnt_type from_type, size_t count);
 
 #endif

@@ -102,6 +102,24 @@ static void copy(char *to, const char *from, size_t bytes, bool bypass) {
   REDUCTION(and_##name, name, int, (raw.re != 0 || raw.im != 0), (a & b), ((name){(real)a, 0}))    \
   REDUCTION(or_##name, name, int, (raw.re != 0 || raw.im != 0), (a | b), ((name){(real)a, 0}))
 
+#define CONVERSION(name, source, target)                                                           \
+  INLINE void name##_at(char *to, const char *from, size_t at, size_t count) {                     \
+    source raw = {0};                                                                              \
+    memcpy(&raw, from + at * sizeof raw[0], count * sizeof raw[0]);                                \
+    target converted = name(raw);                                                                  \
+    memcpy(to + at * sizeof converted[0], &converted, count * sizeof converted[0]);                \
+  }                                                                                                \
+  static void name##_all(char *to, const char *from, size_t count) {                               \
+    const size_t lanes = VECTOR_BYTES / sizeof(float);                                             \
+    size_t at = 0;                                                                                 \
+    for (; at + lanes <= count; at += lanes) name##_at(to, from, at, lanes);                       \
+    if (at < count) name##_at(to, from, at, (count - at) % lanes);                                 \
+  }
+
+CONVERSION(narrow_f16, f32v, halves)
+CONVERSION(narrow_bf16, f32v, halves)
+CONVERSION(widen_f16, halves, f32v)
+CONVERSION(widen_bf16, halves, f32v)
 INTEGERS(8)
 INTEGERS(16)
 INTEGERS(32)
@@ -126,6 +144,8 @@ COMPLEX(c128, double)
 const tnt_kernels KERNELS = {
     .name = KERNELS_NAME,
     .copy = copy,
+    .narrow = {[TNT_FLOAT16] = narrow_f16_all, [TNT_BFLOAT16] = narrow_bf16_all},
+    .widen = {[TNT_FLOAT16] = widen_f16_all, [TNT_BFLOAT16] = widen_bf16_all},
     .reduce =
         {
             [TNT_BOOL] = {NULL, NULL, NULL, and_u8, or_u8, and_u8, or_u8},

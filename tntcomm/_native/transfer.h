@@ -35,6 +35,10 @@ typedef struct {
   tnt_layout *parts; // each rank's own layout in an uneven allgather, else NULL
 } tnt_transfer;
 
+// An allgather allocates its result as if all ranks had this rank's length, which saves a round
+// when they do. Above this size a wrong guess would cost more than the round.
+enum { TNT_GUESSED_BYTES = 16 << 20 };
+
 // One leaf of an allgather, counted in rows along the axis.
 typedef struct {
   int64_t rows, row_bytes;

@@ -74,6 +74,7 @@ INLINE f32v widen_f16(halves v) {
   // The product moves the exponent to float32's bias, and normalises subnormals.
   u32v finite = (u32v)((f32v)(magnitude << 13) * 0x1p112f);
   u32v wide = SELECT(magnitude >= 0x7c00, finite | 0x7f800000, finite);
+  wide = SELECT(magnitude > 0x7c00, wide | 0x400000, wide); // as F16C does, quiet a NaN
   return (f32v)(wide | (bits & 0x8000) << 16);
 }
 

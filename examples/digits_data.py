@@ -1,0 +1,29 @@
+"""The handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI), and a model for them."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from sklearn.datasets import load_digits
+
+import tntcomm as tnt
+
+TEST_SAMPLES = 297
+
+
+def load() -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    """Return this rank's share of the training set, and the whole test set."""
+    images, labels = load_digits(return_X_y=True)
+    images = (images / 16).astype(np.float32)
+    order = np.random.default_rng(0).permutation(len(labels))
+    test, train = order[:TEST_SAMPLES], order[TEST_SAMPLES:]
+    # Every rank must take the same number of steps, so the shares are equal.
+    share = len(train) // tnt.get_size()
+    own = train[tnt.get_rank() * share :][:share]
+    return (images[own], labels[own]), (images[test], labels[test])
+
+
+def new_model() -> keras.Model:
+    return keras.Sequential(
+        [keras.Input((64,)), keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")]
+    )

@@ -1,0 +1,284 @@
+"""The custom ops, eagerly, in graphs and under XLA."""
+
+import itertools
+import time
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from jobs import open_group
+from numpy.testing import assert_allclose, assert_array_equal
+from tensorflow.python.framework import kernels
+from tf_jobs import MODES, compiled
+
+import tntcomm as tnt
+import tntcomm.tf as ttf
+
+RANK = tnt.get_rank()
+
+
+def check_they_are_native_ops_with_gpu_kernels():
+    def everything(x):
+        request = tnt.TensorAllgatherer(x).start(x)
+        tnt.barrier()
+        return tnt.allreduce(x), tnt.broadcast(x), tnt.allgather(x), request.wait()
+
+    graph = tf.function(everything).get_concrete_function(tf.ones(2)).graph
+    names = [
+        op.type for op in graph.get_operations() if "Tntcomm" in op.type or "PyFunc" in op.type
+    ]
+    expected = ["StartAllgather", "Barrier", "Allreduce", "Broadcast", "Allgather", "Finish"]
+    assert names == [f"Tntcomm{name}" for name in expected]
+    for name in names:
+        registered = kernels.get_registered_kernels_for_op(name).kernel
+        assert {kernel.device_type for kernel in registered} == {"CPU", "GPU"}
+        assert all("outputs" in kernel.host_memory_arg for kernel in registered)
+
+
+def check_tracing_sends_nothing():
+    def step(x):
+        tnt.barrier()
+        with pytest.raises(TypeError, match="is bool, which has no sum"):
+            tnt.allreduce(x > 0)
+        return tnt.allreduce(x)
+
+    for mode in MODES[1:]:
+        if RANK:
+            compiled(step, mode).get_concrete_function(tf.ones(7))
+        assert compiled(step, mode)(tf.ones(())) == 2
+
+
+def check_independent_reductions_keep_their_order():
+    def step(x):
+        results = []
+        for i in range(20):
+            # Each rank's inputs become ready in another order.
+            square = tf.fill([1 + 30 * (i * (3 + 2 * RANK) % 7)] * 2, x)
+            delay = tf.reduce_sum(square @ square)
+            results.append(ttf.allreduce(x * i + tf.minimum(delay, 0)))
+        return results if RANK else results[:7] + results[8:]
+
+    for mode in MODES[1:]:
+        function = compiled(step, mode)
+        for _ in range(30):
+            assert_array_equal(function(tf.ones(())), [2 * i for i in range(20) if RANK or i != 7])
+
+
+def check_control_flow_and_nested_functions_keep_their_order():
+    variable = tf.Variable(1.0)
+
+    def step(x, steps):
+        slow = tf.reduce_sum(tf.ones([300, 300]) * x @ tf.ones([300, 300])) * 0
+        late, early = (x + slow, x) if RANK else (x, x + slow)
+        first = tf.function(lambda y: ttf.allreduce(y * variable))(late)
+        second = ttf.allreduce(10 * early)
+        third = tf.cond(steps > 0, lambda: ttf.allreduce(100 * late * variable), lambda: x)
+        history = tf.TensorArray(tf.float32, 8, element_shape=[])
+        for i in tf.range(steps):
+            history = history.write(i, ttf.allreduce(tf.cast(i, tf.float32)))
+        return tf.concat([[first, second, third], history.stack()], 0)
+
+    for mode in MODES:
+        function = compiled(step, mode)
+        for _ in range(30):
+            assert_array_equal(
+                function(tf.ones(()), tf.constant(8)), [2, 20, 200, *range(0, 16, 2)]
+            )
+
+
+def check_dynamic_shapes():
+    for shape in (None, [None, None]):
+        signature = [tf.TensorSpec(shape, tf.int32)]
+        reduce = tf.function(lambda x: tnt.allreduce(x), input_signature=signature)
+        gather = tf.function(
+            lambda x: tnt.TensorAllgatherer(x, axis=0).allgather(x), input_signature=signature
+        )
+        for rows in (0, 3, 3_000_000):
+            assert_array_equal(reduce(tf.ones((rows, 2), tf.int32)), np.full((rows, 2), 2))
+            joined = gather(tf.fill((rows + RANK, 2), RANK))
+            assert_array_equal(joined[:, 0], np.repeat([0, 1], [rows, rows + 1]))
+    static = tf.function(lambda x: [ttf.allreduce(x), ttf.allgather(x, 1)])
+    outputs = static.get_concrete_function(tf.ones((2, 3))).outputs
+    assert [output.shape.as_list() for output in outputs] == [[2, 3], [2, None]]
+
+
+def check_ops_pair_with_numpy_calls():
+    x = {"b": np.ones((2, 3), "f4"), "a": [np.int32(1), None]}
+    for mode, name in itertools.product(MODES, ("allreduce", "broadcast", "allgather")):
+        expected = getattr(tnt, name)(x, *[-1] * (name == "allgather"))
+        function = compiled(
+            lambda x, name=name: getattr(ttf, name)(x, *[-1] * (name == "allgather")), mode
+        )
+        result = function(x) if RANK else getattr(tnt, name)(x, *[-1] * (name == "allgather"))
+        assert_array_equal(result["b"], expected["b"])
+        assert_array_equal(result["a"][0], expected["a"][0])
+    sent = (
+        tf.function(lambda: tnt.broadcast({"z": tf.ones(2), "a": 1}, 1))()
+        if RANK
+        else tnt.broadcast(None, 1)
+    )
+    assert (sent["z"].shape, sent["a"]) == ([2], 1)
+
+
+def check_groups_plans_and_compression():
+    for path, mode in itertools.product(("shared", "mpi"), MODES):
+        group, alone = open_group(path, [1, 0]), tnt.Group([RANK])
+        x = tf.fill([70_000], 1.001 + RANK)
+        plans = (
+            tnt.TensorAllreducer(x, group, compression="bf16"),
+            tnt.TensorBroadcaster(x, 0, group),
+        )
+
+        def step(x, plans=plans, alone=alone, group=group):
+            requests = plans[0].start(x), plans[1].start(None if RANK == 0 else x)
+            tnt.Barrier(group, algorithm="tree").execute()
+            return requests[1].wait(), requests[0].wait(), ttf.allreduce(x, group=alone)
+
+        assert_allclose(
+            [leaf[-1] for leaf in compiled(step, mode)(x)], [2.001, 3, 1.001 + RANK], 1e-6
+        )
+        assert_allclose(x[-1], 1.001 + RANK, 1e-6)
+
+
+def check_a_mismatch_raises_and_the_group_works_on():
+    for mode in MODES:
+        function = compiled(lambda x: ttf.allreduce({"bias": x}), mode)
+        error = tf.errors.OpError if mode == "xla" else tf.errors.FailedPreconditionError
+        with pytest.raises(error, match=r"rank 1: allreduce\(sum\), \['bias'\] is float32\[2\]"):
+            function(tf.ones(1 + RANK))
+        assert function(tf.ones(1))["bias"] == 2
+    with pytest.raises(TypeError if RANK else tf.errors.FailedPreconditionError, match="no sum"):
+        ttf.allreduce(tf.constant(True) if RANK else 1.0)
+    with pytest.raises(tf.errors.OpError, match="Under XLA they must be equal"):
+        compiled(lambda x: ttf.allgather(x), "xla")(tf.ones(1 + RANK))
+    assert ttf.allreduce(1) == 2
+
+
+def check_a_timeout_and_a_lost_peer_raise():
+    for mode in MODES[1:]:
+        late, lost = tnt.Group([0, 1]), tnt.Group([0, 1])
+        late.timeout = 0.1
+        if RANK:
+            lost.close()
+        for group, message in () if RANK else ((late, "did not arrive"), (lost, "left the group")):
+            with pytest.raises(tf.errors.OpError, match=f"rank 1 .*{message}"):
+                compiled(lambda group=group: ttf.allreduce(tf.ones(1), group=group), mode)()
+        tnt.barrier()
+
+
+def check_start_returns_before_the_peers_arrive():
+    group = tnt.Group([0, 1])
+
+    @tf.function
+    def crossed(x):
+        request = tnt.TensorAllreducer(x, group).start(x) if RANK else None
+        first = tnt.allreduce(10 * x)
+        return first, request.wait() if RANK else tnt.allreduce(x, group=group)
+
+    time.sleep(0.05 * RANK)
+    assert_array_equal(crossed(tf.ones(())), [20, 2])
+
+
+def check_misuse_is_explained():
+    x = tf.ones(2)
+    for function, options, error, message in [
+        (
+            lambda x: tnt.allreduce(x, out=x),
+            {},
+            TypeError,
+            "out= cannot be used inside tf.function",
+        ),
+        (lambda x: tnt.TensorAllreducer(np.ones(3)).allreduce(x), {}, ValueError, "plan's example"),
+        (lambda x: tnt.Barrier().start().done(), {}, TypeError, "call wait"),
+        (lambda x: ttf.allreduce([x, "text"]), {}, TypeError, r"x\[1\] is a str"),
+        (lambda x: ttf.allgather(x, 1), {}, ValueError, "no axis 1"),
+        (lambda x: tnt.broadcast(None, 1 - RANK), {}, TypeError, "must pass a value"),
+        (lambda x: ttf.broadcast_variables([x]), {}, TypeError, "not a variable"),
+        (
+            lambda x: ttf.allreduce(x),
+            {"jit_compile": True, "input_signature": [tf.TensorSpec([None])]},
+            ValueError,
+            "pass jit_compile=False",
+        ),
+    ]:
+        with pytest.raises(error, match=message):
+            tf.function(function, **options)(x)
+    with (
+        mock.patch("tensorflow.config.get_visible_devices", return_value=["a GPU"]),
+        pytest.raises(ValueError, match="on the CPU alone; pass jit_compile=False"),
+    ):
+        compiled(lambda x: ttf.allreduce(x), "xla")(x)
+    assert tnt.allreduce(1) == 2
+
+
+def _gradient_matches_serial(mode, collective, serial, inputs, signature=None):
+    """Rank r's loss is r + 1 times the sum of the result's weighted squares."""
+
+    def loss(result, rank):
+        weights = tf.reshape(
+            tf.range(tf.size(result, tf.int32), dtype=tf.float32), tf.shape(result)
+        )
+        return (rank + 1) * tf.reduce_sum((weights + 1) * (result + 1) ** 2)
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            own = loss(collective({"x": x, "count": 1})["x"], RANK)
+        return tape.gradient(own, x)
+
+    inputs = [tf.constant(x, tf.float32) for x in inputs]
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        total = sum(loss(serial(inputs), rank) for rank in range(2))
+    expected = tape.gradient(total, inputs, unconnected_gradients="zero")[RANK]
+    assert_allclose(
+        compiled(gradient, mode, input_signature=signature)(inputs[RANK]), expected, 1e-6
+    )
+
+    if mode != "eager":  # with the tape outside the function
+        forward = compiled(lambda x: collective([x])[0], mode, input_signature=signature)
+        with tf.GradientTape() as tape:
+            tape.watch(inputs[RANK])
+            own = loss(forward(inputs[RANK]), RANK)
+        assert_allclose(tape.gradient(own, inputs[RANK]), expected, 1e-6)
+
+
+def check_gradients_are_adjoints():
+    inputs = [[[1, 0, 0], [2, -3, 5]], [[1, 0, 4], [7, 2, -1]]]
+    cases = [
+        (
+            lambda x, op=op: ttf.allreduce(x, op),
+            lambda xs, op=op: getattr(tf, f"reduce_{op}")(xs, 0),
+        )
+        for op in ("sum", "mean", "prod", "min", "max")
+    ]
+    cases += [
+        (lambda x: ttf.broadcast(x, 1), lambda xs: xs[1]),
+        (lambda x: ttf.allgather(x, 1), lambda xs: tf.concat(xs, 1)),
+        (lambda x: ttf.allgather(x, None), lambda xs: tf.reshape(xs, [-1])),
+    ]
+    for mode in MODES:
+        for collective, serial in cases:
+            _gradient_matches_serial(mode, collective, serial, inputs)
+        _gradient_matches_serial(mode, ttf.allgather, tf.stack, [2, 3])
+
+
+def check_the_gradient_of_an_uneven_allgather():
+    inputs = [np.arange(4).reshape(2, 2), np.arange(6).reshape(3, 2)]
+    for mode in MODES[:2]:
+        signature = [tf.TensorSpec([None, 2])]
+        _gradient_matches_serial(
+            mode, ttf.allgather, lambda xs: tf.concat(xs, 0), inputs, signature
+        )
+
+
+def check_broadcast_variables():
+    for mode in MODES:
+        seeds = keras.random.SeedGenerator(RANK).state, tf.random.Generator.from_seed(RANK).state
+        states = [seed.numpy() for seed in seeds]
+        variables = [tf.Variable([RANK] * 3), keras.Variable(float(RANK)), tf.Variable(RANK > 0)]
+        compiled(lambda given=(*variables, *seeds): ttf.broadcast_variables(iter(given), 1), mode)()
+        assert [variable.numpy().tolist() for variable in variables] == [[1, 1, 1], 1, True]
+        assert all((seed.numpy() == state).all() for seed, state in zip(seeds, states, strict=True))

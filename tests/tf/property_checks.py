@@ -1,0 +1,97 @@
+"""Hypothesis over the ops, with the core's strategies and NumPy's answers."""
+
+import numpy as np
+import tensorflow as tf
+import test_properties
+import values
+from hypothesis import strategies as st
+from tf_jobs import MODES, compiled
+from values import data, map_leaves, pair_leaves
+
+import tntcomm as tnt
+import tntcomm.tf as ttf
+
+EXAMPLES = test_properties.EXAMPLES // 2
+CALLS = {
+    "route": test_properties.CALLS["route"],
+    "mode": st.sampled_from(MODES),
+    "started": st.booleans(),
+}
+FORMS = values.forms(values.leaves(values.NUMERIC))
+
+
+def verify(form, mode, own, call, expect, tolerance=lambda leaf: 0):
+    """tf.function cannot sort keys of mixed types, so the tensors cross it as flat lists."""
+    leaves = [leaf for leaf, _ in pair_leaves(form, form)]
+
+    def flat_call(tensors):
+        remaining = iter(tensors)
+        return [x for _, x in pair_leaves(form, call(map_leaves(lambda _: next(remaining), form)))]
+
+    results = compiled(flat_call, mode, autograph=False)(
+        [tf.constant(own(leaf)) for leaf in leaves]
+    )
+    for leaf, result in zip(leaves, results, strict=True):
+        values.assert_same(result.numpy(), expect(leaf), tolerance(leaf))
+    return b"".join(result.numpy().tobytes() for result in results)
+
+
+def allreduce(group, algorithm, mode, started, case):
+    op, form = case
+
+    def call(x):
+        if started:
+            return tnt.TensorAllreducer(x, group, op=op, algorithm=algorithm).start(x).wait()
+        return ttf.allreduce(x, op, group=group, algorithm=algorithm)
+
+    return verify(
+        form,
+        mode,
+        lambda leaf: data(leaf, group.rank),
+        call,
+        lambda leaf: values.reduced([data(leaf, rank) for rank in range(group.size)], op),
+        lambda leaf: values.tolerance(leaf, op, group.size),
+    )
+
+
+def broadcast(group, algorithm, mode, started, form, root):
+    def call(x):
+        if started:
+            return tnt.TensorBroadcaster(x, root, group, algorithm=algorithm).start(x).wait()
+        return ttf.broadcast(x, root, group=group, algorithm=algorithm)
+
+    return verify(
+        form, mode, lambda leaf: data(leaf, group.rank), call, lambda leaf: data(leaf, root)
+    )
+
+
+def allgather(group, algorithm, mode, started, form, axis):
+    def piece(leaf, rank):
+        return values.piece(leaf, rank, axis, uneven=mode != "xla")
+
+    def call(x):
+        if started:
+            return tnt.TensorAllgatherer(x, group, axis=axis, algorithm=algorithm).start(x).wait()
+        return ttf.allgather(x, axis, group=group, algorithm=algorithm)
+
+    def expect(leaf):
+        pieces = [piece(leaf, rank) for rank in range(group.size)]
+        return np.concatenate(pieces, axis if leaf.shape else None)
+
+    return verify(form, mode, lambda leaf: piece(leaf, group.rank), call, expect)
+
+
+def search(check, **strategies):
+    test_properties.check_together(check, st.fixed_dictionaries(CALLS | strategies), EXAMPLES)
+
+
+def check_allreduce():
+    search(allreduce, **test_properties.PROPERTIES["allreduce"][1])
+
+
+def check_broadcast():
+    search(broadcast, form=FORMS.filter(lambda form: form is not None), root=st.integers(0, 2))
+
+
+def check_allgather():
+    search(allgather, form=FORMS, axis=st.sampled_from([0, -1, None]))

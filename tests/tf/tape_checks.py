@@ -1,0 +1,130 @@
+"""DistributedGradientTape, on 2 ranks."""
+
+import os
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+from tf_jobs import MODES, compiled
+
+import tntcomm as tnt
+import tntcomm.tf as ttf
+
+os.environ["TNTCOMM_FUSION_BYTES"] = "64"
+RANK = tnt.get_rank()
+
+
+def gradients(mode, loss, sources, **options):
+    def step():
+        with ttf.DistributedGradientTape(tf.GradientTape(), **options) as tape:
+            value = loss()
+        return tape.gradient(value, sources)
+
+    return compiled(step, mode)()
+
+
+def check_nested_sources_in_several_buckets():
+    sources = {
+        "a": [tf.Variable(np.full(size, 1.001)) for size in (1, 20, 3, 9)],
+        "n": tf.Variable(1),
+    }
+
+    def loss():
+        return sum(tf.reduce_sum(source**2) for source in sources["a"]) * (RANK + 1)
+
+    for mode in MODES:
+        for options, expected in [
+            ({}, 3.003),
+            ({"op": "sum"}, 6.006),
+            ({"compression": "bf16"}, 3),
+        ]:
+            result = gradients(mode, loss, sources, **options)
+            assert_allclose(np.concatenate(result["a"]), np.full(33, expected))
+            assert result["n"] is None
+
+
+def check_buckets_start_last_first_and_before_any_finishes():
+    sources = [tf.Variable(tf.ones(size)) for size in (16, 17, 18)]
+    function = tf.function(
+        lambda: gradients("eager", lambda: sum(map(tf.reduce_sum, sources)), sources)
+    )
+    ops = [op for op in function.get_concrete_function().graph.get_operations() if "Tnt" in op.type]
+    assert [op.type for op in ops[1:]] == ["TntcommStartAllreduce"] * 3 + ["TntcommFinish"] * 3
+    assert [op.inputs[0].shape[0] for op in ops[1:4]] == [18, 17, 16]
+
+
+def check_a_tape_that_has_recorded():
+    x = tf.constant(1.0 + RANK)
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        loss = x**2
+    tape = ttf.DistributedGradientTape(tape)
+    assert (tape.gradient(loss, x), tape.gradient(loss, [x], tf.constant(2.0))) == (3, [6])
+    assert tape.watched_variables() == ()
+    with pytest.raises(ValueError, match="op='mean' or op='sum'"):
+        ttf.DistributedGradientTape(tf.GradientTape(), op="max")
+
+
+def check_unused_variables():
+    used, partly, scalar, unused = (tf.Variable(x) for x in (1.0, [[1.0, 1.0]], 1.0, [1.0]))
+
+    def loss():
+        return used * 1 if RANK else used + 4 * tf.reduce_sum(partly) + 6 * scalar
+
+    for mode in MODES:
+        result = gradients(mode, loss, [used, partly, scalar, unused])
+        assert [x.numpy().tolist() for x in result[:3]] == [1, [[2, 2]], 3]
+        assert result[3] is None if mode == "eager" else result[3] == [0]
+
+
+def check_sparse_gradients_stay_sparse():
+    table = tf.Variable(tf.ones((5, 2)))
+
+    def rows_gradient(mode, rows):
+        own = rows[RANK]
+        return gradients(
+            mode,
+            lambda: (
+                tf.constant(0.0)
+                if own is None
+                else tf.reduce_sum(tf.gather(table, tf.constant(own, tf.int32)))
+            ),
+            table,
+        )
+
+    for mode, rows in [(m, r) for m in MODES[:2] for r in ([[0, 1, 1], [2]], [[0, 1, 1], []])] + [
+        ("eager", [[0, 1, 1], None]),
+        ("xla", [[0, 1], [1, 2]]),
+    ]:
+        result = rows_gradient(mode, rows)
+        assert result.indices.numpy().tolist() == rows[0] + (rows[1] or [])
+        assert_array_equal(result.values, np.full((len(result.indices), 2), 0.5))
+
+    # In a graph, a rank with None gets a dense gradient, so the other's has no repeated row.
+    result = rows_gradient("graph", [[0, 1, 1], None])
+    assert_array_equal(tf.convert_to_tensor(result)[:, 0], [0.5, 1, 0, 0, 0])
+    assert RANK or result.indices.numpy().tolist() == [0, 1]
+
+
+def check_sparse_on_one_rank_and_dense_on_the_other():
+    table = tf.Variable(tf.ones((3, 1)))
+
+    def loss():
+        return tf.reduce_sum(table * 1 if RANK else tf.gather(table, [1, 1]))
+
+    for mode in MODES[:2]:
+        assert_array_equal(
+            tf.convert_to_tensor(gradients(mode, loss, table)), [[0.5], [1.5], [0.5]]
+        )
+
+
+def check_xla_refuses_unknown_rows_by_name():
+    table = tf.Variable(tf.ones((3, 1)), name="words")
+
+    def step(rows):
+        return gradients("eager", lambda: tf.reduce_sum(tf.gather(table, rows)), table)
+
+    function = compiled(step, "xla", input_signature=[tf.TensorSpec([None], tf.int32)])
+    with pytest.raises(ValueError, match=r"gradient of words.* is sparse.*jit_compile=False"):
+        function([1])

@@ -1,0 +1,102 @@
+"""Sends each call of a function or plan its way: direct, as a request, or to TensorFlow's ops."""
+
+cimport cython
+
+from tntcomm._arrays.leaf cimport EAGER, RECORDED, SHAPELESS
+from tntcomm._arrays.nest cimport Nest, as_bytes
+from tntcomm._calls cimport flatten_for, prepare, refuse
+from tntcomm._core cimport Request
+from tntcomm._direct cimport Direct, describe_plain, prepare_direct, run_direct
+from tntcomm._native cimport TNT_BROADCAST, tnt_description, tnt_form
+from tntcomm._options cimport as_call
+
+import importlib
+import sys
+
+from tntcomm import _job, _messages
+from tntcomm._arrays import tensors
+from tntcomm._group import Group
+
+cdef Communicator world = None  # saves a call into Python; stale once it is closed
+cdef dict modules = sys.modules
+
+
+cdef int _check_group(object group) except -1:
+    if group is not None and not isinstance(group, Group):
+        raise TypeError(f"group must be a tntcomm.Group or None, not {group!r}")
+    return 0
+
+
+cdef Communicator communicator_of(object group):
+    global world
+    cdef Communicator communicator
+    if group is None:
+        if world is None or world.closed:
+            world = _job.current().world
+        communicator = world
+    else:
+        _check_group(group)
+        communicator = group._communicator
+    communicator.check_usable()
+    return communicator
+
+
+cdef inline bint _is_tracing() except -1:
+    return "tensorflow" in modules and tensors.is_tracing()
+
+
+cdef int refuse_in(object group, tnt_collective collective, object error) except -1:
+    cdef Communicator communicator = communicator_of(group)
+    # Ranks trace at different times, so a call that is only being traced has no turn to take.
+    return 0 if _is_tracing() else refuse(communicator, collective, error)
+
+
+@cython.freelist(4)
+cdef class Plan:
+    cdef int learn(self, object example, object group) except -1:
+        cdef tnt_description plain
+        cdef tnt_description *description = &plain
+        cdef Nest nest = None
+        _check_group(group)
+        if not describe_plain(&plain, &self.options, example):
+            nest = flatten_for(&self.options, example, is_root=False)
+            description = &nest.description
+        self.group = group
+        self.form = 0 if nest is not None and nest.tracing == SHAPELESS else tnt_form(description)
+        self.described = as_bytes(description)
+        return 0
+
+    cdef object call(self, object x, object out, bint blocking):
+        return perform(self.group, &self.options, x, out, blocking, self)
+
+
+cdef object perform(
+    object group, const Options *options, object x, object out, bint blocking, Plan plan
+):
+    cdef Communicator communicator = communicator_of(group)
+    cdef bint is_root = communicator.rank == options.root
+    cdef bint traced = x is None and _is_tracing()  # there is no tensor to tell
+    cdef uint64_t form = 0 if plan is None else plan.form
+    cdef Direct direct
+    cdef Nest nest = None
+    cdef Request request = None
+    if x is None and options.collective == TNT_BROADCAST and not is_root:
+        x = plan.blank if out is None and plan is not None else out
+    try:
+        if traced or not blocking or not prepare_direct(&direct, communicator, options, x, out, form):
+            nest = flatten_for(options, x, is_root)
+            if form and nest.tracing != SHAPELESS and tnt_form(&nest.description) != form:
+                raise ValueError(_messages.different_form(as_bytes(&nest.description), plan.described))
+            # The ops also have the gradient that a recording tape will ask for.
+            traced = traced or nest.tracing != EAGER
+            if out is not None or not traced or (nest.tracing == RECORDED and nest.texts):
+                request = prepare(communicator, options, nest, out)
+    except BaseException as error:
+        refuse_in(group, options.collective, error)
+        raise
+    if nest is None:
+        return run_direct(&direct, communicator, x, out)
+    if request is not None:
+        return request.run() if blocking else request.start()
+    ops = importlib.import_module("tntcomm.tf._collectives")
+    return (ops.run if blocking else ops.start)(as_call(options, group), x)

@@ -1,0 +1,41 @@
+// How a framework's native ops call the engine, without the GIL.
+//
+// While a graph is traced, Python makes a *site* of everything about a collective but its leaves'
+// shapes and data: group, options, structure and types. An op passes the site's number back here.
+#ifndef TNT_TABLE_H
+#define TNT_TABLE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+// Raise it with any change to this file. A binding refuses a table of another version.
+enum { TNT_TABLE_VERSION = 1 };
+
+// Dense and in C order; an allgather's leaf has the joined axis first.
+typedef struct {
+  const void *input;
+  // May be the input, except in an allgather. There NULL asks for memory, which `finish` puts here
+  // for the binding to `free`; other outputs must have room for exactly every rank's equal share.
+  void *output;
+  const int64_t *shape;
+  int ndim;
+  int64_t rows; // of an allgather's result, set by `finish`
+} tnt_leaf;
+
+typedef enum { TNT_SUCCESS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_GROUP_ENDED } tnt_outcome;
+
+typedef struct {
+  char *message;       // for the binding to `free`; NULL if there was no memory for it
+  bool buffers_in_use; // MPI may yet touch the leaves' memory, so it must not be freed
+} tnt_report;
+
+typedef struct {
+  uint32_t version;
+  int64_t process; // random; a site's number means nothing in a process with another
+  // Takes the group's next turn, and returns what to pass to `finish`.
+  void *(*start)(int64_t site, const tnt_leaf *leaves, int in_background);
+  // Waits. Call it exactly once. Unless it returns TNT_SUCCESS, it fills in the report.
+  tnt_outcome (*finish)(void *started, tnt_leaf *leaves, tnt_report *report);
+} tnt_table;
+
+#endif

@@ -1,0 +1,3 @@
+from tntcomm._names import Call
+
+def check(call: Call) -> None: ...

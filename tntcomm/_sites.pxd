@@ -1,0 +1,17 @@
+from cpython.ref cimport PyObject
+from libc.stdint cimport uint64_t
+
+from tntcomm._engine cimport Channel
+from tntcomm._operation cimport Operation
+
+cdef struct Slot:  # a leaf whose shape and data are still to come
+    size_t first_word, end_word  # of its stand-in, in the description
+    int type
+    int axis  # of an allgather; -1 to flatten
+
+cdef struct Site:
+    Channel *channel
+    PyObject *communicator
+    const Operation *model  # as prepared for the stand-ins
+    Slot *slots
+    int axis_for_all  # TNT_FLATTENED or TNT_NO_AXIS; else each slot has its own

@@ -1,0 +1,2 @@
+ADDRESS: int
+PROCESS: int

@@ -1,0 +1,188 @@
+"""Implements `_native/table.h`. Only a failure's message takes the GIL."""
+
+from libc.stdint cimport int64_t, intptr_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport strdup
+
+from tntcomm._arrays.leaf cimport TENSOR, alignment
+from tntcomm._core cimport Communicator
+from tntcomm._engine cimport run_in_background, shut_down, submit, wait
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED, TNT_GUESSED_BYTES,
+    TNT_NO_AXIS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_SUCCESS, TNT_TABLE_VERSION, TNT_UNEVEN,
+    tnt_append_span, tnt_begin_description, tnt_describe_array, tnt_description, tnt_extent,
+    tnt_form, tnt_free_description, tnt_layout, tnt_leaf, tnt_outcome, tnt_report, tnt_span,
+    tnt_table, tnt_type, tnt_type_bytes, tnt_write_bytes,
+)
+from tntcomm._operation cimport (
+    MISMATCHED, OUT_OF_MEMORY, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation, allocate_result,
+    is_abandoned, release_operation,
+)
+from tntcomm._sites cimport Site, Slot
+
+import os
+
+from tntcomm._errors import MismatchError
+
+cdef enum:
+    MOST_DIMENSIONS = 255
+
+cdef struct Started:  # followed in memory by its spans and extents
+    Operation operation
+    tnt_description description
+    const Site *site
+
+
+cdef void _describe_leaf(
+    tnt_description *description, const Site *site, const Slot *slot, const tnt_leaf *leaf
+) noexcept nogil:
+    """Describe the shape as the user has it, before the joined axis was moved to the front."""
+    cdef intptr_t shape[MOST_DIMENSIONS]
+    cdef int axis = site.axis_for_all, dimension
+    if not axis:
+        axis = max(slot.axis, 0) if leaf.ndim else TNT_NO_AXIS
+    for dimension in range(leaf.ndim):
+        shape[dimension] = leaf.shape[dimension]
+    if 0 < axis < TNT_FLATTENED:
+        for dimension in range(axis):
+            shape[dimension] = leaf.shape[dimension + 1]
+        shape[axis] = leaf.shape[0]
+    tnt_describe_array(description, <tnt_type>slot.type, TENSOR, leaf.ndim, shape, axis)
+
+
+cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
+    """Copy the site's description, with the real leaves in the stand-ins' places."""
+    cdef const Site *site = started.site
+    cdef const tnt_description *model = site.model.description
+    cdef tnt_description *description = &started.description
+    cdef size_t index, end, copied = 1, count = site.model.transfer.layout.count
+    tnt_begin_description(description)
+    description.words[0] = model.words[0]
+    for index in range(count + 1):
+        end = site.slots[index].first_word if index < count else model.count
+        tnt_write_bytes(
+            description, <const char *>(model.words + copied), (end - copied) * sizeof(uint64_t)
+        )
+        if index < count:
+            _describe_leaf(description, site, &site.slots[index], &leaves[index])
+            copied = site.slots[index].end_word
+    description.structure = model.structure
+
+
+cdef bint _make_room(
+    Operation *operation, tnt_span *span, tnt_extent *extent, int size
+) noexcept nogil:
+    extent.fixed = span.output != NULL
+    extent.room = extent.rows * size
+    if extent.fixed:
+        return True
+    if span.bytes * size > TNT_GUESSED_BYTES:
+        extent.room = -1
+        operation.header.flags = TNT_UNEVEN
+        return True
+    extent.allocated = True
+    span.output = allocate_result(span.bytes * size)
+    return span.output != NULL
+
+
+cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcept nogil:
+    """Return False if there is no memory for the result."""
+    cdef const Site *site = started.site
+    cdef Operation *operation = &started.operation
+    cdef const tnt_span *model = &site.model.transfer.layout.spans[index]
+    cdef int collective = operation.transfer.collective, dimension
+    cdef size_t itemsize = tnt_type_bytes(
+        <tnt_type>(model.wire_type if collective == TNT_ALLREDUCE else site.slots[index].type)
+    )
+    cdef size_t rows = leaf.shape[0] if leaf.ndim else 1, row_bytes = itemsize
+    for dimension in range(1, leaf.ndim):
+        row_bytes *= leaf.shape[dimension]
+    cdef tnt_span *span = tnt_append_span(
+        &operation.transfer.layout, rows * row_bytes,
+        1 if collective == TNT_ALLGATHER else alignment(itemsize),
+    )
+    span.input_type, span.wire_type = model.input_type, model.wire_type
+    span.output_type, span.output = model.output_type, <char *>leaf.output
+    if collective != TNT_BROADCAST or site.channel.wires.rank == operation.transfer.root:
+        span.input = <const char *>leaf.input
+    if collective != TNT_ALLGATHER:
+        return True
+    cdef tnt_extent *extent = &operation.extents[index]
+    extent.rows, extent.row_bytes = rows, row_bytes
+    return _make_room(operation, span, extent, site.channel.wires.size)
+
+
+cdef void *_start(int64_t number, const tnt_leaf *leaves, int in_background) noexcept nogil:
+    cdef const Site *site = <const Site *><intptr_t>number
+    cdef size_t index, count = site.model.transfer.layout.count
+    cdef Started *started = <Started *>calloc(
+        1, sizeof(Started) + count * (sizeof(tnt_span) + sizeof(tnt_extent))
+    )
+    if started == NULL:
+        shut_down(site.channel, OUT_OF_MEMORY)
+        return NULL
+    cdef Operation *operation = &started.operation
+    cdef tnt_span *spans = <tnt_span *>(started + 1)
+    started.site = site
+    operation[0] = site.model[0]
+    operation.description = &started.description
+    operation.transfer.layout = tnt_layout(spans, 0, 0, 0)
+    if operation.extents != NULL:
+        operation.extents = <tnt_extent *>(spans + count)
+    _describe(started, leaves)
+    operation.header.form = tnt_form(&started.description)
+    operation.header.lengths = started.description.lengths
+    cdef bint has_memory = not started.description.out_of_memory
+    for index in range(count):
+        has_memory = has_memory and _lay_out(started, index, &leaves[index])
+    if not has_memory:
+        shut_down(site.channel, OUT_OF_MEMORY)
+    submit(site.channel, operation)
+    if in_background:
+        run_in_background(site.channel)
+    return started
+
+
+cdef char *_message(const Started *started) noexcept with gil:
+    cdef Communicator communicator = <Communicator>started.site.communicator
+    if started.operation.status == WRONG_ROOM:
+        error = MismatchError(
+            f"the ranks' lengths differ at {communicator.place(&started.operation)}, an allgather. "
+            "Under XLA they must be equal, also those of sparse gradients; pass jit_compile=False."
+        )
+    else:
+        error = communicator.explain(&started.operation)
+    return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
+
+
+cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noexcept nogil:
+    cdef Started *started = <Started *>handle
+    report.message, report.buffers_in_use = NULL, False
+    if started == NULL:
+        return TNT_GROUP_ENDED
+    cdef Operation *operation = &started.operation
+    while not wait(started.site.channel, operation):
+        pass
+    cdef int status = operation.status
+    cdef size_t index
+    if status != SUCCEEDED:
+        report.message, report.buffers_in_use = _message(started), is_abandoned(operation)
+    elif operation.extents != NULL:
+        for index in range(operation.transfer.layout.count):
+            leaves[index].output = operation.transfer.layout.spans[index].output
+            leaves[index].rows = operation.extents[index].room
+            operation.extents[index].allocated = False
+    if not report.buffers_in_use:
+        release_operation(operation)
+        tnt_free_description(&started.description)
+        free(started)
+    if status == MISMATCHED or status == WRONG_ROOM:
+        return TNT_RANKS_DISAGREE
+    if status == SUCCEEDED:
+        return TNT_SUCCESS
+    return TNT_RANKS_LATE if status == TIMED_OUT else TNT_GROUP_ENDED
+
+
+PROCESS = int.from_bytes(os.urandom(7))
+cdef tnt_table table = tnt_table(TNT_TABLE_VERSION, PROCESS, _start, _finish)
+ADDRESS = <intptr_t>&table

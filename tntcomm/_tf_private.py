@@ -1,0 +1,57 @@
+"""Every private name of TensorFlow that tntcomm relies on, outside XLA. Tested on 2.17 and later."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.eager import context, execute, record
+from tensorflow.python.framework import op_def_library
+from tensorflow.python.ops import resource_variable_ops
+
+# AutoGraph would rewrite all of tntcomm that a traced function reaches.
+autograph_config.CONVERSION_RULES = (
+    autograph_config.DoNotConvert("tntcomm"),
+    *autograph_config.CONVERSION_RULES,
+)
+
+
+def host_view(tensor: tf.Tensor) -> np.ndarray[Any, Any]:
+    """Unlike `numpy()`, this does not copy a tensor in host memory."""
+    return np.asarray(tensor._numpy())
+
+
+def is_recorded(tensor: tf.Tensor) -> bool:
+    return bool(record.could_possibly_record() and record.should_record_backprop([tensor]))
+
+
+def stop_recording() -> Any:
+    return record.stop_recording()
+
+
+def in_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def plain_variables() -> Any:
+    """Hide new variables from `tf.function`, which allows them in a function's first trace alone."""
+    return tf.variable_creator_scope(
+        lambda _, **arguments: resource_variable_ops.default_variable_creator_v2(**arguments)
+    )
+
+
+def apply_op(
+    name: str, results: int, inputs: dict[str, Any], attributes: dict[str, Any]
+) -> list[tf.Tensor]:
+    """Run or trace an op that has no generated wrapper. Attributes are ints or lists of dtypes."""
+    if not tf.executing_eagerly():
+        return list(op_def_library._apply_op_helper(name, **inputs, **attributes)[3])
+    flat: list[Any] = []
+    if "inputs" in inputs:
+        attributes = {"T": [tensor.dtype for tensor in inputs["inputs"]], **attributes}
+    for key, value in attributes.items():
+        flat += [key, [x.as_datatype_enum for x in value] if isinstance(value, list) else value]
+    tensors = tf.nest.flatten(list(inputs.values()))
+    return list(
+        execute.execute(name.encode(), results, tensors, tuple(flat), context.context()) or []
+    )

@@ -1,0 +1,7 @@
+"""Data-parallel training for Keras 3 on TensorFlow."""
+
+from tntcomm.keras import _backend as _backend  # refuses other backends before the rest loads
+from tntcomm.keras import callbacks
+from tntcomm.keras._optimizer import DistributedOptimizer, load_model
+
+__all__ = ["DistributedOptimizer", "callbacks", "load_model"]

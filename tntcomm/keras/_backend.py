@@ -1,0 +1,16 @@
+"""Importing this checks that Keras runs on TensorFlow."""
+
+import importlib.util
+
+if importlib.util.find_spec("keras") is None:
+    raise ImportError("tntcomm.keras needs Keras 3 and TensorFlow: pip install tensorflow")
+
+import keras
+
+if not keras.__version__.startswith("3."):
+    raise ImportError(f"tntcomm.keras needs Keras 3, not {keras.__version__}")
+if keras.backend.backend() != "tensorflow":
+    raise ImportError(
+        f"tntcomm.keras needs Keras's TensorFlow backend, not {keras.backend.backend()!r}; "
+        "set KERAS_BACKEND=tensorflow"
+    )

@@ -1,0 +1,173 @@
+"""Makes a Keras optimizer combine the ranks' gradients before it applies them."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tntcomm import _tf_private
+from tntcomm._arrays import tensors
+from tntcomm._group import Group
+from tntcomm._names import Call
+from tntcomm.keras import _private
+from tntcomm.keras._private import Optimizer
+from tntcomm.tf import _gradients, broadcast_variables
+from tntcomm.tf._gradients import Undecided
+
+Apply = Callable[[Sequence[Any], Sequence[Any]], Any]
+
+
+def _gate(
+    combined: Undecided, shape: tf.TensorShape, gradient: Any, update: _private.Update
+) -> None:
+    """Update as a rank would that knew the gradient's kind; not at all if it is absent."""
+
+    def updating(choose: Callable[[], Any]) -> Callable[[], None]:
+        def branch() -> None:
+            update(choose())
+
+        return branch
+
+    as_it_is = updating(lambda: gradient)
+    if isinstance(gradient, tf.IndexedSlices):
+        dense = updating(lambda: tf.ensure_shape(gradient.values, shape))
+        tf.cond(
+            combined.is_dense, dense, lambda: tf.cond(combined.is_sparse, as_it_is, lambda: None)
+        )
+    else:
+        tf.cond(combined.is_dense | combined.is_sparse, as_it_is, lambda: None)
+
+
+class _Distributor:
+    """Stands in for one optimizer's `apply`.
+
+    It is an attribute of the instance, whose class stays Keras's own, so a saved model opens
+    without tntcomm.
+    """
+
+    def __init__(self, optimizer: Optimizer, call: Call) -> None:
+        self.call = call
+        self._optimizer = optimizer
+        self._apply = optimizer.apply
+        self._has_combined = False  # an outer optimizer has, and now calls this one
+        with tf.init_scope(), tf.device("CPU"), _tf_private.plain_variables():
+            self._in_step = tf.Variable(False, trainable=False, name="tntcomm_in_step")
+
+    def __call__(
+        self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None
+    ) -> Any:
+        if self._has_combined:
+            return self._apply(grads, trainable_variables)
+        return self.apply_as(self._optimizer, self._apply, grads, trainable_variables)
+
+    def apply_as(
+        self, outermost: Optimizer, apply: Apply, grads: Sequence[Any], variables: Any
+    ) -> Any:
+        if len(grads) == 0 or (variables is None and not outermost.built):
+            return apply(grads, variables)  # it does nothing, or explains
+        variables = _private.built_variables(outermost) if variables is None else list(variables)
+        _private.build(outermost, variables)
+        combined = _gradients.combine(self.call, list(grads), variables)
+        # After the gradients have started on their way, or they would wait for the backward pass.
+        self._broadcast_once(outermost)
+        gates: dict[int, _private.Gate] = {
+            id(tensors.backing(variable)): functools.partial(_gate, gradient, variable.shape)
+            for gradient, variable in zip(combined, variables, strict=True)
+            if isinstance(gradient, Undecided)
+        }
+        self._has_combined = True
+        try:
+            with _private.gated_updates(outermost, gates):
+                return apply(
+                    [g.slices if isinstance(g, Undecided) else g for g in combined], variables
+                )
+        finally:
+            self._has_combined = False
+
+    def _broadcast_once(self, outermost: Optimizer) -> None:
+        def broadcast() -> None:
+            variables = [*_private.built_variables(outermost), *outermost.variables]
+            broadcast_variables(variables, group=self.call.group)
+            self._in_step.assign(True)
+
+        tf.cond(self._in_step.read_value(), lambda: None, broadcast)
+
+
+def distributor_of(optimizer: Optimizer) -> _Distributor | None:
+    apply = getattr(optimizer, "inner_optimizer", optimizer).apply
+    return apply if isinstance(apply, _Distributor) else None
+
+
+@functools.cache
+def _hook_loss_scaling() -> None:
+    """Combine gradients before a LossScaleOptimizer looks for overflows.
+
+    It skips its inner optimizer on a rank that overflowed. `compile` adds one by itself, which
+    only its class can reach. Around any other optimizer it works as before.
+    """
+    plain_apply = keras.optimizers.LossScaleOptimizer.apply
+
+    @functools.wraps(plain_apply)
+    def apply(self: Optimizer, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+        distributor = distributor_of(self)
+        if distributor is None:
+            return plain_apply(self, grads, trainable_variables)
+        return distributor.apply_as(
+            self, functools.partial(plain_apply, self), grads, trainable_variables
+        )
+
+    keras.optimizers.LossScaleOptimizer.apply = apply
+
+
+def DistributedOptimizer(
+    optimizer: Optimizer | str,
+    *,
+    op: str = "mean",
+    compression: str | None = None,
+    group: Group | None = None,
+) -> Optimizer:
+    """Make `optimizer` apply the gradients of the whole group, and return it.
+
+    The optimizer itself is changed, and keeps its class and state. Gradients are combined before
+    loss scaling, clipping and accumulation see them. Before the first update, the trainable
+    variables and the optimizer's state are broadcast from rank 0.
+
+    Args:
+        optimizer: Any Keras optimizer, or its name.
+        op: "mean" or "sum".
+        compression: "fp16" or "bf16" narrows dense gradients while they travel.
+        group: The ranks that take part; by default, the whole job.
+    """
+    call = _gradients.reduction(op, compression, group)
+    chosen = keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
+    if not isinstance(chosen, keras.optimizers.Optimizer):
+        raise TypeError(f"optimizer must be a Keras 3 optimizer or its name, not {optimizer!r}")
+    if earlier := distributor_of(chosen):
+        if earlier.call != call:
+            raise ValueError("this optimizer is already distributed, with other arguments")
+        return chosen
+    _hook_loss_scaling()
+    inner = getattr(chosen, "inner_optimizer", chosen)
+    vars(inner)["apply"] = _Distributor(inner, call)
+    return chosen
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    *,
+    custom_objects: dict[str, Any] | None = None,
+    op: str = "mean",
+    compression: str | None = None,
+    group: Group | None = None,
+) -> keras.Model:
+    """Load a `.keras` file on this rank, and make its optimizer a `DistributedOptimizer`.
+
+    The file holds a plain optimizer, so give `op`, `compression` and `group` again.
+    """
+    model = keras.saving.load_model(path, custom_objects=custom_objects)
+    if getattr(model, "optimizer", None) is not None:
+        DistributedOptimizer(model.optimizer, op=op, compression=compression, group=group)
+    return model

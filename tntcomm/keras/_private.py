@@ -1,0 +1,74 @@
+"""Every private name of Keras that tntcomm relies on."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tntcomm._arrays import tensors
+
+Optimizer = keras.optimizers.Optimizer
+
+
+def built_variables(optimizer: Optimizer) -> list[Any]:
+    """The model's variables that the optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def build(optimizer: Optimizer, variables: Sequence[Any]) -> None:
+    """As `apply` would, so that the optimizer's variables get the same names."""
+    if not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(list(variables))
+        optimizer.built = True
+
+
+def has_schedule(optimizer: Optimizer) -> bool:
+    return not isinstance(optimizer._learning_rate, keras.Variable)
+
+
+def _updaters(optimizer: Optimizer) -> Iterator[Optimizer]:
+    inner = [optimizer.inner_optimizer] if hasattr(optimizer, "inner_optimizer") else []
+    for each in inner or getattr(optimizer, "optimizers", []):
+        yield from _updaters(each)
+    yield optimizer
+
+
+Update = Callable[[Any], None]
+Gate = Callable[[Any, Update], None]
+
+
+@contextlib.contextmanager
+def gated_updates(optimizer: Optimizer, gates: dict[int, Gate]) -> Iterator[None]:
+    """Put some variables' updates, weight decay included, in the hands of their gates.
+
+    `gates` is keyed by the id of a TensorFlow variable. A gate gets the gradient, as it is after
+    scaling and clipping, or None for weight decay, and a function that applies it.
+    """
+
+    def install(updater: Optimizer) -> None:
+        update_step, decay = updater.update_step, updater._apply_weight_decay
+
+        def gated_step(gradient: Any, variable: tf.Variable, learning_rate: Any) -> None:
+            gate = gates.get(id(tensors.backing(variable)), lambda given, update: update(given))
+            gate(gradient, lambda chosen: update_step(chosen, variable, learning_rate))
+
+        def gated_decay(variables: Sequence[Any]) -> None:
+            gated = {id(v): gate for v in variables if (gate := gates.get(id(tensors.backing(v))))}
+            decay([variable for variable in variables if id(variable) not in gated])
+            for variable in variables:
+                if id(variable) in gated:
+                    gated[id(variable)](None, lambda _, variable=variable: decay([variable]))  # type: ignore[misc]
+
+        vars(updater).update(update_step=gated_step, _apply_weight_decay=gated_decay)
+
+    updaters = list(_updaters(optimizer)) if gates else []
+    for updater in updaters:
+        install(updater)
+    try:
+        yield
+    finally:
+        for updater in updaters:
+            del vars(updater)["update_step"], vars(updater)["_apply_weight_decay"]

@@ -1,0 +1,124 @@
+"""Callbacks for `fit` on several ranks. Every rank passes the same ones."""
+
+import numbers
+from typing import Any
+
+import keras
+import numpy as np
+
+from tntcomm._collectives import allreduce
+from tntcomm._group import Group
+from tntcomm.keras import _private
+from tntcomm.tf import broadcast_variables
+
+__all__ = ["AverageMetrics", "BroadcastVariables", "LearningRateWarmup"]
+
+_Logs = dict[str, Any] | None
+
+
+class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
+    """Gives every rank the root's weights, frozen ones included, and optimizer state.
+
+    It does so before training starts or, for a model that is not yet built, after the first batch.
+    """
+
+    def __init__(self, root: int = 0, *, group: Group | None = None) -> None:
+        super().__init__()
+        self._root, self._group = root, group
+        self._is_due = False
+
+    def _broadcast(self) -> None:
+        # The root's may be built already, from a checkpoint.
+        _private.build(self.model.optimizer, self.model.trainable_variables)
+        variables = [*self.model.weights, *self.model.optimizer.variables]
+        broadcast_variables(variables, self._root, group=self._group)
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        self._is_due = not allreduce(self.model.built, "and", group=self._group)
+        if not self._is_due:
+            self._broadcast()
+
+    def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        if self._is_due:
+            self._is_due = False
+            self._broadcast()
+
+
+class AverageMetrics(keras.callbacks.Callback):  # type: ignore[misc]
+    """Replaces each epoch's metrics with their mean over the ranks.
+
+    Put it before the callbacks that read them, such as EarlyStopping, so that all decide alike.
+    """
+
+    def __init__(self, *, group: Group | None = None) -> None:
+        super().__init__()
+        self._group = group
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        if logs is None:
+            return
+        arrays = {name: np.asarray(value) for name, value in logs.items()}
+        numeric = {name: x.astype(float) for name, x in arrays.items() if x.dtype.kind in "biuf"}
+        for name, mean in allreduce(numeric, "mean", group=self._group).items():
+            logs[name] = mean if mean.ndim else float(mean)
+
+
+class LearningRateWarmup(keras.callbacks.Callback):  # type: ignore[misc]
+    """Raises the learning rate batch by batch, from `learning_rate / size` to `learning_rate`.
+
+    It goes by the epoch's number, so a run that resumes with `initial_epoch` carries on where it
+    was. After the warm-up it leaves the rate alone.
+
+    Args:
+        learning_rate: The rate to reach, usually one process's rate times the number of ranks.
+        warmup_epochs: How long that takes.
+        steps_per_epoch: Needed only where Keras cannot tell it from the data.
+        group: The ranks that count; by default, the whole job.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float,
+        warmup_epochs: float = 5,
+        *,
+        steps_per_epoch: int | None = None,
+        group: Group | None = None,
+    ) -> None:
+        super().__init__()
+        for name, value in (("learning_rate", learning_rate), ("warmup_epochs", warmup_epochs)):
+            if not (isinstance(value, numbers.Real) and value > 0):
+                raise ValueError(f"{name} must be a positive number, not {value!r}")
+        self._target, self._epochs = learning_rate, warmup_epochs
+        self._given_steps, self._group = steps_per_epoch, group
+        self._first_rate = self._steps = self._epoch = 0.0
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        self._steps = self._given_steps or self.params.get("steps")
+        if not self._steps:
+            raise ValueError(
+                "the data's length is unknown; give LearningRateWarmup steps_per_epoch"
+            )
+        if _private.has_schedule(
+            getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        ):
+            raise ValueError(
+                "LearningRateWarmup cannot set a learning rate that follows a schedule"
+            )
+        self._first_rate = self._target / (self._group or Group()).size
+
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        self._epoch = epoch
+
+    def _set_rate(self, epochs_done: float) -> None:
+        share = min(epochs_done / self._epochs, 1)
+        self.model.optimizer.learning_rate = self._first_rate + share * (
+            self._target - self._first_rate
+        )
+
+    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        if self._epoch < self._epochs:
+            self._set_rate(self._epoch + batch / self._steps)
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        if epoch < self._epochs:
+            self._set_rate(epoch + 1)

@@ -1,0 +1,87 @@
+"""Gradients of the collectives: those of the sum of all ranks' losses."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tntcomm._names import Call
+from tntcomm._sites import Traced
+
+ByLeaf = dict[int, tf.Tensor]
+
+
+class Forward(NamedTuple):
+    call: Call
+    traced: Traced
+    inputs: list[tf.Tensor]
+    results: list[tf.Tensor]
+    run: Callable[[Call, Any], Any]
+
+    def allreduce(self, x: Any, op: str = "sum", compression: str | None = None) -> Any:
+        return self.run(Call("allreduce", self.call.group, self.call.algorithm, op, compression), x)
+
+
+def is_differentiable(tensor: tf.Tensor) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def _extreme(forward: Forward, totals: ByLeaf) -> ByLeaf:
+    """Ranks that tie for the minimum or maximum share the gradient, as in `tf.reduce_max`."""
+    won = {i: tf.cast(forward.inputs[i] == forward.results[i], totals[i].dtype) for i in totals}
+    winners = forward.allreduce(won)
+    return {i: totals[i] * won[i] / winners[i] for i in totals}
+
+
+def _product(forward: Forward, totals: ByLeaf) -> ByLeaf:
+    """Each rank needs the product of the others' factors, also where its own is zero."""
+    is_zero = {i: forward.inputs[i] == 0 for i in totals}
+    nonzero = {i: tf.where(is_zero[i], tf.ones_like(totals[i]), forward.inputs[i]) for i in totals}
+    own_zeros = {i: tf.cast(is_zero[i], tf.int32) for i in totals}
+    zeros, product = forward.allreduce(own_zeros), forward.allreduce(nonzero, "prod")
+    others = {
+        i: tf.where(zeros[i] > own_zeros[i], tf.zeros_like(product[i]), product[i] / nonzero[i])
+        for i in totals
+    }
+    return {i: totals[i] * tf.math.conj(others[i]) for i in totals}
+
+
+def _own_rows(forward: Forward, totals: ByLeaf) -> ByLeaf:
+    axes = {i: max(forward.traced.axes[i], 0) for i in totals}
+    shapes = {i: tf.shape(forward.inputs[i]) for i in totals}
+    lengths = {
+        i: tf.size(forward.inputs[i])
+        if forward.call.axis is None
+        else tf.concat([shapes[i], [1]], 0)[axes[i]]  # a scalar gives one row
+        for i in totals
+    }
+    everyones = forward.run(Call("allgather", forward.call.group), lengths)
+    gradients = {}
+    for i, total in totals.items():
+        rows = tf.range(lengths[i]) + tf.reduce_sum(everyones[i][: forward.traced.rank])
+        gradients[i] = tf.reshape(tf.gather(total, rows, axis=axes[i]), shapes[i])
+    return gradients
+
+
+def adjoint(forward: Forward, upstream: list[Any]) -> list[tf.Tensor | None]:
+    call = forward.call
+    if call.op in ("and", "or"):
+        return [None] * len(upstream)
+    given = {
+        i: tf.zeros_like(forward.results[i]) if gradient is None else tf.convert_to_tensor(gradient)
+        for i, gradient in enumerate(upstream)
+        if is_differentiable(forward.inputs[i])
+    }
+    if not tf.executing_eagerly():
+        for i, gradient in given.items():
+            gradient.set_shape(forward.results[i].shape)
+    totals = forward.allreduce(given, "mean" if call.op == "mean" else "sum", call.compression)
+    if call.collective == "allgather":
+        totals = _own_rows(forward, totals)
+    elif call.collective == "broadcast" and forward.traced.rank != call.root:
+        totals = {i: tf.zeros_like(total) for i, total in totals.items()}
+    elif call.op in ("min", "max"):
+        totals = _extreme(forward, totals)
+    elif call.op == "prod":
+        totals = _product(forward, totals)
+    return [totals.get(i) for i in range(len(upstream))]

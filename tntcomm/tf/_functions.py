@@ -1,0 +1,74 @@
+"""The collectives as TensorFlow ops."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tntcomm import _tf_private
+from tntcomm._arrays import tensors
+from tntcomm._group import Group
+from tntcomm._names import Call
+from tntcomm.tf._collectives import run
+
+_SEED_STATE_NAMES = ("seed_generator_state", "StateVar")  # of Keras, and of tf.random.Generator
+
+
+def allreduce(
+    x: Any,
+    op: str = "sum",
+    *,
+    group: Group | None = None,
+    algorithm: str = "auto",
+    compression: str | None = None,
+) -> Any:
+    """`tntcomm.allreduce` as a differentiable op. Every leaf returns as a tensor."""
+    return run(Call("allreduce", group, algorithm, op, compression), x)
+
+
+def broadcast(x: Any, root: int = 0, *, group: Group | None = None, algorithm: str = "auto") -> Any:
+    """`tntcomm.broadcast` as a differentiable op. Receivers pass a value of the root's form."""
+    return run(Call("broadcast", group, algorithm, root=root), x)
+
+
+def allgather(
+    x: Any, axis: int | None = 0, *, group: Group | None = None, algorithm: str = "auto"
+) -> Any:
+    """`tntcomm.allgather` as a differentiable op. Under XLA the ranks' lengths must be equal."""
+    return run(Call("allgather", group, algorithm, axis=axis), x)
+
+
+def barrier(*, group: Group | None = None, algorithm: str = "auto") -> None:
+    """`tntcomm.barrier` as an op. It keeps its place among the other collectives."""
+    run(Call("barrier", group, algorithm), None)
+
+
+def _is_seed_state(variable: tf.Variable) -> bool:
+    name = variable.name.partition(":")[0].rpartition("/")[2]
+    return bool(variable.dtype.is_integer and name.startswith(_SEED_STATE_NAMES))
+
+
+def broadcast_variables(
+    variables: Iterable[Any], root: int = 0, *, group: Group | None = None
+) -> None:
+    """Assign the root's values to TensorFlow or Keras variables, eagerly or inside `tf.function`.
+
+    The state of random generators is skipped, so that ranks go on drawing different numbers.
+    """
+    given = (
+        variables
+        if isinstance(variables, dict) or tensors.is_tensor(variables)
+        else list(variables)
+    )
+    chosen = {}
+    for index, variable in enumerate(map(tensors.backing, tf.nest.flatten(given))):
+        if not isinstance(variable, tf.Variable):
+            raise TypeError(
+                f"entry {index} of variables is a {type(variable).__name__}, not a variable"
+            )
+        if not _is_seed_state(variable):
+            chosen[index] = variable
+    with _tf_private.stop_recording():
+        values = broadcast(chosen, root, group=group)
+    for index, variable in chosen.items():
+        variable.assign(values[index])

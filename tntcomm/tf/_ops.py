@@ -1,0 +1,59 @@
+"""Loads the custom ops, and calls them on flat lists of tensors."""
+
+import ctypes
+import functools
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tntcomm import _table, _tf_private
+
+
+def _load() -> ctypes.CDLL:
+    spec = importlib.util.find_spec("tntcomm.tf._ops_library")
+    if spec is None:
+        raise ImportError("tntcomm's TensorFlow ops were not built; install tntcomm again")
+    loaded = ctypes.CDLL(spec.origin)
+    loaded.tnt_register_ops.restype = loaded.tnt_register_xla.restype = ctypes.c_char_p
+    if problem := loaded.tnt_register_ops(ctypes.c_void_p(_table.ADDRESS)):
+        raise ImportError(
+            f"tntcomm's ops cannot load in TensorFlow {tf.__version__}: {problem.decode()}. "
+            "They need TensorFlow 2.17 or later."
+        )
+    return loaded
+
+
+library = _load()
+
+
+@functools.cache
+def token() -> tf.Variable:
+    """The variable that every collective uses, which makes TensorFlow keep them in order."""
+    with tf.init_scope(), tf.device("CPU"), _tf_private.plain_variables():
+        return tf.Variable(0.0, trainable=False, name="tntcomm_order")
+
+
+def _apply(name: str, site: int, dtypes: Sequence[tf.DType], **inputs: Any) -> list[tf.Tensor]:
+    attributes = {"Tout": list(dtypes), "site": site, "process": _table.PROCESS}
+    results = len(dtypes) + name.startswith("Start")
+    inputs["token"] = token().handle
+    return _tf_private.apply_op(f"Tntcomm{name}", results, inputs, attributes)
+
+
+def run(
+    collective: str, site: int, inputs: list[tf.Tensor], dtypes: Sequence[tf.DType]
+) -> list[tf.Tensor]:
+    return _apply(collective.capitalize(), site, dtypes, inputs=inputs)
+
+
+def start(
+    collective: str, site: int, inputs: list[tf.Tensor], dtypes: Sequence[tf.DType]
+) -> tf.Tensor:
+    """Return a ticket for `finish`."""
+    return _apply(f"Start{collective.capitalize()}", site, dtypes, inputs=inputs)[-1]
+
+
+def finish(site: int, ticket: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
+    return _apply("Finish", site, dtypes, ticket=ticket)

@@ -1,0 +1,75 @@
+"""A gradient tape whose gradients are those of the whole group."""
+
+from typing import Any, Self
+
+import tensorflow as tf
+
+from tntcomm._group import Group
+from tntcomm.tf import _gradients
+
+
+def _decide(combined: _gradients.Combined, own: Any) -> Any:
+    """Give a gradient the kind that this rank's own has; where that is None, make it dense."""
+    if not isinstance(combined, _gradients.Undecided):
+        return combined
+    slices = combined.slices
+    if not isinstance(slices, tf.IndexedSlices):
+        return slices
+    if own is None:
+        return tf.convert_to_tensor(slices)
+
+    def merge_repeated_rows() -> tuple[tf.Tensor, tf.Tensor]:
+        indices, positions = tf.unique(slices.indices)
+        return indices, tf.math.unsorted_segment_sum(slices.values, positions, tf.size(indices))
+
+    # Optimizers treat repeated rows unlike their dense sum, which a rank with None now holds.
+    indices, values = tf.cond(
+        combined.lacking_somewhere, merge_repeated_rows, lambda: (slices.indices, slices.values)
+    )
+    return tf.IndexedSlices(values, indices, slices.dense_shape)
+
+
+class DistributedGradientTape:
+    """Wraps a `tf.GradientTape`, before or after it records, so that `gradient` is collective.
+
+    Gradients travel in buckets while the backward pass goes on. A gradient that is None on some
+    ranks counts as zero there. One that is None on all stays None in eager code, and is zero inside
+    `tf.function`. Sparse gradients stay sparse. Other attributes are the tape's own.
+
+    Args:
+        tape: The tape to wrap.
+        op: "mean" or "sum".
+        compression: "fp16" or "bf16" narrows dense gradients while they travel.
+        group: The ranks that take part; by default, the whole job.
+    """
+
+    __module__ = "tntcomm.tf"
+
+    def __init__(
+        self,
+        tape: tf.GradientTape,
+        *,
+        op: str = "mean",
+        compression: str | None = None,
+        group: Group | None = None,
+    ) -> None:
+        if not isinstance(tape, tf.GradientTape):
+            raise TypeError(f"tape must be a tf.GradientTape, not {tape!r}")
+        self._tape = tape
+        self._call = _gradients.reduction(op, compression, group)
+
+    def gradient(self, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
+        """As `tf.GradientTape.gradient`, combined over the group."""
+        own = tf.nest.flatten(self._tape.gradient(target, sources, *arguments, **keywords))
+        combined = _gradients.combine(self._call, own, tf.nest.flatten(sources))
+        return tf.nest.pack_sequence_as(sources, list(map(_decide, combined, own)))
+
+    def __enter__(self) -> Self:
+        self._tape.__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._tape.__exit__(*exception)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tape, name)
