@@ -14,12 +14,14 @@ build: $(VENV)/built
 demo: build
 	$(BIN)/tntcomm run -n 2 examples/kmeans.py
 
-test: build $(VENV)/group-test
+test: build $(VENV)/group-test $(VENV)/group-tf
 	$(BIN)/pytest
 
-test-all: build $(VENV)/group-test $(OTHER_MPIS:%=.venv-%/installed)
+# The other MPI libraries' environments have no TensorFlow, and show that the core needs none.
+test-all: build $(VENV)/group-test $(VENV)/group-tf $(OTHER_MPIS:%=.venv-%/installed) .venv-old-tf/installed
 	$(BIN)/pytest -m ''
 	for mpi in $(OTHER_MPIS); do .venv-$$mpi/bin/pytest -m '' || exit; done
+	.venv-old-tf/bin/pytest tests/tf
 
 lint: build $(VENV)/group-lint $(VENV)/group-test
 	$(BIN)/ruff check
@@ -57,13 +59,16 @@ $(VENV)/group-%: $(VENV)/installed
 	$(PIP) --group $*
 	touch $@
 
-# One wheel serves every MPI library.
+# One wheel serves every MPI library and every TensorFlow.
 build/wheel/built: $(shell find tntcomm -name '*.py') $(VENV)/built
 	rm -rf build/wheel
 	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
 	touch $@
 
+PACKAGES = $*
+.venv-old-tf/installed: PACKAGES = mpich 'tensorflow-cpu==2.17.*' scikit-learn
+
 .venv-%/installed: build/wheel/built
 	$(PYTHON) -m venv --clear $(@D)
-	$(BIN)/python -m pip --python $(@D) install --quiet --group test $* build/wheel/*.whl
+	$(BIN)/python -m pip --python $(@D) install --quiet --group test $(PACKAGES) build/wheel/*.whl
 	touch $@

@@ -56,20 +56,22 @@ setup(
             {"sources": NATIVE_SOURCES, "obj_deps": {"": NATIVE_HEADERS}, "cflags": NATIVE_FLAGS},
         )
     ],
-    ext_modules=cythonize(
-        [extension(source) for source in sorted(Path("tntcomm").rglob("*.pyx"))],
-        build_dir="build/cython",
-        compiler_directives={
-            "language_level": 3,
-            "cdivision": True,
-            "auto_pickle": False,
-            # Built-in methods, which TensorFlow's AutoGraph leaves alone, with signatures for help().
-            "binding": False,
-            "embedsignature": True,
-            "embedsignature.format": "clinic",
-        },
-        quiet=True,
-    )
-    + [TF_OPS],
+    ext_modules=[
+        TF_OPS,
+        *cythonize(
+            [extension(source) for source in sorted(Path("tntcomm").rglob("*.pyx"))],
+            build_dir="build/cython",
+            compiler_directives={
+                "language_level": 3,
+                "cdivision": True,
+                "auto_pickle": False,
+                # TensorFlow's AutoGraph leaves built-in methods alone.
+                "binding": False,
+                "embedsignature": True,
+                "embedsignature.format": "clinic",
+            },
+            quiet=True,
+        ),
+    ],
     cmdclass={"build_ext": BuildExtensions},
 )

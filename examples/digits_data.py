@@ -1,4 +1,4 @@
-"""The handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI), and a model for them."""
+"""The handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI), and a model."""
 
 from typing import Any
 

@@ -1,6 +1,7 @@
 """Helpers for tests that run on several ranks."""
 
 import functools
+import re
 import subprocess
 import sys
 import textwrap
@@ -88,6 +89,13 @@ def write_script(folder, source):
     path = folder / "script.py"
     path.write_text(textwrap.dedent(source))
     return path
+
+
+def run_examples(page):
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
 
 
 def require_mpich():

@@ -80,7 +80,7 @@ def test_bad_out(x, out, message):
     [
         (lambda: tnt.allreduce(X, "avg"), ValueError, "op must be 'sum', 'mean', .* not 'avg'"),
         (lambda: tnt.allreduce(X, max), TypeError, "op must be"),
-        (lambda: tnt.allreduce(X, compression="zip"), ValueError, "compression must be"),
+        (lambda: tnt.allreduce(X, compression="zip"), ValueError, "must be None, 'fp16' or 'bf16'"),
         (lambda: tnt.barrier(algorithm="star"), ValueError, "algorithm must be 'auto', "),
         (lambda: tnt.barrier(group=[0]), TypeError, "group must be a tntcomm.Group"),
         (lambda: tnt.broadcast(X, 1), ValueError, "root must be a rank .* 0 to 0, not 1"),

@@ -50,6 +50,7 @@ def test_one_rank_needs_no_mpi():
         (NO_MPI | {"PMI_SIZE": "2"}, "LaunchError: 2 ranks were launched, but no MPI library"),
         ({"SLURM_STEP_NUM_TASKS": "4"}, "LaunchError: 4 ranks were launched, but each started"),
         ({"TNTCOMM_TIMEOUT": "1h"}, "TNTCOMM_TIMEOUT must be a number of seconds"),
+        ({"TNTCOMM_FUSION_BYTES": "64M"}, "TNTCOMM_FUSION_BYTES must be a whole number"),
         ({"TNTCOMM_ALGORITHM": "star"}, "TNTCOMM_ALGORITHM must be 'auto'"),
     ],
 )

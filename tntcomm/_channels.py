@@ -42,7 +42,7 @@ class Channels:
         self._crowded = len(membership.local_ranks) > self._count_cores()
 
     def open(self, name: str, ranks: Sequence[int], salt: int = 0) -> Communicator:
-        """Collective over `ranks`. Openings on the same ranks may overlap only if `salt` differs."""
+        """Collective over `ranks`. Openings on the same ranks may overlap if `salt` differs."""
         _core.reap_all()
         block = self._free_block()
         meeting = self._meet(f"the opening of {name}", sorted(ranks), salt)
@@ -115,7 +115,7 @@ class Channels:
                 return memory
         if meeting.rank == 0:
             logging.getLogger("tntcomm").warning(
-                "tntcomm: no shared memory at %s; it will use MPI messages, which are slower",
+                "tntcomm: no shared memory was to be had at %s; it will use slower MPI messages",
                 meeting.name,
             )
         return None

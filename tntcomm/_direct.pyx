@@ -78,7 +78,8 @@ cdef bint prepare_direct(
     cdef tnt_span *span
     if options.collective != TNT_BARRIER:
         if options.collective == TNT_ALLREDUCE and (
-            options.compression or type == TNT_BOOL or (options.op == TNT_MEAN and type < TNT_FLOAT16)
+            options.compression or type == TNT_BOOL
+            or (options.op == TNT_MEAN and type < TNT_FLOAT16)
         ):
             return False
         if out is not None and not _can_take_result(out, <cnp.ndarray>x, type):

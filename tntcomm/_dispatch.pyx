@@ -83,10 +83,13 @@ cdef object perform(
     if x is None and options.collective == TNT_BROADCAST and not is_root:
         x = plan.blank if out is None and plan is not None else out
     try:
-        if traced or not blocking or not prepare_direct(&direct, communicator, options, x, out, form):
+        if traced or not blocking or not prepare_direct(
+            &direct, communicator, options, x, out, form
+        ):
             nest = flatten_for(options, x, is_root)
             if form and nest.tracing != SHAPELESS and tnt_form(&nest.description) != form:
-                raise ValueError(_messages.different_form(as_bytes(&nest.description), plan.described))
+                described = as_bytes(&nest.description)
+                raise ValueError(_messages.different_form(described, plan.described))
             # The ops also have the gradient that a recording tape will ask for.
             traced = traced or nest.tracing != EAGER
             if out is not None or not traced or (nest.tracing == RECORDED and nest.texts):

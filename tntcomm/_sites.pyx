@@ -72,7 +72,7 @@ cdef class Traced:
             for leaf in self.value.leaves:
                 if leaf.type == TNT_OPAQUE:
                     name = self.value.name_of(leaf)
-                    raise TypeError(f"{name} has dtype {leaf.array.dtype}, which the ops do not carry")
+                    raise TypeError(f"{name} has dtype {leaf.array.dtype}, which no op carries")
             request = prepare(communicator, &options, self.value, None)
             if request.operation.learns_form:
                 raise TypeError("a receiver must pass a value of the root's form to this broadcast")

@@ -1,5 +1,7 @@
-"""Every private name of TensorFlow that tntcomm relies on, outside XLA. Tested on 2.17 and later."""
+"""Every private name of TensorFlow that tntcomm relies on, outside XLA."""
 
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import op_def_library
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import gradients_util, resource_variable_ops
 
 # AutoGraph would rewrite all of tntcomm that a traced function reaches.
 autograph_config.CONVERSION_RULES = (
@@ -34,10 +36,44 @@ def in_xla() -> bool:
 
 
 def plain_variables() -> Any:
-    """Hide new variables from `tf.function`, which allows them in a function's first trace alone."""
+    """Hide new variables from `tf.function`, which allows them in its first trace alone."""
     return tf.variable_creator_scope(
         lambda _, **arguments: resource_variable_ops.default_variable_creator_v2(**arguments)
     )
+
+
+def order_backward_functions(token: tf.Variable) -> None:
+    """Keep program order in the gradient of any function that uses `token`.
+
+    A tape around a `tf.function` builds that gradient without automatic control dependencies, so
+    each rank could run its collectives in another order, or drop one whose result it ignores.
+    """
+    differentiate = gradients_util._GradientsHelper
+
+    @functools.wraps(differentiate)
+    def in_order(*arguments: Any, **keywords: Any) -> Any:
+        gradients = differentiate(*arguments, **keywords)
+        forward, backward = keywords.get("src_graph"), tf.compat.v1.get_default_graph()
+        captured = getattr(forward, "external_captures", ())
+        is_ordered = getattr(backward, "_add_control_dependencies", False)
+        if not is_ordered and any(tensor is token.handle for tensor in captured):
+            stateful = [op for op in backward.get_operations() if op._is_stateful]
+            for earlier, later in itertools.pairwise(stateful):
+                later._add_control_input(earlier)
+            backward.control_outputs += stateful[-1:]
+        return gradients
+
+    gradients_util._GradientsHelper = in_order
+
+
+def capture(handle: tf.Tensor) -> tf.Tensor:
+    """A conditional's gradient cannot capture an eager tensor, but the function around it can."""
+    graph = tf.compat.v1.get_default_graph()
+    if tf.executing_eagerly() or not graph.building_function:
+        return handle
+    while graph.outer_graph.building_function and hasattr(graph, "_forward_graph"):
+        graph = graph.outer_graph
+    return graph.capture(handle)
 
 
 def apply_op(

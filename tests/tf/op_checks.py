@@ -19,6 +19,10 @@ import tntcomm.tf as ttf
 RANK = tnt.get_rank()
 
 
+def busy_work(x, length):
+    return tf.reduce_sum(tf.sin(tf.range(length, dtype=tf.float32) * x) ** 2)
+
+
 def check_they_are_native_ops_with_gpu_kernels():
     def everything(x):
         request = tnt.TensorAllgatherer(x).start(x)
@@ -55,8 +59,7 @@ def check_independent_reductions_keep_their_order():
         results = []
         for i in range(20):
             # Each rank's inputs become ready in another order.
-            square = tf.fill([1 + 30 * (i * (3 + 2 * RANK) % 7)] * 2, x)
-            delay = tf.reduce_sum(square @ square)
+            delay = busy_work(x, 1 + 10_000 * (i * (3 + 2 * RANK) % 7))
             results.append(ttf.allreduce(x * i + tf.minimum(delay, 0)))
         return results if RANK else results[:7] + results[8:]
 
@@ -70,7 +73,7 @@ def check_control_flow_and_nested_functions_keep_their_order():
     variable = tf.Variable(1.0)
 
     def step(x, steps):
-        slow = tf.reduce_sum(tf.ones([300, 300]) * x @ tf.ones([300, 300])) * 0
+        slow = tf.minimum(busy_work(x, 200_000), 0)
         late, early = (x + slow, x) if RANK else (x, x + slow)
         first = tf.function(lambda y: ttf.allreduce(y * variable))(late)
         second = ttf.allreduce(10 * early)
@@ -274,11 +277,51 @@ def check_the_gradient_of_an_uneven_allgather():
         )
 
 
+def check_a_backward_function_keeps_its_order():
+    def forward(xs):
+        # Each rank's gradients become ready in another order.
+        results = [ttf.allreduce(xs[0]), tf.function(lambda x: ttf.allreduce(x))(xs[1])]
+        results.append(tf.cond(xs[2] > 0, lambda: ttf.allreduce(xs[2]), lambda: xs[2]))
+        results.append(ttf.allreduce(xs[3]))
+        sizes = [512, 128, 8, 1][:: 1 if RANK else -1]
+        spread = [tf.fill([n, n], x) for n, x in zip(sizes, results, strict=True)]
+        return [tf.reduce_mean(tf.nn.relu(square) * 10**i) for i, square in enumerate(spread)]
+
+    xs = [tf.constant(1.0) for _ in range(4)]
+    for mode in MODES[1:]:
+        function = compiled(forward, mode)
+        for _ in range(30):
+            with tf.GradientTape() as tape:
+                tape.watch(xs)
+                losses = function(xs)
+            assert_allclose(tape.gradient(losses, xs), [2, 20, 200, 2000], 1e-2)
+
+
+def check_gradients_through_control_flow():
+    def gradient(x, steps):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.cond(steps > 0, lambda: ttf.allreduce(x * x), lambda: x)
+            _, y = tf.while_loop(
+                lambda i, y: i < steps,
+                lambda i, y: (i + 1, ttf.allreduce(y)),
+                (0, y),
+                maximum_iterations=2,
+            )
+        return tape.gradient(y, x)
+
+    for mode in MODES:
+        assert compiled(gradient, mode)(tf.constant(1.0 + RANK), tf.constant(2)) == 16 * (1 + RANK)
+
+
 def check_broadcast_variables():
+    def broadcaster(variables):
+        return lambda: ttf.broadcast_variables(iter(variables), 1)
+
     for mode in MODES:
         seeds = keras.random.SeedGenerator(RANK).state, tf.random.Generator.from_seed(RANK).state
         states = [seed.numpy() for seed in seeds]
         variables = [tf.Variable([RANK] * 3), keras.Variable(float(RANK)), tf.Variable(RANK > 0)]
-        compiled(lambda given=(*variables, *seeds): ttf.broadcast_variables(iter(given), 1), mode)()
+        compiled(broadcaster([*variables, *seeds]), mode)()
         assert [variable.numpy().tolist() for variable in variables] == [[1, 1, 1], 1, True]
         assert all((seed.numpy() == state).all() for seed, state in zip(seeds, states, strict=True))

@@ -75,7 +75,7 @@ def check_loss_scaling_alone_stays_local():
 
 
 def steps_equal_serial(mode, make_optimizer, losses):
-    """`losses[step][rank]` maps the variables to that rank's loss. Serial training takes the mean."""
+    """`losses[step][rank]` maps the variables to a loss. Serial training takes their mean."""
 
     def train(optimizer, ranks, mode):
         start = np.linspace(1, 2, 10, dtype="f4").reshape(5, 2)
@@ -212,7 +212,9 @@ def check_warmup_callback():
     def rates(data, **options):
         seen, model = [], new_model()
         record = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda *_: seen.append(float(model.optimizer.learning_rate))
+            on_train_batch_begin=lambda batch, logs: seen.append(
+                float(model.optimizer.learning_rate)
+            )
         )
         warmup = callbacks.LearningRateWarmup(0.08, warmup_epochs=2)
         fit(

@@ -46,9 +46,11 @@ def check_nested_sources_in_several_buckets():
 
 def check_buckets_start_last_first_and_before_any_finishes():
     sources = [tf.Variable(tf.ones(size)) for size in (16, 17, 18)]
-    function = tf.function(
-        lambda: gradients("eager", lambda: sum(map(tf.reduce_sum, sources)), sources)
-    )
+
+    @tf.function
+    def function():
+        return gradients("eager", lambda: sum(map(tf.reduce_sum, sources)), sources)
+
     ops = [op for op in function.get_concrete_function().graph.get_operations() if "Tnt" in op.type]
     assert [op.type for op in ops[1:]] == ["TntcommStartAllreduce"] * 3 + ["TntcommFinish"] * 3
     assert [op.inputs[0].shape[0] for op in ops[1:4]] == [18, 17, 16]

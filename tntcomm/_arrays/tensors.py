@@ -27,8 +27,8 @@ def is_tracing() -> bool:
 
 def backing(value: Any) -> Any:
     """Return the TensorFlow variable behind one of Keras, and anything else as it is."""
-    keras = sys.modules.get("keras")
-    return value.value if isinstance(value, getattr(keras, "Variable", ())) else value
+    keras_variable: Any = getattr(sys.modules.get("keras"), "Variable", ())
+    return value.value if isinstance(value, keras_variable) else value
 
 
 def is_tensor(value: Any) -> bool:

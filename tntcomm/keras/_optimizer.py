@@ -70,30 +70,33 @@ class _Distributor:
             return apply(grads, variables)  # it does nothing, or explains
         variables = _private.built_variables(outermost) if variables is None else list(variables)
         _private.build(outermost, variables)
-        combined = _gradients.combine(self.call, list(grads), variables)
+        combined, kinds_differ = _gradients.combine(self.call, list(grads), variables)
         # After the gradients have started on their way, or they would wait for the backward pass.
-        self._broadcast_once(outermost)
+        self._broadcast_if(~self._in_step.read_value(), outermost)
         gates: dict[int, _private.Gate] = {
             id(tensors.backing(variable)): functools.partial(_gate, gradient, variable.shape)
             for gradient, variable in zip(combined, variables, strict=True)
             if isinstance(gradient, Undecided)
         }
+        gradients = [each.slices if isinstance(each, Undecided) else each for each in combined]
         self._has_combined = True
         try:
             with _private.gated_updates(outermost, gates):
-                return apply(
-                    [g.slices if isinstance(g, Undecided) else g for g in combined], variables
-                )
+                result = apply(gradients, variables)
         finally:
             self._has_combined = False
+        if _tf_private.in_xla():
+            # The ranks then compiled different programs, which XLA may have made round differently.
+            self._broadcast_if(kinds_differ(), outermost)
+        return result
 
-    def _broadcast_once(self, outermost: Optimizer) -> None:
+    def _broadcast_if(self, condition: tf.Tensor, outermost: Optimizer) -> None:
         def broadcast() -> None:
             variables = [*_private.built_variables(outermost), *outermost.variables]
             broadcast_variables(variables, group=self.call.group)
             self._in_step.assign(True)
 
-        tf.cond(self._in_step.read_value(), lambda: None, broadcast)
+        tf.cond(condition, broadcast, lambda: None)
 
 
 def distributor_of(optimizer: Optimizer) -> _Distributor | None:

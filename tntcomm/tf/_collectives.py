@@ -90,7 +90,7 @@ class Collective:
         return lambda: self._shaped(sent, results)
 
     def differentiably(self, compute: Callable[[Tensors], Tensors]) -> Any:
-        """Return the results of `compute` in the value's structure, with the collective's adjoint."""
+        """Return the results of `compute` in the value's structure, with their gradient."""
         if not any(map(_adjoints.is_differentiable, self.inputs)) or (
             tf.executing_eagerly() and not any(map(_tf_private.is_recorded, self.inputs))
         ):
@@ -127,7 +127,8 @@ class Request:
     def done(self) -> bool:
         if not tf.executing_eagerly():
             raise TypeError("done() has no answer while a function is traced; call wait()")
-        return self._finish is None
+        self.wait()  # the ops cannot be polled
+        return True
 
     def wait(self) -> Any:
         if finish := self._finish:

@@ -4,8 +4,8 @@ A rank cannot know while it traces what the others will hold, so a first, tiny a
 at run time. A gradient is dense if any rank's is; else sparse if any rank's is; else absent.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -31,7 +31,7 @@ class Undecided(NamedTuple):
     lacking_somewhere: tf.Tensor  # some rank had None
 
 
-Combined = tf.Tensor | tf.IndexedSlices | Undecided | None
+Combined: TypeAlias = tf.Tensor | tf.IndexedSlices | Undecided | None
 
 
 def reduction(op: str, compression: str | None, group: Group | None) -> Call:
@@ -136,7 +136,8 @@ class _Combiner:
         if not gradient.values.shape.is_fully_defined():
             raise ValueError(
                 f"the gradient of {getattr(source, 'name', index)} is sparse, and under XLA its "
-                f"number of rows must be known when it is traced; fix the batch size, or {_xla.REMEDY}"
+                "number of rows must be known when it is traced; "
+                f"fix the batch size, or {_xla.REMEDY}"
             )
         return self._slices(index, _gather_rows(self._call, gradient, source))
 
@@ -166,6 +167,9 @@ class _Combiner:
             held = self._slices(index, rows)
         return Undecided(held, is_dense, is_sparse, self._any_rank_has(index, _NONE))
 
+    def kinds_differ(self) -> Any:
+        return tf.reduce_any(tf.reduce_sum(tf.cast(self._anywhere, tf.int32), 1) > 1)
+
     def combine(self) -> dict[int, Combined]:
         started = []
         for bucket in _buckets(self._sources):
@@ -177,14 +181,20 @@ class _Combiner:
         return {index: self._settle(index, dense[index]) for index in self._sources}
 
 
-def combine(call: Call, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Combined]:
-    """Return `Undecided` only in a graph, and only where this rank's gradient is not dense."""
+class Outcome(NamedTuple):
+    # `Undecided` occurs only in a graph, and only where this rank's own gradient is not dense.
+    gradients: list[Combined]
+    kinds_differ: Callable[[], Any]  # between ranks, for some variable
+
+
+def combine(call: Call, gradients: Sequence[Any], sources: Sequence[Any]) -> Outcome:
     if len(gradients) != len(sources):
         raise ValueError(f"there are {len(gradients)} gradients for {len(sources)} variables")
     backed = dict(enumerate(map(tensors.backing, sources)))
     chosen = {i: x for i, x in backed.items() if x is not None and _adjoints.is_differentiable(x)}
     if not chosen:
-        return list(gradients)
+        return Outcome(list(gradients), lambda: tf.constant(False))
     with _tf_private.stop_recording():
-        combined = _Combiner(call, {i: gradients[i] for i in chosen}, chosen).combine()
-    return [combined.get(index) for index in range(len(sources))]
+        combiner = _Combiner(call, {i: gradients[i] for i in chosen}, chosen)
+        combined = combiner.combine()
+    return Outcome([combined.get(index) for index in range(len(sources))], combiner.kinds_differ)

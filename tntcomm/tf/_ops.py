@@ -32,13 +32,15 @@ library = _load()
 def token() -> tf.Variable:
     """The variable that every collective uses, which makes TensorFlow keep them in order."""
     with tf.init_scope(), tf.device("CPU"), _tf_private.plain_variables():
-        return tf.Variable(0.0, trainable=False, name="tntcomm_order")
+        variable = tf.Variable(0.0, trainable=False, name="tntcomm_order")
+    _tf_private.order_backward_functions(variable)
+    return variable
 
 
 def _apply(name: str, site: int, dtypes: Sequence[tf.DType], **inputs: Any) -> list[tf.Tensor]:
     attributes = {"Tout": list(dtypes), "site": site, "process": _table.PROCESS}
     results = len(dtypes) + name.startswith("Start")
-    inputs["token"] = token().handle
+    inputs["token"] = _tf_private.capture(token().handle)
     return _tf_private.apply_op(f"Tntcomm{name}", results, inputs, attributes)
 
 

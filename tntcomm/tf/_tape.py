@@ -61,7 +61,7 @@ class DistributedGradientTape:
     def gradient(self, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
         """As `tf.GradientTape.gradient`, combined over the group."""
         own = tf.nest.flatten(self._tape.gradient(target, sources, *arguments, **keywords))
-        combined = _gradients.combine(self._call, own, tf.nest.flatten(sources))
+        combined = _gradients.combine(self._call, own, tf.nest.flatten(sources)).gradients
         return tf.nest.pack_sequence_as(sources, list(map(_decide, combined, own)))
 
     def __enter__(self) -> Self:

@@ -1,11 +1,11 @@
-"""The collectives under `jit_compile=True`, as custom calls. XLA's names for this are not public."""
+"""The collectives under `jit_compile=True`, as custom calls. Their API is not public."""
 
 import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tntcomm import _table
+from tntcomm import _table, _tf_private
 from tntcomm.tf import _ops
 
 REMEDY = "pass jit_compile=False"
@@ -56,8 +56,8 @@ def _is_on_gpu() -> bool:
 def run(site: int, inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
     if _is_on_gpu():
         raise ValueError(
-            f"tntcomm's collectives run under XLA on the CPU alone; {REMEDY}. Keras turns XLA on by "
-            "itself where it sees a GPU, so give that to compile()."
+            f"tntcomm's collectives run under XLA on the CPU alone; {REMEDY}. Keras turns XLA on "
+            "by itself where it sees a GPU, so give that to compile()."
         )
     if problem := _problem():
         raise ValueError(
@@ -67,6 +67,8 @@ def run(site: int, inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) 
     for tensor in inputs:
         numbers += [tensor.shape.rank, *tensor.shape]
     # XLA neither orders side effects nor keeps unused ones, so each call feeds the next a token.
-    token, *results = _custom_call(_ops.token().read_value(), numbers, inputs, specs)
-    _ops.token().assign(token)
+    handle = _tf_private.capture(_ops.token().handle)
+    token = tf.raw_ops.ReadVariableOp(resource=handle, dtype=_ops.token().dtype)
+    token, *results = _custom_call(token, numbers, inputs, specs)
+    tf.raw_ops.AssignVariableOp(resource=handle, value=token)
     return results
