@@ -47,10 +47,19 @@ def tensorflow_ways() -> Ways:
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
 
-    def average(xs: list[Any]) -> Any:
-        return strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("MEAN", xs))
+    def average(pack_bytes: int) -> Callable[[list[Any]], Any]:
+        options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=pack_bytes)
 
-    return {"MultiWorkerMirroredStrategy": average}
+        def on_replica(xs: list[Any]) -> Any:
+            placed = [tf.identity(x) for x in xs]
+            return tf.distribute.get_replica_context().all_reduce("MEAN", placed, options)
+
+        return lambda xs: strategy.run(on_replica, (xs,))
+
+    return {
+        "MultiWorkerMirroredStrategy": average(0),
+        "the same in 16 MiB packs": average(16 << 20),
+    }
 
 
 def main() -> None:
