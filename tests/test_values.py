@@ -34,6 +34,14 @@ def test_dict_entries_pair_by_key(group):
         assert tnt.allreduce(x, group=group) == [{"a": 2, "b": 2}, {2: 2, 10: 2}]
 
 
+@on_ranks(2)
+def test_a_large_dict_whose_keys_change_between_calls():
+    keys = [f"k{i}" for i in range(100)][:: 1 if tnt.get_rank() else -1]
+    for renamed in (None, None, "k50", "k7", None):
+        x = {key.upper() if key == renamed else key: int(key[1:]) for key in keys}
+        assert tnt.allreduce(x) == {key: 2 * value for key, value in x.items()}
+
+
 @on_both_paths(2)
 def test_memory_order_does_not_matter(group):
     grid = np.arange(24.0).reshape(4, 6)

@@ -3,6 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.dict cimport PyDict_Copy, PyDict_Keys
+from cpython.list cimport PyList_GET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport INT64_MIN, intptr_t
@@ -27,6 +28,12 @@ cdef uint64_t STR = Tag.STR, BYTES = Tag.BYTES, INT = Tag.INT
 cdef uint64_t TUPLE = Tag.TUPLE, LIST = Tag.LIST, NAMEDTUPLE = Tag.NAMEDTUPLE, DICT = Tag.DICT
 cdef uint64_t ORDERED_DICT = Tag.ORDERED_DICT, SWAPPED = Tag.SWAPPED
 cdef int MAX_DEPTH = literals.MAX_DEPTH
+
+# A training loop passes the same keys at every step, and sorting them is a tenth of the call.
+cdef list last_keys = [], last_sorted_keys = []
+cdef enum:
+    FEWEST_REMEMBERED_KEYS = 32
+    MOST_REMEMBERED_KEYS = 10_000
 
 
 @cython.final
@@ -66,17 +73,30 @@ cdef bint _poses_as_dict(object value) except -1:
     return not isinstance(value, (float, int)) and value.__class__ is dict
 
 
+cdef bint _are_identical(list keys, list others) noexcept:
+    cdef Py_ssize_t index
+    if len(keys) != len(others):
+        return False
+    for index in range(len(keys)):
+        if PyList_GET_ITEM(keys, index) != PyList_GET_ITEM(others, index):
+            return False
+    return True
+
+
 cdef list _sorted_keys(object mapping):
+    """The caller must not change the list."""
+    global last_keys, last_sorted_keys
     cdef list keys = PyDict_Keys(mapping) if type(mapping) is dict else list(mapping)
+    if _are_identical(keys, last_keys):
+        return last_sorted_keys
     cdef object first = type(keys[0]) if keys else str
     cdef bint plain = first is str or first is int
     for key in keys:
         plain = plain and type(key) is first
-    if plain:
-        keys.sort()
-    else:
-        keys.sort(key=literals.key_order)
-    return keys
+    cdef list ordered = sorted(keys) if plain else sorted(keys, key=literals.key_order)
+    if plain and FEWEST_REMEMBERED_KEYS <= len(keys) <= MOST_REMEMBERED_KEYS:
+        last_keys, last_sorted_keys = keys, ordered
+    return ordered
 
 
 cdef str _path_to(object node, Leaf leaf):
