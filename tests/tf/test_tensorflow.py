@@ -70,7 +70,7 @@ def test_a_graph_from_another_process_is_refused(tmp_path):
         f"tf.saved_model.save(module, {str(tmp_path)!r})"
     )
     assert saving.returncode == 0, saving.stderr
-    loading = python(f"{start}tf.saved_model.load({str(tmp_path)!r}).f()")
+    loading = python(f"{start}module = tf.saved_model.load({str(tmp_path)!r}); module.f()")
     assert "traced in another process" in loading.stderr
 
 
