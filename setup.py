@@ -28,14 +28,14 @@ def extension(source: Path) -> Extension:
     return Extension(
         ".".join(source.with_suffix("").parts),
         [str(source)],
-        include_dirs=[str(NATIVE), np.get_include()],
+        include_dirs=[str(NATIVE), "cuda", np.get_include()],
         define_macros=[
             ("NPY_NO_DEPRECATED_API", "NPY_1_22_API_VERSION"),
             ("CYTHON_CLINE_IN_TRACEBACK", "0"),
         ],
         libraries=["dl", "pthread"],
         extra_compile_args=EXTENSION_FLAGS,
-        depends=NATIVE_SOURCES + NATIVE_HEADERS,
+        depends=[*NATIVE_SOURCES, *NATIVE_HEADERS, "cuda/arguments.h"],
     )
 
 

@@ -1,6 +1,6 @@
 """Every rank draws the same example and compares its result with NumPy's."""
 
-import copy
+import functools
 import hashlib
 import os
 import traceback
@@ -11,7 +11,7 @@ import pytest
 import values
 from hypothesis import strategies as st
 from jobs import PATHS, open_group, wait_until
-from values import assert_same, data, dress, map_leaves, pair_leaves
+from values import assert_same, data, map_leaves, pair_leaves
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -72,37 +72,43 @@ def check_together(check, strategy, examples=EXAMPLES):
     together()
 
 
-def dressed(form, rank, seed, make, writable=False):
+def dressed(holder, form, rank, seed, make, writable=False):
     return map_leaves(
-        lambda leaf: dress(make(leaf), [seed, leaf.seed, rank, writable], writable),
+        lambda leaf: holder.dress(make(leaf), leaf, seed, rank, writable),
         form,
         reverse_keys=(seed + rank) % 2,
     )
 
 
-def blank_out(form, rank, seed, expect):
-    return dressed(form, rank, seed, lambda leaf: np.zeros_like(expect(leaf)), writable=True)
+def blank_out(holder, form, rank, seed, expect):
+    return dressed(holder, form, rank, seed, lambda leaf: np.zeros_like(expect(leaf)), True)
 
 
-def verify(form, x, out, call, expect, tolerance=lambda leaf: 0, keeps_kind=True):
+def verify(holder, form, x, out, call, expect, tolerance=lambda leaf: 0, keeps_kind=True):
     """Return the result's bits."""
-    before = copy.deepcopy(x)
+
+    def native(value):
+        return values.native(holder.to_numpy(value))
+
+    def bits(value):
+        return b"".join(native(leaf).tobytes() for _, leaf in pair_leaves(value, value))
+
+    before = bits(x)
     result = call(x, out)
     for leaf, got in pair_leaves(form, result):
-        assert_same(got, expect(leaf), tolerance(leaf))
+        assert_same(native(got), expect(leaf), tolerance(leaf))
     if out is not None:
         assert all(got is given for given, got in pair_leaves(out, result))
     elif x is not None:
         assert not isinstance(x, dict) or list(result) == list(x)
         for given, got in pair_leaves(x, result):
-            assert not np.shares_memory(given, got)
-            if keeps_kind and values.native(given).dtype == values.native(got).dtype:
+            assert not holder.share_memory(given, got)
+            assert hasattr(got, "get") == hasattr(given, "get"), "it moved to or from the GPU"
+            if keeps_kind and native(given).dtype == native(got).dtype:
                 assert type(got) is type(given)
-                assert np.asarray(got).dtype == np.asarray(given).dtype
-    if out is not x:
-        for old, new in pair_leaves(before, x):
-            assert values.native(old).tobytes() == values.native(new).tobytes()
-    return b"".join(values.native(got).tobytes() for _, got in pair_leaves(form, result))
+                assert getattr(got, "dtype", None) == getattr(given, "dtype", None)
+    assert out is x or bits(x) == before
+    return b"".join(native(got).tobytes() for _, got in pair_leaves(form, result))
 
 
 def caller(how, blocking, plan, method):
@@ -111,7 +117,7 @@ def caller(how, blocking, plan, method):
     return getattr(plan, method) if how == "plan" else blocking
 
 
-def check_allreduce(group, algorithm, how, into, seed, case):
+def check_allreduce(holder, group, algorithm, how, into, seed, case):
     op, form = case
 
     def expect(leaf):
@@ -121,25 +127,25 @@ def check_allreduce(group, algorithm, how, into, seed, case):
         return values.tolerance(leaf, op, group.size)
 
     in_place = into == "in place" and op != "mean"
-    x = dressed(form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
-    out = x if in_place else None if into == "fresh" else blank_out(form, group.rank, seed, expect)
+    x = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
+    out = x if in_place else None if into == "fresh" else blank_out(holder, form, group.rank, seed, expect)
     call = caller(
         how,
         lambda x, out: tnt.allreduce(x, op, out=out, group=group, algorithm=algorithm),
         tnt.TensorAllreducer(x, group, op=op, algorithm=algorithm),
         "allreduce",
     )
-    return verify(form, x, out, call, expect, tolerance)
+    return verify(holder, form, x, out, call, expect, tolerance)
 
 
-def check_broadcast(group, algorithm, how, into, seed, form, root, learners):
+def check_broadcast(holder, group, algorithm, how, into, seed, form, root, learners):
     root %= group.size
 
     def expect(leaf):
         return data(leaf, root)
 
-    x = dressed(form, group.rank, seed, lambda leaf: data(leaf, group.rank), into == "in place")
-    out = {"fresh": None, "in place": x, "out": blank_out(form, group.rank, seed, expect)}[into]
+    x = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), into == "in place")
+    out = {"fresh": None, "in place": x, "out": blank_out(holder, form, group.rank, seed, expect)}[into]
     plan = tnt.TensorBroadcaster(x, root, group, algorithm=algorithm)
     if learners >> group.rank & 1 and group.rank != root:
         x = None
@@ -149,10 +155,10 @@ def check_broadcast(group, algorithm, how, into, seed, form, root, learners):
         plan,
         "broadcast",
     )
-    return verify(form, x, out, call, expect)
+    return verify(holder, form, x, out, call, expect)
 
 
-def check_allgather(group, algorithm, how, into, seed, form, axis, uneven):
+def check_allgather(holder, group, algorithm, how, into, seed, form, axis, uneven):
     # Give the axis to each leaf that lacks it.
     form = map_leaves(
         lambda leaf: (
@@ -170,10 +176,10 @@ def check_allgather(group, algorithm, how, into, seed, form, axis, uneven):
         pieces = [piece(leaf, rank) for rank in range(group.size)]
         return np.concatenate(pieces, axis if leaf.shape else None)
 
-    x = dressed(form, group.rank, seed, lambda leaf: piece(leaf, group.rank))
+    x = dressed(holder, form, group.rank, seed, lambda leaf: piece(leaf, group.rank))
     # "in place" cannot be, and stands for a job in which only some ranks pass `out`.
     has_out = into == "out" or (into == "in place" and group.rank % 2)
-    out = blank_out(form, group.rank, seed, expect) if has_out else None
+    out = blank_out(holder, form, group.rank, seed, expect) if has_out else None
     example = map_leaves(lambda leaf: piece(leaf, group.rank + 1), form)
     call = caller(
         how,
@@ -181,7 +187,7 @@ def check_allgather(group, algorithm, how, into, seed, form, axis, uneven):
         tnt.TensorAllgatherer(example, group, axis=axis, algorithm=algorithm),
         "allgather",
     )
-    return verify(form, x, out, call, expect, keeps_kind=False)
+    return verify(holder, form, x, out, call, expect, keeps_kind=False)
 
 
 def reductions(op):
@@ -205,7 +211,8 @@ PROPERTIES = {
 
 def check_property(name):
     check, strategies = PROPERTIES[name]
-    check_together(check, st.fixed_dictionaries(CALLS | strategies))
+    on_host = functools.partial(check, values.Holder())
+    check_together(on_host, st.fixed_dictionaries(CALLS | strategies))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 7])

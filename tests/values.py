@@ -127,6 +127,19 @@ def dress(array, seed, writable=False):
     return array
 
 
+class Holder:
+    """Where a test's leaves live: here, on the host."""
+
+    def dress(self, array, leaf, seed, rank, writable):
+        return dress(array, [seed, leaf.seed, rank, writable], writable)
+
+    def to_numpy(self, value):
+        return value
+
+    def share_memory(self, one, other):
+        return np.shares_memory(one, other)
+
+
 def reduced(arrays, op):
     stack = np.stack(arrays)
     dtype = stack.dtype

@@ -1,4 +1,4 @@
-"""Fast collective communication for nested NumPy values, over any MPI."""
+"""Fast collective communication for nested arrays, over any MPI or NCCL."""
 
 import importlib as _importlib
 from typing import Any as _Any

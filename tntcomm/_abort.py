@@ -20,6 +20,17 @@ def _die() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def abort_at_exit(error: BaseException) -> bool:
+    """Have MPI end the job as a failure when this process exits. Return False if it cannot."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if not (mpi and mpi.Is_initialized()):
+        return False
+    from mpi4py.run import set_abort_status
+
+    set_abort_status(error)
+    return True
+
+
 @functools.cache
 def install_hook() -> None:
     earlier_hook, process = sys.excepthook, os.getpid()
@@ -32,12 +43,7 @@ def install_hook() -> None:
         if os.getpid() != process or hasattr(sys, "ps1") or sys.flags.interactive:
             return
         is_aborting = True
-        mpi = sys.modules.get("mpi4py.MPI")
-        if mpi and mpi.Is_initialized():
-            from mpi4py.run import set_abort_status
-
-            set_abort_status(error)
-        else:
+        if not abort_at_exit(error):
             atexit.register(_die)
 
     sys.excepthook = abort_job

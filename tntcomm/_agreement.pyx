@@ -9,20 +9,16 @@ from libc.string cimport memcpy, memset
 from tntcomm._interpreter cimport RECEIVE, REDUCE, SEND, Round, Step, reduce_step
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_MOVED, TNT_WAITING,
-    tnt_layout, tnt_merge_header, tnt_pack, tnt_part, tnt_range, tnt_unpack,
+    tnt_blocks, tnt_layout, tnt_merge_header, tnt_pack, tnt_part, tnt_range, tnt_unpack,
 )
 from tntcomm._transport.mpi cimport AGREEMENT_LANE, is_complete, start_receive, start_send
-
-
-cdef inline int _blocks(const tnt_transfer *transfer, int size) noexcept nogil:
-    return size if transfer.collective == TNT_ALLGATHER else 1
 
 
 cdef void begin_agreement(
     Agreement *agreement, tnt_header *header, const tnt_transfer *transfer, bint may_ride, int rank
 ) noexcept nogil:
     cdef tnt_range stream = tnt_range(0, transfer.layout.bytes)
-    cdef size_t payload_bytes = stream.end * _blocks(transfer, agreement.size)
+    cdef size_t payload_bytes = stream.end * tnt_blocks(transfer, agreement.size)
     cdef char *payload = agreement.own.payload
     agreement.header = header
     agreement.own.header = header[0]
@@ -64,7 +60,7 @@ cdef void _deliver(Agreement *agreement) noexcept nogil:
     agreement.header[0] = agreement.own.header
     if agreement.header.flags or agreement.rider == NULL:
         return
-    for block in range(_blocks(agreement.rider, agreement.size)):
+    for block in range(tnt_blocks(agreement.rider, agreement.size)):
         part = tnt_part(agreement.rider, block)
         tnt_unpack(&part, tnt_range(0, part.bytes), agreement.own.payload + block * part.bytes)
 

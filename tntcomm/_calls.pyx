@@ -8,26 +8,31 @@ from libc.stdlib cimport calloc
 from tntcomm._arrays.fusion cimport (
     adopt_gathered, assemble_result, fuse_for_allgather, fuse_for_broadcast, fuse_for_reduction,
 )
-from tntcomm._arrays.leaf cimport SYMBOLIC, Leaf, adopt
+from tntcomm._arrays.leaf cimport NO_GPU, SYMBOLIC, Leaf, adopt, current_stream
 from tntcomm._arrays.nest cimport (
     FOR_ALLGATHER, FOR_BROADCAST, FOR_BROADCAST_ROOT, FOR_FLAT_ALLGATHER, FOR_REDUCTION, Use,
     as_bytes, flatten,
 )
+from tntcomm._core cimport AUTO, NCCL, SHARED
+from tntcomm._cuda.device cimport attach
+from tntcomm._cuda.driver cimport check
+from tntcomm._cuda.visit cimport BY_NCCL, BY_NCCL_IF_EXACT, BY_ROUNDS, BY_STAGING, take_result
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BFLOAT16, TNT_BROADCAST, TNT_FLOAT16, TNT_MISMATCH,
-    TNT_NEEDS_FORM, TNT_OPAQUE, TNT_UNEVEN, tnt_begin_description, tnt_extent, tnt_form, tnt_op,
-    tnt_type, tnt_write_bytes,
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BFLOAT16, TNT_BROADCAST, TNT_FLOAT16,
+    TNT_MISMATCH, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_OPAQUE, TNT_UNEVEN,
+    tnt_begin_description, tnt_extent, tnt_form, tnt_op, tnt_span, tnt_type, tnt_write_bytes,
 )
 from tntcomm._operation cimport WRONG_ROOM, Notice
 from tntcomm._options cimport barrier_options, options_of
+from tntcomm._transport.nccl cimport nccl_reduces
 
 import numpy as np
 
 from tntcomm import _messages
-from tntcomm._arrays import literals
+from tntcomm._arrays import gpu, literals
 from tntcomm._arrays.description import materialise, read, texts
 from tntcomm._errors import MismatchError
-from tntcomm._names import COLLECTIVES
+from tntcomm._names import COLLECTIVES, OPS
 
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 cdef int LONGEST_REASON = 1000
@@ -66,7 +71,23 @@ cdef class _Allgather(Request):
     cdef object _collect(self):
         if self.operation.notices != NULL:
             adopt_gathered(self.value, &self.operation.transfer.layout, self.operation.extents)
+            self._take_from_gpu()
         return assemble_result(self.value, self.out)
+
+    cdef int _take_from_gpu(self) except -1:
+        """Copy what the engine allocated there into CuPy's memory, which follows its streams."""
+        cdef Operation *operation = &self.operation
+        cdef Py_ssize_t index
+        cdef Leaf leaf
+        for index, leaf in enumerate(self.value.leaves):
+            if operation.extents[index].allocated:
+                operation.extents[index].allocated = False
+                check(take_result(
+                    operation.visit.gpu, cnp.PyArray_BYTES(leaf.buffer),
+                    operation.transfer.layout.spans[index].output, cnp.PyArray_NBYTES(leaf.buffer),
+                    current_stream(leaf.gpu),
+                ))
+        return 0
 
     cdef object _explain(self):
         if self.operation.status != WRONG_ROOM:
@@ -165,7 +186,57 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
             value, request.out, communicator.size, &operation.transfer.layout, operation.extents
         ):
             operation.header.flags = TNT_UNEVEN
+    if value.gpu != NO_GPU or options.algorithm == NCCL:
+        _send_to_gpu(request, options)
     return request
+
+
+cdef int _check_for_nccl(Nest value, const Operation *operation) except -1:
+    cdef const tnt_span *span
+    cdef Leaf leaf
+    if value.gpu == NO_GPU and operation.transfer.collective != TNT_BARRIER:
+        raise ValueError(
+            'algorithm="nccl" needs a value with a leaf on a GPU, on every rank; use "auto"'
+        )
+    for index, leaf in enumerate(value.leaves):
+        span = &operation.transfer.layout.spans[index]
+        if operation.transfer.collective != TNT_ALLREDUCE or not (span.on_gpu or value.stand_in):
+            continue
+        if not nccl_reduces(<tnt_type>span.wire_type, operation.transfer.op):
+            raise ValueError(
+                f"{value.name_of(leaf)} is {leaf.array.dtype}, for which NCCL has no "
+                f'"{OPS[operation.transfer.op]}"; use algorithm="auto", "ring" or "tree"'
+            )
+    return 0
+
+
+cdef int _send_to_gpu(Request request, const Options *options) except -1:
+    cdef Communicator communicator = request.communicator
+    cdef Operation *operation = &request.operation
+    cdef int ordinal = request.value.gpu, algorithm = communicator.resolve(options.algorithm)
+    cdef Py_ssize_t index
+    for index in range(len(request.value.leaves)):
+        operation.transfer.layout.spans[index].on_gpu = (
+            (<Leaf>request.value.leaves[index]).gpu != NO_GPU
+        )
+    if options.algorithm == NCCL:
+        _check_for_nccl(request.value, operation)
+        operation.header.flags |= TNT_NEEDS_NCCL
+    if ordinal == NO_GPU:  # a barrier, which a rank that does not name NCCL must not pass for
+        ordinal = gpu.current()
+        operation.header.lengths += 1
+    attach(&communicator.channel.wires.device, ordinal, communicator.size, communicator.name)
+    operation.header.flags |= TNT_ON_GPU
+    operation.visit.gpu = communicator.channel.wires.device.stream.gpu
+    if algorithm == AUTO or algorithm == NCCL:
+        operation.visit.way = BY_NCCL if algorithm == NCCL else BY_NCCL_IF_EXACT
+    else:
+        operation.visit.way = BY_STAGING if algorithm == SHARED else BY_ROUNDS
+    if communicator.size > 1 and operation.visit.way != BY_STAGING:
+        operation.visit.schedules = communicator.schedules(
+            options.collective, AUTO if algorithm == NCCL else algorithm, options.root
+        )
+    return request.depart() if request.value.stand_in is None else 0
 
 
 cdef int refuse(Communicator communicator, tnt_collective collective, object error) except -1:

@@ -1,5 +1,6 @@
 """Opens channels: the members exchange tags and, on one host, map a segment together."""
 
+import contextlib
 import itertools
 import logging
 import mmap
@@ -70,8 +71,9 @@ class Channels:
 
     def close_all(self) -> None:
         """Idle ones first: their peers may be the very ranks that an open request waits for."""
-        for communicator in sorted(self._by_block.values(), key=lambda each: each.is_busy):
-            communicator.close()
+        with contextlib.ExitStack() as closing:  # last in, first out; and all, though one raises
+            for communicator in sorted(self._by_block.values(), key=lambda each: not each.is_busy):
+                closing.callback(communicator.close)
 
     def _free_block(self) -> int:
         if not self._half:  # a job of one rank sends no messages

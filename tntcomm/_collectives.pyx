@@ -15,7 +15,7 @@ def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compressio
         op: "sum", "mean", "prod", "min", "max", "and" or "or", or a `ReductionOp`.
         out: A value of the result's structure to fill and return; `out=x` works in place.
         group: The ranks that take part; by default, the whole job.
-        algorithm: "auto", "shared", "ring" or "tree".
+        algorithm: "auto", "shared", "ring", "tree" or "nccl".
         compression: "fp16" or "bf16" narrows float32 and float64 leaves while they travel.
 
     Raises:
@@ -39,7 +39,7 @@ def broadcast(x, root=0, *, out=None, group=None, algorithm="auto"):
         root: The sender's rank in the group.
         out: A value of the result's structure to fill and return; `out=x` works in place.
         group: The ranks that take part; by default, the whole job.
-        algorithm: "auto", "shared", "ring" or "tree".
+        algorithm: "auto", "shared", "ring", "tree" or "nccl".
 
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
@@ -61,7 +61,7 @@ def allgather(x, axis=0, *, out=None, group=None, algorithm="auto"):
         axis: The axis to join on, whose length may differ by rank; None flattens each leaf first.
         out: A value of the result's structure to fill and return.
         group: The ranks that take part; by default, the whole job.
-        algorithm: "auto", "shared", "ring" or "tree".
+        algorithm: "auto", "shared", "ring", "tree" or "nccl".
 
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
@@ -80,7 +80,7 @@ def barrier(*, group=None, algorithm="auto"):
 
     Args:
         group: The ranks that take part; by default, the whole job.
-        algorithm: "auto", "shared", "ring" or "tree".
+        algorithm: "auto", "shared", "ring", "tree" or "nccl".
     """
     cdef Options options
     try:

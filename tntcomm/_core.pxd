@@ -1,11 +1,11 @@
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._engine cimport Channel
-from tntcomm._interpreter cimport Compiled
+from tntcomm._interpreter cimport Compiled, Route
 from tntcomm._native cimport tnt_collective, tnt_span
-from tntcomm._operation cimport Operation, Route
+from tntcomm._operation cimport Operation
 
 cdef enum Algorithm:  # the first of _names.ALGORITHMS
-    AUTO, SHARED
+    AUTO, SHARED, RING, TREE, NCCL
 
 
 cdef class Communicator:
@@ -20,14 +20,20 @@ cdef class Communicator:
     cdef Compiled agreement_pattern
     cdef dict routes
     cdef object started
+    cdef object untold  # the error of a call that had already returned, until one is raised
     cdef object __weakref__
 
     cdef int resolve(self, int algorithm) except -1
     cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL
+    cdef const Route *schedules(
+        self, tnt_collective collective, int algorithm, int root
+    ) except NULL
     cdef int check_usable(self) except -1
     cdef int reap(self) except -1
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
     cdef int block(self, Operation *operation) except -1
+    cdef int land(self, Operation *operation) except -1
+    cdef int hold(self, Request request) except -1
     cdef void interrupt(self) noexcept
     cdef str place(self, const Operation *operation)
     cdef object explain(self, const Operation *operation)
@@ -39,12 +45,15 @@ cdef class Request:
     cdef Communicator communicator
     cdef Nest value, out
     cdef bint concluded
+    cdef bint has_returned  # from a blocking call, with its work still on the GPU
     cdef object result, error
 
     cdef int make_spans(self, size_t count) except -1
     cdef object run(self)
+    cdef int depart(self) except -1
     cdef int enqueue(self) except -1
     cdef Request start(self)
+    cdef int report_late(self) except -1
     cdef int _conclude_once(self) except -1
     cdef object _conclude(self)
     cdef object _collect(self)

@@ -6,28 +6,36 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, malloc
 
 from tntcomm._arrays.fusion cimport assemble_result
+from tntcomm._arrays.leaf cimport current_stream
+from tntcomm._cuda.device cimport free_device
+from tntcomm._cuda.visit cimport depart, rejoin
 from tntcomm._engine cimport (
-    hurry, poll, run_in_background, runs_in_background, shut_down, submit, wait,
+    call_on_landing, hurry, is_settled, poll, run_in_background, runs_in_background, settle,
+    shut_down, submit, wait,
 )
+from tntcomm._failures cimport explain_failure
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes,
-    tnt_shared_open,
+    TNT_ALLGATHER, TNT_BARRIER, TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load,
+    tnt_shared_bytes, tnt_shared_open, tnt_try_lock, tnt_unlock,
 )
 from tntcomm._operation cimport (
-    CLOSED, INTERRUPTED, MISMATCHED, MPI_FAILED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED,
-    TIMED_OUT, Notice, is_abandoned, release_operation,
+    CLOSED, INTERRUPTED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, release_operation,
 )
 from tntcomm._transport.mpi cimport Peer
 
 import collections
+import logging
 import os
 import threading
 import warnings
 
-from tntcomm import _algorithms, _messages
+from tntcomm import _algorithms
 from tntcomm._algorithms import recursive_doubling
-from tntcomm._errors import CommError, CommTimeoutError, MismatchError, PeerLostError
+from tntcomm._errors import CommError
 from tntcomm._names import ALGORITHMS, COLLECTIVES
+
+cdef extern from "Python.h":
+    int Py_AddPendingCall(int (*function)(void *) noexcept, void *argument) nogil
 
 SIMD = tnt_best_kernels.name.decode()
 
@@ -38,9 +46,10 @@ through_shared_memory.shared = True
 
 # Communicators with started requests, whose memory the engine uses though the user may drop both.
 cdef set busy = set()
-# MPI may yet write to the buffers of a request that failed half way, so they stay until exit.
+# MPI or a GPU may yet write to the buffers of a request that failed half way, so they stay.
 abandoned = []
 cdef int forks = 0
+cdef int reaping_is_due = False
 cdef bint warned_of_thread_level = False
 cdef object concluding = threading.RLock()
 
@@ -56,6 +65,21 @@ os.register_at_fork(after_in_child=_count_fork)
 def reap_all():
     for communicator in list(busy):
         (<Communicator>communicator).reap()
+
+
+cdef int _reap_when_due(void *unused) noexcept:
+    tnt_unlock(&reaping_is_due)
+    reap_all()
+    return 0
+
+
+cdef void _ask_for_reaping() noexcept nogil:
+    """A call's arrays are held until it lands, and should not stay so until the next call."""
+    if tnt_try_lock(&reaping_is_due) and Py_AddPendingCall(_reap_when_due, NULL):
+        tnt_unlock(&reaping_is_due)
+
+
+call_on_landing(_ask_for_reaping)
 
 
 def segment_bytes(int size):
@@ -120,6 +144,7 @@ cdef class Communicator:
         free(self.channel.blamed)
         free(self.channel.wires.link.peers)
         free(self.channel.wires.run.memory)
+        free_device(&self.channel.wires.device)
 
     @property
     def shares_memory(self):
@@ -145,13 +170,15 @@ cdef class Communicator:
         self.closed = True
         try:
             for request in list(self.started):
-                self.block(&(<Request>request).operation)
+                self.land(&(<Request>request).operation)
         finally:
             with nogil:
                 shut_down(&self.channel, CLOSED)
             self.reap()
             self.channel.wires.shared.segment = NULL
             self.segment = None
+        if self.untold is not None:
+            raise self.untold
 
     cdef int resolve(self, int algorithm) except -1:
         if algorithm == SHARED and self.segment is None:
@@ -162,9 +189,16 @@ cdef class Communicator:
         return self.default_algorithm if algorithm == AUTO else algorithm
 
     cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL:
+        if algorithm == NCCL:  # which moves nothing that is on the host
+            algorithm = AUTO
         # A lone rank sends nothing, whatever the algorithm.
         if self.segment is not None and (algorithm <= SHARED or self.size == 1):
             return &through_shared_memory
+        return self.schedules(collective, algorithm, root)
+
+    cdef const Route *schedules(
+        self, tnt_collective collective, int algorithm, int root
+    ) except NULL:
         key = (<int64_t>root << 16) | (algorithm << 8) | collective
         found = self.routes.get(key)
         if found is None:
@@ -188,9 +222,13 @@ cdef class Communicator:
             oldest = self.started[0]
             if tnt_load(&oldest.operation.status) == PENDING:
                 return 0
+            if not is_settled(&self.channel, &oldest.operation):
+                return 0
             self.started.popleft()
             if is_abandoned(&oldest.operation):
                 abandoned.append(oldest)
+            if oldest.has_returned and oldest.operation.status != SUCCEEDED:
+                oldest.report_late()
         busy.discard(self)
         return 0
 
@@ -220,6 +258,22 @@ cdef class Communicator:
             raise
         return 0
 
+    cdef int land(self, Operation *operation) except -1:
+        """As `block`, and then wait for its work on the GPU."""
+        self.block(operation)
+        while not is_settled(&self.channel, operation):
+            PyErr_CheckSignals()
+            with nogil:
+                settle(&self.channel, operation, True)
+        return 0
+
+    cdef int hold(self, Request request) except -1:
+        """Keep the request's memory alive until `reap` finds that the engine has done with it."""
+        self.reap()
+        busy.add(self)
+        self.started.append(request)
+        return 0
+
     cdef void interrupt(self) noexcept:
         """End the group: its peers are in a collective that this rank will never complete."""
         with nogil:
@@ -230,10 +284,10 @@ cdef class Communicator:
 
     cdef object explain(self, const Operation *operation):
         """Return the error for an operation that did not succeed."""
-        if operation.status == MISMATCHED:
-            reports = _reports(operation, self.size)
-            return MismatchError(_messages.mismatch(self.place(operation), reports))
-        return _failure(self, operation.status, self.place(operation))
+        if operation.status >= PEER_LOST:
+            self.reap()
+            self.untold = None
+        return explain_failure(&self.channel, operation, self.place(operation))
 
 
 @cython.freelist(8)
@@ -256,7 +310,9 @@ cdef class Request:
         """Return whether `wait` would return or raise at once."""
         cdef bint ended
         with nogil:
-            ended = poll(&self.operation)
+            ended = poll(&self.operation) and settle(
+                &self.communicator.channel, &self.operation, False
+            )
         return ended
 
     def wait(self):
@@ -264,7 +320,7 @@ cdef class Request:
         if not self.concluded:
             if self.communicator.forks != forks:
                 self.communicator.check_usable()
-            self.communicator.block(&self.operation)
+            self.communicator.land(&self.operation)
             self.communicator.reap()
             with concluding:  # several threads may wait for one request
                 self._conclude_once()
@@ -283,15 +339,25 @@ cdef class Request:
 
     cdef object run(self):
         """Take the group's next turn, and return the result."""
-        self.communicator.run(&self.operation, self, None)
+        cdef Communicator communicator = self.communicator
+        communicator.run(&self.operation, self, None)
+        if not self.operation.visit.mark:
+            return self._conclude()
+        communicator.hold(self)
+        run_in_background(&communicator.channel)
+        if self.operation.transfer.collective == TNT_BARRIER:
+            communicator.land(&self.operation)
+        self.has_returned = self.operation.status == SUCCEEDED
         return self._conclude()
+
+    cdef int depart(self) except -1:
+        """Have the work on the GPU follow what the caller's stream has now."""
+        return depart(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
 
     cdef int enqueue(self) except -1:
         """Take the group's next turn without waiting for it."""
         cdef Communicator communicator = self.communicator
-        communicator.reap()
-        busy.add(communicator)
-        communicator.started.append(self)
+        communicator.hold(self)
         submit(&communicator.channel, &self.operation)
         run_in_background(&communicator.channel)
         return 0
@@ -308,6 +374,18 @@ cdef class Request:
             )
         return self
 
+    cdef int report_late(self) except -1:
+        cdef Communicator communicator = self.communicator
+        if communicator.untold is None:
+            error = explain_failure(
+                &communicator.channel, &self.operation, communicator.place(&self.operation)
+            )
+            communicator.untold = type(error)(
+                f"{error} That call had already returned, and its results are not valid."
+            )
+            logging.getLogger("tntcomm").error("tntcomm: %s", communicator.untold)
+        return 0
+
     cdef int _conclude_once(self) except -1:
         if self.concluded:
             return 0
@@ -322,6 +400,8 @@ cdef class Request:
     cdef object _conclude(self):
         if self.operation.status != SUCCEEDED:
             raise self._explain()
+        if self.operation.visit.gpu != NULL:
+            rejoin(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
         return self._collect()
 
     cdef object _collect(self):
@@ -329,36 +409,3 @@ cdef class Request:
 
     cdef object _explain(self):
         return self.communicator.explain(&self.operation)
-
-
-cdef dict _reports(const Operation *operation, int size):
-    cdef const char *text = operation.descriptions
-    cdef Notice notice
-    by_signature, reports = {}, {}
-    for rank in range(size):
-        notice = operation.notices[rank]
-        if notice.length:
-            by_signature[notice.detail] = reports[text[:notice.length]] = []
-            text += notice.length
-        by_signature[notice.detail].append(rank)
-    return reports
-
-
-cdef object _failure(Communicator communicator, int status, str place):
-    blamed = [rank for rank in range(communicator.size) if communicator.channel.blamed[rank]]
-    who = _messages.name_ranks(blamed) if blamed else "some rank"
-    ending = "The group refuses further calls."
-    if status == PEER_LOST:
-        return PeerLostError(f"{who} exited or left the group before {place}. {ending}")
-    if status == TIMED_OUT:
-        return CommTimeoutError(
-            f"{who} did not arrive within {communicator.timeout:g} s, so {place} failed. {ending} "
-            "To wait longer, set TNTCOMM_TIMEOUT or the group's timeout."
-        )
-    if status == OUT_OF_MEMORY:
-        return CommError(f"this rank ran out of memory, so {place} failed. {ending}")
-    if status == MPI_FAILED:
-        code = communicator.channel.wires.link.error
-        return CommError(f"MPI returned error code {code}, so {place} failed. {ending}")
-    cause = "an interrupt ended a collective" if status == INTERRUPTED else "the group was closed"
-    return CommError(f"{cause}, so {place} failed. {ending}")

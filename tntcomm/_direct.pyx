@@ -9,6 +9,7 @@ from libc.stdint cimport intptr_t
 
 from tntcomm._arrays.leaf cimport ARRAY, new_array, plain_type
 from tntcomm._calls cimport address, refuse
+from tntcomm._core cimport NCCL
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_FLOAT16, TNT_INLINE_WORDS, TNT_MEAN,
     TNT_NO_AXIS, TNT_OPAQUE, tnt_append_span, tnt_begin_description, tnt_describe_array,
@@ -69,7 +70,7 @@ cdef bint prepare_direct(
     uint64_t form,
 ) except -1:
     """Return False if the call is not one for the short cut, or `x` lacks a nonzero `form`."""
-    if not describe_plain(&call.description, options, x):
+    if options.algorithm == NCCL or not describe_plain(&call.description, options, x):
         return False
     if form and tnt_form(&call.description) != form:
         return False

@@ -24,10 +24,15 @@ cdef struct Channel:
     bint listed  # among the channels that have work for the progress thread
     Channel *next
 
+ctypedef void (*Callback)() noexcept nogil
+
+cdef void call_on_landing(Callback callback) noexcept nogil
 cdef void submit(Channel *channel, Operation *operation) noexcept nogil
 cdef void run_in_background(Channel *channel) noexcept nogil
 cdef bint runs_in_background(const Operation *operation) noexcept nogil
 cdef bint hurry(Channel *channel, Operation *operation) noexcept nogil
 cdef bint wait(Channel *channel, Operation *operation) noexcept nogil
 cdef bint poll(Operation *operation) noexcept nogil
+cdef bint is_settled(Channel *channel, Operation *operation) noexcept nogil
+cdef bint settle(Channel *channel, Operation *operation, bint waits) noexcept nogil
 cdef void shut_down(Channel *channel, Status reason) noexcept nogil

@@ -1,20 +1,21 @@
 """Advances each group's queue of operations, in a waiting thread or in the progress thread.
 
 Whichever thread holds a channel's `driver` lock advances it. An operation's memory belongs to the
-engine from `submit` until its status leaves PENDING.
+engine from `submit` until its status leaves PENDING, or on a GPU until it has landed.
 """
 
 from libc.stdint cimport uint32_t
 
+from tntcomm._cuda.device cimport close_device, has_landed, is_flying, watch
 from tntcomm._native cimport (
     TNT_BACKGROUND, TNT_DONE, TNT_MOVED, TNT_OWN_CORE, TNT_WAITING, tnt_add, tnt_back_off,
     tnt_backoff, tnt_listen, tnt_load, tnt_lock, tnt_mix, tnt_nap, tnt_now, tnt_pause,
-    tnt_progress, tnt_ring,
-    tnt_shared_is_lost, tnt_shared_is_missing, tnt_shared_leave, tnt_shared_sleep, tnt_sleep,
-    tnt_store, tnt_try_lock, tnt_unlock,
+    tnt_progress, tnt_ring, tnt_shared_has_failed, tnt_shared_is_lost, tnt_shared_is_missing,
+    tnt_shared_leave, tnt_shared_sleep, tnt_sleep, tnt_store, tnt_try_lock, tnt_unlock,
 )
 from tntcomm._operation cimport (
-    AGREEING, BY_SHARED, PEER_LOST, PENDING, TIMED_OUT, advance_operation,
+    AGREEING, BY_DEVICE, BY_SHARED, CLOSED, GPU_FAILED, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT,
+    advance_operation,
 )
 from tntcomm._transport.mpi cimport allows_any_thread, keep_progressing
 
@@ -42,6 +43,13 @@ cdef struct Rota:
     int stopping
 
 cdef Rota rota
+cdef Callback on_landing = NULL
+
+
+cdef void call_on_landing(Callback callback) noexcept nogil:
+    """It is called, from any thread, when a group's last work on a GPU has landed or failed."""
+    global on_landing
+    on_landing = callback
 
 
 cdef void submit(Channel *channel, Operation *operation) noexcept nogil:
@@ -83,11 +91,17 @@ cdef void _condemn(Channel *channel, Status reason) noexcept nogil:
 
 
 cdef void _fail(Channel *channel, Status reason) noexcept nogil:
+    cdef bint was_flying = is_flying(&channel.wires.device)
     _condemn(channel, reason)
+    reason = channel.failure
+    cdef bint is_orderly = reason == CLOSED or reason == PEER_LOST
     if channel.wires.shared.segment != NULL:
-        tnt_shared_leave(&channel.wires.shared)
+        tnt_shared_leave(&channel.wires.shared, not is_orderly)
+    close_device(&channel.wires.device, is_orderly)
     while _head(channel) != NULL:
-        _end_head(channel, channel.failure)
+        _end_head(channel, reason)
+    if was_flying:
+        on_landing()
 
 
 cdef tnt_progress _advance(Channel *channel, Operation *head) noexcept nogil:
@@ -102,6 +116,37 @@ cdef tnt_progress _advance(Channel *channel, Operation *head) noexcept nogil:
     return progress
 
 
+cdef Status _check_gpu(Channel *channel, int64_t now) noexcept nogil:
+    """Return why the GPU's work will never land, or PENDING."""
+    cdef Wires *wires = &channel.wires
+    cdef Status reason = PENDING
+    cdef int rank
+    if is_flying(&wires.device):
+        if not watch(&wires.device):
+            return GPU_FAILED
+        if not is_flying(&wires.device):
+            on_landing()
+        elif channel.timeout and now - wires.device.stream.moved_at > channel.timeout:
+            reason = TIMED_OUT
+    if wires.shared.segment == NULL or not (
+        is_flying(&wires.device) or (wires.mover == BY_DEVICE and _head(channel) != NULL)
+    ):
+        return reason
+    for rank in range(wires.size):
+        if tnt_shared_has_failed(&wires.shared, rank):
+            channel.blamed[rank] = True
+            reason = PEER_LOST
+    return reason
+
+
+cdef bint _watch_gpu(Channel *channel) noexcept nogil:
+    """Return whether the channel has failed."""
+    cdef Status reason = _check_gpu(channel, tnt_now())
+    if reason != PENDING:
+        _fail(channel, reason)
+    return reason != PENDING
+
+
 cdef bint _gave_up(Channel *channel) noexcept nogil:
     """Fail a stalled channel if a peer that it awaits has left, or its time is up."""
     cdef int64_t now = tnt_now()
@@ -109,6 +154,8 @@ cdef bint _gave_up(Channel *channel) noexcept nogil:
     tnt_lock(&channel.queue_lock)
     cdef Status reason = channel.failure
     tnt_unlock(&channel.queue_lock)
+    if reason == PENDING and _watch_gpu(channel):
+        return True
     for rank in range(visible):
         if tnt_shared_is_lost(&channel.wires.shared, rank):
             channel.blamed[rank] = True
@@ -139,6 +186,10 @@ cdef void _step_down(Channel *channel) noexcept nogil:
     tnt_unlock(&channel.queue_lock)
 
 
+cdef inline bint _has_work(Channel *channel) noexcept nogil:
+    return _head(channel) != NULL or is_flying(&channel.wires.device)
+
+
 cdef void _enlist(Channel *channel) noexcept nogil:
     channel.listed = True
     channel.next = NULL
@@ -164,7 +215,7 @@ cdef Channel *_claim_next() noexcept nogil:
     tnt_lock(&rota.lock)
     if rota.first != NULL:
         channel = _delist_first()
-        if _head(channel) != NULL:
+        if _has_work(channel):
             _enlist(channel)
         if not channel.listed or tnt_load(&channel.waiters) or not tnt_try_lock(&channel.driver):
             channel = NULL
@@ -198,6 +249,8 @@ cdef tnt_progress _sweep(bint in_background, int64_t rest) noexcept nogil:
                 if rest and count == 1:
                     _rest(channel, rest)
                     rest = 0
+        elif not _watch_gpu(channel) and is_flying(&channel.wires.device) and swept == TNT_DONE:
+            swept = TNT_WAITING
         _step_down(channel)
     if swept == TNT_WAITING:
         tnt_nap(rest)
@@ -226,7 +279,7 @@ cdef void *_progress_thread(void *unused) noexcept nogil:
 
 cdef void run_in_background(Channel *channel) noexcept nogil:
     tnt_lock(&rota.lock)
-    if not channel.listed and _head(channel) != NULL:
+    if not channel.listed and _has_work(channel):
         _enlist(channel)
     if not rota.has_thread:
         rota.has_thread = pthread_create(&rota.thread, NULL, _progress_thread, NULL) == 0
@@ -286,7 +339,7 @@ cdef bint _hand_back(Channel *channel, Operation *awaited) noexcept nogil:
     """Once the awaited operation has ended, leave the rest of the queue to the progress thread."""
     if tnt_load(&awaited.status) == PENDING:
         return False
-    if tnt_load(&rota.count) and _head(channel) != NULL:
+    if tnt_load(&rota.count) and _has_work(channel):
         tnt_ring(&rota.work)
     return True
 
@@ -338,6 +391,33 @@ cdef bint poll(Operation *operation) noexcept nogil:
     if tnt_load(&rota.count) and not allows_any_thread():
         tnt_ring(&rota.work)
     return tnt_load(&operation.status) != PENDING
+
+
+cdef bint is_settled(Channel *channel, Operation *operation) noexcept nogil:
+    """Return whether an operation that has ended is over on the GPU too.
+
+    If the group failed before it landed, the operation fails after all.
+    """
+    cdef bint is_open = tnt_load(&channel.wires.device.attached)  # first: it may yet land
+    if operation.status != SUCCEEDED or has_landed(&channel.wires.device, &operation.visit):
+        return True
+    if not is_open:
+        tnt_store(&operation.status, channel.failure)
+    return not is_open
+
+
+cdef bint settle(Channel *channel, Operation *operation, bint waits) noexcept nogil:
+    """As `is_settled`, but look at the GPU. With `waits`, False asks for signals to be handled."""
+    cdef tnt_backoff backoff = tnt_backoff(0, 0)
+    cdef int64_t slice_ends = 0
+    while not is_settled(channel, operation):
+        if tnt_try_lock(&channel.driver):
+            _watch_gpu(channel)
+            _step_down(channel)
+        if not waits or _slice_is_over(&slice_ends):
+            return is_settled(channel, operation)
+        tnt_nap(tnt_back_off(&backoff, channel.manner))
+    return True
 
 
 cdef void shut_down(Channel *channel, Status reason) noexcept nogil:

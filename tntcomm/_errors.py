@@ -1,5 +1,7 @@
 """The errors that a job as a whole can meet. Bad arguments raise TypeError or ValueError."""
 
+CUDA_EXTRA = "install tntcomm's cuda12 or cuda13 extra, whichever the driver supports"
+
 
 class CommError(RuntimeError):
     """Communication failed."""

@@ -19,6 +19,16 @@ cdef struct Program:
     int round_count, chunks, lanes, widest
     int most_steps  # in a round
 
+cdef enum:
+    MOST_CHOICES = 4
+
+# How a collective's data travels.
+cdef struct Route:
+    bint shared
+    bint may_ride  # in the agreement round, if small
+    size_t limits[MOST_CHOICES]  # the first schedule whose limit holds the stream runs
+    const Program *programs[MOST_CHOICES]
+
 cdef struct Message:
     Ticket ticket
     bint pending
@@ -53,3 +63,9 @@ cdef void reduce_step(
     const Step *step, int rank, int size, tnt_op op, const tnt_layout *layout, tnt_range part,
     const char *incoming, char *own,
 ) noexcept nogil
+
+cdef inline const Program *choose_program(const Route *route, size_t longest) noexcept nogil:
+    cdef int choice = 0
+    while longest > route.limits[choice]:
+        choice += 1
+    return route.programs[choice]

@@ -7,7 +7,7 @@ import os
 import threading
 from typing import TYPE_CHECKING, Any
 
-from tntcomm import _abort, _core, _engine
+from tntcomm import _abort, _core, _engine, _selection
 from tntcomm._channels import Channels
 from tntcomm._errors import CommError
 from tntcomm._settings import read_settings
@@ -22,6 +22,7 @@ class Job:
         self.process = os.getpid()
         self.settings = read_settings()
         self.devices_per_node: int | None = None
+        self.has_selected = False
         self.mpi = startup.load_mpi()
         if comm is not None:
             startup.check_communicator(self.mpi, comm)
@@ -56,8 +57,12 @@ if startup.launched_size() > 1:
 
 
 def _finalize_at_exit() -> None:
-    if not _abort.is_aborting:
-        finalize()
+    try:
+        if not _abort.is_aborting:
+            finalize()
+    except CommError as error:
+        _abort.abort_at_exit(error)
+        raise
 
 
 @functools.cache
@@ -90,11 +95,14 @@ def init(devices_per_node: int | None = None, *, comm: "Intracomm | None" = None
     conflict with the running job.
 
     Args:
-        devices_per_node: The GPUs on each host. This release has no GPU support and selects none.
+        devices_per_node: How many of each host's GPUs to use; by default, all that are visible.
+            CuPy and TensorFlow get number `get_local_rank() % devices_per_node`, unless you have
+            chosen one. With 0, they get none.
         comm: An mpi4py communicator whose members make up the job; by default, all processes.
     """
     if devices_per_node is not None and operator.index(devices_per_node) < 0:
         raise ValueError(f"devices_per_node must be 0 or more, not {devices_per_node}")
+    selection = _selection.Selection()  # first, as starting MPI may use a GPU
     job = current(comm)
     if comm is not None and job.ranks_of(comm) != list(range(job.membership.size)):
         raise ValueError("the job already runs on other ranks than comm's; call finalize() first")
@@ -102,6 +110,9 @@ def init(devices_per_node: int | None = None, *, comm: "Intracomm | None" = None
         job.devices_per_node = devices_per_node
     elif devices_per_node not in (None, job.devices_per_node):
         raise ValueError(f"the job already runs with devices_per_node={job.devices_per_node}")
+    if devices_per_node is not None or not job.has_selected:
+        selection.make(get_local_rank(), job.devices_per_node)
+        job.has_selected = True
 
 
 def finalize() -> None:

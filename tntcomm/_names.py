@@ -18,7 +18,7 @@ class ReductionOp(enum.StrEnum):
 
 COLLECTIVES = ("allreduce", "broadcast", "allgather", "barrier")
 OPS = tuple(op.value for op in ReductionOp)
-ALGORITHMS = ("auto", "shared", "ring", "tree")
+ALGORITHMS = ("auto", "shared", "ring", "tree", "nccl")
 COMPRESSIONS = (None, "fp16", "bf16")
 
 

@@ -1,7 +1,9 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._agreement cimport Agreement
-from tntcomm._interpreter cimport Program, Run
+from tntcomm._cuda.device cimport Device
+from tntcomm._cuda.visit cimport Visit
+from tntcomm._interpreter cimport Route, Run
 from tntcomm._native cimport (
     tnt_description, tnt_extent, tnt_header, tnt_layout, tnt_progress, tnt_shared, tnt_span,
     tnt_transfer,
@@ -14,12 +16,14 @@ cdef enum Status:
     # All ranks learn these together, and the group works on.
     MISMATCHED
     WRONG_ROOM  # an allgather's `out` on some rank has the wrong length
+    NO_NCCL  # it was named, and cannot run
     # These end the group.
     PEER_LOST
     TIMED_OUT
     INTERRUPTED
     CLOSED
     MPI_FAILED
+    GPU_FAILED
     OUT_OF_MEMORY
 
 cdef enum Phase:
@@ -31,24 +35,17 @@ cdef enum Phase:
     SHARING_FORM
     MEASURING
     MOVING
+    ON_DEVICE
+    HELPING_DEVICE
 
 cdef enum Mover:
-    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE
-
-cdef enum:
-    MOST_CHOICES = 4
-
-# How a collective's data travels.
-cdef struct Route:
-    bint shared
-    bint may_ride  # in the agreement round, if small
-    size_t limits[MOST_CHOICES]  # the first schedule whose limit holds the stream runs
-    const Program *programs[MOST_CHOICES]
+    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_DEVICE
 
 # What a rank says of itself before a transfer whose lengths the others cannot know.
 cdef struct Notice:
     int64_t length
     int64_t detail
+    int64_t on_gpu
 
 cdef struct Operation:
     # Set by the caller, who zeroes the rest.
@@ -58,6 +55,7 @@ cdef struct Operation:
     const tnt_description *description
     tnt_extent *extents  # allgather: one for each span
     bint learns_form  # broadcast: this receiver has no value
+    Visit visit
 
     Operation *next
     int status
@@ -75,6 +73,7 @@ cdef struct Wires:
     Link link
     Agreement agreement
     Run run
+    Device device
     const Route *report_route
     Mover mover
     # The operation's own small transfers.
@@ -88,5 +87,7 @@ cdef char *allocate_result(size_t length) noexcept nogil
 cdef void release_operation(Operation *operation) noexcept nogil
 
 cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:
-    """Whether it failed half way, so that MPI may yet write to its buffers."""
-    return operation.status >= PEER_LOST and operation.phase != NEW and not operation.route.shared
+    """Whether it failed half way, so that MPI or the GPU may yet write to its buffers."""
+    if operation.status < PEER_LOST or operation.phase == NEW:
+        return False
+    return not operation.route.shared or operation.visit.gpu != NULL

@@ -7,20 +7,26 @@ the merged header adds phases, the same ones on every rank:
               +- needs form: SIZING_FORM, SHARING_FORM
               +- uneven:     MEASURING
               '- mismatch:   SIZING_REPORTS, REPORTING, and no data moves
+
+If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns to HELPING_DEVICE for
+each transfer that `_cuda` needs from the host.
 """
 
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport free, malloc
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from posix.stdlib cimport posix_memalign
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from tntcomm._agreement cimport advance_agreement, begin_agreement
-from tntcomm._interpreter cimport advance_run, begin_run
+from tntcomm._cuda.device cimport advance_device, allocate_on_device, begin_on_device
+from tntcomm._cuda.visit cimport NO_OBSTACLE, drop_result, end_visit
+from tntcomm._interpreter cimport advance_run, begin_run, choose_program
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_LINE, TNT_MISMATCH,
-    TNT_MOVED, TNT_NEEDS_FORM, TNT_UNEVEN, tnt_append_span, tnt_collective, tnt_longest,
-    tnt_mix_words, tnt_shared_advance, tnt_shared_begin,
+    TNT_MOVED, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_UNEVEN, tnt_append_span,
+    tnt_collective, tnt_longest, tnt_mix_words, tnt_new_parts, tnt_shared_advance,
+    tnt_shared_begin,
 )
 
 cdef enum:
@@ -43,20 +49,44 @@ cdef char *allocate_result(size_t length) noexcept nogil:
 cdef Status _begin(
     Wires *wires, Operation *operation, Phase phase, const tnt_transfer *transfer
 ) noexcept nogil:
-    cdef bint reporting = phase == SIZING_REPORTS or phase == REPORTING
+    # A route has schedules for its own collective alone.
+    cdef bint reporting = phase == SIZING_REPORTS or phase == REPORTING or (
+        transfer == &wires.device.joining.gathering
+    )
     cdef const Route *route = wires.report_route if reporting else operation.route
-    cdef size_t longest = tnt_longest(transfer, wires.size)
-    cdef int choice = 0
     operation.phase = phase
     if route.shared:
         wires.mover = BY_SHARED
         tnt_shared_begin(&wires.shared, transfer, NULL)
         return PENDING
-    while longest > route.limits[choice]:
-        choice += 1
     wires.mover = BY_SCHEDULE
-    if not begin_run(&wires.run, route.programs[choice], transfer, wires.size):
+    if not begin_run(
+        &wires.run, choose_program(route, tnt_longest(transfer, wires.size)), transfer, wires.size
+    ):
         return OUT_OF_MEMORY
+    return PENDING
+
+
+cdef bint _are_placed_alike(const Wires *wires, const Operation *operation) noexcept nogil:
+    cdef size_t index, count = operation.transfer.layout.count
+    if operation.visit.gpu == NULL:
+        return False
+    if operation.phase != MEASURING:
+        return not operation.header.flags & TNT_UNEVEN
+    for index in range(count, wires.size * count):
+        if operation.notices[index].on_gpu != operation.notices[index - count].on_gpu:
+            return False
+    return True
+
+
+cdef Status _move(Wires *wires, Operation *operation, const tnt_transfer *transfer) noexcept nogil:
+    if not operation.header.flags & TNT_ON_GPU:
+        return _begin(wires, operation, MOVING, transfer)
+    begin_on_device(
+        &wires.device, &operation.visit, transfer, wires.rank, wires.size,
+        _are_placed_alike(wires, operation), operation.header.flags & TNT_NEEDS_NCCL,
+    )
+    operation.phase, wires.mover = ON_DEVICE, BY_DEVICE
     return PENDING
 
 
@@ -94,9 +124,7 @@ cdef bint _lay_out_parts(
 ) noexcept nogil:
     """Give each rank the lengths in its notices, one after another in each output."""
     cdef size_t count = transfer.layout.count
-    cdef tnt_layout *parts = <tnt_layout *>calloc(
-        wires.size, sizeof(tnt_layout) + count * sizeof(tnt_span)
-    )
+    cdef tnt_layout *parts = tnt_new_parts(wires.size, count)
     cdef tnt_span *span
     cdef char *output
     cdef size_t leaf, row_bytes
@@ -104,8 +132,6 @@ cdef bint _lay_out_parts(
     if parts == NULL:
         return False
     transfer.parts = operation.parts = parts
-    for rank in range(wires.size):
-        parts[rank].spans = <tnt_span *>(parts + wires.size) + rank * count
     for leaf in range(count):
         output = transfer.layout.spans[leaf].output
         row_bytes = extents[leaf].row_bytes if extents != NULL else 1
@@ -114,6 +140,7 @@ cdef bint _lay_out_parts(
                 &parts[rank], operation.notices[rank * count + leaf].length * row_bytes, 1
             )
             span.input = transfer.layout.spans[leaf].input
+            span.on_gpu = transfer.layout.spans[leaf].on_gpu
             span.output = output
             output += span.bytes
     return True
@@ -127,6 +154,7 @@ cdef Status _size_reports(Wires *wires, Operation *operation) noexcept nogil:
     cdef Notice *own = _own_notices(wires, operation, 1)
     if own == NULL:
         return OUT_OF_MEMORY
+    own.on_gpu = False
     own.length = _description_bytes(operation)
     own.detail = tnt_mix_words(0, operation.description.words, operation.description.count)
     return _gather_notices(wires, operation, SIZING_REPORTS, 1)
@@ -158,7 +186,7 @@ cdef Status _size_form(Wires *wires, Operation *operation) noexcept nogil:
     if sizes == NULL:
         return OUT_OF_MEMORY
     operation.notices = sizes
-    sizes[0] = Notice(_description_bytes(operation), operation.transfer.layout.bytes)
+    sizes[0] = Notice(_description_bytes(operation), operation.transfer.layout.bytes, False)
     return _begin(wires, operation, SIZING_FORM, _errand(
         wires, TNT_BROADCAST, operation.transfer.root, sizes, sizes, sizeof(Notice)
     ))
@@ -176,11 +204,11 @@ cdef Status _share_form(Wires *wires, Operation *operation) noexcept nogil:
 
 cdef Status _move_with_form(Wires *wires, Operation *operation) noexcept nogil:
     if not operation.learns_form:
-        return _begin(wires, operation, MOVING, &operation.transfer)
+        return _move(wires, operation, &operation.transfer)
     operation.received = allocate_result(operation.notices.detail)
     if operation.received == NULL:
         return OUT_OF_MEMORY
-    return _begin(wires, operation, MOVING, _errand(
+    return _move(wires, operation, _errand(
         wires, TNT_BROADCAST, operation.transfer.root, NULL, operation.received,
         operation.notices.detail,
     ))
@@ -195,8 +223,19 @@ cdef Status _measure(Wires *wires, Operation *operation) noexcept nogil:
         return OUT_OF_MEMORY
     for leaf in range(count):
         extent = &operation.extents[leaf]
-        own[leaf] = Notice(extent.rows, extent.room if extent.fixed else -1)
+        own[leaf] = Notice(
+            extent.rows, extent.room if extent.fixed else -1,
+            operation.transfer.layout.spans[leaf].on_gpu,
+        )
     return _gather_notices(wires, operation, MEASURING, count)
+
+
+cdef int64_t _total_rows(const Wires *wires, const Operation *operation, size_t leaf) noexcept nogil:
+    cdef int64_t total = 0
+    cdef int rank
+    for rank in range(wires.size):
+        total += operation.notices[rank * operation.transfer.layout.count + leaf].length
+    return total
 
 
 cdef Status _move_uneven(Wires *wires, Operation *operation) noexcept nogil:
@@ -204,27 +243,31 @@ cdef Status _move_uneven(Wires *wires, Operation *operation) noexcept nogil:
     cdef size_t leaf, count = transfer.layout.count
     cdef int64_t total, demanded
     cdef tnt_extent *extent
+    cdef tnt_span *span
     cdef int rank
     for leaf in range(count):
-        total = 0
-        for rank in range(wires.size):
-            total += operation.notices[rank * count + leaf].length
+        total = _total_rows(wires, operation, leaf)
         for rank in range(wires.size):
             demanded = operation.notices[rank * count + leaf].detail
             if demanded >= 0 and demanded != total:
                 return WRONG_ROOM
-        extent = &operation.extents[leaf]
-        if extent.room != total:
-            if extent.allocated:
-                free(transfer.layout.spans[leaf].output)
-            extent.room = total
-            extent.allocated = True
-            transfer.layout.spans[leaf].output = allocate_result(total * extent.row_bytes)
-            if transfer.layout.spans[leaf].output == NULL:
-                return OUT_OF_MEMORY
+    for leaf in range(count):
+        extent, span = &operation.extents[leaf], &transfer.layout.spans[leaf]
+        total = _total_rows(wires, operation, leaf)
+        if extent.room == total:
+            continue
+        if extent.allocated:
+            free(span.output)
+        extent.room, extent.allocated = total, True
+        if span.on_gpu:
+            span.output = allocate_on_device(&wires.device, total * extent.row_bytes)
+        else:
+            span.output = allocate_result(total * extent.row_bytes)
+        if span.output == NULL:
+            return GPU_FAILED if span.on_gpu else OUT_OF_MEMORY
     if not _lay_out_parts(wires, operation, transfer, operation.extents):
         return OUT_OF_MEMORY
-    return _begin(wires, operation, MOVING, transfer)
+    return _move(wires, operation, transfer)
 
 
 cdef void _agree(Wires *wires, Operation *operation) noexcept nogil:
@@ -247,8 +290,10 @@ cdef Status _after_agreement(Wires *wires, Operation *operation) noexcept nogil:
         return _size_reports(wires, operation)
     if operation.header.flags & TNT_NEEDS_FORM:
         return _size_form(wires, operation)
-    if operation.header.flags & TNT_UNEVEN:
+    if operation.header.flags & TNT_UNEVEN and operation.transfer.collective == TNT_ALLGATHER:
         return _measure(wires, operation)
+    if operation.header.flags:
+        return _move(wires, operation, &operation.transfer)
     if operation.route.shared or (wires.mover == BY_AGREEMENT and wires.agreement.rider != NULL):
         return SUCCEEDED
     return _begin(wires, operation, MOVING, &operation.transfer)
@@ -267,7 +312,12 @@ cdef Status _next_phase(Wires *wires, Operation *operation) noexcept nogil:
         return _move_with_form(wires, operation)
     if operation.phase == MEASURING:
         return _move_uneven(wires, operation)
-    return SUCCEEDED
+    if operation.phase == HELPING_DEVICE:
+        operation.phase, wires.mover = ON_DEVICE, BY_DEVICE
+        return PENDING
+    if operation.phase == ON_DEVICE and wires.device.for_host != NULL:
+        return _begin(wires, operation, HELPING_DEVICE, wires.device.for_host)
+    return SUCCEEDED if operation.visit.refusal.obstacle == NO_OBSTACLE else NO_NCCL
 
 
 cdef tnt_progress advance_operation(
@@ -281,22 +331,33 @@ cdef tnt_progress advance_operation(
         progress = tnt_shared_advance(&wires.shared)
     elif wires.mover == BY_AGREEMENT:
         progress = advance_agreement(&wires.agreement, &wires.link)
-    else:
+    elif wires.mover == BY_SCHEDULE:
         progress = advance_run(&wires.run, &wires.link)
-    if progress != TNT_DONE and progress != TNT_FAILED:
+    else:
+        progress = advance_device(&wires.device)
+    if progress == TNT_FAILED:
+        outcome[0] = GPU_FAILED if wires.mover == BY_DEVICE else MPI_FAILED
+    elif progress == TNT_DONE:
+        outcome[0] = _next_phase(wires, operation)
+    else:
         return progress
-    outcome[0] = MPI_FAILED if progress == TNT_FAILED else _next_phase(wires, operation)
     return TNT_MOVED if outcome[0] == PENDING else TNT_DONE
 
 
 cdef void release_operation(Operation *operation) noexcept nogil:
     """Free what the operation allocated and nobody adopted."""
     cdef size_t leaf
+    cdef const tnt_span *span
+    if operation.visit.event != NULL:
+        end_visit(&operation.visit)
     if (operation.notices == NULL and operation.extents == NULL) or is_abandoned(operation):
         return
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
-        if operation.extents[leaf].allocated:
-            free(operation.transfer.layout.spans[leaf].output)
+        span = &operation.transfer.layout.spans[leaf]
+        if operation.extents[leaf].allocated and span.on_gpu:
+            drop_result(operation.visit.gpu, span.output)
+        elif operation.extents[leaf].allocated:
+            free(span.output)
     free(operation.notices)
     free(operation.parts)
     free(operation.descriptions)

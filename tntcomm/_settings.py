@@ -38,7 +38,15 @@ def _bytes(variable: str, default: int) -> int:
     return int(text or default)
 
 
+def tensorflow_uses_nccl() -> bool:
+    text = os.environ.get("TNTCOMM_TF_NCCL", "").strip()
+    if text not in ("", "0", "1"):
+        raise ValueError(f"TNTCOMM_TF_NCCL must be 0 or 1, not {text!r}")
+    return text == "1"
+
+
 def read_settings() -> Settings:
+    tensorflow_uses_nccl()
     return Settings(
         _seconds("TNTCOMM_TIMEOUT", 1800),
         _algorithm("TNTCOMM_ALGORITHM"),

@@ -8,7 +8,11 @@ from tntcomm._names import Call
 @final
 class Traced:
     def __init__(
-        self, call: Call, x: Any, stand_in: Callable[[Any], ndarray[Any, Any]]
+        self,
+        call: Call,
+        x: Any,
+        stand_in: Callable[[Any], ndarray[Any, Any]],
+        gpu: int | None = None,
     ) -> None: ...
     @property
     def site(self) -> int: ...

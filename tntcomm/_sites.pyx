@@ -9,7 +9,7 @@ cimport numpy as cnp
 from libc.stdint cimport intptr_t
 from libc.stdlib cimport calloc, free
 
-from tntcomm._arrays.leaf cimport Leaf
+from tntcomm._arrays.leaf cimport NO_GPU, Leaf
 from tntcomm._arrays.nest cimport Nest, as_bytes
 from tntcomm._calls cimport flatten_for, prepare
 from tntcomm._core cimport Communicator, Request
@@ -53,7 +53,8 @@ cdef class _KeptSite:
 cdef class Traced:
     """One use of a site. `stand_in` is called on each leaf of `x` in turn.
 
-    It returns an empty array of the leaf's dtype and number of dimensions.
+    It returns an empty array of the leaf's dtype and number of dimensions. `gpu` is where the
+    leaves will be if the op's kernel leaves them on a GPU.
     """
 
     cdef Nest value
@@ -61,7 +62,7 @@ cdef class Traced:
     cdef readonly int rank, size
     cdef readonly list axes, dtypes  # for each leaf: allgather's axis or -1; the result's dtype
 
-    def __init__(self, call, x, stand_in):
+    def __init__(self, call, x, stand_in, gpu=None):
         cdef Communicator communicator = communicator_of(call.group)
         cdef Options options
         cdef Request request
@@ -73,6 +74,7 @@ cdef class Traced:
                 if leaf.type == TNT_OPAQUE:
                     name = self.value.name_of(leaf)
                     raise TypeError(f"{name} has dtype {leaf.array.dtype}, which no op carries")
+            self.value.gpu = gpu if gpu is not None and self.value.leaves else NO_GPU
             request = prepare(communicator, &options, self.value, None)
             if request.operation.learns_form:
                 raise TypeError("a receiver must pass a value of the root's form to this broadcast")

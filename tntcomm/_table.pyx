@@ -6,17 +6,20 @@ from libc.string cimport strdup
 
 from tntcomm._arrays.leaf cimport TENSOR, alignment
 from tntcomm._core cimport Communicator
-from tntcomm._engine cimport run_in_background, shut_down, submit, wait
+from tntcomm._cuda.driver cimport Gpu
+from tntcomm._cuda.visit cimport drain, take_result
+from tntcomm._engine cimport run_in_background, settle, shut_down, submit, wait
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED, TNT_GUESSED_BYTES,
-    TNT_NO_AXIS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_SUCCESS, TNT_TABLE_VERSION, TNT_UNEVEN,
-    tnt_append_span, tnt_begin_description, tnt_describe_array, tnt_description, tnt_extent,
-    tnt_form, tnt_free_description, tnt_layout, tnt_leaf, tnt_outcome, tnt_report, tnt_span,
-    tnt_table, tnt_type, tnt_type_bytes, tnt_write_bytes,
+    TNT_NEEDS_NCCL, TNT_NO_AXIS, TNT_ON_GPU, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_SUCCESS,
+    TNT_TABLE_VERSION, TNT_UNEVEN, tnt_append_span, tnt_begin_description, tnt_describe_array,
+    tnt_describe_on_gpu, tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout,
+    tnt_leaf, tnt_outcome, tnt_report, tnt_span, tnt_table, tnt_type, tnt_type_bytes,
+    tnt_write_bytes,
 )
 from tntcomm._operation cimport (
-    MISMATCHED, OUT_OF_MEMORY, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation, allocate_result,
-    is_abandoned, release_operation,
+    GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation,
+    allocate_result, is_abandoned, release_operation,
 )
 from tntcomm._sites cimport Site, Slot
 
@@ -31,6 +34,7 @@ cdef struct Started:  # followed in memory by its spans and extents
     Operation operation
     tnt_description description
     const Site *site
+    bint on_gpu
 
 
 cdef void _describe_leaf(
@@ -65,6 +69,8 @@ cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
         )
         if index < count:
             _describe_leaf(description, site, &site.slots[index], &leaves[index])
+            if started.on_gpu:
+                tnt_describe_on_gpu(description, index)
             copied = site.slots[index].end_word
     description.structure = model.structure
 
@@ -76,9 +82,9 @@ cdef bint _make_room(
     extent.room = extent.rows * size
     if extent.fixed:
         return True
-    if span.bytes * size > TNT_GUESSED_BYTES:
+    if span.on_gpu or span.bytes * size > TNT_GUESSED_BYTES:
         extent.room = -1
-        operation.header.flags = TNT_UNEVEN
+        operation.header.flags |= TNT_UNEVEN
         return True
     extent.allocated = True
     span.output = allocate_result(span.bytes * size)
@@ -103,6 +109,7 @@ cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcep
     )
     span.input_type, span.wire_type = model.input_type, model.wire_type
     span.output_type, span.output = model.output_type, <char *>leaf.output
+    span.on_gpu = started.on_gpu
     if collective != TNT_BROADCAST or site.channel.wires.rank == operation.transfer.root:
         span.input = <const char *>leaf.input
     if collective != TNT_ALLGATHER:
@@ -112,7 +119,23 @@ cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcep
     return _make_room(operation, span, extent, site.channel.wires.size)
 
 
-cdef void *_start(int64_t number, const tnt_leaf *leaves, int in_background) noexcept nogil:
+cdef void _place(Started *started, bint on_gpu) noexcept nogil:
+    """A site that is ready for a GPU may yet be given leaves on the host."""
+    cdef Operation *operation = &started.operation
+    if operation.visit.gpu == NULL or not operation.transfer.layout.count:
+        return
+    started.on_gpu = on_gpu
+    if on_gpu and drain(operation.visit.gpu):
+        shut_down(started.site.channel, GPU_FAILED)
+    elif not on_gpu:
+        operation.visit.gpu = NULL
+        if not operation.header.flags & TNT_NEEDS_NCCL:
+            operation.header.flags &= ~TNT_ON_GPU
+
+
+cdef void *_start(
+    int64_t number, const tnt_leaf *leaves, int in_background, int on_gpu
+) noexcept nogil:
     cdef const Site *site = <const Site *><intptr_t>number
     cdef size_t index, count = site.model.transfer.layout.count
     cdef Started *started = <Started *>calloc(
@@ -125,13 +148,15 @@ cdef void *_start(int64_t number, const tnt_leaf *leaves, int in_background) noe
     cdef tnt_span *spans = <tnt_span *>(started + 1)
     started.site = site
     operation[0] = site.model[0]
+    _place(started, on_gpu)
     operation.description = &started.description
     operation.transfer.layout = tnt_layout(spans, 0, 0, 0)
     if operation.extents != NULL:
         operation.extents = <tnt_extent *>(spans + count)
     _describe(started, leaves)
     operation.header.form = tnt_form(&started.description)
-    operation.header.lengths = started.description.lengths
+    if count:
+        operation.header.lengths = started.description.lengths
     cdef bint has_memory = not started.description.out_of_memory
     for index in range(count):
         has_memory = has_memory and _lay_out(started, index, &leaves[index])
@@ -163,6 +188,8 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
     cdef Operation *operation = &started.operation
     while not wait(started.site.channel, operation):
         pass
+    while not settle(started.site.channel, operation, True):
+        pass
     cdef int status = operation.status
     cdef size_t index
     if status != SUCCEEDED:
@@ -176,13 +203,17 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
         release_operation(operation)
         tnt_free_description(&started.description)
         free(started)
-    if status == MISMATCHED or status == WRONG_ROOM:
-        return TNT_RANKS_DISAGREE
-    if status == SUCCEEDED:
-        return TNT_SUCCESS
+    if status < PEER_LOST:
+        return TNT_SUCCESS if status == SUCCEEDED else TNT_RANKS_DISAGREE
     return TNT_RANKS_LATE if status == TIMED_OUT else TNT_GROUP_ENDED
 
 
+cdef int _take(int64_t number, void *target, void *result, size_t length) noexcept nogil:
+    cdef const Gpu *gpu = (<const Site *><intptr_t>number).model.visit.gpu
+    # The framework may have earlier work on the target's memory, and later work on its contents.
+    return drain(gpu) or take_result(gpu, <char *>target, <char *>result, length, NULL) or drain(gpu)
+
+
 PROCESS = int.from_bytes(os.urandom(7))
-cdef tnt_table table = tnt_table(TNT_TABLE_VERSION, PROCESS, _start, _finish)
+cdef tnt_table table = tnt_table(TNT_TABLE_VERSION, PROCESS, _start, _finish, _take)
 ADDRESS = <intptr_t>&table

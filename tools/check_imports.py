@@ -18,13 +18,14 @@ _sites
 _dispatch
 _group
 _job
-_channels _direct
+_channels _direct _selection
 _calls
 _options
 _core
+_failures
 _engine _messages
 _operation _arrays
-_agreement
+_agreement _cuda
 _interpreter
 _transport _algorithms _settings
 _native _abort _errors _names _tf_private

@@ -18,6 +18,7 @@ void *find_symbol(const char *name);
 
 typedef void (*compute_function)(void *kernel, TF_OpKernelContext *context);
 void *create_kernel(TF_OpKernelConstruction *construction);
+void *create_gpu_kernel(TF_OpKernelConstruction *construction);
 void compute_in_place(void *kernel, TF_OpKernelContext *context);
 void compute_gathering(void *kernel, TF_OpKernelContext *context);
 void start_in_place(void *kernel, TF_OpKernelContext *context);

@@ -7,6 +7,7 @@
 
 typedef struct {
   int64_t site, process;
+  bool on_gpu; // its tensors are in the GPU's memory
 } kernel;
 
 typedef struct {
@@ -15,6 +16,7 @@ typedef struct {
 } operand;
 
 typedef struct call {
+  kernel starter;
   void *started;
   bool gathering;
   int count;
@@ -39,6 +41,12 @@ void *create_kernel(TF_OpKernelConstruction *construction) {
     tf.OpKernelConstruction_GetAttrInt64(construction, "process", &made->process, status);
   }
   tf.DeleteStatus(status);
+  return made;
+}
+
+void *create_gpu_kernel(TF_OpKernelConstruction *construction) {
+  kernel *made = create_kernel(construction);
+  if (made) made->on_gpu = true;
   return made;
 }
 
@@ -85,6 +93,7 @@ static call *prepare(const kernel *k, TF_OpKernelContext *context, bool gatherin
     free(c);
     return NULL;
   }
+  c->starter = *k;
   c->gathering = gathering;
   c->count = count;
   c->leaves = (tnt_leaf *)(c->operands + count);
@@ -100,12 +109,23 @@ static void free_data(void *data, size_t bytes, void *unused) {
   free(data);
 }
 
-static TF_Tensor *adopt_gathered(operand *o, const tnt_leaf *leaf) {
+// Sets output `i`. After a failure it only frees the result.
+static void deliver_gathered(call *c, int i, TF_OpKernelContext *context, TF_Status *status) {
+  operand *o = &c->operands[i];
+  const tnt_leaf *leaf = &c->leaves[i];
   int type = tf.TensorType(o->input), ndim = leaf->ndim ? leaf->ndim : 1;
   size_t bytes = tf.DataTypeSize(type);
   o->shape[0] = leaf->rows;
   for (int axis = 0; axis < ndim; axis++) bytes *= (size_t)o->shape[axis];
-  return tf.NewTensor(type, o->shape, ndim, leaf->output, bytes, free_data, NULL);
+  if (!c->starter.on_gpu) {
+    o->output = tf.NewTensor(type, o->shape, ndim, leaf->output, bytes, free_data, NULL);
+    if (ok(status)) tf.SetOutput(context, i, o->output, status);
+    return;
+  }
+  if (ok(status)) o->output = tf.AllocateOutput(context, i, type, o->shape, ndim, bytes, status);
+  void *target = ok(status) ? tf.TensorData(o->output) : NULL;
+  if (table->take(c->starter.site, target, leaf->output, target ? bytes : 0))
+    tf.SetStatus(status, TF_ABORTED, "tntcomm could not copy an allgather's result on the GPU");
 }
 
 static void finish(call *c, TF_OpKernelContext *context, bool has_outputs, TF_Status *status) {
@@ -119,9 +139,10 @@ static void finish(call *c, TF_OpKernelContext *context, bool has_outputs, TF_St
     free(report.message);
   }
   for (int i = 0; i < c->count && outcome == TNT_SUCCESS; i++) {
-    operand *o = &c->operands[i];
-    if (c->gathering) o->output = adopt_gathered(o, &c->leaves[i]);
-    if (!has_outputs && ok(status)) tf.SetOutput(context, i, o->output, status);
+    if (c->gathering)
+      deliver_gathered(c, i, context, status);
+    else if (!has_outputs && ok(status))
+      tf.SetOutput(context, i, c->operands[i].output, status);
   }
   if (!report.buffers_in_use) release(c);
 }
@@ -135,7 +156,7 @@ static void compute(const kernel *k, TF_OpKernelContext *context, bool gathering
   TF_Status *status = tf.NewStatus();
   call *c = prepare(k, context, gathering, status);
   if (c) {
-    c->started = table->start(k->site, c->leaves, false);
+    c->started = table->start(k->site, c->leaves, false, k->on_gpu);
     finish(c, context, !gathering, status);
   }
   end(context, status);
@@ -151,7 +172,7 @@ static void start(const kernel *k, TF_OpKernelContext *context, bool gathering) 
   if (ok(status))
     ticket = tf.AllocateOutput(context, c->count, TF_INT64, NULL, 0, sizeof(int64_t), status);
   if (ok(status)) {
-    c->started = table->start(k->site, c->leaves, true);
+    c->started = table->start(k->site, c->leaves, true, k->on_gpu);
     pthread_mutex_lock(&waiting.lock);
     c->ticket = *(int64_t *)tf.TensorData(ticket) = ++waiting.tickets;
     c->next = waiting.calls;

@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "binding.h"
 
@@ -41,14 +42,15 @@ static void define_op(const char *name, op_kind kind, TF_Status *status) {
   tf.RegisterOpDefinition(op, status);
 }
 
-// On a GPU every argument is in host memory, so TensorFlow makes the copies.
+// Unless the leaves stay `on_gpu`, they are in host memory, and TensorFlow makes any copies.
 static void register_kernel(const char *name, op_kind kind, compute_function compute,
-                            const char *device, TF_Status *status) {
-  TF_KernelBuilder *kernel = tf.NewKernelBuilder(name, device, create_kernel, compute, free);
-  if (kind != FINISH) tf.KernelBuilder_HostMemory(kernel, "inputs");
+                            const char *device, bool on_gpu, TF_Status *status) {
+  TF_KernelBuilder *kernel =
+      tf.NewKernelBuilder(name, device, on_gpu ? create_gpu_kernel : create_kernel, compute, free);
+  if (!on_gpu && kind != FINISH) tf.KernelBuilder_HostMemory(kernel, "inputs");
+  if (!on_gpu) tf.KernelBuilder_HostMemory(kernel, "outputs");
   if (kind != BLOCKING) tf.KernelBuilder_HostMemory(kernel, "ticket");
   tf.KernelBuilder_HostMemory(kernel, "token");
-  tf.KernelBuilder_HostMemory(kernel, "outputs");
   tf.RegisterKernelBuilder(name, kernel, status);
 }
 
@@ -68,8 +70,8 @@ static const struct {
     {"TntcommFinish", FINISH, compute_finish},
 };
 
-// Returns NULL, or what went wrong.
-EXPORT const char *tnt_register_ops(const tnt_table *offered) {
+// Returns NULL, or what went wrong. Leaves stay on the device of type `direct`, which may be "".
+EXPORT const char *tnt_register_ops(const tnt_table *offered, const char *direct) {
   if (offered->version != TNT_TABLE_VERSION)
     return "they were built for another version of tntcomm";
   table = offered;
@@ -83,7 +85,9 @@ EXPORT const char *tnt_register_ops(const tnt_table *offered) {
     define_op(OPS[i].name, OPS[i].kind, status);
     failures += tf.GetCode(status) != TF_OK;
     for (int gpu = 0; gpu < 2; gpu++) {
-      register_kernel(OPS[i].name, OPS[i].kind, OPS[i].compute, gpu ? "GPU" : "CPU", status);
+      const char *device = gpu ? "GPU" : "CPU";
+      register_kernel(OPS[i].name, OPS[i].kind, OPS[i].compute, device, !strcmp(device, direct),
+                      status);
       failures += tf.GetCode(status) != TF_OK;
     }
   }

@@ -63,7 +63,7 @@ static void collective(void *output, const void **inputs, const char *config, si
     for (int axis = 0; axis < leaves[i].ndim; axis++) *shape++ = strtoll(cursor, &cursor, 10);
   }
   tnt_report report;
-  if (table->finish(table->start(site, leaves, false), leaves, &report) != TNT_SUCCESS) {
+  if (table->finish(table->start(site, leaves, false, false), leaves, &report) != TNT_SUCCESS) {
     fail(status, report.message ? report.message : NO_MEMORY);
     free(report.message);
   }

@@ -8,8 +8,8 @@ root. The value's nodes follow in pre-order, each headed as in `literals.py`:
     NAMEDTUPLE          the field names, the class's name, the children
     DICT                each key and its child, by sorted key
     ORDERED_DICT        the same, then the keys in the order they were inserted
-    ARRAY               the head holds a byte each for type, rank, axis and `Kind`; then a word
-                        for each dimension, and the dtype if its type is opaque
+    ARRAY               the head holds a byte each for type, rank, axis, `Kind` and whether it is on
+                        a GPU; then a word for each dimension, and the dtype if its type is opaque
     SWAPPED             a dtype in another byte order, then the ARRAY that has it
     REFUSED             the error that this rank raised instead of passing a value
 
@@ -17,14 +17,14 @@ Descriptions travel only within a job and are never stored.
 """
 
 import collections
-import enum
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tntcomm._arrays import tensors
+from tntcomm._arrays import foreign, gpu, tensors
+from tntcomm._arrays.kinds import Kind
 from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype
 from tntcomm._names import ALGORITHMS, COLLECTIVES, COMPRESSIONS, OPS
 
@@ -39,19 +39,13 @@ NO_AXIS = 255
 FLATTENED = 254
 
 
-class Kind(enum.IntEnum):
-    ARRAY = 0
-    SCALAR = 1  # of NumPy
-    NUMBER = 2  # of Python
-    TENSOR = 3  # of TensorFlow
-
-
 class Array(NamedTuple):
     dtype: np.dtype[Any]  # as it travels, in native byte order
     shape: tuple[int, ...]
     axis: int
     kind: Kind
     own_dtype: np.dtype[Any]
+    on_gpu: bool
 
 
 class Container(NamedTuple):
@@ -85,10 +79,10 @@ def _dtype(reader: Reader, code: int, depth: int) -> np.dtype[Any]:
 
 
 def _array(reader: Reader, fields: int, depth: int) -> Array:
-    code, ndim, axis, kind = fields.to_bytes(7, "little")[:4]
+    code, ndim, axis, kind, on_gpu = fields.to_bytes(7, "little")[:5]
     shape = tuple(reader.word() for _ in range(ndim))
     dtype = _dtype(reader, code, depth)
-    return Array(dtype, shape, axis, Kind(kind), dtype)
+    return Array(dtype, shape, axis, Kind(kind), dtype, bool(on_gpu))
 
 
 def _node(reader: Reader, depth: int) -> Node:
@@ -188,7 +182,10 @@ def materialise(node: Node, stream: np.ndarray[Any, Any]) -> Any:
         if leaf.kind == Kind.ARRAY:
             return array.astype(leaf.own_dtype, copy=False)
         if leaf.kind == Kind.TENSOR:
-            return tensors.wrap(array) if tensors.is_loaded() else array
-        return array[()] if leaf.kind == Kind.SCALAR else array.item()
+            return tensors.wrap(array, leaf.dtype) if tensors.is_loaded() else array
+        if leaf.kind in (Kind.SCALAR, Kind.NUMBER):
+            return array[()] if leaf.kind == Kind.SCALAR else array.item()
+        data = gpu.upload(array) if leaf.on_gpu and gpu.is_available() else array
+        return foreign.wrap(data, leaf.dtype, leaf.kind)
 
     return _build(node, make_leaf)

@@ -6,7 +6,7 @@
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport ARRAY, Leaf, Slab, adopt, alignment
+from tntcomm._arrays.leaf cimport CUPY, NO_GPU, Leaf, Slab, adopt, alignment
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._native cimport (
     TNT_BOOL, TNT_FLOAT16, TNT_FLOAT32, TNT_FLOAT64, TNT_GUESSED_BYTES, TNT_MEAN, TNT_OPAQUE,
@@ -26,6 +26,10 @@ cdef enum:
 cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
 
 
+cdef str _name_place(Leaf leaf):
+    return "the host" if leaf.gpu == NO_GPU else f"GPU {leaf.gpu}"
+
+
 cdef int _aim(
     Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype, int ndim, cnp.npy_intp *shape,
     int free_axis,
@@ -33,7 +37,7 @@ cdef int _aim(
     """Make the matching leaf of `out` the target, unless it is immutable and returns fresh."""
     cdef Leaf given = <Leaf>out.leaves[index]
     cdef int axis
-    if leaf.kind != ARRAY and given.kind != ARRAY and not given.is_variable:
+    if not (leaf.is_mutable or given.is_mutable or given.is_variable):
         return 0
     cdef bint fits = cnp.PyArray_NDIM(given.array) == ndim
     for axis in range(ndim if fits else 0):
@@ -45,7 +49,12 @@ cdef int _aim(
             f"{out.name_of(given)} is {given.array.dtype}[{has}], "
             f"but the result is {dtype}[{needed}]"
         )
-    if given.kind == ARRAY:
+    if given.is_mutable:
+        if given.gpu != leaf.gpu:
+            raise ValueError(
+                f"{out.name_of(given)} is on {_name_place(given)}, but the result is on "
+                f"{_name_place(leaf)}, as its input is"
+            )
         if not cnp.PyArray_ISWRITEABLE(given.array):
             raise ValueError(f"{out.name_of(given)} is read-only")
         leaf.target = given.array
@@ -155,9 +164,9 @@ cdef bint fuse_for_allgather(
             ndim = _gathered_shape(leaf, shape)
             _aim(leaf, out, index, leaf.native_dtype(), ndim, shape, max(leaf.axis, 0))
         if leaf.axis > 0:  # it travels with that axis first
-            leaf.array = np.moveaxis(leaf.array, leaf.axis, 0)
+            leaf.array = leaf.moved(leaf.array, leaf.axis, 0)
             if leaf.target is not None:
-                leaf.target = np.moveaxis(leaf.target, leaf.axis, 0)
+                leaf.target = leaf.moved(leaf.target, leaf.axis, 0)
         span = tnt_append_span(layout, cnp.PyArray_NBYTES(leaf.array), 1)
         span.input = leaf.read(must_copy=False)
 
@@ -168,10 +177,15 @@ cdef bint fuse_for_allgather(
         )
         for axis in range(1, ndim):
             extent.row_bytes *= shape[axis]
-        if extent.fixed or span.bytes * size <= TNT_GUESSED_BYTES:
+        # On a GPU a wrong guess costs nothing, and an allocation by the engine costs a copy.
+        if extent.fixed or span.bytes * size <= TNT_GUESSED_BYTES or leaf.gpu != NO_GPU:
             shape[0] = cnp.PyArray_DIM(leaf.target, 0) if extent.fixed else extent.rows * size
-            extent.room = shape[0]
-            span.output = leaf.reserve(leaf.array.descr, ndim, shape, slab)
+            try:
+                span.output = leaf.reserve(leaf.array.descr, ndim, shape, slab)
+                extent.room = shape[0]
+            except MemoryError:  # the other ranks' parts may be shorter
+                if extent.fixed:
+                    raise
         must_measure |= extent.room != extent.rows * size
     if out is not None:
         separate(value, out, layout, in_place_is_safe=False)
@@ -179,17 +193,24 @@ cdef bint fuse_for_allgather(
 
 
 cdef int adopt_gathered(Nest value, const tnt_layout *layout, tnt_extent *extents) except -1:
-    """Take over the results that the engine allocated once it knew their lengths."""
+    """Take over the results that the engine allocated once it knew their lengths.
+
+    One on a GPU stays the engine's, and gets a buffer to be copied to.
+    """
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     cdef Py_ssize_t index
     cdef int ndim
     cdef Leaf leaf
     for index in range(len(value.leaves)):
-        if extents[index].allocated:
+        if not extents[index].allocated:
+            continue
+        leaf = <Leaf>value.leaves[index]
+        ndim = _gathered_shape(leaf, shape)
+        shape[0] = extents[index].room
+        if leaf.gpu != NO_GPU:
+            leaf.reserve(leaf.array.descr, ndim, shape, None)
+        else:
             extents[index].allocated = False
-            leaf = <Leaf>value.leaves[index]
-            ndim = _gathered_shape(leaf, shape)
-            shape[0] = extents[index].room
             leaf.buffer = adopt(layout.spans[index].output, leaf.array.descr, ndim, shape)
     return 0
 
@@ -204,6 +225,8 @@ cdef object assemble_result(Nest value, Nest out):
             given = <Leaf>out.leaves[index]
             if given.is_variable:
                 tensors.assign(given.value, leaf.result)
+            elif leaf.target is not None and given.gpu != NO_GPU and given.kind != CUPY:
+                given.in_kind(leaf.buffer)  # so that its library's stream waits for the result
             filled = leaf.target is not None or given.is_variable
             given.result = given.value if filled else leaf.result
     return value.assemble(in_place=False) if out is None else out.assemble(in_place=True)

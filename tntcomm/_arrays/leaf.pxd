@@ -2,11 +2,14 @@ cimport numpy as cnp
 
 from tntcomm._native cimport tnt_type
 
-cdef enum Kind:  # as in description.py, but for TEXT
-    ARRAY, SCALAR, NUMBER, TENSOR, TEXT
+cdef enum Kind:  # as in kinds.py, but for TEXT
+    ARRAY, SCALAR, NUMBER, TENSOR, CUPY, TORCH, JAX, DLPACK, TEXT
 
 cdef enum Tracing:  # as in tensors.py
     EAGER, RECORDED, SYMBOLIC, SHAPELESS
+
+cdef enum:
+    NO_GPU = -1
 
 
 cdef class Slab:
@@ -23,6 +26,8 @@ cdef class Leaf:
     cdef tnt_type type
     cdef Tracing tracing
     cdef bint is_variable
+    cdef bint is_mutable  # so that in `out` it is filled
+    cdef int gpu  # unless NO_GPU, its arrays are phantoms
     cdef size_t described_at  # its first word in the description
     cdef bint swapped  # not in native byte order
     cdef bint private  # `array` is a copy that nobody else sees
@@ -36,12 +41,15 @@ cdef class Leaf:
     cdef char *reserve(
         self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab
     ) except? NULL
+    cdef cnp.ndarray moved(self, cnp.ndarray array, int source, int destination)
+    cdef object in_kind(self, cnp.ndarray array)
     cdef object finish(self)
     cdef object placeholder(self)
 
 cdef tnt_type plain_type(object value) noexcept
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 cdef Leaf as_leaf(object value, bint allow_text)
+cdef void *current_stream(int ordinal) except? NULL
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 
 cdef inline size_t alignment(size_t itemsize) noexcept nogil:

@@ -1,10 +1,14 @@
-"""The one place where arrays enter: NumPy's, Python numbers and, through a view, tensors."""
+"""The one place where arrays enter. Each is seen as a NumPy array.
+
+For data on a GPU that is a *phantom*: it has the right address, shape, strides and dtype, and must
+never be read. Its base is the CuPy array, through which any copying is done.
+"""
 
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport free
 
 from tntcomm._native cimport TNT_BFLOAT16, TNT_OPAQUE
@@ -13,7 +17,7 @@ import sys
 
 import numpy as np
 
-from tntcomm._arrays import tensors
+from tntcomm._arrays import foreign, gpu, tensors
 from tntcomm._arrays.description import TYPE_NAMES
 
 cnp.import_array()
@@ -28,6 +32,7 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef enum:
     BUILT_IN_TYPES = 24
+    MOST_DIMENSIONS = 64
     # A result that the user keeps holds on to its whole slab, so slabs are small.
     SLAB_BYTES = 4096
     LARGEST_CARVED_BYTES = 512
@@ -68,6 +73,32 @@ cdef inline cnp.ndarray _new(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, cha
 
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
     return _new(dtype, ndim, shape, NULL)
+
+
+cdef cnp.ndarray _phantom(object on_gpu, cnp.dtype dtype):
+    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef cnp.npy_intp strides[MOST_DIMENSIONS]
+    cdef tuple lengths = on_gpu.shape, steps = on_gpu.strides
+    cdef Py_ssize_t axis, ndim = len(lengths)
+    for axis in range(ndim):
+        shape[axis], strides[axis] = lengths[axis], steps[axis]
+    # NumPy would allocate memory for the null address of an empty array.
+    cdef uintptr_t address = on_gpu.data.ptr or 256
+    Py_INCREF(dtype)
+    cdef cnp.ndarray array = <cnp.ndarray>new_from_dtype(
+        <PyTypeObject *>cnp.ndarray, dtype, <int>ndim, shape, strides, <void *>address,
+        cnp.NPY_ARRAY_WRITEABLE, NULL,
+    )
+    cnp.set_array_base(array, on_gpu)
+    return array
+
+
+cdef inline object _real(object phantom):
+    return phantom.base
+
+
+cdef void *current_stream(int ordinal) except? NULL:
+    return <void *><uintptr_t>gpu.current_stream(ordinal)
 
 
 cdef tnt_type plain_type(object value) noexcept:
@@ -125,7 +156,11 @@ cdef class Leaf:
 
     cdef const char *read(self, bint must_copy) except? NULL:
         """Return the data in C order and native byte order, copying it if it is not."""
-        if must_copy or self.swapped or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
+        if self.gpu != NO_GPU:
+            if must_copy or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
+                self.array = _phantom(gpu.contiguous(_real(self.array)), self.array.descr)
+                self.private = True
+        elif must_copy or self.swapped or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
             self.array = self.array.astype(self.native_dtype(), order="C")
             self.private = True
         return cnp.PyArray_BYTES(self.array)
@@ -141,23 +176,49 @@ cdef class Leaf:
             and (self.target.descr is dtype or self.target.descr == dtype)
         ):
             self.buffer = self.target
+        elif self.gpu != NO_GPU:
+            lengths = tuple([shape[axis] for axis in range(ndim)])
+            self.buffer = _phantom(gpu.empty(lengths, dtype, self.gpu), dtype)
         elif slab is not None:
             self.buffer = slab.carve(dtype, ndim, shape)
         else:
             self.buffer = new_array(dtype, ndim, shape)
         return cnp.PyArray_BYTES(self.buffer)
 
+    cdef cnp.ndarray moved(self, cnp.ndarray array, int source, int destination):
+        """As numpy.moveaxis, for one of this leaf's arrays."""
+        if self.gpu == NO_GPU:
+            return np.moveaxis(array, source, destination)
+        return _phantom(gpu.move_axis(_real(array), source, destination), array.descr)
+
+    cdef object in_kind(self, cnp.ndarray array):
+        """Wrap the array as the user's is. On a GPU, that library's stream then waits for it."""
+        data = array if self.gpu == NO_GPU else _real(array)
+        if self.kind == TENSOR:
+            return tensors.wrap(data, array.descr, self.value)
+        if self.kind == CUPY:
+            return data if data.dtype is array.descr else data.view(array.descr)
+        return foreign.wrap(data, array.descr, self.kind, self.value)
+
     cdef object finish(self):
         """Fill the target, or else return the result in the kind of the user's value."""
         if self.target is not None:
-            if self.buffer is not self.target:
+            if self.buffer is not self.target and self.gpu == NO_GPU:
                 np.copyto(self.target, self.buffer)
+            elif self.buffer is not self.target:
+                gpu.copy(_real(self.target), _real(self.buffer))
+            if self.gpu != NO_GPU and self.kind != CUPY:
+                self.in_kind(self.buffer)  # or its stream could overwrite the input too soon
             return None
         result = self.buffer
         if self.axis > 0:
-            result = np.ascontiguousarray(np.moveaxis(result, 0, self.axis))
-        if self.kind == TENSOR:
-            return tensors.wrap(result, self.value)
+            result = self.moved(result, 0, self.axis)
+            if self.gpu == NO_GPU:
+                result = np.ascontiguousarray(result)
+            else:
+                result = _phantom(gpu.contiguous(_real(result)), result.dtype)
+        if self.kind >= TENSOR:
+            return self.in_kind(result)
         if self.kind != ARRAY:
             if cnp.PyArray_NDIM(result):
                 return result
@@ -198,6 +259,16 @@ cdef cnp.ndarray _number(object value):
     return _scalar(cnp.NPY_INT64, &integer)
 
 
+cdef _see(Leaf leaf, object data, cnp.dtype dtype):
+    """`data` is a NumPy or CuPy array that may hold `dtype` as unsigned integers."""
+    if isinstance(data, cnp.ndarray):
+        leaf.array = data if data.dtype is dtype else data.view(dtype)
+        return
+    leaf.gpu, leaf.array = data.data.device_id, _phantom(data, dtype)
+    if not cnp.PyArray_ISALIGNED(leaf.array):
+        raise ValueError("is not aligned for its dtype, as a GPU requires")
+
+
 cdef _classify(Leaf leaf, object value, bint allow_text):
     if isinstance(value, cnp.ndarray):
         masked = sys.modules.get("numpy.ma")
@@ -205,18 +276,26 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
             raise TypeError(
                 "is a masked array, whose mask would be lost; pass its filled() and its mask apart"
             )
-        leaf.array = np.asarray(value)
+        leaf.array, leaf.is_mutable = np.asarray(value), True
     elif isinstance(value, np.generic):
         leaf.kind, leaf.array = SCALAR, np.array(value)
     elif isinstance(value, (float, int, complex)):
         leaf.kind, leaf.array = NUMBER, _number(value)
+    elif gpu.is_cupy(value):
+        leaf.kind, leaf.is_mutable = CUPY, True
+        _see(leaf, gpu.storage(value), value.dtype)
     elif tensors.is_tensor(value):
         leaf.kind = TENSOR
-        leaf.array, leaf.tracing, leaf.is_variable = tensors.view(value)
+        data, dtype, leaf.tracing, leaf.is_variable = tensors.view(value)
+        _see(leaf, data, dtype)
+    elif hasattr(value, "__dlpack_device__"):
+        data, dtype, leaf.kind, leaf.is_mutable = foreign.view(value)
+        _see(leaf, data, dtype)
     elif not isinstance(value, (str, bytes)):
         raise TypeError(
-            f"is a {type(value).__name__}; a leaf must be a NumPy array or scalar, a Python "
-            "number, or a TensorFlow tensor or variable, nested in dicts, lists and tuples"
+            f"is a {type(value).__name__}; a leaf must be a Python number, or an array of NumPy, "
+            "CuPy, TensorFlow, PyTorch, JAX or another DLPack library, nested in dicts, lists and "
+            "tuples"
         )
     elif allow_text:
         leaf.kind = TEXT
@@ -230,9 +309,9 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
 cdef Leaf as_leaf(object value, bint allow_text):
     """Raise TypeError or ValueError with a message that reads on from the leaf's name."""
     cdef Leaf leaf = Leaf.__new__(Leaf)
-    leaf.value = value
+    leaf.value, leaf.gpu = value, NO_GPU
     if cnp.PyArray_CheckExact(value):
-        leaf.array = <cnp.ndarray>value
+        leaf.array, leaf.is_mutable = <cnp.ndarray>value, True
     else:
         _classify(leaf, value, allow_text)
         if leaf.kind == TEXT:

@@ -8,10 +8,11 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport INT64_MIN, intptr_t
 
-from tntcomm._arrays.leaf cimport TENSOR, TEXT, as_leaf
+from tntcomm._arrays.leaf cimport NO_GPU, TENSOR, TEXT, as_leaf
 from tntcomm._native cimport (
     TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_begin_description, tnt_describe_array,
-    tnt_describe_none, tnt_free_description, tnt_mix, tnt_sign, tnt_write_bytes, tnt_write_word,
+    tnt_describe_none, tnt_describe_on_gpu, tnt_free_description, tnt_mix, tnt_sign,
+    tnt_write_bytes, tnt_write_word,
 )
 
 import copy
@@ -33,7 +34,7 @@ cdef int MAX_DEPTH = literals.MAX_DEPTH
 cdef list last_keys = [], last_sorted_keys = []
 cdef enum:
     FEWEST_REMEMBERED_KEYS = 32
-    MOST_REMEMBERED_KEYS = 10_000
+    MOST_REMEMBERED_KEYS = 1_000_000
 
 
 @cython.final
@@ -229,9 +230,16 @@ cdef class Nest:
             tnt_write_word(&self.description, SWAPPED)
             self._write(literals.spell_dtype(leaf.array.descr))
         tnt_describe_array(
-            &self.description, leaf.type, leaf.kind, ndim, <intptr_t *>cnp.PyArray_DIMS(leaf.array),
-            axis,
+            &self.description, leaf.type, leaf.kind | (leaf.gpu != NO_GPU) << 8, ndim,
+            <intptr_t *>cnp.PyArray_DIMS(leaf.array), axis,
         )
+        if leaf.gpu != NO_GPU:
+            if self.gpu != NO_GPU and self.gpu != leaf.gpu:
+                raise ValueError(
+                    f"is on GPU {leaf.gpu}, but another leaf is on GPU {self.gpu}; a rank has one GPU"
+                )
+            self.gpu = leaf.gpu
+            tnt_describe_on_gpu(&self.description, len(self.leaves))
         if leaf.type == TNT_OPAQUE:
             self._sign(literals.spell_dtype(leaf.native_dtype()), &self.description.contents)
         return 0
@@ -283,6 +291,7 @@ cdef Nest flatten(object value, str name, Use use, int axis, object stand_in=Non
     nest.use = use
     nest.axis = axis
     nest.stand_in = stand_in
+    nest.gpu = NO_GPU
     tnt_begin_description(&nest.description)
     try:
         nest.top = nest._walk(value, 0)

@@ -9,6 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tntcomm._arrays import dlpack, gpu
+from tntcomm._settings import tensorflow_uses_nccl
+
+GPU = "GPU"  # TensorFlow's name for the type of device
+
 
 class Tracing(enum.IntEnum):
     EAGER = 0
@@ -42,27 +47,60 @@ def numpy_dtype(dtype: Any) -> Any:
     return dtype.as_numpy_dtype
 
 
-def view(value: Any) -> tuple[np.ndarray[Any, Any], Tracing, bool]:
+def gpu_ordinal(index: int) -> int:
+    """Return CUDA's number for a GPU. TensorFlow counts only those that it was told to see."""
+    import tensorflow as tf
+
+    return int(tf.config.get_visible_devices(GPU)[index].name.rpartition(":")[2])
+
+
+def _place_on_gpu(tensor: Any) -> tuple[int, int] | None:
+    """Return an eager tensor's device in DLPack's terms, if the data is to stay there."""
+    kind, index = tensor.backing_device.split(":")[-2:]
+    if kind != GPU or not tensorflow_uses_nccl():
+        return None
+    return dlpack.CUDA if kind == "GPU" else dlpack.CPU, int(index)
+
+
+class _Exporter:
+    """TensorFlow waits for the GPU as it exports a tensor, so it needs no stream."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return sys.modules["tensorflow"].experimental.dlpack.to_dlpack(self._tensor)
+
+
+def view(value: Any) -> tuple[Any, np.dtype[Any], Tracing, bool]:
     """Return an array of the value's data or at least its form, and whether it is a variable."""
     import tensorflow as tf
 
     from tntcomm import _tf_private
 
     value = backing(value)
-    dtype, is_variable = numpy_dtype(value.dtype), isinstance(value, tf.Variable)
+    dtype, is_variable = np.dtype(numpy_dtype(value.dtype)), isinstance(value, tf.Variable)
     if tf.executing_eagerly():
         # A variable's tensor shares its memory until the variable is next assigned.
         tensor = tf.convert_to_tensor(value)
         tracing = Tracing.RECORDED if _tf_private.is_recorded(tensor) else Tracing.EAGER
-        return _tf_private.host_view(tensor), tracing, is_variable
+        if place := _place_on_gpu(tensor):
+            exported = dlpack.Relabelled(_Exporter(tensor), (dlpack.CUDA, gpu_ordinal(place[1])))
+            return gpu.cupy().from_dlpack(exported), dtype, tracing, is_variable
+        return _tf_private.host_view(tensor), dtype, tracing, is_variable
     tracing = Tracing.SYMBOLIC if value.shape.is_fully_defined() else Tracing.SHAPELESS
     shape = [] if value.shape.rank is None else [length or 0 for length in value.shape]
-    return np.broadcast_to(np.zeros((), dtype), shape), tracing, is_variable
+    return np.broadcast_to(np.zeros((), dtype), shape), dtype, tracing, is_variable
 
 
-def wrap(result: np.ndarray[Any, Any], like: Any = None) -> Any:
+def wrap(result: Any, dtype: np.dtype[Any], like: Any = None) -> Any:
     import tensorflow as tf
 
+    if gpu.is_cupy(result):
+        gpu.cupy().cuda.get_current_stream(result.data.device_id).synchronize()
+        place = _place_on_gpu(tf.convert_to_tensor(backing(like)))
+        exported = dlpack.Relabelled(result, place, as_bfloat16=dtype.name == "bfloat16")
+        return tf.experimental.dlpack.from_dlpack(exported.__dlpack__(stream=-1))
     device = None if like is None else backing(like).device
     with tf.device(device or "CPU"):
         return tf.convert_to_tensor(result)

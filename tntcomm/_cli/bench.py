@@ -13,7 +13,7 @@ from typing import Any
 
 import tntcomm as tnt
 from tntcomm import _core
-from tntcomm._cli import bench_report, bench_scaling, bench_speed
+from tntcomm._cli import bench_gpu, bench_report, bench_scaling, bench_speed
 from tntcomm._cli.arguments import UsageError, byte_count, rank_count
 from tntcomm._cli.bench_report import Report
 from tntcomm._names import ALGORITHMS, COLLECTIVES
@@ -29,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n", type=rank_count, dest="ranks", help="how many ranks to start (default: 2)")
     add("--collective", choices=COLLECTIVES, default="allreduce", help="default: allreduce")
     add("--algorithm", choices=ALGORITHMS, default="auto", help="default: auto")
+    add(
+        "--device",
+        choices=("cpu", "cuda"),
+        default="cpu",
+        help="cuda measures the pack kernel, and allreduce beside raw NCCL (default: cpu)",
+    )
     add("--min-bytes", type=byte_count, default=8, metavar="SIZE", help="default: 8")
     add("--max-bytes", type=byte_count, default=64 << 20, metavar="SIZE", help="default: 64M")
     add(
@@ -59,6 +65,10 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("--min-bytes must be a multiple of 4, and at most --max-bytes")
     if arguments.scaling and arguments.collective != "allreduce":
         raise UsageError("--scaling measures allreduce alone")
+    if arguments.device == "cuda" and (arguments.scaling or arguments.collective != "allreduce"):
+        raise UsageError("--device cuda measures the speed of allreduce alone")
+    if arguments.device == "cpu" and arguments.algorithm == "nccl":
+        raise UsageError("--algorithm nccl needs --device cuda")
     if arguments.ranks and launched_size() > 1:
         raise UsageError("a launcher has already started the ranks; leave -n out")
     for path in filter(None, (arguments.plot, arguments.json != "-" and arguments.json)):
@@ -66,7 +76,7 @@ def _check(arguments: argparse.Namespace) -> None:
             raise UsageError(f"cannot write to {path}")
     if not arguments.plot:
         return
-    if arguments.scaling or arguments.collective == "barrier":
+    if arguments.scaling or arguments.collective == "barrier" or arguments.device == "cuda":
         raise UsageError("--plot draws figures by size, which this measurement lacks")
     if arguments.plot.suffix not in (".png", ".svg", ".pdf"):
         raise UsageError("--plot writes .png, .svg or .pdf files")
@@ -113,11 +123,12 @@ def _launch(measure: Callable[[], Any], ranks: int, levels: tuple[str, ...]) -> 
 
 def _measure(arguments: argparse.Namespace) -> Report:
     collective, algorithm, ranks = arguments.collective, arguments.algorithm, arguments.ranks or 2
-    if arguments.scaling:
-        launches = _launch(
-            functools.partial(bench_scaling.measure, algorithm), ranks, ("multiple",)
-        )
-        figures = {"scaling": [figure._asdict() for figure in launches[0]["figures"]]}
+    if arguments.scaling or arguments.device == "cuda":
+        measure: Callable[[], Any] = functools.partial(bench_scaling.measure, algorithm)
+        if arguments.device == "cuda":
+            measure = functools.partial(bench_gpu.measure, algorithm, arguments.max_bytes)
+        launches = _launch(measure, ranks, ("multiple",))
+        figures = {"figures": [figure._asdict() for figure in launches[0]["figures"]]}
     else:
         doublings = (arguments.max_bytes // arguments.min_bytes).bit_length()
         sizes = [arguments.min_bytes << doubling for doubling in range(doublings)]
@@ -133,6 +144,7 @@ def _measure(arguments: argparse.Namespace) -> Report:
         "ranks": launches[0]["ranks"],
         "collective": collective,
         "algorithm": algorithm,
+        "device": arguments.device,
         **figures,
     }
 

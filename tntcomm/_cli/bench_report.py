@@ -47,9 +47,10 @@ def _by_case(report: Report) -> dict[str, list[Report]]:
 
 
 def _title(report: Report) -> str:
-    return (
+    return str(
         f"{report['collective']} of float32, algorithm {report['algorithm']}, "
-        f"{report['ranks']} ranks, {report['mpi']}, {report['simd']}"
+        f"{report['ranks']} ranks, {report['mpi']}, "
+        + ("CUDA" if report["device"] == "cuda" else report["simd"])
     )
 
 
@@ -60,9 +61,9 @@ def print_tables(report: Report) -> None:
 
     console = Console(highlight=False)
     console.print(_title(report))
-    if "scaling" in report:
+    if "figures" in report:
         table = Table("", Column(justify="right"), "", box=None, show_header=False)
-        for figure in report["scaling"]:
+        for figure in report["figures"]:
             table.add_row(figure["name"], f"{figure['value']:.1f}", figure["unit"])
         console.print(table)
         return
@@ -109,6 +110,7 @@ def plot(report: Report, path: Path) -> None:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: name_bytes(int(size))))
         axes.set(xlabel="size", ylabel=label)
+        axes.tick_params("x", labelrotation=45)
         axes.grid(alpha=0.3)
     latency.legend(fontsize="small")
     figure.suptitle(_title(report))

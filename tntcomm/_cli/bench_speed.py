@@ -64,7 +64,7 @@ class Timing(NamedTuple):
     peers: float
 
 
-def _pattern(elements: int) -> np.ndarray[Any, Any]:
+def pattern(elements: int) -> np.ndarray[Any, Any]:
     return np.resize(np.arange(1, 252, dtype=np.float32), elements)
 
 
@@ -75,7 +75,7 @@ class _Trial:
         from mpi4py import MPI
 
         self._collective, self._case = collective, case
-        self._pattern = _pattern(size // 4)
+        self._pattern = pattern(size // 4)
         self._results = tnt.get_size() if collective == "allgather" else 1
         self._memory = [np.zeros(size * n + 2 * _PAGE, np.uint8) for n in (1, self._results)]
         self.names: dict[str, Any] = {

@@ -7,7 +7,7 @@ cdef extern from "types.h" nogil:
     ctypedef enum tnt_type:
         TNT_BOOL, TNT_INT8, TNT_UINT8, TNT_INT16, TNT_UINT16, TNT_INT32, TNT_UINT32
         TNT_INT64, TNT_UINT64, TNT_FLOAT16, TNT_BFLOAT16, TNT_FLOAT32, TNT_FLOAT64
-        TNT_COMPLEX64, TNT_COMPLEX128, TNT_OPAQUE
+        TNT_COMPLEX64, TNT_COMPLEX128, TNT_OPAQUE, TNT_TYPE_COUNT
     ctypedef enum tnt_op:
         TNT_SUM, TNT_MEAN, TNT_PROD, TNT_MIN, TNT_MAX, TNT_AND, TNT_OR
     ctypedef enum tnt_collective:
@@ -17,7 +17,10 @@ cdef extern from "types.h" nogil:
     enum:
         TNT_LINE
     size_t tnt_type_bytes(tnt_type type)
+    tnt_type tnt_part_type(tnt_type type)
+    tnt_op tnt_step_op(tnt_op op, tnt_type type, int summed, int size)
     size_t tnt_divide_up(size_t a, size_t b)
+    size_t tnt_round_up(size_t a, size_t b)
 
 cdef extern from "kernels.h" nogil:
     ctypedef struct tnt_kernels:
@@ -30,6 +33,7 @@ cdef extern from "layout.h" nogil:
         char *output
         size_t offset, bytes
         uint8_t input_type, wire_type, output_type
+        bint on_gpu
     ctypedef struct tnt_layout:
         tnt_span *spans
         size_t count, bytes, block
@@ -52,11 +56,12 @@ cdef extern from "layout.h" nogil:
     void tnt_unpack(const tnt_layout *layout, tnt_range part, const char *wire)
     void tnt_copy_input(const tnt_layout *layout, tnt_range part)
     void tnt_reduce(const tnt_layout *layout, tnt_range part, const tnt_operands *operands)
+    void tnt_clip(const tnt_layout *layout, tnt_range part, tnt_layout *clipped)
     char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range part)
 
 cdef extern from "transfer.h" nogil:
     enum:
-        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_GUESSED_BYTES
+        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_NEEDS_NCCL, TNT_GUESSED_BYTES
     ctypedef struct tnt_header:
         uint64_t call, form, lengths
         uint32_t flags
@@ -71,6 +76,10 @@ cdef extern from "transfer.h" nogil:
         bint fixed, allocated
     void tnt_merge_header(tnt_header *into, const tnt_header *other)
     tnt_layout tnt_part(const tnt_transfer *transfer, int rank)
+    int tnt_blocks(const tnt_transfer *transfer, int size)
+    bint tnt_contributes(const tnt_transfer *transfer, int rank, int block)
+    tnt_span tnt_span_of(const tnt_transfer *transfer, int block, size_t leaf)
+    tnt_layout *tnt_new_parts(int count, size_t spans)
     size_t tnt_longest(const tnt_transfer *transfer, int size)
 
 cdef extern from "shared.h" nogil:
@@ -81,7 +90,8 @@ cdef extern from "shared.h" nogil:
     void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header)
     tnt_progress tnt_shared_advance(tnt_shared *shared)
     void tnt_shared_sleep(tnt_shared *shared, int64_t nanoseconds)
-    void tnt_shared_leave(tnt_shared *shared)
+    void tnt_shared_leave(tnt_shared *shared, bint failed)
+    bint tnt_shared_has_failed(const tnt_shared *shared, int rank)
     bint tnt_shared_is_missing(const tnt_shared *shared, int rank)
     bint tnt_shared_is_lost(const tnt_shared *shared, int rank)
 
@@ -102,6 +112,8 @@ cdef extern from "wait.h" nogil:
     void tnt_nap(int64_t nanoseconds)
     int tnt_load(const int *word)
     void tnt_store(int *word, int value)
+    int64_t tnt_load_long(const int64_t *word)
+    void tnt_store_long(int64_t *word, int64_t value)
     void tnt_add(int *word, int value)
     bint tnt_try_lock(int *lock)
     void tnt_lock(int *lock)
@@ -122,6 +134,7 @@ cdef extern from "description.h" nogil:
         tnt_description *description, tnt_type type, unsigned kind, int ndim,
         const intptr_t *shape, int axis,
     )
+    void tnt_describe_on_gpu(tnt_description *description, size_t leaf)
     uint64_t tnt_form(const tnt_description *description)
     uint64_t tnt_mix(uint64_t signature, uint64_t word)
     uint64_t tnt_mix_words(uint64_t signature, const uint64_t *words, size_t count)
@@ -146,5 +159,6 @@ cdef extern from "table.h" nogil:
     ctypedef struct tnt_table:
         uint32_t version
         int64_t process
-        void *(*start)(int64_t, const tnt_leaf *, int) noexcept nogil
+        void *(*start)(int64_t, const tnt_leaf *, int, int) noexcept nogil
         tnt_outcome (*finish)(void *, tnt_leaf *, tnt_report *) noexcept nogil
+        int (*take)(int64_t, void *, void *, size_t) noexcept nogil

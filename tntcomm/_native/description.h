@@ -107,6 +107,11 @@ static inline void tnt_describe_array(tnt_description *d, tnt_type type, unsigne
   if (axis == TNT_FLATTENED) d->lengths = tnt_mix(d->lengths, elements);
 }
 
+// Ranks may differ in which leaves they have on a GPU, but must then find out.
+static inline void tnt_describe_on_gpu(tnt_description *d, size_t leaf) {
+  d->lengths = tnt_mix(d->lengths, ~(uint64_t)leaf);
+}
+
 // The signature of all that the ranks' values must agree on. Never 0.
 static inline uint64_t tnt_form(const tnt_description *d) {
   uint64_t form = tnt_mix(d->structure * 3, d->contents);

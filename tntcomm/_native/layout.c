@@ -99,6 +99,18 @@ char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range range) {
   return leaf_address(layout, &part, side);
 }
 
+void tnt_clip(const tnt_layout *layout, tnt_range range, tnt_layout *clipped) {
+  *clipped = (tnt_layout){clipped->spans, 0, range.end - range.begin, 0};
+  for (overlap part = {0}; next_overlap(layout, range, &part);) {
+    tnt_span *span = &clipped->spans[clipped->count++];
+    *span = *part.span;
+    if (span->input) span->input = leaf_address(layout, &part, TNT_INPUT);
+    span->output = leaf_address(layout, &part, TNT_OUTPUT);
+    span->offset = part.in_range;
+    span->bytes = part.bytes;
+  }
+}
+
 // `own` and `output` are the leaf's operand and result in the wire's type.
 static void run_kernel(const overlap *part, const tnt_operands *operands, const char *own,
                        char *output, bool bypass) {
@@ -118,11 +130,9 @@ static void run_kernel(const overlap *part, const tnt_operands *operands, const 
       .first_weight = (float)operands->first_weight,
       .other_weight = (float)operands->other_weight,
   };
-  // A partial mean is a sum until its last step. In 16 bits that sum could overflow, so there it
-  // is the mean of the ranks so far.
   tnt_type type = part->span->wire_type;
-  bool still_a_sum = operands->op == TNT_MEAN && summed < operands->size && type >= TNT_FLOAT32;
-  tnt_best_kernels->reduce[type][still_a_sum ? TNT_SUM : operands->op](&reduction);
+  tnt_op op = tnt_step_op(operands->op, type, summed, operands->size);
+  tnt_best_kernels->reduce[type][op](&reduction);
 }
 
 // Converts through a block that stays in the first-level cache.

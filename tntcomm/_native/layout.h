@@ -10,6 +10,7 @@ typedef struct {
   char *output;
   size_t offset, bytes; // in the stream, where elements have wire_type
   uint8_t input_type, wire_type, output_type;
+  bool on_gpu; // then only `_cuda` may follow the pointers
 } tnt_span;
 
 typedef struct {
@@ -40,7 +41,7 @@ typedef struct {
 static inline tnt_span *tnt_append_span(tnt_layout *layout, size_t bytes, size_t alignment) {
   tnt_span *span = &layout->spans[layout->count++];
   size_t offset = (layout->bytes + alignment - 1) & ~(alignment - 1);
-  *span = (tnt_span){NULL, NULL, offset, bytes, TNT_OPAQUE, TNT_OPAQUE, TNT_OPAQUE};
+  *span = (tnt_span){NULL, NULL, offset, bytes, TNT_OPAQUE, TNT_OPAQUE, TNT_OPAQUE, false};
   layout->bytes = offset + bytes;
   return span;
 }
@@ -61,6 +62,9 @@ void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range range, char *wi
 void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire);
 void tnt_copy_input(const tnt_layout *layout, tnt_range range);
 void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *operands);
+
+// Makes a layout of the range alone. `clipped` has room for as many spans as `layout`.
+void tnt_clip(const tnt_layout *layout, tnt_range range, tnt_layout *clipped);
 
 // The range's address where one leaf holds it exactly as it travels, else NULL.
 char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range range);

@@ -21,6 +21,8 @@ typedef struct {
   uint64_t call, form, lengths;
 } slot_head;
 
+enum { LEFT = 1, FAILED = 2 };
+
 // The segment: a bell, a byte for each rank that has left, then the slots.
 static tnt_bell *bell(const tnt_shared *s) { return (tnt_bell *)s->segment; }
 static _Atomic char *has_left(const tnt_shared *s, int rank) {
@@ -210,9 +212,13 @@ void tnt_shared_sleep(tnt_shared *s, int64_t nanoseconds) {
   tnt_sleep(bell(s), heard, all_arrived(s) ? 0 : nanoseconds);
 }
 
-void tnt_shared_leave(tnt_shared *s) {
-  atomic_store(has_left(s, s->rank), 1);
+void tnt_shared_leave(tnt_shared *s, bool failed) {
+  atomic_fetch_or(has_left(s, s->rank), failed ? LEFT | FAILED : LEFT);
   tnt_ring(bell(s));
+}
+
+bool tnt_shared_has_failed(const tnt_shared *s, int rank) {
+  return rank != s->rank && atomic_load(has_left(s, rank)) & FAILED;
 }
 
 bool tnt_shared_is_lost(const tnt_shared *s, int rank) {

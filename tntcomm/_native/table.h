@@ -6,16 +6,18 @@
 #define TNT_TABLE_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 // Raise it with any change to this file. A binding refuses a table of another version.
-enum { TNT_TABLE_VERSION = 1 };
+enum { TNT_TABLE_VERSION = 2 };
 
 // Dense and in C order; an allgather's leaf has the joined axis first.
 typedef struct {
   const void *input;
   // May be the input, except in an allgather. There NULL asks for memory, which `finish` puts here
-  // for the binding to `free`; other outputs must have room for exactly every rank's equal share.
+  // for the binding to `free` or, on a GPU, `take`. Other outputs must have room for exactly every
+  // rank's equal share.
   void *output;
   const int64_t *shape;
   int ndim;
@@ -32,10 +34,13 @@ typedef struct {
 typedef struct {
   uint32_t version;
   int64_t process; // random; a site's number means nothing in a process with another
-  // Takes the group's next turn, and returns what to pass to `finish`.
-  void *(*start)(int64_t site, const tnt_leaf *leaves, int in_background);
+  // Takes the group's next turn, and returns what to pass to `finish`. With `on_gpu` the leaves are
+  // in the memory of the site's GPU, and as their stream is unknown this first waits for that GPU.
+  void *(*start)(int64_t site, const tnt_leaf *leaves, int in_background, int on_gpu);
   // Waits. Call it exactly once. Unless it returns TNT_SUCCESS, it fills in the report.
   tnt_outcome (*finish)(void *started, tnt_leaf *leaves, tnt_report *report);
+  // Copies `bytes` of an allgather's result on a GPU, and frees it. Returns 0 for success.
+  int (*take)(int64_t site, void *target, void *result, size_t bytes);
 } tnt_table;
 
 #endif

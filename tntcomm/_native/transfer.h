@@ -2,6 +2,8 @@
 #ifndef TNT_TRANSFER_H
 #define TNT_TRANSFER_H
 
+#include <stdlib.h>
+
 #include "layout.h"
 
 // Any flag, on any rank, stops the transfer before it touches an output.
@@ -9,12 +11,14 @@ enum {
   TNT_MISMATCH = 1,   // the ranks disagree, or one refused its arguments
   TNT_NEEDS_FORM = 2, // a receiver needs the root's description
   TNT_UNEVEN = 4,     // an allgather must exchange lengths first
+  TNT_ON_GPU = 8,     // some rank has a leaf on a GPU
+  TNT_NEEDS_NCCL = 16, // and named NCCL in its call
 };
 
 typedef struct {
   uint64_t call;    // collective, arguments and sequence number
   uint64_t form;    // signature of the value; 0 from a receiver that has none
-  uint64_t lengths; // signature of the lengths along allgather's axis
+  uint64_t lengths; // signature of the lengths along allgather's axis, and of what is on a GPU
   uint32_t flags;
 } tnt_header;
 
@@ -53,6 +57,32 @@ static inline tnt_layout tnt_part(const tnt_transfer *transfer, int rank) {
   tnt_layout part = transfer->layout;
   part.block = (size_t)rank;
   return part;
+}
+
+// An allgather's result has a *block* from each rank; any other has one.
+static inline int tnt_blocks(const tnt_transfer *transfer, int size) {
+  return transfer->collective == TNT_ALLGATHER ? size : 1;
+}
+
+static inline bool tnt_contributes(const tnt_transfer *transfer, int rank, int block) {
+  if (transfer->collective == TNT_ALLREDUCE) return true;
+  return rank == (transfer->collective == TNT_ALLGATHER ? block : transfer->root);
+}
+
+// A leaf's span in one block, with the address of its own part of the output.
+static inline tnt_span tnt_span_of(const tnt_transfer *transfer, int block, size_t leaf) {
+  tnt_layout part = tnt_part(transfer, block);
+  tnt_span span = part.spans[leaf];
+  span.output += part.block * span.bytes;
+  return span;
+}
+
+// Empty layouts with room for `spans` each, in one allocation; or NULL.
+static inline tnt_layout *tnt_new_parts(int count, size_t spans) {
+  tnt_layout *parts = calloc((size_t)count, sizeof *parts + spans * sizeof(tnt_span));
+  for (int i = 0; parts && i < count; i++)
+    parts[i].spans = (tnt_span *)(parts + count) + (size_t)i * spans;
+  return parts;
 }
 
 // The longest stream of any rank.

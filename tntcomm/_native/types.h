@@ -51,6 +51,17 @@ static inline size_t tnt_type_bytes(tnt_type type) {
   return bytes[type];
 }
 
+// A complex number's parts have this type; any other type is its own.
+static inline tnt_type tnt_part_type(tnt_type type) {
+  return type == TNT_COMPLEX64 ? TNT_FLOAT32 : type == TNT_COMPLEX128 ? TNT_FLOAT64 : type;
+}
+
+// The op for a step that has `summed` of `size` ranks. A partial mean is a sum until its last step.
+// In 16 bits that sum could overflow, so there it is the mean of the ranks so far.
+static inline tnt_op tnt_step_op(tnt_op op, tnt_type type, int summed, int size) {
+  return op == TNT_MEAN && summed < size && type >= TNT_FLOAT32 ? TNT_SUM : op;
+}
+
 static inline size_t tnt_min(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t tnt_max(size_t a, size_t b) { return a > b ? a : b; }
 static inline size_t tnt_divide_up(size_t a, size_t b) { return (a + b - 1) / b; }

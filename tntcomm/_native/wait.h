@@ -56,6 +56,12 @@ static inline int tnt_load(const int *word) { return __atomic_load_n(word, __ATO
 static inline void tnt_store(int *word, int value) {
   __atomic_store_n(word, value, __ATOMIC_RELEASE);
 }
+static inline int64_t tnt_load_long(const int64_t *word) {
+  return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+static inline void tnt_store_long(int64_t *word, int64_t value) {
+  __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
 static inline void tnt_add(int *word, int value) {
   __atomic_fetch_add(word, value, __ATOMIC_SEQ_CST);
 }

@@ -36,7 +36,7 @@ class Collective:
         self.inputs: Tensors = []
         # A gradient is traced later, outside the XLA context in which it will run.
         self.in_xla = _tf_private.in_xla() if in_xla is None else in_xla
-        self.traced = Traced(call, x, self._stand_in)
+        self.traced = Traced(call, x, self._stand_in, _ops.gpu())
         self._dtypes = [tf.as_dtype(dtype) for dtype in self.traced.dtypes]
         self._gathers = call.collective == "allgather"
 

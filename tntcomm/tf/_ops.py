@@ -9,6 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from tntcomm import _table, _tf_private
+from tntcomm._arrays import tensors
+from tntcomm._settings import tensorflow_uses_nccl
+
+_LEAVES_STAY_ON_GPU = tensorflow_uses_nccl()
 
 
 def _load() -> ctypes.CDLL:
@@ -17,7 +21,8 @@ def _load() -> ctypes.CDLL:
         raise ImportError("tntcomm's TensorFlow ops were not built; install tntcomm again")
     loaded = ctypes.CDLL(spec.origin)
     loaded.tnt_register_ops.restype = loaded.tnt_register_xla.restype = ctypes.c_char_p
-    if problem := loaded.tnt_register_ops(ctypes.c_void_p(_table.ADDRESS)):
+    direct = tensors.GPU.encode() if _LEAVES_STAY_ON_GPU else b""
+    if problem := loaded.tnt_register_ops(ctypes.c_void_p(_table.ADDRESS), direct):
         raise ImportError(
             f"tntcomm's ops cannot load in TensorFlow {tf.__version__}: {problem.decode()}. "
             "They need TensorFlow 2.17 or later."
@@ -26,6 +31,17 @@ def _load() -> ctypes.CDLL:
 
 
 library = _load()
+
+
+def gpu() -> int | None:
+    """Return the GPU in whose memory the ops' kernels may find their leaves."""
+    visible = tf.config.get_visible_devices(tensors.GPU) if _LEAVES_STAY_ON_GPU else []
+    if len(visible) > 1:
+        raise ValueError(
+            f"with TNTCOMM_TF_NCCL=1 a rank must see one GPU, and TensorFlow sees {len(visible)}; "
+            "call tntcomm.init() before it starts"
+        )
+    return tensors.gpu_ordinal(0) if visible else None
 
 
 @functools.cache

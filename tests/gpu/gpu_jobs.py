@@ -1,0 +1,122 @@
+"""Helpers for tests on a GPU or its stand-in. Only the ranks import CuPy."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jobs import on_ranks
+
+import tntcomm as tnt
+from tntcomm._arrays import dlpack, gpu
+
+IS_REAL = os.environ.get("TEST_GPU") == "1"
+TRANSPORTS = ("nccl", "staging")
+stand_in_only = pytest.mark.skipif(IS_REAL, reason="counts or breaks the stand-in's calls")
+
+_SPIN = """
+extern "C" __global__ void spin(long long cycles) {
+  for (long long start = clock64(); clock64() - start < cycles;) {}
+}
+"""
+
+
+def nvidia_headers():
+    folders = importlib.util.find_spec("nvidia").submodule_search_locations
+    return [path for folder in folders for path in sorted(Path(folder).glob("*/include"))]
+
+
+def start(transport="nccl"):
+    """Return CuPy. For staging, all ranks share a GPU."""
+    import cupy
+
+    assert cupy.cuda.runtime.getDeviceCount() > 0
+    tnt.init(devices_per_node=1 if transport == "staging" else None)
+    if transport == "nccl" and cupy.cuda.runtime.getDeviceCount() < tnt.get_size():
+        os.environ["NCCL_HOSTID"] = f"host-{tnt.get_rank()}"  # NCCL then lets ranks share a GPU
+    return cupy
+
+
+def on_gpus(ranks, transports=TRANSPORTS, timeout=int(os.environ.get('TMO',120))):
+    """Run the decorated test, which takes CuPy, in a job for each transport."""
+
+    def decorate(body):
+        @pytest.mark.parametrize("transport", transports)
+        def test(transport):
+            on_ranks(ranks, timeout)(lambda: body(start(transport)))()
+
+        return test
+
+    return decorate
+
+
+def to_gpu(array):
+    array = np.asarray(array)
+    return gpu.upload(array).view(array.dtype)
+
+
+def to_host(value):
+    return gpu.storage(value).get().view(value.dtype) if gpu.is_cupy(value) else value
+
+
+@functools.cache
+def _spinner():
+    return gpu.cupy().RawKernel(_SPIN, "spin")
+
+
+def delay(seconds):
+    """Keep the current stream busy."""
+    cuda = gpu.cupy().cuda
+    if IS_REAL:
+        _spinner()((1,), (1,), (np.int64(seconds * 1.5e9),))
+    else:
+        cuda.call("stand_in_sleep", cuda.get_current_stream().ptr, int(seconds * 1e6))
+
+
+def count(name):
+    return gpu.cupy().cuda.driver.stand_in_count(name.encode())
+
+
+def plant(name, amount=1):
+    gpu.cupy().cuda.driver.stand_in_add(name.encode(), ctypes.c_long(amount))
+
+
+def calls_during(function, *names):
+    before = list(map(count, names))
+    function()
+    return [count(name) - earlier for name, earlier in zip(names, before, strict=True)]
+
+
+class Foreign:
+    """An array of a DLPack library that does all its work on a stream of its own."""
+
+    def __init__(self, data, is_bfloat16=False):
+        self.data, self.is_bfloat16 = data, is_bfloat16
+
+    @staticmethod
+    @functools.cache
+    def stream():
+        return gpu.cupy().cuda.Stream(non_blocking=True)
+
+    @classmethod
+    def from_dlpack(cls, source):
+        with cls.stream():
+            exported = dlpack.Relabelled(source)
+            return cls(gpu.cupy().from_dlpack(exported), exported.was_bfloat16)
+
+    def __array_namespace__(self):
+        return Foreign
+
+    def __dlpack_device__(self):
+        return self.data.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        with self.stream():
+            return dlpack.Relabelled(self.data, as_bfloat16=self.is_bfloat16).__dlpack__(**options)
+
+    def get(self):
+        with self.stream():
+            return self.data.get()

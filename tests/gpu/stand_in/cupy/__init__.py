@@ -1,0 +1,102 @@
+"""A stand-in for the little of CuPy that tntcomm and its tests use, on the driver's stand-in.
+
+As in CuPy, memory goes back to the stream that allocated it as soon as its last array is dropped.
+"""
+
+import ctypes
+import math
+import types
+
+import numpy as np
+
+from tntcomm._arrays import dlpack
+
+from . import cuda
+from .cuda import call, get_current_stream
+
+is_stand_in = True
+
+
+class _Allocation:
+    def __init__(self, length):
+        self.stream, address = get_current_stream(), ctypes.c_size_t()
+        call("cuMemAllocAsync", ctypes.byref(address), length, self.stream.ptr)
+        self.address = address.value
+
+    def __del__(self, call=call):
+        call("cuMemFreeAsync", self.address, self.stream.ptr, check=False)
+
+
+class ndarray:
+    """Holds a NumPy view of device memory for its shape and strides, and never reads it."""
+
+    def __init__(self, view, device_id):
+        self._view, self.device = view, cuda.Device(device_id)
+        self.shape, self.strides, self.dtype = view.shape, view.strides, view.dtype
+        self.data = types.SimpleNamespace(ptr=view.ctypes.data * (view.size > 0), device_id=device_id)
+
+    def __getitem__(self, index):
+        index = index if isinstance(index, tuple) else (index,)
+        return ndarray(self._view[index if ... in index else (*index, ...)], self.device.id)
+
+    def view(self, dtype):
+        return ndarray(self._view.view(dtype), self.device.id)
+
+    def get(self):
+        on_host = np.empty(self.shape, self.dtype)
+        with self.device:
+            _copy(on_host, self._view)
+            get_current_stream().synchronize()
+        return on_host
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA, self.device.id
+
+    def __dlpack__(self, *, stream=None, **options):
+        with self.device:
+            if stream != -1:
+                cuda.wait_for(stream or 0, get_current_stream().ptr)
+        return dlpack.Relabelled(self._view, self.__dlpack_device__()).__dlpack__(**options)
+
+
+def _copy(target, source):
+    assert (target.shape, target.dtype) == (source.shape, source.dtype)
+    stream, ends = get_current_stream().ptr, (target.ctypes.data, source.ctypes.data)
+    if target.flags.c_contiguous and source.flags.c_contiguous:
+        call("cuMemcpyAsync", *ends, target.nbytes, stream)
+        return
+    layout = (ctypes.c_long * (3 * target.ndim))(*target.shape, *target.strides, *source.strides)
+    call("stand_in_copy", stream, *ends, target.itemsize, target.ndim, layout)
+
+
+def empty(shape, dtype=float):
+    length = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+    allocation = _Allocation(length)
+    memory = (ctypes.c_char * length).from_address(allocation.address)
+    memory.allocation = allocation
+    return ndarray(np.ndarray(shape, dtype, memory), cuda.runtime.getDevice())
+
+
+def asarray(a):
+    a = np.asarray(a, order="C")
+    uploaded = empty(a.shape, a.dtype)
+    call("cuMemcpyHtoDAsync_v2", uploaded.data.ptr, a.ctypes.data, a.nbytes, get_current_stream().ptr)
+    return uploaded
+
+
+def copyto(dst, src):
+    assert dst.device.id == src.device.id == cuda.runtime.getDevice()
+    _copy(dst._view, src._view)
+
+
+def moveaxis(a, source, destination):
+    return ndarray(np.moveaxis(a._view, source, destination), a.device.id)
+
+
+def from_dlpack(array):
+    kind, device_id = array.__dlpack_device__()
+    assert kind == dlpack.CUDA
+    stream = get_current_stream(device_id).ptr or 1
+    capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=None)
+    holder = types.SimpleNamespace(__dlpack__=lambda **_: capsule)
+    return ndarray(dlpack.Relabelled(holder, (dlpack.CPU, 0)).to_numpy(), device_id)

@@ -1,0 +1,103 @@
+"""Work that a GPU will never finish ends in an error, and frees the streams that wait for it."""
+
+import numpy as np
+import pytest
+from gpu_jobs import count, delay, on_gpus, plant, stand_in_only, to_gpu
+from jobs import PATHS, command_line, open_group, wait_until, write_script
+
+import tntcomm as tnt
+
+
+def connected(path="shared", timeout=30):
+    group, x = open_group(path), to_gpu(np.ones(3))
+    tnt.TensorAllreducer(x, group).start(x).wait()
+    group.timeout = timeout
+    tnt.barrier()
+    return group, x
+
+
+@on_gpus(2)
+def test_a_stream_that_is_stuck_on_one_rank_times_out(cupy):
+    for path in PATHS:
+        group, x = connected(path, timeout=0.5)
+        if tnt.get_rank() == 1:
+            delay(2)
+        with pytest.raises((tnt.CommTimeoutError, tnt.PeerLostError), match="refuses further calls"):
+            tnt.TensorAllreducer(x, group).start(x).wait()
+        with pytest.raises(tnt.CommError, match="refuses further calls"):
+            tnt.allreduce(x, group=group)
+        assert tnt.allreduce(x).get().tolist() == [2] * 3
+
+
+@stand_in_only
+@on_gpus(2, ["nccl"])
+def test_a_nccl_error_aborts_the_communicator_and_reaches_the_peer(cupy):
+    group, x = connected()
+    plant("NCCL stalls")
+    request = tnt.TensorAllreducer(x, group).start(x)
+    tnt.barrier(group=group)
+    if tnt.get_rank() == 1:
+        plant("NCCL fails")
+    error, message = [
+        (tnt.PeerLostError, "rank 1 exited or left the group"),
+        (tnt.CommError, r"NCCL reported: remote process exited .*\(said the stand-in\), so coll"),
+    ][tnt.get_rank()]
+    with pytest.raises(error, match=message):
+        request.wait()
+    assert count("ncclCommAbort") == 1
+
+
+@stand_in_only
+@on_gpus(2, ["nccl"])
+def test_a_failure_after_a_call_has_returned_is_raised_by_the_next(cupy):
+    group, x = connected("mpi", timeout=0.3)
+    plant("NCCL stalls")
+    result = tnt.allreduce(x, group=group)
+    result.get()  # would hang, had the progress thread not aborted NCCL
+    wait_until(lambda: count("ncclCommAbort"))
+    with pytest.raises(tnt.CommTimeoutError, match=r"the GPU's work, .* did not end within 0\.3 s"):
+        tnt.barrier(group=group)
+    group.close()
+
+
+@stand_in_only
+def test_a_failure_that_no_call_raises_is_logged_and_fails_the_job(tmp_path):
+    source = """
+        import cupy, numpy as np, tntcomm as tnt
+        tnt.init()
+        tnt.barrier(algorithm="nccl")
+        tnt.Group().timeout = 0.3
+        tnt.barrier()
+        cupy.cuda.driver.stand_in_add(b"NCCL stalls", 1)
+        tnt.allreduce(cupy.asarray(np.ones(3))).get()
+    """
+    job = command_line("run", "-n", 2, write_script(tmp_path, source))
+    assert job.returncode != 0
+    assert "collective 3 of the world group" in job.stderr
+    assert "had already returned, and its results are not valid" in job.stderr
+
+
+@stand_in_only
+@on_gpus(2)
+def test_a_cuda_error_ends_the_group(cupy):
+    group, x = connected()
+    cupy.cuda.get_current_stream().synchronize()
+    delay(0.5)
+    request = tnt.TensorAllreducer(x, group).start(x)
+    if tnt.get_rank() == 1:
+        cupy.cuda.driver.stand_in_fail(2)
+    with pytest.raises(tnt.CommError, match=["rank 1 exited", "CUDA reported: out of"][group.rank]):
+        request.wait()
+
+
+@on_gpus(2)
+def test_leaving_fails_no_call_that_the_leaver_completed(cupy):
+    group, x = connected()
+    delay(0.3)
+    total = tnt.allreduce(x, group=group)
+    if tnt.get_rank() == 1:
+        group.close()
+    else:
+        with pytest.raises(tnt.PeerLostError, match="rank 1"):
+            tnt.barrier(group=group)
+    assert total.get().tolist() == [2] * 3

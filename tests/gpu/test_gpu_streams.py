@@ -1,0 +1,117 @@
+"""Work on a GPU is ordered on the caller's stream, and its memory lives just long enough."""
+
+import gc
+
+import numpy as np
+import pytest
+from gpu_jobs import Foreign, calls_during, count, delay, on_gpus, plant, stand_in_only, to_gpu, to_host
+from jobs import open_group, wait_until
+
+import tntcomm as tnt
+
+
+def slowly_filled(cupy, number):
+    array, late = to_gpu(np.zeros(1000)), to_gpu(np.full(1000, float(number)))
+    delay(0.2)
+    cupy.copyto(array, late)
+    return array
+
+
+def is_all(array, number):
+    return set(array.get().tolist()) == {number}
+
+
+@on_gpus(2)
+def test_a_slow_fill_on_another_stream_needs_no_synchronisation(cupy):
+    tnt.allreduce(to_gpu(1))
+    for algorithm in ("auto", "ring"):
+        with cupy.cuda.Stream(non_blocking=True):
+            x, zeros = slowly_filled(cupy, tnt.get_rank() + 1), to_gpu(np.zeros(1000))
+            total = tnt.allreduce([x, x], algorithm=algorithm)
+            cupy.copyto(x, zeros)
+            assert is_all(total[0], 3)
+
+
+@on_gpus(2)
+def test_another_librarys_stream_is_followed(cupy):
+    tnt.allreduce(to_gpu(1))
+    with Foreign.stream():
+        x, out = (Foreign(slowly_filled(cupy, number)) for number in (tnt.get_rank() + 1, 0))
+    total = tnt.allreduce(x)
+    assert type(total) is Foreign
+    assert is_all(total, 3)
+    assert tnt.allreduce(slowly_filled(cupy, 2), out=out) is out
+    assert is_all(out, 4)
+
+
+@stand_in_only
+@on_gpus(2, ["nccl"])
+def test_a_call_returns_before_its_work_has_run_and_synchronises_nothing(cupy):
+    x = [to_gpu(np.ones(3)), to_gpu(np.ones(4))]
+    plan = tnt.TensorAllreducer(x)
+    plan.allreduce(x)
+    plant("NCCL stalls")
+    results = []
+    waits = ("cuCtxSynchronize", "cuStreamSynchronize")
+    assert calls_during(lambda: results.append(plan.allreduce(x)), *waits) == [0, 0]
+    request = plan.start(x)
+    tnt.barrier()
+    assert not request.done()
+    plant("NCCL stalls", -1)
+    wait_until(request.done)
+    assert is_all(request.wait()[1], 2)
+    assert is_all(results[0][0], 2)
+
+
+@on_gpus(2)
+def test_many_requests_in_flight_on_two_groups(cupy):
+    groups = [open_group("shared"), open_group("mpi")]
+    plans = [tnt.TensorAllreducer(to_gpu(np.ones(9)), group) for group in groups]
+    for plan in plans:
+        plan.allreduce(to_gpu(np.ones(9)))
+    delay(0.2)
+    requests = [plans[i % 2].start(to_gpu(np.full(9, float(i)))) for i in range(200)]
+    assert tnt.allreduce(1, group=groups[0]) == 2
+    for i in reversed(range(200)):
+        assert is_all(requests[i].wait(), 2 * i)
+
+
+@on_gpus(2)
+def test_an_input_may_be_dropped_at_once(cupy):
+    with cupy.cuda.Stream(non_blocking=True):
+        inputs = [to_gpu(np.ones(100_000))]
+        cupy.cuda.get_current_stream().synchronize()
+    delay(0.2)
+    total = tnt.allreduce(inputs.pop())
+    assert is_all(total, 2)
+
+
+@stand_in_only
+@on_gpus(2)
+def test_memory_is_let_go_without_another_call(cupy):
+    def use(group):
+        x = to_gpu(np.ones(1000 + tnt.get_rank()))
+        tnt.TensorAllgatherer([x, x], group).start([x, x])  # never waited for
+        assert to_host(tnt.allgather(x, group=group, algorithm="ring")).size == 2001
+        delay(0.1)
+        tnt.allreduce([x[:9], x[:5]], group=group, algorithm="tree")
+        tnt.allreduce(to_gpu(np.ones(2**20)), group=group)
+
+    gc.disable()
+    with open_group("shared") as group:
+        use(group)
+        wait_until(lambda: count("bytes") < 2**20)
+    assert count("bytes") == 0
+    assert count("cuEventCreate") == count("cuEventDestroy_v2")
+    assert count("cuMemHostAlloc") == count("cuMemFreeHost")
+    assert count("ncclCommFinalize") == count("ncclCommAbort") == count("ncclCommInitRankConfig")
+
+
+@stand_in_only
+@on_gpus(1, ["nccl"])
+def test_graph_capture_is_refused(cupy):
+    x = to_gpu([1.0])
+    with cupy.cuda.Stream() as stream:
+        cupy.cuda.call("stand_in_capture", stream.ptr, True, check=False)
+        with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
+            tnt.allreduce(x)

@@ -1,0 +1,21 @@
+from typing import Any, final
+
+import numpy as np
+
+CPU: int
+CUDA: int
+CUDA_HOST: int
+CUDA_MANAGED: int
+
+@final
+class Relabelled:
+    def __init__(
+        self, source: Any, device: tuple[int, int] | None = None, *, as_bfloat16: bool = False
+    ) -> None: ...
+    @property
+    def was_bfloat16(self) -> bool: ...
+    @property
+    def was_read_only(self) -> bool: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(self, **options: Any) -> Any: ...
+    def to_numpy(self) -> np.ndarray[Any, Any]: ...

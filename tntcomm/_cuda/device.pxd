@@ -1,0 +1,50 @@
+from tntcomm._cuda.bundles cimport Bundles
+from tntcomm._cuda.joining cimport Joining
+from tntcomm._cuda.rounds cimport Rounds
+from tntcomm._cuda.staging cimport Staging
+from tntcomm._cuda.stream cimport Stream
+from tntcomm._cuda.visit cimport Visit
+from tntcomm._native cimport tnt_load, tnt_load_long, tnt_progress, tnt_transfer
+from tntcomm._transport.nccl cimport Nccl
+
+cdef enum Task:
+    IDLE, CHOOSING, JOINING, OPENING_WINDOW, CLOSING_WINDOW, POSTING, SETTLING, UNPACKING, ENDING
+
+# A group's means of moving leaves that are on a GPU. Zeroed, it serves a rank that has none.
+cdef struct Device:
+    int attached  # to a GPU, and not yet closed; any thread may load it
+    Stream stream
+    Nccl nccl
+    Joining joining
+    Staging staging
+    Bundles bundles
+    Rounds rounds
+
+    # The operation in hand.
+    Visit *visit
+    const tnt_transfer *transfer
+    int rank, size
+    bint placed_alike, insists
+    Task task
+    const tnt_transfer *for_host  # to be run before the next turn, or NULL
+
+cdef int attach(Device *device, int ordinal, int size, str name) except -1
+cdef void begin_on_device(
+    Device *device, Visit *visit, const tnt_transfer *transfer, int rank, int size,
+    bint placed_alike, bint insists,
+) noexcept nogil
+cdef tnt_progress advance_device(Device *device) noexcept nogil
+cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil
+cdef bint watch(Device *device) noexcept nogil
+cdef void close_device(Device *device, bint patiently) noexcept nogil
+cdef void free_device(Device *device) noexcept nogil
+cdef str explain_device(const Device *device)
+
+cdef inline bint is_flying(const Device *device) noexcept nogil:
+    """Whether the GPU has work of this group that is not known to have ended."""
+    return tnt_load(&device.attached) and (
+        tnt_load_long(&device.stream.passed) < tnt_load_long(&device.stream.marked)
+    )
+
+cdef inline bint has_landed(const Device *device, const Visit *visit) noexcept nogil:
+    return visit.mark <= tnt_load_long(&device.stream.passed)

@@ -1,0 +1,284 @@
+"""Moves a value that has leaves on a GPU, on any rank, once the ranks have agreed on the call.
+
+    CHOOSING -+- JOINING, the first time -+-> POSTING <-> SETTLING -> UNPACKING -+-> ENDING
+              '---------------------------+-> OPENING_WINDOW <-> CLOSING_WINDOW -'
+
+All ranks choose from the same facts, so they take the same way. The operation ends when its work
+is on the stream. That work then *flies*, under watch, until it *lands*.
+"""
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free
+
+from tntcomm._cuda.bundles cimport pack_bundles, run_alone, run_collectives, unpack_bundles
+from tntcomm._cuda.driver cimport Gpu, check, cu, enter, explain_cuda, leave, open_gpu
+from tntcomm._cuda.joining cimport DECIDED, advance_joining
+from tntcomm._cuda.rounds cimport begin_rounds, finish_round, has_rounds, post_round
+from tntcomm._cuda.staging cimport begin_staging, close_staging, close_window, open_window
+from tntcomm._cuda.stream cimport (
+    Buffer, catch_up, close_stream, has_room, mark, note, open_stream, release, reserve,
+)
+from tntcomm._cuda.visit cimport (
+    BY_NCCL, BY_ROUNDS, BY_STAGING, NO_OBSTACLE, PLACED_APART, Refusal,
+)
+from tntcomm._interpreter cimport choose_program
+from tntcomm._native cimport (
+    TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_MAX, TNT_MEAN, TNT_MIN, TNT_MOVED,
+    TNT_WAITING, tnt_longest, tnt_nap, tnt_now, tnt_op, tnt_span, tnt_store, tnt_type,
+)
+from tntcomm._transport.nccl cimport abort, explain_nccl, flush, is_ready, nccl_reduces
+
+cdef enum:
+    PATIENCE_NS = 2_000_000_000
+    NAP_NS = 100_000
+
+
+cdef int attach(Device *device, int ordinal, int size, str name) except -1:
+    """Give the group its GPU, unless it has it already."""
+    cdef const Gpu *gpu = device.stream.gpu
+    if gpu == NULL:
+        from tntcomm._cuda import libraries
+
+        gpu = open_gpu(ordinal)
+        if size > 1:
+            libraries.load_nccl()
+    if device.stream.gpu == NULL:  # another thread may have been quicker
+        enter(gpu)
+        open_stream(&device.stream, gpu)
+        leave(gpu)
+        check(device.stream.error)
+        device.nccl.stream = device.stream.handle
+        tnt_store(&device.attached, True)
+    if device.stream.gpu.ordinal != ordinal:
+        raise ValueError(
+            f"x is on GPU {ordinal}, but this rank has used GPU {device.stream.gpu.ordinal} for "
+            f"{name}; a rank has one GPU"
+        )
+    return 0
+
+
+cdef str explain_device(const Device *device):
+    if device.nccl.error:
+        return explain_nccl(&device.nccl)
+    return explain_cuda(device.stream.error) if device.stream.error else "the host ran out of memory"
+
+
+cdef void begin_on_device(
+    Device *device, Visit *visit, const tnt_transfer *transfer, int rank, int size,
+    bint placed_alike, bint insists,
+) noexcept nogil:
+    """With `insists`, a value that NCCL cannot take is refused and not staged."""
+    device.visit, device.transfer, device.rank, device.size = visit, transfer, rank, size
+    device.placed_alike, device.insists, device.task = placed_alike, insists, CHOOSING
+
+
+cdef inline Stream *_stream(Device *device) noexcept nogil:
+    return &device.stream if device.visit.gpu != NULL else NULL
+
+
+cdef inline bint _has_failed(const Device *device) noexcept nogil:
+    return device.stream.error or device.nccl.error
+
+
+cdef bint _keeps_our_rules(const tnt_span *span, tnt_op op) noexcept nogil:
+    """NCCL's min and max drop NaN, and its float16 sum has less range than a running mean."""
+    if op == TNT_MIN or op == TNT_MAX:
+        return span.wire_type < TNT_FLOAT16
+    return op != TNT_MEAN or span.input_type != TNT_FLOAT16
+
+
+cdef bint _takes_nccls_own(const Device *device) noexcept nogil:
+    cdef const tnt_transfer *transfer = device.transfer
+    cdef const tnt_span *span
+    cdef size_t leaf
+    if device.size == 1 or device.visit.way == BY_ROUNDS:
+        return False
+    for leaf in range(transfer.layout.count if transfer.collective == TNT_ALLREDUCE else 0):
+        span = &transfer.layout.spans[leaf]
+        if span.on_gpu and not (
+            nccl_reduces(<tnt_type>span.wire_type, transfer.op)
+            and (device.visit.way == BY_NCCL or _keeps_our_rules(span, transfer.op))
+        ):
+            return False
+    return True
+
+
+cdef tnt_progress _begin_bundles(Device *device) noexcept nogil:
+    cdef bint by_nccl = _takes_nccls_own(device)
+    if not pack_bundles(
+        &device.bundles, &device.stream, device.transfer, device.rank, device.size, by_nccl
+    ):
+        return TNT_FAILED
+    device.task = POSTING
+    if device.size == 1:
+        run_alone(&device.bundles, &device.stream)
+        device.task = UNPACKING
+    elif not by_nccl:
+        begin_rounds(
+            &device.rounds,
+            choose_program(device.visit.schedules, tnt_longest(device.transfer, device.size)),
+            &device.bundles,
+        )
+    return TNT_MOVED
+
+
+cdef tnt_progress _choose(Device *device) noexcept nogil:
+    cdef Visit *visit = device.visit
+    cdef Refusal refusal = device.joining.refusal
+    cdef bint staged = not device.placed_alike or (visit.way == BY_STAGING and device.size > 1)
+    if not staged and device.size > 1 and device.joining.stage != DECIDED:
+        device.task = JOINING
+        return TNT_MOVED
+    if not device.placed_alike:
+        refusal.obstacle = PLACED_APART
+    if device.insists and refusal.obstacle != NO_OBSTACLE:
+        visit.refusal, device.task = refusal, IDLE
+        return TNT_DONE
+    if visit.event != NULL:
+        note(&device.stream, cu.StreamWaitEvent(device.stream.handle, visit.event, 0))
+    if not staged and refusal.obstacle == NO_OBSTACLE:
+        return _begin_bundles(device)
+    device.task = OPENING_WINDOW
+    if not begin_staging(
+        &device.staging, _stream(device), device.transfer, device.rank, device.size
+    ):
+        return TNT_FAILED
+    return TNT_MOVED
+
+
+cdef tnt_progress _join(Device *device) noexcept nogil:
+    cdef tnt_progress progress = advance_joining(
+        &device.joining, &device.nccl, device.stream.gpu, device.rank, device.size
+    )
+    if progress == TNT_MOVED:
+        device.for_host = &device.joining.gathering
+    if progress != TNT_DONE:
+        return progress
+    device.task = CHOOSING
+    return TNT_MOVED
+
+
+cdef tnt_progress _stage(Device *device) noexcept nogil:
+    if device.task == CLOSING_WINDOW:
+        close_window(&device.staging, _stream(device))
+        device.task = OPENING_WINDOW
+    elif device.staging.current == device.staging.windows:
+        device.task = ENDING
+    else:
+        device.for_host = open_window(&device.staging, _stream(device))
+        if device.for_host == NULL:
+            return TNT_WAITING
+        device.task = CLOSING_WINDOW
+    return TNT_MOVED
+
+
+cdef tnt_progress _exchange(Device *device) noexcept nogil:
+    cdef bint by_nccl = device.bundles.by_nccl
+    if device.task == POSTING:
+        if by_nccl:
+            run_collectives(&device.bundles, &device.nccl)
+        else:
+            post_round(&device.rounds, &device.stream, &device.nccl)
+        device.task = SETTLING
+        return TNT_MOVED
+    if not is_ready(&device.nccl):
+        return TNT_WAITING
+    if not by_nccl:
+        finish_round(&device.rounds, &device.stream)
+        mark(&device.stream)
+    device.task = UNPACKING if by_nccl or not has_rounds(&device.rounds) else POSTING
+    return TNT_MOVED
+
+
+cdef tnt_progress _take_turn(Device *device) noexcept nogil:
+    if device.task == CHOOSING:
+        return _choose(device)
+    if device.task == JOINING:
+        return _join(device)
+    if device.task == OPENING_WINDOW or device.task == CLOSING_WINDOW:
+        return _stage(device)
+    if device.task == POSTING or device.task == SETTLING:
+        return _exchange(device)
+    if device.task == UNPACKING:
+        unpack_bundles(&device.bundles, &device.stream)
+        if tnt_longest(&device.bundles.on_host, device.size):
+            device.for_host = &device.bundles.on_host
+        device.task = ENDING
+        return TNT_MOVED
+    if device.visit.event != NULL:
+        note(&device.stream, cu.EventRecord(device.visit.event, device.stream.handle))
+    if device.visit.gpu != NULL:
+        device.visit.mark = mark(&device.stream)
+    device.task = IDLE
+    return TNT_DONE
+
+
+cdef tnt_progress advance_device(Device *device) noexcept nogil:
+    """If TNT_DONE comes with a transfer in `for_host`, run that and call again."""
+    cdef const Gpu *gpu = device.visit.gpu
+    cdef tnt_progress progress = TNT_WAITING
+    device.for_host = NULL
+    if gpu != NULL and (device.task == OPENING_WINDOW or not has_room(&device.stream)):
+        watch(device)
+    enter(gpu)
+    if not _has_failed(device) and (gpu == NULL or has_room(&device.stream)):
+        progress = _take_turn(device)
+    leave(gpu)
+    if _has_failed(device) or progress == TNT_FAILED:
+        return TNT_FAILED
+    return TNT_DONE if device.for_host != NULL else progress
+
+
+cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil:
+    cdef Buffer buffer = Buffer(NULL, 0)
+    enter(device.stream.gpu)
+    reserve(&device.stream, &buffer, max(length, 1u))
+    leave(device.stream.gpu)
+    return buffer.memory
+
+
+cdef bint watch(Device *device) noexcept nogil:
+    """Learn what has landed. Return False after an error, when nothing more counts as landed."""
+    enter(device.stream.gpu)
+    is_ready(&device.nccl)
+    if not device.nccl.error:
+        catch_up(&device.stream)
+    leave(device.stream.gpu)
+    return not _has_failed(device)
+
+
+cdef void _wind_down(Device *device) noexcept nogil:
+    """Let work that the peers have finished land here too, and send off the last of its data."""
+    cdef int64_t deadline = tnt_now() + PATIENCE_NS
+    while is_flying(device) and watch(device) and tnt_now() < deadline:
+        tnt_nap(NAP_NS)
+    if is_flying(device):
+        return
+    flush(&device.nccl)
+    while not (is_ready(&device.nccl) or device.nccl.error) and tnt_now() < deadline:
+        tnt_nap(NAP_NS)
+
+
+cdef void close_device(Device *device, bint patiently) noexcept nogil:
+    """Stop NCCL's kernels, so that no stream waits for a peer any longer."""
+    if not tnt_load(&device.attached):
+        return
+    enter(device.stream.gpu)
+    if patiently:
+        _wind_down(device)
+    abort(&device.nccl)
+    tnt_store(&device.attached, False)
+    # After a failure MPI or the GPU may still be using the memory.
+    if device.stream.passed == device.stream.marked and device.task == IDLE:
+        release(&device.stream, &device.bundles.scratch)
+        release(&device.stream, &device.rounds.incoming)
+        close_staging(&device.staging)
+        close_stream(&device.stream)
+    leave(device.stream.gpu)
+
+
+cdef void free_device(Device *device) noexcept nogil:
+    free(device.joining.cards)
+    free(device.staging.parts)
+    free(device.bundles.all)
+    free(device.bundles.host_parts)

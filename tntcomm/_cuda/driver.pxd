@@ -1,0 +1,64 @@
+from libc.stdint cimport uint64_t
+
+cdef extern from "cuda_api.h" nogil:
+    enum:
+        TNT_CUDA_ERROR_OUT_OF_MEMORY, TNT_CUDA_ERROR_NOT_READY, TNT_CU_STREAM_NON_BLOCKING
+        TNT_CU_EVENT_DISABLE_TIMING, TNT_CU_MEMHOSTALLOC_DEVICEMAP
+        TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+    ctypedef struct tnt_cuda_api:
+        int Init(unsigned) nogil
+        int GetErrorString(int, const char **) nogil
+        int DeviceGet(int *, int) nogil
+        int DeviceGetAttribute(int *, int, int) nogil
+        int DeviceGetPCIBusId(char *, int, int) nogil
+        int DevicePrimaryCtxRetain(void **, int) nogil
+        int CtxGetCurrent(void **) nogil
+        int CtxPushCurrent(void *) nogil
+        int CtxPopCurrent(void **) nogil
+        int CtxSynchronize() nogil
+        int ModuleLoadData(void **, const void *) nogil
+        int ModuleGetFunction(void **, void *, const char *) nogil
+        int LaunchKernel(
+            void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,
+            void **, void **,
+        ) nogil
+        int StreamCreateWithPriority(void **, unsigned, int) nogil
+        int StreamDestroy(void *) nogil
+        int StreamIsCapturing(void *, int *) nogil
+        int StreamWaitEvent(void *, void *, unsigned) nogil
+        int EventCreate(void **, unsigned) nogil
+        int EventDestroy(void *) nogil
+        int EventRecord(void *, void *) nogil
+        int EventQuery(void *) nogil
+        int MemAllocAsync(char **, size_t, void *) nogil
+        int MemFreeAsync(char *, void *) nogil
+        int MemHostAlloc(char **, size_t, unsigned) nogil
+        int MemFreeHost(char *) nogil
+        int MemcpyAsync(char *, const char *, size_t, void *) nogil
+        int MemcpyHtoDAsync(char *, const void *, size_t, void *) nogil
+    const char *tnt_find_cuda(tnt_cuda_api *api, void *library)
+
+cdef tnt_cuda_api cu
+
+# One GPU with the kernels loaded. It lasts until exit.
+cdef struct Gpu:
+    int ordinal
+    uint64_t identity  # equal for GPUs that NCCL takes for the same one
+    void *context
+    void *move_kernel
+    void *reduce_kernel
+
+cdef const Gpu *open_gpu(int ordinal) except NULL
+cdef str explain_cuda(int error)
+cdef int check(int error) except -1
+
+# Every driver call that follows needs this, as any thread may drive a group.
+cdef inline void enter(const Gpu *gpu) noexcept nogil:
+    if gpu != NULL:
+        cu.CtxPushCurrent(gpu.context)
+
+cdef inline void leave(const Gpu *gpu) noexcept nogil:
+    cdef void *context
+    if gpu != NULL:
+        cu.CtxPopCurrent(&context)

@@ -1,0 +1,89 @@
+"""Loads the CUDA driver at run time, and readies a GPU for use."""
+
+cimport cython
+from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
+
+import os
+
+from tntcomm._errors import CommError
+
+cdef bint loaded = False
+cdef dict opened = {}
+
+
+cdef str explain_cuda(int error):
+    cdef const char *text = NULL
+    cu.GetErrorString(error, &text)
+    return f"CUDA reported: {text.decode() if text != NULL else f'error {error}'}"
+
+
+cdef int check(int error) except -1:
+    if error:
+        raise CommError(explain_cuda(error))
+    return 0
+
+
+cdef int _load() except -1:
+    global loaded
+    if loaded:
+        return 0
+    cdef void *library = dlopen(b"libcuda.so.1", RTLD_LAZY)
+    if library == NULL:
+        raise CommError(
+            f"values on a GPU need NVIDIA's driver, which cannot be loaded: {os.fsdecode(dlerror())}"
+        )
+    cdef const char *lacking = tnt_find_cuda(&cu, library)
+    if lacking != NULL:
+        raise CommError(f"NVIDIA's driver lacks {lacking.decode()}; install one for CUDA 12 or later")
+    check(cu.Init(0))
+    loaded = True
+    return 0
+
+
+def has_current_gpu():
+    """Return whether this thread has chosen a GPU, or used one."""
+    cdef void *context = NULL
+    _load()
+    check(cu.CtxGetCurrent(&context))
+    return context != NULL
+
+
+cdef int _attribute(int device, int which) except -1:
+    cdef int value = 0
+    check(cu.DeviceGetAttribute(&value, which, device))
+    return value
+
+
+@cython.final
+cdef class _Opened:
+    cdef Gpu gpu
+
+    def __cinit__(self, int ordinal):
+        from tntcomm._cuda import compiler, libraries
+
+        cdef int device
+        cdef char bus[32]
+        cdef void *module
+        check(cu.DeviceGet(&device, ordinal))
+        check(cu.DeviceGetPCIBusId(bus, sizeof(bus), device))
+        check(cu.DevicePrimaryCtxRetain(&self.gpu.context, device))
+        self.gpu.ordinal = ordinal
+        self.gpu.identity = libraries.identity_for_nccl(bus)
+        cdef bytes image = compiler.cached_kernels(
+            10 * _attribute(device, TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+            + _attribute(device, TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        )
+        enter(&self.gpu)
+        try:
+            check(cu.ModuleLoadData(&module, <const char *>image))
+            check(cu.ModuleGetFunction(&self.gpu.move_kernel, module, b"tnt_move_leaves"))
+            check(cu.ModuleGetFunction(&self.gpu.reduce_kernel, module, b"tnt_reduce_pair"))
+        finally:
+            leave(&self.gpu)
+
+
+cdef const Gpu *open_gpu(int ordinal) except NULL:
+    if ordinal not in opened:
+        _load()
+        opened.setdefault(ordinal, _Opened(ordinal))
+    return &(<_Opened>opened[ordinal]).gpu

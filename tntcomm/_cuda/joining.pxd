@@ -1,0 +1,26 @@
+from libc.stdint cimport uint64_t
+
+from tntcomm._cuda.driver cimport Gpu
+from tntcomm._cuda.visit cimport Refusal
+from tntcomm._native cimport tnt_progress, tnt_span, tnt_transfer
+from tntcomm._transport.nccl cimport Nccl, tnt_nccl_id
+
+cdef enum Stage:
+    UNASKED, COMPARING, SHARING_ID, CONNECTING, DECIDED
+
+# What a rank tells the others before they use NCCL together.
+cdef struct Card:
+    uint64_t gpu
+    uint64_t nccl_version
+    tnt_nccl_id id
+
+cdef struct Joining:
+    Stage stage
+    Refusal refusal  # once decided
+    Card *cards
+    tnt_transfer gathering
+    tnt_span span
+
+cdef tnt_progress advance_joining(
+    Joining *joining, Nccl *nccl, const Gpu *gpu, int rank, int size
+) noexcept nogil

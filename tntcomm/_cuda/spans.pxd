@@ -1,0 +1,26 @@
+# A span's moves to and from a wire buffer.
+
+from tntcomm._cuda.stream cimport Stream, add_move
+from tntcomm._native cimport TNT_ALLREDUCE, tnt_span, tnt_transfer, tnt_type, tnt_type_bytes
+
+
+cdef inline void pack_span(
+    Stream *stream, const tnt_span *span, char *wire, float divisor
+) noexcept nogil:
+    add_move(
+        stream, wire, <tnt_type>span.wire_type, span.input, <tnt_type>span.input_type,
+        span.bytes // tnt_type_bytes(<tnt_type>span.wire_type), divisor,
+    )
+
+
+cdef inline void unpack_span(
+    Stream *stream, const tnt_transfer *transfer, const tnt_span *span, const char *wire,
+    bint is_own, float divisor,
+) noexcept nogil:
+    """A rank's own data that is only moved comes straight from its input."""
+    if is_own and transfer.collective != TNT_ALLREDUCE:
+        wire = span.input
+    add_move(
+        stream, span.output, <tnt_type>span.output_type, wire, <tnt_type>span.wire_type,
+        span.bytes // tnt_type_bytes(<tnt_type>span.wire_type), divisor,
+    )
