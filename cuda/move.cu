@@ -1,5 +1,5 @@
-// Packs or unpacks a whole value in one launch. Each leaf is a *move* in a table, and a pack differs
-// from an unpack only in which end of its moves is the wire buffer.
+// Packs or unpacks a whole value in one launch. Each leaf is a *move* in a table, and a pack
+// differs from an unpack only in which end of its moves is the wire buffer.
 #include "elements.cuh"
 
 namespace tnt {

@@ -1,4 +1,5 @@
-// Combines two buffers, for every type and op. The rules are those of the host's kernels_template.h.
+// Combines two buffers, for every type and op. The rules are those of the host's
+// kernels_template.h.
 #include "elements.cuh"
 
 namespace tnt {
@@ -8,7 +9,8 @@ __device__ inline void combine_tile(const tnt_pair &pair, Combine combine) {
   constexpr u32 N = ACCESS_BYTES / sizeof(T);
   using Access = Run<T, N>;
   const u64 start = u64{blockIdx.x} * TNT_TILE_BYTES, left = pair.bytes - start;
-  const u32 count = static_cast<u32>(left < TNT_TILE_BYTES ? left : u64{TNT_TILE_BYTES}) / sizeof(T);
+  const u32 count =
+      static_cast<u32>(left < TNT_TILE_BYTES ? left : u64{TNT_TILE_BYTES}) / sizeof(T);
   const T *first = reinterpret_cast<const T *>(pair.first + start);
   const T *second = reinterpret_cast<const T *>(pair.second + start);
   T *output = reinterpret_cast<T *>(pair.output + start);

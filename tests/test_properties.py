@@ -128,7 +128,13 @@ def check_allreduce(holder, group, algorithm, how, into, seed, case):
 
     in_place = into == "in place" and op != "mean"
     x = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
-    out = x if in_place else None if into == "fresh" else blank_out(holder, form, group.rank, seed, expect)
+    out = (
+        x
+        if in_place
+        else None
+        if into == "fresh"
+        else blank_out(holder, form, group.rank, seed, expect)
+    )
     call = caller(
         how,
         lambda x, out: tnt.allreduce(x, op, out=out, group=group, algorithm=algorithm),
@@ -144,8 +150,12 @@ def check_broadcast(holder, group, algorithm, how, into, seed, form, root, learn
     def expect(leaf):
         return data(leaf, root)
 
-    x = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), into == "in place")
-    out = {"fresh": None, "in place": x, "out": blank_out(holder, form, group.rank, seed, expect)}[into]
+    x = dressed(
+        holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), into == "in place"
+    )
+    out = {"fresh": None, "in place": x, "out": blank_out(holder, form, group.rank, seed, expect)}[
+        into
+    ]
     plan = tnt.TensorBroadcaster(x, root, group, algorithm=algorithm)
     if learners >> group.rank & 1 and group.rank != root:
         x = None

@@ -236,7 +236,7 @@ cdef int _send_to_gpu(Request request, const Options *options) except -1:
         operation.visit.schedules = communicator.schedules(
             options.collective, AUTO if algorithm == NCCL else algorithm, options.root
         )
-    return request.depart() if request.value.stand_in is None else 0
+    return request.follow_stream() if request.value.stand_in is None else 0
 
 
 cdef int refuse(Communicator communicator, tnt_collective collective, object error) except -1:

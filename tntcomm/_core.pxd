@@ -50,7 +50,7 @@ cdef class Request:
 
     cdef int make_spans(self, size_t count) except -1
     cdef object run(self)
-    cdef int depart(self) except -1
+    cdef int follow_stream(self) except -1
     cdef int enqueue(self) except -1
     cdef Request start(self)
     cdef int report_late(self) except -1

@@ -350,7 +350,7 @@ cdef class Request:
         self.has_returned = self.operation.status == SUCCEEDED
         return self._conclude()
 
-    cdef int depart(self) except -1:
+    cdef int follow_stream(self) except -1:
         """Have the work on the GPU follow what the caller's stream has now."""
         return depart(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
 

@@ -63,6 +63,8 @@ cdef object explain_failure(const Channel *channel, const Operation *operation, 
         cause = f"MPI returned error code {channel.wires.link.error}"
     elif status == GPU_FAILED:
         cause = explain_device(&channel.wires.device)
+    elif status == INTERRUPTED:
+        cause = "an interrupt ended a collective"
     else:
-        cause = "an interrupt ended a collective" if status == INTERRUPTED else "the group was closed"
+        cause = "the group was closed"
     return CommError(f"{cause}, so {place} failed. {ending}")

@@ -106,13 +106,11 @@ def init(devices_per_node: int | None = None, *, comm: "Intracomm | None" = None
     job = current(comm)
     if comm is not None and job.ranks_of(comm) != list(range(job.membership.size)):
         raise ValueError("the job already runs on other ranks than comm's; call finalize() first")
-    if job.devices_per_node is None:
-        job.devices_per_node = devices_per_node
-    elif devices_per_node not in (None, job.devices_per_node):
+    if devices_per_node is not None and job.devices_per_node not in (None, devices_per_node):
         raise ValueError(f"the job already runs with devices_per_node={job.devices_per_node}")
-    if devices_per_node is not None or not job.has_selected:
-        selection.make(get_local_rank(), job.devices_per_node)
-        job.has_selected = True
+    if not job.has_selected or devices_per_node not in (None, job.devices_per_node):
+        selection.make(get_local_rank(), devices_per_node)
+        job.devices_per_node, job.has_selected = devices_per_node, True
 
 
 def finalize() -> None:

@@ -230,7 +230,9 @@ cdef Status _measure(Wires *wires, Operation *operation) noexcept nogil:
     return _gather_notices(wires, operation, MEASURING, count)
 
 
-cdef int64_t _total_rows(const Wires *wires, const Operation *operation, size_t leaf) noexcept nogil:
+cdef int64_t _total_rows(
+    const Wires *wires, const Operation *operation, size_t leaf
+) noexcept nogil:
     cdef int64_t total = 0
     cdef int rank
     for rank in range(wires.size):

@@ -211,7 +211,9 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
 cdef int _take(int64_t number, void *target, void *result, size_t length) noexcept nogil:
     cdef const Gpu *gpu = (<const Site *><intptr_t>number).model.visit.gpu
     # The framework may have earlier work on the target's memory, and later work on its contents.
-    return drain(gpu) or take_result(gpu, <char *>target, <char *>result, length, NULL) or drain(gpu)
+    return (
+        drain(gpu) or take_result(gpu, <char *>target, <char *>result, length, NULL) or drain(gpu)
+    )
 
 
 PROCESS = int.from_bytes(os.urandom(7))

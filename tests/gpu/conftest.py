@@ -24,7 +24,8 @@ def _build_stand_in(folder):
     includes = [STAND_IN, ROOT / "cuda", ROOT / "tntcomm" / "_native", *nvidia_headers()]
     # A misaligned access, which a GPU would refuse, traps here too.
     flags = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-ffp-contract=off"]
-    flags += ["-std=c++17", "-O1", "-fwrapv", "-fno-strict-aliasing", "-fPIC", "-shared", "-pthread"]
+    flags += ["-std=c++17", "-O1", "-fwrapv", "-fno-strict-aliasing"]
+    flags += ["-fPIC", "-shared", "-pthread"]
     builds = [
         subprocess.Popen(
             [

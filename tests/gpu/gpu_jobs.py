@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import types
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ from tntcomm._arrays import dlpack, gpu
 
 IS_REAL = os.environ.get("TEST_GPU") == "1"
 TRANSPORTS = ("nccl", "staging")
-stand_in_only = pytest.mark.skipif(IS_REAL, reason="counts or breaks the stand-in's calls")
+stand_in_only = pytest.mark.skipif(
+    IS_REAL, reason="needs the stand-in's counters, faults or four GPUs"
+)
 
 _SPIN = """
 extern "C" __global__ void spin(long long cycles) {
@@ -40,7 +43,7 @@ def start(transport="nccl"):
     return cupy
 
 
-def on_gpus(ranks, transports=TRANSPORTS, timeout=int(os.environ.get('TMO',120))):
+def on_gpus(ranks, transports=TRANSPORTS, timeout=120):
     """Run the decorated test, which takes CuPy, in a job for each transport."""
 
     def decorate(body):
@@ -103,9 +106,12 @@ class Foreign:
 
     @classmethod
     def from_dlpack(cls, source):
-        with cls.stream():
-            exported = dlpack.Relabelled(source)
-            return cls(gpu.cupy().from_dlpack(exported), exported.was_bfloat16)
+        exported = dlpack.Relabelled(source)
+        capsule = exported.__dlpack__(stream=cls.stream().ptr)
+        taken = types.SimpleNamespace(
+            __dlpack__=lambda **_: capsule, __dlpack_device__=source.__dlpack_device__
+        )
+        return cls(gpu.cupy().from_dlpack(taken), exported.was_bfloat16)
 
     def __array_namespace__(self):
         return Foreign

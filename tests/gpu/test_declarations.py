@@ -10,7 +10,7 @@ from gpu_jobs import IS_REAL, nvidia_headers
 from jobs import ROOT
 
 from tntcomm import CommError
-from tntcomm._cuda import compiler, libraries
+from tntcomm._cuda import compiler, driver, libraries
 
 NATIVE = ROOT / "tntcomm" / "_native"
 
@@ -87,14 +87,15 @@ def with_real_cupy(source):
 
 @pytest.mark.skipif(IS_REAL, reason="the other tests call them")
 def test_the_real_cupy_has_what_its_stand_in_offers():
-    names = """
+    listed = """
         empty asarray copyto moveaxis from_dlpack ndarray.view ndarray.get ndarray.strides
         ndarray.device ndarray.data ndarray.__dlpack__ cuda.MemoryPointer.device_id
         cuda.MemoryPointer.ptr cuda.Device.use cuda.Device.__enter__ cuda.get_current_stream
         cuda.Stream.synchronize cuda.runtime.getDevice cuda.runtime.getDeviceCount
         cuda.nccl.get_unique_id cuda.nccl.groupStart cuda.nccl.groupEnd cuda.nccl.NCCL_FLOAT32
         cuda.nccl.NCCL_SUM cuda.nccl.NcclCommunicator.allReduce
-    """.split()
+    """
+    names = listed.split()
     job = with_real_cupy(
         "import operator, cupy, cupy.cuda.nccl\n"
         f"print(hasattr(cupy, 'is_stand_in'), len(operator.attrgetter(*{names})(cupy)))"
@@ -112,3 +113,15 @@ def test_the_real_cupy_without_a_gpu_costs_nothing_until_one_is_asked_for(monkey
     )
     assert job.stdout == "1\n"
     assert "CommError: this rank has no GPU, or no NVIDIA driver" in job.stderr
+
+
+def test_a_missing_driver_is_explained():
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        with pytest.raises(
+            CommError, match=r"need NVIDIA's driver, which cannot be loaded: libcuda"
+        ):
+            driver.has_current_gpu()
+    else:
+        pytest.skip("this machine has a driver")

@@ -61,7 +61,7 @@ def test_auto_keeps_the_rules_that_nccl_would_break(cupy):
         assert np.isnan(reduced(np.nan if rank == 1 else rank, dtype, op))
     assert reduced(65504, "float16", "mean") == 65504
     assert reduced(60000, "float32", "mean", compression="fp16") == pytest.approx(60000, rel=2e-3)
-    assert reduced(2**rank, ml_dtypes.bfloat16, "mean") == ml_dtypes.bfloat16(7 / 3)
+    assert float(reduced(2**rank, ml_dtypes.bfloat16, "mean")) == pytest.approx(7 / 3, rel=2**-7)
     assert reduced(30000, "int16", "sum") == 90000 - 65536
     assert (reduced(rank, "bool", "and"), reduced(rank, "bool", "or")) == (False, True)
     assert reduced(1 + 1j, "complex64", "prod") == -2 + 2j

@@ -22,7 +22,9 @@ def test_a_stream_that_is_stuck_on_one_rank_times_out(cupy):
         group, x = connected(path, timeout=0.5)
         if tnt.get_rank() == 1:
             delay(2)
-        with pytest.raises((tnt.CommTimeoutError, tnt.PeerLostError), match="refuses further calls"):
+        with pytest.raises(
+            (tnt.CommTimeoutError, tnt.PeerLostError), match="refuses further calls"
+        ):
             tnt.TensorAllreducer(x, group).start(x).wait()
         with pytest.raises(tnt.CommError, match="refuses further calls"):
             tnt.allreduce(x, group=group)

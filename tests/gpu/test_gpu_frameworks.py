@@ -73,7 +73,9 @@ def check_tensorflow(goes_by_nccl):
     # An op pairs with CuPy's arrays and with NumPy's.
     for other in (to_gpu, np.asarray):
         ones = np.ones(2, np.float32)
-        total = tf.function(tnt.allreduce)(tf.constant(ones)) if rank else tnt.allreduce(other(ones))
+        total = (
+            tf.function(tnt.allreduce)(tf.constant(ones)) if rank else tnt.allreduce(other(ones))
+        )
         assert np.asarray(total.get() if hasattr(total, "get") else total).tolist() == [2, 2]
     with pytest.raises(tf.errors.FailedPreconditionError, match="ranks disagree"):
         tf.function(tnt.allreduce)(rows)

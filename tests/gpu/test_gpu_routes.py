@@ -12,7 +12,6 @@ from jobs import PATHS, ROOT, command_line, on_ranks, open_group, run_examples
 
 import tntcomm as tnt
 from tntcomm import testing
-from tntcomm._arrays import gpu
 from tntcomm._cuda import libraries
 
 NCCL_CALLS = ("ncclAllReduce", "ncclBroadcast", "ncclAllGather", "ncclSend")
@@ -53,7 +52,11 @@ def test_small_leaves_are_packed_in_one_launch_and_large_ones_not_at_all(cupy):
     names = ("cuLaunchKernel", "ncclGroupEnd", "ncclAllReduce")
     assert calls_during(lambda: tnt.allreduce(small + large), *names) == [2, 1, 4]
     assert calls_during(lambda: tnt.allreduce(large, "mean"), *names) == [0, 1, 2]
-    assert calls_during(lambda: tnt.allreduce(large, "mean", compression="fp16"), *names) == [2, 1, 1]
+    assert calls_during(lambda: tnt.allreduce(large, "mean", compression="fp16"), *names) == [
+        2,
+        1,
+        1,
+    ]
 
 
 @on_gpus(2, ["staging"])
@@ -80,7 +83,9 @@ def test_a_rank_that_sees_no_gpu():
         learned = tnt.broadcast(x if has_gpu else None, group=group)
         assert (type(learned), to_host(learned).tolist()) == (type(x), [1, 2])
         error = tnt.MismatchError if has_gpu else ValueError
-        with pytest.raises(error, match="rank 1: " * has_gpu + ".*needs a value with a leaf on a GPU"):
+        with pytest.raises(
+            error, match="rank 1: " * has_gpu + ".*needs a value with a leaf on a GPU"
+        ):
             tnt.allreduce(x, group=group, algorithm="nccl")
 
 
@@ -161,11 +166,9 @@ def test_a_missing_cupy_is_explained():
     assert tnt.allreduce(1) == 1
 
 
+@stand_in_only
 @on_gpus(1, ["nccl"])
 def test_leaves_on_two_gpus(cupy):
-    if gpu.count() < 2:
-        print("there is no second GPU")
-        return
     with cupy.cuda.Device(1):
         second = to_gpu([1.0, 2.0])
     with pytest.raises(ValueError, match=r"x\[1\] is on GPU 1, but another leaf is on GPU 0"):

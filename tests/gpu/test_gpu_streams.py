@@ -4,7 +4,17 @@ import gc
 
 import numpy as np
 import pytest
-from gpu_jobs import Foreign, calls_during, count, delay, on_gpus, plant, stand_in_only, to_gpu, to_host
+from gpu_jobs import (
+    Foreign,
+    calls_during,
+    count,
+    delay,
+    on_gpus,
+    plant,
+    stand_in_only,
+    to_gpu,
+    to_host,
+)
 from jobs import open_group, wait_until
 
 import tntcomm as tnt

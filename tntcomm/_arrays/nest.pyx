@@ -236,7 +236,8 @@ cdef class Nest:
         if leaf.gpu != NO_GPU:
             if self.gpu != NO_GPU and self.gpu != leaf.gpu:
                 raise ValueError(
-                    f"is on GPU {leaf.gpu}, but another leaf is on GPU {self.gpu}; a rank has one GPU"
+                    f"is on GPU {leaf.gpu}, but another leaf is on GPU {self.gpu}; "
+                    "a rank has one GPU"
                 )
             self.gpu = leaf.gpu
             tnt_describe_on_gpu(&self.description, len(self.leaves))

@@ -60,7 +60,9 @@ cdef int attach(Device *device, int ordinal, int size, str name) except -1:
 cdef str explain_device(const Device *device):
     if device.nccl.error:
         return explain_nccl(&device.nccl)
-    return explain_cuda(device.stream.error) if device.stream.error else "the host ran out of memory"
+    if device.stream.error:
+        return explain_cuda(device.stream.error)
+    return "the host ran out of memory"
 
 
 cdef void begin_on_device(

@@ -29,12 +29,11 @@ cdef int _load() except -1:
         return 0
     cdef void *library = dlopen(b"libcuda.so.1", RTLD_LAZY)
     if library == NULL:
-        raise CommError(
-            f"values on a GPU need NVIDIA's driver, which cannot be loaded: {os.fsdecode(dlerror())}"
-        )
+        reason = os.fsdecode(dlerror())
+        raise CommError(f"values on a GPU need NVIDIA's driver, which cannot be loaded: {reason}")
     cdef const char *lacking = tnt_find_cuda(&cu, library)
     if lacking != NULL:
-        raise CommError(f"NVIDIA's driver lacks {lacking.decode()}; install one for CUDA 12 or later")
+        raise CommError(f"NVIDIA's driver lacks {lacking.decode()}; it must serve CUDA 12 or 13")
     check(cu.Init(0))
     loaded = True
     return 0

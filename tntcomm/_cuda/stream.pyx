@@ -112,7 +112,8 @@ cdef void add_move(
 cdef void _launch(Stream *stream, void *kernel, size_t tiles, void **arguments) noexcept nogil:
     if tiles and not stream.error:
         note(stream, cu.LaunchKernel(
-            kernel, <unsigned>tiles, 1, 1, TNT_BLOCK_THREADS, 1, 1, 0, stream.handle, arguments, NULL
+            kernel, <unsigned>tiles, 1, 1, TNT_BLOCK_THREADS, 1, 1, 0, stream.handle, arguments,
+            NULL,
         ))
 
 

@@ -36,7 +36,8 @@ typedef struct {
 } tnt_nccl_config;
 
 static inline tnt_nccl_config tnt_nonblocking_config(void) {
-  tnt_nccl_config config = {sizeof config, TNT_NCCL_MAGIC, 21700, 0, INT_MIN, INT_MIN, INT_MIN, NULL};
+  tnt_nccl_config config = {sizeof config, TNT_NCCL_MAGIC, 21700,   0,
+                            INT_MIN,       INT_MIN,        INT_MIN, NULL};
   return config;
 }
 

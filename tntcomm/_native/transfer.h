@@ -8,10 +8,10 @@
 
 // Any flag, on any rank, stops the transfer before it touches an output.
 enum {
-  TNT_MISMATCH = 1,   // the ranks disagree, or one refused its arguments
-  TNT_NEEDS_FORM = 2, // a receiver needs the root's description
-  TNT_UNEVEN = 4,     // an allgather must exchange lengths first
-  TNT_ON_GPU = 8,     // some rank has a leaf on a GPU
+  TNT_MISMATCH = 1,    // the ranks disagree, or one refused its arguments
+  TNT_NEEDS_FORM = 2,  // a receiver needs the root's description
+  TNT_UNEVEN = 4,      // an allgather must exchange lengths first
+  TNT_ON_GPU = 8,      // some rank has a leaf on a GPU
   TNT_NEEDS_NCCL = 16, // and named NCCL in its call
 };
 

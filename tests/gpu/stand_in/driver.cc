@@ -33,7 +33,8 @@ static thread_local struct {
 #include "move.cu"
 #include "reduce.cu"
 
-static_assert(+tnt::BFLOAT16 == +TNT_BFLOAT16 && +tnt::OPAQUE == +TNT_OPAQUE && +tnt::OR == +TNT_OR);
+static_assert(+tnt::BFLOAT16 == +TNT_BFLOAT16 && +tnt::OPAQUE == +TNT_OPAQUE &&
+              +tnt::OR == +TNT_OR);
 
 namespace {
 
@@ -153,14 +154,15 @@ int stand_in_copy(CUstream stream, char *to, const char *from, long item, int nd
   std::vector<long> axes(layout, layout + 3 * ndim);
   long count = 1;
   for (int axis = 0; axis < ndim; axis++) count *= axes[axis];
-  return ENQUEUE(stream, for (long i = 0; i < count; i++) {
-    long to_offset = 0, from_offset = 0;
-    for (long axis = ndim - 1, rest = i; axis >= 0; rest /= axes[axis--]) {
-      to_offset += rest % axes[axis] * axes[ndim + axis];
-      from_offset += rest % axes[axis] * axes[2 * ndim + axis];
-    }
-    memcpy(to + to_offset, from + from_offset, item);
-  });
+  return ENQUEUE(
+      stream, for (long i = 0; i < count; i++) {
+        long to_offset = 0, from_offset = 0;
+        for (long axis = ndim - 1, rest = i; axis >= 0; rest /= axes[axis--]) {
+          to_offset += rest % axes[axis] * axes[ndim + axis];
+          from_offset += rest % axes[axis] * axes[2 * ndim + axis];
+        }
+        memcpy(to + to_offset, from + from_offset, item);
+      });
 }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
@@ -233,9 +235,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned
     kernel = std::bind(tnt_move_leaves, *(tnt_move **)arguments[0], *(unsigned *)arguments[1]);
   else
     kernel = std::bind(tnt_reduce_pair, *(tnt_pair *)arguments[0]);
-  return ENQUEUE(stream, for (blockIdx.x = blocks; blockIdx.x--;) {
-    for (threadIdx.x = threads; threadIdx.x--;) kernel();
-  });
+  return ENQUEUE(
+      stream, for (blockIdx.x = blocks; blockIdx.x--;) {
+        for (threadIdx.x = threads; threadIdx.x--;) kernel();
+      });
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument) {
@@ -298,7 +301,8 @@ CUresult cuMemAllocAsync(CUdeviceptr *address, size_t bytes, CUstream stream) {
   if (key >= 0) pkey_mprotect(memory, bytes, PROT_READ | PROT_WRITE, key);
   stand_in_add("bytes", bytes);
   std::lock_guard held(lock);
-  allocations[*address = CUdeviceptr(memory)] = bytes;
+  *address = CUdeviceptr(memory);
+  allocations[*address] = bytes;
   return ENQUEUE(stream, memset(memory, 0xcd, bytes));
 }
 

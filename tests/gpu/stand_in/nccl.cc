@@ -69,7 +69,8 @@ void exchange(ncclComm &comm, std::vector<Call> messages) {
     is_over = !comm.error && !stand_in_count("NCCL stalls");
     for (Call &m : messages) {
       bool sends = m.kind == Call::SEND;
-      Mailbox &box = comm.segment->mailboxes[sends ? comm.rank : m.peer][sends ? m.peer : comm.rank];
+      Mailbox &box =
+          comm.segment->mailboxes[sends ? comm.rank : m.peer][sends ? m.peer : comm.rank];
       bool is_full = box.is_full;
       if (m.done > m.bytes) continue;
       if (m.done == m.bytes && !(sends && is_full)) {

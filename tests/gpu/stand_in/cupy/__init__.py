@@ -33,7 +33,9 @@ class ndarray:
     def __init__(self, view, device_id):
         self._view, self.device = view, cuda.Device(device_id)
         self.shape, self.strides, self.dtype = view.shape, view.strides, view.dtype
-        self.data = types.SimpleNamespace(ptr=view.ctypes.data * (view.size > 0), device_id=device_id)
+        self.data = types.SimpleNamespace(
+            ptr=view.ctypes.data * (view.size > 0), device_id=device_id
+        )
 
     def __getitem__(self, index):
         index = index if isinstance(index, tuple) else (index,)
@@ -80,7 +82,9 @@ def empty(shape, dtype=float):
 def asarray(a):
     a = np.asarray(a, order="C")
     uploaded = empty(a.shape, a.dtype)
-    call("cuMemcpyHtoDAsync_v2", uploaded.data.ptr, a.ctypes.data, a.nbytes, get_current_stream().ptr)
+    call(
+        "cuMemcpyHtoDAsync_v2", uploaded.data.ptr, a.ctypes.data, a.nbytes, get_current_stream().ptr
+    )
     return uploaded
 
 
