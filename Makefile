@@ -7,6 +7,7 @@ C_SOURCES := $(wildcard tntcomm/_native/*.[ch] bindings/tf/*.[ch])
 CUDA_SOURCES := $(wildcard cuda/*)
 NATIVE_TESTS := $(wildcard tests/native/*.c* tests/gpu/stand_in/*.cc tests/gpu/stand_in/*.h)
 CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.pxd')
+WARNINGS := -Wall -Wextra -Werror -Itntcomm/_native -Icuda
 OTHER_MPIS := openmpi impi-rt
 TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
 
@@ -46,8 +47,11 @@ lint: build $(VENV)/group-lint $(VENV)/group-test
 	PATH="$(CURDIR)/$(BIN):$$PATH" cython-lint $(CYTHON_SOURCES)
 	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(CUDA_SOURCES) $(NATIVE_TESTS)
 	$(BIN)/python tools/check_imports.py tntcomm
-	CFLAGS='-Wall -Wextra -Werror' $(BIN)/python setup.py --quiet \
-		build --build-base build/lint build_ext
+	$(CC) $(WARNINGS) -std=c11 -O2 -shared -fPIC -o build/warned.so $(filter %.c,$(C_SOURCES))
+	$(CC) $(WARNINGS) -fsyntax-only -DNPY_NO_DEPRECATED_API=NPY_1_22_API_VERSION \
+		$$($(BIN)/python -c 'import numpy, sysconfig; \
+			print("-I", numpy.get_include(), "-I", sysconfig.get_path("include"))') \
+		$(patsubst %.pyx,build/cython/%.c,$(filter %.pyx,$(CYTHON_SOURCES)))
 
 format: $(VENV)/group-lint
 	$(BIN)/ruff check --fix-only

@@ -219,10 +219,15 @@ PROPERTIES = {
 }
 
 
+def examples_for_job():
+    """Every rank draws every example, so a large job takes fewer."""
+    return 2 * EXAMPLES // max(tnt.get_size(), 2)
+
+
 def check_property(name):
     check, strategies = PROPERTIES[name]
     on_host = functools.partial(check, values.Holder())
-    check_together(on_host, st.fixed_dictionaries(CALLS | strategies))
+    check_together(on_host, st.fixed_dictionaries(CALLS | strategies), examples_for_job())
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 7])

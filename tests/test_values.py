@@ -2,7 +2,9 @@ import collections
 import ctypes
 import enum
 import gc
+import resource
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -248,3 +250,36 @@ def test_more_than_2_gib(group):
         assert np.array_equal(result, x)
         del result
         assert np.array_equal(tnt.allgather(np.array_split(x, 2)[group.rank], **options), x)
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+@on_ranks(1)
+def test_a_results_memory_is_reused_only_once_every_view_of_it_is_gone():
+    x = np.ones(10_000_000)
+    view = tnt.allreduce(x)[5:]
+    second = tnt.allreduce(2 * x)
+    assert view.max() == 1
+
+    del view
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    third = tnt.allreduce(second)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 20
+    third.resize(20_000_000, refcheck=False)  # needs an array that owns its data
+    assert third.sum() == 20_000_000
+
+
+@on_ranks(1)
+def test_dropped_results_do_not_pile_up():
+    x = np.ones(5_000_000)  # beyond the size up to which malloc itself may keep memory
+    tnt.barrier()
+    before = resident_mib()
+    for shorter_by in range(20):
+        tnt.allreduce(x[shorter_by:])
+    assert resident_mib() - before < 50
+    tnt.allreduce([x] * 12)
+    assert resident_mib() - before < 260
+    tnt.finalize()
+    assert resident_mib() - before < 10

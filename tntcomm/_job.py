@@ -7,7 +7,7 @@ import os
 import threading
 from typing import TYPE_CHECKING, Any
 
-from tntcomm import _abort, _core, _engine, _selection
+from tntcomm import _abort, _core, _engine, _memory, _selection
 from tntcomm._channels import Channels
 from tntcomm._errors import CommError
 from tntcomm._settings import read_settings
@@ -44,6 +44,7 @@ class Job:
         finally:
             _engine.stop_progress_thread()
             mpi.unbind()
+            _memory.empty_pool()
         if self.mpi is not None and not _core.abandoned:
             self.membership.comm.Free()
 

@@ -83,7 +83,6 @@ cdef struct Wires:
 cdef tnt_progress advance_operation(
     Wires *wires, Operation *operation, Status *outcome
 ) noexcept nogil
-cdef char *allocate_result(size_t length) noexcept nogil
 cdef void release_operation(Operation *operation) noexcept nogil
 
 cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:

@@ -12,38 +12,22 @@ If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns t
 each transfer that `_cuda` needs from the host.
 """
 
-from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
-from posix.mman cimport MADV_HUGEPAGE, madvise
-from posix.stdlib cimport posix_memalign
-from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from tntcomm._agreement cimport advance_agreement, begin_agreement
 from tntcomm._cuda.device cimport advance_device, allocate_on_device, begin_on_device
 from tntcomm._cuda.visit cimport NO_OBSTACLE, drop_result, end_visit
 from tntcomm._interpreter cimport advance_run, begin_run, choose_program
+from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_LINE, TNT_MISMATCH,
+    TNT_ALLGATHER, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_MISMATCH,
     TNT_MOVED, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_UNEVEN, tnt_append_span,
     tnt_collective, tnt_longest, tnt_mix_words, tnt_new_parts, tnt_shared_advance,
     tnt_shared_begin,
 )
 
-cdef enum:
-    HUGE_PAGE_BYTES = 4 * 1024 * 1024  # NumPy asks for huge pages from this size too
-
 cdef tnt_transfer nothing
 nothing.collective = TNT_BARRIER
-
-
-cdef char *allocate_result(size_t length) noexcept nogil:
-    """Aligned as TensorFlow requires of memory that it adopts."""
-    cdef char *memory = NULL
-    posix_memalign(<void **>&memory, TNT_LINE, max(length, 1u))
-    cdef size_t to_page = -<uintptr_t>memory % <size_t>sysconf(_SC_PAGESIZE)
-    if memory != NULL and length >= HUGE_PAGE_BYTES:
-        madvise(memory + to_page, length - to_page, MADV_HUGEPAGE)
-    return memory
 
 
 cdef Status _begin(

@@ -9,6 +9,7 @@ from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.visit cimport drain, take_result
 from tntcomm._engine cimport run_in_background, settle, shut_down, submit, wait
+from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED, TNT_GUESSED_BYTES,
     TNT_NEEDS_NCCL, TNT_NO_AXIS, TNT_ON_GPU, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_SUCCESS,
@@ -19,7 +20,7 @@ from tntcomm._native cimport (
 )
 from tntcomm._operation cimport (
     GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation,
-    allocate_result, is_abandoned, release_operation,
+    is_abandoned, release_operation,
 )
 from tntcomm._sites cimport Site, Slot
 

@@ -27,7 +27,7 @@ _engine _messages
 _operation _arrays
 _agreement _cuda
 _interpreter
-_transport _algorithms _settings
+_transport _algorithms _settings _memory
 _native _abort _errors _names _tf_private
 """
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}

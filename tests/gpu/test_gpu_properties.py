@@ -14,8 +14,6 @@ import tntcomm as tnt
 from tntcomm import testing
 from tntcomm._arrays import gpu
 
-EXAMPLES = test_properties.EXAMPLES // 2
-
 
 def dress_on_gpu(array, seed):
     cupy, style = gpu.cupy(), np.random.default_rng(seed).integers(6)
@@ -52,9 +50,10 @@ def check_on_gpu(transport):
     start(transport)
     routes = [(path, name) for path in PATHS for name in ("auto", "auto", "ring", "tree")]
     calls = test_properties.CALLS | {"route": st.sampled_from([*routes, ("shared", "shared")])}
+    examples = test_properties.examples_for_job() // 2
     for check, strategies in test_properties.PROPERTIES.values():
         strategy = st.fixed_dictionaries(calls | strategies)
-        test_properties.check_together(functools.partial(check, OnGpu()), strategy, EXAMPLES)
+        test_properties.check_together(functools.partial(check, OnGpu()), strategy, examples)
     if transport == "nccl":
         tnt.barrier(algorithm="nccl")  # or it was not NCCL that has been tested
 
@@ -63,4 +62,6 @@ def check_on_gpu(transport):
     ("transport", "ranks"), [("nccl", 1), *((name, n) for name in TRANSPORTS for n in (2, 3))]
 )
 def test_result_is_numpys(transport, ranks):
-    testing.run(lambda: check_on_gpu(transport), ranks, timeout=max(4 * EXAMPLES, 120))
+    testing.run(
+        lambda: check_on_gpu(transport), ranks, timeout=max(2 * test_properties.EXAMPLES, 120)
+    )

@@ -14,7 +14,7 @@ test_op_properties = suite("property_checks", 3)
 test_tape = suite("tape_checks", 2)
 test_optimizer = suite("optimizer_checks", 2)
 test_fit_on_2_ranks = suite("fit_checks", 2)
-test_fit_on_3_ranks = suite("fit_checks", 3)
+test_fit_on_3_ranks = pytest.mark.exhaustive(suite("fit_checks", 3))
 
 
 def python(source, **variables):

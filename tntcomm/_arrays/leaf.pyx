@@ -11,6 +11,7 @@ from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport free
 
+from tntcomm._memory cimport SMALLEST_POOLED_BYTES, pooled_array
 from tntcomm._native cimport TNT_BFLOAT16, TNT_OPAQUE
 
 import sys
@@ -71,7 +72,17 @@ cdef inline cnp.ndarray _new(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, cha
     )
 
 
+cdef inline size_t _bytes(cnp.dtype dtype, int ndim, cnp.npy_intp *shape) noexcept:
+    cdef size_t length = dtype.itemsize
+    cdef int axis
+    for axis in range(ndim):
+        length *= shape[axis]
+    return length
+
+
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
+    if _bytes(dtype, ndim, shape) >= SMALLEST_POOLED_BYTES:
+        return pooled_array(dtype, ndim, shape)
     return _new(dtype, ndim, shape, NULL)
 
 
@@ -130,10 +141,7 @@ cdef class Slab:
 
     cdef cnp.ndarray carve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
         cdef cnp.npy_intp room = SLAB_BYTES
-        cdef size_t length = dtype.itemsize
-        cdef int axis
-        for axis in range(ndim):
-            length *= shape[axis]
+        cdef size_t length = _bytes(dtype, ndim, shape)
         if not 0 < length <= LARGEST_CARVED_BYTES:
             return new_array(dtype, ndim, shape)
         if self.memory is None or self.used + length > SLAB_BYTES:
