@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.dict cimport PyDict_Copy, PyDict_Keys
+from cpython.dict cimport PyDict_Copy, PyDict_Keys, PyDict_Values
 from cpython.list cimport PyList_GET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
@@ -16,6 +16,8 @@ from tntcomm._native cimport (
 )
 
 import copy
+
+import numpy as np
 
 from tntcomm._arrays import literals
 from tntcomm._arrays.literals import Tag
@@ -32,6 +34,7 @@ cdef int MAX_DEPTH = literals.MAX_DEPTH
 
 # A training loop passes the same keys at every step, and sorting them is a tenth of the call.
 cdef list last_keys = [], last_sorted_keys = []
+cdef cnp.ndarray last_places  # where each of the sorted keys lies among the others
 cdef enum:
     FEWEST_REMEMBERED_KEYS = 32
     MOST_REMEMBERED_KEYS = 1_000_000
@@ -86,18 +89,31 @@ cdef bint _are_identical(list keys, list others) noexcept:
 
 cdef list _sorted_keys(object mapping):
     """The caller must not change the list."""
-    global last_keys, last_sorted_keys
+    global last_keys, last_sorted_keys, last_places
     cdef list keys = PyDict_Keys(mapping) if type(mapping) is dict else list(mapping)
-    if _are_identical(keys, last_keys):
+    if keys and _are_identical(keys, last_keys):
         return last_sorted_keys
     cdef object first = type(keys[0]) if keys else str
     cdef bint plain = first is str or first is int
     for key in keys:
         plain = plain and type(key) is first
-    cdef list ordered = sorted(keys) if plain else sorted(keys, key=literals.key_order)
-    if plain and FEWEST_REMEMBERED_KEYS <= len(keys) <= MOST_REMEMBERED_KEYS:
-        last_keys, last_sorted_keys = keys, ordered
+    if not (plain and FEWEST_REMEMBERED_KEYS <= len(keys) <= MOST_REMEMBERED_KEYS):
+        return sorted(keys) if plain else sorted(keys, key=literals.key_order)
+    cdef list places = sorted(range(len(keys)), key=keys.__getitem__)
+    cdef list ordered = [keys[place] for place in places]
+    last_keys, last_sorted_keys, last_places = keys, ordered, np.array(places, np.intp)
     return ordered
+
+
+cdef list _values_of(object mapping, list keys):
+    """`keys` are fresh from `_sorted_keys`. In a large dict a look-up misses the cache."""
+    if keys is not last_sorted_keys or type(mapping) is not dict:
+        return [mapping[key] for key in keys]
+    cdef cnp.ndarray held = last_places  # a finalizer may make a call of its own
+    cdef cnp.npy_intp *places = <cnp.npy_intp *>cnp.PyArray_DATA(held)
+    cdef list values = PyDict_Values(mapping)
+    cdef Py_ssize_t index
+    return [values[places[index]] for index in range(len(keys))]
 
 
 cdef str _path_to(object node, Leaf leaf):
@@ -193,7 +209,7 @@ cdef class Nest:
             branch.tag = LIST
         else:
             branch.tag = NAMEDTUPLE if hasattr(value, "_fields") else TUPLE
-        cdef list items = branch.keys if branch.tag == DICT else list(value)
+        cdef list items = _values_of(value, branch.keys) if branch.tag == DICT else list(value)
         cdef uint64_t count = len(items)
         tnt_write_word(&self.description, (ORDERED_DICT if ordered else branch.tag) | count << 8)
         self._mark(branch.tag | count << 8)
@@ -203,8 +219,7 @@ cdef class Nest:
         try:
             for item in items:
                 if branch.tag == DICT:
-                    self._sign(item, &self.description.structure)
-                    item = value[item]
+                    self._sign(branch.keys[len(branch.children)], &self.description.structure)
                 branch.children.append(self._walk(item, depth + 1))
         except (TypeError, ValueError, _Fault) as error:
             fault = error if isinstance(error, _Fault) else _Fault(error)
