@@ -33,9 +33,9 @@ def _verified(x: Any, algorithm: str) -> Any:
     return result
 
 
-def _seconds(x: Any, algorithm: str, out: Any = None, calls: int = 1) -> float:
+def _seconds(x: Any, algorithm: str, out: Any = None, calls: int = 1, rounds: int = 7) -> float:
     timer = timeit.Timer(lambda: tnt.allreduce(x, out=out, algorithm=algorithm))
-    return statistics.median(slowest(timer, calls) for _ in range(7))
+    return statistics.median(slowest(timer, calls) for _ in range(rounds))
 
 
 def _extra_memory(algorithm: str) -> float:
@@ -56,6 +56,19 @@ def _leak(algorithm: str, calls: int) -> float:
     return largest(call_with_changing_shapes(range(calls)) - settled)
 
 
+def _time_per_leaf(algorithm: str) -> list[Figure]:
+    """The sizes take turns, so that a change in the machine's speed meets both."""
+    samples: dict[int, list[float]] = {1_000: [], 100_000: []}
+    dicts = {n: {f"layer{i}": np.ones(16, np.float32) for i in range(n)} for n in samples}
+    for count in [*samples] * 7:
+        _verified(dicts[count], algorithm)
+        samples[count].append(_seconds(dicts[count], algorithm, calls=100_000 // count, rounds=3))
+    return [
+        Figure(f"time per leaf in a dict of {count:,}", statistics.median(each) / count * 1e9, "ns")
+        for count, each in samples.items()
+    ]
+
+
 def measure(algorithm: str) -> list[Figure]:
     tnt.barrier()
     figures = [Figure("memory beyond input and result, 1 GiB", _extra_memory(algorithm), "MiB")]
@@ -64,10 +77,6 @@ def measure(algorithm: str) -> list[Figure]:
         for name, out in (("out=", _verified(x, algorithm)), ("fresh", None)):
             seconds = _seconds(x, algorithm, out)
             figures.append(Figure(f"time per MiB at {mib} MiB, {name}", seconds / mib * 1e6, "µs"))
-    for count in (1_000, 100_000):
-        leaves = {f"layer{i}": np.ones(16, np.float32) for i in range(count)}
-        _verified(leaves, algorithm)
-        seconds = _seconds(leaves, algorithm, calls=100_000 // count)
-        figures.append(Figure(f"time per leaf in a dict of {count:,}", seconds / count * 1e9, "ns"))
+    figures += _time_per_leaf(algorithm)
     growth = _leak(algorithm, 100_000) * 1024
     return [*figures, Figure("memory growth over 100,000 calls of changing shapes", growth, "KiB")]
