@@ -89,7 +89,7 @@ build/wheel/built: $(shell find tntcomm -name '*.py') $(CUDA_SOURCES) $(VENV)/bu
 	touch $@
 
 PACKAGES = $*
-.venv-old-tf/installed: PACKAGES = mpich 'tensorflow-cpu==2.17.*' scikit-learn
+.venv-old-tf/installed: PACKAGES = mpich 'tensorflow-cpu==2.17.*' 'keras==3.6.*' scikit-learn
 .venv-dlpack/installed: PACKAGES = mpich torch jax
 
 .venv-%/installed: build/wheel/built

@@ -118,7 +118,7 @@ def test_all_fall_back_if_one_lacks_shared_memory():
 def test_an_offer_of_another_file_is_not_accepted(tmp_path):
     (tmp_path / "other").write_bytes(bytes(4096))
     with segment.offer(segment.FILE_MAKERS[0], 4096) as offered:
-        assert len(segment.accept(offered)) == 4096
+        assert segment.accept(offered).length == 4096
         assert segment.accept(offered.split()[0] + b" " + os.fsencode(tmp_path / "other")) is None
 
 

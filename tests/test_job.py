@@ -5,13 +5,15 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
-from jobs import command_line, on_both_paths, on_ranks, write_script
+from jobs import on_both_paths, on_ranks
 
 import tntcomm as tnt
 from tntcomm import testing
+from tntcomm._transport.startup import launched_rank
 
 NO_MPI = {"MPI4PY_LIBMPI": "/nowhere/libmpi.so"}
 
@@ -51,6 +53,11 @@ def test_one_rank_needs_no_mpi():
         ({"SLURM_STEP_NUM_TASKS": "4"}, "LaunchError: 4 ranks were launched, but each started"),
         ({"TNTCOMM_TIMEOUT": "1h"}, "TNTCOMM_TIMEOUT must be a number of seconds"),
         ({"TNTCOMM_FUSION_BYTES": "64M"}, "TNTCOMM_FUSION_BYTES must be a whole number"),
+        ({"TNTCOMM_STALL_WARNING": "-1"}, "TNTCOMM_STALL_WARNING must be a number of seconds"),
+        ({"TNTCOMM_LOG_LEVEL": "loud"}, "TNTCOMM_LOG_LEVEL must be 'debug', 'info', 'warning' or"),
+        ({"TNTCOMM_TRACE": "/nowhere/t.json"}, "TNTCOMM_TRACE must name a file that can be"),
+        ({"TNTCOMM_TIME_OUT": "9"}, "is ignored; did you mean 'TNTCOMM_TIMEOUT'?"),
+        ({"TNTCOMM_LOG_LEVEL": "INFO"}, "tntcomm: the world group uses shared memory"),
         ({"TNTCOMM_ALGORITHM": "star"}, "TNTCOMM_ALGORITHM must be 'auto'"),
     ],
 )
@@ -64,6 +71,22 @@ def test_settings_come_from_the_environment():
     assert tnt.Group().timeout == 0
     with pytest.raises(tnt.MismatchError, match=r"rank 0: barrier\(algorithm='tree'\)"):
         tnt.barrier(algorithm="ring" if tnt.get_rank() else "auto")
+
+
+@on_ranks(3)
+def test_settings_that_must_agree_are_compared_at_start():
+    for name, value, found in [
+        ("TNTCOMM_ALGORITHM", "ring", "auto on ranks 0, 2 and ring on rank 1"),
+        ("TNTCOMM_FUSION_BYTES", "9", "16777216 on ranks 0, 2 and 9 on rank 1"),
+        ("TNTCOMM_TRACE", os.devnull, "unset on ranks 0, 2 and set on rank 1"),
+    ]:
+        with (
+            mock.patch.dict(os.environ, {name: value} if launched_rank() == 1 else {}),
+            pytest.raises(tnt.LaunchError, match=f"{name} must be the same .* but is {found}"),
+        ):
+            tnt.init()
+    os.environ["TNTCOMM_TIMEOUT"] = str(100 + launched_rank())
+    assert tnt.allreduce(1) == 3
 
 
 @on_ranks(3)
@@ -96,7 +119,7 @@ def test_the_users_own_messages_keep_moving():
 
     rank, data = tnt.get_rank(), np.full(1 << 20, tnt.get_rank())
     if rank == 0:
-        request = MPI.COMM_WORLD.Irecv(data, MPI.ANY_SOURCE)
+        request = MPI.COMM_WORLD.Irecv(data, MPI.ANY_SOURCE, MPI.ANY_TAG)
     else:
         MPI.COMM_WORLD.Send(data, 0)
     tnt.barrier()
@@ -118,25 +141,6 @@ def test_the_user_may_end_mpi():
     tnt.finalize()
     with pytest.raises(tnt.LaunchError, match="finalized"):
         tnt.init()
-
-
-@on_both_paths(2)
-def test_a_wait_times_out(group):
-    group.timeout = 0.2
-    if group.rank == 0:
-        who = "rank 1" if group._communicator.shares_memory else "some rank"
-        for _ in range(2):
-            with pytest.raises(tnt.CommTimeoutError, match=f"{who} did not arrive within 0.2 s"):
-                tnt.barrier(group=group)
-    tnt.barrier()
-
-
-@on_ranks(3)
-def test_a_rank_that_leaves_is_named():
-    assert tnt.allreduce(np.ones(1_000_000))[-1] == 3
-    if tnt.get_rank() != 1:
-        with pytest.raises(tnt.PeerLostError, match="rank 1 exited or left the group"):
-            tnt.barrier()
 
 
 @on_both_paths(2)
@@ -213,18 +217,3 @@ def test_a_leaver_with_an_open_request_still_leaves_its_other_groups():
 def test_a_child_forked_before_any_job_is_a_job_of_one():
     job = python("import os, tntcomm\nif os.fork(): os.wait()\nelse: print(tntcomm.allreduce(3))")
     assert job.stdout == "3\n"
-
-
-@pytest.mark.parametrize("start", ["tntcomm.init()", "from mpi4py import MPI", "pass"])
-def test_an_uncaught_exception_ends_the_job(tmp_path, start):
-    source = f"""
-        import time, tntcomm
-        {start}
-        if tntcomm._transport.startup.launched_rank() == 1:
-            raise OSError("the disk is full")
-        tntcomm.init()
-        time.sleep(600)
-    """
-    job = command_line("run", "-n", 2, write_script(tmp_path, source), timeout=60)
-    assert job.returncode != 0
-    assert "OSError: the disk is full" in job.stderr

@@ -16,10 +16,11 @@ from tntcomm._job import (
     init,
     is_master_rank,
 )
+from tntcomm._names import VERSION as _VERSION
 from tntcomm._names import ReductionOp
 from tntcomm._plans import Barrier, TensorAllgatherer, TensorAllreducer, TensorBroadcaster
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 __all__ = [
     "Barrier",

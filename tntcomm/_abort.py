@@ -4,31 +4,61 @@ Otherwise that rank would wait in MPI_Finalize, or its peers in MPI_Init or thei
 """
 
 import atexit
+import contextlib
 import functools
 import os
 import signal
 import sys
 from types import TracebackType
 
+from tntcomm import _watchdog
+
+_EXIT_SECONDS = 4  # for threads to end and exit handlers to run
+
 is_aborting = False
 
 
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
 def _die() -> None:
-    """A launcher takes a plain exit before MPI_Init for no news, but a signal for a failure."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    """Some launchers overlook a rank that dies before MPI_Init, so this one first starts MPI."""
+    flush_output()
+    with contextlib.suppress(ImportError, RuntimeError):
+        from mpi4py import MPI
+
+        if MPI.Is_initialized() and not MPI.Is_finalized():
+            MPI.COMM_WORLD.Abort(1)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def abort_at_exit(error: BaseException) -> bool:
-    """Have MPI end the job as a failure when this process exits. Return False if it cannot."""
+def abort_at_exit(error: BaseException) -> None:
+    """Have the job end as a failure when this process exits."""
+    global is_aborting
+    is_aborting = True
     mpi = sys.modules.get("mpi4py.MPI")
-    if not (mpi and mpi.Is_initialized()):
-        return False
-    from mpi4py.run import set_abort_status
+    if mpi and mpi.Is_initialized():
+        from mpi4py.run import set_abort_status
 
-    set_abort_status(error)
-    return True
+        set_abort_status(error if isinstance(error, Exception | KeyboardInterrupt) else 1)
+    else:
+        atexit.register(_die)
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive or sys.flags.inspect)
+
+
+def uncaught_error() -> BaseException | None:
+    """At exit, return what the program died of. This also serves if its hook has replaced ours."""
+    trace = getattr(sys, "last_traceback", None)
+    # Tools such as pytest leave errors that they caught here too.
+    if _is_interactive() or trace is None or trace.tb_frame.f_back is not None:
+        return None
+    return sys.last_value
 
 
 @functools.cache
@@ -38,12 +68,13 @@ def install_hook() -> None:
     def abort_job(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        global is_aborting
-        earlier_hook(kind, error, trace)
-        if os.getpid() != process or hasattr(sys, "ps1") or sys.flags.interactive:
-            return
-        is_aborting = True
-        if not abort_at_exit(error):
-            atexit.register(_die)
+        try:
+            earlier_hook(kind, error, trace)
+        finally:
+            # A program may call the hook itself, to show an error that it has caught.
+            if os.getpid() == process and uncaught_error() is error:
+                abort_at_exit(error)
+                flush_output()
+                _watchdog.arm(0, "", _EXIT_SECONDS, "tntcomm: ending the job for the error above")
 
     sys.excepthook = abort_job

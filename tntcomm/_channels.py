@@ -1,136 +1,197 @@
 """Opens channels: the members exchange tags and, on one host, map a segment together."""
 
+import collections
 import contextlib
+import hashlib
 import itertools
 import logging
-import mmap
 import os
+import threading
 import weakref
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tntcomm import _core
 from tntcomm._calls import run_own
 from tntcomm._core import Communicator
-from tntcomm._errors import CommError, MismatchError
+from tntcomm._errors import MismatchError
+from tntcomm._messages import name_ranks
 from tntcomm._names import Call
 from tntcomm._settings import Settings
+from tntcomm._timeline import Timeline
 from tntcomm._transport import segment
+from tntcomm._transport.mapping import Mapping
 from tntcomm._transport.mpi import TAGS_PER_GROUP
+from tntcomm._transport.post import PostOffice
 from tntcomm._transport.startup import Membership
 
 _MOST_CORES = 2048
+_MOST_GROUPS = 2048
+_NO_BLOCK = -1
+_log = logging.getLogger("tntcomm")
+
+
+class Surroundings(NamedTuple):
+    """What all of a rank's channels share."""
+
+    settings: Settings
+    office: PostOffice | None
+    timeline: Timeline | None
+    crowded: bool = True  # the safe guess until the cores are counted
 
 
 class Channels:
     """The channels that this rank has open.
 
     MPI's tags are cut into blocks. A channel receives on a block from the lower half that this
-    rank picks alone. Until the members know one another's, they meet on a block of the upper half
-    that follows from their ranks.
+    rank picks alone. Until the members know one another's, they *meet* on a block of the upper half
+    that follows from their ranks, and from how often they have met.
     """
 
-    def __init__(self, membership: Membership, settings: Settings) -> None:
+    def __init__(self, membership: Membership, surroundings: Surroundings) -> None:
         self._membership = membership
-        self._settings = settings
-        self._half = (membership.largest_tag + 1) // TAGS_PER_GROUP // 2
-        self._opened = itertools.count()
+        self._surroundings = surroundings
+        # A job without MPI has no tags, and sends no messages.
+        self._half = (membership.largest_tag + 1) // TAGS_PER_GROUP // 2 or _MOST_GROUPS
+        self._lock = threading.RLock()
+        self._blocks = itertools.count()
+        self._meetings: collections.Counter[int] = collections.Counter()
         self._by_block: weakref.WeakValueDictionary[int, Communicator]
         self._by_block = weakref.WeakValueDictionary()
-        self._crowded = True  # the safe guess until the cores are counted
-        self._crowded = len(membership.local_ranks) > self._count_cores()
+        crowded = len(membership.local_ranks) > self._count_cores()
+        self._surroundings = surroundings._replace(crowded=crowded)
 
     def open(self, name: str, ranks: Sequence[int], salt: int = 0) -> Communicator:
-        """Collective over `ranks`. Openings on the same ranks may overlap if `salt` differs."""
+        """Collective over `ranks`. Openings on the same ranks pair in order, or by `salt`."""
         _core.reap_all()
-        block = self._free_block()
-        meeting = self._meet(f"the opening of {name}", sorted(ranks), salt)
-        own = np.array(
-            [[block * TAGS_PER_GROUP, self._membership.local_ranks[0], _checksum(ranks)]]
-        )
-        tags, hosts, orders = run_own(meeting, Call("allgather"), own).T.tolist()
-        if len(set(orders)) > 1:
-            raise MismatchError(
-                f"the members of {name} list them in different orders; this rank has {list(ranks)}"
-            )
-        memory = self._share_memory(meeting) if len(set(hosts)) == 1 else None
-        tag_of = dict(zip(meeting.ranks, tags, strict=True))
-        own_rank = ranks.index(self._membership.rank)
+        block, identity = self._free_block(), self._identify(sorted(ranks), salt)
+        with self._meet(f"the opening of {name}", sorted(ranks), identity) as meeting:
+            own = np.array([[block, self._membership.local_ranks[0], _digest(ranks)]])
+            blocks, hosts, orders = run_own(meeting, Call("allgather"), own).T.tolist()
+            block_of = dict(zip(meeting.ranks, blocks, strict=True))
+            refusal = self._refusal(name, ranks, block_of, orders)
+            memory = _share_memory(meeting) if len(set(hosts)) == 1 and not refusal else None
+        if refusal:
+            raise refusal
         self._by_block[block] = opened = Communicator(
             name,
             ranks,
-            own_rank,
-            map(tag_of.__getitem__, ranks),
+            ranks.index(self._membership.rank),
+            [block_of[rank] * TAGS_PER_GROUP for rank in ranks],
             memory,
-            self._settings,
-            self._crowded,
+            identity + 1,
+            self._surroundings,
         )
+        if opened.rank == 0:
+            _log.info("tntcomm: %s uses %s", name, "shared memory" if memory else "MPI messages")
         return opened
 
+    def gather_at_start(self, value: Any) -> Any:
+        """Collective over the job."""
+        return self._run_at_start(range(self._membership.size), Call("allgather"), value)
+
     def close_all(self) -> None:
-        """Idle ones first: their peers may be the very ranks that an open request waits for."""
-        with contextlib.ExitStack() as closing:  # last in, first out; and all, though one raises
-            for communicator in sorted(self._by_block.values(), key=lambda each: not each.is_busy):
+        """All stop first: their peers may be the very ranks that an open request waits for."""
+        communicators = list(self._by_block.values())
+        with contextlib.ExitStack() as closing:  # all, though one raises
+            for communicator in communicators:
                 closing.callback(communicator.close)
+                communicator.stop()
+
+    def _refusal(
+        self, name: str, ranks: Sequence[int], block_of: dict[int, int], orders: list[int]
+    ) -> Exception | None:
+        if len(set(orders)) > 1:
+            return MismatchError(
+                f"the members of {name} list them in different orders; this rank has {list(ranks)}"
+            )
+        if full := [rank for rank, block in block_of.items() if block == _NO_BLOCK]:
+            return ValueError(
+                f"the limit of {min(_MOST_GROUPS, self._half):,} open groups has been reached on "
+                f"{name_ranks(full)}; close some"
+            )
+        return None
 
     def _free_block(self) -> int:
-        if not self._half:  # a job of one rank sends no messages
-            return next(self._opened)
-        # Taking blocks in turn leaves time for a failed group's last messages to arrive.
-        for _ in range(self._half):
-            block = next(self._opened) % self._half
-            if block not in self._by_block:
-                return block
-        raise CommError(f"this MPI library has tags for {self._half} open groups; close some")
+        with self._lock:
+            limit = min(_MOST_GROUPS, self._half)
+            if len(self._by_block) >= limit:
+                held = list(self._by_block.values())
+                if len(held) >= self._half or sum(not each.closed for each in held) >= limit:
+                    return _NO_BLOCK
+            # Taking blocks in turn leaves time for a failed group's last messages to arrive.
+            blocks = (count % self._half for count in self._blocks)
+            return next(block for block in blocks if block not in self._by_block)
 
-    def _meet(self, name: str, ranks: Sequence[int], salt: int = 0) -> Communicator:
-        block = self._half + _checksum([*ranks, salt]) % max(self._half, 1)
-        return Communicator(
+    def _identify(self, ranks: Sequence[int], salt: int = 0) -> int:
+        """Counting keeps a failed meeting's messages from the next one."""
+        if salt:
+            return _digest([*ranks, salt, 0])
+        with self._lock:
+            members = _digest(ranks)
+            self._meetings[members] += 1
+            return _digest([members, self._meetings[members]])
+
+    @contextlib.contextmanager
+    def _meet(self, name: str, ranks: Sequence[int], identity: int) -> Iterator[Communicator]:
+        meeting = Communicator(
             name,
             ranks,
             ranks.index(self._membership.rank),
-            [block * TAGS_PER_GROUP] * len(ranks),
+            [(self._half + identity % self._half) * TAGS_PER_GROUP] * len(ranks),
             _private_memory() if len(ranks) == 1 else None,
-            self._settings._replace(algorithm="auto"),
-            self._crowded,
+            identity,
+            self._surroundings,
+            is_meeting=True,
         )
+        try:
+            yield meeting
+        except BaseException:
+            meeting.abandon()
+            raise
+        meeting.close()
+
+    def _run_at_start(self, ranks: Sequence[int], call: Call, value: Any) -> Any:
+        with self._meet("the start of the job", ranks, self._identify(ranks)) as meeting:
+            return run_own(meeting, call, value)
 
     def _count_cores(self) -> int:
         """Count the cores that this host's ranks may use; launchers often bind each to its own."""
         allowed = np.zeros(_MOST_CORES, bool)
         allowed[[core % _MOST_CORES for core in os.sched_getaffinity(0)]] = True
-        neighbours = self._meet("the start of the job", self._membership.local_ranks)
-        return int(run_own(neighbours, Call("allreduce", op="or"), allowed).sum())
+        neighbours = self._membership.local_ranks
+        return int(self._run_at_start(neighbours, Call("allreduce", op="or"), allowed).sum())
 
-    def _share_memory(self, meeting: Communicator) -> mmap.mmap | None:
-        if meeting.size == 1:
-            return _private_memory()
-        for make_file in segment.FILE_MAKERS:
-            if meeting.rank == 0:
-                with segment.offer(make_file, _core.segment_bytes(meeting.size)) as offered:
-                    memory = _accept_together(meeting, offered)
-            else:
-                memory = _accept_together(meeting, b"")
-            if memory is not None:
-                return memory
+
+def _digest(numbers: Sequence[int]) -> int:
+    return int.from_bytes(hashlib.blake2b(np.array(numbers).tobytes(), digest_size=7).digest())
+
+
+def _private_memory() -> Mapping:
+    return Mapping(_core.segment_bytes(1))
+
+
+def _share_memory(meeting: Communicator) -> Mapping | None:
+    if meeting.size == 1:
+        return _private_memory()
+    for make_file in segment.FILE_MAKERS:
         if meeting.rank == 0:
-            logging.getLogger("tntcomm").warning(
-                "tntcomm: no shared memory was to be had at %s; it will use slower MPI messages",
-                meeting.name,
-            )
-        return None
+            with segment.offer(make_file, _core.segment_bytes(meeting.size)) as offered:
+                memory = _accept_together(meeting, offered)
+        else:
+            memory = _accept_together(meeting, b"")
+        if memory is not None:
+            return memory
+    if meeting.rank == 0:
+        _log.warning(
+            "tntcomm: no shared memory was to be had at %s; it will use slower MPI messages",
+            meeting.name,
+        )
+    return None
 
 
-def _checksum(numbers: Sequence[int]) -> int:
-    return zlib.crc32(np.array(numbers).tobytes())
-
-
-def _private_memory() -> mmap.mmap:
-    return mmap.mmap(-1, _core.segment_bytes(1), mmap.MAP_PRIVATE)
-
-
-def _accept_together(meeting: Communicator, offered: bytes) -> mmap.mmap | None:
+def _accept_together(meeting: Communicator, offered: bytes) -> Mapping | None:
     memory = segment.accept(run_own(meeting, Call("broadcast"), offered))
     return memory if run_own(meeting, Call("allreduce", op="and"), memory is not None) else None

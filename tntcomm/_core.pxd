@@ -3,6 +3,8 @@ from tntcomm._engine cimport Channel
 from tntcomm._interpreter cimport Compiled, Route
 from tntcomm._native cimport tnt_collective, tnt_span
 from tntcomm._operation cimport Operation
+from tntcomm._roll cimport Roster
+from tntcomm._transport.mapping cimport Mapping
 
 cdef enum Algorithm:  # the first of _names.ALGORITHMS
     AUTO, SHARED, RING, TREE, NCCL
@@ -14,9 +16,12 @@ cdef class Communicator:
     cdef readonly tuple ranks
     cdef readonly str name
     cdef readonly bint closed
+    cdef bint has_left
+    cdef Roster *own_roster  # unless it is in the segment
     cdef int forks  # how many this process had been through when it opened the channel
     cdef int default_algorithm
-    cdef object segment
+    cdef Mapping segment
+    cdef object surroundings  # keeps the post office and the timeline alive
     cdef Compiled agreement_pattern
     cdef dict routes
     cdef object started
@@ -29,12 +34,14 @@ cdef class Communicator:
         self, tnt_collective collective, int algorithm, int root
     ) except NULL
     cdef int check_usable(self) except -1
+    cdef int check_room(self) except -1
     cdef int reap(self) except -1
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
     cdef int block(self, Operation *operation) except -1
     cdef int land(self, Operation *operation) except -1
     cdef int hold(self, Request request) except -1
     cdef void interrupt(self) noexcept
+    cdef int warn_of_stall(self) except -1
     cdef str place(self, const Operation *operation)
     cdef object explain(self, const Operation *operation)
 
@@ -46,6 +53,7 @@ cdef class Request:
     cdef Nest value, out
     cdef bint concluded
     cdef bint has_returned  # from a blocking call, with its work still on the GPU
+    cdef bint is_the_users  # from a plan's `start`
     cdef object result, error
 
     cdef int make_spans(self, size_t count) except -1

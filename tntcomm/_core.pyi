@@ -1,12 +1,12 @@
 from collections.abc import Iterable
-from mmap import mmap
 from typing import Any, Never, final
 
 from typing_extensions import disjoint_base
 
-from tntcomm._settings import Settings
+from tntcomm._transport.mapping import Mapping
 
 SIMD: str
+ORDERLY_DEPARTURE: int
 abandoned: list[object]
 
 def reap_all() -> None: ...
@@ -21,9 +21,11 @@ class Communicator:
         ranks: Iterable[int],
         rank: int,
         tags: Iterable[int],
-        segment: mmap | None,
-        settings: Settings,
-        crowded: bool,
+        segment: Mapping | None,
+        identity: int,
+        surroundings: Any,
+        *,
+        is_meeting: bool = False,
     ) -> None: ...
     @property
     def name(self) -> str: ...
@@ -34,12 +36,12 @@ class Communicator:
     @property
     def size(self) -> int: ...
     @property
-    def is_busy(self) -> bool: ...
-    @property
     def closed(self) -> bool: ...
     @property
     def shares_memory(self) -> bool: ...
+    def stop(self) -> None: ...
     def close(self) -> None: ...
+    def abandon(self) -> None: ...
 
 @disjoint_base
 class Request:

@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 
 from tntcomm._arrays.fusion cimport assemble_result
@@ -10,18 +10,21 @@ from tntcomm._arrays.leaf cimport current_stream
 from tntcomm._cuda.device cimport free_device
 from tntcomm._cuda.visit cimport depart, rejoin
 from tntcomm._engine cimport (
-    call_on_landing, hurry, is_settled, poll, run_in_background, runs_in_background, settle,
-    shut_down, submit, wait,
+    announce_leaving, call_on_landing, hurry, is_settled, poll, run_in_background,
+    runs_in_background, settle, shut_down, submit, wait,
 )
-from tntcomm._failures cimport explain_failure
+from tntcomm._failures cimport explain_failure, explain_stall, name_place
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_BARRIER, TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load,
-    tnt_shared_bytes, tnt_shared_open, tnt_try_lock, tnt_unlock,
+    tnt_shared_bytes, tnt_shared_open, tnt_store, tnt_store_long, tnt_try_lock, tnt_unlock,
 )
 from tntcomm._operation cimport (
     CLOSED, INTERRUPTED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, release_operation,
 )
+from tntcomm._roll cimport roster_bytes
+from tntcomm._timeline cimport Timeline
 from tntcomm._transport.mpi cimport Peer
+from tntcomm._transport.post cimport PostOffice
 
 import collections
 import logging
@@ -38,8 +41,11 @@ cdef extern from "Python.h":
     int Py_AddPendingCall(int (*function)(void *) noexcept, void *argument) nogil
 
 SIMD = tnt_best_kernels.name.decode()
+ORDERLY_DEPARTURE = CLOSED
 
 cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
+cdef Py_ssize_t MOST_OPEN_REQUESTS = 100_000
+cdef object log = logging.getLogger("tntcomm")
 
 cdef Route through_shared_memory
 through_shared_memory.shared = True
@@ -83,7 +89,11 @@ call_on_landing(_ask_for_reaping)
 
 
 def segment_bytes(int size):
-    return tnt_shared_bytes(size)
+    return tnt_shared_bytes(size) + roster_bytes(size)
+
+
+cdef int64_t _nanoseconds(double seconds) noexcept:
+    return <int64_t>max(min(seconds, LONGEST_TIMEOUT) * 1e9, seconds > 0)
 
 
 @cython.final
@@ -108,40 +118,68 @@ cdef class Communicator:
     `segment` is memory that all members map, or None; a group of one must have it.
     """
 
-    def __init__(self, str name, ranks, int rank, tags, segment, settings, bint crowded):
-        cdef char[::1] memory
+    def __init__(
+        self, str name, ranks, int rank, tags, Mapping segment, uint64_t identity, surroundings, *,
+        bint is_meeting=False,
+    ):
+        cdef Channel *channel = &self.channel
+        channel.has_ended = True  # until it is whole, so that there is nothing to shut down
         self.name = name
         self.forks = forks
         self.ranks = tuple(ranks)
-        self.rank = self.channel.wires.rank = self.channel.wires.link.rank = rank
-        self.size = self.channel.wires.size = len(self.ranks)
+        self.rank = channel.wires.rank = channel.wires.link.rank = rank
+        self.size = channel.wires.size = len(self.ranks)
         self.routes = {}
         self.started = collections.deque()
-        self.timeout = settings.timeout
-        self.channel.manner = TNT_CROWDED if crowded else TNT_OWN_CORE
-        self.channel.blamed = <char *>calloc(self.size, 1)
-        self.channel.wires.link.peers = <Peer *>calloc(self.size, sizeof(Peer))
-        if self.channel.blamed == NULL or self.channel.wires.link.peers == NULL:
+        self.segment = segment
+        channel.manner = TNT_CROWDED if surroundings.crowded else TNT_OWN_CORE
+        channel.wires.link.peers = <Peer *>calloc(self.size, sizeof(Peer))
+        channel.roll.finding.blamed = <char *>calloc(self.size, 1)
+        channel.roll.askers = <char *>calloc(self.size, 1)
+        if segment is None:
+            channel.roll.roster = self.own_roster = <Roster *>calloc(1, roster_bytes(self.size))
+        else:
+            channel.roll.roster = <Roster *>(segment.memory + tnt_shared_bytes(self.size))
+        if not (
+            channel.wires.link.peers and channel.roll.finding.blamed and channel.roll.askers
+            and channel.roll.roster
+        ):
             raise MemoryError
         for member, tag in enumerate(tags):
-            self.channel.wires.link.peers[member] = Peer(self.ranks[member], tag)
+            channel.wires.link.peers[member] = Peer(self.ranks[member], tag)
+        channel.roll.identity, channel.roll.is_meeting = identity, is_meeting
+        self._join(surroundings)
 
         if segment is not None:
-            self.segment = memory = segment
-            tnt_shared_open(&self.channel.wires.shared, &memory[0], rank, self.size)
+            tnt_shared_open(&channel.wires.shared, segment.memory, rank, self.size)
         else:
             self.agreement_pattern = Compiled(recursive_doubling.allreduce(rank, self.size, 0))
-            self.channel.wires.agreement.pattern = &self.agreement_pattern.program
-            self.channel.wires.agreement.size = self.size
-        self.channel.wires.report_route = self.route(TNT_ALLGATHER, AUTO, 0)
-        self.default_algorithm = ALGORITHMS.index(settings.algorithm)
-        if self.default_algorithm == SHARED and segment is None:
+            channel.wires.agreement.pattern = &self.agreement_pattern.program
+            channel.wires.agreement.size = self.size
+        channel.wires.report_route = self.route(TNT_ALLGATHER, AUTO, 0)
+        self.default_algorithm = ALGORITHMS.index(surroundings.settings.algorithm)
+        if is_meeting or (self.default_algorithm == SHARED and segment is None):
             self.default_algorithm = AUTO
+        channel.has_ended = False
+
+    def _join(self, surroundings):
+        cdef PostOffice office = surroundings.office
+        cdef Timeline timeline = surroundings.timeline
+        self.surroundings = surroundings
+        self.timeout = surroundings.settings.timeout
+        self.channel.roll.warning_after = _nanoseconds(surroundings.settings.stall_warning)
+        if office is not None:
+            self.channel.roll.office = &office.office
+        if timeline is not None and not self.channel.roll.is_meeting:
+            self.channel.events, self.channel.event.group = &timeline.events, len(timeline.groups)
+            timeline.groups.append(self.name)
 
     def __dealloc__(self):
         if self.forks == forks:
             shut_down(&self.channel, CLOSED)
-        free(self.channel.blamed)
+        free(self.own_roster)
+        free(self.channel.roll.finding.blamed)
+        free(self.channel.roll.askers)
         free(self.channel.wires.link.peers)
         free(self.channel.wires.run.memory)
         free_device(&self.channel.wires.device)
@@ -151,34 +189,48 @@ cdef class Communicator:
         return self.segment is not None
 
     @property
-    def is_busy(self):
-        self.reap()
-        return bool(self.started)
-
-    @property
     def timeout(self):
-        return self.channel.timeout / 1e9
+        return self.channel.roll.timeout / 1e9
 
     @timeout.setter
     def timeout(self, double seconds):
-        self.channel.timeout = <int64_t>max(min(seconds, LONGEST_TIMEOUT) * 1e9, seconds > 0)
+        tnt_store_long(&self.channel.roll.timeout, _nanoseconds(seconds))
 
-    def close(self):
-        """Finish the requests that were started, then leave the group."""
+    def stop(self):
+        """Take no more calls, and tell the peers. Follow this with `close`."""
         if self.closed or self.forks != forks:
             return
         self.closed = True
+        with nogil:
+            announce_leaving(&self.channel)
+
+    def close(self):
+        """Finish the requests that were started, then leave the group."""
+        cdef Request request
+        if self.has_left or self.forks != forks:
+            return
+        self.stop()
+        self.has_left = True
+        unfinished = list(self.started)
         try:
-            for request in list(self.started):
-                self.land(&(<Request>request).operation)
+            for request in unfinished:
+                self.land(&request.operation)
         finally:
             with nogil:
                 shut_down(&self.channel, CLOSED)
             self.reap()
             self.channel.wires.shared.segment = NULL
             self.segment = None
+        for request in unfinished:
+            if request.is_the_users and not request.concluded and request.operation.status != SUCCEEDED:
+                log.error("tntcomm: a request that nobody waited for failed: %s", request._explain())
+                break
         if self.untold is not None:
             raise self.untold
+
+    def abandon(self):
+        """End the group, whose peers expect further calls."""
+        self.interrupt()
 
     cdef int resolve(self, int algorithm) except -1:
         if algorithm == SHARED and self.segment is None:
@@ -210,9 +262,19 @@ cdef class Communicator:
 
     cdef int check_usable(self) except -1:
         if self.forks != forks:
-            raise CommError("a forked child is not a rank of the job, and cannot communicate")
+            raise CommError("a forked child is not a rank, and cannot communicate")
         if self.closed:
             raise ValueError(f"{self.name} is closed")
+        return 0
+
+    cdef int check_room(self) except -1:
+        """For one more request."""
+        self.reap()
+        if len(self.started) >= MOST_OPEN_REQUESTS:
+            raise ValueError(
+                f"{self.name} has {MOST_OPEN_REQUESTS:,} unfinished requests, which is the limit; "
+                "wait for some before starting more"
+            )
         return 0
 
     cdef int reap(self) except -1:
@@ -251,6 +313,7 @@ cdef class Communicator:
         try:
             while tnt_load(&operation.status) == PENDING:
                 PyErr_CheckSignals()
+                self.warn_of_stall()
                 with nogil:
                     wait(&self.channel, operation)
         except BaseException:
@@ -279,15 +342,21 @@ cdef class Communicator:
         with nogil:
             shut_down(&self.channel, INTERRUPTED)
 
+    cdef int warn_of_stall(self) except -1:
+        if tnt_load(&self.channel.roll.warning_is_due):
+            tnt_store(&self.channel.roll.warning_is_due, False)
+            log.warning("tntcomm: %s", explain_stall(&self.channel, self.name))
+        return 0
+
     cdef str place(self, const Operation *operation):
-        return f"collective {operation.sequence} of {self.name}"
+        return name_place(&self.channel, self.name, operation.sequence)
 
     cdef object explain(self, const Operation *operation):
         """Return the error for an operation that did not succeed."""
         if operation.status >= PEER_LOST:
             self.reap()
             self.untold = None
-        return explain_failure(&self.channel, operation, self.place(operation))
+        return explain_failure(&self.channel, operation, self.name)
 
 
 @cython.freelist(8)
@@ -313,6 +382,7 @@ cdef class Request:
             ended = poll(&self.operation) and settle(
                 &self.communicator.channel, &self.operation, False
             )
+        self.communicator.warn_of_stall()
         return ended
 
     def wait(self):
@@ -364,6 +434,7 @@ cdef class Request:
 
     cdef Request start(self):
         global warned_of_thread_level
+        self.is_the_users = True
         self.enqueue()  # first, as a warning may be an error
         if not (warned_of_thread_level or runs_in_background(&self.operation)):
             warned_of_thread_level = True
@@ -377,13 +448,11 @@ cdef class Request:
     cdef int report_late(self) except -1:
         cdef Communicator communicator = self.communicator
         if communicator.untold is None:
-            error = explain_failure(
-                &communicator.channel, &self.operation, communicator.place(&self.operation)
-            )
+            error = explain_failure(&communicator.channel, &self.operation, communicator.name)
             communicator.untold = type(error)(
                 f"{error} That call had already returned, and its results are not valid."
             )
-            logging.getLogger("tntcomm").error("tntcomm: %s", communicator.untold)
+            log.error("tntcomm: %s", communicator.untold)
         return 0
 
     cdef int _conclude_once(self) except -1:

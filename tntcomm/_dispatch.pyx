@@ -83,6 +83,8 @@ cdef object perform(
     if x is None and options.collective == TNT_BROADCAST and not is_root:
         x = plan.blank if out is None and plan is not None else out
     try:
+        if not blocking:
+            communicator.check_room()
         if traced or not blocking or not prepare_direct(
             &direct, communicator, options, x, out, form
         ):

@@ -1,15 +1,20 @@
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 
 from tntcomm._native cimport tnt_bell, tnt_manner
 from tntcomm._operation cimport Operation, Status, Wires
+from tntcomm._roll cimport Roll
+from tntcomm._timeline cimport Event, Events
 
 # A group's queue of operations. Zeroed, and with its wires set, it is ready for use.
 cdef struct Channel:
     Wires wires  # for the driver alone
     tnt_manner manner
-    int64_t timeout  # nanoseconds without movement; 0 for none
-    int64_t stalled_since
-    char *blamed  # by rank: whom a failed channel was waiting for, where that is known
+    Roll roll  # for the driver too
+    Events *events  # NULL unless the job is traced
+    Event event  # of the operation in hand
+    uint64_t completed  # the last operation that did not fail the group
+    bint has_ended
+    int is_leaving  # it takes no more operations, and the driver is to say so
 
     int queue_lock  # guards the next four
     Operation *head
@@ -35,4 +40,5 @@ cdef bint wait(Channel *channel, Operation *operation) noexcept nogil
 cdef bint poll(Operation *operation) noexcept nogil
 cdef bint is_settled(Channel *channel, Operation *operation) noexcept nogil
 cdef bint settle(Channel *channel, Operation *operation, bint waits) noexcept nogil
+cdef void announce_leaving(Channel *channel) noexcept nogil
 cdef void shut_down(Channel *channel, Status reason) noexcept nogil

@@ -4,20 +4,25 @@ Whichever thread holds a channel's `driver` lock advances it. An operation's mem
 engine from `submit` until its status leaves PENDING, or on a GPU until it has landed.
 """
 
-from libc.stdint cimport uint32_t
+from libc.stdint cimport int64_t, uint32_t
 
 from tntcomm._cuda.device cimport close_device, has_landed, is_flying, watch
 from tntcomm._native cimport (
-    TNT_BACKGROUND, TNT_DONE, TNT_MOVED, TNT_OWN_CORE, TNT_WAITING, tnt_add, tnt_back_off,
-    tnt_backoff, tnt_listen, tnt_load, tnt_lock, tnt_mix, tnt_nap, tnt_now, tnt_pause,
-    tnt_progress, tnt_ring, tnt_shared_has_failed, tnt_shared_is_lost, tnt_shared_is_missing,
-    tnt_shared_leave, tnt_shared_sleep, tnt_sleep, tnt_store, tnt_try_lock, tnt_unlock,
+    TNT_BACKGROUND, TNT_DONE, TNT_MANY_POLLS, TNT_MOVED, TNT_OWN_CORE, TNT_WAITING, tnt_add, tnt_back_off,
+    tnt_backoff, tnt_listen, tnt_load, tnt_load_long, tnt_lock, tnt_mix, tnt_nap, tnt_now,
+    tnt_pause, tnt_progress, tnt_ring, tnt_shared_sleep, tnt_sleep, tnt_store, tnt_try_lock,
+    tnt_unlock,
 )
 from tntcomm._operation cimport (
-    AGREEING, BY_DEVICE, BY_SHARED, CLOSED, GPU_FAILED, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT,
-    advance_operation,
+    AGREEING, BY_SCHEDULE, BY_SHARED, CLOSED, GPU_FAILED, INTERRUPTED, NEW, PEER_LOST, PENDING,
+    SUCCEEDED, advance_operation, has_agreed,
 )
-from tntcomm._transport.mpi cimport allows_any_thread, keep_progressing
+from tntcomm._roll cimport (
+    blame_gpu, check_stall, close_roll, depart, hear_departures, hear_failures, note_movement,
+    note_success,
+)
+from tntcomm._timeline cimport record
+from tntcomm._transport.mpi cimport allows_any_thread, enter_background, keep_progressing
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef unsigned long pthread_t
@@ -75,11 +80,22 @@ cdef Operation *_head(Channel *channel) noexcept nogil:
     return head
 
 
+cdef void _record(Channel *channel, const Operation *ended, Status status) noexcept nogil:
+    cdef Event *event = &channel.event
+    event.sequence, event.call = ended.sequence, ended.description.words[0]
+    event.bytes, event.failed = ended.transfer.layout.bytes, status != SUCCEEDED
+    event.ended = tnt_now()
+    event.agreed = event.agreed or event.ended
+    record(channel.events, event)
+
+
 cdef void _end_head(Channel *channel, Status status) noexcept nogil:
     tnt_lock(&channel.queue_lock)
     cdef Operation *ended = channel.head
     channel.head = ended.next
     tnt_unlock(&channel.queue_lock)
+    if channel.events != NULL and ended.phase != NEW:
+        _record(channel, ended, status)
     tnt_store(&ended.status, status)
 
 
@@ -92,26 +108,48 @@ cdef void _condemn(Channel *channel, Status reason) noexcept nogil:
 
 cdef void _fail(Channel *channel, Status reason) noexcept nogil:
     cdef bint was_flying = is_flying(&channel.wires.device)
+    if channel.has_ended:
+        return
+    channel.has_ended = True
     _condemn(channel, reason)
     reason = channel.failure
-    cdef bint is_orderly = reason == CLOSED or reason == PEER_LOST
-    if channel.wires.shared.segment != NULL:
-        tnt_shared_leave(&channel.wires.shared, not is_orderly)
-    close_device(&channel.wires.device, is_orderly)
+    cdef Status departure = INTERRUPTED if reason == CLOSED and _head(channel) != NULL else reason
+    depart(&channel.roll, &channel.wires, departure, channel.completed)
+    close_roll(&channel.roll, &channel.wires, departure)
+    close_device(&channel.wires.device, reason == CLOSED or reason == PEER_LOST)
     while _head(channel) != NULL:
         _end_head(channel, reason)
     if was_flying:
         on_landing()
 
 
+cdef tnt_progress _advance_timing(Channel *channel, Operation *head, Status *outcome) noexcept nogil:
+    cdef int64_t now = tnt_now()
+    if head.phase == NEW:
+        channel.event.began, channel.event.agreed = now, 0
+    cdef tnt_progress progress = advance_operation(&channel.wires, head, outcome)
+    if not channel.event.agreed and (outcome[0] != PENDING or has_agreed(&channel.wires, head)):
+        channel.event.agreed = now
+    return progress
+
+
 cdef tnt_progress _advance(Channel *channel, Operation *head) noexcept nogil:
     cdef Status outcome = PENDING
-    cdef tnt_progress progress = advance_operation(&channel.wires, head, &outcome)
+    cdef tnt_progress progress
+    if channel.events == NULL:
+        progress = advance_operation(&channel.wires, head, &outcome)
+    else:
+        progress = _advance_timing(channel, head, &outcome)
     if progress != TNT_WAITING:
-        channel.stalled_since = 0
+        note_movement(&channel.roll)
+    if outcome == SUCCEEDED and channel.wires.mover == BY_SCHEDULE:
+        # A peer that gave up may since have changed the leaves that MPI was still sending.
+        outcome = hear_departures(&channel.roll, &channel.wires, head) or SUCCEEDED
     if outcome >= PEER_LOST:
         _fail(channel, outcome)
     elif progress == TNT_DONE:
+        channel.completed = head.sequence
+        note_success(&channel.roll, &channel.wires)
         _end_head(channel, outcome)
     return progress
 
@@ -119,24 +157,17 @@ cdef tnt_progress _advance(Channel *channel, Operation *head) noexcept nogil:
 cdef Status _check_gpu(Channel *channel, int64_t now) noexcept nogil:
     """Return why the GPU's work will never land, or PENDING."""
     cdef Wires *wires = &channel.wires
-    cdef Status reason = PENDING
-    cdef int rank
-    if is_flying(&wires.device):
-        if not watch(&wires.device):
-            return GPU_FAILED
-        if not is_flying(&wires.device):
-            on_landing()
-        elif channel.timeout and now - wires.device.stream.moved_at > channel.timeout:
-            reason = TIMED_OUT
-    if wires.shared.segment == NULL or not (
-        is_flying(&wires.device) or (wires.mover == BY_DEVICE and _head(channel) != NULL)
-    ):
-        return reason
-    for rank in range(wires.size):
-        if tnt_shared_has_failed(&wires.shared, rank):
-            channel.blamed[rank] = True
-            reason = PEER_LOST
-    return reason
+    cdef int64_t timeout = tnt_load_long(&channel.roll.timeout)
+    if not is_flying(&wires.device):
+        return PENDING
+    if not watch(&wires.device):
+        return GPU_FAILED
+    if not is_flying(&wires.device):
+        on_landing()
+        return PENDING
+    if timeout and now - wires.device.stream.moved_at > timeout:
+        return blame_gpu(&channel.roll, wires)
+    return hear_failures(&channel.roll, wires)
 
 
 cdef bint _watch_gpu(Channel *channel) noexcept nogil:
@@ -147,25 +178,27 @@ cdef bint _watch_gpu(Channel *channel) noexcept nogil:
     return reason != PENDING
 
 
-cdef bint _gave_up(Channel *channel) noexcept nogil:
+cdef void _say_if_leaving(Channel *channel) noexcept nogil:
+    if not tnt_load(&channel.is_leaving):
+        return
+    tnt_lock(&channel.queue_lock)
+    cdef uint64_t last = channel.submitted
+    cdef bint works = channel.failure == PENDING
+    tnt_unlock(&channel.queue_lock)
+    if works:
+        depart(&channel.roll, &channel.wires, CLOSED, last)
+    tnt_store(&channel.is_leaving, False)
+
+
+cdef bint _gave_up(Channel *channel, const Operation *head) noexcept nogil:
     """Fail a stalled channel if a peer that it awaits has left, or its time is up."""
-    cdef int64_t now = tnt_now()
-    cdef int rank, visible = channel.wires.size if channel.wires.mover == BY_SHARED else 0
+    _say_if_leaving(channel)
     tnt_lock(&channel.queue_lock)
     cdef Status reason = channel.failure
     tnt_unlock(&channel.queue_lock)
     if reason == PENDING and _watch_gpu(channel):
         return True
-    for rank in range(visible):
-        if tnt_shared_is_lost(&channel.wires.shared, rank):
-            channel.blamed[rank] = True
-            reason = PEER_LOST
-    if not channel.stalled_since:
-        channel.stalled_since = now
-    if reason == PENDING and channel.timeout and now - channel.stalled_since > channel.timeout:
-        reason = TIMED_OUT
-        for rank in range(visible):
-            channel.blamed[rank] = tnt_shared_is_missing(&channel.wires.shared, rank)
+    reason = reason or check_stall(&channel.roll, &channel.wires, head)
     if reason != PENDING:
         _fail(channel, reason)
     return reason != PENDING
@@ -242,7 +275,7 @@ cdef tnt_progress _sweep(bint in_background, int64_t rest) noexcept nogil:
             continue
         head = _head(channel)
         if head != NULL and (not in_background or runs_in_background(head)):
-            if _advance(channel, head) != TNT_WAITING or _gave_up(channel):
+            if _advance(channel, head) != TNT_WAITING or _gave_up(channel, head):
                 swept = TNT_MOVED
             elif swept == TNT_DONE:
                 swept = TNT_WAITING
@@ -262,6 +295,7 @@ cdef void *_progress_thread(void *unused) noexcept nogil:
     cdef int64_t rest = 0
     cdef uint32_t heard
     cdef tnt_progress swept
+    enter_background()
     while not tnt_load(&rota.stopping):
         swept = _sweep(True, rest)
         if swept == TNT_WAITING:
@@ -311,6 +345,8 @@ cdef void _drive(Channel *channel, Operation *awaited) noexcept nogil:
     cdef unsigned moves = 0
     cdef tnt_progress progress
     cdef Operation *head = NULL
+    if channel.roll.stalled_since:  # in an earlier slice
+        backoff = tnt_backoff(TNT_MANY_POLLS, channel.roll.stalled_since)
     while tnt_load(&awaited.status) == PENDING:
         if head == NULL:
             head = _head(channel)
@@ -327,7 +363,7 @@ cdef void _drive(Channel *channel, Operation *awaited) noexcept nogil:
         rest = tnt_back_off(&backoff, channel.manner)
         if not rest:
             continue
-        if _gave_up(channel) or _slice_is_over(&slice_ends):
+        if _gave_up(channel, head) or _slice_is_over(&slice_ends):
             return
         keep_progressing()
         # The peers may first need a request of another group that no other thread may advance.
@@ -418,6 +454,20 @@ cdef bint settle(Channel *channel, Operation *operation, bint waits) noexcept no
             return is_settled(channel, operation)
         tnt_nap(tnt_back_off(&backoff, channel.manner))
     return True
+
+
+cdef void announce_leaving(Channel *channel) noexcept nogil:
+    """Tell the peers that no operation follows those in the queue, so that none waits for one."""
+    cdef tnt_backoff backoff = tnt_backoff(0, 0)
+    tnt_store(&channel.is_leaving, True)
+    tnt_add(&channel.waiters, 1)
+    while tnt_load(&channel.is_leaving):
+        if tnt_try_lock(&channel.driver):
+            _say_if_leaving(channel)
+            _step_down(channel)
+        else:
+            tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND))
+    tnt_add(&channel.waiters, -1)
 
 
 cdef void shut_down(Channel *channel, Status reason) noexcept nogil:

@@ -1,14 +1,25 @@
-"""Turns the status of an operation that did not succeed into an error."""
+"""Puts into words why an operation stalls, or did not succeed."""
 
 from tntcomm._cuda.device cimport explain_device
+from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.visit cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, Refusal
 from tntcomm._operation cimport (
     GPU_FAILED, INTERRUPTED, MISMATCHED, MPI_FAILED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,
     Notice,
 )
+from tntcomm._roll cimport Finding, Roll
 
 from tntcomm import _messages
+from tntcomm._arrays.description import read_call
 from tntcomm._errors import CUDA_EXTRA, CommError, CommTimeoutError, MismatchError, PeerLostError
+
+cdef dict DEPARTURES = {
+    TIMED_OUT: ", on a timeout,",
+    INTERRUPTED: ", on an interrupt,",
+    MPI_FAILED: ", on an error of MPI,",
+    GPU_FAILED: ", on an error of its GPU,",
+    OUT_OF_MEMORY: ", out of memory,",
+}
 
 
 cdef dict _reports(const Operation *operation, int size):
@@ -35,8 +46,68 @@ cdef str _name_obstacle(Refusal refusal):
     return f"{both} have different versions of NCCL"
 
 
-cdef object explain_failure(const Channel *channel, const Operation *operation, str place):
+cdef str name_place(const Channel *channel, str name, int64_t sequence):
+    return name if channel.roll.is_meeting else f"collective {sequence} of {name}"
+
+
+cdef str _name_members(const Channel *channel, list members, int unnamed=0):
+    in_job = [channel.wires.link.peers[member].rank for member in members]
+    if channel.roll.is_meeting or in_job == members:
+        named = _messages.name_ranks(in_job)
+    else:
+        named = f"{_messages.name_ranks(members)} ({_messages.name_ranks(in_job)} of the job)"
+    return f"{named} and {unnamed} more" if unnamed else named
+
+
+cdef list _blamed(const Channel *channel):
+    return [rank for rank in range(channel.wires.size) if channel.roll.finding.blamed[rank]]
+
+
+cdef str _name_lateness(const Channel *channel):
+    cdef const Finding *finding = &channel.roll.finding
+    cdef const Stream *stream = &channel.wires.device.stream
+    blamed, seconds = _blamed(channel), f"{finding.waited / 1e9:g} s"
+    if blamed:
+        who = _name_members(channel, blamed, finding.unnamed)
+        if finding.has_agreed:
+            return f"{who} arrived, but then took no part for {seconds}"
+        return f"{who} did not arrive within {seconds}"
+    if stream.passed < stream.marked:
+        return f"the GPU's work, which waits for every rank's stream, did not end within {seconds}"
+    return f"every rank arrived, but no data moved for {seconds}"
+
+
+cdef str _name_call(const Channel *channel):
+    if channel.roll.is_meeting:
+        return "the opening"
+    return _messages.name_call(read_call(channel.roll.finding.call))
+
+
+cdef str explain_stall(const Channel *channel, str name):
+    cdef const Roll *roll = &channel.roll
+    waiting = sorted(set(range(channel.wires.size)).difference(_blamed(channel)))
+    ending = f"It fails after {roll.timeout / 1e9:g} s." if roll.timeout else "It has no timeout."
+    return (
+        f"{_name_lateness(channel)} at {name_place(channel, name, roll.finding.sequence)}. "
+        f"Waiting in {_name_call(channel)}{_messages.source_line()}: "
+        f"{_name_members(channel, waiting)}. {ending}"
+    )
+
+
+cdef str _name_cause(const Channel *channel, int status):
+    if status == OUT_OF_MEMORY:
+        return "this rank ran out of memory"
+    if status == MPI_FAILED:
+        return f"MPI returned error code {channel.wires.link.error}"
+    if status == GPU_FAILED:
+        return explain_device(&channel.wires.device)
+    return "an interrupt ended a collective" if status == INTERRUPTED else "the group was closed"
+
+
+cdef object explain_failure(const Channel *channel, const Operation *operation, str name):
+    cdef const Finding *finding = &channel.roll.finding
     cdef int status = operation.status
+    place = name_place(channel, name, operation.sequence)
     if status == MISMATCHED:
         return MismatchError(_messages.mismatch(place, _reports(operation, channel.wires.size)))
     if status == NO_NCCL:
@@ -44,27 +115,18 @@ cdef object explain_failure(const Channel *channel, const Operation *operation, 
             f'algorithm="nccl" cannot run {place}: {_name_obstacle(operation.visit.refusal)}. '
             'No output was touched; "auto" would go through host memory.'
         )
-    blamed = [rank for rank in range(channel.wires.size) if channel.blamed[rank]]
-    who = _messages.name_ranks(blamed) if blamed else "some rank"
-    ending = "The group refuses further calls."
-    if status == PEER_LOST:
-        return PeerLostError(f"{who} exited or left the group before {place}. {ending}")
+    ending = "" if channel.roll.is_meeting else " The group refuses further calls."
+    if status != PEER_LOST and status != TIMED_OUT:
+        return CommError(f"{_name_cause(channel, status)}, so {place} failed.{ending}")
+    if finding.sequence == <int64_t>operation.sequence:
+        ending = f" This rank waited in {_name_call(channel)}{_messages.source_line()}.{ending}"
+    elif finding.sequence:  # this is a later call
+        place = name_place(channel, name, finding.sequence)
     if status == TIMED_OUT:
-        late = f"{who} did not arrive"
-        if not blamed and channel.wires.device.stream.passed < channel.wires.device.stream.marked:
-            late = "the GPU's work, which waits for every rank's stream, did not end"
         return CommTimeoutError(
-            f"{late} within {channel.timeout / 1e9:g} s, so {place} failed. {ending} "
+            f"{_name_lateness(channel)}, so {place} failed.{ending} "
             "To wait longer, set TNTCOMM_TIMEOUT or the group's timeout."
         )
-    if status == OUT_OF_MEMORY:
-        cause = "this rank ran out of memory"
-    elif status == MPI_FAILED:
-        cause = f"MPI returned error code {channel.wires.link.error}"
-    elif status == GPU_FAILED:
-        cause = explain_device(&channel.wires.device)
-    elif status == INTERRUPTED:
-        cause = "an interrupt ended a collective"
-    else:
-        cause = "the group was closed"
-    return CommError(f"{cause}, so {place} failed. {ending}")
+    who = _name_members(channel, _blamed(channel), finding.unnamed)
+    why = DEPARTURES.get(finding.cause, "")
+    return PeerLostError(f"{who} exited or left the group{why} before {place}.{ending}")

@@ -113,22 +113,24 @@ cdef bint begin_run(
 cdef void _post(
     const Run *run, Link *link, int number, const Step *step, Message *message, char *scratch
 ) noexcept nogil:
-    """Start one send or receive, straight from or to a leaf where the message lies within one."""
+    """Start one send or receive. A message that lies within one leaf is sent straight from it.
+
+    None is received into a leaf, as after a failure MPI could not be stopped from writing there.
+    """
     cdef size_t length = 0
     cdef char *data = NULL
     cdef Piece piece
     cdef int chunk
-    cdef tnt_side side = step.side if step.action == SEND else TNT_OUTPUT
     for chunk in range(step.first, step.first + step.width):
         piece = _piece(run, chunk, run.lanes[number].segment)
-        if step.width == 1 and step.action != REDUCE:
-            data = tnt_in_place(&piece.layout, side, piece.range)
+        if step.width == 1 and step.action == SEND and not run.transfer.is_borrowed:
+            data = tnt_in_place(&piece.layout, step.side, piece.range)
         if data == NULL and step.action == SEND:
-            tnt_pack(&piece.layout, side, piece.range, scratch + length)
+            tnt_pack(&piece.layout, step.side, piece.range, scratch + length)
         length += _length(piece.range)
     # Both ends know that a piece is empty and skip it. A bare signal always travels.
     message.pending = length > 0 or step.width == 0
-    message.staged = scratch if data == NULL and step.action != SEND else NULL
+    message.staged = scratch if step.action != SEND else NULL
     if data == NULL:
         data = scratch
     if message.pending and step.action == SEND:

@@ -2,35 +2,88 @@
 
 import atexit
 import functools
+import json
+import logging
 import operator
 import os
 import threading
+import time
 from typing import TYPE_CHECKING, Any
 
-from tntcomm import _abort, _core, _engine, _memory, _selection
-from tntcomm._channels import Channels
-from tntcomm._errors import CommError
-from tntcomm._settings import read_settings
+import numpy as np
+
+from tntcomm import _abort, _engine, _leaving, _lineage, _memory, _selection, _settings, _trace
+from tntcomm._channels import Channels, Surroundings
+from tntcomm._errors import CommError, LaunchError
+from tntcomm._lineage import Place
+from tntcomm._messages import name_ranks
+from tntcomm._names import VERSION
+from tntcomm._timeline import Timeline
 from tntcomm._transport import mpi, startup
+from tntcomm._transport.post import PostOffice
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+_log = logging.getLogger("tntcomm")
+_IMPORTED_AT = time.time_ns()
+
+
+def _check_agreement(by_rank: list[dict[str, str]]) -> None:
+    for name in by_rank[0]:
+        ranks_by_value: dict[str | None, list[int]] = {}
+        for rank, values in enumerate(by_rank):
+            ranks_by_value.setdefault(values.get(name), []).append(rank)
+        if len(ranks_by_value) > 1:
+            found = [f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items()]
+            raise LaunchError(
+                f"{name} must be the same on every rank, but is {' and '.join(found)}. "
+                "`tntcomm run -x VAR=VALUE` sets a variable for all."
+            )
 
 
 class Job:
     def __init__(self, comm: "Intracomm | None") -> None:
         self.process = os.getpid()
-        self.settings = read_settings()
+        self.settings = _settings.read_settings()
+        _settings.apply_log_level(self.settings.log_level)
         self.devices_per_node: int | None = None
         self.has_selected = False
-        self.mpi = startup.load_mpi()
+        self.mpi = startup.load_mpi(self.settings)
+        _hook_exit(self.mpi)
         if comm is not None:
             startup.check_communicator(self.mpi, comm)
-        self.membership = startup.ALONE
+        self.membership, self._office = startup.ALONE, None
         if self.mpi is not None:
-            self.membership = startup.join(self.mpi, self.mpi.COMM_WORLD if comm is None else comm)
+            self.membership = startup.join(self.mpi, comm or self.mpi.COMM_WORLD, self.settings)
             mpi.bind(self.mpi, self.membership.comm)
-        self.channels = Channels(self.membership, self.settings)
+            self._office = PostOffice(self.membership.comm)
+        rank, neighbours = self.membership.rank, self.membership.local_ranks
+        self.place = Place(rank, self.membership.size, neighbours.index(rank), len(neighbours))
+        _lineage.bequeath(self.place)
+        if self.membership.size > 1:
+            _abort.install_hook()
+        self._timeline = Timeline() if self.settings.trace else None
+        try:
+            self._open()
+        except BaseException:
+            self._leave()
+            raise
+
+    def _open(self) -> None:
+        surroundings = Surroundings(self.settings, self._office, self._timeline)
+        self.channels = Channels(self.membership, surroundings)
+        own = json.dumps(
+            [{"tntcomm's version": VERSION} | self.settings.to_agree_on(), _IMPORTED_AT]
+        )
+        gathered = self.channels.gather_at_start(np.frombuffer(f"{own}\n".encode(), np.uint8))
+        settings, times = zip(*map(json.loads, gathered.tobytes().splitlines()), strict=True)
+        _check_agreement(list(settings))
+        self._origin = min(times)
+        if self.membership.rank == 0:
+            for complaint in _settings.unknown_variables():
+                _log.warning("tntcomm: %s", complaint)
+        _log.debug("tntcomm: rank %d is process %d", self.membership.rank, self.process)
         self.world = self.channels.open("the world group", range(self.membership.size))
 
     def ranks_of(self, comm: "Intracomm") -> list[int]:
@@ -38,40 +91,68 @@ class Job:
         startup.check_communicator(self.mpi, comm)
         return startup.translate_ranks(comm, self.membership.comm)
 
+    def write_trace(self) -> None:
+        if self._timeline and self.settings.trace:
+            _trace.write(self._timeline, self.settings.trace, self.membership.rank, self._origin)
+
+    def _leave(self) -> None:
+        _engine.stop_progress_thread()
+        mpi.unbind()
+        _memory.empty_pool()
+        if self._office:
+            _leaving.leave(self.mpi, self.membership.comm, self._office)
+
     def end(self) -> None:
         try:
             self.channels.close_all()
         finally:
-            _engine.stop_progress_thread()
-            mpi.unbind()
-            _memory.empty_pool()
-        if self.mpi is not None and not _core.abandoned:
-            self.membership.comm.Free()
+            self._leave()
+            self.write_trace()
 
 
 running: Job | None = None
 _starting = threading.RLock()
 _importer = os.getpid()
 
-if startup.launched_size() > 1:
+if startup.launched_size() > 1 and not _lineage.inherited():
     _abort.install_hook()
 
 
-def _finalize_at_exit() -> None:
-    try:
-        if not _abort.is_aborting:
-            finalize()
-    except CommError as error:
+def _leave_for_good() -> None:
+    finalize()
+    _leaving.linger()
+
+
+def _at_exit(process: int, has_peers: bool) -> None:
+    if os.getpid() != process:
+        return
+    if has_peers and (error := _abort.uncaught_error()):
         _abort.abort_at_exit(error)
-        raise
+        if running:
+            running.write_trace()
+        return
+    try:
+        _leave_for_good()
+    except BaseException as error:
+        _log.error("tntcomm: %s", str(error) or type(error).__name__)
+        _abort.abort_at_exit(error)
+
+
+def _at_mpi_finalize(mpi: Any) -> None:
+    try:
+        _leave_for_good()
+    except BaseException as error:
+        _log.error("tntcomm: %s", str(error) or type(error).__name__)
+        mpi.COMM_WORLD.Abort(1)
 
 
 @functools.cache
 def _hook_exit(mpi: Any) -> None:
-    atexit.register(_finalize_at_exit)
+    atexit.register(_at_exit, os.getpid(), mpi is not None and mpi.COMM_WORLD.size > 1)
     if mpi is not None:
         # MPI_Finalize, should the user call it, first deletes the attributes of COMM_SELF.
-        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: finalize()), None)
+        key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _at_mpi_finalize(mpi))
+        mpi.COMM_SELF.Set_attr(key, None)
 
 
 def current(comm: "Intracomm | None" = None) -> Job:
@@ -80,12 +161,10 @@ def current(comm: "Intracomm | None" = None) -> Job:
     if running is None:
         with _starting:
             if running is None:
-                if os.getpid() != _importer and startup.launched_size() > 1:
-                    raise CommError("a forked child is not a rank of the job, and cannot start it")
+                is_forked = os.getpid() != _importer and startup.launched_size() > 1
+                if is_forked or _lineage.inherited():
+                    raise CommError("a rank's child process is not a rank, and cannot communicate")
                 running = Job(comm)
-                _hook_exit(running.mpi)
-                if running.membership.size > 1:
-                    _abort.install_hook()
     return running
 
 
@@ -103,6 +182,8 @@ def init(devices_per_node: int | None = None, *, comm: "Intracomm | None" = None
     """
     if devices_per_node is not None and operator.index(devices_per_node) < 0:
         raise ValueError(f"devices_per_node must be 0 or more, not {devices_per_node}")
+    if _lineage.inherited():  # a spawned worker runs its parent's top-level code again
+        return
     selection = _selection.Selection()  # first, as starting MPI may use a GPU
     job = current(comm)
     if comm is not None and job.ranks_of(comm) != list(range(job.membership.size)):
@@ -126,25 +207,28 @@ def finalize() -> None:
             job.end()
 
 
+def _place() -> Place:
+    return running.place if running else _lineage.inherited() or current().place
+
+
 def get_rank() -> int:
     """Return this process's rank in the job, from 0."""
-    return current().membership.rank
+    return _place().rank
 
 
 def get_size() -> int:
     """Return the number of ranks in the job."""
-    return current().membership.size
+    return _place().size
 
 
 def get_local_rank() -> int:
     """Return this process's rank among those on its host, from 0."""
-    membership = current().membership
-    return membership.local_ranks.index(membership.rank)
+    return _place().local_rank
 
 
 def get_local_size() -> int:
     """Return the number of ranks on this host."""
-    return len(current().membership.local_ranks)
+    return _place().local_size
 
 
 def is_master_rank() -> bool:

@@ -1,6 +1,8 @@
 """Puts a failed collective into words: what happened, on which ranks, and what to do."""
 
 import itertools
+import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from tntcomm._arrays import description
@@ -8,6 +10,7 @@ from tntcomm._arrays.description import FLATTENED, NO_AXIS, Array, Container, De
 from tntcomm._arrays.literals import Tag
 
 _MOST_KEYS_SHOWN = 5
+_LIBRARIES = ("tntcomm", "tensorflow", "keras", "contextlib")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -18,6 +21,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
         run = [rank for _, rank in numbered]
         runs.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(runs)}"
+
+
+def source_line() -> str:
+    """Return, for example, " at train.py:12": where this thread is in the user's own code."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return f" at {frame.f_code.co_filename}:{line}"
+    return ""
 
 
 def name_call(call: Description) -> str:

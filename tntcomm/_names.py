@@ -1,7 +1,10 @@
 """Names of collectives, ops and algorithms. A name's position is its code in the engine."""
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+VERSION = "0.1.0"
 
 
 class ReductionOp(enum.StrEnum):
@@ -34,5 +37,5 @@ class Call(NamedTuple):
     axis: int | None = 0
 
 
-def one_of(names: tuple[str | None, ...]) -> str:
-    return f"{', '.join(map(repr, names[:-1]))} or {names[-1]!r}"
+def one_of(names: Sequence[str | None]) -> str:
+    return " or ".join(filter(None, [", ".join(map(repr, names[:-1])), repr(names[-1])]))

@@ -90,3 +90,9 @@ cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:
     if operation.status < PEER_LOST or operation.phase == NEW:
         return False
     return not operation.route.shared or operation.visit.gpu != NULL
+
+cdef inline bint has_agreed(const Wires *wires, const Operation *operation) noexcept nogil:
+    """Whether every rank is known to have arrived at the operation in hand."""
+    if operation.phase == AGREEING and wires.mover == BY_SHARED:
+        return wires.shared.header == NULL
+    return operation.phase > AGREEING

@@ -1,20 +1,44 @@
 """Settings from the environment, checked when the job starts."""
 
+import difflib
+import logging
 import math
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from tntcomm._names import ALGORITHMS, one_of
 
+_PREFIX = "TNTCOMM_"
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+
 
 class Settings(NamedTuple):
+    """Each is read from the variable of its name, as `timeout` is from TNTCOMM_TIMEOUT."""
+
     timeout: float
+    stall_warning: float
     algorithm: str
     fusion_bytes: int
+    trace: Path | None
+    log_level: str
+    tf_nccl: bool
+
+    def to_agree_on(self) -> dict[str, str]:
+        return {
+            "TNTCOMM_ALGORITHM": self.algorithm,
+            "TNTCOMM_FUSION_BYTES": str(self.fusion_bytes),
+            "TNTCOMM_TRACE": "set" if self.trace else "unset",
+        }
+
+
+def _text(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
 
 
 def _seconds(variable: str, default: float) -> float:
-    text = os.environ.get(variable, "").strip()
+    text = _text(variable)
     try:
         seconds = float(text or default)
     except ValueError:
@@ -24,31 +48,65 @@ def _seconds(variable: str, default: float) -> float:
     return seconds
 
 
-def _algorithm(variable: str) -> str:
-    name = os.environ.get(variable, "").strip() or "auto"
-    if name not in ALGORITHMS:
-        raise ValueError(f"{variable} must be {one_of(ALGORITHMS)}, not {name!r}")
-    return name
+def _choice(variable: str, choices: Sequence[str], default: str) -> str:
+    text = _text(variable)
+    if text and text.lower() not in choices:
+        raise ValueError(f"{variable} must be {one_of(choices)}, not {text!r}")
+    return text.lower() or default
 
 
 def _bytes(variable: str, default: int) -> int:
-    text = os.environ.get(variable, "").strip()
+    text = _text(variable)
     if text and not text.isdecimal():
         raise ValueError(f"{variable} must be a whole number of bytes, not {text!r}")
     return int(text or default)
 
 
+def _writable_file(variable: str) -> Path | None:
+    text = _text(variable)
+    path = Path(text).expanduser().absolute()
+    if text and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise ValueError(f"{variable} must name a file that can be written, not {text!r}")
+    return path if text else None
+
+
 def tensorflow_uses_nccl() -> bool:
-    text = os.environ.get("TNTCOMM_TF_NCCL", "").strip()
-    if text not in ("", "0", "1"):
-        raise ValueError(f"TNTCOMM_TF_NCCL must be 0 or 1, not {text!r}")
-    return text == "1"
+    return _choice("TNTCOMM_TF_NCCL", ("0", "1"), "0") == "1"
 
 
 def read_settings() -> Settings:
-    tensorflow_uses_nccl()
     return Settings(
         _seconds("TNTCOMM_TIMEOUT", 1800),
-        _algorithm("TNTCOMM_ALGORITHM"),
+        _seconds("TNTCOMM_STALL_WARNING", 60),
+        _choice("TNTCOMM_ALGORITHM", ALGORITHMS, "auto"),
         _bytes("TNTCOMM_FUSION_BYTES", 16 << 20),
+        _writable_file("TNTCOMM_TRACE"),
+        _choice("TNTCOMM_LOG_LEVEL", _LOG_LEVELS, ""),
+        tensorflow_uses_nccl(),
     )
+
+
+def variables_in_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_PREFIX)}
+
+
+def unknown_variables() -> list[str]:
+    """Return a complaint for each. They are no errors, as a later release may know them."""
+    known = [field.upper() for field in Settings._fields]
+    complaints = []
+    for name in sorted(variables_in_environment()):
+        suffix = name.removeprefix(_PREFIX)
+        if suffix not in known:
+            likely = difflib.get_close_matches(suffix.upper(), known, 1) or known
+            hint = one_of([_PREFIX + each for each in likely])
+            complaints.append(f"{name} is not a setting, and is ignored; did you mean {hint}?")
+    return complaints
+
+
+def apply_log_level(level: str) -> None:
+    """Without one, the program's own configuration of `logging` stands."""
+    log = logging.getLogger("tntcomm")
+    if level:
+        log.setLevel(level.upper())
+        if not log.hasHandlers():  # Python's last resort shows nothing below a warning
+            log.addHandler(logging.StreamHandler())

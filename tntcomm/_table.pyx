@@ -15,12 +15,15 @@ from tntcomm._native cimport (
     TNT_NEEDS_NCCL, TNT_NO_AXIS, TNT_ON_GPU, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_SUCCESS,
     TNT_TABLE_VERSION, TNT_UNEVEN, tnt_append_span, tnt_begin_description, tnt_describe_array,
     tnt_describe_on_gpu, tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout,
-    tnt_leaf, tnt_outcome, tnt_report, tnt_span, tnt_table, tnt_type, tnt_type_bytes,
+    tnt_leaf, tnt_load, tnt_outcome, tnt_report, tnt_span, tnt_table, tnt_type, tnt_type_bytes,
     tnt_write_bytes,
 )
 from tntcomm._operation cimport (
     GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation,
     is_abandoned, release_operation,
+)
+from tntcomm._signals cimport (
+    borrow_signals, has_caught, raise_in_main_thread, return_signals, run_handlers,
 )
 from tntcomm._sites cimport Site, Slot
 
@@ -30,6 +33,9 @@ from tntcomm._errors import MismatchError
 
 cdef enum:
     MOST_DIMENSIONS = 255
+
+cdef enum:
+    SLICES_WITHOUT_GIL = 4
 
 cdef struct Started:  # followed in memory by its spans and extents
     Operation operation
@@ -111,6 +117,7 @@ cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcep
     span.input_type, span.wire_type = model.input_type, model.wire_type
     span.output_type, span.output = model.output_type, <char *>leaf.output
     span.on_gpu = started.on_gpu
+    operation.transfer.is_borrowed = leaf.is_borrowed
     if collective != TNT_BROADCAST or site.channel.wires.rank == operation.transfer.root:
         span.input = <const char *>leaf.input
     if collective != TNT_ALLGATHER:
@@ -181,14 +188,41 @@ cdef char *_message(const Started *started) noexcept with gil:
     return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
 
 
+cdef void _attend(const Site *site, bint *has_signals) noexcept with gil:
+    """Do for a long wait what `Communicator.block` does."""
+    cdef Communicator communicator = <Communicator>site.communicator
+    try:
+        has_signals[0] = has_signals[0] or borrow_signals()
+        if has_signals[0]:
+            run_handlers()
+        communicator.warn_of_stall()
+    except BaseException as error:
+        communicator.interrupt()
+        raise_in_main_thread(error)
+
+
+cdef void _wait(const Site *site, Operation *operation) noexcept nogil:
+    cdef bint has_signals = False
+    cdef unsigned slices = 0
+    while not wait(site.channel, operation):
+        slices += 1
+        if (
+            slices % SLICES_WITHOUT_GIL == 0 or (has_signals and has_caught())
+            or tnt_load(&site.channel.roll.warning_is_due)
+        ):
+            _attend(site, &has_signals)
+    if has_signals:
+        with gil:
+            return_signals()
+
+
 cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noexcept nogil:
     cdef Started *started = <Started *>handle
     report.message, report.buffers_in_use = NULL, False
     if started == NULL:
         return TNT_GROUP_ENDED
     cdef Operation *operation = &started.operation
-    while not wait(started.site.channel, operation):
-        pass
+    _wait(started.site, operation)
     while not settle(started.site.channel, operation, True):
         pass
     cdef int status = operation.status

@@ -18,17 +18,20 @@ _sites
 _dispatch
 _group
 _job
-_channels _direct _selection
+_channels _direct _selection _leaving _lineage _trace
 _calls
 _options
 _core
 _failures
 _engine _messages
+_roll
 _operation _arrays
 _agreement _cuda
 _interpreter
-_transport _algorithms _settings _memory
-_native _abort _errors _names _tf_private
+_transport _algorithms _memory
+_settings _abort
+_timeline _watchdog _signals
+_native _errors _names _tf_private
 """
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}
 STATEMENT = re.compile(

@@ -57,7 +57,7 @@ static void collective(void *output, const void **inputs, const char *config, si
   int64_t *shape = (int64_t *)(leaves + count);
   for (size_t i = 0; i < count; i++) {
     leaves[i] =
-        (tnt_leaf){inputs[i + 1], outputs[i + 1], shape, (int)strtol(cursor, &cursor, 10), 0};
+        (tnt_leaf){inputs[i + 1], outputs[i + 1], shape, (int)strtol(cursor, &cursor, 10), 0, true};
     // An empty result may have no address, and NULL would ask the engine for memory.
     if (!leaves[i].output) leaves[i].output = leaves;
     for (int axis = 0; axis < leaves[i].ndim; axis++) *shape++ = strtoll(cursor, &cursor, 10);

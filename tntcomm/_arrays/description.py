@@ -18,6 +18,7 @@ Descriptions travel only within a job and are never stored.
 
 import collections
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ import numpy as np
 
 from tntcomm._arrays import foreign, gpu, tensors
 from tntcomm._arrays.kinds import Kind
-from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype
+from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype, strings
 from tntcomm._names import ALGORITHMS, COLLECTIVES, COMPRESSIONS, OPS
 
 # In the order of tnt_type; the code after the last is opaque.
@@ -75,7 +76,7 @@ def _dtype(reader: Reader, code: int, depth: int) -> np.dtype[Any]:
     if code >= len(TYPE_NAMES):
         return read_dtype(reader.item(depth))
     name = TYPE_NAMES[code]
-    return read_dtype(("ml_dtypes", name, True) if name == "bfloat16" else name)
+    return read_dtype(("ml_dtypes", name, True)) if name == "bfloat16" else np.dtype(name)
 
 
 def _array(reader: Reader, fields: int, depth: int) -> Array:
@@ -91,28 +92,32 @@ def _node(reader: Reader, depth: int) -> Node:
         case Tag.ARRAY:
             return _array(reader, count, depth)
         case Tag.SWAPPED:
-            own_dtype = read_dtype(reader.item(depth))
-            return _array(reader, reader.head(depth)[1], depth)._replace(own_dtype=own_dtype)
-        case Tag.LIST | Tag.TUPLE | Tag.NAMEDTUPLE:
-            named = tag == Tag.NAMEDTUPLE
-            fields, name = (reader.item(depth), reader.item(depth)) if named else ((), None)
+            own_dtype, array = read_dtype(reader.item(depth)), _node(reader, depth + 1)
+            if not isinstance(array, Array) or array.dtype != own_dtype.newbyteorder("="):
+                raise ValueError("the description gives a byte order to the wrong dtype")
+            return array._replace(own_dtype=own_dtype)
+        case Tag.LIST | Tag.TUPLE:
+            return Container(tag, (), [_node(reader, depth + 1) for _ in range(count)])
+        case Tag.NAMEDTUPLE:
+            fields, name = strings(reader.item(depth), count), strings(reader.item(depth), 2)
             return Container(tag, fields, [_node(reader, depth + 1) for _ in range(count)], name)
         case Tag.DICT | Tag.ORDERED_DICT:
             entries = [(reader.item(depth), _node(reader, depth + 1)) for _ in range(count)]
             keys = tuple(key for key, _ in entries)
             order = keys if tag == Tag.DICT else tuple(reader.item(depth) for _ in keys)
+            if collections.Counter(map(repr, order)) != collections.Counter(map(repr, keys)):
+                raise ValueError("the description orders other keys than its dict has")
             return Container(Tag.DICT, keys, [child for _, child in entries], order)
         case Tag.REFUSED:
-            return Refusal(reader.item(depth))
+            return Refusal(str(reader.item(depth)))
+        case Tag.INT | Tag.BOOL | Tag.FLOAT | Tag.ENUM:
+            raise ValueError(f"the description has {tag.name} where a value belongs")
     text: str | bytes | None = reader.body(tag, count, depth)
     return text
 
 
-def read(data: bytes) -> Description:
-    reader = Reader(data)
-    call = reader.word()
+def read_call(call: int, value: Node = None) -> Description:
     collective, op, algorithm, compression = call.to_bytes(8, "little")[:4]
-    value = _node(reader, 0)
     return Description(
         COLLECTIVES[collective],
         OPS[op],
@@ -121,6 +126,17 @@ def read(data: bytes) -> Description:
         call >> 32,
         value,
     )
+
+
+def read(data: bytes) -> Description:
+    """Raise ValueError, and nothing else, for data that is not well formed."""
+    reader = Reader(data)
+    try:
+        description = read_call(reader.word(), _node(reader, 0))
+    except (TypeError, IndexError, OverflowError) as error:
+        raise ValueError(f"the description is not well formed: {error}") from error
+    reader.expect_end()
+    return description
 
 
 def step_to(container: Container, index: int) -> str:
@@ -177,8 +193,10 @@ def materialise(node: Node, stream: np.ndarray[Any, Any]) -> Any:
     def make_leaf(leaf: Array) -> Any:
         nonlocal offset
         offset += -offset % alignment(leaf.dtype.itemsize)
-        array = np.ndarray(leaf.shape, leaf.dtype, stream, offset)
-        offset += math.prod(leaf.shape) * leaf.dtype.itemsize
+        start, offset = offset, offset + math.prod(leaf.shape) * leaf.dtype.itemsize
+        if offset > stream.size or max(leaf.shape, default=0) > sys.maxsize:
+            raise ValueError("the description has more data than was sent")
+        array = np.ndarray(leaf.shape, leaf.dtype, stream, start)
         if leaf.kind == Kind.ARRAY:
             return array.astype(leaf.own_dtype, copy=False)
         if leaf.kind == Kind.TENSOR:

@@ -8,6 +8,7 @@ import enum
 import functools
 import importlib
 import operator
+import re
 import struct
 import sys
 from typing import Any
@@ -15,6 +16,9 @@ from typing import Any
 import numpy as np
 
 MAX_DEPTH = 100
+MOST_ENTRIES = 2_000_000  # of all a value's containers together
+_MAX_KEY_DEPTH = 50
+_SIMPLE_DTYPE = re.compile(r"[<>|][biufcSUVMm]\d{1,10}(\[\d{0,10}[A-Za-z]{1,2}\])?")
 
 
 class Tag(enum.IntEnum):
@@ -48,7 +52,7 @@ def _plain(item: Any) -> Any:
     return item.item() if isinstance(item, np.generic) else item
 
 
-def encode(item: Any) -> bytes:
+def encode(item: Any, depth: int = 0) -> bytes:
     item = _plain(item)
     if item is None:
         return head(Tag.NONE)
@@ -64,7 +68,9 @@ def encode(item: Any) -> bytes:
     if isinstance(item, float):
         return _sized(Tag.FLOAT, struct.pack("=d", item))
     if isinstance(item, tuple):
-        return head(Tag.TUPLE, len(item)) + b"".join(map(encode, item))
+        if depth == _MAX_KEY_DEPTH:
+            raise ValueError(f"has a key or a dtype nested more than {_MAX_KEY_DEPTH} levels deep")
+        return head(Tag.TUPLE, len(item)) + b"".join(encode(each, depth + 1) for each in item)
     if isinstance(item, enum.Enum):
         return head(Tag.ENUM) + encode((*class_name(type(item)), item.name or ""))
     raise TypeError(
@@ -113,6 +119,14 @@ def _member(module: str, class_: str, name: str) -> Any:
     return UnknownMember(f"{class_}.{name}")
 
 
+def strings(item: Any, count: int | None = None) -> tuple[str, ...]:
+    """Return an item that was read, if it is a tuple of `count` strings."""
+    is_tuple = type(item) is tuple and count in (None, len(item))
+    if not (is_tuple and all(type(each) is str for each in item)):
+        raise ValueError(f"the description has {item!r} where names belong")
+    return tuple(item)
+
+
 class Reader:
     """Reads encoded items in turn. Raises ValueError where the words are not well formed."""
 
@@ -126,6 +140,10 @@ class Reader:
         if self._at > len(self._data):
             raise ValueError("the description ends too soon")
         return self._data[start : start + length]
+
+    def expect_end(self) -> None:
+        if self._at < len(self._data):
+            raise ValueError("the description goes on after its end")
 
     def word(self) -> int:
         return int.from_bytes(self.take(8), sys.byteorder)
@@ -156,7 +174,7 @@ class Reader:
             case Tag.TUPLE:
                 return tuple(self.item(depth + 1) for _ in range(count))
             case Tag.ENUM:
-                return _member(*self.item(depth + 1))
+                return _member(*strings(self.item(depth + 1), 3))
         raise ValueError(f"the description has {tag.name} where a key belongs")
 
 
@@ -182,6 +200,11 @@ def _record(fields: Any, itemsize: int) -> Any:
     }
 
 
+def _ml_type(name: str) -> Any:
+    found = vars(importlib.import_module("ml_dtypes")).get(name)  # slow, so only on need
+    return found if isinstance(found, type) and issubclass(found, np.generic) else None
+
+
 def read_dtype(spelled: Any) -> np.dtype[Any]:
     dtype: np.dtype[Any]
     match spelled:
@@ -189,11 +212,9 @@ def read_dtype(spelled: Any) -> np.dtype[Any]:
             dtype = np.dtype((read_dtype(base), shape))
         case ("record", fields, itemsize):
             dtype = np.dtype(_record(fields, itemsize))
-        case ("ml_dtypes", name, native):
-            # Slow to import, so only on need.
-            dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
-            dtype = dtype if native else dtype.newbyteorder()
-        case str() if not np.dtype(spelled).hasobject:
+        case ("ml_dtypes", str() as name, native) if type_ := _ml_type(name):
+            dtype = np.dtype(type_) if native else np.dtype(type_).newbyteorder()
+        case str() if _SIMPLE_DTYPE.fullmatch(spelled):
             dtype = np.dtype(spelled)
         case _:
             raise ValueError(f"the description has {spelled!r} where a dtype belongs")

@@ -20,6 +20,7 @@ cdef class Nest:
     cdef int axis
     cdef object stand_in  # turns each leaf into the array that is described in its place, or None
     cdef Tracing tracing  # the furthest of its leaves
+    cdef Py_ssize_t entries  # of its containers so far
     cdef int gpu  # of its leaves, or NO_GPU
     cdef tnt_description description
 

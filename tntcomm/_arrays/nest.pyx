@@ -31,6 +31,7 @@ cdef uint64_t STR = Tag.STR, BYTES = Tag.BYTES, INT = Tag.INT
 cdef uint64_t TUPLE = Tag.TUPLE, LIST = Tag.LIST, NAMEDTUPLE = Tag.NAMEDTUPLE, DICT = Tag.DICT
 cdef uint64_t ORDERED_DICT = Tag.ORDERED_DICT, SWAPPED = Tag.SWAPPED
 cdef int MAX_DEPTH = literals.MAX_DEPTH
+cdef Py_ssize_t MOST_ENTRIES = literals.MOST_ENTRIES
 
 # A training loop passes the same keys at every step, and sorting them is a tenth of the call.
 cdef list last_keys = [], last_sorted_keys = []
@@ -200,6 +201,11 @@ cdef class Nest:
         cdef bint ordered = False
         if depth == MAX_DEPTH:
             raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
+        self.entries += len(value)
+        if self.entries > MOST_ENTRIES:
+            raise ValueError(
+                f"takes the value beyond {MOST_ENTRIES:,} entries; pass many numbers as one array"
+            )
         branch.container = value
         branch.children = []
         if isinstance(value, dict) or not isinstance(value, (list, tuple)):

@@ -71,6 +71,7 @@ cdef extern from "transfer.h" nogil:
         int root
         tnt_layout layout
         tnt_layout *parts
+        bint is_borrowed
     ctypedef struct tnt_extent:
         int64_t rows, row_bytes, room
         bint fixed, allocated
@@ -84,22 +85,23 @@ cdef extern from "transfer.h" nogil:
 
 cdef extern from "shared.h" nogil:
     ctypedef struct tnt_shared:
+        tnt_header *header  # until the ranks have agreed
         char *segment
     size_t tnt_shared_bytes(int size)
     void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size)
     void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header)
     tnt_progress tnt_shared_advance(tnt_shared *shared)
     void tnt_shared_sleep(tnt_shared *shared, int64_t nanoseconds)
-    void tnt_shared_leave(tnt_shared *shared, bint failed)
-    bint tnt_shared_has_failed(const tnt_shared *shared, int rank)
+    void tnt_shared_wake(const tnt_shared *shared)
     bint tnt_shared_is_missing(const tnt_shared *shared, int rank)
-    bint tnt_shared_is_lost(const tnt_shared *shared, int rank)
 
 cdef extern from "wait.h" nogil:
     ctypedef struct tnt_bell:
         pass
     ctypedef enum tnt_manner:
         TNT_OWN_CORE, TNT_CROWDED, TNT_BACKGROUND
+    enum:
+        TNT_MANY_POLLS
     ctypedef struct tnt_backoff:
         unsigned polls
         int64_t since
@@ -151,6 +153,7 @@ cdef extern from "table.h" nogil:
         const int64_t *shape
         int ndim
         int64_t rows
+        bint is_borrowed
     ctypedef enum tnt_outcome:
         TNT_SUCCESS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_GROUP_ENDED
     ctypedef struct tnt_report:

@@ -21,14 +21,8 @@ typedef struct {
   uint64_t call, form, lengths;
 } slot_head;
 
-enum { LEFT = 1, FAILED = 2 };
-
-// The segment: a bell, a byte for each rank that has left, then the slots.
+// The segment: a bell, then the slots.
 static tnt_bell *bell(const tnt_shared *s) { return (tnt_bell *)s->segment; }
-static _Atomic char *has_left(const tnt_shared *s, int rank) {
-  return (_Atomic char *)(s->segment + APART) + rank;
-}
-static size_t slots_offset(int size) { return APART + tnt_round_up((size_t)size, APART); }
 
 static size_t capacity(int size) {
   size_t chunk_bytes = tnt_max(CHUNK_BYTES, ALL_CHUNKS_BYTES / (size_t)size / APART * APART);
@@ -46,14 +40,12 @@ static char *payload(const tnt_shared *s, int rank, uint32_t step) {
   return (char *)slot(s, rank, step) + s->payload_offset;
 }
 
-size_t tnt_shared_bytes(int size) {
-  return slots_offset(size) + slot_count(size) * (APART + capacity(size));
-}
+size_t tnt_shared_bytes(int size) { return APART + slot_count(size) * (APART + capacity(size)); }
 
 void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size) {
   *s = (tnt_shared){
       .segment = segment,
-      .slots = segment + slots_offset(size),
+      .slots = segment + APART,
       .rank = rank,
       .size = size,
       .capacity = capacity(size),
@@ -212,16 +204,4 @@ void tnt_shared_sleep(tnt_shared *s, int64_t nanoseconds) {
   tnt_sleep(bell(s), heard, all_arrived(s) ? 0 : nanoseconds);
 }
 
-void tnt_shared_leave(tnt_shared *s, bool failed) {
-  atomic_fetch_or(has_left(s, s->rank), failed ? LEFT | FAILED : LEFT);
-  tnt_ring(bell(s));
-}
-
-bool tnt_shared_has_failed(const tnt_shared *s, int rank) {
-  return rank != s->rank && atomic_load(has_left(s, rank)) & FAILED;
-}
-
-bool tnt_shared_is_lost(const tnt_shared *s, int rank) {
-  // In this order: a rank that posted and then left has done its part.
-  return atomic_load(has_left(s, rank)) && tnt_shared_is_missing(s, rank);
-}
+void tnt_shared_wake(const tnt_shared *s) { tnt_ring(bell(s)); }

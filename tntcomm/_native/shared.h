@@ -40,13 +40,10 @@ void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size);
 void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header);
 tnt_progress tnt_shared_advance(tnt_shared *shared);
 
-// Sleeps until the step is complete, a rank leaves, or the time is up.
+// Sleeps until the step is complete, a rank wakes the others, or the time is up.
 void tnt_shared_sleep(tnt_shared *shared, int64_t nanoseconds);
+void tnt_shared_wake(const tnt_shared *shared);
 
-// A rank that `failed` may have left work unfinished on its GPU.
-void tnt_shared_leave(tnt_shared *shared, bool failed);
-bool tnt_shared_has_failed(const tnt_shared *shared, int rank);
 bool tnt_shared_is_missing(const tnt_shared *shared, int rank); // from the step in hand
-bool tnt_shared_is_lost(const tnt_shared *shared, int rank);    // missing, and has left
 
 #endif

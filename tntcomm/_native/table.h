@@ -21,7 +21,8 @@ typedef struct {
   void *output;
   const int64_t *shape;
   int ndim;
-  int64_t rows; // of an allgather's result, set by `finish`
+  int64_t rows;     // of an allgather's result, set by `finish`
+  bool is_borrowed; // the binding cannot keep the memory, whatever the report says
 } tnt_leaf;
 
 typedef enum { TNT_SUCCESS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_GROUP_ENDED } tnt_outcome;

@@ -37,6 +37,7 @@ typedef struct {
   int root;
   tnt_layout layout;
   tnt_layout *parts; // each rank's own layout in an uneven allgather, else NULL
+  bool is_borrowed;  // the leaves' memory goes when the call ends, even after a failure
 } tnt_transfer;
 
 // An allgather allocates its result as if all ranks had this rank's length, which saves a round

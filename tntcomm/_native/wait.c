@@ -21,7 +21,8 @@ enum {
   SLOW_YIELD_NS = 1000000,
   NO_YIELD_NS = 100000000,
   SHORTEST_SLEEP_NS = 20000,
-  LONGEST_SLEEP_NS = 1000000,
+  LONG_SLEEP_NS = 1000000,
+  LONGEST_SLEEP_NS = 4000000, // each waking costs a virtual machine tens of microseconds
 };
 
 static _Atomic int64_t no_yield_until;
@@ -85,5 +86,6 @@ int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner) {
     if (polls % 256 || try_yield(now)) return spin();
   }
   // Nothing rings for an MPI message, so sleep in proportion to the wait so far.
-  return (int64_t)tnt_min(tnt_max((size_t)waited / 8, SHORTEST_SLEEP_NS), LONGEST_SLEEP_NS);
+  size_t sleep = tnt_min(tnt_max((size_t)waited / 8, SHORTEST_SLEEP_NS), LONG_SLEEP_NS);
+  return (int64_t)tnt_min(tnt_max((size_t)waited / 128, sleep), LONGEST_SLEEP_NS);
 }

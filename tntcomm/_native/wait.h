@@ -39,6 +39,8 @@ typedef struct {
   int64_t since;
 } tnt_backoff;
 
+enum { TNT_MANY_POLLS = 1000 }; // beyond which only the time counts
+
 // Call after a poll that found nothing. Returns 0 to poll again, else the nanoseconds to sleep.
 int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner);
 void tnt_nap(int64_t nanoseconds);

@@ -22,6 +22,14 @@ cdef void start_send(
 cdef void start_receive(
     Link *link, int peer, int lane, void *data, size_t length, Ticket *ticket
 ) noexcept nogil
+cdef void start_letter(
+    Link *link, uintptr_t comm, int rank, const void *data, int length, Ticket *ticket
+) noexcept nogil
+cdef bint start_receiving_letter(
+    Link *link, uintptr_t comm, void *data, int length, Ticket *ticket
+) noexcept nogil
+cdef void enter_background() noexcept nogil
+cdef bint may_call_mpi() noexcept nogil
 cdef bint is_complete(Link *link, Ticket *ticket) noexcept nogil
 cdef void keep_progressing() noexcept nogil
 cdef bint allows_any_thread() noexcept nogil

@@ -10,22 +10,31 @@ import os
 cdef extern from "<pthread.h>" nogil:
     unsigned long pthread_self()
 
+cdef extern from * nogil:
+    "static _Thread_local int in_background;"
+    bint in_background
+
 TAGS_PER_GROUP = 32
+cdef int LETTER_TAG = TAGS_PER_GROUP - 1  # beyond the lanes
 
 ctypedef int (*Post)(const void *, int, uintptr_t, int, int, uintptr_t, Ticket *) noexcept nogil
 ctypedef int (*Test)(Ticket *, int *, void *) noexcept nogil
 ctypedef int (*Probe)(int, int, uintptr_t, int *, void *) noexcept nogil
+ctypedef int (*Claim)(int, int, uintptr_t, int *, Ticket *, void *) noexcept nogil
+ctypedef int (*Fetch)(void *, int, uintptr_t, Ticket *, Ticket *) noexcept nogil
 
 # Larger than any library's MPI_Status, whose layout and "ignore" constant both vary.
 cdef struct Status:
     uintptr_t room[16]
 
 cdef struct Library:
-    Post send, receive
+    Post send, send_synchronously, receive
     Test test
     Probe probe
+    Claim claim
+    Fetch fetch
     uintptr_t comm, byte
-    int rank
+    int rank, any_source
     bint bound, any_thread
     unsigned long first_thread
     int lock  # takes turns for a library that cannot serve two threads at once
@@ -46,12 +55,15 @@ def bind(module, comm):
     if library == NULL:
         raise OSError(os.fsdecode(dlerror()))
     mpi.send = <Post>_find(library, "MPI_Isend")
+    mpi.send_synchronously = <Post>_find(library, "MPI_Issend")
     mpi.receive = <Post>_find(library, "MPI_Irecv")
     mpi.test = <Test>_find(library, "MPI_Test")
     mpi.probe = <Probe>_find(library, "MPI_Iprobe")
+    mpi.claim = <Claim>_find(library, "MPI_Improbe")
+    mpi.fetch = <Fetch>_find(library, "MPI_Imrecv")
     mpi.comm = comm.handle
     mpi.byte = module.BYTE.handle
-    mpi.rank = comm.Get_rank()
+    mpi.rank, mpi.any_source = comm.Get_rank(), module.ANY_SOURCE
     mpi.any_thread = module.Query_thread() == module.THREAD_MULTIPLE
     mpi.first_thread = pthread_self()
     mpi.bound = True
@@ -63,6 +75,16 @@ def unbind():
 
 cdef bint allows_any_thread() noexcept nogil:
     return mpi.any_thread
+
+
+cdef void enter_background() noexcept nogil:
+    """The progress thread calls this as it starts."""
+    global in_background
+    in_background = True
+
+
+cdef bint may_call_mpi() noexcept nogil:
+    return mpi.any_thread or not in_background
 
 
 cdef inline void _enter() noexcept nogil:
@@ -93,6 +115,32 @@ cdef void start_receive(
     cdef int tag = link.peers[link.rank].first_tag + lane
     _enter()
     _leave(link, mpi.receive(data, <int>length, mpi.byte, source, tag, mpi.comm, ticket))
+
+
+cdef void start_letter(
+    Link *link, uintptr_t comm, int rank, const void *data, int length, Ticket *ticket
+) noexcept nogil:
+    """It is complete once it has been received, so that none is left over at exit."""
+    _enter()
+    _leave(link, mpi.send_synchronously(data, length, mpi.byte, rank, LETTER_TAG, comm, ticket))
+
+
+cdef bint start_receiving_letter(
+    Link *link, uintptr_t comm, void *data, int length, Ticket *ticket
+) noexcept nogil:
+    """Return False if none has come.
+
+    A plain receive from any source can miss a message that has already arrived, in MPICH 5.0.
+    """
+    cdef int found = False
+    cdef Ticket message = 0
+    cdef Status status
+    _enter()
+    cdef int error = mpi.claim(mpi.any_source, LETTER_TAG, comm, &found, &message, &status)
+    if found and not error:
+        error = mpi.fetch(data, length, mpi.byte, &message, ticket)
+    _leave(link, error)
+    return found and not error
 
 
 cdef bint is_complete(Link *link, Ticket *ticket) noexcept nogil:

@@ -1,10 +1,11 @@
 """Memory that the ranks of a group map together: one rank offers a file, the others accept it."""
 
 import contextlib
-import mmap
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from tntcomm._transport.mapping import Mapping
 
 
 @contextlib.contextmanager
@@ -52,7 +53,7 @@ def offer(make_file: FileMaker, size: int) -> Iterator[bytes]:
         yield offered
 
 
-def accept(offered: bytes) -> mmap.mmap | None:
+def accept(offered: bytes) -> Mapping | None:
     """Map the offered file, or return None if it is out of this process's reach."""
     identity, _, path = offered.decode().partition(" ")
     try:
@@ -60,6 +61,6 @@ def accept(offered: bytes) -> mmap.mmap | None:
         if _identity(Path(path).stat()) != identity:
             return None
         with Path(path).open("r+b") as file:
-            return mmap.mmap(file.fileno(), 0)
+            return Mapping(os.fstat(file.fileno()).st_size, file.fileno())
     except OSError:
         return None

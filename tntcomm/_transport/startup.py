@@ -1,10 +1,24 @@
 """Starts MPI through mpi4py, and learns where the job's ranks run."""
 
 import atexit
+import contextlib
+import logging
+import math
 import os
+import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tntcomm._errors import LaunchError
+from tntcomm import _abort, _watchdog
+from tntcomm._errors import CommTimeoutError, LaunchError
+from tntcomm._settings import Settings
+
+_SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.01
+_LATE = (
+    "some rank has not started {} after {:g} s. Every rank must call tntcomm.init(), or make a "
+    "first call that needs the job, such as get_rank()."
+)
+_unfinished_joins = []
 
 INSTALL_HINT = (
     "Load your cluster's MPI module, or install one with `pip install mpich` on a machine that has "
@@ -37,10 +51,32 @@ def launched_rank() -> int:
     return _from_launcher(("OMPI_COMM_WORLD_RANK", "PMI_RANK"), 0)
 
 
-def load_mpi() -> Any:
+@contextlib.contextmanager
+def _watched(settings: Settings) -> Iterator[None]:
+    """MPI_Init waits for all ranks, and nothing can interrupt it."""
+    if launched_size() > 1:
+        _watchdog.arm(
+            settings.stall_warning,
+            "tntcomm: " + _LATE.format("MPI", settings.stall_warning),
+            settings.timeout,
+            "tntcomm: " + _LATE.format("MPI", settings.timeout) + " Ending the job.",
+        )
+    try:
+        yield
+    finally:
+        _watchdog.disarm()
+
+
+def _end_mpi(mpi: Any) -> None:
+    if not (mpi.Is_finalized() or _abort.is_aborting):
+        mpi.Finalize()
+
+
+def load_mpi(settings: Settings) -> Any:
     """Return `mpi4py.MPI`, started, or None if there is no library and no need for one."""
     try:
-        from mpi4py import MPI
+        with _watched(settings):
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         if launched_size() == 1:
             return None
@@ -51,8 +87,9 @@ def load_mpi() -> Any:
     if MPI.Is_finalized():
         raise LaunchError("MPI was finalized and cannot start again; leave MPI.Finalize() out")
     if not MPI.Is_initialized():
-        MPI.Init_thread()
-        atexit.register(lambda: None if MPI.Is_finalized() else MPI.Finalize())
+        with _watched(settings):
+            MPI.Init_thread()
+        atexit.register(_end_mpi, MPI)
     if MPI.COMM_WORLD.Get_size() == 1 < launched_size():
         raise LaunchError(
             f"{launched_size()} ranks were launched, but each started as a job of its own: the "
@@ -79,9 +116,30 @@ def translate_ranks(comm: Any, into: Any) -> list[int]:
         other.Free()
 
 
-def join(mpi: Any, comm: Any) -> Membership:
+def _duplicate(comm: Any, settings: Settings) -> Any:
+    """Until there is a communicator of our own, nothing can ask which rank is missing."""
+    duplicate, request = comm.Idup()
+    started, next_warning = time.monotonic(), settings.stall_warning or math.inf
+    try:
+        while not request.Test():
+            waited = time.monotonic() - started
+            if waited > (settings.timeout or math.inf):
+                raise CommTimeoutError(_LATE.format("the job", settings.timeout))
+            if waited > next_warning:
+                late = _LATE.format("the job", next_warning)
+                logging.getLogger("tntcomm").warning("tntcomm: rank %d waits: %s", comm.rank, late)
+                next_warning *= 2
+            time.sleep(min(max(waited / 16, _SHORTEST_NAP), _LONGEST_NAP))
+    except BaseException as error:
+        _unfinished_joins.append(duplicate)  # MPI may yet write to it, and cannot end cleanly
+        _abort.abort_at_exit(error)
+        raise
+    return duplicate
+
+
+def join(mpi: Any, comm: Any, settings: Settings) -> Membership:
     """Collective over `comm`."""
-    private = comm.Dup()
+    private = _duplicate(comm, settings)
     private.Set_errhandler(mpi.ERRORS_RETURN)
     host = private.Split_type(mpi.COMM_TYPE_SHARED)
     local_ranks = tuple(sorted(translate_ranks(host, private)))

@@ -1,0 +1,85 @@
+"""What a rank does between leaving the job and ending MPI.
+
+It tells ranks that still wait for it that it will not come, and waits until all have left, as
+MPI_Finalize would. But it sleeps, and it does not wait for ever for a rank that it gave up on.
+"""
+
+import logging
+import time
+from typing import Any
+
+import numpy as np
+
+from tntcomm import _abort
+from tntcomm._core import ORDERLY_DEPARTURE
+from tntcomm._errors import CommTimeoutError
+from tntcomm._messages import name_ranks
+from tntcomm._transport.post import PostOffice
+
+_SHORTEST_NAP, _LONGEST_NAP = 0.0002, 0.02
+_QUIET_SECONDS = 6
+
+
+class _Leaver:
+    def __init__(self, mpi: Any, comm: Any, office: PostOffice) -> None:
+        self._mpi, self._comm, self._office = mpi, comm, office
+        self._failures = np.array([office.has_failure], np.int32)
+        self._barrier: Any = None
+        self._has_asked = self._has_warned = False
+        self._last_to_wait_since: float | None = None
+
+    def all_have_left(self) -> bool:
+        if self._office.answer_for_absence(ORDERLY_DEPARTURE) and self._barrier is None:
+            self._barrier = self._comm.Iallreduce(self._mpi.IN_PLACE, self._failures)
+        if self._barrier is None or not self._barrier.Test():
+            return False
+        if not self._failures[0]:  # or its last messages could reach the next communicator
+            self._comm.Free()
+        return True
+
+    def check_patience(self) -> None:
+        """The clock starts once all others have left, as they may be saving their work."""
+        suspects = self._office.suspects()
+        if suspects and not self._has_asked:
+            self._has_asked = True
+            self._office.ask_who_has_left()
+        absent = set(range(self._comm.size)) - self._office.leavers if suspects else set()
+        if not absent or not absent <= suspects.keys():
+            return
+        self._last_to_wait_since = self._last_to_wait_since or time.monotonic()
+        waited = time.monotonic() - self._last_to_wait_since
+        patience = max(suspects[rank] for rank in absent)
+        silence = f"nothing has been heard from {name_ranks(absent)} since a collective failed"
+        if waited > patience:
+            raise CommTimeoutError(f"{silence}, and all other ranks have left; ending the job")
+        if waited > _QUIET_SECONDS and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("tntcomm").warning(
+                "tntcomm: %s; the job will be ended after %g s, or by an interrupt",
+                silence,
+                patience,
+            )
+
+
+_leavers: list[_Leaver] = []
+
+
+def _forget_ended_jobs() -> None:
+    _leavers[:] = [leaver for leaver in _leavers if not leaver.all_have_left()]
+
+
+def leave(mpi: Any, comm: Any, office: PostOffice) -> None:
+    """Does not wait, as the program may have more to do with the other ranks."""
+    _leavers.append(_Leaver(mpi, comm, office))
+    _forget_ended_jobs()
+
+
+def linger() -> None:
+    """Return once every rank has left every job of this one's, or raise CommTimeoutError."""
+    _abort.flush_output()  # another rank may end the job
+    started = time.monotonic()
+    while _leavers:
+        time.sleep(min(max((time.monotonic() - started) / 8, _SHORTEST_NAP), _LONGEST_NAP))
+        _forget_ended_jobs()
+        for leaver in _leavers:
+            leaver.check_patience()

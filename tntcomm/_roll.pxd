@@ -1,0 +1,55 @@
+from libc.stdint cimport int64_t, uint64_t
+
+from tntcomm._native cimport tnt_load, tnt_store
+from tntcomm._operation cimport Operation, Status, Wires
+from tntcomm._transport.post cimport Office, Standing
+
+# In shared memory each member writes its own standing. Otherwise letters fill in the others'.
+cdef struct Roster:
+    int departures
+    Standing members[1]  # and the rest
+
+# Why a collective stalls or failed.
+cdef struct Finding:
+    int64_t sequence, waited
+    uint64_t call  # as in a description
+    bint has_agreed  # so all had arrived
+    Status cause  # PEER_LOST: why the first of them left
+    char *blamed  # by rank
+    int unnamed  # further ranks, which a letter had no room for
+
+cdef struct Roll:
+    Roster *roster
+    Office *office  # NULL in a job without MPI
+    uint64_t identity  # the same on every member, and on no other group
+    bint is_meeting  # it opens a group, so a rank that never came has sent no farewell
+    int64_t timeout, warning_after  # nanoseconds without movement; 0 for none
+
+    int64_t stalled_since, next_warning
+    int64_t asked_at, asked_for  # the last roll call, and the deadline that it was for
+    char *askers  # by rank: who awaits an answer
+    bint was_asked
+    Finding finding
+    bint follows  # the finding is another member's
+    int warning_is_due  # any thread may take it
+
+cdef size_t roster_bytes(int size) noexcept nogil
+cdef Status hear_departures(
+    Roll *roll, const Wires *wires, const Operation *operation
+) noexcept nogil
+cdef Status hear_failures(Roll *roll, const Wires *wires) noexcept nogil
+cdef Status check_stall(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil
+cdef Status blame_gpu(Roll *roll, const Wires *wires) noexcept nogil
+cdef void clear_suspects(Roll *roll, const Wires *wires) noexcept nogil
+cdef void depart(Roll *roll, const Wires *wires, Status reason, int64_t last) noexcept nogil
+cdef void close_roll(Roll *roll, const Wires *wires, Status reason) noexcept nogil
+
+cdef inline void note_movement(Roll *roll) noexcept nogil:
+    if roll.stalled_since:
+        roll.stalled_since = 0
+        tnt_store(&roll.warning_is_due, False)
+
+cdef inline void note_success(Roll *roll, const Wires *wires) noexcept nogil:
+    """It shows that the members live."""
+    if roll.office != NULL and tnt_load(&roll.office.suspects):
+        clear_suspects(roll, wires)

@@ -1,0 +1,5 @@
+cdef bint has_caught() noexcept nogil
+cdef bint borrow_signals() except -1
+cdef int run_handlers() except -1
+cdef int return_signals() except -1
+cdef int raise_in_main_thread(object error) except -1

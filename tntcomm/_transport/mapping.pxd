@@ -1,0 +1,3 @@
+cdef class Mapping:
+    cdef char *memory
+    cdef readonly size_t length

@@ -1,0 +1,64 @@
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+
+from tntcomm._transport.mpi cimport Ticket
+
+cdef enum:
+    MOST_BLAMED = 8
+    REMEMBERED_GROUPS = 4096
+
+# What a member says of itself.
+cdef struct Standing:
+    int64_t reached  # the collective that it last waited in
+    int64_t heard_at
+    int64_t last  # once it has left: the last collective that it takes part in
+    int64_t waited  # before a timeout
+    int departure  # why it left, as a Status; 0 while it has not
+    int cause  # the departure that set off its own
+    int blamed_count
+    int blamed[MOST_BLAMED]  # the first of those for whom it left
+
+cdef struct Letter:
+    uint64_t group  # 0 for the job itself
+    int sender  # in the job
+    int member, addressee  # in the group
+    bint asks
+    Standing standing
+
+cdef struct Outgoing:
+    Letter letter
+    int rank
+    bint is_posted
+    Ticket ticket
+    Outgoing *next
+
+cdef struct Office:
+    int lock  # guards all of it
+    uintptr_t comm
+    int rank, size
+    bint has_failure  # so that messages may be left over
+    Outgoing *outbox
+    Outgoing **outbox_end
+    Letter incoming
+    Ticket ticket
+    bint is_receiving
+    Letter *inbox
+    size_t count, room
+    uint64_t closed[REMEMBERED_GROUPS]  # letters to these are dropped
+    size_t closings
+    # For each rank that this one gave up on and has not heard from since: how many nanoseconds to
+    # wait for it at exit.
+    int64_t *patience
+    int suspects  # how many such ranks there are; loaded without the lock
+
+ctypedef void (*Reader)(void *context, const Letter *letter) noexcept nogil
+
+cdef void send_letter(Office *office, int rank, const Letter *letter) noexcept nogil
+cdef void collect(Office *office, uint64_t group, Reader read, void *context) noexcept nogil
+cdef void send_off(Office *office) noexcept nogil
+cdef void close_box(Office *office, uint64_t group, bint failed) noexcept nogil
+cdef void set_patience(Office *office, int rank, int64_t nanoseconds) noexcept nogil
+
+
+cdef class PostOffice:
+    cdef Office office
+    cdef readonly set leavers

@@ -1,0 +1,69 @@
+"""A thread that needs no GIL, and kills the process unless it is disarmed in time.
+
+It is for waits that nothing can interrupt, such as the one in MPI_Init. Launchers take death by a
+signal for a failure, and end the job.
+"""
+
+from libc.signal cimport SIGKILL
+from libc.stdint cimport int64_t, uint32_t
+from posix.signal cimport kill
+from posix.unistd cimport getpid, write
+
+from tntcomm._native cimport tnt_bell, tnt_listen, tnt_load, tnt_now, tnt_ring, tnt_sleep, tnt_store
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned long pthread_t
+    int pthread_create(pthread_t *, const void *, void *(*)(void *) noexcept nogil, void *)
+    int pthread_join(pthread_t, void **)
+
+cdef struct Alarm:
+    int64_t at  # 0 for never
+    char text[1000]
+    size_t length
+
+cdef Alarm first, last
+cdef tnt_bell bell
+cdef pthread_t thread
+cdef int armed = False
+
+
+cdef bint _sounds(const Alarm *alarm) noexcept nogil:
+    cdef uint32_t heard
+    while alarm.at and tnt_load(&armed):
+        if tnt_now() >= alarm.at:
+            return write(2, alarm.text, alarm.length) >= -1
+        heard = tnt_listen(&bell)
+        tnt_sleep(&bell, heard, max(alarm.at - tnt_now(), 0) if tnt_load(&armed) else 0)
+    return False
+
+
+cdef void *_watch(void *unused) noexcept nogil:
+    _sounds(&first)
+    if _sounds(&last):
+        kill(getpid(), SIGKILL)
+    return NULL
+
+
+cdef _set(Alarm *alarm, double seconds, str text):
+    cdef bytes line = text.encode()[:sizeof(alarm.text) - 1] + b"\n"
+    alarm.at = tnt_now() + <int64_t>(seconds * 1e9) if 0 < seconds < 1e9 else 0
+    alarm.length = len(line)
+    for index, byte in enumerate(line):
+        alarm.text[index] = <char><unsigned char>byte
+
+
+def arm(double warning_after, str warning, double timeout, str last_words):
+    """Both texts go to standard error. A time of 0 means never."""
+    disarm()
+    _set(&first, 0 if 0 < timeout <= warning_after else warning_after, warning)
+    _set(&last, timeout, last_words)
+    tnt_store(&armed, True)
+    if pthread_create(&thread, NULL, _watch, NULL):
+        tnt_store(&armed, False)
+
+
+def disarm():
+    if tnt_load(&armed):
+        tnt_store(&armed, False)
+        tnt_ring(&bell)
+        pthread_join(thread, NULL)
