@@ -9,9 +9,10 @@ NATIVE_TESTS := $(wildcard tests/native/*.c* tests/gpu/stand_in/*.cc tests/gpu/s
 CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.pxd')
 WARNINGS := -Wall -Wextra -Werror -Itntcomm/_native -Icuda
 OTHER_MPIS := openmpi impi-rt
+SANITIZED_TESTS := arithmetic failures groups mismatches properties requests soak stalls
 TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
 
-.PHONY: build demo test test-all test-gpu lint format clean
+.PHONY: build demo test test-all test-address test-thread test-gpu lint format clean
 
 build: $(VENV)/built
 
@@ -27,12 +28,34 @@ test-all: build $(TEST_PACKAGES) $(patsubst %,.venv-%/installed,$(OTHER_MPIS) ol
 	for mpi in $(OTHER_MPIS); do .venv-$$mpi/bin/pytest -m '' || exit; done
 	.venv-old-tf/bin/pytest -m '' tests/tf
 	.venv-dlpack/bin/pytest tests/test_dlpack.py
+	$(MAKE) test-address test-thread
+
+test-address: SANITIZE = -fsanitize=address,undefined -fno-sanitize-recover=all
+test-address: RUNTIME = libasan.so
+test-thread: SANITIZE = -fsanitize=thread -Wno-tsan
+test-thread: RUNTIME = libtsan.so
+
+# A rank that is meant to die would hide a report, so reports go to files.
+test-address test-thread: test-%: build $(VENV)/group-test
+	CFLAGS='$(SANITIZE)' LDFLAGS='$(SANITIZE)' $(BIN)/python setup.py --quiet \
+		build --build-base build/$* --build-lib build/$*/lib
+	rm -rf build/$*/report.*
+	export PYTHONPATH=$(CURDIR)/build/$*/lib EXAMPLES=30 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$(CURDIR)/build/$*/report \
+		UBSAN_OPTIONS=log_path=$(CURDIR)/build/$*/report \
+		TSAN_OPTIONS=ignore_noninstrumented_modules=1:log_path=$(CURDIR)/build/$*/report \
+		LD_PRELOAD=$$($(CC) -print-file-name=$(RUNTIME)) && \
+	$(BIN)/python -P -c 'import tntcomm; assert "/build/$*/" in tntcomm.__file__' && \
+	$(BIN)/pytest $(SANITIZED_TESTS:%=tests/test_%.py)
+	! cat build/$*/report.* 2>/dev/null
 
 test-gpu:
 	$(PYTHON) -c 'import cupy; cupy.cuda.Device().synchronize()'
 	$(PYTHON) -m venv --clear --without-pip .venv-gpu
 	$(PYTHON) -c 'import site; print(*site.getsitepackages(), "$(CURDIR)", sep="\n")' \
 		> "$$(echo .venv-gpu/lib/python*)/site-packages/installed.pth"
+	ln -s "$$($(PYTHON) -c 'import nvidia; print(nvidia.__path__[0])')" \
+		.venv-gpu/lib/python*/site-packages/ || echo "NVIDIA's libraries must be the system's"
 	$(if $(WHEELS),$(PYTHON) -m pip --python .venv-gpu install --no-index --find-links $(WHEELS) mpich)
 	.venv-gpu/bin/python setup.py --quiet build_ext --inplace
 	TEST_GPU=1 .venv-gpu/bin/python -m pytest tests/gpu tests/test_dlpack.py

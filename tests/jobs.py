@@ -2,6 +2,7 @@
 
 import functools
 import re
+import resource
 import subprocess
 import sys
 import textwrap
@@ -71,6 +72,10 @@ def wait_until(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.0002)
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
 def command_line(*words, timeout=120, **options):

@@ -149,11 +149,11 @@ def test_an_opening_that_timed_out_does_not_spoil_the_next():
     tnt.init()
     tnt.Group().timeout = 60
     if tnt.get_rank() == 0:
-        with pytest.raises(tnt.CommTimeoutError, match="rank 1 did not arrive .* the opening of"):
+        with pytest.raises(tnt.CommTimeoutError, match=r"rank 1 did not arrive .* the opening of"):
             tnt.Group([0, 1])
     tnt.barrier()
     if tnt.get_rank() == 1:
-        with pytest.raises(tnt.PeerLostError, match="rank 0 .* on a timeout, before the opening"):
+        with pytest.raises(tnt.PeerLostError, match=r"rank 0 .* on a timeout, before the opening"):
             tnt.Group([0, 1])
     assert tnt.allreduce(1, group=tnt.Group([0, 1])) == 2
 

@@ -4,12 +4,11 @@ import enum
 import gc
 import resource
 import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-from jobs import algorithms, on_both_paths, on_ranks
+from jobs import algorithms, on_both_paths, on_ranks, resident_mib
 from numpy.testing import assert_array_equal
 from values import Pair
 
@@ -250,10 +249,6 @@ def test_more_than_2_gib(group):
         assert np.array_equal(result, x)
         del result
         assert np.array_equal(tnt.allgather(np.array_split(x, 2)[group.rank], **options), x)
-
-
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
 @on_ranks(1)

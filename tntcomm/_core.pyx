@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 
 from tntcomm._arrays.fusion cimport assemble_result
-from tntcomm._arrays.leaf cimport current_stream
+from tntcomm._arrays.leaf cimport JAX, Leaf, current_stream
 from tntcomm._cuda.device cimport free_device
 from tntcomm._cuda.visit cimport depart, rejoin
 from tntcomm._engine cimport (
@@ -222,8 +222,11 @@ cdef class Communicator:
             self.channel.wires.shared.segment = NULL
             self.segment = None
         for request in unfinished:
-            if request.is_the_users and not request.concluded and request.operation.status != SUCCEEDED:
-                log.error("tntcomm: a request that nobody waited for failed: %s", request._explain())
+            if request.is_the_users and not request.concluded and (
+                request.operation.status != SUCCEEDED
+            ):
+                error = request._explain()
+                log.error("tntcomm: a request that nobody waited for failed: %s", error)
                 break
         if self.untold is not None:
             raise self.untold
@@ -291,6 +294,7 @@ cdef class Communicator:
                 abandoned.append(oldest)
             if oldest.has_returned and oldest.operation.status != SUCCEEDED:
                 oldest.report_late()
+            oldest = None  # here, as freeing its arrays may run Python, which may reap too
         busy.discard(self)
         return 0
 
@@ -415,8 +419,12 @@ cdef class Request:
             return self._conclude()
         communicator.hold(self)
         run_in_background(&communicator.channel)
-        if self.operation.transfer.collective == TNT_BARRIER:
+        # JAX refuses to donate an array that is still held here.
+        if self.operation.transfer.collective == TNT_BARRIER or any(
+            [(<Leaf>leaf).kind == JAX for leaf in self.value.leaves]
+        ):
             communicator.land(&self.operation)
+            communicator.reap()
         self.has_returned = self.operation.status == SUCCEEDED
         return self._conclude()
 

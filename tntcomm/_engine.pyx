@@ -6,20 +6,22 @@ engine from `submit` until its status leaves PENDING, or on a GPU until it has l
 
 from libc.stdint cimport int64_t, uint32_t
 
-from tntcomm._cuda.device cimport close_device, has_landed, is_flying, watch
+from tntcomm._cuda.device cimport (
+    close_device, confirm_landing, has_landed, is_flying, watch, wind_down,
+)
 from tntcomm._native cimport (
-    TNT_BACKGROUND, TNT_DONE, TNT_MANY_POLLS, TNT_MOVED, TNT_OWN_CORE, TNT_WAITING, tnt_add, tnt_back_off,
-    tnt_backoff, tnt_listen, tnt_load, tnt_load_long, tnt_lock, tnt_mix, tnt_nap, tnt_now,
-    tnt_pause, tnt_progress, tnt_ring, tnt_shared_sleep, tnt_sleep, tnt_store, tnt_try_lock,
-    tnt_unlock,
+    TNT_BACKGROUND, TNT_DONE, TNT_MANY_POLLS, TNT_MOVED, TNT_OWN_CORE, TNT_WAITING, tnt_add,
+    tnt_back_off, tnt_backoff, tnt_listen, tnt_load, tnt_load_long, tnt_lock, tnt_mix, tnt_nap,
+    tnt_now, tnt_pause, tnt_progress, tnt_ring, tnt_shared_sleep, tnt_sleep, tnt_store,
+    tnt_try_lock, tnt_unlock,
 )
 from tntcomm._operation cimport (
     AGREEING, BY_SCHEDULE, BY_SHARED, CLOSED, GPU_FAILED, INTERRUPTED, NEW, PEER_LOST, PENDING,
     SUCCEEDED, advance_operation, has_agreed,
 )
 from tntcomm._roll cimport (
-    blame_gpu, check_stall, close_roll, depart, hear_departures, hear_failures, note_movement,
-    note_success,
+    blame_gpu, check_stall, close_roll, depart, has_failed_member, hear_departures, hear_failures,
+    note_movement, note_success,
 )
 from tntcomm._timeline cimport record
 from tntcomm._transport.mpi cimport allows_any_thread, enter_background, keep_progressing
@@ -106,6 +108,16 @@ cdef void _condemn(Channel *channel, Status reason) noexcept nogil:
     tnt_unlock(&channel.queue_lock)
 
 
+cdef Status _let_land(Channel *channel, Status departure) noexcept nogil:
+    """Return the departure that the peers must hear of, who need to know if NCCL is aborted."""
+    cdef bint has_ended = wind_down(&channel.wires.device)
+    if has_failed_member(&channel.roll, &channel.wires):
+        return departure
+    if has_ended:
+        confirm_landing(&channel.wires.device)
+    return departure if has_ended else GPU_FAILED
+
+
 cdef void _fail(Channel *channel, Status reason) noexcept nogil:
     cdef bint was_flying = is_flying(&channel.wires.device)
     if channel.has_ended:
@@ -114,16 +126,20 @@ cdef void _fail(Channel *channel, Status reason) noexcept nogil:
     _condemn(channel, reason)
     reason = channel.failure
     cdef Status departure = INTERRUPTED if reason == CLOSED and _head(channel) != NULL else reason
+    if was_flying and (departure == CLOSED or departure == PEER_LOST):
+        departure = _let_land(channel, departure)
     depart(&channel.roll, &channel.wires, departure, channel.completed)
     close_roll(&channel.roll, &channel.wires, departure)
-    close_device(&channel.wires.device, reason == CLOSED or reason == PEER_LOST)
+    close_device(&channel.wires.device)
     while _head(channel) != NULL:
         _end_head(channel, reason)
     if was_flying:
         on_landing()
 
 
-cdef tnt_progress _advance_timing(Channel *channel, Operation *head, Status *outcome) noexcept nogil:
+cdef tnt_progress _advance_timing(
+    Channel *channel, Operation *head, Status *outcome
+) noexcept nogil:
     cdef int64_t now = tnt_now()
     if head.phase == NEW:
         channel.event.began, channel.event.agreed = now, 0
@@ -162,12 +178,16 @@ cdef Status _check_gpu(Channel *channel, int64_t now) noexcept nogil:
         return PENDING
     if not watch(&wires.device):
         return GPU_FAILED
+    # Only now, because a peer that aborts NCCL lets this rank's kernels end on garbage.
+    cdef Status reason = hear_failures(&channel.roll, wires)
+    if reason != PENDING:
+        return reason
+    confirm_landing(&wires.device)
     if not is_flying(&wires.device):
         on_landing()
-        return PENDING
-    if timeout and now - wires.device.stream.moved_at > timeout:
+    elif timeout and now - wires.device.stream.moved_at > timeout:
         return blame_gpu(&channel.roll, wires)
-    return hear_failures(&channel.roll, wires)
+    return PENDING
 
 
 cdef bint _watch_gpu(Channel *channel) noexcept nogil:

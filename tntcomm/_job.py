@@ -14,6 +14,7 @@ import numpy as np
 
 from tntcomm import _abort, _engine, _leaving, _lineage, _memory, _selection, _settings, _trace
 from tntcomm._channels import Channels, Surroundings
+from tntcomm._cuda.disposal import wait_for_disposals
 from tntcomm._errors import CommError, LaunchError
 from tntcomm._lineage import Place
 from tntcomm._messages import name_ranks
@@ -121,6 +122,7 @@ if startup.launched_size() > 1 and not _lineage.inherited():
 def _leave_for_good() -> None:
     finalize()
     _leaving.linger()
+    wait_for_disposals()
 
 
 def _at_exit(process: int, has_peers: bool) -> None:

@@ -31,11 +31,16 @@ class _Family(NamedTuple):
     names: tuple[str, ...]  # Debian installs several libraries side by side, with suffixes
     banners: tuple[str, ...]  # one of these is in the answer to --version
     tag_output: str
+    hosts: str  # takes HOST:RANKS,HOST:RANKS
 
 
-_OPEN_MPI = _Family(("mpiexec.openmpi", "mpiexec"), ("Open MPI", "OpenRTE"), "--tag-output")
-_INTEL_MPI = _Family(("mpiexec.hydra", "mpiexec"), ("Intel(R) MPI",), "-prepend-rank")
-_MPICH = _Family(("mpiexec.mpich", "mpiexec.hydra", "mpiexec"), ("HYDRA",), "-prepend-rank")
+_OPEN_MPI = _Family(
+    ("mpiexec.openmpi", "mpiexec"), ("Open MPI", "OpenRTE"), "--tag-output", "--host"
+)
+_INTEL_MPI = _Family(("mpiexec.hydra", "mpiexec"), ("Intel(R) MPI",), "-prepend-rank", "-machine")
+_MPICH = _Family(
+    ("mpiexec.mpich", "mpiexec.hydra", "mpiexec"), ("HYDRA",), "-prepend-rank", "-hosts"
+)
 _FAMILIES = {"Open MPI": _OPEN_MPI, "Intel MPI": _INTEL_MPI}
 
 
@@ -49,9 +54,12 @@ class Launcher(NamedTuple):
         program: Sequence[str],
         variables: Mapping[str, str],
         *,
+        hosts: Mapping[str, int] | None = None,
         tag_output: bool = False,
     ) -> list[str]:
         words = [str(self.path), "-n", str(ranks)]
+        if hosts:
+            words += [self.family.hosts, ",".join(f"{host}:{n}" for host, n in hosts.items())]
         if self.family is _OPEN_MPI:
             # By default it binds a rank to one core, which the rank's threads would have to share.
             words += ["--oversubscribe", "--bind-to", "none"]
@@ -61,6 +69,11 @@ class Launcher(NamedTuple):
                 ["-x", f"{name}={value}"] if self.family is _OPEN_MPI else ["-genv", name, value]
             )
         return words + [self.family.tag_output] * tag_output + list(program)
+
+    def strangers_on_path(self) -> list[Path]:
+        """Return the commands that a user might type, and that belong to another library."""
+        found = map(Path, filter(None, map(shutil.which, ("mpiexec", "mpirun"))))
+        return [path for path in found if not _belongs_to(path, self.family)]
 
     def environment(self) -> dict[str, str]:
         """Launchers look for their helper programs on PATH."""
@@ -72,6 +85,13 @@ def _ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PROBE_SECONDS
     )
+
+
+def _belongs_to(path: Path, family: _Family) -> bool:
+    if not os.access(path, os.X_OK):
+        return False
+    answer = _ask(path, "--version")
+    return any(banner in answer.stdout + answer.stderr for banner in family.banners)
 
 
 def _candidates(library: Path, names: Sequence[str]) -> Iterator[Path]:
@@ -89,10 +109,8 @@ def find_launcher() -> Launcher:
     vendor, library = probe.stdout.splitlines()[-2:]
     family = _FAMILIES.get(vendor, _MPICH)
     for path in _candidates(Path(library), family.names):
-        if os.access(path, os.X_OK):
-            answer = _ask(path, "--version")
-            if any(banner in answer.stdout + answer.stderr for banner in family.banners):
-                return Launcher(path, family)
+        if _belongs_to(path, family):
+            return Launcher(path, family)
     raise LaunchError(
         f"the MPI library is {vendor} ({library}), but its mpiexec is neither beside it nor on "
         "PATH. Put it on PATH, or start the job with your cluster's own launcher."

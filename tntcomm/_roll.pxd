@@ -38,6 +38,7 @@ cdef Status hear_departures(
     Roll *roll, const Wires *wires, const Operation *operation
 ) noexcept nogil
 cdef Status hear_failures(Roll *roll, const Wires *wires) noexcept nogil
+cdef bint has_failed_member(Roll *roll, const Wires *wires) noexcept nogil
 cdef Status check_stall(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil
 cdef Status blame_gpu(Roll *roll, const Wires *wires) noexcept nogil
 cdef void clear_suspects(Roll *roll, const Wires *wires) noexcept nogil

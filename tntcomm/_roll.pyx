@@ -129,6 +129,17 @@ cdef Status hear_failures(Roll *roll, const Wires *wires) noexcept nogil:
     return _hear(roll, wires, NULL)
 
 
+cdef bint has_failed_member(Roll *roll, const Wires *wires) noexcept nogil:
+    """As `hear_failures`, but leaves the finding alone."""
+    cdef int rank, departure
+    _exchange_letters(roll, wires)
+    for rank in range(wires.size):
+        departure = tnt_load(&_standing(roll, rank).departure)
+        if departure and not _is_orderly(departure):
+            return True
+    return False
+
+
 cdef bint _is_missing(const Roll *roll, const Wires *wires, int rank) noexcept nogil:
     cdef const Standing *standing = _standing(roll, rank)
     cdef int64_t ahead = tnt_load_long(&standing.reached) - roll.finding.sequence

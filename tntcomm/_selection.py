@@ -73,7 +73,10 @@ class Selection:
     def make(self, local_rank: int, devices_per_node: int | None) -> None:
         def for_cupy(cupy: Any) -> None:
             index = _choose(local_rank, devices_per_node, gpu.count())
-            if index is not None and not self._is_chosen:
+            torch = sys.modules.get("torch")  # shares the thread's current GPU with CuPy
+            if index is not None and not (
+                self._is_chosen or (torch and torch.cuda.is_initialized())
+            ):
                 cupy.cuda.Device(index).use()
 
         def for_tensorflow(tf: Any) -> None:

@@ -17,6 +17,7 @@ import threading
 cdef extern from "Python.h":
     int Py_AddPendingCall(int (*function)(void *) except -1, void *argument)
     int PyErr_SetInterruptEx(int number)
+    void *PyEval_GetFrame()
 
 cdef enum:
     SIGNALS = 65
@@ -87,6 +88,14 @@ cdef int return_signals() except -1:
 
 
 cdef int _raise(void *unused) except -1:
+    # Not while TensorFlow's C++ builds the op's own error, which it would not survive.
+    cdef void *current = PyEval_GetFrame()
+    frame = None if current == NULL else <object>current
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "tensorflow.python.framework.errors_impl":
+            Py_AddPendingCall(_raise, NULL)
+            return 0
+        frame = frame.f_back
     raise errors.pop()
 
 

@@ -41,12 +41,12 @@ def test_a_nccl_error_aborts_the_communicator_and_reaches_the_peer(cupy):
     if tnt.get_rank() == 1:
         plant("NCCL fails")
     error, message = [
-        (tnt.PeerLostError, "rank 1 exited or left the group"),
+        (tnt.PeerLostError, "rank 1 exited or left the group, on an error of its GPU,"),
         (tnt.CommError, r"NCCL reported: remote process exited .*\(said the stand-in\), so coll"),
     ][tnt.get_rank()]
     with pytest.raises(error, match=message):
         request.wait()
-    assert count("ncclCommAbort") == 1
+    wait_until(lambda: count("ncclCommAbort") == 1)
 
 
 @stand_in_only
@@ -103,3 +103,30 @@ def test_leaving_fails_no_call_that_the_leaver_completed(cupy):
         with pytest.raises(tnt.PeerLostError, match="rank 1"):
             tnt.barrier(group=group)
     assert total.get().tolist() == [2] * 3
+
+
+@stand_in_only
+@on_gpus(2, ["nccl"])
+def test_one_groups_abort_does_not_wait_for_anothers(cupy):
+    groups = [connected(timeout=0.3) for _ in range(2)]
+    plant("NCCL stalls")
+    results = [tnt.allreduce(x, group=group) for group, x in groups]
+    results[-1].get()
+    for group, _ in groups:
+        with pytest.raises(tnt.CommError, match="results are not valid"):
+            group.close()
+
+
+@stand_in_only
+@on_gpus(2, ["nccl"])
+def test_work_that_ends_after_a_peer_has_failed_does_not_count(cupy):
+    group, x = connected()
+    plant("NCCL stalls")
+    request = tnt.TensorAllreducer(x, group).start(x)
+    tnt.barrier(group=group)
+    if tnt.get_rank() == 1:
+        group._communicator.abandon()
+    tnt.barrier()
+    plant("NCCL stalls", -1)
+    with pytest.raises(tnt.CommError, match="interrupt"):
+        request.wait()

@@ -113,8 +113,8 @@ def test_memory_is_let_go_without_another_call(cupy):
         wait_until(lambda: count("bytes") < 2**20)
     assert count("bytes") == 0
     assert count("cuEventCreate") == count("cuEventDestroy_v2")
-    assert count("cuMemHostAlloc") == count("cuMemFreeHost")
-    assert count("ncclCommFinalize") == count("ncclCommAbort") == count("ncclCommInitRankConfig")
+    wait_until(lambda: count("cuMemHostAlloc") == count("cuMemFreeHost"))
+    wait_until(lambda: count("ncclCommDestroy") == count("ncclCommInitRankConfig"))
 
 
 @stand_in_only

@@ -73,3 +73,14 @@ def wrap(data: Any, dtype: np.dtype[Any], kind: Kind, like: Any = None) -> Any:
     if dtype.name == "bfloat16":
         return importer(dlpack.Relabelled(gpu.storage(data), as_bfloat16=True))
     return importer(data)
+
+
+def adopt(result: Any) -> Any:
+    """Return a PyTorch tensor that was made by `wrap`, in memory of PyTorch's own.
+
+    CuPy would reuse its memory as soon as the tensor is dropped, whatever PyTorch's stream still
+    has to do with it.
+    """
+    copied = result.clone()
+    view(copied)  # makes CuPy's stream wait for the copy
+    return copied

@@ -225,6 +225,8 @@ cdef class Leaf:
                 result = np.ascontiguousarray(result)
             else:
                 result = _phantom(gpu.contiguous(_real(result)), result.dtype)
+        if self.kind == TORCH and self.gpu != NO_GPU:
+            return foreign.adopt(self.in_kind(result))
         if self.kind >= TENSOR:
             return self.in_kind(result)
         if self.kind != ARRAY:

@@ -32,7 +32,8 @@ def is_tracing() -> bool:
 
 def backing(value: Any) -> Any:
     """Return the TensorFlow variable behind one of Keras, and anything else as it is."""
-    keras_variable: Any = getattr(sys.modules.get("keras"), "Variable", ())
+    # Up to Keras 3.6, `keras.Variable` is a subclass that layers do not use.
+    keras_variable: Any = getattr(sys.modules.get("keras.src.backend"), "Variable", ())
     return value.value if isinstance(value, keras_variable) else value
 
 

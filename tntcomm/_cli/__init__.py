@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tntcomm
-from tntcomm._cli import bench, run
+from tntcomm._cli import bench, doctor, run
 from tntcomm._cli.arguments import UsageError
 
 
@@ -15,7 +15,7 @@ def main(words: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tntcomm {tntcomm.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("run", run), ("bench", bench)):
+    for name, module in (("run", run), ("bench", bench), ("doctor", doctor)):
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

@@ -7,6 +7,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from tntcomm import _settings
+from tntcomm._cli import hostfile
 from tntcomm._cli.arguments import UsageError, rank_count
 from tntcomm._launcher import find_launcher
 
@@ -22,6 +24,15 @@ def _variable(text: str) -> tuple[str, str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", type=rank_count, required=True, dest="ranks", help="how many ranks")
+    parser.add_argument(
+        "--hostfile",
+        type=Path,
+        metavar="FILE",
+        help="where to start them: HOST, HOST:SLOTS or HOST slots=SLOTS on each line",
+    )
+    parser.add_argument(
+        "--n-per-node", type=rank_count, metavar="K", help="at most this many on each host"
+    )
     parser.add_argument(
         "-x",
         type=_variable,
@@ -53,9 +64,14 @@ def execute(arguments: argparse.Namespace) -> int:
     program = _program(arguments.program)
     if ":" in program:
         raise UsageError("mpiexec takes a lone ':' for the start of a second program")
+    variables, hosts = dict(arguments.variables), None
+    listed = hostfile.read(arguments.hostfile) if arguments.hostfile else {"localhost": None}
+    placed = hostfile.place(arguments.ranks, listed, arguments.n_per_node)
+    if arguments.hostfile:  # Open MPI carries no variable to other hosts unless it is told to
+        variables, hosts = _settings.variables_in_environment() | variables, placed
     launcher = find_launcher()
     command = launcher.command(
-        arguments.ranks, program, dict(arguments.variables), tag_output=arguments.tag_output
+        arguments.ranks, program, variables, hosts=hosts, tag_output=arguments.tag_output
     )
     if arguments.dry_run:
         print(shlex.join(command))

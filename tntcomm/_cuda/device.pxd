@@ -1,10 +1,12 @@
+from libc.stdint cimport int64_t
+
 from tntcomm._cuda.bundles cimport Bundles
 from tntcomm._cuda.joining cimport Joining
 from tntcomm._cuda.rounds cimport Rounds
 from tntcomm._cuda.staging cimport Staging
 from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.visit cimport Visit
-from tntcomm._native cimport tnt_load, tnt_load_long, tnt_progress, tnt_transfer
+from tntcomm._native cimport tnt_load, tnt_load_long, tnt_progress, tnt_store_long, tnt_transfer
 from tntcomm._transport.nccl cimport Nccl
 
 cdef enum Task:
@@ -13,6 +15,7 @@ cdef enum Task:
 # A group's means of moving leaves that are on a GPU. Zeroed, it serves a rank that has none.
 cdef struct Device:
     int attached  # to a GPU, and not yet closed; any thread may load it
+    int64_t landed  # the last mark passed before any peer failed; any thread may load it
     Stream stream
     Nccl nccl
     Joining joining
@@ -36,15 +39,20 @@ cdef void begin_on_device(
 cdef tnt_progress advance_device(Device *device) noexcept nogil
 cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil
 cdef bint watch(Device *device) noexcept nogil
-cdef void close_device(Device *device, bint patiently) noexcept nogil
+cdef bint wind_down(Device *device) noexcept nogil
+cdef void close_device(Device *device) noexcept nogil
 cdef void free_device(Device *device) noexcept nogil
 cdef str explain_device(const Device *device)
 
 cdef inline bint is_flying(const Device *device) noexcept nogil:
     """Whether the GPU has work of this group that is not known to have ended."""
     return tnt_load(&device.attached) and (
-        tnt_load_long(&device.stream.passed) < tnt_load_long(&device.stream.marked)
+        tnt_load_long(&device.landed) < tnt_load_long(&device.stream.marked)
     )
 
 cdef inline bint has_landed(const Device *device, const Visit *visit) noexcept nogil:
-    return visit.mark <= tnt_load_long(&device.stream.passed)
+    return visit.mark <= tnt_load_long(&device.landed)
+
+cdef inline void confirm_landing(Device *device) noexcept nogil:
+    """Call after `watch`, and after then finding that no peer has failed."""
+    tnt_store_long(&device.landed, device.stream.passed)

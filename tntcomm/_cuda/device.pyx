@@ -11,10 +11,11 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 
 from tntcomm._cuda.bundles cimport pack_bundles, run_alone, run_collectives, unpack_bundles
+from tntcomm._cuda.disposal cimport dispose
 from tntcomm._cuda.driver cimport Gpu, check, cu, enter, explain_cuda, leave, open_gpu
 from tntcomm._cuda.joining cimport DECIDED, advance_joining
 from tntcomm._cuda.rounds cimport begin_rounds, finish_round, has_rounds, post_round
-from tntcomm._cuda.staging cimport begin_staging, close_staging, close_window, open_window
+from tntcomm._cuda.staging cimport begin_staging, close_window, open_window
 from tntcomm._cuda.stream cimport (
     Buffer, catch_up, close_stream, has_room, mark, note, open_stream, release, reserve,
 )
@@ -26,7 +27,7 @@ from tntcomm._native cimport (
     TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_MAX, TNT_MEAN, TNT_MIN, TNT_MOVED,
     TNT_WAITING, tnt_longest, tnt_nap, tnt_now, tnt_op, tnt_span, tnt_store, tnt_type,
 )
-from tntcomm._transport.nccl cimport abort, explain_nccl, flush, is_ready, nccl_reduces
+from tntcomm._transport.nccl cimport explain_nccl, is_ready, nccl_reduces
 
 cdef enum:
     PATIENCE_NS = 2_000_000_000
@@ -240,7 +241,7 @@ cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil:
 
 
 cdef bint watch(Device *device) noexcept nogil:
-    """Learn what has landed. Return False after an error, when nothing more counts as landed."""
+    """Learn what the GPU has passed. Return False after an error, when nothing more counts."""
     enter(device.stream.gpu)
     is_ready(&device.nccl)
     if not device.nccl.error:
@@ -249,34 +250,31 @@ cdef bint watch(Device *device) noexcept nogil:
     return not _has_failed(device)
 
 
-cdef void _wind_down(Device *device) noexcept nogil:
-    """Let work that the peers have finished land here too, and send off the last of its data."""
+cdef bint wind_down(Device *device) noexcept nogil:
+    """Give work that the peers have finished a while to end here too. Return whether it has."""
     cdef int64_t deadline = tnt_now() + PATIENCE_NS
-    while is_flying(device) and watch(device) and tnt_now() < deadline:
+    while watch(device) and device.stream.passed < device.stream.marked and tnt_now() < deadline:
         tnt_nap(NAP_NS)
-    if is_flying(device):
-        return
-    flush(&device.nccl)
-    while not (is_ready(&device.nccl) or device.nccl.error) and tnt_now() < deadline:
-        tnt_nap(NAP_NS)
+    return device.stream.passed == device.stream.marked
 
 
-cdef void close_device(Device *device, bint patiently) noexcept nogil:
+cdef void close_device(Device *device) noexcept nogil:
     """Stop NCCL's kernels, so that no stream waits for a peer any longer."""
     if not tnt_load(&device.attached):
         return
-    enter(device.stream.gpu)
-    if patiently:
-        _wind_down(device)
-    abort(&device.nccl)
     tnt_store(&device.attached, False)
-    # After a failure MPI or the GPU may still be using the memory.
-    if device.stream.passed == device.stream.marked and device.task == IDLE:
+    # Otherwise MPI or the GPU may still be using the memory.
+    cdef bint is_idle = device.landed == device.stream.marked and device.task == IDLE
+    if is_idle:
+        enter(device.stream.gpu)
         release(&device.stream, &device.bundles.scratch)
         release(&device.stream, &device.rounds.incoming)
-        close_staging(&device.staging)
         close_stream(&device.stream)
-    leave(device.stream.gpu)
+        leave(device.stream.gpu)
+    dispose(
+        device.stream.gpu, device.nccl.comm, device.staging.pinned if is_idle else NULL,
+        is_idle and not _has_failed(device),
+    )
 
 
 cdef void free_device(Device *device) noexcept nogil:

@@ -17,4 +17,3 @@ cdef bint begin_staging(
 ) noexcept nogil
 cdef const tnt_transfer *open_window(Staging *staging, Stream *stream) noexcept nogil
 cdef void close_window(Staging *staging, Stream *stream) noexcept nogil
-cdef void close_staging(Staging *staging) noexcept nogil

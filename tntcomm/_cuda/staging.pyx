@@ -109,8 +109,3 @@ cdef void close_window(Staging *staging, Stream *stream) noexcept nogil:
         _exchange(staging, stream, staging.current, False)
     _fill(staging, stream, staging.current + 2)
     staging.current += 1
-
-
-cdef void close_staging(Staging *staging) noexcept nogil:
-    if staging.pinned != NULL:
-        cu.MemFreeHost(staging.pinned)

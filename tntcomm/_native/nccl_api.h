@@ -49,7 +49,7 @@ static inline tnt_nccl_config tnt_nonblocking_config(void) {
   X(int, GetUniqueId, (tnt_nccl_id *id)) \
   X(int, CommInitRankConfig, (void **comm, int size, tnt_nccl_id id, int rank, tnt_nccl_config *)) \
   X(int, CommGetAsyncError, (void *comm, int *state)) \
-  X(int, CommFinalize, (void *comm)) \
+  X(int, CommDestroy, (void *comm)) \
   X(int, CommAbort, (void *comm)) \
   X(int, GroupStart, (void)) \
   X(int, GroupEnd, (void)) \

@@ -30,7 +30,7 @@ cdef extern from "nccl_api.h" nogil:
         int GetUniqueId(tnt_nccl_id *) nogil
         int CommInitRankConfig(void **, int, tnt_nccl_id, int, tnt_nccl_config *) nogil
         int CommGetAsyncError(void *, int *) nogil
-        int CommFinalize(void *) nogil
+        int CommDestroy(void *) nogil
         int CommAbort(void *) nogil
         int GroupStart() nogil
         int GroupEnd() nogil
@@ -128,17 +128,12 @@ cdef bint is_ready(Nccl *nccl) noexcept nogil:
     return not (state or nccl.error)
 
 
-cdef void flush(Nccl *nccl) noexcept nogil:
-    """Begin to send off what finished kernels left in NCCL's buffers; see `is_ready`."""
-    if nccl.comm != NULL and is_ready(nccl):
-        _check(nccl, api.CommFinalize(nccl.comm))
-
-
-cdef void abort(Nccl *nccl) noexcept nogil:
-    """Also the way to close: ncclCommDestroy would wait for the other ranks on this host."""
-    if nccl.comm != NULL:
-        api.CommAbort(nccl.comm)
-        nccl.comm = NULL
+cdef void disconnect(void *comm, bint is_orderly) noexcept nogil:
+    """May block. An orderly end first sends off what finished kernels left in NCCL's buffers."""
+    if comm != NULL and is_orderly:
+        api.CommDestroy(comm)
+    elif comm != NULL:
+        api.CommAbort(comm)
 
 
 cdef void begin_batch(Nccl *nccl) noexcept nogil:

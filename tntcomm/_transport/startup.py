@@ -18,7 +18,7 @@ _LATE = (
     "some rank has not started {} after {:g} s. Every rank must call tntcomm.init(), or make a "
     "first call that needs the job, such as get_rank()."
 )
-_unfinished_joins = []
+_unfinished_joins: list[Any] = []
 
 INSTALL_HINT = (
     "Load your cluster's MPI module, or install one with `pip install mpich` on a machine that has "

@@ -26,7 +26,7 @@ def build(optimizer: Optimizer, variables: Sequence[Any]) -> None:
 
 
 def has_schedule(optimizer: Optimizer) -> bool:
-    return not isinstance(optimizer._learning_rate, keras.Variable)
+    return not isinstance(tensors.backing(optimizer._learning_rate), tf.Variable)
 
 
 def _updaters(optimizer: Optimizer) -> Iterator[Optimizer]:

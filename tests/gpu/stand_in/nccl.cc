@@ -231,11 +231,12 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t) { return stand_in_add(__func__, 1), ncclInProgress; }
+ncclResult_t ncclCommDestroy(ncclComm_t) { return stand_in_add(__func__, 1), ncclSuccess; }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   stand_in_add(__func__, 1);
-  return comm->is_aborted = true, ncclSuccess;
+  comm->is_aborted = true;
+  return cuCtxSynchronize(), ncclSuccess; // as the real one may, when it frees its memory
 }
 
 ncclResult_t ncclGroupStart() { return open_batch = new Batch, ncclSuccess; }

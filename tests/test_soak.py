@@ -1,0 +1,105 @@
+"""Mixed collectives on several groups, with random delays and planted mismatches."""
+
+import collections
+import concurrent.futures
+import itertools
+import random
+import time
+
+import numpy as np
+import pytest
+from jobs import algorithms, open_group, resident_mib
+
+import tntcomm as tnt
+from tntcomm import testing
+
+RANKS = 4
+GROUPS = [
+    [("shared", [0, 1, 2, 3]), ("mpi", [0, 2]), ("shared", [3, 1])],
+    [("mpi", [3, 2, 1, 0]), ("shared", [0, 1, 3])],
+]
+RAMP = np.arange(70_000) % 251
+
+
+def draw(common, group, number):
+    """Return a plan, this rank's value, and the result; or the error, if there is to be one."""
+    kind, algorithm = common.randrange(4), common.choice(algorithms(group) + ["auto"] * 3)
+    length = common.randrange(1, RAMP.size if common.random() < 0.01 else 300)
+    odd_one = common.randrange(group.size) if common.random() < 0.01 else None
+    dtype, root = common.choice(["f4", "i8", "f8"]), common.randrange(group.size)
+
+    def part(rank):
+        return (RAMP[: length + rank * (kind == 2)] + number % 1000 + rank).astype(dtype)
+
+    x, parts = part(group.rank), [part(rank) for rank in range(group.size)]
+    if odd_one == group.rank:
+        x, kind = x.astype("i2"), kind % 3
+    if kind == 0:
+        plan, expected = tnt.TensorAllreducer(x, group, algorithm=algorithm), sum(parts)
+    elif kind == 1:
+        plan, expected = tnt.TensorBroadcaster(x, root, group, algorithm=algorithm), parts[root]
+    elif kind == 2:
+        plan, expected = tnt.TensorAllgatherer(x, group, algorithm=algorithm), np.concatenate(parts)
+    else:
+        plan, expected = tnt.Barrier(group, algorithm=algorithm), None
+    name = ["allreduce", "broadcast", "allgather", "execute"][kind]
+    return plan, name, [x] * (kind < 3), tnt.MismatchError if odd_one is not None else expected
+
+
+def check(finish, expected, tally):
+    if expected is tnt.MismatchError:
+        with pytest.raises(tnt.MismatchError):
+            finish()
+        tally["mismatches"] += 1
+    else:
+        assert np.array_equal(finish(), expected)
+
+
+def soak(groups, seed, count):
+    """All ranks draw the same sequence, and each makes the calls of its own groups."""
+    common, own = random.Random(seed), random.Random(tnt.get_rank())
+    open_requests, tally = [], collections.Counter()
+    for number in range(count):
+        group, call_seed = common.choice(groups), common.getrandbits(32)
+        if group is None:
+            continue
+        plan, name, arguments, expected = draw(random.Random(call_seed), group, number)
+        if own.random() < 0.002:
+            time.sleep(own.random() / 200)
+        if own.random() < 0.3:
+            open_requests.append((plan.start(*arguments).wait, expected))
+        else:
+            check(lambda: getattr(plan, name)(*arguments), expected, tally)  # noqa: B023
+        while len(open_requests) > own.randrange(8):
+            check(*open_requests.pop(own.randrange(len(open_requests))), tally)
+        tally["collectives"] += group.rank == 0
+    for request in open_requests:
+        check(*request, tally)
+    return tally
+
+
+def job(total):
+    rank = tnt.get_rank()
+    by_thread = [
+        [open_group(path, ranks) if rank in ranks else None for path, ranks in groups]
+        for groups in GROUPS
+    ]
+    tally, memory, seeds = collections.Counter(), [], itertools.count()
+    with concurrent.futures.ThreadPoolExecutor(len(GROUPS)) as pool:
+        for _ in range(10):
+            share = total // 10 // len(GROUPS)
+            for done in [pool.submit(soak, groups, next(seeds), share) for groups in by_thread]:
+                tally += done.result()
+            memory.append(resident_mib())
+    return tally, memory
+
+
+@pytest.mark.parametrize("total", [6000, pytest.param(1_000_000, marks=pytest.mark.exhaustive)])
+def test_soak(total):
+    results = testing.run(lambda: job(total), RANKS, timeout=120 + total / 300)
+    tallies, memories = zip(*results, strict=True)
+    print(tallies, [[round(each, 1) for each in memory] for memory in memories])
+    assert sum(tally["collectives"] for tally in tallies) == total
+    assert min(tally["mismatches"] for tally in tallies) > total / 500
+    if total > 100_000:  # until then the allocator's own pools still grow
+        assert max(memory[-1] - memory[3] for memory in memories) < 8

@@ -1,0 +1,137 @@
+"""What `tntcomm doctor` looks at. It runs most of these in processes of their own."""
+
+import importlib.util
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+import tntcomm as tnt
+from tntcomm import _core, _settings
+from tntcomm._arrays import gpu
+from tntcomm._errors import CUDA_EXTRA
+from tntcomm._transport.startup import INSTALL_HINT as INSTALL_HINT
+
+OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
+_EXTRA = f"To mend it, {CUDA_EXTRA}."
+
+
+class Verdict(NamedTuple):
+    state: str
+    topic: str
+    finding: str
+    remedy: str = ""
+
+
+def _forget_settings() -> None:
+    """A wrong one has been reported already, and a trace would overwrite the user's."""
+    for name in _settings.variables_in_environment():
+        del os.environ[name]
+
+
+def simd() -> Iterator[Verdict]:
+    if _core.SIMD == "portable" and platform.machine() == "x86_64":
+        remedy = "Reductions are slower. A virtual machine may have to be told to show its CPU."
+        yield Verdict(NOTE, "SIMD", "this processor shows no AVX2 with F16C", remedy)
+    else:
+        yield Verdict(OK, "SIMD", _core.SIMD)
+
+
+def mpi_library() -> Iterator[Verdict]:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        yield Verdict(PROBLEM, "MPI library", f"{reason}, so jobs have one rank", INSTALL_HINT)
+        return
+    vendor, version = MPI.get_vendor()
+    yield Verdict(OK, "MPI library", f"{vendor} {'.'.join(map(str, version))}")
+    if MPI.Is_initialized() and MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        yield Verdict(
+            NOTE,
+            "thread level",
+            "below MPI_THREAD_MULTIPLE, so requests between hosts advance only in tntcomm calls",
+            "Unset MPI4PY_RC_THREAD_LEVEL, or load a build of MPI that supports threads.",
+        )
+    elif MPI.Is_initialized():
+        yield Verdict(OK, "thread level", "MPI_THREAD_MULTIPLE")
+
+
+def _nccl() -> Verdict:
+    from tntcomm._cuda import libraries
+    from tntcomm._transport import nccl
+
+    try:
+        version = nccl.bind(libraries.find("nccl"))
+    except OSError as error:
+        return Verdict(PROBLEM, "NCCL", f"{error}, so data goes through host memory", _EXTRA)
+    return Verdict(OK, "NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}")
+
+
+def gpus() -> Iterator[Verdict]:
+    _forget_settings()
+    if importlib.util.find_spec("cupy") is None:
+        remedy = f"For arrays on a GPU, {CUDA_EXTRA}." if shutil.which("nvidia-smi") else ""
+        yield Verdict(
+            NOTE, "GPU", "CuPy is not installed, so neither GPUs nor NCCL are used", remedy
+        )
+        return
+    try:
+        gpu.current()
+    except tnt.CommError as error:
+        remedy = "If there is one, check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+        yield Verdict(NOTE, "GPU", str(error), remedy)
+    else:
+        yield _kernels()
+    yield _nccl()
+
+
+def _kernels() -> Verdict:
+    x = np.arange(5.0)
+    try:
+        results = tnt.allreduce([gpu.upload(x), gpu.upload(2 * x)])
+    except tnt.CommError as error:
+        return Verdict(PROBLEM, "GPU", str(error), _EXTRA)
+    if not np.array_equal(results[1].get(), 2 * x):
+        return Verdict(PROBLEM, "GPU", "a kernel's result is wrong", "Report this as a bug.")
+    return Verdict(OK, "GPU", f"{gpu.count()} visible; the kernels compile and run")
+
+
+def tensorflow_ops() -> Iterator[Verdict]:
+    _forget_settings()
+    import tensorflow as tf
+
+    import tntcomm.tf
+
+    if tf.function(tntcomm.tf.allreduce)(tf.constant(2.0)) != 2:
+        raise RuntimeError("an op's result is wrong")
+    yield Verdict(OK, "TensorFlow", f"{tf.__version__}; the ops load and run")
+    try:
+        tf.function(tntcomm.tf.allreduce, jit_compile=True)(tf.constant(2.0))
+    except (RuntimeError, ValueError, tf.errors.OpError):
+        yield Verdict(NOTE, "TensorFlow", "the ops cannot run under XLA", "Pass jit_compile=False.")
+
+
+def on_two_ranks() -> list[Verdict]:
+    rank, ramp = tnt.get_rank(), np.arange(300_000, dtype=np.float32)
+    shares_memory = tnt.Group()._communicator.shares_memory
+    for algorithm in ("auto", "ring", "tree"):
+        x = ramp + rank
+        for result, expected in [
+            (tnt.TensorAllreducer(x, algorithm=algorithm).start(x).wait(), 2 * ramp + 1),
+            (tnt.broadcast(x, 1, algorithm=algorithm), ramp + 1),
+            (tnt.allgather(x[: rank + 1], algorithm=algorithm), np.array([0, 1, 2])),
+        ]:
+            np.testing.assert_array_equal(result, expected, f"algorithm {algorithm}")
+    memory = Verdict(OK, "shared memory", "the ranks of this host map it together")
+    if not shares_memory:
+        memory = Verdict(
+            PROBLEM,
+            "shared memory",
+            "the ranks cannot map it together, and use slower MPI messages",
+            "Allow memfd_create and /proc, or mount a writable /dev/shm with 4 MiB for each group.",
+        )
+    return [memory, Verdict(OK, "self-test", "2 ranks reduce, broadcast and gather correctly")]
