@@ -27,7 +27,7 @@ def calls_by_track(path):
     tracks = {}
     for call, wait, transfer in zip(spans[::3], spans[1::3], spans[2::3], strict=True):
         assert (wait["name"], transfer["name"], wait["ts"]) == ("wait", "transfer", call["ts"])
-        assert wait["dur"] + transfer["dur"] == pytest.approx(call["dur"])
+        assert wait["dur"] + transfer["dur"] == call["dur"]
         key = names[call["pid"], None], names[call["pid"], call["tid"]]
         tracks.setdefault(key, []).append((call, wait, transfer))
     return tracks

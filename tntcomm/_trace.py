@@ -35,7 +35,9 @@ def _events(timeline: Timeline, rank: int, origin: int) -> Iterator[dict[str, An
         return (rank + 1) * 10_000 + group % 10_000
 
     def span(name: str, group: int, start: int, end: int) -> dict[str, Any]:
-        times = {"ts": (start + shift) / 1000, "dur": (end - start) / 1000}
+        # Eighths of a microsecond are exact as floats, so no span ends after the one that holds it.
+        start, end = (start + shift) // 125, (end + shift) // 125
+        times = {"ts": start / 8, "dur": (end - start) / 8}
         return {"ph": "X", "name": name, "pid": rank + 1, "tid": track(group), **times}
 
     dropped = f" (without its first {timeline.dropped:,} collectives)" * bool(timeline.dropped)
