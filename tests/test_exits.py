@@ -133,7 +133,6 @@ def test_a_late_rank_that_shows_life_is_waited_for(tmp_path):
         time.sleep(rank)
         try:
             tnt.barrier()
-            tnt.barrier()
         except tnt.CommError:
             time.sleep(6 * rank)
             print("saved", rank)
@@ -193,3 +192,55 @@ def test_a_tiny_or_read_only_dev_shm(tmp_path, options):
     ended = run_script(tmp_path, RANK, source, wrapper=isolated)
     assert (ended.status, ended.out.count("sums 2.0 2.0")) == (0, 2)
     assert ended.err.count("no shared memory was to be had") == 1
+
+
+def test_a_rank_that_has_left_may_be_signalled_and_asked_for_its_rank(tmp_path):
+    source = """
+        import atexit, signal
+
+        def stop(*_):
+            if tnt.is_master_rank():
+                time.sleep(1)
+                print("saved")
+            sys.exit(0)
+
+        atexit.register(lambda: rank and print("last words of", tnt.get_rank()))
+        signal.signal(signal.SIGUSR2, stop)
+        processes = tnt.allgather(os.getpid())
+        if rank == 0:
+            time.sleep(1.8)
+            for process in processes[::-1]:
+                os.kill(process, signal.SIGUSR2)
+    """
+    ended = run_script(tmp_path, RANK, source, TNTCOMM_STALL_WARNING=0.3)
+    assert (ended.status, sorted(ended.out.splitlines())) == (0, ["last words of 1", "saved"])
+    assert ended.err.count("the job cannot end until it is left by rank 0") == 1
+
+
+@pytest.mark.exhaustive
+def test_ranks_that_timed_out_on_different_peers_end_the_job(tmp_path):
+    source = """
+        group = tnt.Group().split(rank % 2)
+        group.timeout = 0.5
+        time.sleep(600 * (rank > 1))
+        try:
+            tnt.barrier(group=group)
+        except tnt.CommTimeoutError:
+            sys.exit(1)
+    """
+    ended = run_script(tmp_path, RANK, source, ranks=4)
+    assert ended.status != 0
+    assert "nothing has been heard from ranks 2-3" in ended.err
+
+
+def test_an_exception_in_a_with_block_does_not_wait_for_its_requests(tmp_path):
+    source = """
+        with tnt.Group([0, 1]) as group:
+            if rank == 1:
+                tnt.Barrier(group).start()
+                raise OSError("the disk is full")
+            tnt.barrier()
+    """
+    ended = run_script(tmp_path, RANK, source)
+    assert ended.status != 0
+    assert "OSError: the disk is full" in ended.err

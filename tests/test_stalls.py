@@ -38,9 +38,8 @@ def test_every_waiting_rank_names_all_the_missing_ones(group):
         )
     tnt.barrier()
     if group.rank in (1, 3):
-        with pytest.raises(tnt.PeerLostError, match="left the group, on a timeout, before"):  # noqa: PT012
-            tnt.broadcast(1, 2, group=group)  # may yet succeed, as the others have done their part
-            tnt.barrier(group=group)
+        with pytest.raises(tnt.PeerLostError, match="left the group, on a timeout, before"):
+            tnt.broadcast(1, 2, group=group)
 
 
 @on_ranks(7)

@@ -67,3 +67,14 @@ def test_a_long_job_keeps_its_latest_collectives_and_a_second_job_adds_to_them(t
     assert "rank 0 (without its first 3 collectives)" in text
     assert [f'"collective": {n},' in text for n in (3, 4, 250_003)] == [False, True, True]
     assert text.count('"allreduce(sum)"') == 1
+
+
+def test_jobs_side_by_side_have_a_file_each(trace):
+    def job():
+        from mpi4py import MPI
+
+        tnt.init(comm=MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank > 0))
+        tnt.barrier()
+
+    testing.run(job, 3)
+    assert [len(calls_by_track(trace.with_stem(f"trace-{first}"))) for first in (0, 1)] == [1, 2]

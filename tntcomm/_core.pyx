@@ -189,6 +189,11 @@ cdef class Communicator:
         return self.segment is not None
 
     @property
+    def has_open_requests(self):
+        self.reap()
+        return any([(<Request>request).is_the_users for request in self.started])
+
+    @property
     def timeout(self):
         return self.channel.roll.timeout / 1e9
 

@@ -16,12 +16,12 @@ from tntcomm._native cimport (
     tnt_try_lock, tnt_unlock,
 )
 from tntcomm._operation cimport (
-    AGREEING, BY_SCHEDULE, BY_SHARED, CLOSED, GPU_FAILED, INTERRUPTED, NEW, PEER_LOST, PENDING,
+    AGREEING, BY_SHARED, CLOSED, GPU_FAILED, INTERRUPTED, NEW, PEER_LOST, PENDING,
     SUCCEEDED, advance_operation, has_agreed,
 )
 from tntcomm._roll cimport (
     blame_gpu, check_stall, close_roll, depart, has_failed_member, hear_departures, hear_failures,
-    note_movement, note_success,
+    may_have_news, note_movement, note_success,
 )
 from tntcomm._timeline cimport record
 from tntcomm._transport.mpi cimport allows_any_thread, enter_background, keep_progressing
@@ -158,8 +158,7 @@ cdef tnt_progress _advance(Channel *channel, Operation *head) noexcept nogil:
         progress = _advance_timing(channel, head, &outcome)
     if progress != TNT_WAITING:
         note_movement(&channel.roll)
-    if outcome == SUCCEEDED and channel.wires.mover == BY_SCHEDULE:
-        # A peer that gave up may since have changed the leaves that MPI was still sending.
+    if outcome == SUCCEEDED and may_have_news(&channel.roll, &channel.wires):
         outcome = hear_departures(&channel.roll, &channel.wires, head) or SUCCEEDED
     if outcome >= PEER_LOST:
         _fail(channel, outcome)

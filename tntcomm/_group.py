@@ -131,7 +131,10 @@ class Group:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        # Waiting for open requests could hide the exception for as long as the timeout.
+        if kind and not self._is_default and self._communicator.has_open_requests:
+            self._communicator.abandon()
         self.close()
 
     def __repr__(self) -> str:

@@ -62,9 +62,16 @@ class Job:
         rank, neighbours = self.membership.rank, self.membership.local_ranks
         self.place = Place(rank, self.membership.size, neighbours.index(rank), len(neighbours))
         _lineage.bequeath(self.place)
+        self.is_whole = comm is None or self.ranks_of(self.mpi.COMM_WORLD) == list(
+            range(self.mpi.COMM_WORLD.size)
+        )
         if self.membership.size > 1:
             _abort.install_hook()
-        self._timeline = Timeline() if self.settings.trace else None
+        self._trace = self.settings.trace
+        if self._trace and comm and comm.size < self.mpi.COMM_WORLD.size:  # one of several jobs
+            first = startup.translate_ranks(comm, self.mpi.COMM_WORLD)[0]
+            self._trace = self._trace.with_stem(f"{self._trace.stem}-{first}")
+        self._timeline = Timeline() if self._trace else None
         try:
             self._open()
         except BaseException:
@@ -93,15 +100,15 @@ class Job:
         return startup.translate_ranks(comm, self.membership.comm)
 
     def write_trace(self) -> None:
-        if self._timeline and self.settings.trace:
-            _trace.write(self._timeline, self.settings.trace, self.membership.rank, self._origin)
+        if self._timeline and self._trace:
+            _trace.write(self._timeline, self._trace, self.membership.rank, self._origin)
 
     def _leave(self) -> None:
         _engine.stop_progress_thread()
         mpi.unbind()
         _memory.empty_pool()
         if self._office:
-            _leaving.leave(self.mpi, self.membership.comm, self._office)
+            _leaving.leave(self.mpi, self.membership.comm, self._office, self.settings)
 
     def end(self) -> None:
         try:
@@ -112,6 +119,7 @@ class Job:
 
 
 running: Job | None = None
+_last_place: Place | None = None  # so that one rank may ask for it without starting a job again
 _starting = threading.RLock()
 _importer = os.getpid()
 
@@ -120,7 +128,12 @@ if startup.launched_size() > 1 and not _lineage.inherited():
 
 
 def _leave_for_good() -> None:
-    finalize()
+    global _last_place
+    place = running.place if running else _last_place
+    try:
+        finalize()
+    finally:
+        _last_place = place
     _leaving.linger()
     wait_for_disposals()
 
@@ -202,15 +215,17 @@ def finalize() -> None:
 
     MPI itself ends only at exit, so `init` works again afterwards.
     """
-    global running
+    global running, _last_place
     with _starting:
+        if running:  # the next job, unless `init` says otherwise, is of all processes
+            _last_place = running.place if running.is_whole else None
         job, running = running, None
         if job is not None and job.process == os.getpid():
             job.end()
 
 
 def _place() -> Place:
-    return running.place if running else _lineage.inherited() or current().place
+    return running.place if running else _last_place or _lineage.inherited() or current().place
 
 
 def get_rank() -> int:

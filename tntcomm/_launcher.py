@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tntcomm import _lineage
 from tntcomm._errors import LaunchError
 from tntcomm._transport.startup import INSTALL_HINT
 
@@ -78,7 +79,8 @@ class Launcher(NamedTuple):
     def environment(self) -> dict[str, str]:
         """Launchers look for their helper programs on PATH."""
         path = [os.environ.get("PATH", os.defpath), str(self.path.parent)]
-        return {**os.environ, "PATH": os.pathsep.join(path)}
+        inherited = {name: value for name, value in os.environ.items() if name != _lineage.VARIABLE}
+        return inherited | {"PATH": os.pathsep.join(path)}
 
 
 def _ask(*command: str | Path) -> subprocess.CompletedProcess[str]:

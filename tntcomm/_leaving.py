@@ -5,6 +5,7 @@ MPI_Finalize would. But it sleeps, and it does not wait for ever for a rank that
 """
 
 import logging
+import math
 import time
 from typing import Any
 
@@ -14,18 +15,23 @@ from tntcomm import _abort
 from tntcomm._core import ORDERLY_DEPARTURE
 from tntcomm._errors import CommTimeoutError
 from tntcomm._messages import name_ranks
+from tntcomm._settings import Settings
 from tntcomm._transport.post import PostOffice
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0002, 0.02
 _QUIET_SECONDS = 6
+_ANSWER_SECONDS = 1
+_log = logging.getLogger("tntcomm")
 
 
 class _Leaver:
-    def __init__(self, mpi: Any, comm: Any, office: PostOffice) -> None:
+    def __init__(self, mpi: Any, comm: Any, office: PostOffice, settings: Settings) -> None:
         self._mpi, self._comm, self._office = mpi, comm, office
         self._failures = np.array([office.has_failure], np.int32)
         self._barrier: Any = None
-        self._has_asked = self._has_warned = False
+        self._warning_after = settings.stall_warning or math.inf
+        self._asked_after = math.inf
+        self._has_warned = False
         self._last_to_wait_since: float | None = None
 
     def all_have_left(self) -> bool:
@@ -37,28 +43,38 @@ class _Leaver:
             self._comm.Free()
         return True
 
-    def check_patience(self) -> None:
-        """The clock starts once all others have left, as they may be saving their work."""
-        suspects = self._office.suspects()
-        if suspects and not self._has_asked:
-            self._has_asked = True
+    def has_suspects(self) -> bool:
+        return bool(self._office.suspects())
+
+    def watch(self, lingered: float) -> None:
+        if self._asked_after == math.inf and (
+            self.has_suspects() or lingered > self._warning_after
+        ):
+            self._asked_after = lingered
             self._office.ask_who_has_left()
-        absent = set(range(self._comm.size)) - self._office.leavers if suspects else set()
-        if not absent or not absent <= suspects.keys():
+        if self._asked_after == math.inf:
             return
+        absent = set(range(self._comm.size)) - self._office.leavers
+        suspects = self._office.others_suspects | self._office.suspects()
+        if absent and self.has_suspects() and absent <= suspects.keys():
+            self._check_patience(absent, max(suspects[rank] for rank in absent))
+        elif absent and lingered > max(self._warning_after, self._asked_after) + _ANSWER_SECONDS:
+            self._warn(f"the job cannot end until it is left by {name_ranks(absent)}")
+
+    def _warn(self, text: str) -> None:
+        if not self._has_warned and self._comm.rank == min(self._office.leavers):
+            self._has_warned = True
+            _log.warning("tntcomm: %s", text)
+
+    def _check_patience(self, absent: set[int], patience: float) -> None:
+        """The clock starts once all others have left, as they may be saving their work."""
         self._last_to_wait_since = self._last_to_wait_since or time.monotonic()
         waited = time.monotonic() - self._last_to_wait_since
-        patience = max(suspects[rank] for rank in absent)
         silence = f"nothing has been heard from {name_ranks(absent)} since a collective failed"
         if waited > patience:
             raise CommTimeoutError(f"{silence}, and all other ranks have left; ending the job")
-        if waited > _QUIET_SECONDS and not self._has_warned:
-            self._has_warned = True
-            logging.getLogger("tntcomm").warning(
-                "tntcomm: %s; the job will be ended after %g s, or by an interrupt",
-                silence,
-                patience,
-            )
+        if waited > _QUIET_SECONDS:
+            self._warn(f"{silence}; the job will be ended after {patience:g} s, or by an interrupt")
 
 
 _leavers: list[_Leaver] = []
@@ -68,9 +84,9 @@ def _forget_ended_jobs() -> None:
     _leavers[:] = [leaver for leaver in _leavers if not leaver.all_have_left()]
 
 
-def leave(mpi: Any, comm: Any, office: PostOffice) -> None:
+def leave(mpi: Any, comm: Any, office: PostOffice, settings: Settings) -> None:
     """Does not wait, as the program may have more to do with the other ranks."""
-    _leavers.append(_Leaver(mpi, comm, office))
+    _leavers.append(_Leaver(mpi, comm, office, settings))
     _forget_ended_jobs()
 
 
@@ -79,7 +95,13 @@ def linger() -> None:
     _abort.flush_output()  # another rank may end the job
     started = time.monotonic()
     while _leavers:
-        time.sleep(min(max((time.monotonic() - started) / 8, _SHORTEST_NAP), _LONGEST_NAP))
-        _forget_ended_jobs()
-        for leaver in _leavers:
-            leaver.check_patience()
+        try:
+            lingered = time.monotonic() - started
+            time.sleep(min(max(lingered / 8, _SHORTEST_NAP), _LONGEST_NAP))
+            _forget_ended_jobs()
+            for leaver in _leavers:
+                leaver.watch(lingered)
+        except (SystemExit, KeyboardInterrupt):
+            # The ranks that are still at work have had the same signal, and may be saving.
+            if any(leaver.has_suspects() for leaver in _leavers):
+                raise

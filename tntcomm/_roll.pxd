@@ -1,8 +1,11 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from tntcomm._native cimport tnt_load, tnt_store
-from tntcomm._operation cimport Operation, Status, Wires
+from tntcomm._native cimport tnt_load, tnt_now, tnt_store
+from tntcomm._operation cimport BY_SCHEDULE, Operation, Status, Wires
 from tntcomm._transport.post cimport Office, Standing
+
+cdef enum:
+    STALE_NS = 50_000_000
 
 # In shared memory each member writes its own standing. Otherwise letters fill in the others'.
 cdef struct Roster:
@@ -29,6 +32,7 @@ cdef struct Roll:
     int64_t asked_at, asked_for  # the last roll call, and the deadline that it was for
     char *askers  # by rank: who awaits an answer
     bint was_asked
+    int64_t collected_at  # the letters
     Finding finding
     bint follows  # the finding is another member's
     int warning_is_due  # any thread may take it
@@ -54,3 +58,12 @@ cdef inline void note_success(Roll *roll, const Wires *wires) noexcept nogil:
     """It shows that the members live."""
     if roll.office != NULL and tnt_load(&roll.office.suspects):
         clear_suspects(roll, wires)
+
+cdef inline bint may_have_news(const Roll *roll, const Wires *wires) noexcept nogil:
+    """Whether a collective that has run to its end must yet ask if a member had given up on it.
+
+    That member may think this rank dead, or have changed the leaves that MPI was still sending.
+    """
+    if wires.shared.segment != NULL:
+        return tnt_load(&roll.roster.departures)
+    return wires.mover == BY_SCHEDULE or tnt_now() - roll.collected_at > STALE_NS

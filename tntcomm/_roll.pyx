@@ -60,6 +60,7 @@ cdef void _read(void *context, const Letter *letter) noexcept nogil:
 
 cdef void _exchange_letters(Roll *roll, const Wires *wires) noexcept nogil:
     if _writes_letters(wires):
+        roll.collected_at = tnt_now()
         collect(roll.office, roll.identity, _read, roll)
 
 

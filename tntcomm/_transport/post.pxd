@@ -62,3 +62,4 @@ cdef void set_patience(Office *office, int rank, int64_t nanoseconds) noexcept n
 cdef class PostOffice:
     cdef Office office
     cdef readonly set leavers
+    cdef readonly dict others_suspects

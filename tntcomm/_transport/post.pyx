@@ -136,7 +136,7 @@ cdef class PostOffice:
         self.office.patience = <int64_t *>calloc(self.office.size, sizeof(int64_t))
         if self.office.patience == NULL:
             raise MemoryError
-        self.leavers = {self.office.rank}
+        self.leavers, self.others_suspects = {self.office.rank}, {}
 
     def __dealloc__(self):
         free(self.office.patience)
@@ -154,13 +154,22 @@ cdef class PostOffice:
         return {rank: each for rank, each in enumerate(seconds) if each}
 
     def ask_who_has_left(self):
-        """The answers gather in `leavers`."""
+        """The answers gather in `leavers`. The letters also name this rank's suspects."""
         cdef Letter letter
+        cdef int index
         memset(&letter, 0, sizeof(letter))
         letter.asks = True
-        for rank in range(self.office.size):
-            if rank != self.office.rank:
-                send_letter(&self.office, rank, &letter)
+        suspects = list(self.suspects())
+        for first in range(0, max(len(suspects), 1), <int>MOST_BLAMED):
+            letter.standing.blamed_count = min(len(suspects) - first, <int>MOST_BLAMED)
+            for index in range(letter.standing.blamed_count):
+                letter.standing.blamed[index] = suspects[first + index]
+                letter.standing.waited = max(
+                    letter.standing.waited, self.office.patience[letter.standing.blamed[index]]
+                )
+            for rank in range(self.office.size):
+                if rank != self.office.rank:
+                    send_letter(&self.office, rank, &letter)
 
     def answer_for_absence(self, int departure):
         """Tell those who wait for this rank that it will not come. Return whether all is sent."""
@@ -174,6 +183,8 @@ cdef class PostOffice:
             letter = &self.office.inbox[index]
             if letter.group == 0:
                 self.leavers.add(letter.sender)
+                for rank in letter.standing.blamed[:letter.standing.blamed_count]:
+                    self.others_suspects[rank] = letter.standing.waited / 1e9
             if letter.asks:
                 answer.group, answer.member = letter.group, letter.addressee
                 send_letter(&self.office, letter.sender, &answer)

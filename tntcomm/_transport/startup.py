@@ -54,13 +54,15 @@ def launched_rank() -> int:
 @contextlib.contextmanager
 def _watched(settings: Settings) -> Iterator[None]:
     """MPI_Init waits for all ranks, and nothing can interrupt it."""
-    if launched_size() > 1:
-        _watchdog.arm(
-            settings.stall_warning,
-            "tntcomm: " + _LATE.format("MPI", settings.stall_warning),
-            settings.timeout,
-            "tntcomm: " + _LATE.format("MPI", settings.timeout) + " Ending the job.",
-        )
+    if launched_size() == 1 or _abort.is_aborting:  # in which case the watchdog is taken
+        yield
+        return
+    _watchdog.arm(
+        settings.stall_warning,
+        "tntcomm: " + _LATE.format("MPI", settings.stall_warning),
+        settings.timeout,
+        "tntcomm: " + _LATE.format("MPI", settings.timeout) + " Ending the job.",
+    )
     try:
         yield
     finally:
