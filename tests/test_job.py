@@ -46,6 +46,11 @@ def test_one_rank_needs_no_mpi():
     assert (job.stdout, job.stderr) == ("1 2 [1.5]\n", "")
 
 
+def test_a_lone_python_inside_an_allocation_is_a_job_of_one():
+    allocation = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_NPROCS": "4"}
+    assert python("import tntcomm; print(tntcomm.allreduce(1))", **allocation).stdout == "1\n"
+
+
 @pytest.mark.parametrize(
     ("variables", "message"),
     [

@@ -31,14 +31,17 @@ class _Leaver:
         self._barrier: Any = None
         self._warning_after = settings.stall_warning or math.inf
         self._asked_after = math.inf
-        self._has_warned = False
+        self._has_warned = self._is_over = False
         self._last_to_wait_since: float | None = None
 
     def all_have_left(self) -> bool:
+        if self._is_over:
+            return True
         if self._office.answer_for_absence(ORDERLY_DEPARTURE) and self._barrier is None:
             self._barrier = self._comm.Iallreduce(self._mpi.IN_PLACE, self._failures)
         if self._barrier is None or not self._barrier.Test():
             return False
+        self._is_over = True
         if not self._failures[0]:  # or its last messages could reach the next communicator
             self._comm.Free()
         return True

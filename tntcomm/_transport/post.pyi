@@ -1,7 +1,10 @@
+from typing import Self, final
+
 from mpi4py.MPI import Intracomm
 
+@final
 class PostOffice:
-    def __init__(self, comm: Intracomm) -> None: ...
+    def __new__(cls, comm: Intracomm) -> Self: ...
     @property
     def leavers(self) -> set[int]: ...
     @property
