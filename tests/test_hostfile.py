@@ -63,7 +63,7 @@ def test_a_job_runs_from_a_hostfile(tmp_path, monkeypatch):
     words = ["run", "-n", 3, "--hostfile", tmp_path / "hosts"]
     assert command_line(*words, script).stdout == "333"
     command = shlex.split(command_line(*words, "--dry-run", script).stdout)
-    assert "localhost:3" in command
+    assert {"localhost:3", "localhost"} & set(command)
     assert {"77", "TNTCOMM_TIMEOUT=77"} & set(command)
     refused = command_line("run", "-n", 3, "--n-per-node", 2, script)
     assert "room for 2 ranks at 2 for each host, not 3" in refused.stderr

@@ -32,13 +32,13 @@ class _Family(NamedTuple):
     names: tuple[str, ...]  # Debian installs several libraries side by side, with suffixes
     banners: tuple[str, ...]  # one of these is in the answer to --version
     tag_output: str
-    hosts: str  # takes HOST:RANKS,HOST:RANKS
+    hosts: str | None  # takes HOST:RANKS,HOST:RANKS
 
 
 _OPEN_MPI = _Family(
     ("mpiexec.openmpi", "mpiexec"), ("Open MPI", "OpenRTE"), "--tag-output", "--host"
 )
-_INTEL_MPI = _Family(("mpiexec.hydra", "mpiexec"), ("Intel(R) MPI",), "-prepend-rank", "-machine")
+_INTEL_MPI = _Family(("mpiexec.hydra", "mpiexec"), ("Intel(R) MPI",), "-prepend-rank", None)
 _MPICH = _Family(
     ("mpiexec.mpich", "mpiexec.hydra", "mpiexec"), ("HYDRA",), "-prepend-rank", "-hosts"
 )
@@ -58,8 +58,8 @@ class Launcher(NamedTuple):
         hosts: Mapping[str, int] | None = None,
         tag_output: bool = False,
     ) -> list[str]:
-        words = [str(self.path), "-n", str(ranks)]
-        if hosts:
+        words = [str(self.path)]
+        if hosts and self.family.hosts:
             words += [self.family.hosts, ",".join(f"{host}:{n}" for host, n in hosts.items())]
         if self.family is _OPEN_MPI:
             # By default it binds a rank to one core, which the rank's threads would have to share.
@@ -69,7 +69,12 @@ class Launcher(NamedTuple):
             words += (
                 ["-x", f"{name}={value}"] if self.family is _OPEN_MPI else ["-genv", name, value]
             )
-        return words + [self.family.tag_output] * tag_output + list(program)
+        words += [self.family.tag_output] * tag_output
+        if not hosts or self.family.hosts:
+            return [*words, "-n", str(ranks), *program]
+        for host, count in hosts.items():
+            words += ["-n", str(count), "-host", host, *program, ":"]
+        return words[:-1]
 
     def strangers_on_path(self) -> list[Path]:
         """Return the commands that a user might type, and that belong to another library."""
