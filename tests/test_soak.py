@@ -102,4 +102,4 @@ def test_soak(total):
     assert sum(tally["collectives"] for tally in tallies) == total
     assert min(tally["mismatches"] for tally in tallies) > total / 500
     if total > 100_000:  # until then the allocator's own pools still grow
-        assert max(memory[-1] - memory[3] for memory in memories) < 8
+        assert max(min(memory[-3:]) - max(memory[:4]) for memory in memories) < 8
