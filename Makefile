@@ -12,6 +12,9 @@ OTHER_MPIS := openmpi impi-rt
 SANITIZED_TESTS := arithmetic failures groups mismatches properties requests soak stalls
 TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
 
+# Or each of the tests' hundreds of ranks would compile the Python sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: build demo test test-all test-address test-thread test-gpu lint format clean
 
 build: $(VENV)/built
@@ -19,6 +22,7 @@ build: $(VENV)/built
 demo: build
 	$(BIN)/tntcomm run -n 2 examples/kmeans.py
 
+test: export EXAMPLES ?= 60
 test: build $(TEST_PACKAGES)
 	$(BIN)/pytest
 

@@ -34,6 +34,7 @@ def test_a_sound_installation(tmp_path):
     }
 
 
+@pytest.mark.exhaustive
 def test_tensorflow_and_nccl_are_loaded(tmp_path):
     from importlib.util import find_spec
 

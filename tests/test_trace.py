@@ -55,6 +55,7 @@ def test_a_straggler_shows_as_the_others_waiting(trace):
     assert tracks["rank 1", "the world group"][0][0]["args"]["failed"]
 
 
+@pytest.mark.exhaustive
 def test_a_long_job_keeps_its_latest_collectives_and_a_second_job_adds_to_them(trace):
     def job():
         for _ in range(250_003):

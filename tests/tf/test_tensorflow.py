@@ -40,11 +40,13 @@ def test_the_core_hands_over_by_itself_and_quietly(capsys):
     assert "AutoGraph" not in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_another_keras_backend_is_refused():
     source = "import keras; keras.backend.backend = lambda: 'jax'; import tntcomm; tntcomm.keras"
     assert "not 'jax'; set KERAS_BACKEND=tensorflow" in python(source).stderr
 
 
+@pytest.mark.exhaustive
 def test_a_saved_model_opens_without_tntcomm(tmp_path):
     path = str(tmp_path / "model.keras")
 
@@ -62,6 +64,7 @@ def test_a_saved_model_opens_without_tntcomm(tmp_path):
     assert job.stdout == "True 1\n"
 
 
+@pytest.mark.exhaustive
 def test_a_graph_from_another_process_is_refused(tmp_path):
     start = "import tensorflow as tf, tntcomm.tf\n"
     saving = python(
@@ -78,6 +81,7 @@ def test_the_manuals_examples_run():
     testing.run(lambda: run_examples(ROOT / "docs" / "tensorflow.md"), 2, timeout=200)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["digits_custom_loop.py", "digits_fit.py"])
 def test_example_learns(name):
     job = command_line("run", "-n", 2, ROOT / "examples" / name, timeout=300)
