@@ -48,6 +48,7 @@ def test_shared_adds_in_rank_order():
         assert tnt.allreduce(noise(tnt.get_rank(), length)).tobytes() == expected.tobytes()
 
 
+@pytest.mark.exhaustive
 def test_every_rank_and_run_gets_the_same_bits():
     def digest():
         bits = hashlib.sha256()

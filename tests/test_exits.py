@@ -95,6 +95,7 @@ def test_a_rank_that_never_starts_the_job(tmp_path):
     assert "CommTimeoutError: some rank has not started the job after 1 s" in ended.err
 
 
+@pytest.mark.exhaustive
 def test_a_rank_that_never_starts_mpi(tmp_path):
     source = "time.sleep(600 * rank); tnt.init()"
     ended = run_script(tmp_path, RANK, source, TNTCOMM_STALL_WARNING=1, TNTCOMM_TIMEOUT=2)
@@ -141,7 +142,9 @@ def test_a_late_rank_that_shows_life_is_waited_for(tmp_path):
     assert (ended.status, ended.out.count("saved")) == (0, 2)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.exhaustive)]
+)
 def test_pools_after_start_up(tmp_path, method):
     source = f"""
         import multiprocessing

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import traceback
 
@@ -230,8 +231,13 @@ def check_property(name):
     check_together(on_host, st.fixed_dictionaries(CALLS | strategies), examples_for_job())
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 7])
-@pytest.mark.parametrize("name", PROPERTIES)
+def cases():
+    for name, ranks in itertools.product(PROPERTIES, [1, 2, 3, 4, 7]):
+        is_slow = ranks > 3 and name != "allreduce"
+        yield pytest.param(name, ranks, marks=[pytest.mark.exhaustive] * is_slow)
+
+
+@pytest.mark.parametrize(("name", "ranks"), list(cases()))
 def test_result_is_numpys(name, ranks):
     testing.run(lambda: check_property(name), ranks, timeout=max(2 * EXAMPLES, 60))
 

@@ -88,6 +88,7 @@ def test_tensorflow(cupy):
     check_tensorflow(lambda call: call())
 
 
+@pytest.mark.exhaustive
 @stand_in_only
 @needs("tensorflow", on_gpu=False)
 @on_ranks(2, 300)

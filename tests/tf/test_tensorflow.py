@@ -24,6 +24,7 @@ def python(source, **variables):
     )
 
 
+@pytest.mark.exhaustive
 def test_the_core_hands_over_by_itself_and_quietly(capsys):
     def job():
         import tensorflow as tf
