@@ -13,21 +13,41 @@ from unittest import mock
 import pytest
 
 import tntcomm as tnt
-from tntcomm import _launcher, testing
+from tntcomm import _channels, _job, _launcher, testing
+from tntcomm._names import SERVED_BY
 from tntcomm._transport import segment
 
 ROOT = Path(__file__).parents[1]
 PATHS = ("shared", "mpi")
+# Each gives a rank's simulated host. On 7 ranks they hold 2, 2 and 3; or 4 and 3.
+PLACEMENTS = {"blocks": lambda rank: min(rank // 2, 2), "interleaved": lambda rank: rank % 2}
 
 
-def open_group(path, ranks=None):
-    """Open a group that uses shared memory, or one that has none, as ranks on several hosts do."""
+def open_group(path, ranks=None, preferred=None):
+    """Open a group that is in shared memory, has none at all, or lies on simulated hosts.
+
+    `preferred` stands for TNTCOMM_ALGORITHM.
+    """
     ranks = range(tnt.get_size()) if ranks is None else ranks
-    makers = segment.FILE_MAKERS if path == "shared" else ()
-    with mock.patch.object(segment, "FILE_MAKERS", makers):
+    channels, host_of = _job.current().channels, PLACEMENTS.get(path, lambda rank: 0)
+    surroundings = channels._surroundings
+    settings = surroundings.settings._replace(
+        algorithm=preferred or surroundings.settings.algorithm
+    )
+    with (
+        mock.patch.object(segment, "FILE_MAKERS", () if path == "mpi" else segment.FILE_MAKERS),
+        mock.patch.object(_channels, "host_label", lambda member: host_of(member.rank)),
+        mock.patch.object(channels, "_surroundings", surroundings._replace(settings=settings)),
+    ):
         group = tnt.Group(ranks)
-    assert group._communicator.shares_memory == (path == "shared" or group.size == 1)
+    hosts = len(ranks) if path == "mpi" else len(set(map(host_of, ranks)))
+    assert group._communicator.shares_memory == (hosts == 1)
     return group
+
+
+def all_paths():
+    """Those that differ for this job."""
+    return [*PATHS, *PLACEMENTS] if tnt.get_size() > 2 else list(PATHS)
 
 
 def on_ranks(ranks, timeout=60):
@@ -43,12 +63,12 @@ def on_ranks(ranks, timeout=60):
     return decorate
 
 
-def on_both_paths(ranks, timeout=60):
-    """Run the decorated test with a shared-memory group, then with an MPI one, in the same job."""
+def on_all_paths(ranks, timeout=60):
+    """Run the decorated test with a group on each path in turn, in the same job."""
 
     def decorate(body):
-        def both():
-            for path in PATHS:
+        def each():
+            for path in all_paths():
                 try:
                     body(open_group(path))
                 except BaseException as error:
@@ -56,15 +76,17 @@ def on_both_paths(ranks, timeout=60):
                     raise
 
         def test():
-            testing.run(both, ranks, timeout=timeout)
+            testing.run(each, ranks, timeout=timeout)
 
         return test
 
     return decorate
 
 
-def algorithms(group):
-    return ["auto", "ring", "tree"] + ["shared"] * group._communicator.shares_memory
+def algorithms(group, collective="broadcast"):
+    """Those of tntcomm's own that can run. What serves a broadcast serves all the core."""
+    unusable = {"nccl", "mpi", *(() if group._communicator.shares_memory else ["shared"])}
+    return [name for name in SERVED_BY if collective in SERVED_BY[name] and name not in unusable]
 
 
 def wait_until(condition, seconds=20):

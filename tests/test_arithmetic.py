@@ -10,7 +10,7 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
-from jobs import PATHS, algorithms, on_both_paths, on_ranks, open_group
+from jobs import PATHS, algorithms, on_all_paths, on_ranks, open_group
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -27,7 +27,7 @@ def test_bfloat16_is_rounded_once():
         assert (tnt.allreduce(x) == 258).all()
 
 
-@on_both_paths(5)
+@on_all_paths(5)
 def test_the_mean_of_finite_float16_is_finite(group):
     for algorithm in algorithms(group):
         for value in (60000, 65504, 6e-8):
@@ -76,7 +76,7 @@ def test_a_ranks_rounding_mode_does_not_change_the_bits():
     assert ((noise(0, 100) + noise(1, 100)) == expected).all() == (tnt.get_rank() == 0)
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_python_numbers_keep_their_type(group):
     first = group.rank == 0
 
@@ -93,7 +93,7 @@ def test_python_numbers_keep_their_type(group):
     check(np.int8(100), "sum", np.int8(-56))
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_compression(group):
     narrow_types = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
     for algorithm, (compression, narrow), length in itertools.product(

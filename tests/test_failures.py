@@ -164,7 +164,7 @@ def test_a_signal_arrives_during_a_wait(job):
     assert ended.status == 0
     assert max(ended.number("SIGTERM after"), ended.number("SIGINT after")) < 1
     assert ended.out.count("sum 2.0") == 2
-    assert "an interrupt ended a collective" in ended.out
+    assert "an interrupt ended a call" in ended.out
     assert "rank 0 exited or left the group, on an interrupt, before collective 4" in ended.out
 
 

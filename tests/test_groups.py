@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from jobs import PATHS, on_both_paths, on_ranks, open_group, require_mpich
+from jobs import PATHS, on_all_paths, on_ranks, open_group, require_mpich
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -61,7 +61,7 @@ def test_the_default_group_is_the_jobs_channel():
     assert tnt.Group().timeout == 12.5
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_close_finishes_open_requests(group):
     x = np.ones(500_000)
     request = tnt.TensorAllreducer(x, group).start(x)

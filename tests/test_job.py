@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from jobs import on_both_paths, on_ranks
+from jobs import on_all_paths, on_ranks
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -148,7 +148,7 @@ def test_the_user_may_end_mpi():
         tnt.init()
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_signal_handlers_run_during_a_wait(group):
     def raise_error(*_):
         raise KeyboardInterrupt
@@ -164,7 +164,7 @@ def test_signal_handlers_run_during_a_wait(group):
         signal.setitimer(signal.ITIMER_REAL, 0.2)
         with pytest.raises(KeyboardInterrupt):
             tnt.barrier(group=group)
-        with pytest.raises(tnt.CommError, match="an interrupt ended a collective"):
+        with pytest.raises(tnt.CommError, match="an interrupt ended a call"):
             tnt.barrier(group=group)
     tnt.barrier()
 

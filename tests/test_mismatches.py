@@ -3,7 +3,7 @@ import re
 
 import numpy as np
 import pytest
-from jobs import algorithms, on_both_paths
+from jobs import algorithms, on_all_paths
 from values import Pair
 
 import tntcomm as tnt
@@ -40,7 +40,7 @@ def assert_mismatch(group, call, *lines):
     assert tnt.allreduce(group.rank, group=group) == 3
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_different_values(group):
     names = {tnt.allreduce: "allreduce(sum", tnt.broadcast: "broadcast(root=0"}
 
@@ -56,7 +56,7 @@ def test_different_values(group):
         check(*arguments)
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_different_calls(group):
     x = np.ones((2, 2))
     calls = {
@@ -73,7 +73,7 @@ def test_different_calls(group):
         assert_mismatch(group, lambda is_odd, pair=pair: calls[pair[is_odd]](), *pair)
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_allgather_may_differ_along_its_axis_alone(group):
     assert_mismatch(
         group,
@@ -95,7 +95,7 @@ def test_allgather_may_differ_along_its_axis_alone(group):
     )
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_a_receiver_without_a_value_hides_no_mismatch(group):
     with pytest.raises(tnt.MismatchError, match=r"rank 2: broadcast\(root=0\), x is float64\[3\]"):
         tnt.broadcast([np.ones(2), None, np.ones(3)][group.rank], group=group)
@@ -107,7 +107,7 @@ def test_a_receiver_without_a_value_hides_no_mismatch(group):
     )
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_no_output_is_touched(group):
     for algorithm in algorithms(group):
         for length in (4, 500_000):
@@ -118,7 +118,7 @@ def test_no_output_is_touched(group):
                 assert set(x[0]) == {group.rank + 1}
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_a_call_refused_on_one_rank_takes_its_turn(group):
     x = np.ones(3)
     plan = tnt.TensorAllreducer(x, group)
@@ -139,7 +139,7 @@ def test_a_call_refused_on_one_rank_takes_its_turn(group):
         assert plan.allreduce(x * group.rank).tolist() == [3, 3, 3]
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_a_refusal_does_not_wait_for_the_peers(group):
     if group.rank == 1:
         with pytest.raises(TypeError):
@@ -151,7 +151,7 @@ def test_a_refusal_does_not_wait_for_the_peers(group):
     assert tnt.allreduce(1, group=group) == 3
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_an_allgathers_out_of_the_wrong_length(group):
     out = {"v": np.zeros(4 if group.rank == 1 else 3, int)}
     error, message = tnt.MismatchError, r"rank 1 refused .* out\['v'\]"

@@ -1,5 +1,6 @@
 """Every rank draws the same example and compares its result with NumPy's."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -11,22 +12,33 @@ import numpy as np
 import pytest
 import values
 from hypothesis import strategies as st
-from jobs import PATHS, open_group, wait_until
+from jobs import PATHS, PLACEMENTS, open_group, wait_until
 from values import assert_same, data, map_leaves, pair_leaves
 
 import tntcomm as tnt
 from tntcomm import testing
-from tntcomm._names import OPS
+from tntcomm._names import OPS, SERVED_BY
 
-ROUTES = [("shared", "auto"), ("shared", "shared"), ("mpi", "auto")]
-ROUTES += [(path, name) for path in PATHS for name in ("ring", "tree")]
 CALLS = {
-    "route": st.sampled_from(ROUTES),
     "how": st.sampled_from(["function", "plan", "request"]),
     "into": st.sampled_from(["fresh", "out", "in place"]),
     "seed": st.integers(0, 999),
 }
 EXAMPLES = int(os.environ.get("EXAMPLES", "150"))
+
+
+def routes(collective, paths=(*PATHS, *PLACEMENTS)):
+    """Draw a path and an algorithm. `auto` is drawn most, as it has the most ways."""
+    names = ["auto"] + [name for name in SERVED_BY if collective in SERVED_BY[name]]
+    pairs = itertools.product(paths, [name for name in names if name != "nccl"])
+    return st.sampled_from([pair for pair in pairs if pair[1] != "shared" or pair[0] == "shared"])
+
+
+@functools.cache
+def group_on(path, preferred="auto"):
+    group = open_group(path, preferred=preferred)
+    group.timeout = 30
+    return group
 
 
 def digest(data):
@@ -42,11 +54,8 @@ def share(numbers):
     return everyone
 
 
-def check_together(check, strategy, examples=EXAMPLES):
+def check_together(check, strategy, examples=EXAMPLES, takes_algorithm=True):
     """All ranks pass or fail each example together, so they draw and shrink in step."""
-    groups = {path: open_group(path) for path in PATHS}
-    for group in groups.values():
-        group.timeout = 30
 
     @hypothesis.seed(tnt.get_size())
     @hypothesis.settings(
@@ -62,8 +71,11 @@ def check_together(check, strategy, examples=EXAMPLES):
         assert len(set(share([digest(repr(example).encode())]).flat)) == 1, "ranks drew differently"
         arguments = dict(example)
         path, algorithm = arguments.pop("route")
+        group = group_on(path, "auto" if takes_algorithm else algorithm)
+        if takes_algorithm:
+            arguments["algorithm"] = algorithm
         try:
-            bits, problem = check(group=groups[path], algorithm=algorithm, **arguments), ""
+            bits, problem = check(group=group, **arguments), ""
         except Exception:
             bits, problem = b"", traceback.format_exc()
         failed, digests = share([bool(problem), digest(bits)]).T
@@ -118,8 +130,16 @@ def caller(how, blocking, plan, method):
     return getattr(plan, method) if how == "plan" else blocking
 
 
+def usable(algorithm, op, form):
+    """MPI's own has fewer ops and its own rules for NaN; `test_algorithms.py` goes through them."""
+    dtypes = {leaf.dtype for leaf, _ in pair_leaves(form, form)}
+    is_plain = op in ("sum", "mean") and all(dtype.itemsize > 2 for dtype in dtypes)
+    return algorithm if algorithm != "mpi" or is_plain else "auto"
+
+
 def check_allreduce(holder, group, algorithm, how, into, seed, case):
     op, form = case
+    algorithm = usable(algorithm, op, form)
 
     def expect(leaf):
         return values.reduced([data(leaf, rank) for rank in range(group.size)], op)
@@ -142,7 +162,8 @@ def check_allreduce(holder, group, algorithm, how, into, seed, case):
         tnt.TensorAllreducer(x, group, op=op, algorithm=algorithm),
         "allreduce",
     )
-    return verify(holder, form, x, out, call, expect, tolerance)
+    bits = verify(holder, form, x, out, call, expect, tolerance)
+    return b"" if algorithm == "mpi" else bits
 
 
 def check_broadcast(holder, group, algorithm, how, into, seed, form, root, learners):
@@ -201,22 +222,154 @@ def check_allgather(holder, group, algorithm, how, into, seed, form, axis, uneve
     return verify(holder, form, x, out, call, expect, keeps_kind=False)
 
 
+def with_rows(form):
+    """Give each scalar an axis to be cut on."""
+    return map_leaves(lambda leaf: dataclasses.replace(leaf, shape=leaf.shape or (9,)), form)
+
+
+def own_data(holder, form, group, seed):
+    return dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank))
+
+
+def verify_reduction(holder, group, seed, op, form, call, cut=lambda whole: whole):
+    def expect(leaf):
+        return cut(values.reduced([data(leaf, rank) for rank in range(group.size)], op))
+
+    def tolerance(leaf):
+        return values.tolerance(leaf, op, group.size)
+
+    verify(holder, form, own_data(holder, form, group, seed), None, call, expect, tolerance)
+
+
+def check_reduce(holder, group, seed, case, root):
+    (op, form), root = case, root % group.size
+    if group.rank == root:
+        verify_reduction(
+            holder, group, seed, op, form, lambda x, _: tnt.reduce(x, op, root, group=group)
+        )
+    else:
+        assert tnt.reduce(own_data(holder, form, group, seed), op, root, group=group) is None
+
+
+def check_reduce_scatter(holder, group, seed, case):
+    verify_reduction(
+        holder,
+        group,
+        seed,
+        case[0],
+        with_rows(case[1]),
+        lambda x, _: tnt.reduce_scatter(x, case[0], group=group),
+        lambda whole: np.array_split(whole, group.size)[group.rank],
+    )
+
+
+def check_gather(holder, group, seed, form, root, uneven):
+    root %= group.size
+
+    def expect(leaf):
+        pieces = [values.piece(leaf, rank, 0, uneven) for rank in range(group.size)]
+        return np.concatenate(pieces, 0 if leaf.shape else None)
+
+    def call(x, _):
+        return tnt.gather(x, root, group=group)
+
+    x = dressed(
+        holder, form, group.rank, seed, lambda leaf: values.piece(leaf, group.rank, 0, uneven)
+    )
+    if group.rank == root:
+        verify(holder, form, x, None, call, expect, keeps_kind=False)
+    else:
+        assert call(x, None) is None
+
+
+def check_scatter(holder, group, seed, form, root, learners):
+    form, root = with_rows(form), root % group.size
+    learns = learners >> group.rank & 1 and group.rank != root
+    verify(
+        holder,
+        form,
+        None if learns else own_data(holder, form, group, seed),
+        None,
+        lambda x, _: tnt.scatter(x, root, group=group),
+        lambda leaf: np.array_split(data(leaf, root), group.size)[group.rank],
+    )
+
+
+def check_alltoall(holder, group, seed, form, most_rows, uneven, splitters):
+    form, ranks = with_rows(form), range(group.size)
+    random = np.random.default_rng(seed)
+    rows = random.integers(0, most_rows + 1, group.size) if uneven else [most_rows] * group.size
+    splits = [
+        random.multinomial(rows[rank], random.dirichlet([0.5] * group.size))
+        if splitters >> rank & 1
+        else np.array([len(piece) for piece in np.array_split(range(rows[rank]), group.size)])
+        for rank in ranks
+    ]
+
+    def table(leaf, rank):
+        return data(leaf, rank, (rows[rank], *leaf.shape[1:]))
+
+    def expect(leaf):
+        cuts = [np.split(table(leaf, rank), splits[rank].cumsum()) for rank in ranks]
+        return np.concatenate([pieces[group.rank] for pieces in cuts])
+
+    def call(x, _):
+        own = splits[group.rank] if splitters >> group.rank & 1 else None
+        received, counts = tnt.alltoall(x, own, group=group)
+        if any(pair_leaves(form, form)):
+            assert_same(counts, np.array([each[group.rank] for each in splits]))
+        return received
+
+    x = dressed(holder, form, group.rank, seed, lambda leaf: table(leaf, group.rank))
+    verify(holder, form, x, None, call, expect)
+
+
+def check_sendrecv(holder, group, seed, form, distance, into):
+    dest, source = (group.rank + distance) % group.size, (group.rank - distance) % group.size
+
+    def expect(leaf):
+        return data(leaf, source)
+
+    def call(x, out):
+        return tnt.sendrecv(own, dest, source, out=out, tag=seed, group=group)
+
+    own = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), True)
+    blank = blank_out(holder, form, group.rank, seed, expect)
+    verify(holder, form, None, {"out": blank, "in place": own}.get(into), call, expect)
+
+
 def reductions(op):
     dtypes = values.NUMERIC[1:] if op in ("sum", "prod") else values.NUMERIC
     return st.tuples(st.just(op), values.forms(values.leaves(dtypes)))
 
 
 ANY_FORM = values.forms(values.leaves(values.NUMERIC + values.MOVED_ONLY))
+REDUCTION = st.sampled_from(OPS).flatmap(reductions)
+ROOT, SOME_RANKS = st.integers(0, 6), st.sampled_from([0, 127]) | st.integers(0, 127)
 PROPERTIES = {
-    "allreduce": (check_allreduce, {"case": st.sampled_from(OPS).flatmap(reductions)}),
-    "broadcast": (
-        check_broadcast,
-        {"form": ANY_FORM, "root": st.integers(0, 6), "learners": st.integers(0, 127)},
-    ),
+    "allreduce": (check_allreduce, {"case": REDUCTION}),
+    "broadcast": (check_broadcast, {"form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS}),
     "allgather": (
         check_allgather,
         {"form": ANY_FORM, "axis": st.sampled_from([0, 1, -1, None]), "uneven": st.booleans()},
     ),
+}
+# These have no plans and take no algorithm, so their groups prefer one. Their ranks' results differ.
+FURTHER_PROPERTIES = {
+    "reduce": (check_reduce, {"case": REDUCTION, "root": ROOT}),
+    "reduce_scatter": (check_reduce_scatter, {"case": REDUCTION}),
+    "gather": (check_gather, {"form": ANY_FORM, "root": ROOT, "uneven": st.booleans()}),
+    "scatter": (check_scatter, {"form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS}),
+    "alltoall": (
+        check_alltoall,
+        {
+            "form": ANY_FORM,
+            "most_rows": st.sampled_from([0, 1, 5, 12, 30011]),
+            "uneven": st.booleans(),
+            "splitters": SOME_RANKS,
+        },
+    ),
+    "sendrecv": (check_sendrecv, {"form": ANY_FORM, "distance": ROOT, "into": CALLS["into"]}),
 }
 
 
@@ -225,21 +378,35 @@ def examples_for_job():
     return 2 * EXAMPLES // max(tnt.get_size(), 2)
 
 
-def check_property(name):
-    check, strategies = PROPERTIES[name]
-    on_host = functools.partial(check, values.Holder())
-    check_together(on_host, st.fixed_dictionaries(CALLS | strategies), examples_for_job())
+def check_property(name, holder, examples):
+    is_core = name in PROPERTIES
+    check, strategies = (PROPERTIES | FURTHER_PROPERTIES)[name]
+    calls = (CALLS if is_core else {"seed": CALLS["seed"]}) | {"route": routes(name)}
+    check_together(
+        lambda **example: check(holder, **example) or b"",
+        st.fixed_dictionaries(calls | strategies),
+        examples,
+        takes_algorithm=is_core,
+    )
 
 
 def cases():
-    for name, ranks in itertools.product(PROPERTIES, [1, 2, 3, 4, 7]):
-        is_slow = ranks > 3 and name != "allreduce"
-        yield pytest.param(name, ranks, marks=[pytest.mark.exhaustive] * is_slow)
+    slow = {"marks": pytest.mark.exhaustive}
+    for ranks in (1, 2, 3, 4, 7):
+        yield pytest.param(["allreduce"], ranks, id=f"allreduce-{ranks}")
+        marks = slow if ranks in (2, 7) else {}
+        yield pytest.param(["broadcast", "allgather"], ranks, id=f"moving-{ranks}", **marks)
+        marks = slow if ranks in (2, 4, 7) else {}
+        yield pytest.param(list(FURTHER_PROPERTIES), ranks, id=f"further-{ranks}", **marks)
 
 
-@pytest.mark.parametrize(("name", "ranks"), list(cases()))
-def test_result_is_numpys(name, ranks):
-    testing.run(lambda: check_property(name), ranks, timeout=max(2 * EXAMPLES, 60))
+@pytest.mark.parametrize(("names", "ranks"), list(cases()))
+def test_result_is_numpys(names, ranks):
+    def search():
+        for name in names:
+            check_property(name, values.Holder(), examples_for_job())
+
+    testing.run(search, ranks, timeout=max(2 * EXAMPLES, 60) * len(names))
 
 
 def test_a_failure_on_one_rank_shrinks_and_is_reported():
@@ -249,7 +416,7 @@ def test_a_failure_on_one_rank_shrinks_and_is_reported():
         return b""
 
     def search():
-        strategies = {"route": CALLS["route"], "length": st.integers(0, 1000)}
+        strategies = {"route": routes("allreduce", PATHS), "length": st.integers(0, 1000)}
         check_together(wrong_on_rank_1, st.fixed_dictionaries(strategies))
 
     with pytest.raises(RuntimeError, match=r"(?s)failed on \[1\].*'length': 17\b"):

@@ -7,12 +7,12 @@ import warnings
 
 import numpy as np
 import pytest
-from jobs import PATHS, algorithms, on_both_paths, on_ranks, open_group, wait_until
+from jobs import PATHS, algorithms, on_all_paths, on_ranks, open_group, wait_until
 
 import tntcomm as tnt
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_requests_proceed_while_python_holds_the_gil(group):
     sys.setswitchinterval(1000)  # no other thread can take the GIL from this one
     sleep_with_the_gil = ctypes.PyDLL(None).usleep
@@ -34,7 +34,7 @@ def test_requests_proceed_while_python_holds_the_gil(group):
         assert [request.wait().sum() for request in requests] == [11, 1e6, 2e6]
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_calls_pair_in_the_order_they_were_started(group):
     plan = tnt.TensorAllreducer(np.ones(50_000), group)
     first = [plan.start(np.full(50_000, float(i))) for i in range(20)]
@@ -46,7 +46,7 @@ def test_calls_pair_in_the_order_they_were_started(group):
     assert last[1].wait() is last[1].wait()
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_a_request_is_not_done_until_all_have_started_it(group):
     for algorithm in algorithms(group):
         barrier = tnt.Barrier(group, algorithm=algorithm)
@@ -60,7 +60,7 @@ def test_a_request_is_not_done_until_all_have_started_it(group):
         wait_until(request.done)
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_an_error_belongs_to_its_own_request(group):
     values = [1, np.ones(group.rank), 3]
     requests = [tnt.TensorAllreducer(x, group).start(x) for x in values]
@@ -70,7 +70,7 @@ def test_an_error_belongs_to_its_own_request(group):
             requests[1].wait()
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_a_dropped_request_still_takes_its_turn(group):
     own = open_group("mpi")
     if group.rank == 0:

@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from jobs import PATHS, on_both_paths, on_ranks, open_group, wait_until
+from jobs import PATHS, on_all_paths, on_ranks, open_group, wait_until
 
 import tntcomm as tnt
 
@@ -24,7 +24,7 @@ def warnings_logged():
         yield messages
 
 
-@on_both_paths(6)
+@on_all_paths(6)
 def test_every_waiting_rank_names_all_the_missing_ones(group):
     group.timeout = 1.5 if group.rank == 4 else 60
     tnt.barrier()
@@ -168,7 +168,7 @@ def test_open_requests_on_crossed_groups_do_not_hold_up_the_exit():
     assert ["nobody waited for failed" in message for message in messages] == [True]
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_a_rank_that_waits_long_sleeps(group):
     def count_naps():
         time.sleep(1)

@@ -8,7 +8,7 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-from jobs import algorithms, on_both_paths, on_ranks, resident_mib
+from jobs import algorithms, on_all_paths, on_ranks, resident_mib
 from numpy.testing import assert_array_equal
 from values import Pair
 
@@ -20,7 +20,7 @@ class Colour(enum.Flag):
     BLUE = 2
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_dict_entries_pair_by_key(group):
     keys = ["b", "a", "é", 10, 9, -(2**63), 2**70, (1, "x"), None, 0.5, b"k", Colour.RED]
     for chosen in (keys, keys[:3], keys[3:7]):
@@ -43,7 +43,7 @@ def test_a_large_dict_whose_keys_change_between_calls():
         assert tnt.allreduce(x) == {key: 2 * value for key, value in x.items()}
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_memory_order_does_not_matter(group):
     grid = np.arange(24.0).reshape(4, 6)
     x = np.asfortranarray(grid) if group.rank else grid
@@ -53,7 +53,7 @@ def test_memory_order_does_not_matter(group):
     assert_array_equal(tnt.allreduce(deep, group=group), 2 * deep, strict=True)
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_one_array_twelve_times(group):
     array = np.arange(5) + group.rank
     results = tnt.allreduce([array] * 12, group=group)
@@ -61,7 +61,7 @@ def test_one_array_twelve_times(group):
     assert_array_equal(array, np.arange(5) + group.rank)
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_a_later_call_leaves_earlier_results_alone(group):
     plan = tnt.TensorAllreducer([np.zeros(3, np.int16)] * 300, group)
     results = [
@@ -108,7 +108,7 @@ def test_out_spares_the_fields_that_it_does_not_view():
     assert points.tolist() == [(1, tnt.get_rank() + 1, 1)] * 3
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_out_is_filled_and_returned(group):
     x = {"loss": 1.0, "both": (np.ones(2), np.int8(3)), "arrays": (np.ones(2),)}
     array, arrays = x["both"][0], x["arrays"]
@@ -118,7 +118,7 @@ def test_out_is_filled_and_returned(group):
     assert x["arrays"] is arrays
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_out_may_overlap_the_input(group):
     for algorithm in algorithms(group):
         options = {"group": group, "algorithm": algorithm}
@@ -146,7 +146,7 @@ def test_out_may_overlap_the_input(group):
         assert_array_equal(grid, np.full((3, 2), 2))
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_a_receiver_learns_the_form_from_the_root(group):
     sent = {
         "z": ["text", b"\0bytes", "\ud800", ""],
@@ -169,7 +169,7 @@ def test_a_receiver_learns_the_form_from_the_root(group):
             assert repr(plan.start(x).wait()) == repr(value)
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_text_of_any_length_pairs_with_text(group):
     x = (
         {"path": "/a/long/path", "step": np.array(7)}
@@ -189,7 +189,7 @@ def test_a_namedtuple_that_the_receiver_lacks():
     assert repr(tnt.broadcast(x)) == "Local(a=1, b=2)"
 
 
-@on_both_paths(3)
+@on_all_paths(3)
 def test_allgather_of_large_and_lopsided_pieces(group):
     for algorithm in algorithms(group):
         for lengths in ([3_000_000] * 3, [0, 5_000_000, 1]):
@@ -209,7 +209,7 @@ def test_results_too_large_for_the_cache():
         assert_array_equal(tnt.broadcast(x * (1 - tnt.get_rank()), out=out), x)
 
 
-@on_both_paths(2)
+@on_all_paths(2)
 def test_calls_leak_nothing(group):
     class Usage(ctypes.Structure):
         _fields_ = (("before", ctypes.c_size_t * 7), ("allocated", ctypes.c_size_t * 3))
@@ -236,7 +236,7 @@ def test_calls_leak_nothing(group):
 
 
 @pytest.mark.exhaustive
-@on_both_paths(2, timeout=600)
+@on_all_paths(2, timeout=600)
 def test_more_than_2_gib(group):
     length = (2**31 + 8) // 8
     x = np.arange(length)

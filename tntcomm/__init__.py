@@ -3,7 +3,17 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from tntcomm._collectives import allgather, allreduce, barrier, broadcast
+from tntcomm._collectives import (
+    allgather,
+    allreduce,
+    alltoall,
+    barrier,
+    broadcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    scatter,
+)
 from tntcomm._core import Request
 from tntcomm._errors import CommError, CommTimeoutError, LaunchError, MismatchError, PeerLostError
 from tntcomm._group import Group
@@ -16,8 +26,10 @@ from tntcomm._job import (
     init,
     is_master_rank,
 )
+from tntcomm._messaging import recv, recv_any, send, sendrecv, start_recv, start_send
 from tntcomm._names import VERSION as _VERSION
 from tntcomm._names import ReductionOp
+from tntcomm._objects import allgather_object, assert_identical, broadcast_object
 from tntcomm._plans import Barrier, TensorAllgatherer, TensorAllreducer, TensorBroadcaster
 
 __version__ = _VERSION
@@ -36,16 +48,30 @@ __all__ = [
     "TensorAllreducer",
     "TensorBroadcaster",
     "allgather",
+    "allgather_object",
     "allreduce",
+    "alltoall",
+    "assert_identical",
     "barrier",
     "broadcast",
+    "broadcast_object",
     "finalize",
+    "gather",
     "get_local_rank",
     "get_local_size",
     "get_rank",
     "get_size",
     "init",
     "is_master_rank",
+    "recv",
+    "recv_any",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
+    "sendrecv",
+    "start_recv",
+    "start_send",
 ]
 
 

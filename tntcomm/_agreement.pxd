@@ -1,6 +1,7 @@
+from tntcomm._hierarchy cimport Hosts
 from tntcomm._interpreter cimport Program
 from tntcomm._native cimport tnt_header, tnt_progress, tnt_transfer
-from tntcomm._transport.mpi cimport Link, Ticket
+from tntcomm._transport.mpi cimport Ticket
 
 cdef enum:
     RIDE_BYTES = 2048  # with the header, below the size at which MPI libraries add a handshake
@@ -9,17 +10,22 @@ cdef struct Packet:
     tnt_header header
     char payload[RIDE_BYTES]
 
+cdef enum Leg:
+    TO_LEADER, BETWEEN_HOSTS, FROM_LEADER
+
 cdef struct Agreement:
-    const Program *pattern
+    const Program *pattern  # between the hosts
     const tnt_transfer *rider  # the transfer whose data travels with the header, or NULL
     tnt_header *header
-    size_t payload_bytes
-    int size, round
+    size_t packet_bytes
+    int rank, round
+    Leg leg
     int pending  # messages of this round still on their way; -1 before they are posted
     Ticket tickets[2]
     Packet own, incoming
 
 cdef void begin_agreement(
-    Agreement *agreement, tnt_header *header, const tnt_transfer *transfer, bint may_ride, int rank
+    Agreement *agreement, Hosts *hosts, tnt_header *header, const tnt_transfer *transfer,
+    bint may_ride,
 ) noexcept nogil
-cdef tnt_progress advance_agreement(Agreement *agreement, Link *link) noexcept nogil
+cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept nogil

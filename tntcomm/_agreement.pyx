@@ -1,73 +1,97 @@
-"""The agreement round over MPI messages: all ranks merge their headers.
+"""The agreement round of a group that spans hosts: all ranks merge their headers.
 
-Its pattern is the same whatever the call, and every receive has room for the largest packet, so
-ranks that disagree still meet. A small value rides along and needs no transfer of its own.
+Each host's first rank, its *leader*, merges its host's through shared memory, merges with the other
+leaders over MPI, and hands the result back. The pattern is the same whatever the call, and every
+receive has room for the largest packet, so ranks that disagree still meet. A small value rides
+along and needs no transfer of its own.
 """
 
 from libc.string cimport memcpy, memset
 
 from tntcomm._interpreter cimport RECEIVE, REDUCE, SEND, Round, Step, reduce_step
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_MOVED, TNT_WAITING,
-    tnt_blocks, tnt_layout, tnt_merge_header, tnt_pack, tnt_part, tnt_range, tnt_unpack,
+    TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_MOVED, TNT_WAITING, tnt_blocks, tnt_contributes,
+    tnt_gathers, tnt_has_result, tnt_layout, tnt_merge_header, tnt_pack, tnt_part, tnt_range,
+    tnt_reduces, tnt_shared_have_arrived, tnt_shared_next_slot, tnt_shared_post, tnt_shared_slot,
+    tnt_unpack,
 )
-from tntcomm._transport.mpi cimport AGREEMENT_LANE, is_complete, start_receive, start_send
+from tntcomm._transport.mpi cimport AGREEMENT_LANE, Link, is_complete, start_receive, start_send
+
+
+cdef void _post_to_host(Agreement *agreement, Hosts *hosts, Leg leg) noexcept nogil:
+    if (hosts.shared.rank == 0) == (leg == FROM_LEADER):
+        memcpy(tnt_shared_next_slot(&hosts.shared), &agreement.own, agreement.packet_bytes)
+    tnt_shared_post(&hosts.shared)
+    agreement.leg = leg
 
 
 cdef void begin_agreement(
-    Agreement *agreement, tnt_header *header, const tnt_transfer *transfer, bint may_ride, int rank
+    Agreement *agreement, Hosts *hosts, tnt_header *header, const tnt_transfer *transfer,
+    bint may_ride,
 ) noexcept nogil:
     cdef tnt_range stream = tnt_range(0, transfer.layout.bytes)
-    cdef size_t payload_bytes = stream.end * tnt_blocks(transfer, agreement.size)
-    cdef char *payload = agreement.own.payload
+    cdef size_t payload_bytes = stream.end * tnt_blocks(transfer, hosts.size)
+    cdef int block = agreement.rank if tnt_gathers(transfer.collective) else 0
+    cdef bint rides = may_ride and payload_bytes <= RIDE_BYTES
     agreement.header = header
     agreement.own.header = header[0]
-    agreement.round = 0
-    agreement.pending = -1
-    agreement.rider = transfer if may_ride and payload_bytes <= RIDE_BYTES else NULL
-    agreement.payload_bytes = payload_bytes if agreement.rider != NULL else 0
-    if agreement.rider == NULL:
-        return
-    # Data that is only moved lies among zeros, so that a bitwise or merges it.
-    memset(payload, 0, payload_bytes)
-    if transfer.collective == TNT_ALLGATHER:
-        tnt_pack(&transfer.layout, TNT_INPUT, stream, payload + rank * stream.end)
-    elif transfer.collective == TNT_ALLREDUCE or rank == transfer.root:
-        tnt_pack(&transfer.layout, TNT_INPUT, stream, payload)
+    agreement.leg, agreement.round, agreement.pending = BETWEEN_HOSTS, 0, -1
+    agreement.rider = transfer if rides else NULL
+    agreement.packet_bytes = sizeof(tnt_header) + payload_bytes * rides
+    if rides:
+        # Data that is only moved lies among zeros, so that a bitwise or merges it.
+        memset(agreement.own.payload, 0, payload_bytes)
+    if rides and tnt_contributes(transfer, agreement.rank, block):
+        tnt_pack(&transfer.layout, TNT_INPUT, stream, agreement.own.payload + block * stream.end)
+    if hosts.shared.size > 1:
+        _post_to_host(agreement, hosts, TO_LEADER)
 
 
-cdef void _merge(Agreement *agreement, const Step *step, int rank) noexcept nogil:
+cdef void _merge(
+    Agreement *agreement, int size, const Step *step, int rank, const Packet *incoming
+) noexcept nogil:
     cdef char *own = agreement.own.payload
-    cdef const char *incoming = agreement.incoming.payload
     cdef const tnt_transfer *rider = agreement.rider
     cdef size_t i
-    tnt_merge_header(&agreement.own.header, &agreement.incoming.header)
+    tnt_merge_header(&agreement.own.header, &incoming.header)
     if agreement.own.header.flags or rider == NULL:
         return
-    if rider.collective == TNT_ALLREDUCE:
+    if tnt_reduces(rider.collective):
         reduce_step(
-            step, rank, agreement.size, rider.op, &rider.layout, tnt_range(0, rider.layout.bytes),
-            incoming, own,
+            step, rank, size, rider.op, &rider.layout, tnt_range(0, rider.layout.bytes),
+            incoming.payload, own, own,
         )
     else:
-        for i in range(agreement.payload_bytes):
-            own[i] |= incoming[i]
+        for i in range(agreement.packet_bytes - sizeof(tnt_header)):
+            own[i] |= incoming.payload[i]
 
 
-cdef void _deliver(Agreement *agreement) noexcept nogil:
+cdef void _merge_host(Agreement *agreement, const Hosts *hosts) noexcept nogil:
+    cdef Step step
+    cdef int place
+    memset(&step, 0, sizeof(step))
+    for place in range(1, hosts.shared.size):
+        step.peer, step.weight, step.own_weight = place, 1, place
+        _merge(agreement, hosts.size, &step, 0, <Packet *>tnt_shared_slot(&hosts.shared, place))
+
+
+cdef tnt_progress _deliver(Agreement *agreement, int size, const Packet *packet) noexcept nogil:
+    cdef const tnt_transfer *rider = agreement.rider
     cdef tnt_layout part
     cdef int block
-    agreement.header[0] = agreement.own.header
-    if agreement.header.flags or agreement.rider == NULL:
-        return
-    for block in range(tnt_blocks(agreement.rider, agreement.size)):
-        part = tnt_part(agreement.rider, block)
-        tnt_unpack(&part, tnt_range(0, part.bytes), agreement.own.payload + block * part.bytes)
+    agreement.header[0] = packet.header
+    if packet.header.flags or rider == NULL or not tnt_has_result(rider, agreement.rank):
+        return TNT_DONE
+    for block in range(tnt_blocks(rider, size)):
+        part = tnt_part(rider, block)
+        tnt_unpack(&part, tnt_range(0, part.bytes), packet.payload + block * part.bytes)
+    return TNT_DONE
 
 
-cdef tnt_progress advance_agreement(Agreement *agreement, Link *link) noexcept nogil:
+cdef tnt_progress _run_round(Agreement *agreement, Link *link, int size) noexcept nogil:
+    """Return TNT_DONE after the last."""
     cdef Round now = agreement.pattern.rounds[agreement.round]
-    cdef size_t length = sizeof(tnt_header) + agreement.payload_bytes
+    cdef size_t length = agreement.packet_bytes
     cdef Ticket *tickets = agreement.tickets
     cdef int i, peer
     if agreement.pending < 0:
@@ -87,12 +111,34 @@ cdef tnt_progress advance_agreement(Agreement *agreement, Link *link) noexcept n
 
     for i in range(now.count):
         if now.steps[i].action == REDUCE:
-            _merge(agreement, &now.steps[i], link.rank)
+            _merge(agreement, size, &now.steps[i], link.rank, &agreement.incoming)
         elif now.steps[i].action == RECEIVE:
             memcpy(&agreement.own, &agreement.incoming, length)
     agreement.pending = -1
     agreement.round += 1
-    if agreement.round < agreement.pattern.round_count:
+    return TNT_MOVED if agreement.round < agreement.pattern.round_count else TNT_DONE
+
+
+cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept nogil:
+    cdef const Packet *merged = &agreement.own
+    cdef tnt_progress progress
+    if agreement.leg == BETWEEN_HOSTS:
+        progress = _run_round(agreement, &hosts.rail, hosts.size)
+        if progress != TNT_DONE:
+            return progress
+        if hosts.shared.size < 2:
+            return _deliver(agreement, hosts.size, merged)
+        _post_to_host(agreement, hosts, FROM_LEADER)
         return TNT_MOVED
-    _deliver(agreement)
-    return TNT_DONE
+    if not tnt_shared_have_arrived(&hosts.shared):
+        return TNT_WAITING
+    if agreement.leg == FROM_LEADER:
+        if hosts.shared.rank:
+            merged = <const Packet *>tnt_shared_slot(&hosts.shared, 0)
+        return _deliver(agreement, hosts.size, merged)
+    if hosts.shared.rank:
+        _post_to_host(agreement, hosts, FROM_LEADER)
+    else:
+        _merge_host(agreement, hosts)
+        agreement.leg = BETWEEN_HOSTS
+    return TNT_MOVED

@@ -1,6 +1,6 @@
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._core cimport Communicator, Request
-from tntcomm._native cimport tnt_collective, tnt_description
+from tntcomm._native cimport tnt_description
 from tntcomm._operation cimport Operation
 from tntcomm._options cimport Options
 
@@ -10,4 +10,5 @@ cdef int address(
 ) except -1
 cdef Nest flatten_for(const Options *options, object value, bint is_root, object stand_in=*)
 cdef Request prepare(Communicator communicator, const Options *options, Nest value, object out)
-cdef int refuse(Communicator communicator, tnt_collective collective, object error) except -1
+cdef int describe_refusal(tnt_description *description, object error) except -1
+cdef int refuse(Communicator communicator, int name, object error) except -1

@@ -1,4 +1,4 @@
-"""Opens channels: the members exchange tags and, on one host, map a segment together."""
+"""Opens channels: the members exchange tags and those on each host map a segment together."""
 
 import collections
 import contextlib
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tntcomm import _core
+from tntcomm._algorithms.hierarchical import Hosts
 from tntcomm._calls import run_own
 from tntcomm._core import Communicator
 from tntcomm._errors import MismatchError
@@ -68,24 +69,28 @@ class Channels:
         _core.reap_all()
         block, identity = self._free_block(), self._identify(sorted(ranks), salt)
         with self._meet(f"the opening of {name}", sorted(ranks), identity) as meeting:
-            own = np.array([[block, self._membership.local_ranks[0], _digest(ranks)]])
-            blocks, hosts, orders = run_own(meeting, Call("allgather"), own).T.tolist()
+            own = np.array([[block, host_label(self._membership), _digest(ranks)]])
+            blocks, labels, orders = run_own(meeting, Call("allgather"), own).T.tolist()
             block_of = dict(zip(meeting.ranks, blocks, strict=True))
             refusal = self._refusal(name, ranks, block_of, orders)
-            memory = _share_memory(meeting) if len(set(hosts)) == 1 and not refusal else None
+            memory, labels = (None, labels) if refusal else _share_memory(meeting, labels)
         if refusal:
             raise refusal
+        label_of = dict(zip(meeting.ranks, labels, strict=True))
+        hosts = Hosts(label_of[rank] for rank in ranks)
         self._by_block[block] = opened = Communicator(
             name,
             ranks,
             ranks.index(self._membership.rank),
             [block_of[rank] * TAGS_PER_GROUP for rank in ranks],
+            hosts,
             memory,
             identity + 1,
             self._surroundings,
+            meeting_tag=self._meeting_tag(identity),
         )
         if opened.rank == 0:
-            _log.info("tntcomm: %s uses %s", name, "shared memory" if memory else "MPI messages")
+            _log.info("tntcomm: %s uses %s", name, _name_means(hosts))
         return opened
 
     def gather_at_start(self, value: Any) -> Any:
@@ -134,16 +139,21 @@ class Channels:
             self._meetings[members] += 1
             return _digest([members, self._meetings[members]])
 
+    def _meeting_tag(self, identity: int) -> int:
+        return (self._half + identity % self._half) * TAGS_PER_GROUP
+
     @contextlib.contextmanager
     def _meet(self, name: str, ranks: Sequence[int], identity: int) -> Iterator[Communicator]:
         meeting = Communicator(
             name,
             ranks,
             ranks.index(self._membership.rank),
-            [(self._half + identity % self._half) * TAGS_PER_GROUP] * len(ranks),
+            [self._meeting_tag(identity)] * len(ranks),
+            Hosts(ranks),
             _private_memory() if len(ranks) == 1 else None,
             identity,
             self._surroundings,
+            meeting_tag=self._meeting_tag(identity),
             is_meeting=True,
         )
         try:
@@ -173,25 +183,47 @@ def _private_memory() -> Mapping:
     return Mapping(_core.segment_bytes(1))
 
 
-def _share_memory(meeting: Communicator) -> Mapping | None:
-    if meeting.size == 1:
-        return _private_memory()
+def host_label(membership: Membership) -> int:
+    return membership.local_ranks[0]
+
+
+def _name_means(hosts: Hosts) -> str:
+    if hosts.count == len(hosts.ranks) > 1:
+        return "MPI messages"
+    return "shared memory" + f" on {hosts.count} hosts, and MPI messages" * (hosts.count > 1)
+
+
+def _share_memory(meeting: Communicator, labels: list[int]) -> tuple[Mapping | None, list[int]]:
+    """Return this host's memory, and labels in which a host without any has fallen apart."""
+    hosts = Hosts(labels)
+    neighbours = hosts.members[hosts.of[meeting.rank]]
+    lacking = {host for host, members in enumerate(hosts.members) if len(members) > 1}
+    memory = None
     for make_file in segment.FILE_MAKERS:
-        if meeting.rank == 0:
-            with segment.offer(make_file, _core.segment_bytes(meeting.size)) as offered:
-                memory = _accept_together(meeting, offered)
-        else:
-            memory = _accept_together(meeting, b"")
-        if memory is not None:
-            return memory
-    if meeting.rank == 0:
+        if lacking:
+            seekers = neighbours if hosts.of[meeting.rank] in lacking else None
+            found, has_failed = _map_together(meeting, make_file, seekers)
+            lacking = {hosts.of[rank] for rank in np.flatnonzero(has_failed)}
+            memory = None if hosts.of[meeting.rank] in lacking else memory or found
+    if hosts.of[meeting.rank] in lacking and meeting.rank == neighbours[0]:
         _log.warning(
             "tntcomm: no shared memory was to be had at %s; it will use slower MPI messages",
             meeting.name,
         )
-    return None
+    labels = [~rank if host in lacking else host for rank, host in enumerate(hosts.of)]
+    if memory is None and not len(set(labels)) == len(labels) > 1:
+        memory = _private_memory()
+    return memory, labels
 
 
-def _accept_together(meeting: Communicator, offered: bytes) -> Mapping | None:
-    memory = segment.accept(run_own(meeting, Call("broadcast"), offered))
-    return memory if run_own(meeting, Call("allreduce", op="and"), memory is not None) else None
+def _map_together(
+    meeting: Communicator, make_file: segment.FileMaker, seekers: list[int] | None
+) -> tuple[Mapping | None, np.ndarray[Any, Any]]:
+    """The first of each host's seekers offers a file. Also return which ranks could not map one."""
+    with contextlib.ExitStack() as stack:
+        own = b""
+        if seekers and seekers[0] == meeting.rank:
+            own = stack.enter_context(segment.offer(make_file, _core.segment_bytes(len(seekers))))
+        offers = run_own(meeting, Call("allgather"), np.array([own], f"S{segment.OFFER_BYTES}"))
+        memory = segment.accept(offers[seekers[0]]) if seekers else None
+        return memory, run_own(meeting, Call("allgather"), bool(seekers) and memory is None)

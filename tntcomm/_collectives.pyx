@@ -1,9 +1,14 @@
 """The collectives as functions."""
 
+from cpython.ref cimport PyObject
+
 from tntcomm._dispatch cimport perform, refuse_in
-from tntcomm._native cimport TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE,
+    TNT_REDUCE_SCATTER, TNT_SCATTER, tnt_collective,
+)
 from tntcomm._options cimport (
-    Options, allgather_options, allreduce_options, barrier_options, broadcast_options,
+    Options, allgather_options, plain_options, reduce_options, reducing_options, rooted_options,
 )
 
 
@@ -15,7 +20,8 @@ def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compressio
         op: "sum", "mean", "prod", "min", "max", "and" or "or", or a `ReductionOp`.
         out: A value of the result's structure to fill and return; `out=x` works in place.
         group: The ranks that take part; by default, the whole job.
-        algorithm: "auto", "shared", "ring", "tree" or "nccl".
+        algorithm: "auto", "shared", "hierarchical", "ring", "tree", "recursive_doubling",
+            "halving_doubling", "ordered", "mpi" or "nccl".
         compression: "fp16" or "bf16" narrows float32 and float64 leaves while they travel.
 
     Raises:
@@ -23,7 +29,7 @@ def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compressio
     """
     cdef Options options
     try:
-        options = allreduce_options(op, algorithm, compression)
+        options = reducing_options(TNT_ALLREDUCE, op, algorithm, compression)
     except BaseException as error:
         refuse_in(group, TNT_ALLREDUCE, error)
         raise
@@ -39,14 +45,14 @@ def broadcast(x, root=0, *, out=None, group=None, algorithm="auto"):
         root: The sender's rank in the group.
         out: A value of the result's structure to fill and return; `out=x` works in place.
         group: The ranks that take part; by default, the whole job.
-        algorithm: "auto", "shared", "ring", "tree" or "nccl".
+        algorithm: "auto", "shared", "hierarchical", "ring", "tree", "mpi" or "nccl".
 
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
     """
     cdef Options options
     try:
-        options = broadcast_options(root, algorithm)
+        options = rooted_options(TNT_BROADCAST, root, algorithm)
     except BaseException as error:
         refuse_in(group, TNT_BROADCAST, error)
         raise
@@ -61,7 +67,8 @@ def allgather(x, axis=0, *, out=None, group=None, algorithm="auto"):
         axis: The axis to join on, whose length may differ by rank; None flattens each leaf first.
         out: A value of the result's structure to fill and return.
         group: The ranks that take part; by default, the whole job.
-        algorithm: "auto", "shared", "ring", "tree" or "nccl".
+        algorithm: "auto", "shared", "hierarchical", "ring", "tree", "recursive_doubling", "mpi" or
+            "nccl".
 
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
@@ -80,12 +87,78 @@ def barrier(*, group=None, algorithm="auto"):
 
     Args:
         group: The ranks that take part; by default, the whole job.
-        algorithm: "auto", "shared", "ring", "tree" or "nccl".
+        algorithm: "auto", "shared", "hierarchical", "ring", "tree", "recursive_doubling", "mpi" or
+            "nccl".
     """
     cdef Options options
     try:
-        options = barrier_options(algorithm)
+        options = plain_options(TNT_BARRIER, algorithm)
     except BaseException as error:
         refuse_in(group, TNT_BARRIER, error)
         raise
     perform(group, &options, None, None, blocking=True, plan=None)
+
+
+def reduce(x, op="sum", root=0, *, group=None):
+    """As `allreduce`, but only `root` gets the result. The other ranks get None."""
+    cdef Options options
+    try:
+        options = reduce_options(op, root)
+    except BaseException as error:
+        refuse_in(group, TNT_REDUCE, error)
+        raise
+    return perform(group, &options, x, None, blocking=True, plan=None)
+
+
+def reduce_scatter(x, op="sum", *, group=None):
+    """As `allreduce`, but return only this rank's rows of each leaf.
+
+    Axis 0 is cut as `numpy.array_split` cuts it: the first ranks get one more row if need be.
+    """
+    cdef Options options
+    try:
+        options = reducing_options(TNT_REDUCE_SCATTER, op)
+    except BaseException as error:
+        refuse_in(group, TNT_REDUCE_SCATTER, error)
+        raise
+    return perform(group, &options, x, None, blocking=True, plan=None)
+
+
+cdef object _perform_rooted(tnt_collective collective, object x, object root, object group):
+    cdef Options options
+    try:
+        options = rooted_options(collective, root)
+    except BaseException as error:
+        refuse_in(group, collective, error)
+        raise
+    return perform(group, &options, x, None, blocking=True, plan=None)
+
+
+def gather(x, root=0, *, group=None):
+    """As `allgather` on axis 0, but only `root` gets the result. The other ranks get None."""
+    return _perform_rooted(TNT_GATHER, x, root, group)
+
+
+def scatter(x, root=0, *, group=None):
+    """Cut each leaf of the root's `x` on axis 0, as `numpy.array_split` does, and return one piece.
+
+    The other ranks pass None, and learn the form from the root.
+    """
+    return _perform_rooted(TNT_SCATTER, x, root, group)
+
+
+def alltoall(x, splits=None, *, group=None):
+    """Send the first `splits[0]` rows of `x` to rank 0, the next `splits[1]` to rank 1, and so on.
+
+    Args:
+        x: An array or tensor, or any nesting of ones that have equally many rows.
+        splits: A count for each rank; by default, as `numpy.array_split` cuts.
+        group: The ranks that take part; by default, the whole job.
+
+    Returns:
+        The rows that this rank was sent, in the order of their senders and in the structure of `x`;
+        and an int64 array of how many came from each rank.
+    """
+    cdef Options options = plain_options(TNT_ALLTOALL)
+    options.splits = NULL if splits is None else <PyObject *>splits
+    return perform(group, &options, x, None, blocking=True, plan=None)

@@ -1,13 +1,10 @@
 from tntcomm._arrays.nest cimport Nest
-from tntcomm._engine cimport Channel
-from tntcomm._interpreter cimport Compiled, Route
-from tntcomm._native cimport tnt_collective, tnt_span
+from tntcomm._channel cimport Channel
+from tntcomm._native cimport tnt_span
 from tntcomm._operation cimport Operation
 from tntcomm._roll cimport Roster
+from tntcomm._routes cimport Router
 from tntcomm._transport.mapping cimport Mapping
-
-cdef enum Algorithm:  # the first of _names.ALGORITHMS
-    AUTO, SHARED, RING, TREE, NCCL
 
 
 cdef class Communicator:
@@ -19,20 +16,15 @@ cdef class Communicator:
     cdef bint has_left
     cdef Roster *own_roster  # unless it is in the segment
     cdef int forks  # how many this process had been through when it opened the channel
-    cdef int default_algorithm
+    cdef Router router
     cdef Mapping segment
     cdef object surroundings  # keeps the post office and the timeline alive
-    cdef Compiled agreement_pattern
-    cdef dict routes
     cdef object started
+    cdef dict parcels  # the started sends and receives, and whether each is a send
+    cdef Py_ssize_t parcels_at_sorting
     cdef object untold  # the error of a call that had already returned, until one is raised
     cdef object __weakref__
 
-    cdef int resolve(self, int algorithm) except -1
-    cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL
-    cdef const Route *schedules(
-        self, tnt_collective collective, int algorithm, int root
-    ) except NULL
     cdef int check_usable(self) except -1
     cdef int check_room(self) except -1
     cdef int reap(self) except -1
@@ -40,10 +32,12 @@ cdef class Communicator:
     cdef int block(self, Operation *operation) except -1
     cdef int land(self, Operation *operation) except -1
     cdef int hold(self, Request request) except -1
+    cdef int hold_parcel(self, Request request, bint sends) except -1
+    cdef int sort_parcels(self) except -1
     cdef void interrupt(self) noexcept
     cdef int warn_of_stall(self) except -1
     cdef str place(self, const Operation *operation)
-    cdef object explain(self, const Operation *operation)
+    cdef object explain(self, const Operation *operation, str parcel=*)
 
 
 cdef class Request:
@@ -51,6 +45,7 @@ cdef class Request:
     cdef tnt_span only_span
     cdef Communicator communicator
     cdef Nest value, out
+    cdef object held  # whatever else the operation points into
     cdef bint concluded
     cdef bint has_returned  # from a blocking call, with its work still on the GPU
     cdef bint is_the_users  # from a plan's `start`
@@ -61,6 +56,8 @@ cdef class Request:
     cdef int follow_stream(self) except -1
     cdef int enqueue(self) except -1
     cdef Request start(self)
+    cdef bint _has_ended(self) except -1
+    cdef int await_end(self) except -1
     cdef int report_late(self) except -1
     cdef int _conclude_once(self) except -1
     cdef object _conclude(self)

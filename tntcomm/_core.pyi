@@ -3,6 +3,7 @@ from typing import Any, Never, final
 
 from typing_extensions import disjoint_base
 
+from tntcomm._algorithms.hierarchical import Hosts
 from tntcomm._transport.mapping import Mapping
 
 SIMD: str
@@ -21,10 +22,12 @@ class Communicator:
         ranks: Iterable[int],
         rank: int,
         tags: Iterable[int],
+        hosts: Hosts,
         segment: Mapping | None,
         identity: int,
         surroundings: Any,
         *,
+        meeting_tag: int,
         is_meeting: bool = False,
     ) -> None: ...
     @property

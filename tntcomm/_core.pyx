@@ -7,23 +7,25 @@ from libc.stdlib cimport calloc, free, malloc
 
 from tntcomm._arrays.fusion cimport assemble_result
 from tntcomm._arrays.leaf cimport JAX, Leaf, current_stream
-from tntcomm._cuda.device cimport free_device
+from tntcomm._channel cimport call_on_landing, is_settled, submit
 from tntcomm._cuda.visit cimport depart, rejoin
 from tntcomm._engine cimport (
-    announce_leaving, call_on_landing, hurry, is_settled, poll, run_in_background,
-    runs_in_background, settle, shut_down, submit, wait,
+    announce_leaving, hurry, poll, run_in_background, runs_in_background, settle, shut_down, wait,
 )
 from tntcomm._failures cimport explain_failure, explain_stall, name_place
+from tntcomm._mail cimport Correspondent
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_BARRIER, TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load,
-    tnt_shared_bytes, tnt_shared_open, tnt_store, tnt_store_long, tnt_try_lock, tnt_unlock,
+    TNT_BARRIER, TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes, tnt_store,
+    tnt_store_long, tnt_try_lock, tnt_unlock,
 )
 from tntcomm._operation cimport (
     CLOSED, INTERRUPTED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, release_operation,
+    release_wires,
 )
 from tntcomm._roll cimport roster_bytes
 from tntcomm._timeline cimport Timeline
-from tntcomm._transport.mpi cimport Peer
+from tntcomm._transport.library cimport close_library
+from tntcomm._transport.mpi cimport FOUNDING_LANE, Peer
 from tntcomm._transport.post cimport PostOffice
 
 import collections
@@ -32,10 +34,7 @@ import os
 import threading
 import warnings
 
-from tntcomm import _algorithms
-from tntcomm._algorithms import recursive_doubling
 from tntcomm._errors import CommError
-from tntcomm._names import ALGORITHMS, COLLECTIVES
 
 cdef extern from "Python.h":
     int Py_AddPendingCall(int (*function)(void *) noexcept, void *argument) nogil
@@ -46,9 +45,6 @@ ORDERLY_DEPARTURE = CLOSED
 cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
 cdef Py_ssize_t MOST_OPEN_REQUESTS = 100_000
 cdef object log = logging.getLogger("tntcomm")
-
-cdef Route through_shared_memory
-through_shared_memory.shared = True
 
 # Communicators with started requests, whose memory the engine uses though the user may drop both.
 cdef set busy = set()
@@ -97,30 +93,18 @@ cdef int64_t _nanoseconds(double seconds) noexcept:
 
 
 @cython.final
-cdef class _ScheduledRoute:
-    cdef Route route
-    cdef list compiled
-
-    def __cinit__(self, choices, bint may_ride):
-        self.route.may_ride = may_ride
-        self.compiled = [Compiled(schedule) for _, schedule in choices]
-        for index, (limit, _) in enumerate(choices):
-            self.route.limits[index] = limit
-            self.route.programs[index] = &(<Compiled>self.compiled[index]).program
-
-
-@cython.final
 @cython.no_gc_clear
 cdef class Communicator:
     """One rank's end of a group's channel.
 
     `ranks` are the members' ranks in the job, and `tags` the first tag on which each receives.
-    `segment` is memory that all members map, or None; a group of one must have it.
+    `segment` is memory that the members on this host map; None only if each of several has a host
+    of its own. `meeting_tag` begins a block of tags that all members hold for this group alone.
     """
 
     def __init__(
-        self, str name, ranks, int rank, tags, Mapping segment, uint64_t identity, surroundings, *,
-        bint is_meeting=False,
+        self, str name, ranks, int rank, tags, hosts, Mapping segment, uint64_t identity,
+        surroundings, *, int meeting_tag, bint is_meeting=False,
     ):
         cdef Channel *channel = &self.channel
         channel.has_ended = True  # until it is whole, so that there is nothing to shut down
@@ -129,37 +113,30 @@ cdef class Communicator:
         self.ranks = tuple(ranks)
         self.rank = channel.wires.rank = channel.wires.link.rank = rank
         self.size = channel.wires.size = len(self.ranks)
-        self.routes = {}
-        self.started = collections.deque()
+        self.started, self.parcels = collections.deque(), {}
+        preferred = "auto" if is_meeting else surroundings.settings.algorithm
+        self.router = Router(name, rank, hosts, preferred)
         self.segment = segment
         channel.manner = TNT_CROWDED if surroundings.crowded else TNT_OWN_CORE
         channel.wires.link.peers = <Peer *>calloc(self.size, sizeof(Peer))
         channel.roll.finding.blamed = <char *>calloc(self.size, 1)
         channel.roll.askers = <char *>calloc(self.size, 1)
-        if segment is None:
+        channel.mail.peers = <Correspondent *>calloc(self.size, sizeof(Correspondent))
+        if not self.router.is_shared:
             channel.roll.roster = self.own_roster = <Roster *>calloc(1, roster_bytes(self.size))
         else:
             channel.roll.roster = <Roster *>(segment.memory + tnt_shared_bytes(self.size))
         if not (
             channel.wires.link.peers and channel.roll.finding.blamed and channel.roll.askers
-            and channel.roll.roster
+            and channel.roll.roster and channel.mail.peers
         ):
             raise MemoryError
         for member, tag in enumerate(tags):
             channel.wires.link.peers[member] = Peer(self.ranks[member], tag)
         channel.roll.identity, channel.roll.is_meeting = identity, is_meeting
+        channel.wires.library.tag = meeting_tag + FOUNDING_LANE
         self._join(surroundings)
-
-        if segment is not None:
-            tnt_shared_open(&channel.wires.shared, segment.memory, rank, self.size)
-        else:
-            self.agreement_pattern = Compiled(recursive_doubling.allreduce(rank, self.size, 0))
-            channel.wires.agreement.pattern = &self.agreement_pattern.program
-            channel.wires.agreement.size = self.size
-        channel.wires.report_route = self.route(TNT_ALLGATHER, AUTO, 0)
-        self.default_algorithm = ALGORITHMS.index(surroundings.settings.algorithm)
-        if is_meeting or (self.default_algorithm == SHARED and segment is None):
-            self.default_algorithm = AUTO
+        self.router.connect(&channel.wires, NULL if segment is None else segment.memory)
         channel.has_ended = False
 
     def _join(self, surroundings):
@@ -175,23 +152,25 @@ cdef class Communicator:
             timeline.groups.append(self.name)
 
     def __dealloc__(self):
-        if self.forks == forks:
+        if self.forks == forks and not self.has_left:
             shut_down(&self.channel, CLOSED)
+            close_library(&self.channel.wires.library)
         free(self.own_roster)
         free(self.channel.roll.finding.blamed)
         free(self.channel.roll.askers)
         free(self.channel.wires.link.peers)
-        free(self.channel.wires.run.memory)
-        free_device(&self.channel.wires.device)
+        free(self.channel.mail.peers)
+        release_wires(&self.channel.wires)
 
     @property
     def shares_memory(self):
-        return self.segment is not None
+        return self.router.is_shared
 
     @property
     def has_open_requests(self):
         self.reap()
-        return any([(<Request>request).is_the_users for request in self.started])
+        self.sort_parcels()
+        return any([(<Request>each).is_the_users for each in (*self.started, *self.parcels)])
 
     @property
     def timeout(self):
@@ -216,13 +195,22 @@ cdef class Communicator:
             return
         self.stop()
         self.has_left = True
-        unfinished = list(self.started)
+        self.sort_parcels()
+        receives = [request for request, sends in self.parcels.items() if not sends]
+        unfinished = [*self.started, *self.parcels]
         try:
+            for request in receives:
+                request.await_end()
+            if receives:  # so that no peer goes on waiting to send
+                with nogil:
+                    announce_leaving(&self.channel)
             for request in unfinished:
-                self.land(&request.operation)
+                request.await_end()
         finally:
             with nogil:
                 shut_down(&self.channel, CLOSED)
+                close_library(&self.channel.wires.library)
+            self.parcels.clear()
             self.reap()
             self.channel.wires.shared.segment = NULL
             self.segment = None
@@ -240,34 +228,6 @@ cdef class Communicator:
         """End the group, whose peers expect further calls."""
         self.interrupt()
 
-    cdef int resolve(self, int algorithm) except -1:
-        if algorithm == SHARED and self.segment is None:
-            raise ValueError(
-                f'algorithm="shared" needs ranks that share memory, and those of {self.name} do '
-                'not; use "auto", "ring" or "tree"'
-            )
-        return self.default_algorithm if algorithm == AUTO else algorithm
-
-    cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL:
-        if algorithm == NCCL:  # which moves nothing that is on the host
-            algorithm = AUTO
-        # A lone rank sends nothing, whatever the algorithm.
-        if self.segment is not None and (algorithm <= SHARED or self.size == 1):
-            return &through_shared_memory
-        return self.schedules(collective, algorithm, root)
-
-    cdef const Route *schedules(
-        self, tnt_collective collective, int algorithm, int root
-    ) except NULL:
-        key = (<int64_t>root << 16) | (algorithm << 8) | collective
-        found = self.routes.get(key)
-        if found is None:
-            choices = _algorithms.plan(
-                COLLECTIVES[collective], ALGORITHMS[algorithm], self.rank, self.size, root
-            )
-            found = self.routes.setdefault(key, _ScheduledRoute(choices, algorithm == AUTO))
-        return &(<_ScheduledRoute>found).route
-
     cdef int check_usable(self) except -1:
         if self.forks != forks:
             raise CommError("a forked child is not a rank, and cannot communicate")
@@ -278,7 +238,9 @@ cdef class Communicator:
     cdef int check_room(self) except -1:
         """For one more request."""
         self.reap()
-        if len(self.started) >= MOST_OPEN_REQUESTS:
+        if len(self.started) + len(self.parcels) >= MOST_OPEN_REQUESTS:
+            self.sort_parcels()
+        if len(self.started) + len(self.parcels) >= MOST_OPEN_REQUESTS:
             raise ValueError(
                 f"{self.name} has {MOST_OPEN_REQUESTS:,} unfinished requests, which is the limit; "
                 "wait for some before starting more"
@@ -300,7 +262,8 @@ cdef class Communicator:
             if oldest.has_returned and oldest.operation.status != SUCCEEDED:
                 oldest.report_late()
             oldest = None  # here, as freeing its arrays may run Python, which may reap too
-        busy.discard(self)
+        if not self.parcels:
+            busy.discard(self)
         return 0
 
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1:
@@ -346,6 +309,22 @@ cdef class Communicator:
         self.started.append(request)
         return 0
 
+    cdef int hold_parcel(self, Request request, bint sends) except -1:
+        """These end in any order, and a `wait` lets go of its own."""
+        if len(self.parcels) > 2 * self.parcels_at_sorting:
+            self.sort_parcels()
+        busy.add(self)
+        self.parcels[request] = sends
+        return 0
+
+    cdef int sort_parcels(self) except -1:
+        cdef Request request
+        for request in list(self.parcels):
+            if tnt_load(&request.operation.status) != PENDING:
+                self.parcels.pop(request, None)
+        self.parcels_at_sorting = len(self.parcels)
+        return 0
+
     cdef void interrupt(self) noexcept:
         """End the group: its peers are in a collective that this rank will never complete."""
         with nogil:
@@ -360,23 +339,23 @@ cdef class Communicator:
     cdef str place(self, const Operation *operation):
         return name_place(&self.channel, self.name, operation.sequence)
 
-    cdef object explain(self, const Operation *operation):
+    cdef object explain(self, const Operation *operation, str parcel=None):
         """Return the error for an operation that did not succeed."""
         if operation.status >= PEER_LOST:
             self.reap()
             self.untold = None
-        return explain_failure(&self.channel, operation, self.name)
+        return explain_failure(&self.channel, operation, self.name, parcel)
 
 
 @cython.freelist(8)
 cdef class Request:
-    """A collective that proceeds in the background. A plan's `start` returns one.
+    """A call that proceeds in the background: from a plan's `start`, `start_send` or `start_recv`.
 
     Leave the input and `out` alone until `wait` has returned.
     """
 
     def __init__(self):
-        raise TypeError("a Request comes from a plan's start()")
+        raise TypeError("a Request comes from a plan's start(), start_send() or start_recv()")
 
     def __dealloc__(self):
         release_operation(&self.operation)
@@ -386,20 +365,14 @@ cdef class Request:
 
     def done(self):
         """Return whether `wait` would return or raise at once."""
-        cdef bint ended
-        with nogil:
-            ended = poll(&self.operation) and settle(
-                &self.communicator.channel, &self.operation, False
-            )
-        self.communicator.warn_of_stall()
-        return ended
+        return self._has_ended()
 
     def wait(self):
-        """Block until the collective has ended. Return its result, or raise its error."""
+        """Block until the call has ended. Return its result, or raise its error."""
         if not self.concluded:
             if self.communicator.forks != forks:
                 self.communicator.check_usable()
-            self.communicator.land(&self.operation)
+            self.await_end()
             self.communicator.reap()
             with concluding:  # several threads may wait for one request
                 self._conclude_once()
@@ -458,10 +431,22 @@ cdef class Request:
             )
         return self
 
+    cdef bint _has_ended(self) except -1:
+        cdef bint ended
+        with nogil:
+            ended = poll(&self.operation) and settle(
+                &self.communicator.channel, &self.operation, False
+            )
+        self.communicator.warn_of_stall()
+        return ended
+
+    cdef int await_end(self) except -1:
+        return self.communicator.land(&self.operation)
+
     cdef int report_late(self) except -1:
         cdef Communicator communicator = self.communicator
         if communicator.untold is None:
-            error = explain_failure(&communicator.channel, &self.operation, communicator.name)
+            error = explain_failure(&communicator.channel, &self.operation, communicator.name, None)
             communicator.untold = type(error)(
                 f"{error} That call had already returned, and its results are not valid."
             )
@@ -473,7 +458,7 @@ cdef class Request:
             return 0
         try:
             self.result = self._conclude()
-            self.value = self.out = None
+            self.value = self.out = self.held = None
         except Exception as error:
             self.error = error
         self.concluded = True

@@ -9,13 +9,13 @@ from libc.stdint cimport intptr_t
 
 from tntcomm._arrays.leaf cimport ARRAY, new_array, plain_type
 from tntcomm._calls cimport address, refuse
-from tntcomm._core cimport NCCL
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_FLOAT16, TNT_INLINE_WORDS, TNT_MEAN,
     TNT_NO_AXIS, TNT_OPAQUE, tnt_append_span, tnt_begin_description, tnt_describe_array,
     tnt_describe_none, tnt_form, tnt_type,
 )
 from tntcomm._operation cimport SUCCEEDED, release_operation
+from tntcomm._routes cimport MPI, NCCL
 
 cnp.import_array()
 
@@ -32,7 +32,7 @@ cdef bint describe_plain(tnt_description *description, const Options *options, o
         tnt_describe_none(description)
         return True
     cdef tnt_type type = plain_type(x)
-    if type == TNT_OPAQUE or options.collective == TNT_ALLGATHER:
+    if type == TNT_OPAQUE or options.collective >= TNT_ALLGATHER:
         return False
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef int ndim = cnp.PyArray_NDIM(array)
@@ -70,7 +70,7 @@ cdef bint prepare_direct(
     uint64_t form,
 ) except -1:
     """Return False if the call is not one for the short cut, or `x` lacks a nonzero `form`."""
-    if options.algorithm == NCCL or not describe_plain(&call.description, options, x):
+    if options.algorithm in (NCCL, MPI) or not describe_plain(&call.description, options, x):
         return False
     if form and tnt_form(&call.description) != form:
         return False
@@ -91,7 +91,7 @@ cdef bint prepare_direct(
             span.input = cnp.PyArray_BYTES(<cnp.ndarray>x)
         span.input_type = span.wire_type = span.output_type = type
     address(&call.operation, communicator, options, &call.description)
-    return True
+    return not call.operation.route.by_library
 
 
 cdef object run_direct(Direct *call, Communicator communicator, object x, object out):

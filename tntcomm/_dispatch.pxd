@@ -1,7 +1,6 @@
 from libc.stdint cimport uint64_t
 
 from tntcomm._core cimport Communicator
-from tntcomm._native cimport tnt_collective
 from tntcomm._options cimport Options
 
 
@@ -16,7 +15,7 @@ cdef class Plan:
     cdef object call(self, object x, object out, bint blocking)
 
 cdef Communicator communicator_of(object group)
-cdef int refuse_in(object group, tnt_collective collective, object error) except -1
+cdef int refuse_in(object group, int name, object error) except -1
 cdef object perform(
     object group, const Options *options, object x, object out, bint blocking, Plan plan
 )

@@ -2,12 +2,14 @@
 
 cimport cython
 
-from tntcomm._arrays.leaf cimport EAGER, RECORDED, SHAPELESS
+from tntcomm._arrays.leaf cimport EAGER, RECORDED, SHAPELESS, SYMBOLIC
 from tntcomm._arrays.nest cimport Nest, as_bytes
 from tntcomm._calls cimport flatten_for, prepare, refuse
 from tntcomm._core cimport Request
 from tntcomm._direct cimport Direct, describe_plain, prepare_direct, run_direct
-from tntcomm._native cimport TNT_BROADCAST, tnt_description, tnt_form
+from tntcomm._native cimport (
+    TNT_ALLTOALL, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE, TNT_SCATTER, tnt_description, tnt_form,
+)
 from tntcomm._options cimport as_call
 
 import importlib
@@ -16,6 +18,7 @@ import sys
 from tntcomm import _job, _messages
 from tntcomm._arrays import tensors
 from tntcomm._group import Group
+from tntcomm._names import CALLS
 
 cdef Communicator world = None  # saves a call into Python; stale once it is closed
 cdef dict modules = sys.modules
@@ -45,10 +48,10 @@ cdef inline bint _is_tracing() except -1:
     return "tensorflow" in modules and tensors.is_tracing()
 
 
-cdef int refuse_in(object group, tnt_collective collective, object error) except -1:
+cdef int refuse_in(object group, int name, object error) except -1:
     cdef Communicator communicator = communicator_of(group)
     # Ranks trace at different times, so a call that is only being traced has no turn to take.
-    return 0 if _is_tracing() else refuse(communicator, collective, error)
+    return 0 if _is_tracing() else refuse(communicator, name, error)
 
 
 @cython.freelist(4)
@@ -68,6 +71,20 @@ cdef class Plan:
 
     cdef object call(self, object x, object out, bint blocking):
         return perform(self.group, &self.options, x, out, blocking, self)
+
+
+cdef bint _needs_op(const Options *options, Nest value, bint is_traced) except -1:
+    if options.collective in (TNT_REDUCE, TNT_GATHER, TNT_SCATTER):
+        if is_traced or value.tracing >= SYMBOLIC:
+            raise TypeError(
+                f"{CALLS[options.name]} cannot be used inside tf.function; allreduce, allgather "
+                "and broadcast can"
+            )
+        return False
+    if options.splits != NULL and _is_tracing():
+        return True
+    # The ops also have the gradient that a recording tape will ask for.
+    return is_traced or value.tracing != EAGER
 
 
 cdef object perform(
@@ -92,8 +109,7 @@ cdef object perform(
             if form and nest.tracing != SHAPELESS and tnt_form(&nest.description) != form:
                 described = as_bytes(&nest.description)
                 raise ValueError(_messages.different_form(described, plan.described))
-            # The ops also have the gradient that a recording tape will ask for.
-            traced = traced or nest.tracing != EAGER
+            traced = _needs_op(options, nest, traced)
             if out is not None or not traced or (nest.tracing == RECORDED and nest.texts):
                 request = prepare(communicator, options, nest, out)
     except BaseException as error:
@@ -104,4 +120,7 @@ cdef object perform(
     if request is not None:
         return request.run() if blocking else request.start()
     ops = importlib.import_module("tntcomm.tf._collectives")
+    if options.collective == TNT_ALLTOALL:
+        splits = None if options.splits == NULL else <object>options.splits
+        return ops.exchange(as_call(options, group), x, splits)
     return (ops.run if blocking else ops.start)(as_call(options, group), x)

@@ -3,9 +3,9 @@
 from tntcomm._cuda.device cimport explain_device
 from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.visit cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, Refusal
+from tntcomm._native cimport tnt_notice
 from tntcomm._operation cimport (
     GPU_FAILED, INTERRUPTED, MISMATCHED, MPI_FAILED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,
-    Notice,
 )
 from tntcomm._roll cimport Finding, Roll
 
@@ -24,7 +24,7 @@ cdef dict DEPARTURES = {
 
 cdef dict _reports(const Operation *operation, int size):
     cdef const char *text = operation.descriptions
-    cdef Notice notice
+    cdef tnt_notice notice
     by_signature, reports = {}, {}
     for rank in range(size):
         notice = operation.notices[rank]
@@ -50,7 +50,7 @@ cdef str name_place(const Channel *channel, str name, int64_t sequence):
     return name if channel.roll.is_meeting else f"collective {sequence} of {name}"
 
 
-cdef str _name_members(const Channel *channel, list members, int unnamed=0):
+cdef str name_members(const Channel *channel, list members, int unnamed):
     in_job = [channel.wires.link.peers[member].rank for member in members]
     if channel.roll.is_meeting or in_job == members:
         named = _messages.name_ranks(in_job)
@@ -68,7 +68,7 @@ cdef str _name_lateness(const Channel *channel):
     cdef const Stream *stream = &channel.wires.device.stream
     blamed, seconds = _blamed(channel), f"{finding.waited / 1e9:g} s"
     if blamed:
-        who = _name_members(channel, blamed, finding.unnamed)
+        who = name_members(channel, blamed, finding.unnamed)
         if finding.has_agreed:
             return f"{who} arrived, but then took no part for {seconds}"
         return f"{who} did not arrive within {seconds}"
@@ -86,11 +86,10 @@ cdef str _name_call(const Channel *channel):
 cdef str explain_stall(const Channel *channel, str name):
     cdef const Roll *roll = &channel.roll
     waiting = sorted(set(range(channel.wires.size)).difference(_blamed(channel)))
-    ending = f"It fails after {roll.timeout / 1e9:g} s." if roll.timeout else "It has no timeout."
     return (
         f"{_name_lateness(channel)} at {name_place(channel, name, roll.finding.sequence)}. "
         f"Waiting in {_name_call(channel)}{_messages.source_line()}: "
-        f"{_name_members(channel, waiting)}. {ending}"
+        f"{name_members(channel, waiting, 0)}. {_messages.name_deadline(roll.timeout / 1e9)}"
     )
 
 
@@ -101,13 +100,16 @@ cdef str _name_cause(const Channel *channel, int status):
         return f"MPI returned error code {channel.wires.link.error}"
     if status == GPU_FAILED:
         return explain_device(&channel.wires.device)
-    return "an interrupt ended a collective" if status == INTERRUPTED else "the group was closed"
+    return "an interrupt ended a call" if status == INTERRUPTED else "the group was closed"
 
 
-cdef object explain_failure(const Channel *channel, const Operation *operation, str name):
+cdef object explain_failure(
+    const Channel *channel, const Operation *operation, str name, str parcel
+):
+    """`parcel` names the call if it is a send or receive, and is None otherwise."""
     cdef const Finding *finding = &channel.roll.finding
     cdef int status = operation.status
-    place = name_place(channel, name, operation.sequence)
+    place = parcel or name_place(channel, name, operation.sequence)
     if status == MISMATCHED:
         return MismatchError(_messages.mismatch(place, _reports(operation, channel.wires.size)))
     if status == NO_NCCL:
@@ -118,7 +120,9 @@ cdef object explain_failure(const Channel *channel, const Operation *operation, 
     ending = "" if channel.roll.is_meeting else " The group refuses further calls."
     if status != PEER_LOST and status != TIMED_OUT:
         return CommError(f"{_name_cause(channel, status)}, so {place} failed.{ending}")
-    if finding.sequence == <int64_t>operation.sequence:
+    if parcel and not finding.sequence:
+        place += _messages.source_line()
+    elif finding.sequence == <int64_t>operation.sequence:
         ending = f" This rank waited in {_name_call(channel)}{_messages.source_line()}.{ending}"
     elif finding.sequence:  # this is a later call
         place = name_place(channel, name, finding.sequence)
@@ -127,6 +131,6 @@ cdef object explain_failure(const Channel *channel, const Operation *operation, 
             f"{_name_lateness(channel)}, so {place} failed.{ending} "
             "To wait longer, set TNTCOMM_TIMEOUT or the group's timeout."
         )
-    who = _name_members(channel, _blamed(channel), finding.unnamed)
+    who = name_members(channel, _blamed(channel), finding.unnamed)
     why = DEPARTURES.get(finding.cause, "")
     return PeerLostError(f"{who} exited or left the group{why} before {place}.{ending}")

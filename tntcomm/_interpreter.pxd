@@ -2,13 +2,15 @@ from tntcomm._native cimport tnt_layout, tnt_op, tnt_progress, tnt_range, tnt_si
 from tntcomm._transport.mpi cimport LANES, Link, Ticket
 
 cdef enum Action:  # as in _algorithms/schedule.py
-    SEND, RECEIVE, REDUCE, COPY
+    SEND, RECEIVE, REDUCE, COPY, FOLD
 
 cdef struct Step:
     Action action
     int peer, first, width, weight
     int own_weight  # how many ranks' inputs this rank's chunks sum up so far
     tnt_side side  # where this rank's chunks are so far
+    bint from_aside, aside  # whether they are in the lane's own buffer instead, before and after
+    int place  # of its message in the lane's scratch, counted in segments
 
 cdef struct Round:
     Step *steps
@@ -17,17 +19,18 @@ cdef struct Round:
 cdef struct Program:
     Round *rounds
     int round_count, chunks, lanes, widest
-    int most_steps  # in a round
+    int most_steps, most_places  # in a round
+    size_t segment_bytes  # at most
 
-cdef enum:
-    MOST_CHOICES = 4
+cdef struct Choice:
+    size_t limit  # the first whose limit holds the stream runs
+    const Program *program
 
-# How a collective's data travels.
+# How a collective's data travels: by one of these three, or else by a schedule over all ranks.
 cdef struct Route:
-    bint shared
+    bint shared, across_hosts, by_library
     bint may_ride  # in the agreement round, if small
-    size_t limits[MOST_CHOICES]  # the first schedule whose limit holds the stream runs
-    const Program *programs[MOST_CHOICES]
+    const Choice *choices
 
 cdef struct Message:
     Ticket ticket
@@ -42,10 +45,12 @@ cdef struct Lane:
     char *scratch
 
 cdef struct Run:
+    int first_lane, most_lanes  # of the link, which its owner sets once
     const Program *program
     const tnt_transfer *transfer
     int size, lane_count, busy_lanes
-    size_t segment_bytes, segments, message_bytes
+    size_t segment_bytes, segments
+    const char **operands  # of a fold
     Lane lanes[LANES]
     char *memory  # the lanes' messages and scratch, kept from run to run
     size_t memory_bytes
@@ -61,11 +66,11 @@ cdef bint begin_run(
 cdef tnt_progress advance_run(Run *run, Link *link) noexcept nogil
 cdef void reduce_step(
     const Step *step, int rank, int size, tnt_op op, const tnt_layout *layout, tnt_range part,
-    const char *incoming, char *own,
+    const char *incoming, const char *own, char *target,
 ) noexcept nogil
 
 cdef inline const Program *choose_program(const Route *route, size_t longest) noexcept nogil:
-    cdef int choice = 0
-    while longest > route.limits[choice]:
+    cdef const Choice *choice = route.choices
+    while longest > choice.limit:
         choice += 1
-    return route.programs[choice]
+    return choice.program

@@ -4,17 +4,15 @@ cimport cython
 from libc.stdlib cimport calloc, free, malloc
 
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_LINE, TNT_MOVED, TNT_OUTPUT, TNT_WAITING,
-    tnt_copy_input, tnt_divide_up, tnt_in_place, tnt_longest, tnt_operands, tnt_pack, tnt_part,
-    tnt_piece, tnt_reduce, tnt_share, tnt_unpack,
+    TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_LINE, TNT_MOVED, TNT_OUTPUT, TNT_WAITING, tnt_copy_input,
+    tnt_cuts, tnt_divide_up, tnt_gathers, tnt_in_place, tnt_longest, tnt_operands, tnt_pack,
+    tnt_part, tnt_piece, tnt_reduce, tnt_round_up, tnt_share, tnt_unpack,
 )
 from tntcomm._transport.mpi cimport is_complete, start_receive, start_send
 
-cdef enum:
-    # Measured with `tntcomm bench --algorithm ring`. It also keeps counts within MPI's int.
-    MESSAGE_BYTES = 256 * 1024
+from tntcomm._algorithms.schedule import MESSAGE_BYTES
 
-# One segment of one chunk.
+# What a step moves of one segment: a range of the stream, or else one of each of its ranks' parts.
 cdef struct Piece:
     tnt_layout layout
     tnt_range range
@@ -22,35 +20,43 @@ cdef struct Piece:
 
 @cython.final
 cdef class Compiled:
-    """A schedule as C data, each step marked with what this rank holds when it runs."""
+    """A schedule as C data, each step marked with what this rank holds when it runs.
 
-    def __cinit__(self, schedule):
+    Between hosts, `weigh` counts the ranks of a run of them, and `own_weight` those of this one.
+    """
+
+    def __cinit__(self, schedule, weigh=len, int own_weight=1):
         cdef Program *program = &self.program
         cdef Step *step
+        cdef int place
         program.round_count = len(schedule.rounds)
-        program.chunks = schedule.chunks
-        program.lanes = min(schedule.lanes, LANES)
+        program.chunks, program.lanes = schedule.chunks, schedule.lanes
         program.most_steps = max(map(len, schedule.rounds))
         program.widest = schedule.widest
+        program.segment_bytes = max(MESSAGE_BYTES // TNT_LINE // schedule.widest, 1) * TNT_LINE
         program.rounds = <Round *>calloc(program.round_count, sizeof(Round))
         self.steps = step = <Step *>calloc(sum(map(len, schedule.rounds)), sizeof(Step))
         if program.rounds == NULL or step == NULL:
             raise MemoryError
 
-        weights, written = {}, set()
+        weights, is_aside = {}, {}  # of the chunks that have been written
         for number, steps in enumerate(schedule.rounds):
-            program.rounds[number] = Round(step, len(steps))
-            written_before = written.intersection([listed.first for listed in steps])
-            for action, peer, first, width, weight in steps:
-                in_output = first in (written_before if action == SEND else written)
-                side = TNT_OUTPUT if in_output else TNT_INPUT
-                step[0] = Step(action, peer, first, width, weight, weights.get(first, 1), side)
+            program.rounds[number], place = Round(step, len(steps)), 0
+            at_start = {listed.first: is_aside.get(listed.first) for listed in steps}
+            for action, peer, first, width, sources, aside in steps:
+                held = (at_start if action == SEND else is_aside).get(first)
+                step[0] = Step(
+                    action, peer, first, width, weigh(sources), weights.get(first, own_weight),
+                    TNT_OUTPUT if held is False else TNT_INPUT, held is True, aside, place,
+                )
                 chunks = range(first, first + width)
                 if action != SEND:
-                    written.update(chunks)
+                    is_aside.update(dict.fromkeys(chunks, aside))
                 if action == REDUCE:
-                    weights.update(dict.fromkeys(chunks, step.own_weight + weight))
+                    weights.update(dict.fromkeys(chunks, step.own_weight + step.weight))
+                place += width
                 step += 1
+            program.most_places = max(program.most_places, place)
 
     def __dealloc__(self):
         free(self.program.rounds)
@@ -61,16 +67,27 @@ cdef inline size_t _length(tnt_range part) noexcept nogil:
     return part.end - part.begin
 
 
-cdef Piece _piece(const Run *run, int chunk, size_t segment) noexcept nogil:
+cdef inline bint _has_parts(const tnt_transfer *transfer) noexcept nogil:
+    return tnt_gathers(transfer.collective) or tnt_cuts(transfer.collective)
+
+
+cdef inline int _count_pieces(const Run *run, const Step *step) noexcept nogil:
+    return step.width if _has_parts(run.transfer) else min(step.width, 1)
+
+
+cdef Piece _piece(const Run *run, const Step *step, int index, size_t segment) noexcept nogil:
+    """A segment's chunks lie side by side in the stream, so that a wide step is one range."""
     cdef Piece piece
-    cdef tnt_range whole
-    if run.transfer.collective == TNT_ALLGATHER:
-        piece.layout = tnt_part(run.transfer, chunk)
-        whole = tnt_range(0, piece.layout.bytes)
-    else:
-        piece.layout = run.transfer.layout
-        whole = tnt_share(tnt_range(0, piece.layout.bytes), run.program.chunks, chunk)
-    piece.range = tnt_piece(whole, run.segment_bytes, segment)
+    cdef size_t chunks = run.program.chunks
+    cdef tnt_range window
+    if _has_parts(run.transfer):
+        piece.layout = tnt_part(run.transfer, step.first + index)
+        piece.range = tnt_piece(tnt_range(0, piece.layout.bytes), run.segment_bytes, segment)
+        return piece
+    piece.layout = run.transfer.layout
+    window = tnt_piece(tnt_range(0, piece.layout.bytes), chunks * run.segment_bytes, segment)
+    piece.range.begin = tnt_share(window, chunks, step.first).begin
+    piece.range.end = tnt_share(window, chunks, step.first + step.width - 1).end
     return piece
 
 
@@ -79,51 +96,56 @@ cdef bint begin_run(
 ) noexcept nogil:
     """Return False if there is no memory for it."""
     cdef size_t longest = tnt_longest(transfer, size)
-    if transfer.collective != TNT_ALLGATHER and program.chunks:
-        longest = _length(tnt_share(tnt_range(0, longest), program.chunks, 0))
-    cdef size_t lines = min(
-        <size_t>(MESSAGE_BYTES // TNT_LINE // program.widest), tnt_divide_up(longest, TNT_LINE)
-    )
+    if not _has_parts(transfer) and program.chunks:
+        longest = tnt_divide_up(longest, program.chunks)
     run.program = program
     run.transfer = transfer
     run.size = size
-    run.segment_bytes = max(lines, 1u) * TNT_LINE
-    run.message_bytes = run.segment_bytes * program.widest
+    run.segment_bytes = min(tnt_round_up(max(longest, 1u), TNT_LINE), program.segment_bytes)
     run.segments = max(tnt_divide_up(longest, run.segment_bytes), 1u)
-    run.lane_count = run.busy_lanes = <int>min(<size_t>program.lanes, run.segments)
+    run.lane_count = <int>min(<size_t>min(program.lanes, run.most_lanes), run.segments)
+    run.busy_lanes = run.lane_count
 
-    cdef size_t messages = run.lane_count * program.most_steps
-    cdef size_t needed = messages * (run.message_bytes + sizeof(Message))
+    cdef size_t scratch_bytes = (program.most_places + 1) * run.segment_bytes
+    cdef size_t lane_bytes = scratch_bytes + program.most_steps * sizeof(Message)
+    cdef size_t needed = run.lane_count * lane_bytes + (program.most_steps + 1) * sizeof(char *)
     if needed > run.memory_bytes:
         free(run.memory)
         run.memory = <char *>malloc(needed)
         run.memory_bytes = needed if run.memory != NULL else 0
         if run.memory == NULL:
             return False
-    cdef Message *records = <Message *>(run.memory + messages * run.message_bytes)
-    cdef int number, first
+    cdef Message *records = <Message *>(run.memory + run.lane_count * scratch_bytes)
+    cdef int number
+    run.operands = <const char **>(run.memory + run.lane_count * lane_bytes)
     for number in range(run.lane_count):
-        first = number * program.most_steps
         run.lanes[number] = Lane(
-            number, 0, False, records + first, run.memory + first * run.message_bytes
+            number, 0, False, records + number * program.most_steps,
+            run.memory + number * scratch_bytes,
         )
     return True
 
 
+cdef inline char *_aside(const Run *run, const Lane *lane) noexcept nogil:
+    return lane.scratch + run.program.most_places * run.segment_bytes
+
+
 cdef void _post(
-    const Run *run, Link *link, int number, const Step *step, Message *message, char *scratch
+    const Run *run, Link *link, int number, const Step *step, Message *message
 ) noexcept nogil:
     """Start one send or receive. A message that lies within one leaf is sent straight from it.
 
     None is received into a leaf, as after a failure MPI could not be stopped from writing there.
     """
+    cdef const Lane *lane = &run.lanes[number]
+    cdef char *scratch = lane.scratch + step.place * run.segment_bytes
+    cdef char *data = _aside(run, lane) if step.action == SEND and step.from_aside else NULL
+    cdef int index, pieces = _count_pieces(run, step)
     cdef size_t length = 0
-    cdef char *data = NULL
     cdef Piece piece
-    cdef int chunk
-    for chunk in range(step.first, step.first + step.width):
-        piece = _piece(run, chunk, run.lanes[number].segment)
-        if step.width == 1 and step.action == SEND and not run.transfer.is_borrowed:
+    for index in range(pieces):
+        piece = _piece(run, step, index, lane.segment)
+        if data == NULL and step.action == SEND and pieces == 1 and not run.transfer.is_borrowed:
             data = tnt_in_place(&piece.layout, step.side, piece.range)
         if data == NULL and step.action == SEND:
             tnt_pack(&piece.layout, step.side, piece.range, scratch + length)
@@ -134,16 +156,16 @@ cdef void _post(
     if data == NULL:
         data = scratch
     if message.pending and step.action == SEND:
-        start_send(link, step.peer, number, data, length, &message.ticket)
+        start_send(link, step.peer, run.first_lane + number, data, length, &message.ticket)
     elif message.pending:
-        start_receive(link, step.peer, number, data, length, &message.ticket)
+        start_receive(link, step.peer, run.first_lane + number, data, length, &message.ticket)
 
 
 cdef void reduce_step(
     const Step *step, int rank, int size, tnt_op op, const tnt_layout *layout, tnt_range part,
-    const char *incoming, char *own,
+    const char *incoming, const char *own, char *target,
 ) noexcept nogil:
-    """Reduce `incoming` into the wire buffer `own` or, if that is NULL, into the leaves."""
+    """`own` and `target` are wire buffers, or NULL for the leaves."""
     cdef const char *wires[2]
     cdef bint peer_first = step.peer < rank
     wires[peer_first] = own
@@ -152,19 +174,30 @@ cdef void reduce_step(
         op=op, wires=&wires[0], count=2, side=step.side,
         first_weight=step.weight if peer_first else step.own_weight,
         other_weight=step.own_weight if peer_first else step.weight,
-        size=size, to_output=own == NULL, to_wire=own,
+        size=size, to_output=target == NULL, to_wire=target,
     )
     tnt_reduce(layout, part, &operands)
 
 
+cdef void _fold(const Run *run, int rank, const Lane *lane, const Step *step) noexcept nogil:
+    cdef Piece piece = _piece(run, step, 0, lane.segment)
+    cdef char *target = _aside(run, lane) if step.aside else NULL
+    cdef tnt_operands operands = tnt_operands(
+        op=run.transfer.op, wires=run.operands, count=run.size, side=TNT_INPUT, first_weight=1,
+        other_weight=1, size=run.size, to_output=not step.aside, to_wire=target,
+    )
+    run.operands[rank] = NULL
+    tnt_reduce(&piece.layout, piece.range, &operands)
+
+
 cdef void _apply(
-    const Run *run, int rank, const Step *step, size_t segment, const char *staged
+    const Run *run, int rank, const Lane *lane, const Step *step, const char *staged
 ) noexcept nogil:
     """Do the local work of a step whose message, if any, has arrived."""
     cdef Piece piece
-    cdef int chunk
-    for chunk in range(step.first, step.first + step.width):
-        piece = _piece(run, chunk, segment)
+    cdef int index
+    for index in range(_count_pieces(run, step)):
+        piece = _piece(run, step, index, lane.segment)
         if step.action == COPY:
             tnt_copy_input(&piece.layout, piece.range)
             continue
@@ -172,7 +205,9 @@ cdef void _apply(
             tnt_unpack(&piece.layout, piece.range, staged)
         else:
             reduce_step(
-                step, rank, run.size, run.transfer.op, &piece.layout, piece.range, staged, NULL
+                step, rank, run.transfer.summands or run.size, run.transfer.op, &piece.layout,
+                piece.range, staged, _aside(run, lane) if step.from_aside else NULL,
+                _aside(run, lane) if step.aside else NULL,
             )
         staged += _length(piece.range)
 
@@ -184,26 +219,29 @@ cdef void _post_round(Run *run, Link *link, int number) noexcept nogil:
     for i in range(now.count):
         if now.steps[i].action == COPY:
             lane.messages[i] = Message(0, False, NULL)
-            _apply(run, link.rank, &now.steps[i], lane.segment, NULL)
+            _apply(run, link.rank, lane, &now.steps[i], NULL)
         else:
-            _post(
-                run, link, number, &now.steps[i], &lane.messages[i],
-                lane.scratch + i * run.message_bytes,
-            )
+            _post(run, link, number, &now.steps[i], &lane.messages[i])
     lane.posted = True
 
 
 cdef bint _finish_round(Run *run, Link *link, Lane *lane) noexcept nogil:
     """Return False while a message of the lane's round is still on its way."""
     cdef Round now = run.program.rounds[lane.round]
+    cdef const Step *fold = NULL
     cdef int i
     for i in range(now.count):
         if lane.messages[i].pending and not is_complete(link, &lane.messages[i].ticket):
             return False
         lane.messages[i].pending = False
     for i in range(now.count):
-        if lane.messages[i].staged != NULL:
-            _apply(run, link.rank, &now.steps[i], lane.segment, lane.messages[i].staged)
+        if now.steps[i].action == FOLD:
+            fold = &now.steps[i]
+            run.operands[fold.peer] = lane.messages[i].staged
+        elif lane.messages[i].staged != NULL:
+            _apply(run, link.rank, lane, &now.steps[i], lane.messages[i].staged)
+    if fold != NULL:
+        _fold(run, link.rank, lane, fold)
     lane.posted = False
     lane.round += 1
     if lane.round == run.program.round_count:

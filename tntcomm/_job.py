@@ -14,13 +14,14 @@ import numpy as np
 
 from tntcomm import _abort, _engine, _leaving, _lineage, _memory, _selection, _settings, _trace
 from tntcomm._channels import Channels, Surroundings
+from tntcomm._core import ORDERLY_DEPARTURE
 from tntcomm._cuda.disposal import wait_for_disposals
 from tntcomm._errors import CommError, LaunchError
 from tntcomm._lineage import Place
 from tntcomm._messages import name_ranks
 from tntcomm._names import VERSION
 from tntcomm._timeline import Timeline
-from tntcomm._transport import mpi, startup
+from tntcomm._transport import library, mpi, startup
 from tntcomm._transport.post import PostOffice
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ class Job:
         if self.mpi is not None:
             self.membership = startup.join(self.mpi, comm or self.mpi.COMM_WORLD, self.settings)
             mpi.bind(self.mpi, self.membership.comm)
-            self._office = PostOffice(self.membership.comm)
+            library.bind(self.mpi, self.membership.comm)
+            self._office = PostOffice(self.membership.comm, ORDERLY_DEPARTURE)
         rank, neighbours = self.membership.rank, self.membership.local_ranks
         self.place = Place(rank, self.membership.size, neighbours.index(rank), len(neighbours))
         _lineage.bequeath(self.place)

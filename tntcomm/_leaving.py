@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from tntcomm import _abort
-from tntcomm._core import ORDERLY_DEPARTURE
 from tntcomm._errors import CommTimeoutError
 from tntcomm._messages import name_ranks
 from tntcomm._settings import Settings
@@ -37,14 +36,20 @@ class _Leaver:
     def all_have_left(self) -> bool:
         if self._is_over:
             return True
-        if self._office.answer_for_absence(ORDERLY_DEPARTURE) and self._barrier is None:
+        if self._office.answer_for_absence() and self._barrier is None:
             self._barrier = self._comm.Iallreduce(self._mpi.IN_PLACE, self._failures)
         if self._barrier is None or not self._barrier.Test():
             return False
         self._is_over = True
         if not self._failures[0]:  # or its last messages could reach the next communicator
+            self._report_unreceived()
             self._comm.Free()
         return True
+
+    def _report_unreceived(self) -> None:
+        if count := self._office.unreceived:
+            messages = "a message that was" if count == 1 else f"{count:,} messages that were"
+            _log.warning("tntcomm: rank %d never received %s sent to it", self._comm.rank, messages)
 
     def has_suspects(self) -> bool:
         return bool(self._office.suspects())

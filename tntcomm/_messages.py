@@ -10,6 +10,8 @@ from tntcomm._arrays.description import FLATTENED, NO_AXIS, Array, Container, De
 from tntcomm._arrays.literals import Tag
 
 _MOST_KEYS_SHOWN = 5
+_ROOTED = ("broadcast", "broadcast_object", "reduce", "gather", "scatter")
+_LEARNED = ("broadcast", "broadcast_object", "scatter")
 _LIBRARIES = ("tntcomm", "tensorflow", "keras", "contextlib")
 
 
@@ -32,14 +34,18 @@ def source_line() -> str:
 
 
 def name_call(call: Description) -> str:
-    arguments = {"allreduce": [call.op], "broadcast": [f"root={call.root}"]}.get(
-        call.collective, []
-    )
+    arguments = [call.op] if "reduce" in call.collective else []
+    if call.collective in _ROOTED:
+        arguments.append(f"root={call.root}")
     if call.algorithm != "auto":
         arguments.append(f"algorithm={call.algorithm!r}")
     if call.compression:
         arguments.append(f"compression={call.compression!r}")
     return f"{call.collective}({', '.join(arguments)})"
+
+
+def name_deadline(timeout: float) -> str:
+    return f"It fails after {timeout:g} s." if timeout else "It has no timeout."
 
 
 def _essence(node: Node) -> Hashable:
@@ -96,10 +102,10 @@ def _first_difference(
 def _value_remarks(calls: Sequence[Description]) -> list[str]:
     made = [i for i, call in enumerate(calls) if not isinstance(call.value, description.Refusal)]
     compared = [i for i in made if calls[i].collective == calls[made[0]].collective]
-    # A broadcast's receivers may pass None. It counts only where nothing else differs, as it must
-    # then be the root's.
+    # Receivers may pass None. It counts only where nothing else differs, as it must then be the
+    # root's.
     with_values = [
-        i for i in compared if calls[i].collective != "broadcast" or calls[i].value is not None
+        i for i in compared if calls[i].collective not in _LEARNED or calls[i].value is not None
     ]
     difference = _first_difference([calls[i].value for i in with_values])
     if difference or len(made) < len(calls) or len(set(map(name_call, calls))) > 1:
@@ -138,11 +144,47 @@ def mismatch(place: str, reports: dict[bytes, list[int]]) -> str:
     )
 
 
+def _other_form(given: bytes, expected: bytes) -> tuple[str, list[str]]:
+    difference = _first_difference([description.read(each).value for each in (given, expected)])
+    return difference or ("", ["of another form", "not"])
+
+
 def different_form(given: bytes, expected: bytes) -> str:
     """Say how the value `x` differs from the example that its plan was built from."""
-    difference = _first_difference([description.read(each).value for each in (given, expected)])
-    path, (has, needed) = difference or ("", ["of another form", "not"])
+    path, (has, needed) = _other_form(given, expected)
     return f"x{path} is {has}, but in the plan's example it is {needed}"
+
+
+def different_message(out: bytes, sent: bytes, source: int) -> str:
+    path, (has, needed) = _other_form(out, sent)
+    return (
+        f"out{path} is {has}, but in the message from rank {source} it is {needed}. "
+        "The message stays for the next receive."
+    )
+
+
+def different_bits(place: str, leaf: str, digests: Sequence[int], more_leaves: int) -> str:
+    ranks_by_digest: dict[int, list[int]] = {}
+    for rank, digest in enumerate(digests):
+        ranks_by_digest.setdefault(digest, []).append(rank)
+    first, *others = map(name_ranks, ranks_by_digest.values())
+    shown = [f"another on {ranks}" for ranks in others[:_MOST_KEYS_SHOWN]]
+    if len(others) > len(shown):
+        shown.append(f"and {len(others) - len(shown)} more")
+    further = {0: "", 1: " So does 1 later leaf."}.get(
+        more_leaves, f" So do {more_leaves:,} later leaves."
+    )
+    return (
+        f"{leaf} differs between the ranks at {place}: it has one value on {first}, "
+        f"{', '.join(shown)}.{further}"
+    )
+
+
+def uneven_under_xla(place: str) -> str:
+    return (
+        f"the ranks' lengths differ at {place}. Under XLA an allgather or alltoall needs them "
+        "equal, also those of sparse gradients; pass jit_compile=False."
+    )
 
 
 def different_structure(out: bytes, value: bytes) -> str:

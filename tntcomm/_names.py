@@ -8,7 +8,7 @@ VERSION = "0.1.0"
 
 
 class ReductionOp(enum.StrEnum):
-    """How `allreduce` combines the ranks' values. Each member equals its name in lower case."""
+    """How a reduction combines the ranks' values. Each member equals its name in lower case."""
 
     SUM = "sum"
     MEAN = "mean"
@@ -19,9 +19,29 @@ class ReductionOp(enum.StrEnum):
     OR = "or"
 
 
-COLLECTIVES = ("allreduce", "broadcast", "allgather", "barrier")
+CORE = ("allreduce", "broadcast", "allgather", "barrier")
+COLLECTIVES = (*CORE, "reduce", "gather", "reduce_scatter", "scatter", "alltoall")
+# These run as the collective beside them, but pair only with their own kind.
+DERIVED = {
+    "broadcast_object": "broadcast",
+    "allgather_object": "allgather",
+    "assert_identical": "allreduce",
+}
+CALLS = (*COLLECTIVES, *DERIVED)
 OPS = tuple(op.value for op in ReductionOp)
-ALGORITHMS = ("auto", "shared", "ring", "tree", "nccl")
+SERVED_BY = {
+    "auto": COLLECTIVES,
+    "shared": CORE,
+    "ring": (*CORE, "reduce", "reduce_scatter"),
+    "tree": (*CORE, "reduce"),
+    "nccl": CORE,
+    "hierarchical": CORE,
+    "recursive_doubling": ("allreduce", "allgather", "barrier"),
+    "halving_doubling": ("allreduce",),
+    "ordered": ("allreduce", "reduce", "reduce_scatter"),
+    "mpi": CORE,
+}
+ALGORITHMS = tuple(SERVED_BY)
 COMPRESSIONS = (None, "fp16", "bf16")
 
 

@@ -1,13 +1,15 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from tntcomm._agreement cimport Agreement
+from tntcomm._agreement cimport BETWEEN_HOSTS, Agreement
 from tntcomm._cuda.device cimport Device
 from tntcomm._cuda.visit cimport Visit
+from tntcomm._hierarchy cimport Hierarchy
 from tntcomm._interpreter cimport Route, Run
 from tntcomm._native cimport (
-    tnt_description, tnt_extent, tnt_header, tnt_layout, tnt_progress, tnt_shared, tnt_span,
+    tnt_description, tnt_extent, tnt_header, tnt_notice, tnt_progress, tnt_shared, tnt_span,
     tnt_transfer,
 )
+from tntcomm._transport.library cimport Library
 from tntcomm._transport.mpi cimport Link
 
 cdef enum Status:
@@ -15,7 +17,7 @@ cdef enum Status:
     SUCCEEDED
     # All ranks learn these together, and the group works on.
     MISMATCHED
-    WRONG_ROOM  # an allgather's `out` on some rank has the wrong length
+    WRONG_ROOM  # the given output of an allgather or alltoall has the wrong length on some rank
     NO_NCCL  # it was named, and cannot run
     # These end the group.
     PEER_LOST
@@ -39,30 +41,25 @@ cdef enum Phase:
     HELPING_DEVICE
 
 cdef enum Mover:
-    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_DEVICE
-
-# What a rank says of itself before a transfer whose lengths the others cannot know.
-cdef struct Notice:
-    int64_t length
-    int64_t detail
-    int64_t on_gpu
+    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_HIERARCHY, BY_LIBRARY, BY_DEVICE
 
 cdef struct Operation:
     # Set by the caller, who zeroes the rest.
     tnt_header header
     tnt_transfer transfer
-    const Route *route
+    const Route *route  # NULL for a send or receive
     const tnt_description *description
-    tnt_extent *extents  # allgather: one for each span
-    bint learns_form  # broadcast: this receiver has no value
+    tnt_extent *extents  # where rows are joined or cut: one for each span
+    bint learns_form  # this receiver has no value
+    const Route *form_route  # scatter: that of a broadcast from its root
+    const int64_t *splits  # alltoall: the rows for each rank, or NULL for even shares
     Visit visit
 
     Operation *next
     int status
     Phase phase
     uint64_t sequence
-    Notice *notices  # every rank's, rank by rank
-    tnt_layout *parts
+    tnt_notice *notices
     char *descriptions  # the root's; after a mismatch, each distinct one
     char *received  # the stream of a receiver that had no value
 
@@ -73,6 +70,8 @@ cdef struct Wires:
     Link link
     Agreement agreement
     Run run
+    Hierarchy hierarchy
+    Library library
     Device device
     const Route *report_route
     Mover mover
@@ -84,6 +83,18 @@ cdef tnt_progress advance_operation(
     Wires *wires, Operation *operation, Status *outcome
 ) noexcept nogil
 cdef void release_operation(Operation *operation) noexcept nogil
+cdef void release_wires(Wires *wires) noexcept nogil
+
+cdef inline tnt_shared *awaited_memory(Wires *wires) noexcept nogil:
+    """That of the step which the operation in hand waits for, or NULL."""
+    cdef Hierarchy *hierarchy = &wires.hierarchy
+    if wires.mover == BY_SHARED:
+        return &wires.shared
+    if wires.mover == BY_AGREEMENT and wires.agreement.leg != BETWEEN_HOSTS:
+        return &hierarchy.hosts.shared
+    if wires.mover == BY_HIERARCHY and (hierarchy.is_collecting or hierarchy.is_spreading):
+        return &hierarchy.hosts.shared
+    return NULL
 
 cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:
     """Whether it failed half way, so that MPI or the GPU may yet write to its buffers."""

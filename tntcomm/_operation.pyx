@@ -15,16 +15,19 @@ each transfer that `_cuda` needs from the host.
 from libc.stdlib cimport free, malloc
 
 from tntcomm._agreement cimport advance_agreement, begin_agreement
-from tntcomm._cuda.device cimport advance_device, allocate_on_device, begin_on_device
+from tntcomm._cuda.device cimport advance_device, allocate_on_device, begin_on_device, free_device
 from tntcomm._cuda.visit cimport NO_OBSTACLE, drop_result, end_visit
+from tntcomm._hierarchy cimport advance_hierarchy, begin_hierarchy, free_hierarchy
 from tntcomm._interpreter cimport advance_run, begin_run, choose_program
 from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_MISMATCH,
-    TNT_MOVED, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_UNEVEN, tnt_append_span,
-    tnt_collective, tnt_longest, tnt_mix_words, tnt_new_parts, tnt_shared_advance,
-    tnt_shared_begin,
+    TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_MISMATCH,
+    TNT_MOVED, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_SCATTER, TNT_UNEVEN,
+    tnt_append_span, tnt_collective, tnt_cut_parts, tnt_cuts, tnt_exchange_parts, tnt_gathers,
+    tnt_has_result, tnt_join_parts, tnt_layout, tnt_longest, tnt_mix_words, tnt_new_parts,
+    tnt_part, tnt_share_of_rows, tnt_shared_advance, tnt_shared_begin, tnt_total_length,
 )
+from tntcomm._transport.library cimport advance_library, begin_in_library
 
 cdef tnt_transfer nothing
 nothing.collective = TNT_BARRIER
@@ -34,21 +37,29 @@ cdef Status _begin(
     Wires *wires, Operation *operation, Phase phase, const tnt_transfer *transfer
 ) noexcept nogil:
     # A route has schedules for its own collective alone.
-    cdef bint reporting = phase == SIZING_REPORTS or phase == REPORTING or (
-        transfer == &wires.device.joining.gathering
-    )
-    cdef const Route *route = wires.report_route if reporting else operation.route
+    cdef const Route *route = operation.route
+    cdef bint has_memory = True
+    if phase == SIZING_REPORTS or phase == REPORTING or transfer == &wires.device.joining.gathering:
+        route = wires.report_route
+    elif transfer.collective != operation.transfer.collective:
+        route = wires.report_route if transfer.collective == TNT_ALLGATHER else operation.form_route
     operation.phase = phase
     if route.shared:
         wires.mover = BY_SHARED
         tnt_shared_begin(&wires.shared, transfer, NULL)
-        return PENDING
-    wires.mover = BY_SCHEDULE
-    if not begin_run(
-        &wires.run, choose_program(route, tnt_longest(transfer, wires.size)), transfer, wires.size
-    ):
-        return OUT_OF_MEMORY
-    return PENDING
+    elif route.across_hosts:
+        wires.mover = BY_HIERARCHY
+        has_memory = begin_hierarchy(&wires.hierarchy, route, transfer)
+    elif route.by_library:
+        wires.mover = BY_LIBRARY
+        has_memory = begin_in_library(&wires.library, &wires.link, transfer, wires.size)
+    else:
+        wires.mover = BY_SCHEDULE
+        has_memory = begin_run(
+            &wires.run, choose_program(route, tnt_longest(transfer, wires.size)), transfer,
+            wires.size,
+        )
+    return PENDING if has_memory else OUT_OF_MEMORY
 
 
 cdef bint _are_placed_alike(const Wires *wires, const Operation *operation) noexcept nogil:
@@ -58,7 +69,7 @@ cdef bint _are_placed_alike(const Wires *wires, const Operation *operation) noex
     if operation.phase != MEASURING:
         return not operation.header.flags & TNT_UNEVEN
     for index in range(count, wires.size * count):
-        if operation.notices[index].on_gpu != operation.notices[index - count].on_gpu:
+        if operation.notices[index].extra != operation.notices[index - count].extra:
             return False
     return True
 
@@ -80,7 +91,8 @@ cdef tnt_transfer *_errand(
 ) noexcept nogil:
     wires.errand.collective = collective
     wires.errand.root = root
-    wires.errand.parts = NULL
+    free(wires.errand.parts)
+    wires.errand.parts, wires.errand.longest = NULL, 0
     wires.errand.layout = tnt_layout(&wires.errand_span, 0, 0, 0)
     cdef tnt_span *span = tnt_append_span(&wires.errand.layout, length, 1)
     span.input = <const char *>source
@@ -88,46 +100,19 @@ cdef tnt_transfer *_errand(
     return &wires.errand
 
 
-cdef Notice *_own_notices(Wires *wires, Operation *operation, size_t count) noexcept nogil:
+cdef tnt_notice *_own_notices(Wires *wires, Operation *operation, size_t count) noexcept nogil:
     """Make room for `count` notices from each rank."""
-    operation.notices = <Notice *>malloc(wires.size * count * sizeof(Notice))
+    operation.notices = <tnt_notice *>malloc(wires.size * count * sizeof(tnt_notice))
     return operation.notices + wires.rank * count if operation.notices != NULL else NULL
 
 
 cdef Status _gather_notices(
     Wires *wires, Operation *operation, Phase phase, size_t count
 ) noexcept nogil:
-    cdef Notice *own = operation.notices + wires.rank * count
+    cdef tnt_notice *own = operation.notices + wires.rank * count
     return _begin(wires, operation, phase, _errand(
-        wires, TNT_ALLGATHER, 0, own, operation.notices, count * sizeof(Notice)
+        wires, TNT_ALLGATHER, 0, own, operation.notices, count * sizeof(tnt_notice)
     ))
-
-
-cdef bint _lay_out_parts(
-    Wires *wires, Operation *operation, tnt_transfer *transfer, const tnt_extent *extents
-) noexcept nogil:
-    """Give each rank the lengths in its notices, one after another in each output."""
-    cdef size_t count = transfer.layout.count
-    cdef tnt_layout *parts = tnt_new_parts(wires.size, count)
-    cdef tnt_span *span
-    cdef char *output
-    cdef size_t leaf, row_bytes
-    cdef int rank
-    if parts == NULL:
-        return False
-    transfer.parts = operation.parts = parts
-    for leaf in range(count):
-        output = transfer.layout.spans[leaf].output
-        row_bytes = extents[leaf].row_bytes if extents != NULL else 1
-        for rank in range(wires.size):
-            span = tnt_append_span(
-                &parts[rank], operation.notices[rank * count + leaf].length * row_bytes, 1
-            )
-            span.input = transfer.layout.spans[leaf].input
-            span.on_gpu = transfer.layout.spans[leaf].on_gpu
-            span.output = output
-            output += span.bytes
-    return True
 
 
 cdef inline size_t _description_bytes(const Operation *operation) noexcept nogil:
@@ -135,10 +120,10 @@ cdef inline size_t _description_bytes(const Operation *operation) noexcept nogil
 
 
 cdef Status _size_reports(Wires *wires, Operation *operation) noexcept nogil:
-    cdef Notice *own = _own_notices(wires, operation, 1)
+    cdef tnt_notice *own = _own_notices(wires, operation, 1)
     if own == NULL:
         return OUT_OF_MEMORY
-    own.on_gpu = False
+    own.extra = 0
     own.length = _description_bytes(operation)
     own.detail = tnt_mix_words(0, operation.description.words, operation.description.count)
     return _gather_notices(wires, operation, SIZING_REPORTS, 1)
@@ -146,7 +131,7 @@ cdef Status _size_reports(Wires *wires, Operation *operation) noexcept nogil:
 
 cdef Status _report(Wires *wires, Operation *operation) noexcept nogil:
     """Gather the descriptions. Of ranks that passed the same, only the first sends its own."""
-    cdef Notice *notices = operation.notices
+    cdef tnt_notice *notices = operation.notices
     cdef size_t total = 0
     cdef int rank, earlier
     for rank in range(wires.size):
@@ -160,20 +145,30 @@ cdef Status _report(Wires *wires, Operation *operation) noexcept nogil:
         wires, TNT_ALLGATHER, 0, operation.description.words, operation.descriptions,
         notices[wires.rank].length,
     )
-    if operation.descriptions == NULL or not _lay_out_parts(wires, operation, errand, NULL):
+    if operation.descriptions == NULL or not tnt_join_parts(errand, NULL, notices, wires.size):
         return OUT_OF_MEMORY
     return _begin(wires, operation, REPORTING, errand)
 
 
 cdef Status _size_form(Wires *wires, Operation *operation) noexcept nogil:
-    cdef Notice *sizes = <Notice *>malloc(sizeof(Notice))
+    """Tell each rank the bytes of the description, of its own stream, and of the longest."""
+    cdef const tnt_transfer *transfer = &operation.transfer
+    cdef int rank, count = wires.size if transfer.collective == TNT_SCATTER else 1
+    cdef tnt_notice *sizes = <tnt_notice *>malloc((1 + count) * sizeof(tnt_notice))
+    cdef tnt_extent extent = tnt_extent(count, sizeof(tnt_notice), 1, 1, True, False)
     if sizes == NULL:
         return OUT_OF_MEMORY
     operation.notices = sizes
-    sizes[0] = Notice(_description_bytes(operation), operation.transfer.layout.bytes, False)
-    return _begin(wires, operation, SIZING_FORM, _errand(
-        wires, TNT_BROADCAST, operation.transfer.root, sizes, sizes, sizeof(Notice)
-    ))
+    for rank in range(count):
+        sizes[1 + rank] = tnt_notice(
+            _description_bytes(operation), tnt_part(transfer, rank).bytes, transfer.longest
+        )
+    cdef tnt_transfer *errand = _errand(
+        wires, transfer.collective, transfer.root, sizes + 1, sizes, count * sizeof(tnt_notice)
+    )
+    if errand.collective == TNT_SCATTER and not tnt_cut_parts(errand, &extent, wires.rank, count):
+        return OUT_OF_MEMORY
+    return _begin(wires, operation, SIZING_FORM, errand)
 
 
 cdef Status _share_form(Wires *wires, Operation *operation) noexcept nogil:
@@ -192,73 +187,135 @@ cdef Status _move_with_form(Wires *wires, Operation *operation) noexcept nogil:
     operation.received = allocate_result(operation.notices.detail)
     if operation.received == NULL:
         return OUT_OF_MEMORY
-    return _move(wires, operation, _errand(
-        wires, TNT_BROADCAST, operation.transfer.root, NULL, operation.received,
+    cdef tnt_transfer *errand = _errand(
+        wires, operation.transfer.collective, operation.transfer.root, NULL, operation.received,
         operation.notices.detail,
-    ))
+    )
+    if errand.collective == TNT_SCATTER:
+        errand.parts, errand.longest = tnt_new_parts(wires.size, 0), operation.notices.extra
+        if errand.parts == NULL:
+            return OUT_OF_MEMORY
+        errand.parts[wires.rank] = errand.layout
+    return _move(wires, operation, errand)
 
 
 cdef Status _measure(Wires *wires, Operation *operation) noexcept nogil:
     """Tell all ranks each leaf's rows, and how many its `out` demands in all."""
     cdef size_t leaf, count = operation.transfer.layout.count
-    cdef Notice *own = _own_notices(wires, operation, count)
+    cdef tnt_notice *own = _own_notices(wires, operation, count)
     cdef tnt_extent *extent
     if own == NULL:
         return OUT_OF_MEMORY
     for leaf in range(count):
         extent = &operation.extents[leaf]
-        own[leaf] = Notice(
+        own[leaf] = tnt_notice(
             extent.rows, extent.room if extent.fixed else -1,
             operation.transfer.layout.spans[leaf].on_gpu,
         )
     return _gather_notices(wires, operation, MEASURING, count)
 
 
-cdef int64_t _total_rows(
-    const Wires *wires, const Operation *operation, size_t leaf
-) noexcept nogil:
-    cdef int64_t total = 0
-    cdef int rank
-    for rank in range(wires.size):
-        total += operation.notices[rank * operation.transfer.layout.count + leaf].length
-    return total
+cdef Status _make_room(Wires *wires, Operation *operation, size_t leaf, int64_t rows) noexcept nogil:
+    cdef tnt_extent *extent = &operation.extents[leaf]
+    cdef tnt_span *span = &operation.transfer.layout.spans[leaf]
+    if extent.room == rows:
+        return PENDING
+    if extent.allocated:
+        free(span.output)
+    extent.room, extent.allocated = rows, True
+    if span.on_gpu:
+        span.output = allocate_on_device(&wires.device, rows * extent.row_bytes)
+    else:
+        span.output = allocate_result(rows * extent.row_bytes)
+    if span.output == NULL:
+        return GPU_FAILED if span.on_gpu else OUT_OF_MEMORY
+    return PENDING
 
 
 cdef Status _move_uneven(Wires *wires, Operation *operation) noexcept nogil:
     cdef tnt_transfer *transfer = &operation.transfer
     cdef size_t leaf, count = transfer.layout.count
     cdef int64_t total, demanded
-    cdef tnt_extent *extent
-    cdef tnt_span *span
+    cdef Status status
     cdef int rank
     for leaf in range(count):
-        total = _total_rows(wires, operation, leaf)
+        total = tnt_total_length(operation.notices + leaf, count, wires.size)
         for rank in range(wires.size):
             demanded = operation.notices[rank * count + leaf].detail
             if demanded >= 0 and demanded != total:
                 return WRONG_ROOM
-    for leaf in range(count):
-        extent, span = &operation.extents[leaf], &transfer.layout.spans[leaf]
-        total = _total_rows(wires, operation, leaf)
-        if extent.room == total:
-            continue
-        if extent.allocated:
-            free(span.output)
-        extent.room, extent.allocated = total, True
-        if span.on_gpu:
-            span.output = allocate_on_device(&wires.device, total * extent.row_bytes)
-        else:
-            span.output = allocate_result(total * extent.row_bytes)
-        if span.output == NULL:
-            return GPU_FAILED if span.on_gpu else OUT_OF_MEMORY
-    if not _lay_out_parts(wires, operation, transfer, operation.extents):
+    for leaf in range(count if tnt_has_result(transfer, wires.rank) else 0):
+        total = tnt_total_length(operation.notices + leaf, count, wires.size)
+        if (status := _make_room(wires, operation, leaf, total)) != PENDING:
+            return status
+    if not tnt_join_parts(transfer, operation.extents, operation.notices, wires.size):
         return OUT_OF_MEMORY
     return _move(wires, operation, transfer)
 
 
-cdef void _agree(Wires *wires, Operation *operation) noexcept nogil:
-    cdef const tnt_transfer *transfer = &nothing if operation.header.flags else &operation.transfer
+cdef Status _count_rows(Wires *wires, Operation *operation) noexcept nogil:
+    """Fill in an alltoall's notices. The extra says whether the writer's outputs are given."""
+    cdef int rank, size = wires.size
+    cdef bint has_leaves = operation.transfer.layout.count > 0
+    cdef int64_t most = 0, rows = operation.extents.rows if has_leaves else 0
+    cdef tnt_notice *notices = <tnt_notice *>malloc(2 * size * sizeof(tnt_notice))
+    cdef tnt_extent extent = tnt_extent(size, sizeof(tnt_notice), size, 1, True, False)
+    if notices == NULL:
+        return OUT_OF_MEMORY
+    operation.notices = notices
+    for rank in range(size):
+        notices[rank].length = (
+            tnt_share_of_rows(rows, size, rank) if operation.splits == NULL
+            else operation.splits[rank]
+        )
+        most = max(most, notices[rank].length)
+    for rank in range(size):
+        notices[rank].detail, notices[rank].extra = most, has_leaves and operation.extents.fixed
+    if not operation.header.flags & TNT_UNEVEN:  # so every rank has written the same
+        for rank in range(size):
+            notices[size + rank] = tnt_notice(notices[wires.rank].length, most, False)
+        return _exchange(wires, operation)
+
+    cdef tnt_transfer *errand = _errand(
+        wires, TNT_ALLTOALL, 0, notices, notices + size, size * sizeof(tnt_notice)
+    )
+    if not tnt_exchange_parts(errand, &extent, NULL, wires.rank, size):
+        return OUT_OF_MEMORY
+    return _begin(wires, operation, MEASURING, errand)
+
+
+cdef Status _exchange(Wires *wires, Operation *operation) noexcept nogil:
+    cdef tnt_transfer *transfer = &operation.transfer
+    cdef const tnt_notice *incoming = operation.notices + wires.size
+    cdef int64_t total = tnt_total_length(incoming, 1, wires.size)
+    cdef Status status
+    cdef size_t leaf
+    cdef int rank
+    for rank in range(wires.size):
+        if incoming[rank].extra:
+            return WRONG_ROOM
+    for leaf in range(transfer.layout.count):
+        if (status := _make_room(wires, operation, leaf, total)) != PENDING:
+            return status
+    if not tnt_exchange_parts(
+        transfer, operation.extents, operation.notices, wires.rank, wires.size
+    ):
+        return OUT_OF_MEMORY
+    return _move(wires, operation, transfer)
+
+
+cdef inline bint _moves_as_agreed(const Operation *operation) noexcept nogil:
+    """Whether its data may travel with the header."""
+    return not operation.header.flags and operation.transfer.collective != TNT_ALLTOALL
+
+
+cdef Status _agree(Wires *wires, Operation *operation) noexcept nogil:
+    cdef tnt_transfer *own = &operation.transfer
+    cdef const tnt_transfer *transfer = own if _moves_as_agreed(operation) else &nothing
     operation.phase = AGREEING
+    if tnt_cuts(own.collective) and own.collective != TNT_ALLTOALL:
+        if not tnt_cut_parts(own, operation.extents, wires.rank, wires.size):
+            return OUT_OF_MEMORY
     if wires.shared.segment != NULL:
         wires.mover = BY_SHARED
         tnt_shared_begin(
@@ -267,22 +324,26 @@ cdef void _agree(Wires *wires, Operation *operation) noexcept nogil:
     else:
         wires.mover = BY_AGREEMENT
         begin_agreement(
-            &wires.agreement, &operation.header, transfer, operation.route.may_ride, wires.rank
+            &wires.agreement, &wires.hierarchy.hosts, &operation.header, transfer,
+            operation.route.may_ride,
         )
+    return PENDING
 
 
 cdef Status _after_agreement(Wires *wires, Operation *operation) noexcept nogil:
+    if _moves_as_agreed(operation) and (
+        operation.route.shared or (wires.mover == BY_AGREEMENT and wires.agreement.rider != NULL)
+    ):
+        return SUCCEEDED
     if operation.header.flags & TNT_MISMATCH:
         return _size_reports(wires, operation)
     if operation.header.flags & TNT_NEEDS_FORM:
         return _size_form(wires, operation)
-    if operation.header.flags & TNT_UNEVEN and operation.transfer.collective == TNT_ALLGATHER:
+    if operation.transfer.collective == TNT_ALLTOALL:
+        return _count_rows(wires, operation)
+    if operation.header.flags & TNT_UNEVEN and tnt_gathers(operation.transfer.collective):
         return _measure(wires, operation)
-    if operation.header.flags:
-        return _move(wires, operation, &operation.transfer)
-    if operation.route.shared or (wires.mover == BY_AGREEMENT and wires.agreement.rider != NULL):
-        return SUCCEEDED
-    return _begin(wires, operation, MOVING, &operation.transfer)
+    return _move(wires, operation, &operation.transfer)
 
 
 cdef Status _next_phase(Wires *wires, Operation *operation) noexcept nogil:
@@ -296,6 +357,8 @@ cdef Status _next_phase(Wires *wires, Operation *operation) noexcept nogil:
         return _share_form(wires, operation)
     if operation.phase == SHARING_FORM:
         return _move_with_form(wires, operation)
+    if operation.phase == MEASURING and operation.transfer.collective == TNT_ALLTOALL:
+        return _exchange(wires, operation)
     if operation.phase == MEASURING:
         return _move_uneven(wires, operation)
     if operation.phase == HELPING_DEVICE:
@@ -311,17 +374,26 @@ cdef tnt_progress advance_operation(
 ) noexcept nogil:
     """Do a bounded amount of work. `outcome` is set when the result is TNT_DONE."""
     cdef tnt_progress progress
-    if operation.phase == NEW:
-        _agree(wires, operation)
+    cdef bint is_out_of_memory = False
+    if operation.phase == NEW and _agree(wires, operation) != PENDING:
+        outcome[0] = OUT_OF_MEMORY
+        return TNT_DONE
     if wires.mover == BY_SHARED:
         progress = tnt_shared_advance(&wires.shared)
     elif wires.mover == BY_AGREEMENT:
-        progress = advance_agreement(&wires.agreement, &wires.link)
+        progress = advance_agreement(&wires.agreement, &wires.hierarchy.hosts)
     elif wires.mover == BY_SCHEDULE:
         progress = advance_run(&wires.run, &wires.link)
+    elif wires.mover == BY_HIERARCHY:
+        progress = advance_hierarchy(&wires.hierarchy, &is_out_of_memory)
+    elif wires.mover == BY_LIBRARY:
+        progress = advance_library(&wires.library, &wires.link)
     else:
         progress = advance_device(&wires.device)
-    if progress == TNT_FAILED:
+    if is_out_of_memory:
+        outcome[0] = OUT_OF_MEMORY
+    elif progress == TNT_FAILED:
+        wires.link.error = wires.link.error or wires.hierarchy.hosts.rail.error
         outcome[0] = GPU_FAILED if wires.mover == BY_DEVICE else MPI_FAILED
     elif progress == TNT_DONE:
         outcome[0] = _next_phase(wires, operation)
@@ -336,7 +408,7 @@ cdef void release_operation(Operation *operation) noexcept nogil:
     cdef const tnt_span *span
     if operation.visit.event != NULL:
         end_visit(&operation.visit)
-    if (operation.notices == NULL and operation.extents == NULL) or is_abandoned(operation):
+    if not (operation.notices or operation.extents or operation.received) or is_abandoned(operation):
         return
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
         span = &operation.transfer.layout.spans[leaf]
@@ -345,6 +417,13 @@ cdef void release_operation(Operation *operation) noexcept nogil:
         elif operation.extents[leaf].allocated:
             free(span.output)
     free(operation.notices)
-    free(operation.parts)
+    free(operation.transfer.parts)
     free(operation.descriptions)
     free(operation.received)
+
+
+cdef void release_wires(Wires *wires) noexcept nogil:
+    free(wires.errand.parts)
+    free(wires.run.memory)
+    free_hierarchy(&wires.hierarchy)
+    free_device(&wires.device)

@@ -1,13 +1,20 @@
+from cpython.ref cimport PyObject
+
 from tntcomm._native cimport tnt_collective
 
 cdef struct Options:
     tnt_collective collective
+    int name  # in _names.CALLS
     int algorithm, op, compression, root, axis
     bint flatten
+    PyObject *splits  # the caller's, not yet checked; or NULL
 
-cdef Options allreduce_options(object op, object algorithm, object compression) except *
-cdef Options broadcast_options(object root, object algorithm) except *
+cdef Options plain_options(tnt_collective collective, object algorithm=*) except *
+cdef Options reducing_options(
+    tnt_collective collective, object op, object algorithm=*, object compression=*
+) except *
+cdef Options rooted_options(tnt_collective collective, object root, object algorithm=*) except *
+cdef Options reduce_options(object op, object root) except *
 cdef Options allgather_options(object axis, object algorithm) except *
-cdef Options barrier_options(object algorithm) except *
 cdef Options options_of(object call) except *
 cdef object as_call(const Options *options, object group)

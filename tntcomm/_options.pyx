@@ -1,11 +1,13 @@
 """Checks a collective's arguments other than its values, and puts them in the engine's terms."""
 
-from tntcomm._core cimport AUTO
-from tntcomm._native cimport TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST, TNT_SUM
+from tntcomm._native cimport TNT_ALLGATHER, TNT_BROADCAST, TNT_REDUCE, TNT_SUM, tnt_reduces
+from tntcomm._routes cimport AUTO
 
 import operator
 
-from tntcomm._names import ALGORITHMS, COLLECTIVES, COMPRESSIONS, OPS, Call, one_of
+from tntcomm._names import (
+    ALGORITHMS, CALLS, COLLECTIVES, COMPRESSIONS, DERIVED, OPS, SERVED_BY, Call, one_of,
+)
 
 cdef dict OP_CODES = {name: code for code, name in enumerate(OPS)}
 cdef dict ALGORITHM_CODES = {name: code for code, name in enumerate(ALGORITHMS)}
@@ -30,44 +32,68 @@ cdef int _integer(str argument, object given) except? -1:
         raise ValueError(f"{argument} {given} is out of range") from None
 
 
-cdef Options _options(tnt_collective collective, object algorithm) except *:
-    cdef int code = AUTO if algorithm is "auto" else _code("algorithm", algorithm, ALGORITHM_CODES)
-    return Options(collective, algorithm=code, op=0, compression=0, root=0, axis=0, flatten=False)
+cdef int _algorithm(tnt_collective collective, object algorithm) except -1:
+    cdef int code = _code("algorithm", algorithm, ALGORITHM_CODES)
+    name = COLLECTIVES[collective]
+    if name not in SERVED_BY[algorithm]:
+        others = one_of([other for other in ALGORITHMS if name in SERVED_BY[other]])
+        raise ValueError(f"algorithm {algorithm!r} has no {name}; use {others}")
+    return code
 
 
-cdef Options allreduce_options(object op, object algorithm, object compression) except *:
-    cdef Options options = _options(TNT_ALLREDUCE, algorithm)
+cdef Options plain_options(tnt_collective collective, object algorithm="auto") except *:
+    return Options(
+        collective, name=collective,
+        algorithm=AUTO if algorithm is "auto" else _algorithm(collective, algorithm), op=0,
+        compression=0, root=0, axis=0, flatten=False, splits=NULL,
+    )
+
+
+cdef Options reducing_options(
+    tnt_collective collective, object op, object algorithm="auto", object compression=None
+) except *:
+    cdef Options options = plain_options(collective, algorithm)
     options.op = TNT_SUM if op is "sum" else _code("op", op, OP_CODES)
     if compression is not None:
         options.compression = _code("compression", compression, COMPRESSION_CODES)
     return options
 
 
-cdef Options broadcast_options(object root, object algorithm) except *:
-    cdef Options options = _options(TNT_BROADCAST, algorithm)
+cdef Options rooted_options(
+    tnt_collective collective, object root, object algorithm="auto"
+) except *:
+    cdef Options options = plain_options(collective, algorithm)
+    options.root = _integer("root", root)
+    return options
+
+
+cdef Options reduce_options(object op, object root) except *:
+    cdef Options options = reducing_options(TNT_REDUCE, op)
     options.root = _integer("root", root)
     return options
 
 
 cdef Options allgather_options(object axis, object algorithm) except *:
-    cdef Options options = _options(TNT_ALLGATHER, algorithm)
+    cdef Options options = plain_options(TNT_ALLGATHER, algorithm)
     options.flatten = axis is None
     options.axis = 0 if options.flatten else _integer("axis", axis)
     return options
 
 
-cdef Options barrier_options(object algorithm) except *:
-    return _options(TNT_BARRIER, algorithm)
-
-
 cdef Options options_of(object call) except *:
-    if call.collective == "allreduce":
-        return allreduce_options(call.op, call.algorithm, call.compression)
-    if call.collective == "broadcast":
-        return broadcast_options(call.root, call.algorithm)
-    if call.collective == "allgather":
-        return allgather_options(call.axis, call.algorithm)
-    return barrier_options(call.algorithm)
+    """For the collectives that have ops, and those derived from them."""
+    cdef tnt_collective collective = COLLECTIVES.index(DERIVED.get(call.collective, call.collective))
+    cdef Options options
+    if tnt_reduces(collective):
+        options = reducing_options(collective, call.op, call.algorithm, call.compression)
+    elif collective == TNT_BROADCAST:
+        options = rooted_options(collective, call.root, call.algorithm)
+    elif collective == TNT_ALLGATHER:
+        options = allgather_options(call.axis, call.algorithm)
+    else:
+        options = plain_options(collective, call.algorithm)
+    options.name = CALLS.index(call.collective)
+    return options
 
 
 cdef object as_call(const Options *options, object group):

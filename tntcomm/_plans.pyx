@@ -4,16 +4,15 @@ from tntcomm._arrays.leaf cimport Leaf
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._calls cimport flatten_for
 from tntcomm._dispatch cimport Plan
-from tntcomm._options cimport (
-    allgather_options, allreduce_options, barrier_options, broadcast_options,
-)
+from tntcomm._native cimport TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST
+from tntcomm._options cimport allgather_options, plain_options, reducing_options, rooted_options
 
 
 cdef class TensorAllreducer(Plan):
     """An `allreduce` for values of the form of `x`. Building it sends nothing."""
 
     def __init__(self, x, group=None, *, op="sum", algorithm="auto", compression=None):
-        self.options = allreduce_options(op, algorithm, compression)
+        self.options = reducing_options(TNT_ALLREDUCE, op, algorithm, compression)
         self.learn(x, group)
 
     def allreduce(self, x, out=None):
@@ -32,7 +31,7 @@ cdef class TensorBroadcaster(Plan):
     """
 
     def __init__(self, x, root_rank=0, group=None, *, algorithm="auto"):
-        self.options = broadcast_options(root_rank, algorithm)
+        self.options = rooted_options(TNT_BROADCAST, root_rank, algorithm)
         self.learn(x, group)
         cdef Nest nest = flatten_for(&self.options, x, is_root=False)
         for leaf in nest.leaves + (nest.texts or []):
@@ -73,7 +72,7 @@ cdef class Barrier(Plan):
     """A `barrier` that can also run in the background. Building it sends nothing."""
 
     def __init__(self, group=None, *, algorithm="auto"):
-        self.options = barrier_options(algorithm)
+        self.options = plain_options(TNT_BARRIER, algorithm)
         self.learn(None, group)
 
     def execute(self):

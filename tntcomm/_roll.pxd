@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._native cimport tnt_load, tnt_now, tnt_store
-from tntcomm._operation cimport BY_SCHEDULE, Operation, Status, Wires
+from tntcomm._operation cimport BY_AGREEMENT, Operation, Status, Wires
 from tntcomm._transport.post cimport Office, Standing
 
 cdef enum:
@@ -38,6 +38,9 @@ cdef struct Roll:
     int warning_is_due  # any thread may take it
 
 cdef size_t roster_bytes(int size) noexcept nogil
+cdef void read_news(Roll *roll, const Wires *wires) noexcept nogil
+cdef void begin_finding(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil
+cdef void blame_leaver(Roll *roll, int rank, const Standing *standing) noexcept nogil
 cdef Status hear_departures(
     Roll *roll, const Wires *wires, const Operation *operation
 ) noexcept nogil
@@ -46,8 +49,13 @@ cdef bint has_failed_member(Roll *roll, const Wires *wires) noexcept nogil
 cdef Status check_stall(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil
 cdef Status blame_gpu(Roll *roll, const Wires *wires) noexcept nogil
 cdef void clear_suspects(Roll *roll, const Wires *wires) noexcept nogil
-cdef void depart(Roll *roll, const Wires *wires, Status reason, int64_t last) noexcept nogil
+cdef bint depart(
+    Roll *roll, const Wires *wires, Status reason, int64_t last, bint uses_mail, bint is_listening
+) noexcept nogil
 cdef void close_roll(Roll *roll, const Wires *wires, Status reason) noexcept nogil
+
+cdef inline Standing *standing_of(const Roll *roll, int rank) noexcept nogil:
+    return <Standing *>roll.roster.members + rank
 
 cdef inline void note_movement(Roll *roll) noexcept nogil:
     if roll.stalled_since:
@@ -66,4 +74,4 @@ cdef inline bint may_have_news(const Roll *roll, const Wires *wires) noexcept no
     """
     if wires.shared.segment != NULL:
         return tnt_load(&roll.roster.departures)
-    return wires.mover == BY_SCHEDULE or tnt_now() - roll.collected_at > STALE_NS
+    return wires.mover != BY_AGREEMENT or tnt_now() - roll.collected_at > STALE_NS

@@ -28,10 +28,6 @@ cdef size_t roster_bytes(int size) noexcept nogil:
     return sizeof(Roster) + (size - 1) * sizeof(Standing)
 
 
-cdef inline Standing *_standing(const Roll *roll, int rank) noexcept nogil:
-    return <Standing *>roll.roster.members + rank
-
-
 cdef inline bint _writes_letters(const Wires *wires) noexcept nogil:
     return wires.shared.segment == NULL
 
@@ -42,15 +38,16 @@ cdef inline bint _is_orderly(int departure) noexcept nogil:
 
 cdef void _write(Roll *roll, const Wires *wires, int rank, bint asks) noexcept nogil:
     cdef Letter letter
+    memset(&letter, 0, sizeof(letter))
     letter.group, letter.member, letter.addressee = roll.identity, wires.rank, rank
-    letter.asks, letter.standing = asks, _standing(roll, wires.rank)[0]
+    letter.asks, letter.standing = asks, standing_of(roll, wires.rank)[0]
     if rank != wires.rank:
         send_letter(roll.office, wires.link.peers[rank].rank, &letter)
 
 
 cdef void _read(void *context, const Letter *letter) noexcept nogil:
     cdef Roll *roll = <Roll *>context
-    cdef Standing *standing = _standing(roll, letter.member)
+    cdef Standing *standing = standing_of(roll, letter.member)
     standing[0] = letter.standing
     standing.heard_at = tnt_now()
     roll.roster.departures += standing.departure != 0
@@ -58,13 +55,13 @@ cdef void _read(void *context, const Letter *letter) noexcept nogil:
         roll.askers[letter.member] = roll.was_asked = True
 
 
-cdef void _exchange_letters(Roll *roll, const Wires *wires) noexcept nogil:
+cdef void read_news(Roll *roll, const Wires *wires) noexcept nogil:
     if _writes_letters(wires):
         roll.collected_at = tnt_now()
         collect(roll.office, roll.identity, _read, roll)
 
 
-cdef void _begin_finding(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil:
+cdef void begin_finding(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil:
     cdef char *blamed = <char *>memset(roll.finding.blamed, 0, wires.size)
     roll.finding = Finding(0, 0, 0, True, PENDING, blamed, 0)
     if operation != NULL:
@@ -88,14 +85,24 @@ cdef void _adopt(Roll *roll, const Standing *standing) noexcept nogil:
     roll.finding.unnamed = max(roll.finding.unnamed, standing.blamed_count - named)
 
 
+cdef void blame_leaver(Roll *roll, int rank, const Standing *standing) noexcept nogil:
+    """One that left because it had lost others passes the blame on to them."""
+    cdef int departure = tnt_load(&standing.departure)
+    roll.finding.cause = <Status>(standing.cause if departure == PEER_LOST else departure)
+    if departure == PEER_LOST:
+        _adopt(roll, standing)
+    else:
+        roll.finding.blamed[rank] = True
+
+
 cdef Status _hear(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil:
     """Without an operation, any departure counts that was not orderly."""
     cdef const Standing *standing
     cdef Status reason = PENDING
     cdef int rank, departure
-    _exchange_letters(roll, wires)
+    read_news(roll, wires)
     for rank in range(wires.size if tnt_load(&roll.roster.departures) else 0):
-        standing = _standing(roll, rank)
+        standing = standing_of(roll, rank)
         departure = tnt_load(&standing.departure) if rank != wires.rank else 0
         if not departure or (
             _is_orderly(departure) if operation == NULL
@@ -103,18 +110,14 @@ cdef Status _hear(Roll *roll, const Wires *wires, const Operation *operation) no
         ):
             continue
         if departure == TIMED_OUT and standing.blamed_count and not _blames(standing, wires.rank):
-            _begin_finding(roll, wires, operation)  # it waited for the same ranks as this one
+            begin_finding(roll, wires, operation)  # it waited for the same ranks as this one
             _adopt(roll, standing)
             roll.finding.waited, roll.follows = standing.waited, True
             return TIMED_OUT
         if reason == PENDING:
-            _begin_finding(roll, wires, operation)
+            begin_finding(roll, wires, operation)
         reason = PEER_LOST
-        roll.finding.cause = <Status>(standing.cause if departure == PEER_LOST else departure)
-        if departure == PEER_LOST:
-            _adopt(roll, standing)
-        else:
-            roll.finding.blamed[rank] = True
+        blame_leaver(roll, rank, standing)
     return reason
 
 
@@ -133,16 +136,16 @@ cdef Status hear_failures(Roll *roll, const Wires *wires) noexcept nogil:
 cdef bint has_failed_member(Roll *roll, const Wires *wires) noexcept nogil:
     """As `hear_failures`, but leaves the finding alone."""
     cdef int rank, departure
-    _exchange_letters(roll, wires)
+    read_news(roll, wires)
     for rank in range(wires.size):
-        departure = tnt_load(&_standing(roll, rank).departure)
+        departure = tnt_load(&standing_of(roll, rank).departure)
         if departure and not _is_orderly(departure):
             return True
     return False
 
 
 cdef bint _is_missing(const Roll *roll, const Wires *wires, int rank) noexcept nogil:
-    cdef const Standing *standing = _standing(roll, rank)
+    cdef const Standing *standing = standing_of(roll, rank)
     cdef int64_t ahead = tnt_load_long(&standing.reached) - roll.finding.sequence
     if wires.mover == BY_SHARED:
         return tnt_shared_is_missing(&wires.shared, rank)
@@ -153,7 +156,7 @@ cdef bint _count_missing(Roll *roll, const Wires *wires, const Operation *operat
     """Return whether this is the first of the ranks that wait, which speaks for them."""
     cdef bint is_first = True
     cdef int rank
-    _begin_finding(roll, wires, operation)
+    begin_finding(roll, wires, operation)
     for rank in range(wires.size):
         roll.finding.blamed[rank] = _is_missing(roll, wires, rank)
         is_first = is_first and (rank >= wires.rank or roll.finding.blamed[rank])
@@ -170,13 +173,13 @@ cdef void _correspond(Roll *roll, const Wires *wires, bint asks) noexcept nogil:
             _write(roll, wires, rank, asks)
     memset(roll.askers, 0, wires.size)
     roll.was_asked = False
-    _exchange_letters(roll, wires)
+    read_news(roll, wires)
 
 
 cdef Status check_stall(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil:
     """Call now and then while the operation does not move. Return why it never will, or PENDING."""
     cdef int64_t now = tnt_now()
-    cdef Standing *own = _standing(roll, wires.rank)
+    cdef Standing *own = standing_of(roll, wires.rank)
     if not roll.stalled_since:
         roll.stalled_since, roll.next_warning = now, roll.warning_after
         roll.asked_at = roll.asked_for = 0
@@ -210,7 +213,7 @@ cdef Status check_stall(Roll *roll, const Wires *wires, const Operation *operati
 
 cdef Status blame_gpu(Roll *roll, const Wires *wires) noexcept nogil:
     """For a timeout at which no rank is missing."""
-    _begin_finding(roll, wires, NULL)
+    begin_finding(roll, wires, NULL)
     roll.finding.waited = tnt_load_long(&roll.timeout)
     return TIMED_OUT
 
@@ -222,7 +225,7 @@ cdef void clear_suspects(Roll *roll, const Wires *wires) noexcept nogil:
 
 
 cdef bint _is_told(const Roll *roll, const Wires *wires, Status reason, int rank) noexcept nogil:
-    cdef int departure = tnt_load(&_standing(roll, rank).departure)
+    cdef int departure = tnt_load(&standing_of(roll, rank).departure)
     cdef unsigned ahead = (rank - wires.rank + wires.size) % wires.size, behind = wires.size - ahead
     if departure and not _is_orderly(departure):  # it may think this rank dead
         return True
@@ -233,13 +236,20 @@ cdef bint _is_told(const Roll *roll, const Wires *wires, Status reason, int rank
     return not ahead & (ahead - 1) or not behind & (behind - 1)
 
 
-cdef void depart(Roll *roll, const Wires *wires, Status reason, int64_t last) noexcept nogil:
-    """Tell the members that this rank takes no part beyond collective `last`."""
-    cdef Standing *own = _standing(roll, wires.rank)
+cdef bint depart(
+    Roll *roll, const Wires *wires, Status reason, int64_t last, bint uses_mail, bint is_listening
+) noexcept nogil:
+    """Tell the members that this rank takes no part beyond collective `last`.
+
+    Return False if they know all that already.
+    """
+    cdef Standing *own = standing_of(roll, wires.rank)
     cdef bint has_written = False
     cdef int rank
-    if own.departure and reason == CLOSED and last == own.last:
-        return
+    if own.departure and reason == CLOSED and last == own.last and is_listening == own.is_listening:
+        return False
+    tnt_store(&own.uses_mail, uses_mail)
+    tnt_store(&own.is_listening, is_listening)
     own.waited, own.cause = roll.finding.waited, roll.finding.cause
     for rank in range(wires.size if reason == PEER_LOST or reason == TIMED_OUT else 0):
         if roll.finding.blamed[rank] and own.blamed_count < MOST_BLAMED:
@@ -257,6 +267,7 @@ cdef void depart(Roll *roll, const Wires *wires, Status reason, int64_t last) no
             has_written = True
     if has_written:
         send_off(roll.office)
+    return True
 
 
 cdef void close_roll(Roll *roll, const Wires *wires, Status reason) noexcept nogil:
@@ -266,7 +277,7 @@ cdef void close_roll(Roll *roll, const Wires *wires, Status reason) noexcept nog
     if wires.size == 1:
         return
     for rank in range(wires.size):
-        if rank != wires.rank and not tnt_load(&_standing(roll, rank).departure) and (
+        if rank != wires.rank and not tnt_load(&standing_of(roll, rank).departure) and (
             reason == INTERRUPTED or (reason == TIMED_OUT and roll.finding.blamed[rank])
         ):
             set_patience(roll.office, wires.link.peers[rank].rank, patience)

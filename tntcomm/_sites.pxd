@@ -1,7 +1,7 @@
 from cpython.ref cimport PyObject
 from libc.stdint cimport uint64_t
 
-from tntcomm._engine cimport Channel
+from tntcomm._channel cimport Channel
 from tntcomm._operation cimport Operation
 
 cdef struct Slot:  # a leaf whose shape and data are still to come

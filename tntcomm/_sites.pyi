@@ -5,6 +5,8 @@ from numpy import dtype, ndarray
 
 from tntcomm._names import Call
 
+def refuse_call(call: Call, error: BaseException) -> None: ...
+
 @final
 class Traced:
     def __init__(

@@ -14,13 +14,18 @@ from tntcomm._arrays.nest cimport Nest, as_bytes
 from tntcomm._calls cimport flatten_for, prepare
 from tntcomm._core cimport Communicator, Request
 from tntcomm._dispatch cimport communicator_of, refuse_in
-from tntcomm._native cimport TNT_ALLGATHER, TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE
+from tntcomm._native cimport TNT_ALLGATHER, TNT_ALLTOALL, TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE
 from tntcomm._options cimport Options, options_of
 
 from tntcomm._names import COLLECTIVES
 
 # A graph may run at any later time, so sites last until exit. Equal calls share one.
 cdef dict sites = {}
+
+
+def refuse_call(call, error):
+    """Take the turn of a call that raised `error`, unless it is only being traced."""
+    refuse_in(call.group, COLLECTIVES.index(call.collective), error)
 
 
 @cython.final
@@ -34,7 +39,7 @@ cdef class _KeptSite:
         self.site.channel = &request.communicator.channel
         self.site.communicator = <PyObject *>request.communicator
         self.site.model = &request.operation
-        if request.operation.transfer.collective != TNT_ALLGATHER:
+        if request.operation.transfer.collective not in (TNT_ALLGATHER, TNT_ALLTOALL):
             self.site.axis_for_all = TNT_NO_AXIS
         elif flatten:
             self.site.axis_for_all = TNT_FLATTENED
@@ -79,7 +84,7 @@ cdef class Traced:
             if request.operation.learns_form:
                 raise TypeError("a receiver must pass a value of the root's form to this broadcast")
         except BaseException as error:
-            refuse_in(call.group, COLLECTIVES.index(call.collective), error)
+            refuse_call(call, error)
             raise
         self.rank, self.size = communicator.rank, communicator.size
         self.axes = [leaf.axis for leaf in self.value.leaves]

@@ -1,22 +1,25 @@
 """Implements `_native/table.h`. Only a failure's message takes the GIL."""
 
-from libc.stdint cimport int64_t, intptr_t, uint64_t
+from libc.stdint cimport INT64_MAX, int64_t, intptr_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport strdup
 
 from tntcomm._arrays.leaf cimport TENSOR, alignment
+from tntcomm._calls cimport describe_refusal
+from tntcomm._channel cimport submit
 from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.visit cimport drain, take_result
-from tntcomm._engine cimport run_in_background, settle, shut_down, submit, wait
+from tntcomm._engine cimport run_in_background, settle, shut_down, wait
 from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED, TNT_GUESSED_BYTES,
-    TNT_NEEDS_NCCL, TNT_NO_AXIS, TNT_ON_GPU, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_SUCCESS,
-    TNT_TABLE_VERSION, TNT_UNEVEN, tnt_append_span, tnt_begin_description, tnt_describe_array,
-    tnt_describe_on_gpu, tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout,
-    tnt_leaf, tnt_load, tnt_outcome, tnt_report, tnt_span, tnt_table, tnt_type, tnt_type_bytes,
-    tnt_write_bytes,
+    TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED,
+    TNT_GUESSED_BYTES, TNT_MISMATCH, TNT_NEEDS_NCCL, TNT_NO_AXIS, TNT_ON_GPU, TNT_RANKS_DISAGREE,
+    TNT_RANKS_LATE, TNT_SUCCESS, TNT_TABLE_VERSION, TNT_UNEVEN, tnt_append_span,
+    tnt_begin_description, tnt_collective, tnt_cuts, tnt_describe_array, tnt_describe_on_gpu,
+    tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout, tnt_leaf, tnt_load,
+    tnt_outcome, tnt_reduces, tnt_report, tnt_share_of_rows, tnt_span, tnt_table, tnt_type,
+    tnt_type_bytes, tnt_write_bytes,
 )
 from tntcomm._operation cimport (
     GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation,
@@ -29,6 +32,8 @@ from tntcomm._sites cimport Site, Slot
 
 import os
 
+from tntcomm import _messages
+from tntcomm._arrays import rows as row_checks
 from tntcomm._errors import MismatchError
 
 cdef enum:
@@ -42,6 +47,7 @@ cdef struct Started:  # followed in memory by its spans and extents
     tnt_description description
     const Site *site
     bint on_gpu
+    int64_t *counts  # of an alltoall, if they are the engine's to allocate
 
 
 cdef void _describe_leaf(
@@ -83,19 +89,23 @@ cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
 
 
 cdef bint _make_room(
-    Operation *operation, tnt_span *span, tnt_extent *extent, int size
+    Operation *operation, tnt_span *span, tnt_extent *extent, int rank, int size
 ) noexcept nogil:
+    cdef tnt_collective collective = operation.transfer.collective
     extent.fixed = span.output != NULL
-    extent.room = extent.rows * size
+    extent.room = tnt_share_of_rows(extent.rows, size, rank) if tnt_cuts(collective) else extent.rows
+    extent.room *= 1 if tnt_reduces(collective) else size
     if extent.fixed:
         return True
-    if span.on_gpu or span.bytes * size > TNT_GUESSED_BYTES:
+    if collective == TNT_ALLTOALL:
+        extent.room = -1
+    elif collective == TNT_ALLGATHER and (span.on_gpu or span.bytes * size > TNT_GUESSED_BYTES):
         extent.room = -1
         operation.header.flags |= TNT_UNEVEN
-        return True
-    extent.allocated = True
-    span.output = allocate_result(span.bytes * size)
-    return span.output != NULL
+    else:
+        extent.allocated = True
+        span.output = allocate_result(extent.room * extent.row_bytes)
+    return span.output != NULL or not extent.allocated
 
 
 cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcept nogil:
@@ -103,9 +113,10 @@ cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcep
     cdef const Site *site = started.site
     cdef Operation *operation = &started.operation
     cdef const tnt_span *model = &site.model.transfer.layout.spans[index]
-    cdef int collective = operation.transfer.collective, dimension
+    cdef tnt_collective collective = operation.transfer.collective
+    cdef int dimension
     cdef size_t itemsize = tnt_type_bytes(
-        <tnt_type>(model.wire_type if collective == TNT_ALLREDUCE else site.slots[index].type)
+        <tnt_type>(model.wire_type if tnt_reduces(collective) else site.slots[index].type)
     )
     cdef size_t rows = leaf.shape[0] if leaf.ndim else 1, row_bytes = itemsize
     for dimension in range(1, leaf.ndim):
@@ -120,11 +131,62 @@ cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcep
     operation.transfer.is_borrowed = leaf.is_borrowed
     if collective != TNT_BROADCAST or site.channel.wires.rank == operation.transfer.root:
         span.input = <const char *>leaf.input
-    if collective != TNT_ALLGATHER:
+    if operation.extents == NULL:
         return True
     cdef tnt_extent *extent = &operation.extents[index]
     extent.rows, extent.row_bytes = rows, row_bytes
-    return _make_room(operation, span, extent, site.channel.wires.size)
+    extent.alignment = itemsize if tnt_reduces(collective) else 1
+    return _make_room(operation, span, extent, site.channel.wires.rank, site.channel.wires.size)
+
+
+cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept with gil:
+    cdef const int64_t *splits = <const int64_t *>leaves[count].input
+    cdef uint64_t call = started.description.words[0]
+    cdef size_t index
+    rows = [leaves[index].shape[0] for index in range(count)]
+    try:
+        for index in range(count):
+            if rows[index] != rows[0]:
+                raise ValueError(row_checks.unequal(f"leaf {index}", rows[index], "leaf 0", rows[0]))
+        listed = [splits[index] for index in range(<size_t>leaves[count].shape[0])]
+        row_checks.check_splits(listed, started.site.channel.wires.size, rows[0] if rows else None)
+    except ValueError as error:
+        tnt_free_description(&started.description)
+        describe_refusal(&started.description, error)
+        started.description.words[0] = call
+        started.operation.header.flags = TNT_MISMATCH
+        started.operation.transfer.collective = TNT_BARRIER
+
+
+cdef bint _take_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept nogil:
+    """Return False if there is no memory for the counts."""
+    cdef const tnt_leaf *splits = &leaves[count]
+    cdef int size = started.site.channel.wires.size
+    cdef bint is_sound = not splits.ndim or splits.shape[0] == size
+    cdef int64_t taken, left = leaves.shape[0] if count else INT64_MAX
+    cdef size_t index
+    for index in range(count):
+        is_sound = is_sound and leaves[index].shape[0] == left
+    if is_sound and splits.ndim:
+        started.operation.splits = <const int64_t *>splits.input
+        started.operation.header.flags |= TNT_UNEVEN
+        for taken in started.operation.splits[:size]:
+            is_sound = is_sound and 0 <= taken <= left
+            left -= taken if is_sound and count else 0
+        is_sound = is_sound and not (count and left)
+    if not is_sound:
+        _refuse_splits(started, leaves, count)
+    if splits.output == NULL:
+        started.counts = <int64_t *>allocate_result(size * sizeof(int64_t))
+    return splits.output != NULL or started.counts != NULL
+
+
+cdef void _give_counts(Started *started, tnt_leaf *counts) noexcept nogil:
+    cdef int rank, size = started.site.channel.wires.size
+    if started.counts != NULL:
+        counts.output, counts.rows, started.counts = started.counts, size, NULL
+    for rank in range(size):
+        (<int64_t *>counts.output)[rank] = started.operation.notices[size + rank].length
 
 
 cdef void _place(Started *started, bint on_gpu) noexcept nogil:
@@ -168,6 +230,8 @@ cdef void *_start(
     cdef bint has_memory = not started.description.out_of_memory
     for index in range(count):
         has_memory = has_memory and _lay_out(started, index, &leaves[index])
+    if has_memory and operation.transfer.collective == TNT_ALLTOALL:
+        has_memory = _take_splits(started, leaves, count)
     if not has_memory:
         shut_down(site.channel, OUT_OF_MEMORY)
     submit(site.channel, operation)
@@ -179,10 +243,7 @@ cdef void *_start(
 cdef char *_message(const Started *started) noexcept with gil:
     cdef Communicator communicator = <Communicator>started.site.communicator
     if started.operation.status == WRONG_ROOM:
-        error = MismatchError(
-            f"the ranks' lengths differ at {communicator.place(&started.operation)}, an allgather. "
-            "Under XLA they must be equal, also those of sparse gradients; pass jit_compile=False."
-        )
+        error = MismatchError(_messages.uneven_under_xla(communicator.place(&started.operation)))
     else:
         error = communicator.explain(&started.operation)
     return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
@@ -234,7 +295,10 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
             leaves[index].output = operation.transfer.layout.spans[index].output
             leaves[index].rows = operation.extents[index].room
             operation.extents[index].allocated = False
+        if operation.transfer.collective == TNT_ALLTOALL:
+            _give_counts(started, &leaves[operation.transfer.layout.count])
     if not report.buffers_in_use:
+        free(started.counts)
         release_operation(operation)
         tnt_free_description(&started.description)
         free(started)

@@ -9,12 +9,10 @@ from libc.stdint cimport int64_t, uint32_t
 from posix.signal cimport kill
 from posix.unistd cimport getpid, write
 
-from tntcomm._native cimport tnt_bell, tnt_listen, tnt_load, tnt_now, tnt_ring, tnt_sleep, tnt_store
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef unsigned long pthread_t
-    int pthread_create(pthread_t *, const void *, void *(*)(void *) noexcept nogil, void *)
-    int pthread_join(pthread_t, void **)
+from tntcomm._native cimport (
+    pthread_create, pthread_join, pthread_t, tnt_bell, tnt_listen, tnt_load, tnt_now, tnt_ring,
+    tnt_sleep, tnt_store,
+)
 
 cdef struct Alarm:
     int64_t at  # 0 for never

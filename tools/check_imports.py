@@ -13,20 +13,23 @@ testing _rank
 keras
 tf
 __init__ _launcher
-_plans _collectives _table
+_plans _collectives _messaging _objects _table
 _sites
 _dispatch
 _group
 _job
 _channels _direct _selection _leaving _lineage _trace
 _calls
-_options
+_options _requests
 _core
-_failures
+_failures _routes
 _engine _messages
+_channel
+_mail
 _roll
 _operation _arrays
 _agreement _cuda
+_hierarchy
 _interpreter
 _transport _algorithms _memory
 _settings _abort

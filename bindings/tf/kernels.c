@@ -18,7 +18,7 @@ typedef struct {
 typedef struct call {
   kernel starter;
   void *started;
-  bool gathering;
+  bool gathering; // its results have other shapes than its inputs, and come from the engine
   int count;
   tnt_leaf *leaves;
   int64_t ticket;
@@ -113,7 +113,7 @@ static void free_data(void *data, size_t bytes, void *unused) {
 static void deliver_gathered(call *c, int i, TF_OpKernelContext *context, TF_Status *status) {
   operand *o = &c->operands[i];
   const tnt_leaf *leaf = &c->leaves[i];
-  int type = tf.TensorType(o->input), ndim = leaf->ndim ? leaf->ndim : 1;
+  int type = tf.ExpectedOutputDataType(context, i), ndim = leaf->ndim ? leaf->ndim : 1;
   size_t bytes = tf.DataTypeSize(type);
   o->shape[0] = leaf->rows;
   for (int axis = 0; axis < ndim; axis++) bytes *= (size_t)o->shape[axis];

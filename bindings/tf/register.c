@@ -58,16 +58,19 @@ static const struct {
   const char *name;
   op_kind kind;
   compute_function compute;
+  bool needs_host;
 } OPS[] = {
-    {"TntcommAllreduce", BLOCKING, compute_in_place},
-    {"TntcommBroadcast", BLOCKING, compute_in_place},
-    {"TntcommAllgather", BLOCKING, compute_gathering},
-    {"TntcommBarrier", BLOCKING, compute_in_place},
-    {"TntcommStartAllreduce", START, start_in_place},
-    {"TntcommStartBroadcast", START, start_in_place},
-    {"TntcommStartAllgather", START, start_gathering},
-    {"TntcommStartBarrier", START, start_in_place},
-    {"TntcommFinish", FINISH, compute_finish},
+    {"TntcommAllreduce", BLOCKING, compute_in_place, false},
+    {"TntcommBroadcast", BLOCKING, compute_in_place, false},
+    {"TntcommAllgather", BLOCKING, compute_gathering, false},
+    {"TntcommBarrier", BLOCKING, compute_in_place, false},
+    {"TntcommReduceScatter", BLOCKING, compute_gathering, true},
+    {"TntcommAlltoall", BLOCKING, compute_gathering, true},
+    {"TntcommStartAllreduce", START, start_in_place, false},
+    {"TntcommStartBroadcast", START, start_in_place, false},
+    {"TntcommStartAllgather", START, start_gathering, false},
+    {"TntcommStartBarrier", START, start_in_place, false},
+    {"TntcommFinish", FINISH, compute_finish, false},
 };
 
 // Returns NULL, or what went wrong. Leaves stay on the device of type `direct`, which may be "".
@@ -86,8 +89,8 @@ EXPORT const char *tnt_register_ops(const tnt_table *offered, const char *direct
     failures += tf.GetCode(status) != TF_OK;
     for (int gpu = 0; gpu < 2; gpu++) {
       const char *device = gpu ? "GPU" : "CPU";
-      register_kernel(OPS[i].name, OPS[i].kind, OPS[i].compute, device, !strcmp(device, direct),
-                      status);
+      bool on_gpu = !OPS[i].needs_host && !strcmp(device, direct);
+      register_kernel(OPS[i].name, OPS[i].kind, OPS[i].compute, device, on_gpu, status);
       failures += tf.GetCode(status) != TF_OK;
     }
   }

@@ -32,7 +32,7 @@ enum { TF_INT64 = 9 };
   X(TF_Tensor *, NewTensor, (int type, const int64_t *shape, int ndim, void *data, size_t bytes, \
                              void (*release)(void *, size_t, void *), void *argument)) \
   X(void, DeleteTensor, (TF_Tensor *)) \
-  X(int, TensorType, (const TF_Tensor *)) \
+  X(int, ExpectedOutputDataType, (TF_OpKernelContext *, int)) \
   X(int, NumDims, (const TF_Tensor *)) \
   X(int64_t, Dim, (const TF_Tensor *, int)) \
   X(void *, TensorData, (const TF_Tensor *)) \

@@ -1,14 +1,10 @@
 """The host's property tests, with leaves on a GPU."""
 
-import functools
-
 import numpy as np
 import pytest
 import test_properties
 import values
 from gpu_jobs import TRANSPORTS, start, to_gpu, to_host
-from hypothesis import strategies as st
-from jobs import PATHS
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -48,12 +44,11 @@ class OnGpu(values.Holder):
 
 def check_on_gpu(transport):
     start(transport)
-    routes = [(path, name) for path in PATHS for name in ("auto", "auto", "ring", "tree")]
-    calls = test_properties.CALLS | {"route": st.sampled_from([*routes, ("shared", "shared")])}
     examples = test_properties.examples_for_job() // 2
-    for check, strategies in test_properties.PROPERTIES.values():
-        strategy = st.fixed_dictionaries(calls | strategies)
-        test_properties.check_together(functools.partial(check, OnGpu()), strategy, examples)
+    for name in test_properties.PROPERTIES:
+        test_properties.check_property(name, OnGpu(), examples)
+    for name in test_properties.FURTHER_PROPERTIES if tnt.get_size() == 2 else ():
+        test_properties.check_property(name, OnGpu(), examples // 2)
     if transport == "nccl":
         tnt.barrier(algorithm="nccl")  # or it was not NCCL that has been tested
 

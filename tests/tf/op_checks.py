@@ -154,7 +154,7 @@ def check_a_mismatch_raises_and_the_group_works_on():
         assert function(tf.ones(1))["bias"] == 2
     with pytest.raises(TypeError if RANK else tf.errors.FailedPreconditionError, match="no sum"):
         ttf.allreduce(tf.constant(True) if RANK else 1.0)
-    with pytest.raises(tf.errors.OpError, match="Under XLA they must be equal"):
+    with pytest.raises(tf.errors.OpError, match="Under XLA an allgather or alltoall needs them equal"):
         compiled(lambda x: ttf.allgather(x), "xla")(tf.ones(1 + RANK))
     assert ttf.allreduce(1) == 2
 

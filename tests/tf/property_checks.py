@@ -13,7 +13,6 @@ import tntcomm.tf as ttf
 
 EXAMPLES = test_properties.EXAMPLES // 2
 CALLS = {
-    "route": test_properties.CALLS["route"],
     "mode": st.sampled_from(MODES),
     "started": st.booleans(),
 }
@@ -38,13 +37,14 @@ def verify(form, mode, own, call, expect, tolerance=lambda leaf: 0):
 
 def allreduce(group, algorithm, mode, started, case):
     op, form = case
+    algorithm = test_properties.usable(algorithm, op, form)
 
     def call(x):
         if started:
             return tnt.TensorAllreducer(x, group, op=op, algorithm=algorithm).start(x).wait()
         return ttf.allreduce(x, op, group=group, algorithm=algorithm)
 
-    return verify(
+    bits = verify(
         form,
         mode,
         lambda leaf: data(leaf, group.rank),
@@ -52,6 +52,7 @@ def allreduce(group, algorithm, mode, started, case):
         lambda leaf: values.reduced([data(leaf, rank) for rank in range(group.size)], op),
         lambda leaf: values.tolerance(leaf, op, group.size),
     )
+    return b"" if algorithm == "mpi" else bits
 
 
 def broadcast(group, algorithm, mode, started, form, root):
@@ -82,6 +83,7 @@ def allgather(group, algorithm, mode, started, form, axis):
 
 
 def search(check, **strategies):
+    strategies["route"] = test_properties.routes(check.__name__)
     test_properties.check_together(check, st.fixed_dictionaries(CALLS | strategies), EXAMPLES)
 
 

@@ -4,16 +4,25 @@ The value is cut into *chunks*. A schedule is a list of *rounds*, each a set of 
 All sends and receives of a round are in flight together, and sends carry the chunks as they were
 when the round began. Once all are complete, the round's reductions apply in the order listed.
 
+Where the data belongs to ranks, chunk r is rank r's: what it gives to a gather, or gets from a
+scatter. In an alltoall chunk r goes to rank r, and chunk P + r comes from there.
+
 The engine cuts each chunk into *segments* and runs the whole schedule once for each segment, on
 several *lanes* at a time. That is what pipelines an algorithm; it need do nothing for it.
 
-Costs in this package use P for ranks, n for the bytes of a result, a for the latency of a message,
-b for the time to move a byte, and c for the time to reduce one.
+Costs in this package use P for ranks, n for the bytes of the whole value, a for the latency of a
+message, b for the time to move a byte, and c for the time to reduce one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
+
+# The longest message. Measured with `tntcomm bench --algorithm ring`.
+MESSAGE_BYTES = 256 << 10
+# How many peers a rank serves at once, where it has to serve them all.
+FAN = 8
+CUT_BY_RANK = ("allgather", "gather", "reduce_scatter", "scatter", "alltoall")
 
 
 class Action(IntEnum):
@@ -21,6 +30,7 @@ class Action(IntEnum):
     RECEIVE = 1  # into the output
     REDUCE = 2  # receive, then combine with this rank's chunks; the lower rank's operand is first
     COPY = 3  # from the input to the output
+    FOLD = 4  # a round has one from each other rank; all inputs combine in rank order, in one pass
 
 
 class Step(NamedTuple):
@@ -30,14 +40,16 @@ class Step(NamedTuple):
     peer: int
     first: int = 0
     width: int = 1
-    weight: int = 1  # REDUCE: how many ranks' inputs the message sums up
+    sources: range = range(0)  # REDUCE: the ranks, modulo P, whose inputs the message sums up
+    aside: bool = False  # the result is not this rank's to keep, and lasts until the next such one
 
 
 class Schedule(NamedTuple):
-    chunks: int  # in an allgather, chunk r is rank r's value
+    chunks: int
     rounds: list[list[Step]]
+    hops: int = 0  # the longest chain of messages in the collective
     lanes: int = 2
-    widest: int = 1  # the most chunks in any rank's step; all must size their segments by it
+    widest: int = 1  # segments are this many times shorter than a message; no step is wider
 
 
 def by_round(timed_steps: Iterable[tuple[int, Step]]) -> list[list[Step]]:
@@ -49,3 +61,14 @@ def by_round(timed_steps: Iterable[tuple[int, Step]]) -> list[list[Step]]:
     for time, step in timed_steps:
         rounds.setdefault(time, []).append(step)
     return [rounds[time] for time in sorted(rounds)]
+
+
+def reseat(schedule: Schedule, ranks: Sequence[int], *, chunks_too: bool) -> Schedule:
+    """Let `ranks[i]` play the part of rank i. Steps must be one chunk wide."""
+
+    def moved(step: Step) -> Step:
+        return step._replace(
+            peer=ranks[step.peer], first=ranks[step.first] if chunks_too else step.first
+        )
+
+    return schedule._replace(rounds=[list(map(moved, steps)) for steps in schedule.rounds])

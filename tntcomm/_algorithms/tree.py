@@ -13,7 +13,7 @@ sends and receives about as much as in a ring. For seven ranks:
 Restrictions: none.
 Cost: allreduce  2 log2(P) a + 2n b + n c, once the pipeline is full
       allgather  2 log2(P) a + n log2(P) b
-      broadcast  log2(P) a + 2n b, once the pipeline is full
+      broadcast  log2(P) a + 2n b, once the pipeline is full; reduce adds 2n c
       barrier    2 log2(P) a
 """
 
@@ -28,7 +28,7 @@ class _Edge(NamedTuple):
 
     peer: int
     to_parent: bool
-    subtree: range  # the ranks below the edge, before any shift
+    subtree: range  # the ranks below the edge, modulo P
     up_time: int
     down_time: int
 
@@ -62,19 +62,26 @@ def _edges(rank: int, size: int, shift: int = 0) -> Iterator[_Edge]:
         links.append((_parent(node, size), node))
     for other, lower in links:
         height = _reach(lower).bit_length()
-        subtree = range(lower - _reach(lower), min(lower + _reach(lower) - 1, size))
+        subtree = range(lower - _reach(lower) - shift, min(lower + _reach(lower) - 1, size) - shift)
         peer = (other - 1 - shift) % size
         yield _Edge(peer, lower == node, subtree, height, 2 * size.bit_length() - height)
 
 
-def _up(edge: _Edge, arrival: Action, first: int, width: int) -> tuple[int, Step]:
-    action = Action.SEND if edge.to_parent else arrival
-    return edge.up_time, Step(action, edge.peer, first, width, weight=len(edge.subtree))
+def _up(
+    edge: _Edge, arrival: Action, first: int, width: int, aside: bool = False
+) -> tuple[int, Step]:
+    if edge.to_parent:
+        return edge.up_time, Step(Action.SEND, edge.peer, first, width)
+    return edge.up_time, Step(arrival, edge.peer, first, width, edge.subtree, aside)
 
 
 def _down(edge: _Edge, first: int, width: int) -> tuple[int, Step]:
     action = Action.RECEIVE if edge.to_parent else Action.SEND
     return edge.down_time, Step(action, edge.peer, first, width)
+
+
+def _height(size: int) -> int:
+    return size.bit_length() - 1
 
 
 def _lanes(size: int) -> int:
@@ -87,7 +94,7 @@ def allreduce(rank: int, size: int, root: int) -> Schedule:
     for half in (0, 1):
         for edge in _edges(rank, size, shift=half):
             steps += [_up(edge, Action.REDUCE, half, 1), _down(edge, half, 1)]
-    return Schedule(2, by_round(steps), _lanes(size))
+    return Schedule(2, by_round(steps), 2 * _height(size), _lanes(size))
 
 
 def allgather(rank: int, size: int, root: int) -> Schedule:
@@ -98,7 +105,7 @@ def allgather(rank: int, size: int, root: int) -> Schedule:
         steps.append(_up(edge, Action.RECEIVE, start, stop - start))
         sides = (range(start), range(stop, size))
         steps += [_down(edge, side.start, len(side)) for side in sides if side]
-    return Schedule(size, by_round(steps), _lanes(size), widest=size - 1)
+    return Schedule(size, by_round(steps), 2 * _height(size), _lanes(size), widest=size - 1)
 
 
 def broadcast(rank: int, size: int, root: int) -> Schedule:
@@ -106,11 +113,17 @@ def broadcast(rank: int, size: int, root: int) -> Schedule:
     rounds = by_round(_down(edge, 0, 1) for edge in edges)
     if rank == root:
         rounds[-1].append(Step(Action.COPY, rank))
-    return Schedule(1, rounds, _lanes(size))
+    return Schedule(1, rounds, _height(size), _lanes(size))
+
+
+def reduce(rank: int, size: int, root: int) -> Schedule:
+    edges = _edges(rank, size, shift=_top(size) - 1 - root)
+    rounds = by_round(_up(edge, Action.REDUCE, 0, 1, aside=rank != root) for edge in edges)
+    return Schedule(1, rounds, _height(size), _lanes(size))
 
 
 def barrier(rank: int, size: int, root: int) -> Schedule:
     steps = []
     for edge in _edges(rank, size):
         steps += [_up(edge, Action.RECEIVE, 0, 0), _down(edge, 0, 0)]
-    return Schedule(0, by_round(steps))
+    return Schedule(0, by_round(steps), 2 * _height(size))

@@ -27,7 +27,7 @@ import numpy as np
 from tntcomm._arrays import foreign, gpu, tensors
 from tntcomm._arrays.kinds import Kind
 from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype, strings
-from tntcomm._names import ALGORITHMS, COLLECTIVES, COMPRESSIONS, OPS
+from tntcomm._names import ALGORITHMS, CALLS, COMPRESSIONS, OPS
 
 # In the order of tnt_type; the code after the last is opaque.
 TYPE_NAMES = (
@@ -119,7 +119,7 @@ def _node(reader: Reader, depth: int) -> Node:
 def read_call(call: int, value: Node = None) -> Description:
     collective, op, algorithm, compression = call.to_bytes(8, "little")[:4]
     return Description(
-        COLLECTIVES[collective],
+        CALLS[collective],
         OPS[op],
         ALGORITHMS[algorithm],
         COMPRESSIONS[compression],
@@ -186,12 +186,19 @@ def alignment(itemsize: int) -> int:
     return min(itemsize & -itemsize, 16) or 1
 
 
-def materialise(node: Node, stream: np.ndarray[Any, Any]) -> Any:
-    """Build the described value. Its arrays are views of `stream`, which holds their bytes."""
+def materialise(
+    node: Node, stream: np.ndarray[Any, Any], share: Callable[[int], int] | None = None
+) -> Any:
+    """Build the described value. Its arrays are views of `stream`, which holds their bytes.
+
+    `share` says how many of a leaf's rows are there, if not all.
+    """
     offset = 0
 
     def make_leaf(leaf: Array) -> Any:
         nonlocal offset
+        if share:
+            leaf = leaf._replace(shape=(share(leaf.shape[0]), *leaf.shape[1:]))
         offset += -offset % alignment(leaf.dtype.itemsize)
         start, offset = offset, offset + math.prod(leaf.shape) * leaf.dtype.itemsize
         if offset > stream.size or max(leaf.shape, default=0) > sys.maxsize:

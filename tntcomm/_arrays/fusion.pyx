@@ -1,6 +1,7 @@
 """Lays a value's leaves out as one stream, each with room for its result.
 
-`out` is None or has the value's structure. The layout has room for a span for each leaf.
+`out` is None or has the value's structure. The layout has room for a span for each leaf. Without
+`has_result` this rank gets nothing, or something of another shape.
 """
 
 cimport numpy as cnp
@@ -10,7 +11,7 @@ from tntcomm._arrays.leaf cimport CUPY, NO_GPU, Leaf, Slab, adopt, alignment
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._native cimport (
     TNT_BOOL, TNT_FLOAT16, TNT_FLOAT32, TNT_FLOAT64, TNT_GUESSED_BYTES, TNT_MEAN, TNT_OPAQUE,
-    TNT_PROD, TNT_SUM, tnt_append_span, tnt_span, tnt_type_bytes,
+    TNT_PROD, TNT_SUM, tnt_append_span, tnt_share_of_rows, tnt_span, tnt_type_bytes,
 )
 
 import numpy as np
@@ -27,7 +28,7 @@ cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
 
 
 cdef str _name_place(Leaf leaf):
-    return "the host" if leaf.gpu == NO_GPU else f"GPU {leaf.gpu}"
+    return "the host" if leaf.home == NO_GPU else f"GPU {leaf.home}"
 
 
 cdef int _aim(
@@ -50,7 +51,7 @@ cdef int _aim(
             f"but the result is {dtype}[{needed}]"
         )
     if given.is_mutable:
-        if given.gpu != leaf.gpu:
+        if given.home != leaf.home:
             raise ValueError(
                 f"{out.name_of(given)} is on {_name_place(given)}, but the result is on "
                 f"{_name_place(leaf)}, as its input is"
@@ -94,8 +95,12 @@ cdef tnt_type _reduced_type(Nest value, Leaf leaf, tnt_op op) except *:
     return TNT_FLOAT64 if op == TNT_MEAN and leaf.type < TNT_FLOAT16 else leaf.type
 
 
+cdef inline cnp.dtype _result_dtype(Leaf leaf, const tnt_span *span):
+    return leaf.native_dtype() if span.output_type == span.input_type else FLOAT64
+
+
 cdef int fuse_for_reduction(
-    Nest value, Nest out, tnt_op op, tnt_type narrow, tnt_layout *layout
+    Nest value, Nest out, tnt_op op, tnt_type narrow, bint has_result, tnt_layout *layout
 ) except -1:
     """float32 and float64 leaves travel as `narrow`, unless that is TNT_OPAQUE."""
     cdef Py_ssize_t index
@@ -114,13 +119,14 @@ cdef int fuse_for_reduction(
         span = tnt_append_span(layout, cnp.PyArray_SIZE(leaf.array) * itemsize, itemsize)
         span.input_type, span.wire_type, span.output_type = leaf.type, wire, reduced
         span.input = leaf.read(must_copy=False)
-        span.output = _reserve_alike(
-            leaf, out, index, leaf.array.descr if reduced == leaf.type else FLOAT64, slab
-        )
-    return separate(value, out, layout, in_place_is_safe=True) if out is not None else 0
+        if has_result:
+            span.output = _reserve_alike(leaf, out, index, _result_dtype(leaf, span), slab)
+    return separate(value, value, out, layout, in_place_is_safe=True) if out is not None else 0
 
 
-cdef int fuse_for_broadcast(Nest value, Nest out, bint is_root, tnt_layout *layout) except -1:
+cdef int fuse_for_moving(
+    Nest value, Nest out, bint has_input, bint has_result, tnt_layout *layout
+) except -1:
     cdef Py_ssize_t index
     cdef Leaf leaf
     cdef tnt_span *span
@@ -130,10 +136,11 @@ cdef int fuse_for_broadcast(Nest value, Nest out, bint is_root, tnt_layout *layo
         span = tnt_append_span(
             layout, cnp.PyArray_NBYTES(leaf.array), alignment(cnp.PyArray_ITEMSIZE(leaf.array))
         )
-        if is_root:
+        if has_input:
             span.input = leaf.read(must_copy=False)
-        span.output = _reserve_alike(leaf, out, index, leaf.native_dtype(), slab)
-    return separate(value, out, layout, in_place_is_safe=True) if out is not None else 0
+        if has_result:
+            span.output = _reserve_alike(leaf, out, index, leaf.native_dtype(), slab)
+    return separate(value, value, out, layout, in_place_is_safe=True) if out is not None else 0
 
 
 cdef int _gathered_shape(Leaf leaf, cnp.npy_intp *shape) noexcept:
@@ -146,8 +153,8 @@ cdef int _gathered_shape(Leaf leaf, cnp.npy_intp *shape) noexcept:
     return ndim
 
 
-cdef bint fuse_for_allgather(
-    Nest value, Nest out, int size, tnt_layout *layout, tnt_extent *extents
+cdef bint fuse_for_gathering(
+    Nest value, Nest out, int size, bint has_result, tnt_layout *layout, tnt_extent *extents
 ) except -1:
     """Return whether the ranks must exchange lengths even if theirs are all the same."""
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
@@ -172,11 +179,13 @@ cdef bint fuse_for_allgather(
 
         ndim = _gathered_shape(leaf, shape)
         extent[0] = tnt_extent(
-            rows=shape[0], row_bytes=cnp.PyArray_ITEMSIZE(leaf.array), room=-1,
+            rows=shape[0], row_bytes=cnp.PyArray_ITEMSIZE(leaf.array), room=-1, alignment=1,
             fixed=leaf.target is not None, allocated=False,
         )
         for axis in range(1, ndim):
             extent.row_bytes *= shape[axis]
+        if not has_result:
+            continue
         # On a GPU a wrong guess costs nothing, and an allocation by the engine costs a copy.
         if extent.fixed or span.bytes * size <= TNT_GUESSED_BYTES or leaf.gpu != NO_GPU:
             shape[0] = cnp.PyArray_DIM(leaf.target, 0) if extent.fixed else extent.rows * size
@@ -188,8 +197,49 @@ cdef bint fuse_for_allgather(
                     raise
         must_measure |= extent.room != extent.rows * size
     if out is not None:
-        separate(value, out, layout, in_place_is_safe=False)
+        separate(value, value, out, layout)
     return must_measure
+
+
+cdef int measure_rows(
+    Nest value, const tnt_layout *layout, tnt_extent *extents, bint aligns
+) except -1:
+    """For leaves that are laid out, and are to be cut. With `aligns`, their parts align as they."""
+    cdef Py_ssize_t index
+    cdef const tnt_span *span
+    cdef size_t itemsize
+    cdef Leaf leaf
+    cdef int axis
+    for index in range(len(value.leaves)):
+        leaf, span = <Leaf>value.leaves[index], &layout.spans[index]
+        if cnp.PyArray_NDIM(leaf.array) == 0:
+            raise ValueError(f"{value.name_of(leaf)} is a scalar, which has no rows to cut")
+        itemsize = _result_dtype(leaf, span).itemsize
+        extents[index] = tnt_extent(
+            rows=cnp.PyArray_DIM(leaf.array, 0), row_bytes=itemsize, room=-1,
+            alignment=alignment(itemsize) if aligns else 1, fixed=False, allocated=False,
+        )
+        for axis in range(1, cnp.PyArray_NDIM(leaf.array)):
+            extents[index].row_bytes *= cnp.PyArray_DIM(leaf.array, axis)
+    return 0
+
+
+cdef int reserve_shares(
+    Nest value, tnt_layout *layout, tnt_extent *extents, int rank, int size, int shares
+) except -1:
+    """Make room for this rank's share of each measured leaf, from each of `shares` ranks."""
+    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef Slab slab = _slab_for(value)
+    cdef Py_ssize_t index
+    cdef tnt_span *span
+    cdef Leaf leaf
+    cdef int ndim
+    for index in range(len(value.leaves)):
+        leaf, span = <Leaf>value.leaves[index], &layout.spans[index]
+        ndim = _gathered_shape(leaf, shape)
+        shape[0] = extents[index].room = shares * tnt_share_of_rows(shape[0], size, rank)
+        span.output = leaf.reserve(_result_dtype(leaf, span), ndim, shape, slab)
+    return 0
 
 
 cdef int adopt_gathered(Nest value, const tnt_layout *layout, tnt_extent *extents) except -1:

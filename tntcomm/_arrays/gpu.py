@@ -86,6 +86,12 @@ def move_axis(array: Any, source: int, destination: int) -> Any:
     return cupy().moveaxis(array, source, destination)
 
 
-def upload(array: np.ndarray[Any, Any]) -> Any:
-    """To the current GPU."""
-    return cupy().asarray(storage(array))
+def upload(array: np.ndarray[Any, Any], ordinal: int | None = None) -> Any:
+    """By default to the current GPU."""
+    with cupy().cuda.Device(current() if ordinal is None else ordinal):
+        return cupy().asarray(storage(array))
+
+
+def download(array: Any) -> Any:
+    with array.device:
+        return array.get()

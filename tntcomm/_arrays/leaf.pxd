@@ -28,6 +28,7 @@ cdef class Leaf:
     cdef bint is_variable
     cdef bint is_mutable  # so that in `out` it is filled
     cdef int gpu  # unless NO_GPU, its arrays are phantoms
+    cdef int home  # its GPU, also while it is on the host for a call that runs only there
     cdef size_t described_at  # its first word in the description
     cdef bint swapped  # not in native byte order
     cdef bint private  # `array` is a copy that nobody else sees
@@ -37,6 +38,7 @@ cdef class Leaf:
     cdef object result
 
     cdef cnp.dtype native_dtype(self)
+    cdef int bring_to_host(self, bint with_data) except -1
     cdef const char *read(self, bint must_copy) except? NULL
     cdef char *reserve(
         self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab

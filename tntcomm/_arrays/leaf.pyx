@@ -162,6 +162,14 @@ cdef class Leaf:
     cdef cnp.dtype native_dtype(self):
         return self.array.dtype.newbyteorder("=") if self.swapped else self.array.descr
 
+    cdef int bring_to_host(self, bint with_data) except -1:
+        """`finish` takes the result back."""
+        if self.gpu != NO_GPU:
+            on_gpu = _real(self.array)
+            on_host = gpu.download(on_gpu) if with_data else np.empty(on_gpu.shape, on_gpu.dtype)
+            self.array, self.gpu, self.private = on_host.view(self.array.descr), NO_GPU, True
+        return 0
+
     cdef const char *read(self, bint must_copy) except? NULL:
         """Return the data in C order and native byte order, copying it if it is not."""
         if self.gpu != NO_GPU:
@@ -179,6 +187,7 @@ cdef class Leaf:
         """Return room for the result: the target itself, if the engine can write to it as it is."""
         if (
             self.target is not None
+            and self.gpu == self.home
             and cnp.PyArray_IS_C_CONTIGUOUS(self.target)
             and not cnp.PyDataType_HASFIELDS(dtype)  # between them may lie another view's fields
             and (self.target.descr is dtype or self.target.descr == dtype)
@@ -210,6 +219,9 @@ cdef class Leaf:
 
     cdef object finish(self):
         """Fill the target, or else return the result in the kind of the user's value."""
+        if self.gpu != self.home:
+            self.buffer = _phantom(gpu.upload(self.buffer, self.home), self.buffer.descr)
+            self.gpu = self.home
         if self.target is not None:
             if self.buffer is not self.target and self.gpu == NO_GPU:
                 np.copyto(self.target, self.buffer)
@@ -274,7 +286,8 @@ cdef _see(Leaf leaf, object data, cnp.dtype dtype):
     if isinstance(data, cnp.ndarray):
         leaf.array = data if data.dtype is dtype else data.view(dtype)
         return
-    leaf.gpu, leaf.array = data.data.device_id, _phantom(data, dtype)
+    leaf.gpu = leaf.home = data.data.device_id
+    leaf.array = _phantom(data, dtype)
     if not cnp.PyArray_ISALIGNED(leaf.array):
         raise ValueError("is not aligned for its dtype, as a GPU requires")
 
@@ -312,14 +325,14 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
     else:
         raise TypeError(
             f"is a {type(value).__name__}, which only broadcast carries; "
-            "to collect Python objects, use mpi4py's allgather"
+            "to collect Python objects, use allgather_object"
         )
 
 
 cdef Leaf as_leaf(object value, bint allow_text):
     """Raise TypeError or ValueError with a message that reads on from the leaf's name."""
     cdef Leaf leaf = Leaf.__new__(Leaf)
-    leaf.value, leaf.gpu = value, NO_GPU
+    leaf.value, leaf.gpu, leaf.home = value, NO_GPU, NO_GPU
     if cnp.PyArray_CheckExact(value):
         leaf.array, leaf.is_mutable = <cnp.ndarray>value, True
     else:

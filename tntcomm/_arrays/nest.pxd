@@ -5,8 +5,9 @@ from tntcomm._native cimport tnt_description
 
 cdef enum Use:
     FOR_REDUCTION
+    FOR_SENDING  # the order of each dict's keys is described
     FOR_BROADCAST  # text is allowed
-    FOR_BROADCAST_ROOT  # and the order of each dict's keys is described
+    FOR_BROADCAST_ROOT  # both
     FOR_ALLGATHER  # lengths along the axis are signed apart
     FOR_FLAT_ALLGATHER
 
@@ -30,6 +31,7 @@ cdef class Nest:
     cdef int _write(self, object literal) except -1
     cdef inline void _mark(self, uint64_t word) noexcept
     cdef int _sign(self, object literal, uint64_t *signature) except -1
+    cdef int bring_to_host(self, bint with_data) except -1
     cdef str name_of(self, Leaf leaf)
     cdef object assemble(self, bint in_place)
 

@@ -210,7 +210,7 @@ cdef class Nest:
         branch.children = []
         if isinstance(value, dict) or not isinstance(value, (list, tuple)):
             branch.tag, branch.keys = DICT, _sorted_keys(value)
-            ordered = self.use == FOR_BROADCAST_ROOT
+            ordered = self.use == FOR_BROADCAST_ROOT or self.use == FOR_SENDING
         elif isinstance(value, list):
             branch.tag = LIST
         else:
@@ -295,6 +295,13 @@ cdef class Nest:
         cdef size_t start = self.description.count
         self._write(literal)
         tnt_sign(&self.description, signature, start)
+        return 0
+
+    cdef int bring_to_host(self, bint with_data) except -1:
+        """For a call that has no way of its own on a GPU."""
+        for leaf in self.leaves if self.gpu != NO_GPU else ():
+            (<Leaf>leaf).bring_to_host(with_data)
+        self.gpu = NO_GPU
         return 0
 
     cdef str name_of(self, Leaf leaf):

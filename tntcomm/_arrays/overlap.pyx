@@ -98,19 +98,21 @@ cdef bint _touches(const Bounds *targets, Py_ssize_t count, Bounds source) noexc
     return low > 0 and targets[low - 1].reach > source.low
 
 
-cdef int separate(Nest value, Nest out, tnt_layout *layout, bint in_place_is_safe) except -1:
-    """Refuse targets that overlap, and copy each input that a target touches."""
+cdef int separate(
+    Nest value, Nest aimed, Nest out, tnt_layout *layout, bint in_place_is_safe=False
+) except -1:
+    """Refuse targets of `aimed` that overlap, and copy each input of `value` that one touches."""
     cdef Bounds only
     cdef Bounds *targets = &only
     cdef Py_ssize_t index, count
     cdef tnt_span *span
     cdef Leaf leaf
-    if layout.count > 1:
-        targets = <Bounds *>malloc(layout.count * sizeof(Bounds))
+    if len(aimed.leaves) > 1:
+        targets = <Bounds *>malloc(len(aimed.leaves) * sizeof(Bounds))
         if targets == NULL:
             raise MemoryError
     try:
-        count = _list_targets(value, out, targets)
+        count = _list_targets(aimed, out, targets)
         _refuse_overlaps(out, targets, count)
         for index in range(<Py_ssize_t>layout.count):
             span, leaf = &layout.spans[index], <Leaf>value.leaves[index]

@@ -16,7 +16,7 @@ from tntcomm import _core
 from tntcomm._cli import bench_gpu, bench_report, bench_scaling, bench_speed
 from tntcomm._cli.arguments import UsageError, byte_count, rank_count
 from tntcomm._cli.bench_report import Report
-from tntcomm._names import ALGORITHMS, COLLECTIVES
+from tntcomm._names import ALGORITHMS, CORE
 from tntcomm._transport.startup import launched_size
 
 _REPORT_VERSION = 1
@@ -27,7 +27,7 @@ _LAUNCH_SECONDS = 3600
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", type=rank_count, dest="ranks", help="how many ranks to start (default: 2)")
-    add("--collective", choices=COLLECTIVES, default="allreduce", help="default: allreduce")
+    add("--collective", choices=CORE, default="allreduce", help="default: allreduce")
     add("--algorithm", choices=ALGORITHMS, default="auto", help="default: auto")
     add(
         "--device",

@@ -7,13 +7,10 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 
 from tntcomm._cuda.driver cimport cu, enter, leave
-from tntcomm._native cimport tnt_add, tnt_load, tnt_nap, tnt_now
+from tntcomm._native cimport (
+    pthread_create, pthread_detach, pthread_t, tnt_add, tnt_load, tnt_nap, tnt_now,
+)
 from tntcomm._transport.nccl cimport disconnect
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef unsigned long pthread_t
-    int pthread_create(pthread_t *, const void *, void *(*)(void *) noexcept nogil, void *)
-    int pthread_detach(pthread_t)
 
 cdef enum:
     # An abort lets the peers' kernels end on garbage, so the news of it must reach them first.

@@ -11,8 +11,8 @@ from tntcomm._cuda.driver cimport TNT_CU_MEMHOSTALLOC_DEVICEMAP, cu
 from tntcomm._cuda.spans cimport pack_span, unpack_span
 from tntcomm._cuda.stream cimport launch_moves, mark, note
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_LINE, tnt_blocks, tnt_clip, tnt_contributes, tnt_divide_up, tnt_longest,
-    tnt_new_parts, tnt_part, tnt_piece, tnt_range, tnt_span,
+    TNT_ALLGATHER, TNT_INPUT, TNT_LINE, tnt_blocks, tnt_clip, tnt_contributes, tnt_divide_up,
+    tnt_longest, tnt_new_parts, tnt_part, tnt_piece, tnt_range, tnt_span,
 )
 
 cdef enum:
@@ -24,8 +24,9 @@ cdef void _clip(Staging *staging, size_t window) noexcept nogil:
     cdef int block
     for block in range(staging.blocks):
         part = tnt_part(staging.whole, block)
+        staging.parts[block].count = staging.parts[block].bytes = 0
         tnt_clip(
-            &part, tnt_piece(tnt_range(0, part.bytes), staging.window_bytes, window),
+            &part, TNT_INPUT, tnt_piece(tnt_range(0, part.bytes), staging.window_bytes, window),
             &staging.parts[block],
         )
 

@@ -12,10 +12,14 @@ cdef extern from "types.h" nogil:
         TNT_SUM, TNT_MEAN, TNT_PROD, TNT_MIN, TNT_MAX, TNT_AND, TNT_OR
     ctypedef enum tnt_collective:
         TNT_ALLREDUCE, TNT_BROADCAST, TNT_ALLGATHER, TNT_BARRIER
+        TNT_REDUCE, TNT_GATHER, TNT_REDUCE_SCATTER, TNT_SCATTER, TNT_ALLTOALL
     ctypedef enum tnt_progress:
         TNT_WAITING, TNT_MOVED, TNT_DONE, TNT_FAILED
     enum:
         TNT_LINE
+    bint tnt_reduces(tnt_collective collective)
+    bint tnt_gathers(tnt_collective collective)
+    bint tnt_cuts(tnt_collective collective)
     size_t tnt_type_bytes(tnt_type type)
     tnt_type tnt_part_type(tnt_type type)
     tnt_op tnt_step_op(tnt_op op, tnt_type type, int summed, int size)
@@ -56,7 +60,7 @@ cdef extern from "layout.h" nogil:
     void tnt_unpack(const tnt_layout *layout, tnt_range part, const char *wire)
     void tnt_copy_input(const tnt_layout *layout, tnt_range part)
     void tnt_reduce(const tnt_layout *layout, tnt_range part, const tnt_operands *operands)
-    void tnt_clip(const tnt_layout *layout, tnt_range part, tnt_layout *clipped)
+    void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range part, tnt_layout *clipped)
     char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range part)
 
 cdef extern from "transfer.h" nogil:
@@ -71,26 +75,66 @@ cdef extern from "transfer.h" nogil:
         int root
         tnt_layout layout
         tnt_layout *parts
+        size_t longest
+        int summands
         bint is_borrowed
     ctypedef struct tnt_extent:
         int64_t rows, row_bytes, room
+        size_t alignment
         bint fixed, allocated
     void tnt_merge_header(tnt_header *into, const tnt_header *other)
     tnt_layout tnt_part(const tnt_transfer *transfer, int rank)
     int tnt_blocks(const tnt_transfer *transfer, int size)
     bint tnt_contributes(const tnt_transfer *transfer, int rank, int block)
+    bint tnt_has_result(const tnt_transfer *transfer, int rank)
     tnt_span tnt_span_of(const tnt_transfer *transfer, int block, size_t leaf)
     tnt_layout *tnt_new_parts(int count, size_t spans)
     size_t tnt_longest(const tnt_transfer *transfer, int size)
+
+cdef extern from "parts.h" nogil:
+    ctypedef struct tnt_notice:
+        int64_t length, detail, extra
+    int64_t tnt_share_of_rows(int64_t rows, int size, int rank)
+    int64_t tnt_total_length(const tnt_notice *notices, size_t stride, int size)
+    bint tnt_join_parts(
+        tnt_transfer *transfer, const tnt_extent *extents, const tnt_notice *notices, int size
+    )
+    bint tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, int rank, int size)
+    bint tnt_exchange_parts(
+        tnt_transfer *transfer, const tnt_extent *extents, const tnt_notice *notices, int rank,
+        int size,
+    )
+
+cdef extern from "queue.h" nogil:
+    ctypedef struct tnt_node:
+        pass
+    ctypedef struct tnt_queue:
+        tnt_node *first
+    void tnt_push(tnt_queue *queue, void *item)
+    void *tnt_after(const tnt_queue *queue, void *earlier)
+    void *tnt_take_after(tnt_queue *queue, void *earlier)
+    void *tnt_pop(tnt_queue *queue)
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned long pthread_t
+    int pthread_create(pthread_t *, const void *, void *(*)(void *) noexcept nogil, void *)
+    int pthread_join(pthread_t, void **)
+    int pthread_detach(pthread_t)
+    pthread_t pthread_self()
 
 cdef extern from "shared.h" nogil:
     ctypedef struct tnt_shared:
         tnt_header *header  # until the ranks have agreed
         char *segment
+        int rank, size
     size_t tnt_shared_bytes(int size)
     void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size)
     void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header)
     tnt_progress tnt_shared_advance(tnt_shared *shared)
+    char *tnt_shared_next_slot(const tnt_shared *shared)
+    void tnt_shared_post(tnt_shared *shared)
+    bint tnt_shared_have_arrived(tnt_shared *shared)
+    const char *tnt_shared_slot(const tnt_shared *shared, int rank)
     void tnt_shared_sleep(tnt_shared *shared, int64_t nanoseconds)
     void tnt_shared_wake(const tnt_shared *shared)
     bint tnt_shared_is_missing(const tnt_shared *shared, int rank)

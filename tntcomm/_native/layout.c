@@ -45,10 +45,13 @@ static inline size_t elements(const tnt_span *span, size_t bytes) {
   return bytes >> __builtin_ctzl(tnt_type_bytes(span->wire_type));
 }
 
+// NULL where this rank has no such leaf.
 static inline char *leaf_address(const tnt_layout *layout, const overlap *part, tnt_side side) {
   const tnt_span *span = part->span;
-  char *leaf = side == TNT_INPUT ? (char *)span->input : span->output + layout->block * span->bytes;
-  return leaf + elements(span, part->in_span) * tnt_type_bytes(leaf_type(span, side));
+  char *leaf = side == TNT_INPUT ? (char *)span->input : span->output;
+  size_t start = side == TNT_INPUT ? 0 : layout->block * span->bytes;
+  size_t within = elements(span, part->in_span) * tnt_type_bytes(leaf_type(span, side));
+  return leaf ? leaf + start + within : NULL;
 }
 
 static inline bool bypasses(const tnt_layout *layout, const overlap *part) {
@@ -99,16 +102,17 @@ char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range range) {
   return leaf_address(layout, &part, side);
 }
 
-void tnt_clip(const tnt_layout *layout, tnt_range range, tnt_layout *clipped) {
-  *clipped = (tnt_layout){clipped->spans, 0, range.end - range.begin, 0};
+void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range range, tnt_layout *clipped) {
   for (overlap part = {0}; next_overlap(layout, range, &part);) {
     tnt_span *span = &clipped->spans[clipped->count++];
     *span = *part.span;
-    if (span->input) span->input = leaf_address(layout, &part, TNT_INPUT);
+    span->input = leaf_address(layout, &part, side);
+    span->input_type = leaf_type(part.span, side);
     span->output = leaf_address(layout, &part, TNT_OUTPUT);
-    span->offset = part.in_range;
+    span->offset = clipped->bytes + part.in_range;
     span->bytes = part.bytes;
   }
+  clipped->bytes += range.end - range.begin;
 }
 
 // `own` and `output` are the leaf's operand and result in the wire's type.
@@ -135,6 +139,12 @@ static void run_kernel(const overlap *part, const tnt_operands *operands, const 
   tnt_best_kernels->reduce[type][op](&reduction);
 }
 
+static bool reads_leaves(const tnt_operands *operands) {
+  for (int i = 0; i < operands->count; i++)
+    if (!operands->wires[i]) return true;
+  return false;
+}
+
 // Converts through a block that stays in the first-level cache.
 static void reduce_converting(const tnt_layout *layout, overlap whole,
                               const tnt_operands *operands) {
@@ -142,7 +152,7 @@ static void reduce_converting(const tnt_layout *layout, overlap whole,
   for (size_t at = 0; at < whole.bytes; at += sizeof block) {
     overlap part = {whole.span, whole.in_span + at, whole.in_range + at,
                     tnt_min(sizeof block, whole.bytes - at)};
-    if (operands->to_output) read_leaf(layout, &part, operands->side, block);
+    if (reads_leaves(operands)) read_leaf(layout, &part, operands->side, block);
     run_kernel(&part, operands, block, block, false);
     if (operands->to_output) write_leaf(layout, &part, block);
   }
@@ -154,7 +164,7 @@ void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *o
     if (part.span->input_type == part.span->wire_type)
       run_kernel(&part, operands, leaf_address(layout, &part, operands->side),
                  leaf_address(layout, &part, TNT_OUTPUT),
-                 operands->to_wire && bypasses(layout, &part));
+                 operands->to_output && operands->to_wire && bypasses(layout, &part));
     else
       reduce_converting(layout, part, operands);
   }

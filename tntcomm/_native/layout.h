@@ -63,8 +63,9 @@ void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire);
 void tnt_copy_input(const tnt_layout *layout, tnt_range range);
 void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *operands);
 
-// Makes a layout of the range alone. `clipped` has room for as many spans as `layout`.
-void tnt_clip(const tnt_layout *layout, tnt_range range, tnt_layout *clipped);
+// Appends the range to the stream of `clipped`, which has room for its spans. Its inputs are the
+// leaves of `side`.
+void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range range, tnt_layout *clipped);
 
 // The range's address where one leaf holds it exactly as it travels, else NULL.
 char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range range);

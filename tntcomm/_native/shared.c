@@ -59,9 +59,10 @@ void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *h
   s->transfer = transfer;
   s->header = header;
   s->payload_offset = bytes <= TNT_LINE - sizeof(slot_head) ? sizeof(slot_head) : TNT_LINE;
-  s->sliced = transfer->collective == TNT_ALLREDUCE && bytes > TNT_LINE &&
+  bool cuts = tnt_cuts(transfer->collective);
+  s->sliced = tnt_reduces(transfer->collective) && !cuts && bytes > TNT_LINE &&
               bytes * (size_t)(s->size - 1) > UNSLICED_BYTES;
-  s->chunk_bytes = s->sliced ? s->slice_bytes * (size_t)s->size : s->capacity;
+  s->chunk_bytes = s->sliced ? s->slice_bytes * (size_t)s->size : cuts ? s->slice_bytes : s->capacity;
   if (transfer->collective == TNT_BROADCAST) {
     // Receivers idle while the root writes the first chunk, so a short stream gets short chunks.
     size_t eighth = tnt_round_up(bytes / 8, TNT_LINE);
@@ -90,61 +91,98 @@ static int nth_peer(const tnt_shared *s, int n) {
   return s->rank + n < s->size ? s->rank + n : s->rank + n - s->size;
 }
 
-static void reduce_in_rank_order(const tnt_shared *s, tnt_range range, int place, char *to_wire) {
+static void reduce_in_rank_order(const tnt_shared *s, const tnt_layout *layout, tnt_range range,
+                                 int place, char *to_wire) {
+  const tnt_transfer *transfer = s->transfer;
   const char *wires[s->size];
   for (int rank = 0; rank < s->size; rank++)
     wires[rank] = rank == s->rank ? NULL : slice_place(s, rank, s->step, place);
-  tnt_operands operands = {s->transfer->op, wires, s->size, TNT_INPUT, 1, 1,
-                           s->size,         true,  to_wire};
-  tnt_reduce(&s->transfer->layout, range, &operands);
+  tnt_operands operands = {
+      .op = transfer->op,
+      .wires = wires,
+      .count = s->size,
+      .side = TNT_INPUT,
+      .first_weight = 1,
+      .other_weight = 1,
+      .size = transfer->summands ? transfer->summands : s->size,
+      .to_output = tnt_has_result(transfer, s->rank),
+      .to_wire = to_wire,
+  };
+  tnt_reduce(layout, range, &operands);
 }
 
+// Whether any other rank reads this one's slot.
+static bool is_read(const tnt_shared *s) {
+  const tnt_transfer *transfer = s->transfer;
+  switch (transfer->collective) {
+  case TNT_BROADCAST:
+  case TNT_SCATTER: return s->size > 1 && s->rank == transfer->root;
+  case TNT_REDUCE:
+  case TNT_GATHER: return s->sliced || s->rank != transfer->root;
+  default: return s->size > 1;
+  }
+}
+
+// Where the input is cut, a slot has a place for a chunk of each rank's part.
 static void fill_slot(const tnt_shared *s) {
   const tnt_transfer *transfer = s->transfer;
-  const tnt_layout *layout = &transfer->layout;
-  if (s->size == 1 || (transfer->collective == TNT_BROADCAST && s->rank != transfer->root)) return;
-  if (!s->sliced) {
+  if (!is_read(s)) return;
+  if (!s->sliced && !tnt_cuts(transfer->collective)) {
+    const tnt_layout *layout = &transfer->layout;
     tnt_pack(layout, TNT_INPUT, chunk(s, layout, s->turn), payload(s, s->rank, s->step));
     return;
   }
   for (int n = 1; n < s->size; n++) {
     int owner = nth_peer(s, n);
-    tnt_pack(layout, TNT_INPUT, slice(s, s->turn, owner), slice_place(s, s->rank, s->step, owner));
+    const tnt_layout *layout = s->sliced ? &transfer->layout : &transfer->parts[owner];
+    tnt_range range = s->sliced ? slice(s, s->turn, owner) : chunk(s, layout, s->turn);
+    tnt_pack(layout, TNT_INPUT, range, slice_place(s, s->rank, s->step, owner));
   }
 }
 
 static void read_slices(const tnt_shared *s) {
-  for (int n = 1; s->turn > 0 && n < s->size; n++) {
+  const tnt_layout *layout = &s->transfer->layout;
+  for (int n = 1; s->turn > 0 && tnt_has_result(s->transfer, s->rank) && n < s->size; n++) {
     int owner = nth_peer(s, n);
-    tnt_unpack(&s->transfer->layout, slice(s, s->turn - 1, owner),
-               slice_place(s, owner, s->step, owner));
+    tnt_unpack(layout, slice(s, s->turn - 1, owner), slice_place(s, owner, s->step, owner));
   }
-  reduce_in_rank_order(s, slice(s, s->turn, s->rank), s->rank,
+  reduce_in_rank_order(s, layout, slice(s, s->turn, s->rank), s->rank,
                        slice_place(s, s->rank, s->step + 1, s->rank));
 }
 
-static void read_chunk(const tnt_shared *s, const tnt_layout *layout, int source) {
+static void read_chunk(const tnt_shared *s, const tnt_layout *layout, int source, int place) {
   if (source == s->rank)
     tnt_copy_input(layout, chunk(s, layout, s->turn));
   else
-    tnt_unpack(layout, chunk(s, layout, s->turn), payload(s, source, s->step));
+    tnt_unpack(layout, chunk(s, layout, s->turn), slice_place(s, source, s->step, place));
 }
 
 static void read_slots(const tnt_shared *s) {
   const tnt_transfer *transfer = s->transfer;
+  const tnt_layout *layout = &transfer->layout, *parts = transfer->parts;
+  if (s->sliced) {
+    read_slices(s);
+    return;
+  }
+  if (!tnt_has_result(transfer, s->rank)) return;
   switch (transfer->collective) {
   case TNT_ALLREDUCE:
-    if (s->sliced)
-      read_slices(s);
-    else
-      reduce_in_rank_order(s, chunk(s, &transfer->layout, s->turn), 0, NULL);
-    break;
-  case TNT_BROADCAST: read_chunk(s, &transfer->layout, transfer->root); break;
+  case TNT_REDUCE: reduce_in_rank_order(s, layout, chunk(s, layout, s->turn), 0, NULL); break;
+  case TNT_BROADCAST: read_chunk(s, layout, transfer->root, 0); break;
   case TNT_ALLGATHER:
+  case TNT_GATHER:
     for (int n = 0; n < s->size; n++) {
       tnt_layout part = tnt_part(transfer, nth_peer(s, n));
-      read_chunk(s, &part, nth_peer(s, n));
+      read_chunk(s, &part, nth_peer(s, n), 0);
     }
+    break;
+  case TNT_REDUCE_SCATTER:
+    reduce_in_rank_order(s, &parts[s->rank], chunk(s, &parts[s->rank], s->turn), s->rank, NULL);
+    break;
+  case TNT_SCATTER: read_chunk(s, &parts[s->rank], transfer->root, s->rank); break;
+  case TNT_ALLTOALL:
+    for (int n = 0; n < s->size; n++)
+      read_chunk(s, &parts[nth_peer(s, n) + (n ? s->size : 0)], nth_peer(s, n), s->rank);
     break;
   case TNT_BARRIER: break;
   }
@@ -160,6 +198,15 @@ static bool all_arrived(tnt_shared *s) {
   return s->arrived == s->size;
 }
 
+static void publish(tnt_shared *s) {
+  atomic_store_explicit(&slot(s, s->rank, s->step)->step, s->step, memory_order_release);
+  s->arrived = 0;
+  // A first look lets the peers' lines travel while this rank's store does.
+  all_arrived(s);
+  // Only the last to arrive rings, so a sleeper wakes once a step.
+  if (tnt_has_listeners(bell(s)) && all_arrived(s)) tnt_wake_listeners(bell(s));
+}
+
 static void post(tnt_shared *s) {
   s->step++;
   fill_slot(s);
@@ -170,13 +217,8 @@ static void post(tnt_shared *s) {
     head->form = s->header->form;
     head->lengths = s->header->lengths;
   }
-  atomic_store_explicit(&head->step, s->step, memory_order_release);
   s->posted = true;
-  s->arrived = 0;
-  // A first look lets the peers' lines travel while this rank's store does.
-  all_arrived(s);
-  // Only the last to arrive rings, so a sleeper wakes once a step.
-  if (tnt_has_listeners(bell(s)) && all_arrived(s)) tnt_wake_listeners(bell(s));
+  publish(s);
 }
 
 static bool agree(tnt_shared *s) {
@@ -197,6 +239,21 @@ tnt_progress tnt_shared_advance(tnt_shared *s) {
   if (s->header && !agree(s)) return TNT_DONE;
   read_slots(s);
   return ++s->turn == s->turns ? TNT_DONE : TNT_MOVED;
+}
+
+char *tnt_shared_next_slot(const tnt_shared *s) {
+  return (char *)slot(s, s->rank, s->step + 1) + sizeof(slot_head);
+}
+
+void tnt_shared_post(tnt_shared *s) {
+  s->step++;
+  publish(s);
+}
+
+bool tnt_shared_have_arrived(tnt_shared *s) { return all_arrived(s); }
+
+const char *tnt_shared_slot(const tnt_shared *s, int rank) {
+  return (const char *)slot(s, rank, s->step) + sizeof(slot_head);
 }
 
 void tnt_shared_sleep(tnt_shared *s, int64_t nanoseconds) {

@@ -10,18 +10,19 @@
 #include <stdint.h>
 
 // Raise it with any change to this file. A binding refuses a table of another version.
-enum { TNT_TABLE_VERSION = 2 };
+enum { TNT_TABLE_VERSION = 3 };
 
-// Dense and in C order; an allgather's leaf has the joined axis first.
+// Dense and in C order; an allgather's leaf has the joined axis first. An alltoall has one more
+// leaf than its value: int64 splits, or a scalar for none, whose result is the rows from each rank.
 typedef struct {
   const void *input;
-  // May be the input, except in an allgather. There NULL asks for memory, which `finish` puts here
-  // for the binding to `free` or, on a GPU, `take`. Other outputs must have room for exactly every
-  // rank's equal share.
+  // May be the input, except where rows are joined or cut. There NULL asks for memory, which
+  // `finish` puts here for the binding to `free` or, on a GPU, `take`. Other outputs must have room
+  // for exactly the result of ranks that all have this rank's shape.
   void *output;
   const int64_t *shape;
   int ndim;
-  int64_t rows;     // of an allgather's result, set by `finish`
+  int64_t rows;     // of such a result, set by `finish`
   bool is_borrowed; // the binding cannot keep the memory, whatever the report says
 } tnt_leaf;
 

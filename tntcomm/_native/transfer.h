@@ -10,7 +10,7 @@
 enum {
   TNT_MISMATCH = 1,    // the ranks disagree, or one refused its arguments
   TNT_NEEDS_FORM = 2,  // a receiver needs the root's description
-  TNT_UNEVEN = 4,      // an allgather must exchange lengths first
+  TNT_UNEVEN = 4,      // a gather or alltoall must exchange lengths first
   TNT_ON_GPU = 8,      // some rank has a leaf on a GPU
   TNT_NEEDS_NCCL = 16, // and named NCCL in its call
 };
@@ -36,7 +36,9 @@ typedef struct {
   tnt_op op;
   int root;
   tnt_layout layout;
-  tnt_layout *parts; // each rank's own layout in an uneven allgather, else NULL
+  tnt_layout *parts; // see parts.h; NULL in an even gather, and where data belongs to no rank
+  size_t longest;    // of all ranks' parts, where this rank does not know them all; else 0
+  int summands;      // how many ranks a reduction that goes on elsewhere sums up in all; else 0
   bool is_borrowed;  // the leaves' memory goes when the call ends, even after a failure
 } tnt_transfer;
 
@@ -44,10 +46,11 @@ typedef struct {
 // when they do. Above this size a wrong guess would cost more than the round.
 enum { TNT_GUESSED_BYTES = 16 << 20 };
 
-// One leaf of an allgather, counted in rows along the axis.
+// One leaf that is joined or cut, counted in rows along the axis.
 typedef struct {
   int64_t rows, row_bytes;
   int64_t room;   // of the output; -1 where there is none yet
+  size_t alignment; // of its span in a part that is cut
   bool fixed;     // the output is the user's
   bool allocated; // the output is the engine's, to be freed or adopted
 } tnt_extent;
@@ -60,14 +63,19 @@ static inline tnt_layout tnt_part(const tnt_transfer *transfer, int rank) {
   return part;
 }
 
-// An allgather's result has a *block* from each rank; any other has one.
+// A gather's result has a *block* from each rank; any other has one.
 static inline int tnt_blocks(const tnt_transfer *transfer, int size) {
-  return transfer->collective == TNT_ALLGATHER ? size : 1;
+  return tnt_gathers(transfer->collective) ? size : 1;
 }
 
 static inline bool tnt_contributes(const tnt_transfer *transfer, int rank, int block) {
-  if (transfer->collective == TNT_ALLREDUCE) return true;
-  return rank == (transfer->collective == TNT_ALLGATHER ? block : transfer->root);
+  if (tnt_reduces(transfer->collective)) return true;
+  return rank == (tnt_gathers(transfer->collective) ? block : transfer->root);
+}
+
+static inline bool tnt_has_result(const tnt_transfer *transfer, int rank) {
+  tnt_collective collective = transfer->collective;
+  return (collective != TNT_REDUCE && collective != TNT_GATHER) || rank == transfer->root;
 }
 
 // A leaf's span in one block, with the address of its own part of the output.
@@ -88,6 +96,7 @@ static inline tnt_layout *tnt_new_parts(int count, size_t spans) {
 
 // The longest stream of any rank.
 static inline size_t tnt_longest(const tnt_transfer *transfer, int size) {
+  if (transfer->longest) return transfer->longest;
   size_t longest = transfer->layout.bytes;
   for (int rank = 0; transfer->parts && rank < size; rank++)
     longest = tnt_max(longest, transfer->parts[rank].bytes);

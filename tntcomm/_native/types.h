@@ -38,7 +38,24 @@ typedef enum {
   TNT_OP_COUNT
 } tnt_op;
 
-typedef enum { TNT_ALLREDUCE, TNT_BROADCAST, TNT_ALLGATHER, TNT_BARRIER } tnt_collective;
+typedef enum {
+  TNT_ALLREDUCE,
+  TNT_BROADCAST,
+  TNT_ALLGATHER,
+  TNT_BARRIER,
+  TNT_REDUCE,
+  TNT_GATHER,
+  TNT_REDUCE_SCATTER,
+  TNT_SCATTER,
+  TNT_ALLTOALL
+} tnt_collective;
+
+static inline bool tnt_reduces(tnt_collective c) {
+  return c == TNT_ALLREDUCE || c == TNT_REDUCE || c == TNT_REDUCE_SCATTER;
+}
+static inline bool tnt_gathers(tnt_collective c) { return c == TNT_ALLGATHER || c == TNT_GATHER; }
+// Whether it cuts the input, and sends each rank rows of its own.
+static inline bool tnt_cuts(tnt_collective c) { return c >= TNT_REDUCE_SCATTER; }
 
 // What one turn of a state machine achieved.
 typedef enum { TNT_WAITING, TNT_MOVED, TNT_DONE, TNT_FAILED } tnt_progress;

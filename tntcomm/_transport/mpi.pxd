@@ -6,6 +6,9 @@ ctypedef uintptr_t Ticket
 cdef enum:
     LANES = 16  # messages on different lanes never mix
     AGREEMENT_LANE = 16
+    FIRST_PARCEL_LANE = 17
+    PARCEL_LANES = 4
+    FOUNDING_LANE = 30  # of a meeting's tags
 
 cdef struct Peer:
     int rank  # in the job's communicator
@@ -23,13 +26,18 @@ cdef void start_receive(
     Link *link, int peer, int lane, void *data, size_t length, Ticket *ticket
 ) noexcept nogil
 cdef void start_letter(
-    Link *link, uintptr_t comm, int rank, const void *data, int length, Ticket *ticket
+    Link *link, uintptr_t comm, int rank, const void *data, int length, bint is_registered,
+    Ticket *ticket,
 ) noexcept nogil
-cdef bint start_receiving_letter(
-    Link *link, uintptr_t comm, void *data, int length, Ticket *ticket
+cdef int claim_letter(Link *link, uintptr_t comm, Ticket *message) noexcept nogil
+cdef void fetch_letter(
+    Link *link, Ticket *message, void *data, int length, Ticket *ticket
 ) noexcept nogil
+cdef void *find(object module, str name) except NULL
+cdef void enter() noexcept nogil
+cdef void leave(Link *link, int error) noexcept nogil
 cdef void enter_background() noexcept nogil
 cdef bint may_call_mpi() noexcept nogil
 cdef bint is_complete(Link *link, Ticket *ticket) noexcept nogil
-cdef void keep_progressing() noexcept nogil
+cdef bint may_progress_mpi() noexcept nogil
 cdef bint allows_any_thread() noexcept nogil

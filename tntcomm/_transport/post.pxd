@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
+from tntcomm._native cimport tnt_node, tnt_queue
 from tntcomm._transport.mpi cimport Ticket
 
 cdef enum:
@@ -16,33 +17,51 @@ cdef struct Standing:
     int cause  # the departure that set off its own
     int blamed_count
     int blamed[MOST_BLAMED]  # the first of those for whom it left
+    int uses_mail, is_listening  # it has had a point-to-point call; it has a receive open
+
+cdef enum Purpose:
+    NEWS = 0  # for the roll; the rest are for `_mail.pyx`
+    OFFER
+    CLEARANCE
+    ENQUIRY
+    FAREWELL
+
+# Of a point-to-point message. Its description follows the letter, and its data too if `is_whole`.
+cdef struct Label:
+    int64_t tag
+    uint64_t number  # among its sender's
+    uint64_t form
+    size_t description_bytes, data_bytes
+    bint is_whole
 
 cdef struct Letter:
+    tnt_node node
     uint64_t group  # 0 for the job itself
     int sender  # in the job
     int member, addressee  # in the group
+    Purpose purpose
     bint asks
     Standing standing
+    Label label
 
 cdef struct Outgoing:
+    tnt_node node
     Letter letter
     int rank
     bint is_posted
     Ticket ticket
-    Outgoing *next
 
 cdef struct Office:
     int lock  # guards all of it
     uintptr_t comm
     int rank, size
+    int orderly_departure  # as a Status
     bint has_failure  # so that messages may be left over
-    Outgoing *outbox
-    Outgoing **outbox_end
-    Letter incoming
-    Ticket ticket
-    bint is_receiving
-    Letter *inbox
-    size_t count, room
+    size_t unreceived  # offers whose groups were closed
+    tnt_queue outbox, news, mail
+    Ticket message, ticket
+    int claimed  # the length of a letter that is not yet being fetched
+    Letter *incoming
     uint64_t closed[REMEMBERED_GROUPS]  # letters to these are dropped
     size_t closings
     # For each rank that this one gave up on and has not heard from since: how many nanoseconds to
@@ -54,6 +73,8 @@ ctypedef void (*Reader)(void *context, const Letter *letter) noexcept nogil
 
 cdef void send_letter(Office *office, int rank, const Letter *letter) noexcept nogil
 cdef void collect(Office *office, uint64_t group, Reader read, void *context) noexcept nogil
+cdef void collect_mail(Office *office, uint64_t group, tnt_queue *into) noexcept nogil
+cdef void return_mail(Office *office, tnt_queue *unread) noexcept nogil
 cdef void send_off(Office *office) noexcept nogil
 cdef void close_box(Office *office, uint64_t group, bint failed) noexcept nogil
 cdef void set_patience(Office *office, int rank, int64_t nanoseconds) noexcept nogil

@@ -1,38 +1,67 @@
-"""Carries *letters*: small MPI messages, outside any collective, that say how a rank stands.
+"""Carries *letters*: MPI messages, outside any collective, that say how a rank stands or what it
+has to send.
 
-All groups share one tag. A letter waits in the inbox until its group, which may not yet be open
-here, collects it. Nothing waits for a letter to be delivered, and one that cannot be is lost: the
-timeout still ends the wait that it would have ended.
+All groups share one tag, so one rank's letters to another keep their order. A letter waits in the
+inbox until its group, which may not yet be open here, collects it. Nothing waits for a letter to be
+delivered, and one that cannot be is lost: the timeout still ends the wait that it would have ended.
 """
 
 cimport cython
-from libc.stdlib cimport calloc, free, realloc
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
-from tntcomm._native cimport tnt_add, tnt_lock, tnt_unlock
-from tntcomm._transport.mpi cimport (
-    Link, is_complete, may_call_mpi, start_letter, start_receiving_letter,
+from tntcomm._native cimport (
+    tnt_add, tnt_after, tnt_lock, tnt_pop, tnt_push, tnt_take_after, tnt_unlock,
 )
+from tntcomm._transport.mpi cimport (
+    Link, claim_letter, fetch_letter, is_complete, may_call_mpi, start_letter,
+)
+
+cdef enum:
+    MOST_AT_ONCE = 256  # so that a flood of letters does not hold up the caller
 
 
 cdef void _flush(Office *office) noexcept nogil:
-    cdef Outgoing **place = &office.outbox
+    cdef Outgoing *earlier = NULL
     cdef Outgoing *outgoing
     cdef Link link
-    while place[0] != NULL:
-        outgoing, link.error = place[0], 0
+    while (outgoing := <Outgoing *>tnt_after(&office.outbox, earlier)) != NULL:
+        link.error = 0
         if not outgoing.is_posted:
             start_letter(
-                &link, office.comm, outgoing.rank, &outgoing.letter, sizeof(Letter),
+                &link, office.comm, outgoing.rank, &outgoing.letter, sizeof(Letter), True,
                 &outgoing.ticket,
             )
             outgoing.is_posted = True
         if is_complete(&link, &outgoing.ticket) or link.error:
-            place[0] = outgoing.next
-            free(outgoing)
+            free(tnt_take_after(&office.outbox, earlier))
         else:
-            place = &outgoing.next
-    office.outbox_end = place
+            earlier = outgoing
+
+
+cdef void _queue(Office *office, int rank, const Letter *letter) noexcept nogil:
+    cdef Outgoing *outgoing = <Outgoing *>calloc(1, sizeof(Outgoing))
+    if outgoing != NULL:
+        outgoing.letter = letter[0]
+        outgoing.letter.sender, outgoing.rank = office.rank, rank
+        tnt_push(&office.outbox, outgoing)
+
+
+cdef void _answer(Office *office, const Letter *letter, Purpose purpose) noexcept nogil:
+    """For a member that has left the letter's group."""
+    cdef Letter answer
+    memset(&answer, 0, sizeof(answer))
+    answer.group, answer.member, answer.purpose = letter.group, letter.addressee, purpose
+    answer.standing.departure = answer.standing.cause = office.orderly_departure
+    _queue(office, letter.sender, &answer)
+
+
+cdef void _discard(Office *office, Letter *letter) noexcept nogil:
+    # The sender of a whole message waits for nothing.
+    if letter.purpose == ENQUIRY or (letter.purpose == OFFER and not letter.label.is_whole):
+        _answer(office, letter, FAREWELL)
+    office.unreceived += letter.purpose == OFFER
+    free(letter)
 
 
 cdef void _set_patience(Office *office, int rank, int64_t nanoseconds) noexcept nogil:
@@ -40,67 +69,80 @@ cdef void _set_patience(Office *office, int rank, int64_t nanoseconds) noexcept 
     office.patience[rank] = nanoseconds
 
 
-cdef void _keep(Office *office, const Letter *letter) noexcept nogil:
+cdef void _keep(Office *office, Letter *letter) noexcept nogil:
     cdef size_t index
-    cdef void *grown
     if letter.standing.departure:  # a sign of life
         _set_patience(office, letter.sender, 0)
     for index in range(min(office.closings, <size_t>REMEMBERED_GROUPS)):
         if office.closed[index] == letter.group:
+            _discard(office, letter)
             return
-    if office.count == office.room:
-        grown = realloc(office.inbox, (2 * office.room + 16) * sizeof(Letter))
-        if grown == NULL:
-            return
-        office.inbox, office.room = <Letter *>grown, 2 * office.room + 16
-    office.inbox[office.count] = letter[0]
-    office.count += 1
+    tnt_push(&office.news if letter.purpose == NEWS else &office.mail, letter)
+
+
+cdef bint _receive(Office *office) noexcept nogil:
+    """Return whether a letter has come in whole."""
+    cdef Link link
+    link.error = 0
+    if office.incoming == NULL:
+        office.claimed = office.claimed or claim_letter(&link, office.comm, &office.message)
+        office.incoming = <Letter *>malloc(office.claimed) if office.claimed else NULL
+        if office.incoming == NULL:
+            return False
+        fetch_letter(&link, &office.message, office.incoming, office.claimed, &office.ticket)
+        office.claimed = 0
+    if is_complete(&link, &office.ticket):
+        _keep(office, office.incoming)
+    elif not link.error:
+        return False
+    office.incoming = NULL
+    return not link.error
 
 
 cdef void _exchange(Office *office) noexcept nogil:
-    cdef Link link
-    link.error = 0
     if not may_call_mpi():
         return
+    for _ in range(MOST_AT_ONCE):
+        if not _receive(office):
+            break
     _flush(office)
-    while office.is_receiving or start_receiving_letter(
-        &link, office.comm, &office.incoming, sizeof(Letter), &office.ticket
-    ):
-        office.is_receiving = not (is_complete(&link, &office.ticket) or link.error)
-        if office.is_receiving or link.error:
-            return
-        _keep(office, &office.incoming)
 
 
 cdef void send_letter(Office *office, int rank, const Letter *letter) noexcept nogil:
     """It leaves with the next `collect` or `send_off`."""
-    cdef Outgoing *outgoing = <Outgoing *>calloc(1, sizeof(Outgoing))
-    if outgoing == NULL:
-        return
-    outgoing.letter = letter[0]
-    outgoing.letter.sender, outgoing.rank = office.rank, rank
     tnt_lock(&office.lock)
-    office.outbox_end[0] = outgoing
-    office.outbox_end = &outgoing.next
+    _queue(office, rank, letter)
     tnt_unlock(&office.lock)
 
 
-cdef void _hand_over(Office *office, uint64_t group, Reader read, void *context) noexcept nogil:
-    cdef size_t index, kept = 0
-    for index in range(office.count):
-        if office.inbox[index].group != group:
-            office.inbox[kept] = office.inbox[index]
-            kept += 1
-        elif read != NULL:
-            read(context, &office.inbox[index])
-    office.count = kept
+cdef void _pick(tnt_queue *inbox, uint64_t group, tnt_queue *into) noexcept nogil:
+    cdef Letter *earlier = NULL
+    cdef Letter *letter
+    while (letter := <Letter *>tnt_after(inbox, earlier)) != NULL:
+        if letter.group == group:
+            tnt_push(into, tnt_take_after(inbox, earlier))
+        else:
+            earlier = letter
 
 
 cdef void collect(Office *office, uint64_t group, Reader read, void *context) noexcept nogil:
-    """Send and receive, then hand the group's letters to `read`, which must not send."""
+    """Send and receive, then hand the group's news to `read`."""
+    cdef tnt_queue news
+    news.first = NULL
     tnt_lock(&office.lock)
     _exchange(office)
-    _hand_over(office, group, read, context)
+    _pick(&office.news, group, &news)
+    tnt_unlock(&office.lock)
+    while news.first != NULL:
+        read(context, <Letter *>news.first)
+        free(tnt_pop(&news))
+
+
+cdef void collect_mail(Office *office, uint64_t group, tnt_queue *into) noexcept nogil:
+    """As `collect`, for the other letters, which the caller frees."""
+    tnt_lock(&office.lock)
+    _exchange(office)
+    _pick(&office.mail, group, into)
     tnt_unlock(&office.lock)
 
 
@@ -110,13 +152,31 @@ cdef void send_off(Office *office) noexcept nogil:
     tnt_unlock(&office.lock)
 
 
+cdef void return_mail(Office *office, tnt_queue *unread) noexcept nogil:
+    """Take back the letters of a group that has ended. A job without MPI has no office."""
+    if office == NULL or unread.first == NULL:
+        while unread.first != NULL:
+            free(tnt_pop(unread))
+        return
+    tnt_lock(&office.lock)
+    while unread.first != NULL:
+        _discard(office, <Letter *>tnt_pop(unread))
+    if may_call_mpi():
+        _flush(office)
+    tnt_unlock(&office.lock)
+
+
 cdef void close_box(Office *office, uint64_t group, bint failed) noexcept nogil:
+    cdef tnt_queue unread
+    unread.first = NULL
     tnt_lock(&office.lock)
     office.closed[office.closings % REMEMBERED_GROUPS] = group
     office.closings += 1
     office.has_failure = office.has_failure or failed
-    _hand_over(office, group, NULL, NULL)
+    _pick(&office.news, group, &unread)
+    _pick(&office.mail, group, &unread)
     tnt_unlock(&office.lock)
+    return_mail(office, &unread)
 
 
 cdef void set_patience(Office *office, int rank, int64_t nanoseconds) noexcept nogil:
@@ -129,10 +189,10 @@ cdef void set_patience(Office *office, int rank, int64_t nanoseconds) noexcept n
 cdef class PostOffice:
     """A job's. Its methods are for a rank that has left the job, when no other thread uses it."""
 
-    def __cinit__(self, comm):
+    def __cinit__(self, comm, int orderly_departure):
+        self.office.orderly_departure = orderly_departure
         self.office.comm = comm.handle
         self.office.rank, self.office.size = comm.Get_rank(), comm.Get_size()
-        self.office.outbox_end = &self.office.outbox
         self.office.patience = <int64_t *>calloc(self.office.size, sizeof(int64_t))
         if self.office.patience == NULL:
             raise MemoryError
@@ -140,11 +200,16 @@ cdef class PostOffice:
 
     def __dealloc__(self):
         free(self.office.patience)
-        free(self.office.inbox)
+        while self.office.news.first != NULL or self.office.mail.first != NULL:
+            free(tnt_pop(&self.office.news) or tnt_pop(&self.office.mail))
 
     @property
     def has_failure(self):
         return self.office.has_failure
+
+    @property
+    def unreceived(self):
+        return self.office.unreceived
 
     def suspects(self):
         """Return the seconds to wait for each rank that this one gave up on."""
@@ -171,23 +236,17 @@ cdef class PostOffice:
                 if rank != self.office.rank:
                     send_letter(&self.office, rank, &letter)
 
-    def answer_for_absence(self, int departure):
+    def answer_for_absence(self):
         """Tell those who wait for this rank that it will not come. Return whether all is sent."""
-        cdef Letter answer
         cdef Letter *letter
-        cdef size_t index
         _exchange(&self.office)
-        memset(&answer, 0, sizeof(answer))
-        answer.standing.departure = answer.standing.cause = departure
-        for index in range(self.office.count):
-            letter = &self.office.inbox[index]
+        while (letter := <Letter *>tnt_pop(&self.office.news)) != NULL:
             if letter.group == 0:
                 self.leavers.add(letter.sender)
                 for rank in letter.standing.blamed[:letter.standing.blamed_count]:
                     self.others_suspects[rank] = letter.standing.waited / 1e9
             if letter.asks:
-                answer.group, answer.member = letter.group, letter.addressee
-                send_letter(&self.office, letter.sender, &answer)
-        self.office.count = 0
+                _answer(&self.office, letter, NEWS)
+            free(letter)
         _flush(&self.office)
-        return self.office.outbox == NULL
+        return self.office.outbox.first == NULL

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from tntcomm._transport.mapping import Mapping
 
+OFFER_BYTES = 128  # at most
+
 
 @contextlib.contextmanager
 def _nameless_file() -> Iterator[tuple[int, str]]:

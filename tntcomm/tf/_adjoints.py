@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tntcomm._names import Call
@@ -17,6 +18,7 @@ class Forward(NamedTuple):
     inputs: list[tf.Tensor]
     results: list[tf.Tensor]
     run: Callable[[Call, Any], Any]
+    in_xla: bool
 
     def allreduce(self, x: Any, op: str = "sum", compression: str | None = None) -> Any:
         return self.run(Call("allreduce", self.call.group, self.call.algorithm, op, compression), x)
@@ -63,19 +65,48 @@ def _own_rows(forward: Forward, totals: ByLeaf) -> ByLeaf:
     return gradients
 
 
+def _all_rows(forward: Forward, shares: ByLeaf) -> ByLeaf:
+    """Undo a reduce_scatter's cut. XLA gathers only equal lengths, so there the shares are padded."""
+    call, size = Call("allgather", forward.call.group), forward.traced.size
+    if not forward.in_xla:
+        joined = forward.run(call, shares)
+        return {i: tf.ensure_shape(joined[i], forward.inputs[i].shape) for i in shares}
+    padded, kept = {}, {}
+    for i, share in shares.items():
+        lengths = [len(range(rank, forward.inputs[i].shape[0], size)) for rank in range(size)]
+        padding = tf.zeros([lengths[0] - share.shape[0], *share.shape[1:]], share.dtype)
+        padded[i] = tf.concat([share, padding], 0)
+        kept[i] = np.flatnonzero(np.arange(lengths[0]) < np.array(lengths)[:, None])
+    return {i: tf.gather(joined, kept[i]) for i, joined in forward.run(call, padded).items()}
+
+
+def by_leaf(inputs: list[tf.Tensor], results: list[tf.Tensor], upstream: list[Any]) -> ByLeaf:
+    """Return a dense gradient for the result of each input that has one."""
+    given = {
+        i: tf.zeros_like(results[i]) if upstream[i] is None else tf.convert_to_tensor(upstream[i])
+        for i, tensor in enumerate(inputs)
+        if is_differentiable(tensor)
+    }
+    if not tf.executing_eagerly():
+        for i, gradient in given.items():
+            gradient.set_shape(results[i].shape)
+    return given
+
+
 def adjoint(forward: Forward, upstream: list[Any]) -> list[tf.Tensor | None]:
     call = forward.call
     if call.op in ("and", "or"):
         return [None] * len(upstream)
-    given = {
-        i: tf.zeros_like(forward.results[i]) if gradient is None else tf.convert_to_tensor(gradient)
-        for i, gradient in enumerate(upstream)
-        if is_differentiable(forward.inputs[i])
-    }
-    if not tf.executing_eagerly():
-        for i, gradient in given.items():
-            gradient.set_shape(forward.results[i].shape)
-    totals = forward.allreduce(given, "mean" if call.op == "mean" else "sum", call.compression)
+    given = by_leaf(forward.inputs, forward.results, upstream)
+    if call.collective != "reduce_scatter":
+        totals = forward.allreduce(given, "mean" if call.op == "mean" else "sum", call.compression)
+    elif call.op == "mean":
+        totals = _all_rows(forward, {i: each / forward.traced.size for i, each in given.items()})
+    else:
+        totals = _all_rows(forward, given)
+    if call.collective == "reduce_scatter" and call.op in ("min", "max"):
+        whole = _all_rows(forward, {i: forward.results[i] for i in given})
+        forward = forward._replace(results=[whole.get(i) for i in range(len(upstream))])
     if call.collective == "allgather":
         totals = _own_rows(forward, totals)
     elif call.collective == "broadcast" and forward.traced.rank != call.root:

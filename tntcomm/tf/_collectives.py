@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tntcomm import _tf_private
-from tntcomm._arrays import tensors
+from tntcomm._arrays import rows, tensors
 from tntcomm._names import Call
-from tntcomm._sites import Traced
+from tntcomm._sites import Traced, refuse_call
 from tntcomm.tf import _adjoints, _ops, _xla
 
 Tensors = list[tf.Tensor]
@@ -50,6 +50,8 @@ class Collective:
             )
         if tensor.shape.rank is None and self.call.axis not in (0, None):
             raise ValueError(f"needs a known number of dimensions for axis {self.call.axis}")
+        if tensor.shape.rank is None and self.call.collective in ("reduce_scatter", "alltoall"):
+            raise ValueError("needs a known number of dimensions to be cut")
         self.inputs.append(tensor)
         return np.empty((0,) * (tensor.shape.rank or 0), dtype)
 
@@ -61,12 +63,16 @@ class Collective:
         ]
 
     def _result_shape(self, sent: tf.Tensor) -> tf.TensorShape:
+        if self.call.collective == "reduce_scatter":
+            whole, rank, size = sent.shape[0], self.traced.rank, self.traced.size
+            share = None if whole is None else len(range(rank, whole, size))
+            return tf.TensorShape([share]).concatenate(sent.shape[1:])
         if not self._gathers or sent.shape.rank is None:
             return sent.shape
         if sent.shape.rank == 0:
             return tf.TensorShape([self.traced.size])
-        rows = sent.shape[0] * self.traced.size if self.in_xla else None
-        return tf.TensorShape([rows]).concatenate(sent.shape[1:])
+        joined = sent.shape[0] * self.traced.size if self.in_xla else None
+        return tf.TensorShape([joined]).concatenate(sent.shape[1:])
 
     def _shaped(self, sent: Tensors, results: Tensors) -> Tensors:
         if not tf.executing_eagerly():
@@ -94,17 +100,74 @@ class Collective:
         if not any(map(_adjoints.is_differentiable, self.inputs)) or (
             tf.executing_eagerly() and not any(map(_tf_private.is_recorded, self.inputs))
         ):
-            return self.traced.assemble(compute(self.inputs))
+            return self._assemble(compute(self.inputs))
 
         def forward(*inputs: tf.Tensor) -> tuple[Tensors, Callable[..., list[tf.Tensor | None]]]:
             results = compute(list(inputs))
-            site = _adjoints.Forward(self.call, self.traced, list(inputs), results, self._another)
-            return results, lambda *upstream: _adjoints.adjoint(site, list(upstream))
+            return results, lambda *upstream: self._adjoint(list(inputs), results, list(upstream))
 
-        return self.traced.assemble(tf.custom_gradient(forward)(*self.inputs))
+        return self._assemble(tf.custom_gradient(forward)(*self.inputs))
+
+    def _assemble(self, results: Tensors) -> Any:
+        return self.traced.assemble(results)
+
+    def _adjoint(self, inputs: Tensors, results: Tensors, upstream: Tensors) -> list[Any]:
+        site = _adjoints.Forward(
+            self.call, self.traced, inputs, results, self._another, self.in_xla
+        )
+        return _adjoints.adjoint(site, upstream)
 
     def _another(self, call: Call, x: Any) -> Any:
         return run(call, x, self.in_xla)
+
+
+class _Exchange(Collective):
+    """An alltoall. Its op has the splits for a last input, and the counts for a last result."""
+
+    def __init__(self, call: Call, x: Any, splits: Any, in_xla: bool | None) -> None:
+        super().__init__(call, x, in_xla)
+        try:
+            self._splits = self._check(splits)
+        except Exception as error:
+            refuse_call(call, error)
+            raise
+
+    def _check(self, splits: Any) -> tf.Tensor:
+        if self.in_xla and (
+            splits is not None or any(x.shape[0] % self.traced.size for x in self.inputs)
+        ):
+            raise ValueError(
+                "under XLA an alltoall takes no splits, and its rows must divide evenly among the "
+                f"ranks; {_xla.REMEDY}"
+            )
+        if splits is None:
+            return tf.constant(0, tf.int64)
+        if not any(map(tensors.is_tensor, tf.nest.flatten(splits))):
+            return tf.constant(rows.check_splits(splits, self.traced.size, None))
+        given = tf.convert_to_tensor(splits)
+        if not (given.dtype.is_integer and given.shape.is_compatible_with([None])):
+            raise TypeError(f"splits must be a sequence of integers, not {splits!r}")
+        return tf.cast(tf.reshape(given, [-1]), tf.int64)
+
+    def compute(self, inputs: Tensors) -> Tensors:
+        sent, dtypes = [*inputs, self._splits], [*self._dtypes, tf.int64]
+        shapes = [x.shape if self.in_xla else [None, *x.shape[1:]] for x in inputs]
+        shapes.append([self.traced.size])
+        if self.in_xla:
+            return _xla.run(self.traced.site, sent, list(map(tf.TensorSpec, shapes, dtypes)))
+        results = _ops.run(self.call.collective, self.traced.site, sent, dtypes)
+        for result, shape in zip(results, shapes, strict=True):
+            result.set_shape(shape)
+        return results
+
+    def _assemble(self, results: Tensors) -> Any:
+        return self.traced.assemble(results[:-1]), results[-1]
+
+    def _adjoint(self, inputs: Tensors, results: Tensors, upstream: Tensors) -> list[Any]:
+        """Each row's gradient goes back the way that the row came."""
+        given = _adjoints.by_leaf(inputs, results, upstream)
+        returned, _ = exchange(self.call, given, None if self.in_xla else results[-1], self.in_xla)
+        return [returned.get(index) for index in range(len(inputs))]
 
 
 def move_axis(tensor: tf.Tensor, source: int, target: int) -> tf.Tensor:
@@ -146,3 +209,8 @@ def run(call: Call, x: Any, in_xla: bool | None = None) -> Any:
 
 def start(call: Call, x: Any) -> Request:
     return Request(Collective(call, x))
+
+
+def exchange(call: Call, x: Any, splits: Any, in_xla: bool | None = None) -> Any:
+    collective = _Exchange(call, x, splits, in_xla)
+    return collective.differentiably(collective.compute)

@@ -9,7 +9,7 @@ from tntcomm import _tf_private
 from tntcomm._arrays import tensors
 from tntcomm._group import Group
 from tntcomm._names import Call
-from tntcomm.tf._collectives import run
+from tntcomm.tf._collectives import exchange, run
 
 _SEED_STATE_NAMES = ("seed_generator_state", "StateVar")  # of Keras, and of tf.random.Generator
 
@@ -36,6 +36,19 @@ def allgather(
 ) -> Any:
     """`tntcomm.allgather` as a differentiable op. Under XLA the ranks' lengths must be equal."""
     return run(Call("allgather", group, algorithm, axis=axis), x)
+
+
+def reduce_scatter(x: Any, op: str = "sum", *, group: Group | None = None) -> Any:
+    """`tntcomm.reduce_scatter` as a differentiable op."""
+    return run(Call("reduce_scatter", group, op=op), x)
+
+
+def alltoall(x: Any, splits: Any = None, *, group: Group | None = None) -> Any:
+    """`tntcomm.alltoall` as a differentiable op. `splits` may be a tensor.
+
+    Under XLA there are no splits, and all ranks have the same rows, a multiple of their number.
+    """
+    return exchange(Call("alltoall", group), x, splits)
 
 
 def barrier(*, group: Group | None = None, algorithm: str = "auto") -> None:

@@ -63,7 +63,7 @@ def _apply(name: str, site: int, dtypes: Sequence[tf.DType], **inputs: Any) -> l
 def run(
     collective: str, site: int, inputs: list[tf.Tensor], dtypes: Sequence[tf.DType]
 ) -> list[tf.Tensor]:
-    return _apply(collective.capitalize(), site, dtypes, inputs=inputs)
+    return _apply(collective.title().replace("_", ""), site, dtypes, inputs=inputs)
 
 
 def start(

@@ -1,0 +1,69 @@
+from libc.stdint cimport int64_t, uint64_t
+
+from tntcomm._interpreter cimport Program, Round, Run, Step
+from tntcomm._native cimport tnt_load, tnt_node, tnt_queue
+from tntcomm._operation cimport Operation, Status, Wires
+from tntcomm._roll cimport Roll
+from tntcomm._transport.mpi cimport Ticket
+from tntcomm._transport.post cimport Letter, Standing
+
+cdef enum:
+    ANYONE = -1
+
+cdef enum Stage:
+    FRESH
+    OFFERING, UNCLEARED  # of a send
+    LISTENING, MATCHED  # of a receive
+    STREAMING
+
+# One send or receive. Its memory is the engine's until the operation's status leaves PENDING.
+cdef struct Parcel:
+    tnt_node node
+    # Set by the caller, who zeroes the rest.
+    Operation *operation  # a broadcast between the two; a receiver with no `out` learns the form
+    bint sends
+    int peer  # a receive from ANYONE gets its sender here
+    int64_t tag
+
+    Stage stage
+    Letter *offer  # once a receive has ended, that of the message which it took or refused
+    Ticket ticket
+    bint is_cleared
+    int is_watched  # someone wants to know if it can no longer end
+    int64_t awaited_since, stalled_for  # any thread may use these three
+    Step step
+    Round round
+    Program program
+    Run run
+
+cdef struct Correspondent:
+    Standing farewell
+    bint is_told  # when this rank leaves
+    bint was_asked, is_streaming  # to this rank
+    int64_t moved_at
+
+# A group's point-to-point messages. All but the first three are for the channel's driver.
+cdef struct Mail:
+    int lock  # guards `fresh`
+    tnt_queue fresh
+    int open_parcels
+    Correspondent *peers  # by rank
+    bint is_used
+    int receives
+    tnt_queue listening, moving  # parcels
+    tnt_queue unclaimed  # offers
+    uint64_t sent
+    int64_t checked_at
+
+cdef void hand_in(Mail *mail, Parcel *parcel) noexcept nogil
+cdef bint advance_mail(Mail *mail, Roll *roll, Wires *wires, Status *failure) noexcept nogil
+cdef Status check_mail(Mail *mail, Roll *roll, Wires *wires) noexcept nogil
+cdef void say_farewell(Mail *mail, Roll *roll, const Wires *wires) noexcept nogil
+cdef void drop_mail(Mail *mail, Roll *roll, Status reason) noexcept nogil
+cdef void release_parcel(Parcel *parcel) noexcept nogil
+
+cdef inline bint has_mail(const Mail *mail) noexcept nogil:
+    return tnt_load(&mail.open_parcels)
+
+cdef inline char *enclosed(const Letter *offer) noexcept nogil:
+    return <char *>(offer + 1)

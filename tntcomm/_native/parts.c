@@ -1,0 +1,72 @@
+#include "parts.h"
+
+// Appends the next `rows` of a leaf to a part, and moves `leaf`'s input past them.
+static tnt_span *take_rows(tnt_layout *part, tnt_span *leaf, const tnt_extent *extent,
+                           int64_t rows) {
+  tnt_span *span = tnt_append_span(part, (size_t)(rows * extent->row_bytes), extent->alignment);
+  span->input = leaf->input;
+  span->input_type = leaf->input_type;
+  span->wire_type = leaf->wire_type;
+  span->output_type = leaf->output_type;
+  if (leaf->input)
+    leaf->input += span->bytes / tnt_type_bytes(leaf->wire_type) * tnt_type_bytes(leaf->input_type);
+  return span;
+}
+
+bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt_notice *notices,
+                    int size) {
+  size_t count = transfer->layout.count;
+  if (!(transfer->parts = tnt_new_parts(size, count))) return false;
+  for (size_t index = 0; index < count; index++) {
+    const tnt_span *leaf = &transfer->layout.spans[index];
+    char *output = leaf->output;
+    for (int rank = 0; rank < size; rank++) {
+      int64_t rows = notices[(size_t)rank * count + index].length;
+      size_t bytes = (size_t)(extents ? rows * extents[index].row_bytes : rows);
+      tnt_span *span = tnt_append_span(&transfer->parts[rank], bytes, 1);
+      span->input = leaf->input;
+      span->on_gpu = leaf->on_gpu;
+      span->output = output;
+      if (output) output += bytes;
+    }
+  }
+  return true;
+}
+
+bool tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, int rank, int size) {
+  if (!(transfer->parts = tnt_new_parts(size, transfer->layout.count))) return false;
+  for (size_t index = 0; index < transfer->layout.count; index++) {
+    tnt_span leaf = transfer->layout.spans[index];
+    for (int owner = 0; owner < size; owner++) {
+      int64_t rows = tnt_share_of_rows(extents[index].rows, size, owner);
+      tnt_span *span = take_rows(&transfer->parts[owner], &leaf, &extents[index], rows);
+      if (owner == rank) span->output = leaf.output;
+    }
+  }
+  transfer->longest = transfer->parts[0].bytes;
+  return true;
+}
+
+bool tnt_exchange_parts(tnt_transfer *transfer, const tnt_extent *extents,
+                        const tnt_notice *notices, int rank, int size) {
+  tnt_layout *parts = transfer->parts = tnt_new_parts(2 * size, transfer->layout.count);
+  size_t most_rows = !notices;
+  if (!parts) return false;
+  for (int peer = 0; notices && peer < size; peer++)
+    most_rows = tnt_max(most_rows, (size_t)notices[size + peer].detail);
+  transfer->longest = 0;
+  for (size_t index = 0; index < transfer->layout.count; index++) {
+    tnt_span leaf = transfer->layout.spans[index];
+    size_t row_bytes = (size_t)extents[index].row_bytes;
+    transfer->longest += most_rows * row_bytes;
+    for (int peer = 0; peer < size; peer++) {
+      size_t bytes = (notices ? (size_t)notices[size + peer].length : 1) * row_bytes;
+      int64_t sent = notices ? notices[peer].length : 1;
+      tnt_span *span = take_rows(&parts[peer], &leaf, &extents[index], sent);
+      if (peer != rank) span = tnt_append_span(&parts[size + peer], bytes, 1);
+      span->output = leaf.output;
+      leaf.output += bytes;
+    }
+  }
+  return true;
+}

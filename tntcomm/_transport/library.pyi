@@ -1,0 +1,3 @@
+from typing import Any
+
+def bind(module: Any, comm: Any) -> None: ...

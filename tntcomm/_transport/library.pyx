@@ -1,0 +1,233 @@
+"""The MPI library's own nonblocking collectives, on a communicator of the group's own.
+
+They run on copies, a window at a time: MPI must not write to the leaves, and knows no fused value.
+"""
+
+from libc.stdlib cimport calloc, free, malloc
+
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_AND, TNT_BARRIER, TNT_BOOL, TNT_BROADCAST, TNT_COMPLEX64,
+    TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_INPUT, TNT_INT32, TNT_LINE, TNT_MAX, TNT_MEAN, TNT_MIN,
+    TNT_MOVED, TNT_OPAQUE, TNT_OR, TNT_PROD, TNT_SUM, TNT_TYPE_COUNT, TNT_UINT8, TNT_WAITING,
+    pthread_create, pthread_detach, pthread_t, tnt_blocks, tnt_layout, tnt_load, tnt_longest,
+    tnt_operands, tnt_pack, tnt_part, tnt_reduce, tnt_round_up, tnt_span, tnt_store,
+    tnt_type_bytes, tnt_unpack,
+)
+from tntcomm._transport.mpi cimport allows_any_thread, enter, find, is_complete, leave
+
+cdef enum:
+    BUFFER_BYTES = 16 * 1024 * 1024
+
+ctypedef uintptr_t Handle
+
+cdef struct Functions:
+    int (*allreduce)(const void *, void *, int, Handle, Handle, Handle, Ticket *) noexcept nogil
+    int (*broadcast)(void *, int, Handle, int, Handle, Ticket *) noexcept nogil
+    int (*allgather)(
+        const void *, int, Handle, void *, const int *, const int *, Handle, Handle, Ticket *
+    ) noexcept nogil
+    int (*barrier)(Handle, Ticket *) noexcept nogil
+    int (*group_of)(Handle, Handle *) noexcept nogil
+    int (*select)(Handle, int, const int *, Handle *) noexcept nogil
+    int (*create)(Handle, Handle, int, Handle *) noexcept nogil
+    int (*free_group)(Handle *) noexcept nogil
+    int (*free_comm)(Handle *) noexcept nogil
+
+cdef Functions mpi
+cdef Handle job
+cdef Handle types[<int>TNT_TYPE_COUNT]
+cdef Handle ops[<int>TNT_OR + 1]
+
+# In the order of tnt_type and of tnt_op.
+_TYPES = (
+    "UINT8_T", "INT8_T", "UINT8_T", "INT16_T", "UINT16_T", "INT32_T", "UINT32_T", "INT64_T",
+    "UINT64_T", None, None, "FLOAT", "DOUBLE", "C_FLOAT_COMPLEX", "C_DOUBLE_COMPLEX", "BYTE",
+)
+_OPS = ("SUM", "SUM", "PROD", "MIN", "MAX", "LAND", "LOR")
+_FUNCTIONS = (
+    "Iallreduce", "Ibcast", "Iallgatherv", "Ibarrier", "Comm_group", "Group_incl",
+    "Comm_create_group", "Group_free", "Comm_free",
+)
+
+
+def bind(module, comm):
+    global job
+    for index, name in enumerate(_FUNCTIONS):
+        (<void **>&mpi)[index] = find(module, f"MPI_{name}")
+    for index, name in enumerate(_TYPES):
+        types[index] = getattr(module, name).handle if name else 0
+    for index, name in enumerate(_OPS):
+        ops[index] = getattr(module, name).handle
+    job = comm.handle
+
+
+cdef bint library_reduces(tnt_type type, tnt_op op) noexcept nogil:
+    if type < TNT_FLOAT16:
+        return True
+    if type >= TNT_COMPLEX64:
+        return op == TNT_SUM or op == TNT_MEAN or op == TNT_PROD
+    return tnt_type_bytes(type) > 2 and op != TNT_AND and op != TNT_OR
+
+
+cdef void *_found(void *argument) noexcept nogil:
+    cdef Founding *founding = <Founding *>argument
+    cdef Handle everyone = 0, members = 0
+    enter()
+    founding.error = (
+        mpi.group_of(job, &everyone)
+        or mpi.select(everyone, founding.size, founding.ranks, &members)
+        or mpi.create(job, members, founding.tag, &founding.comm)
+        or mpi.free_group(&members)
+        or mpi.free_group(&everyone)
+    )
+    leave(NULL, 0)
+    tnt_store(&founding.is_over, True)
+    return NULL
+
+
+cdef bint _begin_founding(Library *library, const Link *link) noexcept nogil:
+    """MPI has no way to do this that does not block, so a thread does it where MPI allows one."""
+    cdef Founding *founding = <Founding *>calloc(1, sizeof(Founding) + library.size * sizeof(int))
+    cdef pthread_t thread
+    cdef int rank
+    if founding == NULL:
+        return False
+    library.founding, founding.size, founding.tag = founding, library.size, library.tag
+    for rank in range(library.size):
+        (<int *>founding.ranks)[rank] = link.peers[rank].rank
+    if allows_any_thread() and pthread_create(&thread, NULL, _found, founding) == 0:
+        pthread_detach(thread)
+    else:
+        _found(founding)
+    return True
+
+
+cdef inline size_t _table_bytes(const Library *library) noexcept nogil:
+    return tnt_round_up(2 * library.size * sizeof(int), TNT_LINE)
+
+
+cdef bint begin_in_library(
+    Library *library, const Link *link, const tnt_transfer *transfer, int size
+) noexcept nogil:
+    """Call once the ranks have agreed. Return False if there is no memory for it."""
+    cdef size_t blocks = tnt_blocks(transfer, size)
+    library.transfer, library.size = transfer, size
+    library.leaf, library.window, library.is_posted = 0, tnt_range(0, 0), False
+    library.window_bytes = tnt_round_up(
+        min(tnt_longest(transfer, size), BUFFER_BYTES // blocks), TNT_LINE
+    )
+    cdef size_t needed = _table_bytes(library) + (1 + blocks) * library.window_bytes
+    if needed > library.memory_bytes:
+        free(library.memory)
+        library.memory = <char *>malloc(needed)
+        library.memory_bytes = needed if library.memory != NULL else 0
+    return library.memory != NULL and (library.founding != NULL or _begin_founding(library, link))
+
+
+cdef bint _next_window(Library *library) noexcept nogil:
+    """Return False after the last. That of a reduction holds one type."""
+    cdef const tnt_layout *layout = &library.transfer.layout
+    cdef size_t begin = library.window.end, end = tnt_longest(library.transfer, library.size), leaf
+    cdef const tnt_span *spans = layout.spans
+    if library.transfer.collective == TNT_ALLREDUCE:
+        for leaf in range(library.leaf, layout.count):
+            if spans[leaf].bytes and spans[leaf].offset + spans[leaf].bytes > begin:
+                break
+        else:
+            return False
+        library.leaf, begin = leaf, max(begin, spans[leaf].offset)
+        end = begin
+        while leaf < layout.count and end < begin + library.window_bytes and (
+            spans[leaf].wire_type == spans[library.leaf].wire_type
+        ):
+            end = spans[leaf].offset + spans[leaf].bytes
+            leaf += 1
+    library.window = tnt_range(begin, min(end, begin + library.window_bytes))
+    return begin < end
+
+
+cdef inline tnt_range _within(const Library *library, const tnt_layout *stream) noexcept nogil:
+    return tnt_range(min(library.window.begin, stream.bytes), min(library.window.end, stream.bytes))
+
+
+cdef int _start(Library *library, int rank, char *sent, char *received) noexcept nogil:
+    cdef const tnt_transfer *transfer = library.transfer
+    cdef int length = <int>(library.window.end - library.window.begin), block
+    cdef Handle comm = library.founding.comm, byte = types[<int>TNT_OPAQUE]
+    cdef int *counts = <int *>library.memory
+    cdef int *places = counts + library.size
+    cdef tnt_layout part
+    cdef tnt_type type
+    if transfer.collective == TNT_BARRIER:
+        return mpi.barrier(comm, &library.ticket)
+    if transfer.collective == TNT_BROADCAST:
+        return mpi.broadcast(received, length, byte, transfer.root, comm, &library.ticket)
+    if transfer.collective == TNT_ALLREDUCE:
+        type = <tnt_type>transfer.layout.spans[library.leaf].wire_type
+        return mpi.allreduce(
+            sent, received, length // <int>tnt_type_bytes(type), types[<int>type],
+            ops[<int>transfer.op], comm, &library.ticket,
+        )
+    for block in range(library.size):
+        part = tnt_part(transfer, block)
+        counts[block] = <int>(_within(library, &part).end - _within(library, &part).begin)
+        places[block] = <int>(block * library.window_bytes)
+    return mpi.allgather(
+        sent, counts[rank], byte, received, counts, places, byte, comm, &library.ticket
+    )
+
+
+cdef void _deliver(const Library *library, const char *received) noexcept nogil:
+    cdef const tnt_transfer *transfer = library.transfer
+    cdef tnt_operands division = tnt_operands(
+        op=TNT_MEAN, wires=&received, count=1, side=TNT_INPUT, first_weight=library.size,
+        other_weight=0, size=library.size, to_output=True, to_wire=NULL,
+    )
+    cdef tnt_layout part
+    cdef int block
+    if transfer.collective == TNT_ALLREDUCE and transfer.op == TNT_MEAN:
+        tnt_reduce(&transfer.layout, library.window, &division)
+        return
+    for block in range(tnt_blocks(transfer, library.size)):
+        part = tnt_part(transfer, block)
+        tnt_unpack(&part, _within(library, &part), received + block * library.window_bytes)
+
+
+cdef tnt_progress advance_library(Library *library, Link *link) noexcept nogil:
+    cdef const tnt_transfer *transfer = library.transfer
+    cdef char *sent = library.memory + _table_bytes(library)
+    cdef char *received = sent + library.window_bytes
+    if not tnt_load(&library.founding.is_over):
+        return TNT_WAITING
+    link.error = link.error or library.founding.error
+    if link.error:
+        return TNT_FAILED
+    if library.is_posted:
+        if not is_complete(link, &library.ticket):
+            return TNT_FAILED if link.error else TNT_WAITING
+        library.is_posted = False
+        _deliver(library, received)
+        return TNT_DONE if transfer.collective == TNT_BARRIER else TNT_MOVED
+    if transfer.collective != TNT_BARRIER and not _next_window(library):
+        return TNT_DONE
+    if transfer.collective != TNT_BROADCAST:
+        tnt_pack(&transfer.layout, TNT_INPUT, _within(library, &transfer.layout), sent)
+    elif link.rank == transfer.root:
+        tnt_pack(&transfer.layout, TNT_INPUT, library.window, received)
+    enter()
+    leave(link, _start(library, link.rank, sent, received))
+    library.is_posted = True
+    return TNT_MOVED
+
+
+cdef void close_library(Library *library) noexcept nogil:
+    """What MPI may still be using is left alone."""
+    cdef Founding *founding = library.founding
+    if founding == NULL or library.is_posted or not tnt_load(&founding.is_over):
+        return
+    if not founding.error:
+        enter()
+        leave(NULL, mpi.free_comm(&founding.comm))
+    free(founding)
+    free(library.memory)
+    library.founding, library.memory, library.memory_bytes = NULL, NULL, 0
