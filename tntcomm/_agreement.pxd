@@ -4,7 +4,7 @@ from tntcomm._native cimport tnt_header, tnt_progress, tnt_transfer
 from tntcomm._transport.mpi cimport Ticket
 
 cdef enum:
-    RIDE_BYTES = 2048  # with the header, below the size at which MPI libraries add a handshake
+    RIDE_BYTES = 32 * 1024  # about what a network carries in the time of a message's latency
 
 cdef struct Packet:
     tnt_header header
@@ -22,7 +22,8 @@ cdef struct Agreement:
     Leg leg
     int pending  # messages of this round still on their way; -1 before they are posted
     Ticket tickets[2]
-    Packet own, incoming
+    Packet *own
+    Packet *incoming
 
 cdef void begin_agreement(
     Agreement *agreement, Hosts *hosts, tnt_header *header, const tnt_transfer *transfer,

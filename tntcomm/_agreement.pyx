@@ -11,16 +11,18 @@ from libc.string cimport memcpy, memset
 from tntcomm._interpreter cimport RECEIVE, REDUCE, SEND, Round, Step, reduce_step
 from tntcomm._native cimport (
     TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_MOVED, TNT_WAITING, tnt_blocks, tnt_contributes,
-    tnt_gathers, tnt_has_result, tnt_layout, tnt_merge_header, tnt_pack, tnt_part, tnt_range,
-    tnt_reduces, tnt_shared_have_arrived, tnt_shared_next_slot, tnt_shared_post, tnt_shared_slot,
-    tnt_unpack,
+    tnt_divide_up, tnt_gathers, tnt_has_result, tnt_layout, tnt_merge_header, tnt_pack, tnt_part,
+    tnt_range, tnt_reduces, tnt_shared_have_arrived, tnt_shared_next_slot, tnt_shared_post,
+    tnt_shared_slot, tnt_unpack,
 )
 from tntcomm._transport.mpi cimport AGREEMENT_LANE, Link, is_complete, start_receive, start_send
+
+RIDES_UP_TO = RIDE_BYTES
 
 
 cdef void _post_to_host(Agreement *agreement, Hosts *hosts, Leg leg) noexcept nogil:
     if (hosts.shared.rank == 0) == (leg == FROM_LEADER):
-        memcpy(tnt_shared_next_slot(&hosts.shared), &agreement.own, agreement.packet_bytes)
+        memcpy(tnt_shared_next_slot(&hosts.shared), agreement.own, agreement.packet_bytes)
     tnt_shared_post(&hosts.shared)
     agreement.leg = leg
 
@@ -62,8 +64,8 @@ cdef void _merge(
             incoming.payload, own, own,
         )
     else:
-        for i in range(agreement.packet_bytes - sizeof(tnt_header)):
-            own[i] |= incoming.payload[i]
+        for i in range(tnt_divide_up(agreement.packet_bytes - sizeof(tnt_header), sizeof(size_t))):
+            (<size_t *>own)[i] |= (<const size_t *>incoming.payload)[i]
 
 
 cdef void _merge_host(Agreement *agreement, const Hosts *hosts) noexcept nogil:
@@ -98,10 +100,10 @@ cdef tnt_progress _run_round(Agreement *agreement, Link *link, int size) noexcep
         for i in range(now.count):
             peer = now.steps[i].peer
             if now.steps[i].action == SEND:
-                start_send(link, peer, AGREEMENT_LANE, &agreement.own, length, &tickets[i])
+                start_send(link, peer, AGREEMENT_LANE, agreement.own, length, &tickets[i])
             else:
                 start_receive(
-                    link, peer, AGREEMENT_LANE, &agreement.incoming, sizeof(Packet), &tickets[i]
+                    link, peer, AGREEMENT_LANE, agreement.incoming, sizeof(Packet), &tickets[i]
                 )
         agreement.pending = now.count
     while agreement.pending:
@@ -111,16 +113,16 @@ cdef tnt_progress _run_round(Agreement *agreement, Link *link, int size) noexcep
 
     for i in range(now.count):
         if now.steps[i].action == REDUCE:
-            _merge(agreement, size, &now.steps[i], link.rank, &agreement.incoming)
+            _merge(agreement, size, &now.steps[i], link.rank, agreement.incoming)
         elif now.steps[i].action == RECEIVE:
-            memcpy(&agreement.own, &agreement.incoming, length)
+            memcpy(agreement.own, agreement.incoming, length)
     agreement.pending = -1
     agreement.round += 1
     return TNT_MOVED if agreement.round < agreement.pattern.round_count else TNT_DONE
 
 
 cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept nogil:
-    cdef const Packet *merged = &agreement.own
+    cdef const Packet *merged = agreement.own
     cdef tnt_progress progress
     if agreement.leg == BETWEEN_HOSTS:
         progress = _run_round(agreement, &hosts.rail, hosts.size)

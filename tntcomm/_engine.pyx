@@ -14,7 +14,7 @@ from tntcomm._native cimport (
     tnt_load_long, tnt_lock, tnt_nap, tnt_now, tnt_pause, tnt_progress, tnt_ring, tnt_sleep,
     tnt_store, tnt_store_long, tnt_try_lock, tnt_unlock,
 )
-from tntcomm._operation cimport AGREEING, PENDING
+from tntcomm._operation cimport AGREEING, PENDING, awaited_memory
 from tntcomm._transport.mpi cimport (
     allows_any_thread, enter_background, may_call_mpi, may_progress_mpi,
 )
@@ -134,7 +134,7 @@ cdef void *_progress_thread(void *unused) noexcept nogil:
     while not tnt_load(&rota.stopping):
         swept = _sweep(True, nap)
         if swept == TNT_WAITING:
-            nap = tnt_back_off(&backoff, TNT_BACKGROUND)
+            nap = tnt_back_off(&backoff, TNT_BACKGROUND, False)
             continue
         backoff, nap = tnt_backoff(0, 0), 0
         if swept == TNT_DONE:
@@ -209,7 +209,7 @@ cdef void _drive(Channel *channel, Operation *awaited) noexcept nogil:
             if gave_up(channel, head_of(channel)) or _slice_is_over(&slice_ends):
                 return
             continue
-        nap = tnt_back_off(&backoff, channel.manner)
+        nap = tnt_back_off(&backoff, channel.manner, awaited_memory(&channel.wires) != NULL)
         if not nap:
             continue
         if gave_up(channel, head) or _slice_is_over(&slice_ends):
@@ -288,7 +288,7 @@ cdef bint tend(Channel *channel, Parcel *parcel, Care care) noexcept nogil:
             break
         if progress == TNT_MOVED:
             backoff = tnt_backoff(0, 0)
-        nap = tnt_back_off(&backoff, channel.manner)
+        nap = tnt_back_off(&backoff, channel.manner, False)
         if (nap or progress == TNT_MOVED) and _slice_is_over(&slice_ends):
             break
         if nap and not _help_others(channel):
@@ -319,7 +319,7 @@ cdef bint settle(Channel *channel, Operation *operation, bint waits) noexcept no
             step_down(channel)
         if not waits or _slice_is_over(&slice_ends):
             return is_settled(channel, operation)
-        tnt_nap(tnt_back_off(&backoff, channel.manner))
+        tnt_nap(tnt_back_off(&backoff, channel.manner, False))
     return True
 
 
@@ -333,7 +333,7 @@ cdef void announce_leaving(Channel *channel) noexcept nogil:
             say_if_leaving(channel)
             step_down(channel)
         else:
-            tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND))
+            tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND, False))
     tnt_add(&channel.waiters, -1)
 
 

@@ -1,3 +1,4 @@
+from tntcomm._agreement cimport Packet
 from tntcomm._interpreter cimport Compiled, Route
 from tntcomm._native cimport tnt_collective
 from tntcomm._operation cimport Wires
@@ -17,6 +18,7 @@ cdef class Router:
     cdef Compiled agreement_pattern
     cdef bytes ranks, starts
     cdef Peer *rail
+    cdef Packet *packets
 
     cdef int connect(self, Wires *wires, char *segment) except -1
     cdef int resolve(self, tnt_collective collective, int algorithm) except -1

@@ -51,6 +51,7 @@ cdef class Router:
 
     def __dealloc__(self):
         free(self.rail)
+        free(self.packets)
 
     cdef int connect(self, Wires *wires, char *segment) except -1:
         """Set up wires that have their link. `segment` is this host's, or NULL."""
@@ -65,7 +66,8 @@ cdef class Router:
         self.ranks = array.array("i", hosts.ranks).tobytes()
         self.starts = array.array("i", hosts.starts).tobytes()
         self.rail = <Peer *>calloc(hosts.count, sizeof(Peer))
-        if self.rail == NULL:
+        self.packets = <Packet *>calloc(2, sizeof(Packet))
+        if self.rail == NULL or self.packets == NULL:
             raise MemoryError
         for other, members in enumerate(hosts.members if place < hosts.rails else ()):
             self.rail[<int>other] = wires.link.peers[<int>members[place]]
@@ -80,6 +82,7 @@ cdef class Router:
             recursive_doubling.allreduce(host, hosts.count, 0)
         )
         wires.agreement.pattern, wires.agreement.rank = &self.agreement_pattern.program, self.rank
+        wires.agreement.own, wires.agreement.incoming = self.packets, self.packets + 1
         return 0
 
     cdef int resolve(self, tnt_collective collective, int algorithm) except -1:

@@ -153,7 +153,7 @@ cdef extern from "wait.h" nogil:
     uint32_t tnt_listen(tnt_bell *bell)
     void tnt_sleep(tnt_bell *bell, uint32_t heard, int64_t nanoseconds)
     void tnt_ring(tnt_bell *bell)
-    int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner)
+    int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner, bint has_bell)
     void tnt_pause()
     void tnt_nap(int64_t nanoseconds)
     int tnt_load(const int *word)

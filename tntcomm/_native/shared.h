@@ -40,7 +40,7 @@ void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size);
 void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header);
 tnt_progress tnt_shared_advance(tnt_shared *shared);
 
-// A step without a transfer, for a few kilobytes: fill the next slot, post it, and once all have
+// A step without a transfer, for up to 64 KiB: fill the next slot, post it, and once all have
 // arrived, read the others' until the next step.
 char *tnt_shared_next_slot(const tnt_shared *shared);
 void tnt_shared_post(tnt_shared *shared);

@@ -17,8 +17,12 @@ enum {
   BACKGROUND_SPIN_NS = 10000,
   // Measured with `tntcomm bench -n 4` on 2 cores.
   YIELDS = 20,
+  // Measured with `benchmarks/cluster_speed.py`.
+  POLL_NS = 2000000,
   // A yield this slow gave a whole time slice to a busy stranger, where a sleeper is woken at once.
   SLOW_YIELD_NS = 1000000,
+  // A yield this slow let another process run: ranks in other containers may share these cores.
+  TAKEN_YIELD_NS = 3000,
   NO_YIELD_NS = 100000000,
   SHORTEST_SLEEP_NS = 20000,
   LONG_SLEEP_NS = 1000000,
@@ -26,6 +30,7 @@ enum {
 };
 
 static _Atomic int64_t no_yield_until;
+static _Atomic int yields_until_alone;
 
 static struct timespec duration(int64_t nanoseconds) {
   return (struct timespec){nanoseconds / SECOND, nanoseconds % SECOND};
@@ -68,22 +73,28 @@ static bool try_yield(int64_t now) {
   if (now < atomic_load_explicit(&no_yield_until, memory_order_relaxed)) return false;
   sched_yield();
   int64_t after = tnt_now();
+  int left = atomic_load_explicit(&yields_until_alone, memory_order_relaxed);
+  left = after - now > TAKEN_YIELD_NS ? YIELDS / 2 : left - (left > 0);
+  atomic_store_explicit(&yields_until_alone, left, memory_order_relaxed);
   if (after - now > SLOW_YIELD_NS)
     atomic_store_explicit(&no_yield_until, after + NO_YIELD_NS, memory_order_relaxed);
   return true;
 }
 
-int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner) {
+int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner, bool has_bell) {
   unsigned polls = backoff->polls++;
+  if (manner == TNT_OWN_CORE && atomic_load_explicit(&yields_until_alone, memory_order_relaxed))
+    manner = TNT_CROWDED;
   if (manner == TNT_OWN_CORE && polls < UNTIMED_POLLS) return spin();
   int64_t now = tnt_now();
   if (!backoff->since) backoff->since = now;
   int64_t waited = now - backoff->since;
-  if (manner == TNT_CROWDED && polls < YIELDS && try_yield(now)) return 0;
+  bool yields = has_bell ? polls < YIELDS : waited < POLL_NS;
+  if (manner == TNT_CROWDED && yields && try_yield(now)) return 0;
   if (manner == TNT_BACKGROUND && waited < BACKGROUND_SPIN_NS) return spin();
-  if (manner == TNT_OWN_CORE && waited < SPIN_NS) {
+  if (manner == TNT_OWN_CORE && waited < (has_bell ? SPIN_NS : POLL_NS)) {
     // The scheduler may have put the awaited rank on this very core.
-    if (polls % 256 || try_yield(now)) return spin();
+    if (polls % UNTIMED_POLLS || try_yield(now)) return spin();
   }
   // Nothing rings for an MPI message, so sleep in proportion to the wait so far.
   size_t sleep = tnt_min(tnt_max((size_t)waited / 8, SHORTEST_SLEEP_NS), LONG_SLEEP_NS);

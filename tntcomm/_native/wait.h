@@ -42,7 +42,8 @@ typedef struct {
 enum { TNT_MANY_POLLS = 1000 }; // beyond which only the time counts
 
 // Call after a poll that found nothing. Returns 0 to poll again, else the nanoseconds to sleep.
-int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner);
+// Where no bell will ring, it polls for longer.
+int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner, bool has_bell);
 void tnt_nap(int64_t nanoseconds);
 
 static inline void tnt_pause(void) {
@@ -75,7 +76,7 @@ static inline void tnt_unlock(int *lock) { tnt_store(lock, 0); }
 // For locks that are held for a few instructions.
 static inline void tnt_lock(int *lock) {
   for (tnt_backoff backoff = {0}; !tnt_try_lock(lock);)
-    tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND));
+    tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND, false));
 }
 
 #endif

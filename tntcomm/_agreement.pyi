@@ -1,0 +1,1 @@
+RIDES_UP_TO: int
