@@ -5,7 +5,9 @@ It needs root, iproute2 and MPICH. No traffic leaves the two namespaces.
 
 import contextlib
 import os
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -43,20 +45,32 @@ class Hosts(NamedTuple):
     names: tuple[str, ...]
     folder: Path
 
-    def command(self, ranks: Sequence[int], *program: str | Path) -> list[str]:
-        """Return `tntcomm run` with so many ranks on each host, as the first host would run it."""
-        hostfile = self.folder / "hostfile"
-        hostfile.write_text("".join(f"{a}:{n}\n" for a, n in zip(ADDRESSES, ranks, strict=True)))
-        return [
-            *("ip", "netns", "exec", self.names[0], "env"),
+    def on(self, host: int, *command: str | Path) -> list[str]:
+        """Return the words that run a command on a host, with MPICH set up for the link."""
+        variables = [
             "HYDRA_LAUNCHER=rsh",
             f"HYDRA_LAUNCHER_EXEC={self.folder / 'enter'}",
             f"HYDRA_IFACE={LINK}",
             "UCX_TLS=tcp,self",  # or the data would go round the link, through shared memory
             f"UCX_NET_DEVICES={LINK}",
-            *(sys.executable, "-P", "-m", "tntcomm", "run", "-n", str(sum(ranks))),
-            *("--hostfile", str(hostfile), *map(str, program)),
         ]
+        words = shlex.join(["env", *variables, *map(str, command)])
+        return [str(self.folder / "enter"), ADDRESSES[host], words]
+
+    def command(self, ranks: Sequence[int], *program: str | Path) -> list[str]:
+        """Return `tntcomm run` with so many ranks on each host."""
+        hostfile = self.folder / "hostfile"
+        hostfile.write_text("".join(f"{a}:{n}\n" for a, n in zip(ADDRESSES, ranks, strict=True)))
+        run = (sys.executable, "-P", "-m", "tntcomm", "run", "-n", str(sum(ranks)))
+        return self.on(0, *run, "--hostfile", hostfile, *program)
+
+    def processes(self, host: int) -> list[int]:
+        return list(map(int, _run(f"ip netns pids {self.names[host]}").split()))
+
+    def end_processes(self) -> None:
+        for process in self.processes(0) + self.processes(1):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
 
     def cut(self) -> None:
         """Lose every packet from now on, with no word to either host."""
@@ -83,4 +97,6 @@ def two_hosts(rate: str = "1gbit") -> Iterator[Hosts]:
             _run(f"tc -n {name} qdisc add dev {LINK} root tbf rate {rate} burst 128kb latency 50ms")
         while not all("state UP" in _run(f"ip -n {name} link show {LINK}") for name in names):
             time.sleep(0.05)
-        yield Hosts(names, folder)
+        hosts = Hosts(names, folder)
+        stack.callback(hosts.end_processes)
+        yield hosts

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -114,6 +115,54 @@ def test_bench_notices_a_wrong_result():
 def test_the_example_matches_its_serial_run():
     job = command_line("run", "-n", 3, ROOT / "examples" / "kmeans.py")
     assert (job.returncode, "the centres match" in job.stdout) == (0, True)
+
+
+def test_the_halo_example_matches_its_serial_run():
+    job = command_line("run", "-n", 3, ROOT / "examples" / "heat.py")
+    assert (job.returncode, "bit for bit" in job.stdout) == (0, True)
+
+
+def test_the_parameter_server_learns():
+    job = command_line("run", "-n", 3, ROOT / "examples" / "parameter_server.py")
+    assert float(job.stdout.rpartition(":")[2]) < 0.05
+
+
+def test_the_preemptible_example_resumes_bit_for_bit_after_a_signal_to_one_rank(tmp_path):
+    example = [sys.executable, ROOT / "examples" / "preemptible.py", "--pause=0.005", "--steps=200"]
+    noting = ["sh", "-c", 'echo $$ >> pids; exec "$@"', "sh", *example, "run.npz"]
+    command = [sys.executable, "-m", "tntcomm", "run", "-n", "2", *noting]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout.readline() == "starting at step 0\n"
+        os.kill(int((tmp_path / "pids").read_text().split()[0]), signal.SIGUSR1)
+        stopped_at = int(job.communicate(timeout=60)[0].split()[3].strip(";"))
+    assert (job.returncode, 0 < stopped_at < 200) == (75, True)
+    resumed, straight = (
+        command_line("run", "-n", 2, *example, "--pause=0", tmp_path / name).stdout.splitlines()
+        for name in ("run.npz", "straight.npz")
+    )
+    assert resumed == [f"starting at step {stopped_at}", straight[1]]
+
+
+@pytest.mark.parametrize(
+    ("offered", "variables", "expected"),
+    [
+        ("none pmi2 pmix", {}, r"env A=b srun --mpi=pmi[2x] --ntasks=4 .*task=3 --label true"),
+        ("pmi2", {"SLURM_MPI_TYPE": "own", "SLURM_STEP_ID": "0"}, r"srun --mpi=own .*--overlap"),
+        ("none", {}, r"mpiexec.* -n 4 true"),
+    ],
+)
+def test_run_in_an_allocation_words_its_command(tmp_path, offered, variables, expected):
+    (tmp_path / "srun").write_text(f"#!/bin/sh\necho {offered}")
+    (tmp_path / "srun").chmod(0o755)
+    allocation = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_CPUS_PER_TASK": "3"}
+    environment = os.environ | allocation | variables | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    environment["I_MPI_PMI_LIBRARY"] = "libpmi2.so"
+    job = command_line("run", "--dry-run", "--tag-output", "-x", "A=b", "true", env=environment)
+    assert re.search(expected, job.stdout)
+
+
+def test_run_needs_a_rank_count_elsewhere():
+    assert "give the number of ranks with -n" in command_line("run", "true").stderr
 
 
 def test_the_import_check_finds_an_upward_import(tmp_path):

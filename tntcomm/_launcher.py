@@ -24,6 +24,7 @@ from mpi4py import MPI
 print(MPI.get_vendor()[0])
 paths = [line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")]
 print(next((path for path in paths if path.rpartition("/")[2].startswith("libmpi")), "/"))
+print(any(path.rpartition("/")[2].startswith("libpmix") for path in paths))
 """
 _PROBE_SECONDS = 120
 
@@ -43,6 +44,12 @@ _MPICH = _Family(
     ("mpiexec.mpich", "mpiexec.hydra", "mpiexec"), ("HYDRA",), "-prepend-rank", "-hosts"
 )
 _FAMILIES = {"Open MPI": _OPEN_MPI, "Intel MPI": _INTEL_MPI}
+
+
+class Library(NamedTuple):
+    vendor: str
+    path: Path
+    has_pmix: bool
 
 
 class Launcher(NamedTuple):
@@ -84,11 +91,14 @@ class Launcher(NamedTuple):
     def environment(self) -> dict[str, str]:
         """Launchers look for their helper programs on PATH."""
         path = [os.environ.get("PATH", os.defpath), str(self.path.parent)]
-        inherited = {name: value for name, value in os.environ.items() if name != _lineage.VARIABLE}
-        return inherited | {"PATH": os.pathsep.join(path)}
+        return inherited_environment() | {"PATH": os.pathsep.join(path)}
 
 
-def _ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
+def inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != _lineage.VARIABLE}
+
+
+def ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PROBE_SECONDS
     )
@@ -97,7 +107,7 @@ def _ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
 def _belongs_to(path: Path, family: _Family) -> bool:
     if not os.access(path, os.X_OK):
         return False
-    answer = _ask(path, "--version")
+    answer = ask(path, "--version")
     return any(banner in answer.stdout + answer.stderr for banner in family.banners)
 
 
@@ -108,14 +118,20 @@ def _candidates(library: Path, names: Sequence[str]) -> Iterator[Path]:
 
 
 @functools.cache
-def find_launcher() -> Launcher:
-    probe = _ask(sys.executable, "-P", "-c", _PROBE)
+def find_library() -> Library:
+    probe = ask(sys.executable, "-P", "-c", _PROBE)
     if probe.returncode:
         reason = probe.stderr.strip().rpartition("\n")[2]
         raise LaunchError(f"no MPI library can be loaded ({reason}). {INSTALL_HINT}")
-    vendor, library = probe.stdout.splitlines()[-2:]
+    vendor, path, has_pmix = probe.stdout.splitlines()[-3:]
+    return Library(vendor, Path(path), has_pmix == "True")
+
+
+@functools.cache
+def find_launcher() -> Launcher:
+    vendor, library, _ = find_library()
     family = _FAMILIES.get(vendor, _MPICH)
-    for path in _candidates(Path(library), family.names):
+    for path in _candidates(library, family.names):
         if _belongs_to(path, family):
             return Launcher(path, family)
     raise LaunchError(

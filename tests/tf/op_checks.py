@@ -154,7 +154,9 @@ def check_a_mismatch_raises_and_the_group_works_on():
         assert function(tf.ones(1))["bias"] == 2
     with pytest.raises(TypeError if RANK else tf.errors.FailedPreconditionError, match="no sum"):
         ttf.allreduce(tf.constant(True) if RANK else 1.0)
-    with pytest.raises(tf.errors.OpError, match="Under XLA an allgather or alltoall needs them equal"):
+    with pytest.raises(
+        tf.errors.OpError, match="Under XLA an allgather or alltoall needs them equal"
+    ):
         compiled(lambda x: ttf.allgather(x), "xla")(tf.ones(1 + RANK))
     assert ttf.allreduce(1) == 2
 
@@ -325,3 +327,85 @@ def check_broadcast_variables():
         compiled(broadcaster([*variables, *seeds]), mode)()
         assert [variable.numpy().tolist() for variable in variables] == [[1, 1, 1], 1, True]
         assert all((seed.numpy() == state).all() for seed, state in zip(seeds, states, strict=True))
+
+
+def check_reduce_scatter_has_numpys_result_and_the_serial_gradient():
+    reducers = {
+        "sum": tf.reduce_sum,
+        "mean": tf.reduce_mean,
+        "max": tf.reduce_max,
+        "prod": tf.reduce_prod,
+    }
+    both = tf.constant(np.random.default_rng(0).integers(0, 4, (2, 5, 3)), tf.float32)
+    weights = tf.reshape(tf.range(15.0), (5, 3))
+    own = slice(3, 5) if RANK else slice(0, 3)
+    for mode, (op, reduce) in itertools.product(MODES, reducers.items()):
+
+        def step(x, op=op):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                rows = tnt.reduce_scatter({"x": x, "count": tf.range(5)}, op)
+                loss = tf.reduce_sum(rows["x"] * weights[own])
+            return rows, tape.gradient(loss, x)
+
+        with tf.GradientTape() as tape:
+            tape.watch(both)
+            whole = reduce(both, 0)
+            loss = tf.reduce_sum(whole * weights)
+        rows, gradient = compiled(step, mode)(both[RANK])
+        assert_allclose(rows["x"], whole[own])
+        assert_allclose(gradient, tape.gradient(loss, both)[RANK])
+        assert_array_equal(rows["count"], reduce(tf.constant([range(5)] * 2), 0)[own])
+        assert rows["count"].dtype == (tf.float64 if op == "mean" else tf.int32)
+
+
+def check_alltoall_sends_gradients_back():
+    def step(x, splits=None):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            (rows, senders), counts = tnt.alltoall((x, tf.fill(tf.shape(x), RANK)), splits)
+            loss = tf.reduce_sum(rows * (RANK + 1))
+        return rows, senders, counts, tape.gradient(loss, x)
+
+    x = tf.range(4.0) + 10 * RANK
+    even = [[0, 1, 10, 11], [2, 3, 12, 13]][RANK], [0, 0, 1, 1], [2, 2], [1, 1, 2, 2]
+    uneven = [
+        ([0], [0], [1, 0], [1, 2, 2, 2]),
+        ([1, 2, 3, 10, 11, 12, 13], [0] * 3 + [1] * 4, [3, 4], [2] * 4),
+    ]
+    splits = [0, 4] if RANK else [1, 3]
+    any_rows = tf.function(
+        step, input_signature=[tf.TensorSpec([None]), tf.TensorSpec([None], tf.int32)]
+    )
+    cases = [(compiled(step, mode)(x), even) for mode in MODES]
+    cases += [(f(x, s), uneven[RANK]) for f, s in [(step, splits), (any_rows, tf.constant(splits))]]
+    for results, expected in cases:
+        assert [result.numpy().tolist() for result in results] == list(expected)
+
+    with pytest.raises(
+        tf.errors.FailedPreconditionError, match="rank 1: .*splits add up to 5, but"
+    ):
+        any_rows(x, tf.constant([2, 2 + RANK]))
+    with pytest.raises(tf.errors.OpError, match="Under XLA an allgather or alltoall needs"):
+        compiled(ttf.alltoall, "xla")(tf.ones(2 + 2 * RANK))
+    with pytest.raises(ValueError, match="under XLA an alltoall takes no splits"):
+        compiled(lambda: ttf.alltoall(x, [2, 2]), "xla")()
+    paired = ttf.alltoall(x, splits) if RANK else tnt.alltoall(x.numpy(), splits)
+    assert_array_equal(paired[0], uneven[RANK][0])
+
+
+def check_calls_without_ops_take_eager_tensors_alone():
+    x = tf.constant([1.0, 2.0]) + RANK
+    assert_array_equal(tnt.scatter(None if RANK else x).numpy(), [1 + RANK])
+    assert_array_equal(tnt.sendrecv(x, 1 - RANK, 1 - RANK).numpy(), [2 - RANK, 3 - RANK])
+    assert tf.is_tensor(tnt.gather(x, 1)) == tf.is_tensor(tnt.reduce(x, root=1)) == bool(RANK)
+    tnt.assert_identical(tf.Variable(x - RANK))
+    for call in (
+        tnt.reduce,
+        tnt.gather,
+        tnt.scatter,
+        tnt.assert_identical,
+        lambda x: tnt.send(x, 0),
+    ):
+        with pytest.raises(TypeError, match=r"cannot be used inside tf\.function"):
+            tf.function(lambda x, call=call: call(x))(x)

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from tntcomm import _settings
-from tntcomm._cli import hostfile
+from tntcomm._cli import hostfile, slurm
 from tntcomm._cli.arguments import UsageError, rank_count
-from tntcomm._launcher import find_launcher
+from tntcomm._launcher import find_launcher, find_library, inherited_environment
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -23,7 +23,12 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-n", type=rank_count, required=True, dest="ranks", help="how many ranks")
+    parser.add_argument(
+        "-n",
+        type=rank_count,
+        dest="ranks",
+        help="how many ranks; in a SLURM allocation, by default its tasks",
+    )
     parser.add_argument(
         "--hostfile",
         type=Path,
@@ -60,21 +65,50 @@ def _program(words: list[str]) -> list[str]:
     return words
 
 
-def execute(arguments: argparse.Namespace) -> int:
-    program = _program(arguments.program)
-    if ":" in program:
-        raise UsageError("mpiexec takes a lone ':' for the start of a second program")
+def _with_srun(arguments: argparse.Namespace, ranks: int, program: list[str], pmi: str) -> int:
+    command = slurm.command(
+        pmi,
+        ranks,
+        program,
+        dict(arguments.variables),
+        per_node=arguments.n_per_node,
+        tag_output=arguments.tag_output,
+    )
+    if arguments.dry_run:
+        print(shlex.join(command))
+        return 0
+    return slurm.run(command, inherited_environment())
+
+
+def _with_mpiexec(arguments: argparse.Namespace, ranks: int, program: list[str]) -> int:
     variables, hosts = dict(arguments.variables), None
-    listed = hostfile.read(arguments.hostfile) if arguments.hostfile else {"localhost": None}
-    placed = hostfile.place(arguments.ranks, listed, arguments.n_per_node)
     if arguments.hostfile:  # Open MPI carries no variable to other hosts unless it is told to
-        variables, hosts = _settings.variables_in_environment() | variables, placed
+        variables = _settings.variables_in_environment() | variables
+        hosts = hostfile.place(ranks, hostfile.read(arguments.hostfile), arguments.n_per_node)
+    elif arguments.n_per_node:
+        nodes = slurm.allocated_nodes() if slurm.has_allocation() else []
+        placed = hostfile.place(ranks, dict.fromkeys(nodes or ["localhost"]), arguments.n_per_node)
+        hosts = placed if nodes else None
     launcher = find_launcher()
     command = launcher.command(
-        arguments.ranks, program, variables, hosts=hosts, tag_output=arguments.tag_output
+        ranks, program, variables, hosts=hosts, tag_output=arguments.tag_output
     )
     if arguments.dry_run:
         print(shlex.join(command))
         return 0
     # The launcher takes this process's place, and with it the signals and the exit status.
     return os.execve(command[0], command, launcher.environment())
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    program = _program(arguments.program)
+    if ":" in program:
+        raise UsageError("a launcher takes a lone ':' for the start of a second program")
+    is_allocated = slurm.has_allocation()
+    ranks = arguments.ranks or (slurm.allocated_tasks() if is_allocated else None)
+    if ranks is None:
+        raise UsageError("give the number of ranks with -n")
+    # A library that srun cannot start has an mpiexec that knows SLURM's allocations.
+    if is_allocated and not arguments.hostfile and (pmi := slurm.find_pmi(find_library())):
+        return _with_srun(arguments, ranks, program, pmi)
+    return _with_mpiexec(arguments, ranks, program)

@@ -1,0 +1,112 @@
+"""The rooted and cutting collectives, the object calls and `assert_identical`."""
+
+import collections
+import threading
+
+import numpy as np
+import pytest
+from jobs import on_all_paths, on_ranks
+
+import tntcomm as tnt
+
+
+def test_one_rank_needs_no_launcher():
+    x = {"a": np.arange(3)}
+    for result in (
+        tnt.reduce(x),
+        tnt.reduce_scatter(x),
+        tnt.gather(x),
+        tnt.scatter(x),
+        tnt.alltoall(x)[0],
+    ):
+        assert result["a"].tolist() == [0, 1, 2]
+        assert result["a"] is not x["a"]
+    assert tnt.allgather_object("a") == [tnt.broadcast_object("a")]
+
+
+@on_all_paths(3)
+def test_disagreements_raise_everywhere_and_the_group_works_on(group):
+    odd, x = group.rank == 1, np.ones((4, 2))
+    for call, shown in [
+        (lambda: tnt.reduce(x, root=int(odd), group=group), r"rank 1: +reduce\(sum, root=1\)"),
+        (
+            lambda: tnt.gather(x[:, : 2 - odd], group=group),
+            r"gather\(root=0\), x is float64\[4, 1\]",
+        ),
+        (lambda: tnt.reduce_scatter(x[odd:], group=group), r"x is float64\[3, 2\]"),
+        (lambda: tnt.scatter([x, x[1:], None][group.rank], group=group), r"x is float64\[3, 2\]"),
+        (
+            lambda: tnt.alltoall(x.astype("f4") if odd else x, group=group),
+            r"alltoall\(\), x is float32",
+        ),
+        (lambda: (tnt.reduce if odd else tnt.allreduce)(x, group=group), r"rank 1: +reduce\("),
+        (lambda: (tnt.broadcast_object if odd else tnt.broadcast)(None, group=group), "_object"),
+        (lambda: tnt.assert_identical({"w": x[odd:]}, group=group), r"\['w'\] is float64\[3, 2\]"),
+    ]:
+        with pytest.raises(tnt.MismatchError, match=shown):
+            call()
+        assert tnt.allreduce(1, group=group) == 3
+
+
+@on_ranks(2)
+def test_a_refused_call_takes_its_turn():
+    x = np.ones(4)
+    for function, good, bad, error, message in [
+        (tnt.reduce, (x,), (x, "total"), ValueError, "op must be"),
+        (tnt.gather, (x,), (x, 2), ValueError, "root must be a rank of the world group"),
+        (tnt.gather, (x,), (["a"],), TypeError, r"x\[0\] is a str.*allgather_object"),
+        (tnt.scatter, (x,), (x, 0.0), TypeError, "root must be an integer"),
+        (
+            tnt.reduce_scatter,
+            (x,),
+            ([x, 1.0],),
+            ValueError,
+            r"x\[1\] is a scalar, which has no rows",
+        ),
+        (tnt.alltoall, (x,), ([x, x[1:]],), ValueError, r"x\[1\] has 3 rows, but x\[0\] has 4"),
+        (tnt.alltoall, (x,), (x, [1, 2]), ValueError, "splits add up to 3, but x has 4 rows"),
+        (tnt.alltoall, (x,), (x, [5, -1]), ValueError, "splits must be counts of rows"),
+        (tnt.alltoall, (x,), (x, [4]), ValueError, "a count for each of 2 ranks, not 1"),
+        (tnt.alltoall, (x,), (x, [2.0, 2.0]), TypeError, "sequence of integers"),
+        (tnt.allgather_object, (1,), (threading.Lock(),), TypeError, "cannot be pickled"),
+        (tnt.broadcast_object, (1, 1), (threading.Lock(), 1), TypeError, "cannot be pickled"),
+        (tnt.assert_identical, (x,), (object(),), TypeError, "x is a object"),
+    ]:
+        is_bad = tnt.get_rank() == 1
+        with pytest.raises(error if is_bad else tnt.MismatchError, match=message):
+            function(*(bad if is_bad else good))
+        assert tnt.allreduce(1) == 2
+
+
+@on_all_paths(3)
+def test_objects(group):
+    own = {"name": "r" * group.rank, "big": bytes(100_000 * group.rank), "set": {group.rank}}
+    everyone = tnt.allgather_object(own, group=group)
+    assert [each["name"] for each in everyone] == ["", "r", "rr"]
+    assert everyone[group.rank] == own
+    assert tnt.broadcast_object(own, 2, group=group) == everyone[2]
+    assert tnt.broadcast_object(None if group.rank == 0 else 5, group=group) is None
+    assert tnt.broadcast_object(lambda rank=group.rank: rank, 1, group=group)() == 1
+    counter = tnt.broadcast_object(
+        collections.Counter("aab") if group.rank == 0 else None, group=group
+    )
+    assert counter.most_common(1) == [("a", 2)]
+
+
+@on_all_paths(3)
+def test_assert_identical_compares_bits_and_nothing_else(group):
+    matrix = np.arange(6.0).reshape(2, 3)
+    records = np.frombuffer(bytes([group.rank]) * 32, np.dtype("i1,f8", align=True)).copy()
+    records["f0"], records["f1"] = 1, 2
+    dressed = [matrix, np.asfortranarray(matrix), matrix.astype(">f8")][group.rank]
+    same = [dressed, records, np.nan, np.ones(2, np.longdouble) / 3, np.datetime64("2020"), None]
+    tnt.assert_identical([*same, np.empty((0, 2))], group=group)
+    tnt.assert_identical(None, group=group)
+    differing = {"a": matrix, "b": [-0.0 if group.rank == 1 else 0.0], "c": group.rank}
+    with pytest.raises(tnt.MismatchError) as caught:
+        tnt.assert_identical(differing, group=group)
+    assert str(caught.value) == (
+        "x['b'][0] differs between the ranks at collective 3 of the group of ranks 0-2: it has one "
+        "value on ranks 0, 2, another on rank 1. So does 1 later leaf."
+    )
+    assert tnt.allreduce(1, group=group) == 3
