@@ -77,6 +77,8 @@ def running():
                 names=hosts.names, addresses=virtual_hosts.ADDRESSES, folder=folder
             )
         )
+        # Nothing uses cgroups, but the default plugin insists on finding them.
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (folder / "key").write_bytes(os.urandom(128))
         (folder / "key").chmod(0o600)
         files = {
@@ -91,7 +93,7 @@ def running():
         daemons.enter_context(cluster.background(0, "slurmctld", "-D"))
         for host in (0, 1):
             daemons.enter_context(cluster.background(host, "slurmd", "-D"))
-        wait_until(lambda: cluster.run("sinfo", "-h", "-o", "%D %t").stdout == "2 idle\n", 60)
+        wait_until(lambda: cluster.run("sinfo", "-h", "-o", "%D %t").stdout == "2 idle\n", 30)
         try:
             yield cluster
         finally:
