@@ -9,7 +9,8 @@ NATIVE_TESTS := $(wildcard tests/native/*.c* tests/gpu/stand_in/*.cc tests/gpu/s
 CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.pxd')
 WARNINGS := -Wall -Wextra -Werror -Itntcomm/_native -Icuda
 OTHER_MPIS := openmpi impi-rt
-SANITIZED_TESTS := arithmetic failures groups mismatches properties requests soak stalls
+SANITIZED_TESTS := algorithms arithmetic failures further_calls groups messages mismatches \
+	properties requests soak stalls
 TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
 
 # Or each of the tests' hundreds of ranks would compile the Python sources again.
@@ -22,9 +23,10 @@ build: $(VENV)/built
 demo: build
 	$(BIN)/tntcomm run -n 2 examples/kmeans.py
 
+# Two files at a time, as many tests mostly sleep or start processes.
 test: export EXAMPLES ?= 60
 test: build $(TEST_PACKAGES)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The other MPI libraries' environments have no TensorFlow, and show that the core needs none.
 test-all: build $(TEST_PACKAGES) $(patsubst %,.venv-%/installed,$(OTHER_MPIS) old-tf dlpack)
