@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 
 C_SOURCES := $(wildcard tntcomm/_native/*.[ch] bindings/tf/*.[ch])
 CUDA_SOURCES := $(wildcard cuda/*)
-NATIVE_TESTS := $(wildcard tests/native/*.c* tests/gpu/stand_in/*.cc tests/gpu/stand_in/*.h)
+NATIVE_TESTS := $(wildcard benchmarks/*.c tests/native/*.c* tests/gpu/stand_in/*.cc tests/gpu/stand_in/*.h)
 CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.pxd')
 WARNINGS := -Wall -Wextra -Werror -Itntcomm/_native -Icuda
 OTHER_MPIS := openmpi impi-rt
@@ -16,7 +16,7 @@ TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
 # Or each of the tests' hundreds of ranks would compile the Python sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-all test-address test-thread test-gpu lint format clean
+.PHONY: build demo test test-all test-address test-thread test-gpu bench lint format clean
 
 build: $(VENV)/built
 
@@ -66,6 +66,9 @@ test-gpu:
 	.venv-gpu/bin/python setup.py --quiet build_ext --inplace
 	TEST_GPU=1 .venv-gpu/bin/python -m pytest tests/gpu tests/test_dlpack.py
 	.venv-gpu/bin/python -m tntcomm bench --device cuda
+
+bench: build $(VENV)/group-test $(patsubst %,.venv-peer-%/installed,$(OTHER_MPIS) gloo)
+	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
 
 lint: build $(VENV)/group-lint $(VENV)/group-test
 	$(BIN)/ruff check
@@ -120,6 +123,14 @@ build/wheel/built: $(shell find tntcomm -name '*.py') $(CUDA_SOURCES) $(VENV)/bu
 PACKAGES = $*
 .venv-old-tf/installed: PACKAGES = mpich 'tensorflow-cpu==2.17.*' 'keras==3.6.*' scikit-learn
 .venv-dlpack/installed: PACKAGES = mpich torch jax
+
+.venv-peer-gloo/installed: PACKAGES = mpich torch
+
+# These run the build in this folder.
+.venv-peer-%/installed: | $(VENV)/installed
+	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/python -m pip --python $(@D) install --quiet numpy mpi4py ml_dtypes $(PACKAGES)
+	touch $@
 
 .venv-%/installed: build/wheel/built
 	$(PYTHON) -m venv --clear $(@D)

@@ -106,7 +106,7 @@ class TestAcrossALink:
 class TestUnderSlurm:
     def test_run_uses_srun_with_the_right_pmi(self, cluster, tmp_path):
         source = """
-    print(tnt.allreduce(rank), tnt.get_local_size(), os.environ["NOTE"], os.environ["SLURM_STEP_ID"])
+    print(tnt.allreduce(rank), tnt.get_local_size(), *map(os.getenv, ("NOTE", "SLURM_STEP_ID")))
     tnt.barrier()
     sys.exit(3)
         """

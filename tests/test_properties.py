@@ -354,7 +354,7 @@ PROPERTIES = {
         {"form": ANY_FORM, "axis": st.sampled_from([0, 1, -1, None]), "uneven": st.booleans()},
     ),
 }
-# These have no plans and take no algorithm, so their groups prefer one. Their ranks' results differ.
+# These have no plans and take no algorithm, so their groups prefer one.
 FURTHER_PROPERTIES = {
     "reduce": (check_reduce, {"case": REDUCTION, "root": ROOT}),
     "reduce_scatter": (check_reduce_scatter, {"case": REDUCTION}),

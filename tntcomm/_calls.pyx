@@ -96,7 +96,9 @@ cdef int _cut(Request request, const Options *options) except -1:
                 value.name_of(value.leaves[0]), operation.extents.rows,
             ))
     if options.splits == NULL:
-        return reserve_shares(value, layout, operation.extents, rank, size, size if exchanges else 1)
+        return reserve_shares(
+            value, layout, operation.extents, rank, size, size if exchanges else 1
+        )
     request.held = rows.check_splits(
         <object>options.splits, size, operation.extents.rows if layout.count else None
     )

@@ -136,7 +136,10 @@ cdef class Communicator:
         channel.roll.identity, channel.roll.is_meeting = identity, is_meeting
         channel.wires.library.tag = meeting_tag + FOUNDING_LANE
         self._join(surroundings)
-        self.router.connect(&channel.wires, NULL if segment is None else segment.memory)
+        self.router.connect(
+            &channel.wires, NULL if segment is None else segment.memory,
+            surroundings.settings.single_copy,
+        )
         channel.has_ended = False
 
     def _join(self, surroundings):

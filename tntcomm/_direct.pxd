@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
 
 from tntcomm._core cimport Communicator
-from tntcomm._native cimport tnt_description, tnt_span
+from tntcomm._native cimport tnt_description, tnt_extent, tnt_span
 from tntcomm._operation cimport Operation
 from tntcomm._options cimport Options
 
@@ -9,6 +9,7 @@ cdef struct Direct:
     Operation operation
     tnt_description description
     tnt_span span
+    tnt_extent extent
 
 cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept
 cdef bint prepare_direct(

@@ -6,15 +6,17 @@ way, and it leaves every unusual or wrong value to that module.
 
 cimport numpy as cnp
 from libc.stdint cimport intptr_t
+from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport ARRAY, new_array, plain_type
+from tntcomm._arrays.leaf cimport ARRAY, adopt, new_array, plain_type
 from tntcomm._calls cimport address, refuse
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_FLOAT16, TNT_INLINE_WORDS, TNT_MEAN,
-    TNT_NO_AXIS, TNT_OPAQUE, tnt_append_span, tnt_begin_description, tnt_describe_array,
-    tnt_describe_none, tnt_form, tnt_type,
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_BROADCAST, TNT_FLATTENED, TNT_FLOAT16,
+    TNT_GUESSED_BYTES, TNT_INLINE_WORDS, TNT_MEAN, TNT_NO_AXIS, TNT_OPAQUE, tnt_append_span,
+    tnt_begin_description, tnt_describe_array, tnt_describe_none, tnt_form, tnt_type,
 )
-from tntcomm._operation cimport SUCCEEDED, release_operation
+from tntcomm._operation cimport SUCCEEDED, WRONG_ROOM, release_operation
+from tntcomm._requests cimport explain_room
 from tntcomm._routes cimport MPI, NCCL
 
 cnp.import_array()
@@ -32,18 +34,24 @@ cdef bint describe_plain(tnt_description *description, const Options *options, o
         tnt_describe_none(description)
         return True
     cdef tnt_type type = plain_type(x)
-    if type == TNT_OPAQUE or options.collective >= TNT_ALLGATHER:
+    if type == TNT_OPAQUE or options.collective > TNT_BARRIER:
         return False
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef int ndim = cnp.PyArray_NDIM(array)
+    cdef int axis = TNT_NO_AXIS
+    if options.collective == TNT_ALLGATHER:
+        axis = TNT_FLATTENED if options.flatten else 0
+        if options.axis or ndim == 0 or (options.flatten and ndim > 1):
+            return False
     if ndim > MOST_DIMENSIONS:
         return False
     cdef intptr_t *shape = <intptr_t *>cnp.PyArray_DIMS(array)
-    tnt_describe_array(description, type, ARRAY, ndim, shape, TNT_NO_AXIS)
+    tnt_describe_array(description, type, ARRAY, ndim, shape, axis)
     return True
 
 
-cdef inline bint _can_take_result(object out, cnp.ndarray x, tnt_type type) noexcept:
+cdef inline bint _can_take_result(object out, cnp.ndarray x, tnt_type type, int blocks) noexcept:
+    """`blocks` is the rank count in an allgather, else 0."""
     if plain_type(out) != type:
         return False
     cdef cnp.ndarray target = <cnp.ndarray>out
@@ -52,9 +60,9 @@ cdef inline bint _can_take_result(object out, cnp.ndarray x, tnt_type type) noex
     if cnp.PyArray_NDIM(target) != cnp.PyArray_NDIM(x) or not cnp.PyArray_ISWRITEABLE(target):
         return False
     for axis in range(cnp.PyArray_NDIM(x)):
-        if cnp.PyArray_DIM(target, axis) != cnp.PyArray_DIM(x, axis):
+        if cnp.PyArray_DIM(target, axis) != cnp.PyArray_DIM(x, axis) * (1 if axis else blocks or 1):
             return False
-    return distance == 0 or max(distance, -distance) >= _bytes(x)
+    return (distance == 0 and not blocks) or distance >= _bytes(x) or -distance >= _bytes(target)
 
 
 cdef inline cnp.npy_intp _bytes(cnp.ndarray array) noexcept:
@@ -63,6 +71,26 @@ cdef inline cnp.npy_intp _bytes(cnp.ndarray array) noexcept:
     for axis in range(cnp.PyArray_NDIM(array)):
         length *= cnp.PyArray_DIM(array, axis)
     return length
+
+
+cdef inline bint _measure(Direct *call, cnp.ndarray x, int size, bint has_out) noexcept:
+    """Guess that all ranks have this one's rows. Return False where a wrong guess would be dear."""
+    cdef cnp.npy_intp rows = cnp.PyArray_DIM(x, 0), length = _bytes(x)
+    if rows == 0 or not (has_out or length * size <= TNT_GUESSED_BYTES):
+        return False
+    call.extent = tnt_extent(rows, length // rows, rows * size, 1, has_out, False)
+    call.operation.extents = &call.extent
+    return True
+
+
+cdef inline cnp.npy_intp *_result_shape(
+    const Direct *call, cnp.ndarray x, cnp.npy_intp *room
+) noexcept:
+    if call.operation.extents == NULL:
+        return cnp.PyArray_DIMS(x)
+    memcpy(room, cnp.PyArray_DIMS(x), cnp.PyArray_NDIM(x) * sizeof(cnp.npy_intp))
+    room[0] = call.extent.room
+    return room
 
 
 cdef bint prepare_direct(
@@ -76,6 +104,7 @@ cdef bint prepare_direct(
         return False
     call.operation = blank
     cdef tnt_type type = plain_type(x)
+    cdef int blocks = communicator.size if options.collective == TNT_ALLGATHER else 0
     cdef tnt_span *span
     if options.collective != TNT_BARRIER:
         if options.collective == TNT_ALLREDUCE and (
@@ -83,11 +112,13 @@ cdef bint prepare_direct(
             or (options.op == TNT_MEAN and type < TNT_FLOAT16)
         ):
             return False
-        if out is not None and not _can_take_result(out, <cnp.ndarray>x, type):
+        if out is not None and not _can_take_result(out, <cnp.ndarray>x, type, blocks):
+            return False
+        if blocks and not _measure(call, <cnp.ndarray>x, blocks, out is not None):
             return False
         call.operation.transfer.layout.spans = &call.span
         span = tnt_append_span(&call.operation.transfer.layout, _bytes(<cnp.ndarray>x), 1)
-        if options.collective == TNT_ALLREDUCE or communicator.rank == options.root:
+        if options.collective != TNT_BROADCAST or communicator.rank == options.root:
             span.input = cnp.PyArray_BYTES(<cnp.ndarray>x)
         span.input_type = span.wire_type = span.output_type = type
     address(&call.operation, communicator, options, &call.description)
@@ -96,18 +127,29 @@ cdef bint prepare_direct(
 
 cdef object run_direct(Direct *call, Communicator communicator, object x, object out):
     cdef cnp.ndarray array = <cnp.ndarray>x
+    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     if x is not None:
         if out is None:
             try:
-                out = new_array(array.descr, cnp.PyArray_NDIM(array), cnp.PyArray_DIMS(array))
+                out = new_array(
+                    array.descr, cnp.PyArray_NDIM(array), _result_shape(call, array, shape)
+                )
             except MemoryError as error:
                 refuse(communicator, call.operation.transfer.collective, error)
                 raise
         call.span.output = cnp.PyArray_BYTES(<cnp.ndarray>out)
     try:
         communicator.run(&call.operation, x, out)
+        if call.operation.status == WRONG_ROOM:
+            raise explain_room(communicator, &call.operation, None)
         if call.operation.status != SUCCEEDED:
             raise communicator.explain(&call.operation)
+        if call.operation.extents != NULL and call.extent.allocated:
+            call.extent.allocated = False
+            return adopt(
+                call.span.output, array.descr, cnp.PyArray_NDIM(array),
+                _result_shape(call, array, shape),
+            )
     finally:
         release_operation(&call.operation)
     return out

@@ -26,7 +26,7 @@ cdef struct Hierarchy:
     const Program *program
     int rails, root_host, root_place
     size_t window_bytes, windows
-    size_t collected, launched, spread  # how many windows have been through each step's end or start
+    size_t collected, launched, spread  # counts of windows
     bint is_collecting, is_spreading
     bint is_running[RUNS]
     Draft local

@@ -1,18 +1,26 @@
 """The job that this process is a rank of: its start, its end, and this rank's place in it."""
 
-import atexit
-import functools
 import json
 import logging
 import operator
 import os
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tntcomm import _abort, _engine, _leaving, _lineage, _memory, _selection, _settings, _trace
+from tntcomm import (
+    _abort,
+    _engine,
+    _exit,
+    _leaving,
+    _lineage,
+    _memory,
+    _selection,
+    _settings,
+    _trace,
+)
 from tntcomm._channels import Channels, Surroundings
 from tntcomm._core import ORDERLY_DEPARTURE
 from tntcomm._cuda.disposal import wait_for_disposals
@@ -52,7 +60,7 @@ class Job:
         self.devices_per_node: int | None = None
         self.has_selected = False
         self.mpi = startup.load_mpi(self.settings)
-        _hook_exit(self.mpi)
+        _exit.hook(self.mpi, _leave_for_good, _write_trace)
         if comm is not None:
             startup.check_communicator(self.mpi, comm)
         self.membership, self._office = startup.ALONE, None
@@ -140,36 +148,9 @@ def _leave_for_good() -> None:
     wait_for_disposals()
 
 
-def _at_exit(process: int, has_peers: bool) -> None:
-    if os.getpid() != process:
-        return
-    if has_peers and (error := _abort.uncaught_error()):
-        _abort.abort_at_exit(error)
-        if running:
-            running.write_trace()
-        return
-    try:
-        _leave_for_good()
-    except BaseException as error:
-        _log.error("tntcomm: %s", str(error) or type(error).__name__)
-        _abort.abort_at_exit(error)
-
-
-def _at_mpi_finalize(mpi: Any) -> None:
-    try:
-        _leave_for_good()
-    except BaseException as error:
-        _log.error("tntcomm: %s", str(error) or type(error).__name__)
-        mpi.COMM_WORLD.Abort(1)
-
-
-@functools.cache
-def _hook_exit(mpi: Any) -> None:
-    atexit.register(_at_exit, os.getpid(), mpi is not None and mpi.COMM_WORLD.size > 1)
-    if mpi is not None:
-        # MPI_Finalize, should the user call it, first deletes the attributes of COMM_SELF.
-        key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _at_mpi_finalize(mpi))
-        mpi.COMM_SELF.Set_attr(key, None)
+def _write_trace() -> None:
+    if running:
+        running.write_trace()
 
 
 def current(comm: "Intracomm | None" = None) -> Job:

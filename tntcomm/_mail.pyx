@@ -81,7 +81,9 @@ cdef void _write(
     send_letter(roll.office, wires.link.peers[peer].rank, &letter)
 
 
-cdef bint _rules_out(const Mail *mail, const Standing *standing, const Parcel *parcel) noexcept nogil:
+cdef bint _rules_out(
+    const Mail *mail, const Standing *standing, const Parcel *parcel
+) noexcept nogil:
     cdef int departure = tnt_load(&standing.departure)
     if departure != CLOSED:
         return departure and (
@@ -112,7 +114,8 @@ cdef bint _accept(Mail *mail, Parcel *parcel, Letter *offer, Status *failure) no
     """Return whether the receive has taken the offer. If not, it has ended, and the offer stays."""
     cdef Operation *operation = parcel.operation
     cdef tnt_layout *layout = &operation.transfer.layout
-    cdef size_t length = offer.label.data_bytes, head = sizeof(Letter) + offer.label.description_bytes
+    cdef size_t length = offer.label.data_bytes
+    cdef size_t head = sizeof(Letter) + offer.label.description_bytes
     parcel.peer = offer.member
     if operation.learns_form:
         operation.received = tnt_append_span(layout, length, 1).output = allocate_result(length)
@@ -159,13 +162,16 @@ cdef void _find_offer(Mail *mail, Parcel *parcel, Status *failure) noexcept nogi
     tnt_push(&mail.listening, parcel)
 
 
-cdef void _offer(Mail *mail, Roll *roll, Wires *wires, Parcel *parcel, Status *failure) noexcept nogil:
+cdef void _offer(
+    Mail *mail, Roll *roll, Wires *wires, Parcel *parcel, Status *failure
+) noexcept nogil:
     cdef const Operation *operation = parcel.operation
     cdef const tnt_layout *layout = &operation.transfer.layout
     cdef bint to_self = parcel.peer == wires.rank
     cdef Label label = Label(
-        parcel.tag, mail.sent, operation.header.form, operation.description.count * sizeof(uint64_t),
-        layout.bytes, to_self or layout.bytes <= WHOLE_BYTES,
+        parcel.tag, mail.sent, operation.header.form,
+        operation.description.count * sizeof(uint64_t), layout.bytes,
+        to_self or layout.bytes <= WHOLE_BYTES,
     )
     cdef size_t length = sizeof(Letter) + label.description_bytes + label.is_whole * layout.bytes
     parcel.stage = UNCLEARED
@@ -302,7 +308,8 @@ cdef Status _check(
 ) noexcept nogil:
     cdef int first = max(parcel.peer, 0), peer
     cdef int end = wires.size if parcel.peer == ANYONE else first + 1
-    cdef int64_t since = tnt_load_long(&parcel.awaited_since), timeout = tnt_load_long(&roll.timeout)
+    cdef int64_t since = tnt_load_long(&parcel.awaited_since)
+    cdef int64_t timeout = tnt_load_long(&roll.timeout)
     cdef bint has_hope = False
     cdef const Standing *absence
     if parcel.peer != ANYONE and parcel.stage != LISTENING:

@@ -197,7 +197,8 @@ def recv(source, *, out=None, tag=0, group=None):
         PeerLostError: `source` has left without sending it.
     """
     cdef Communicator communicator = communicator_of(group)
-    return _receiving(communicator, _peer(communicator, "source", source), out, tag).hand_in().wait()
+    cdef int peer = _peer(communicator, "source", source)
+    return _receiving(communicator, peer, out, tag).hand_in().wait()
 
 
 def recv_any(*, tag=0, group=None):

@@ -215,7 +215,9 @@ cdef Status _measure(Wires *wires, Operation *operation) noexcept nogil:
     return _gather_notices(wires, operation, MEASURING, count)
 
 
-cdef Status _make_room(Wires *wires, Operation *operation, size_t leaf, int64_t rows) noexcept nogil:
+cdef Status _make_room(
+    Wires *wires, Operation *operation, size_t leaf, int64_t rows
+) noexcept nogil:
     cdef tnt_extent *extent = &operation.extents[leaf]
     cdef tnt_span *span = &operation.transfer.layout.spans[leaf]
     if extent.room == rows:
@@ -408,7 +410,9 @@ cdef void release_operation(Operation *operation) noexcept nogil:
     cdef const tnt_span *span
     if operation.visit.event != NULL:
         end_visit(&operation.visit)
-    if not (operation.notices or operation.extents or operation.received) or is_abandoned(operation):
+    if not (operation.notices or operation.extents or operation.received):
+        return
+    if is_abandoned(operation):
         return
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
         span = &operation.transfer.layout.spans[leaf]

@@ -82,7 +82,9 @@ cdef Options allgather_options(object axis, object algorithm) except *:
 
 cdef Options options_of(object call) except *:
     """For the collectives that have ops, and those derived from them."""
-    cdef tnt_collective collective = COLLECTIVES.index(DERIVED.get(call.collective, call.collective))
+    cdef tnt_collective collective = COLLECTIVES.index(
+        DERIVED.get(call.collective, call.collective)
+    )
     cdef Options options
     if tnt_reduces(collective):
         options = reducing_options(collective, call.op, call.algorithm, call.compression)

@@ -2,17 +2,17 @@
 
 cimport cython
 cimport numpy as cnp
+from libc.stdint cimport int64_t
 
 from tntcomm._arrays.fusion cimport adopt_gathered, assemble_result
 from tntcomm._arrays.leaf cimport Leaf, adopt, current_stream
-from tntcomm._arrays.nest cimport Nest
 from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.visit cimport take_result
 from tntcomm._native cimport (
     TNT_ALLTOALL, TNT_BROADCAST, TNT_REDUCE, TNT_SCATTER, tnt_gathers, tnt_has_result, tnt_notice,
-    tnt_share_of_rows,
+    tnt_share_of_rows, tnt_total_length,
 )
-from tntcomm._operation cimport WRONG_ROOM, Operation
+from tntcomm._operation cimport WRONG_ROOM
 
 import functools
 
@@ -27,6 +27,28 @@ cdef cnp.dtype BYTE = np.dtype(np.uint8)
 
 def _share(int rank, int size, rows):
     return tnt_share_of_rows(rows, size, rank)
+
+
+cdef object explain_room(Communicator communicator, const Operation *operation, Nest value):
+    """For an allgather in which some rank's `out` is wrong. `value` is None for a lone array."""
+    cdef size_t index = 0, count = operation.transfer.layout.count
+    cdef const tnt_notice *notices = operation.notices
+    cdef int64_t total = 0
+    cdef int rank
+    for index in range(count):
+        total = tnt_total_length(notices + index, count, communicator.size)
+        rooms = [notices[rank * count + index].detail for rank in range(communicator.size)]
+        wrong = [rank for rank in range(communicator.size) if rooms[rank] not in (-1, total)]
+        if wrong:
+            break
+    name = "out" if value is None else "out" + value.name_of(value.leaves[index]).removeprefix("x")
+    if communicator.rank in wrong:
+        room = rooms[communicator.rank]
+        return ValueError(f"{name} has length {room} on the axis, but the result has {total}")
+    return MismatchError(
+        f"{_messages.name_ranks(wrong)} refused {communicator.place(operation)}: "
+        f"there {name} does not have the result's length, {total}. No output was touched."
+    )
 
 
 @cython.final
@@ -78,23 +100,7 @@ cdef class _Gathering(Request):
     cdef object _explain(self):
         if self.operation.status != WRONG_ROOM:
             return Request._explain(self)
-        cdef Py_ssize_t index = 0, count = len(self.value.leaves)
-        cdef tnt_notice *notices = self.operation.notices
-        ranks = range(self.communicator.size)
-        for index in range(count):
-            total = sum([notices[rank * count + index].length for rank in ranks])
-            rooms = [notices[rank * count + index].detail for rank in ranks]
-            wrong = [rank for rank in ranks if rooms[rank] not in (-1, total)]
-            if wrong:
-                break
-        name = "out" + self.value.name_of(self.value.leaves[index]).removeprefix("x")
-        if self.communicator.rank in wrong:
-            room = rooms[self.communicator.rank]
-            return ValueError(f"{name} has length {room} on the axis, but the result has {total}")
-        return MismatchError(
-            f"{_messages.name_ranks(wrong)} refused {self.communicator.place(&self.operation)}: "
-            f"there {name} does not have the result's length, {total}. No output was touched."
-        )
+        return explain_room(self.communicator, &self.operation, self.value)
 
 
 @cython.final
@@ -109,7 +115,9 @@ cdef class _Alltoall(Request):
     cdef object _collect(self):
         cdef const tnt_notice *incoming = self.operation.notices + self.communicator.size
         cdef int rank
-        counts = np.array([incoming[rank].length for rank in range(self.communicator.size)], np.int64)
+        counts = np.array(
+            [incoming[rank].length for rank in range(self.communicator.size)], np.int64
+        )
         adopt_gathered(self.value, &self.operation.transfer.layout, self.operation.extents)
         return assemble_result(self.value, None), counts
 

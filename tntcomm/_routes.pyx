@@ -53,12 +53,13 @@ cdef class Router:
         free(self.rail)
         free(self.packets)
 
-    cdef int connect(self, Wires *wires, char *segment) except -1:
+    cdef int connect(self, Wires *wires, char *segment, bint may_pull) except -1:
         """Set up wires that have their link. `segment` is this host's, or NULL."""
         wires.run.most_lanes = LANES
         wires.report_route = self.route(TNT_ALLGATHER, AUTO, 0)
         if self.is_shared:
             tnt_shared_open(&wires.shared, segment, self.rank, self.size)
+            wires.shared.may_pull = may_pull
             return 0
         cdef Hosts *placed = &wires.hierarchy.hosts
         hosts = self.hosts
@@ -100,7 +101,9 @@ cdef class Router:
         if algorithm == NCCL:  # which moves nothing that is on the host
             algorithm = AUTO
         # Shared memory adds in rank order. A lone rank sends nothing, whatever the algorithm.
-        if self.is_shared and (algorithm in (AUTO, SHARED, HIERARCHICAL, ORDERED) or self.size == 1):
+        if self.is_shared and (
+            algorithm in (AUTO, SHARED, HIERARCHICAL, ORDERED) or self.size == 1
+        ):
             return &through_shared_memory
         if algorithm == MPI:
             return &through_library
@@ -112,7 +115,9 @@ cdef class Router:
         key = <int64_t>root << 24 | minds_hosts << 16 | algorithm << 8 | collective
         found = self.routes.get(key)
         if found is None:
-            found = self.routes.setdefault(key, self._plan(collective, algorithm, root, minds_hosts))
+            found = self.routes.setdefault(
+                key, self._plan(collective, algorithm, root, minds_hosts)
+            )
         return &(<_ScheduledRoute>found).route
 
     def _plan(self, tnt_collective collective, int algorithm, int root, bint minds_hosts):
@@ -126,7 +131,9 @@ cdef class Router:
             named = "auto" if chooses else ALGORITHMS[algorithm]
             choices = _algorithms.plan(name, named, self.rank, self.size, root)
         elif name in SERVED_BY["hierarchical"]:
-            choices = _algorithms.plan(name, "auto", hosts.of[self.rank], hosts.count, hosts.of[root])
+            choices = _algorithms.plan(
+                name, "auto", hosts.of[self.rank], hosts.count, hosts.of[root]
+            )
             return _ScheduledRoute(choices, lambda each: self.between_hosts(each), True, may_ride)
         else:
             choices = _algorithms.plan_by_host(name, self.rank, hosts, root)

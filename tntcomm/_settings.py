@@ -24,11 +24,13 @@ class Settings(NamedTuple):
     trace: Path | None
     log_level: str
     tf_nccl: bool
+    single_copy: bool
 
     def to_agree_on(self) -> dict[str, str]:
         return {
             "TNTCOMM_ALGORITHM": self.algorithm,
             "TNTCOMM_FUSION_BYTES": str(self.fusion_bytes),
+            "TNTCOMM_SINGLE_COPY": str(int(self.single_copy)),
             "TNTCOMM_TRACE": "set" if self.trace else "unset",
         }
 
@@ -83,6 +85,7 @@ def read_settings() -> Settings:
         _writable_file("TNTCOMM_TRACE"),
         _choice("TNTCOMM_LOG_LEVEL", _LOG_LEVELS, ""),
         tensorflow_uses_nccl(),
+        _choice("TNTCOMM_SINGLE_COPY", ("0", "1"), "1") == "1",
     )
 
 

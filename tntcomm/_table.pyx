@@ -93,7 +93,9 @@ cdef bint _make_room(
 ) noexcept nogil:
     cdef tnt_collective collective = operation.transfer.collective
     extent.fixed = span.output != NULL
-    extent.room = tnt_share_of_rows(extent.rows, size, rank) if tnt_cuts(collective) else extent.rows
+    extent.room = extent.rows
+    if tnt_cuts(collective):
+        extent.room = tnt_share_of_rows(extent.rows, size, rank)
     extent.room *= 1 if tnt_reduces(collective) else size
     if extent.fixed:
         return True
@@ -147,7 +149,9 @@ cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count)
     try:
         for index in range(count):
             if rows[index] != rows[0]:
-                raise ValueError(row_checks.unequal(f"leaf {index}", rows[index], "leaf 0", rows[0]))
+                raise ValueError(
+                    row_checks.unequal(f"leaf {index}", rows[index], "leaf 0", rows[0])
+                )
         listed = [splits[index] for index in range(<size_t>leaves[count].shape[0])]
         row_checks.check_splits(listed, started.site.channel.wires.size, rows[0] if rows else None)
     except ValueError as error:

@@ -18,7 +18,7 @@ _sites
 _dispatch
 _group
 _job
-_channels _direct _selection _leaving _lineage _trace
+_channels _direct _selection _exit _leaving _lineage _trace
 _calls
 _options _requests
 _core

@@ -383,7 +383,7 @@ def check_alltoall_sends_gradients_back():
         assert [result.numpy().tolist() for result in results] == list(expected)
 
     with pytest.raises(
-        tf.errors.FailedPreconditionError, match="rank 1: .*splits add up to 5, but"
+        tf.errors.FailedPreconditionError, match=r"rank 1: .*splits add up to 5, but"
     ):
         any_rows(x, tf.constant([2, 2 + RANK]))
     with pytest.raises(tf.errors.OpError, match="Under XLA an allgather or alltoall needs"):

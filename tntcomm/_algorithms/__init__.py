@@ -78,7 +78,7 @@ def plan(collective: str, algorithm: str, rank: int, size: int, root: int) -> Pl
 
 
 def plan_by_host(collective: str, rank: int, hosts: Hosts, root: int) -> Plan:
-    """As `plan` under "auto", with each host's ranks side by side, so that few messages leave it."""
+    """As `plan` under "auto", with each host's ranks side by side, so that little leaves it."""
     seat, root_seat, size = hosts.ranks.index(rank), hosts.ranks.index(root), len(hosts.ranks)
     if CANDIDATES[collective] == ("direct",):
         return plan(collective, "auto", rank, size, root)

@@ -13,7 +13,7 @@ import tntcomm as tnt
 DICT_LEAVES, DICT_LEAF_ELEMENTS = 200, 64
 
 # Copy speed depends on how buffers lie against each other, so each round shifts them differently.
-_OFFSETS = ((16, 16), (0, 0), (16, 1040), (64, 2112), (2064, 16), (3072, 1024), (528, 3600))
+OFFSETS = ((16, 16), (0, 0), (16, 1040), (64, 2112), (2064, 16), (3072, 1024), (528, 3600))
 _ROUND_SECONDS = 0.01
 _PAGE = 4096
 
@@ -68,7 +68,7 @@ def pattern(elements: int) -> np.ndarray[Any, Any]:
     return np.resize(np.arange(1, 252, dtype=np.float32), elements)
 
 
-class _Trial:
+class Trial:
     """The operands of one case at one size. Rank r passes r + 1 times a pattern."""
 
     def __init__(self, collective: str, case: str, size: int) -> None:
@@ -127,16 +127,22 @@ def slowest(timer: timeit.Timer, calls: int) -> float:
     return largest(timer.timeit(calls) / calls)
 
 
-def _time(trial: _Trial, statements: Sequence[str]) -> list[float]:
+def time_in_turn(
+    trial: Trial,
+    statements: Sequence[str],
+    offsets: Sequence[Sequence[int]] = OFFSETS,
+    round_seconds: float = _ROUND_SECONDS,
+) -> list[float]:
+    """Return each statement's median over a round for each pair of offsets."""
     timers = [timeit.Timer(statement, globals=trial.names) for statement in statements]
-    trial.place(_OFFSETS[0])
-    estimates = [min(slowest(timer, 1) for _ in range(3)) for timer in timers]
-    calls = [max(int(_ROUND_SECONDS / estimate), 2) for estimate in estimates]
+    calls = [0] * len(timers)
     samples: list[list[float]] = [[] for _ in timers]
-    for offsets, which in itertools.product(_OFFSETS, range(len(timers))):
-        trial.place(offsets)
+    for pair, (which, timer) in itertools.product(offsets, enumerate(timers)):
+        trial.place(pair)
         trial.verify(statements[which])
-        samples[which].append(slowest(timers[which], calls[which]))
+        estimate = min(slowest(timer, 1) for _ in range(2))  # which also warms the caches
+        calls[which] = calls[which] or max(int(round_seconds / estimate), 2)
+        samples[which].append(slowest(timer, calls[which]))
     return [statistics.median(each) for each in samples]
 
 
@@ -144,9 +150,14 @@ def sizes_of(case: str, sizes: Sequence[int]) -> Sequence[int]:
     return {"dict": [4 * DICT_LEAVES * DICT_LEAF_ELEMENTS], "barrier": [0]}.get(case, sizes)
 
 
-def measure(collective: str, algorithm: str, sizes: Sequence[int]) -> Iterator[Timing]:
+def statements_for(collective: str, case: str, algorithm: str) -> Case:
     keyword = "" if algorithm == "auto" else f"algorithm={algorithm!r}"
-    for name, case in CASES[collective].items():
-        ours = case.ours.replace("{, }", keyword and f", {keyword}").replace("{}", keyword)
-        for size in sizes_of(name, sizes):
-            yield Timing(name, size, *_time(_Trial(collective, name, size), (ours, case.peers)))
+    ours, peers = CASES[collective][case]
+    return Case(ours.replace("{, }", keyword and f", {keyword}").replace("{}", keyword), peers)
+
+
+def measure(collective: str, algorithm: str, sizes: Sequence[int]) -> Iterator[Timing]:
+    for case in CASES[collective]:
+        statements = statements_for(collective, case, algorithm)
+        for size in sizes_of(case, sizes):
+            yield Timing(case, size, *time_in_turn(Trial(collective, case, size), statements))

@@ -35,7 +35,7 @@ def _spoken_by(library: Library) -> Sequence[str]:
 
 
 def find_pmi(library: Library) -> str | None:
-    """Return the plugin through which this library's ranks can find one another, if srun has one."""
+    """Return the plugin through which this library's ranks find one another, if srun has one."""
     if chosen := os.environ.get("SLURM_MPI_TYPE"):
         return chosen
     answer = ask("srun", "--mpi=list")

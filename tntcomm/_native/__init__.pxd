@@ -127,6 +127,7 @@ cdef extern from "shared.h" nogil:
         tnt_header *header  # until the ranks have agreed
         char *segment
         int rank, size
+        bint may_pull
     size_t tnt_shared_bytes(int size)
     void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size)
     void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header)

@@ -1,5 +1,6 @@
 #include "shared.h"
 
+#include "pull.h"
 #include "wait.h"
 
 // Measured with `tntcomm bench`.
@@ -9,6 +10,9 @@ enum {
   ALL_CHUNKS_BYTES = 1 << 20, // few ranks share little cache, and do better with longer chunks
   MIN_SLICE_BYTES = 1 << 10,
   MIN_BROADCAST_CHUNK_BYTES = 8 << 10,
+  PULLED_CHUNK_BYTES = 1 << 20,
+  // Readers of one process queue for its page tables. Not measured beyond two ranks.
+  MOST_PULLING_RANKS = 4,
 };
 
 // Processors fetch lines in pairs, so what different ranks write lies two lines apart.
@@ -54,10 +58,19 @@ void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size) {
   };
 }
 
-void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *header) {
+#include <stdlib.h>
+static size_t knob(const char *name, size_t fallback) { const char *t = getenv(name); return t ? strtoul(t, 0, 0) : fallback; }
+static size_t K_LO, K_HI;
+__attribute__((constructor)) static void knobs(void) { K_LO = knob("K_LO", 32 << 10); K_HI = knob("K_HI", 1ul << 40); }
+
+static bool is_worth_pulling(const tnt_shared *s, tnt_collective collective, size_t bytes) {
+  return bytes >= K_LO && bytes <= K_HI && s->size > 1 && s->size <= MOST_PULLING_RANKS &&
+         (collective == TNT_BROADCAST || tnt_gathers(collective));
+}
+
+static void plan(tnt_shared *s, bool may_pull) {
+  const tnt_transfer *transfer = s->transfer;
   size_t bytes = tnt_longest(transfer, s->size);
-  s->transfer = transfer;
-  s->header = header;
   s->payload_offset = bytes <= TNT_LINE - sizeof(slot_head) ? sizeof(slot_head) : TNT_LINE;
   bool cuts = tnt_cuts(transfer->collective);
   s->sliced = tnt_reduces(transfer->collective) && !cuts && bytes > TNT_LINE &&
@@ -68,8 +81,19 @@ void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *h
     size_t eighth = tnt_round_up(bytes / 8, TNT_LINE);
     s->chunk_bytes = tnt_min(s->capacity, tnt_max(eighth, MIN_BROADCAST_CHUNK_BYTES));
   }
+  s->pulls = may_pull && is_worth_pulling(s, transfer->collective, bytes);
+  s->has_pulled_wrongly = false;
+  if (s->pulls) s->chunk_bytes = PULLED_CHUNK_BYTES;
   s->turn = 0;
-  s->turns = (bytes <= s->chunk_bytes ? 1 : tnt_divide_up(bytes, s->chunk_bytes)) + s->sliced;
+  // A further step hands out the last slices, or says that the last chunk has been pulled.
+  s->turns = bytes <= s->chunk_bytes ? 1 : tnt_divide_up(bytes, s->chunk_bytes);
+  s->turns += s->sliced || s->pulls;
+}
+
+void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *header) {
+  s->transfer = transfer;
+  s->header = header;
+  plan(s, s->may_pull);
 }
 
 static tnt_range chunk(const tnt_shared *s, const tnt_layout *layout, size_t turn) {
@@ -121,6 +145,43 @@ static bool is_read(const tnt_shared *s) {
   case TNT_GATHER: return s->sliced || s->rank != transfer->root;
   default: return s->size > 1;
   }
+}
+
+static tnt_offer *offer(const tnt_shared *s, int rank) {
+  return (tnt_offer *)payload(s, rank, s->step);
+}
+
+static void make_offer(tnt_shared *s) {
+  const tnt_layout *layout = &s->transfer->layout;
+  tnt_offer *own = offer(s, s->rank);
+  tnt_make_offer(own, s->capacity, is_read(s) ? layout : NULL, chunk(s, layout, s->turn));
+  own->is_forbidden = s->has_pulled_wrongly;
+  s->refuses_pull = own->is_refused; // a peer may fill this slot before this rank looks again
+}
+
+// Returns false, on all ranks alike, if the data must go through the slots after all.
+static bool take_offers(tnt_shared *s) {
+  const tnt_transfer *transfer = s->transfer;
+  bool is_refused = s->refuses_pull;
+  s->may_pull = !s->has_pulled_wrongly;
+  for (int n = 1; n < s->size; n++) {
+    s->may_pull &= !offer(s, nth_peer(s, n))->is_forbidden;
+    is_refused |= offer(s, nth_peer(s, n))->is_refused;
+  }
+  if (is_refused || !s->may_pull) return false;
+  for (int n = s->size - 1; n >= 0 && tnt_has_result(transfer, s->rank); n--) {
+    int source = nth_peer(s, n), block = tnt_gathers(transfer->collective) ? source : 0;
+    if (!tnt_contributes(transfer, source, block)) continue;
+    tnt_layout part = tnt_part(transfer, block);
+    tnt_range range = chunk(s, &part, s->turn);
+    if (source == s->rank) {
+      tnt_copy_input(&part, range);
+      continue;
+    }
+    if (!(s->readable >> source & 1) && tnt_can_pull(offer(s, source))) s->readable |= 1u << source;
+    s->has_pulled_wrongly |= !(s->readable >> source & 1) || !tnt_pull(offer(s, source), &part, range);
+  }
+  return true;
 }
 
 // Where the input is cut, a slot has a place for a chunk of each rank's part.
@@ -209,7 +270,10 @@ static void publish(tnt_shared *s) {
 
 static void post(tnt_shared *s) {
   s->step++;
-  fill_slot(s);
+  if (s->pulls)
+    make_offer(s);
+  else
+    fill_slot(s);
   slot_head *head = slot(s, s->rank, s->step);
   if (s->header) {
     head->flags = s->header->flags;
@@ -237,7 +301,12 @@ tnt_progress tnt_shared_advance(tnt_shared *s) {
   if (!all_arrived(s)) return was_posted ? TNT_WAITING : TNT_MOVED;
   s->posted = false;
   if (s->header && !agree(s)) return TNT_DONE;
-  read_slots(s);
+  if (!s->pulls) {
+    read_slots(s);
+  } else if (!take_offers(s)) {
+    plan(s, false);
+    return TNT_MOVED;
+  }
   return ++s->turn == s->turns ? TNT_DONE : TNT_MOVED;
 }
 

@@ -28,6 +28,10 @@ typedef struct {
   size_t payload_offset; // in a slot
   size_t turn, turns;    // this transfer's steps
   bool sliced;
+
+  bool may_pull; // its owner sets this; see pull.h
+  bool pulls, refuses_pull, has_pulled_wrongly;
+  unsigned readable; // a bit for each rank that is known to be
 } tnt_shared;
 
 size_t tnt_shared_bytes(int size);

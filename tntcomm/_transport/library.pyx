@@ -6,12 +6,11 @@ They run on copies, a window at a time: MPI must not write to the leaves, and kn
 from libc.stdlib cimport calloc, free, malloc
 
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_AND, TNT_BARRIER, TNT_BOOL, TNT_BROADCAST, TNT_COMPLEX64,
-    TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_INPUT, TNT_INT32, TNT_LINE, TNT_MAX, TNT_MEAN, TNT_MIN,
-    TNT_MOVED, TNT_OPAQUE, TNT_OR, TNT_PROD, TNT_SUM, TNT_TYPE_COUNT, TNT_UINT8, TNT_WAITING,
-    pthread_create, pthread_detach, pthread_t, tnt_blocks, tnt_layout, tnt_load, tnt_longest,
-    tnt_operands, tnt_pack, tnt_part, tnt_reduce, tnt_round_up, tnt_span, tnt_store,
-    tnt_type_bytes, tnt_unpack,
+    TNT_ALLREDUCE, TNT_AND, TNT_BARRIER, TNT_BROADCAST, TNT_COMPLEX64, TNT_DONE, TNT_FAILED,
+    TNT_FLOAT16, TNT_INPUT, TNT_LINE, TNT_MEAN, TNT_MOVED, TNT_OPAQUE, TNT_OR, TNT_PROD, TNT_SUM,
+    TNT_TYPE_COUNT, TNT_WAITING, pthread_create, pthread_detach, pthread_t, tnt_blocks, tnt_layout,
+    tnt_load, tnt_longest, tnt_operands, tnt_pack, tnt_part, tnt_reduce, tnt_round_up, tnt_span,
+    tnt_store, tnt_type_bytes, tnt_unpack,
 )
 from tntcomm._transport.mpi cimport allows_any_thread, enter, find, is_complete, leave
 

@@ -66,7 +66,7 @@ def _own_rows(forward: Forward, totals: ByLeaf) -> ByLeaf:
 
 
 def _all_rows(forward: Forward, shares: ByLeaf) -> ByLeaf:
-    """Undo a reduce_scatter's cut. XLA gathers only equal lengths, so there the shares are padded."""
+    """Undo a reduce_scatter's cut. XLA gathers only equal lengths, so there shares are padded."""
     call, size = Call("allgather", forward.call.group), forward.traced.size
     if not forward.in_xla:
         joined = forward.run(call, shares)

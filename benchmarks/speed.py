@@ -1,0 +1,115 @@
+"""tntcomm beside MPICH, Open MPI, Intel MPI and Gloo on one host. `make bench` runs it.
+
+Each launch loads one library at one thread level, and times it and tntcomm in turn. So every ratio
+comes from one pair of processes, however the machine drifts between launches.
+"""
+
+import argparse
+import collections
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import speed_report
+from speed_report import Samples
+
+ROOT = Path(__file__).parents[1]
+ENVIRONMENTS = {
+    "MPICH": ".venv",
+    "Open MPI": ".venv-peer-openmpi",
+    "Intel MPI": ".venv-peer-impi-rt",
+    "Gloo": ".venv-peer-gloo",
+}
+MPIS, LEVELS = list(ENVIRONMENTS)[:3], ("single", "multiple")
+AGAINST_MPI = ("allreduce", "new plan", "broadcast", "allgather", "barrier", "dict", "resnet")
+AGAINST_ITSELF = ("float16", "bfloat16", "floor", "round trip")
+CROWDS = {"4 ranks": 4, "8 ranks": 8}
+CASES = (*AGAINST_MPI, *AGAINST_ITSELF, "gloo", *CROWDS, "import")
+SIZES = [8 << doubling for doubling in range(24)]
+_IMPORT = (
+    "import numpy, time; t = time.perf_counter(); import tntcomm; print(time.perf_counter() - t)"
+)
+
+
+class Job(NamedTuple):
+    peer: str
+    level: str
+    ranks: int
+    cases: Sequence[str]
+    sizes: Sequence[int]
+
+
+def _jobs(cases: Sequence[str], mpis: Sequence[str], sizes: Sequence[int]) -> Iterator[Job]:
+    fewer = sizes[::-3][::-1] if sizes == SIZES else sizes
+    for peer in mpis:
+        for level in LEVELS:
+            yield Job(peer, level, 2, [case for case in cases if case in AGAINST_MPI], sizes)
+            for crowd in set(CROWDS).intersection(cases):
+                yield Job(peer, level, CROWDS[crowd], ["allreduce"], fewer)
+    yield Job("MPICH", "multiple", 2, [case for case in cases if case in AGAINST_ITSELF], sizes)
+    yield Job("Gloo", "multiple", 2, ["gloo"] * ("gloo" in cases), fewer)
+
+
+def _launch(job: Job, launch: int, folder: Path, samples: Samples) -> None:
+    python = ROOT / ENVIRONMENTS[job.peer] / "bin" / "python"
+    program = [ROOT / "benchmarks" / "speed_cases.py", folder, f"--launch={launch}"]
+    variables = {
+        "PYTHONPATH": str(ROOT),
+        "MPI4PY_RC_THREAD_LEVEL": job.level,
+        "OPENBLAS_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    words = [*program, "--cases", *job.cases, "--sizes", *job.sizes]
+    subprocess.run(
+        [python, "-m", "tntcomm", "run", f"-n{job.ranks}", *map(str, words)],
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        check=True,
+        timeout=600,
+    )
+    for case, size, ours, peers in json.loads((folder / "timings.json").read_text()):
+        name = "gloo" if job.peer == "Gloo" else case if job.ranks == 2 else f"{job.ranks} ranks"
+        samples[name][size][f"{job.peer}, {job.level}"].append((ours, peers))
+
+
+def _import_seconds() -> list[float]:
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, "-c", _IMPORT]
+    return [float(subprocess.check_output(command, env=environment)) for _ in range(12)][1:]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--launches", type=int, default=5)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--peers", nargs="+", choices=MPIS, default=MPIS)
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, metavar="BYTES")
+    parser.add_argument("--plot", type=Path, metavar="FILE")
+    given = parser.parse_args()
+    samples: Samples = collections.defaultdict(
+        lambda: collections.defaultdict(lambda: collections.defaultdict(list))
+    )
+    with tempfile.TemporaryDirectory() as name:
+        source, library = ROOT / "benchmarks" / "round_trip.c", Path(name) / "round_trip.so"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+        for launch in range(given.launches):
+            print(f"round {launch + 1} of {given.launches}", file=sys.stderr)
+            for job in _jobs(given.cases, given.peers, given.sizes):
+                if job.cases:
+                    _launch(job, launch, Path(name), samples)
+    speed_report.print_tables(samples)
+    if "import" in given.cases:
+        ms = [1e3 * seconds for seconds in _import_seconds()]
+        print(f"import, beyond NumPy: {statistics.median(ms):.0f} ms ({min(ms):.0f}-{max(ms):.0f})")
+    if given.plot:
+        speed_report.plot(samples, given.plot)
+
+
+if __name__ == "__main__":
+    main()
