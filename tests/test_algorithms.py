@@ -111,6 +111,8 @@ def test_a_named_algorithm_runs_or_raises_and_a_preferred_one_gives_way():
         tnt.barrier(group=group, algorithm="shared")
     group = open_group("shared", preferred="mpi")
     assert tnt.allreduce(np.full(2, 60000, np.float16), "mean", group=group)[0] == 60000
+    for holder in range(3):
+        assert np.isnan(tnt.allreduce(np.nan if group.rank == holder else 1.0, "max", group=group))
 
 
 def test_auto_goes_from_few_rounds_to_little_traffic():

@@ -167,16 +167,53 @@ def test_only_a_wait_times_out_and_a_warning_comes_first():
                 tnt.recv(0, group=group)
 
 
-@on_all_paths(2)
-def test_closing_finishes_open_messages(group):
-    x = np.arange(LARGE)
-    time.sleep(0.1 * group.rank)
-    sent, received = (
-        tnt.start_send(x, 1 - group.rank, group=group),
-        tnt.start_recv(1 - group.rank, group=group),
-    )
-    group.close()
-    assert (sent.wait(), np.array_equal(received.wait(), x)) == (None, True)
+@on_all_paths(3)
+def test_closing_finishes_sends_and_cancels_receives_that_nothing_has_reached(group):
+    x, group.timeout = np.arange(LARGE), 5
+    if group.rank == 0:
+        unanswered, sent = tnt.start_recv(1, group=group), tnt.start_send(x, 2, group=group)
+        group.close()
+        assert sent.wait() is None
+        with pytest.raises(tnt.CommError, match=r"the group was closed, so recv\(source=1"):
+            unanswered.wait()
+    elif group.rank == 2:
+        time.sleep(0.2)
+        assert np.array_equal(tnt.recv(0, group=group), x)
+    tnt.barrier()
+    if group.rank == 1:
+        with pytest.raises(tnt.PeerLostError, match=r"^rank 0"):
+            tnt.send(x, 0, tag=1, group=group)
+
+
+@on_ranks(2)
+def test_the_wrong_out_in_every_ranks_sendrecv_is_no_deadlock():
+    other, x = 1 - tnt.get_rank(), np.arange(LARGE)
+    tnt.Group().timeout = 5
+    with pytest.raises(ValueError, match="The message stays"):
+        tnt.sendrecv(x, other, other, out=np.zeros(3))
+    assert np.array_equal(tnt.sendrecv(0, other, other), x)
+    assert tnt.recv(other) == 0
+
+
+def test_below_thread_multiple_no_group_waits_for_another(tmp_path):
+    source = """
+        import numpy as np, tntcomm as tnt
+        rank, groups = tnt.get_rank(), [tnt.Group([0, 1]), tnt.Group([0, 1])]
+        if rank == 0:
+            tnt.start_send(np.ones(700_000), 1, group=groups[0])
+            answer = tnt.start_recv(1)
+            while not answer.done():
+                pass
+        else:
+            tnt.send(tnt.recv(0, group=groups[0]).sum(), 0)
+        first = tnt.Barrier(groups[rank], algorithm="mpi").start()
+        try:
+            tnt.barrier(group=groups[1 - rank], algorithm="mpi")
+        except ValueError as error:
+            print(error)
+    """
+    ended = run_script(tmp_path, source, deadline=30, MPI4PY_RC_THREAD_LEVEL="single")
+    assert ended.out.count("one group at a time may begin to use") == 2
 
 
 @on_all_paths(2)
@@ -214,7 +251,6 @@ def test_a_script_that_ends_with_messages_open_reports_them(tmp_path, level):
         request.wait()
         tnt.send(1, other, tag=1)
         tnt.start_send(x, other, tag=2)
-        tnt.start_recv(other, tag=3)
         tnt.barrier()
     """
     ended = run_script(tmp_path, source, deadline=30, MPI4PY_RC_THREAD_LEVEL=level)

@@ -15,9 +15,9 @@ from tntcomm._arrays.nest cimport (
 from tntcomm._cuda.device cimport attach
 from tntcomm._cuda.visit cimport BY_NCCL, BY_NCCL_IF_EXACT, BY_ROUNDS, BY_STAGING
 from tntcomm._native cimport (
-    TNT_ALLREDUCE, TNT_ALLTOALL, TNT_BARRIER, TNT_BFLOAT16, TNT_BROADCAST, TNT_FLOAT16,
-    TNT_MISMATCH, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_OPAQUE, TNT_SCATTER, TNT_UNEVEN,
-    tnt_begin_description, tnt_collective, tnt_cuts, tnt_extent, tnt_form, tnt_gathers,
+    TNT_ALLREDUCE, TNT_ALLTOALL, TNT_BARRIER, TNT_BFLOAT16, TNT_BROADCAST, TNT_FLOAT16, TNT_MAX,
+    TNT_MIN, TNT_MISMATCH, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_OPAQUE, TNT_SCATTER,
+    TNT_UNEVEN, tnt_begin_description, tnt_collective, tnt_cuts, tnt_extent, tnt_form, tnt_gathers,
     tnt_has_result, tnt_layout, tnt_op, tnt_reduces, tnt_span, tnt_type, tnt_write_bytes,
 )
 from tntcomm._options cimport options_of, plain_options
@@ -139,12 +139,18 @@ cdef int _lay_out(Request request, const Options *options) except -1:
 
 
 cdef int _check_for_library(Request request, const Options *options) except -1:
-    """Where MPI is only preferred, what it cannot reduce takes another route."""
+    """Where MPI is only preferred, what it cannot reduce by our rules takes another route."""
     cdef Operation *operation = &request.operation
     cdef tnt_type type
-    for index, leaf in enumerate(request.value.leaves):
+    request.communicator.check_founding()
+    for index, leaf in enumerate(
+        request.value.leaves if options.collective == TNT_ALLREDUCE else ()
+    ):
         type = <tnt_type>operation.transfer.layout.spans[index].wire_type
-        if library_reduces(type, operation.transfer.op):
+        drops_nan = type >= TNT_FLOAT16 and operation.transfer.op in (TNT_MIN, TNT_MAX)
+        if library_reduces(type, operation.transfer.op) and (
+            options.algorithm == MPI or not drops_nan
+        ):
             continue
         if options.algorithm == MPI:
             raise ValueError(
@@ -170,9 +176,7 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
     if options.collective > TNT_BARRIER:
         value.bring_to_host(options.collective != TNT_SCATTER or communicator.rank == options.root)
     _lay_out(request, options)
-    if options.collective == TNT_ALLREDUCE and (
-        options.algorithm == MPI or request.operation.route.by_library
-    ):
+    if options.algorithm == MPI or request.operation.route.by_library:
         _check_for_library(request, options)
     if value.gpu != NO_GPU or options.algorithm == NCCL:
         _send_to_gpu(request, options)

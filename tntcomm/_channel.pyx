@@ -7,7 +7,9 @@ engine from `submit` until its status leaves PENDING, or on a GPU until it has l
 from tntcomm._cuda.device cimport (
     close_device, confirm_landing, has_landed, is_flying, watch, wind_down,
 )
-from tntcomm._mail cimport advance_mail, check_mail, drop_mail, hand_in, has_mail, say_farewell
+from tntcomm._mail cimport (
+    advance_mail, check_mail, drop_mail, hand_in, has_mail, say_farewell, stop_listening,
+)
 from tntcomm._native cimport (
     TNT_DONE, TNT_WAITING, tnt_load, tnt_load_long, tnt_nap, tnt_now, tnt_shared, tnt_shared_sleep,
     tnt_store,
@@ -179,6 +181,7 @@ cdef void say_if_leaving(Channel *channel) noexcept nogil:
     if not tnt_load(&channel.is_leaving) or (has_mail(&channel.mail) and not may_call_mpi()):
         return
     carry_mail(channel)  # the last offers go first
+    stop_listening(&channel.mail)
     tnt_lock(&channel.queue_lock)
     cdef uint64_t last = channel.submitted
     cdef bint works = channel.failure == PENDING

@@ -27,6 +27,7 @@ cdef class Communicator:
 
     cdef int check_usable(self) except -1
     cdef int check_room(self) except -1
+    cdef int check_founding(self) except -1
     cdef int reap(self) except -1
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
     cdef int block(self, Operation *operation) except -1

@@ -25,7 +25,7 @@ from tntcomm._operation cimport (
 from tntcomm._roll cimport roster_bytes
 from tntcomm._timeline cimport Timeline
 from tntcomm._transport.library cimport close_library
-from tntcomm._transport.mpi cimport FOUNDING_LANE, Peer
+from tntcomm._transport.mpi cimport FOUNDING_LANE, Peer, allows_any_thread
 from tntcomm._transport.post cimport PostOffice
 
 import collections
@@ -248,6 +248,21 @@ cdef class Communicator:
                 f"{self.name} has {MOST_OPEN_REQUESTS:,} unfinished requests, which is the limit; "
                 "wait for some before starting more"
             )
+        return 0
+
+    cdef int check_founding(self) except -1:
+        """Below MPI_THREAD_MULTIPLE, ranks could block for good in making two MPI communicators."""
+        cdef Communicator other
+        cdef Request request
+        if allows_any_thread() or self.channel.wires.library.founding != NULL:
+            return 0
+        for other in list(busy):
+            for request in list(other.started) if other is not self else ():
+                if request.operation.route.by_library and not other.channel.wires.library.founding:
+                    raise ValueError(
+                        'below MPI_THREAD_MULTIPLE, one group at a time may begin to use algorithm '
+                        f'"mpi"; first wait for the request of {other.name}'
+                    )
         return 0
 
     cdef int reap(self) except -1:

@@ -284,6 +284,8 @@ cdef bint tend(Channel *channel, Parcel *parcel, Care care) noexcept nogil:
         if tnt_try_lock(&channel.driver):
             progress = _take_turn(channel, False, nap or care == POLLED, NULL)
             step_down(channel)
+        if care == POLLED:
+            _help_others(channel)
         if care != AWAITED or tnt_load(&parcel.operation.status) != PENDING:
             break
         if progress == TNT_MOVED:

@@ -24,9 +24,11 @@ cdef struct Parcel:
     bint sends
     int peer  # a receive from ANYONE gets its sender here
     int64_t tag
+    bint unblocks_sender  # a receive that refuses a message takes its data all the same
 
     Stage stage
     Letter *offer  # once a receive has ended, that of the message which it took or refused
+    Letter *refused  # the whole message that such a receive is filling in
     Ticket ticket
     bint is_cleared
     int is_watched  # someone wants to know if it can no longer end
@@ -58,6 +60,7 @@ cdef struct Mail:
 cdef void hand_in(Mail *mail, Parcel *parcel) noexcept nogil
 cdef bint advance_mail(Mail *mail, Roll *roll, Wires *wires, Status *failure) noexcept nogil
 cdef Status check_mail(Mail *mail, Roll *roll, Wires *wires) noexcept nogil
+cdef void stop_listening(Mail *mail) noexcept nogil
 cdef void say_farewell(Mail *mail, Roll *roll, const Wires *wires) noexcept nogil
 cdef void drop_mail(Mail *mail, Roll *roll, Status reason) noexcept nogil
 cdef void release_parcel(Parcel *parcel) noexcept nogil

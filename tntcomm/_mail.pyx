@@ -15,8 +15,8 @@ from tntcomm._interpreter cimport RECEIVE, SEND, advance_run, begin_run
 from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
     TNT_DONE, TNT_INPUT, TNT_WAITING, tnt_add, tnt_after, tnt_append_span, tnt_layout,
-    tnt_load_long, tnt_lock, tnt_now, tnt_pack, tnt_pop, tnt_push, tnt_range, tnt_store,
-    tnt_store_long, tnt_take_after, tnt_unlock, tnt_unpack,
+    tnt_load_long, tnt_lock, tnt_now, tnt_pack, tnt_pop, tnt_push, tnt_push_front, tnt_range,
+    tnt_store, tnt_store_long, tnt_take_after, tnt_unlock, tnt_unpack,
 )
 from tntcomm._operation cimport (
     CLOSED, MISMATCHED, MPI_FAILED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT,
@@ -110,22 +110,37 @@ cdef const Standing *_absence(
     return standing
 
 
+cdef Letter *_copy(const Letter *offer, size_t data_bytes) noexcept nogil:
+    """With its description, and room for data."""
+    cdef size_t head = sizeof(Letter) + offer.label.description_bytes
+    cdef void *copy = malloc(head + data_bytes)
+    return <Letter *>memcpy(copy, offer, head) if copy != NULL else NULL
+
+
 cdef bint _accept(Mail *mail, Parcel *parcel, Letter *offer, Status *failure) noexcept nogil:
     """Return whether the receive has taken the offer. If not, it has ended, and the offer stays."""
     cdef Operation *operation = parcel.operation
     cdef tnt_layout *layout = &operation.transfer.layout
     cdef size_t length = offer.label.data_bytes
-    cdef size_t head = sizeof(Letter) + offer.label.description_bytes
+    cdef char *stream = NULL
     parcel.peer = offer.member
     if operation.learns_form:
-        operation.received = tnt_append_span(layout, length, 1).output = allocate_result(length)
-    elif operation.header.form != offer.label.form:
-        parcel.offer = <Letter *>malloc(head)
+        stream = operation.received = allocate_result(length)
+    elif operation.header.form == offer.label.form:
+        pass
+    elif parcel.unblocks_sender and not offer.label.is_whole:
+        parcel.refused = _copy(offer, length)
+        if parcel.refused != NULL:
+            stream = enclosed(parcel.refused) + offer.label.description_bytes
+    else:
+        parcel.offer = _copy(offer, 0)
         if parcel.offer != NULL:
-            memcpy(parcel.offer, offer, head)
             _end(mail, parcel, MISMATCHED)
             return False
-    if operation.header.form != offer.label.form and operation.received == NULL:
+    if stream != NULL:
+        layout.count = layout.bytes = 0
+        tnt_append_span(layout, length, 1).output = stream
+    elif operation.header.form != offer.label.form:
         failure[0] = OUT_OF_MEMORY
         _end(mail, parcel, OUT_OF_MEMORY)
         return False
@@ -138,15 +153,16 @@ cdef inline bint _fits(const Parcel *parcel, const Letter *offer) noexcept nogil
     return parcel.tag == offer.label.tag and (parcel.peer == ANYONE or parcel.peer == offer.member)
 
 
-cdef void _find_receive(Mail *mail, Letter *offer, Status *failure) noexcept nogil:
+cdef bint _find_receive(Mail *mail, Letter *offer, Status *failure) noexcept nogil:
+    """Return whether one has taken the offer."""
     cdef Parcel *earlier = NULL
     cdef Parcel *parcel
     while (parcel := <Parcel *>tnt_after(&mail.listening, earlier)) != NULL:
         if not _fits(parcel, offer):
             earlier = parcel
         elif _accept(mail, <Parcel *>tnt_take_after(&mail.listening, earlier), offer, failure):
-            return
-    tnt_push(&mail.unclaimed, offer)
+            return True
+    return False
 
 
 cdef void _find_offer(Mail *mail, Parcel *parcel, Status *failure) noexcept nogil:
@@ -192,7 +208,8 @@ cdef void _offer(
             layout, TNT_INPUT, tnt_range(0, layout.bytes), enclosed(offer) + label.description_bytes
         )
     if to_self:
-        _find_receive(mail, offer, failure)
+        if not _find_receive(mail, offer, failure):
+            tnt_push(&mail.unclaimed, offer)
         _end(mail, parcel, SUCCEEDED)
         return
     parcel.offer, parcel.stage, mail.peers[parcel.peer].is_told = offer, OFFERING, True
@@ -209,7 +226,8 @@ cdef void _read(
     cdef Parcel *parcel = NULL
     mail.peers[letter.member].is_told |= letter.purpose != FAREWELL
     if letter.purpose == OFFER:
-        _find_receive(mail, letter, failure)
+        if not _find_receive(mail, letter, failure):
+            tnt_push(&mail.unclaimed, letter)
         return
     if letter.purpose == FAREWELL:
         mail.peers[letter.member].farewell = letter.standing
@@ -264,7 +282,14 @@ cdef Status _move(Mail *mail, Roll *roll, Wires *wires, Parcel *parcel, bint *mo
     if progress != TNT_DONE:
         return PENDING
     peer.is_streaming &= parcel.sends
-    return SUCCEEDED
+    return SUCCEEDED if parcel.refused == NULL else MISMATCHED
+
+
+cdef void _put_back(Mail *mail, Parcel *parcel, Status *failure) noexcept nogil:
+    parcel.refused.label.is_whole = True
+    if not _find_receive(mail, parcel.refused, failure):
+        tnt_push_front(&mail.unclaimed, parcel.refused)
+    parcel.refused = NULL
 
 
 cdef bint advance_mail(Mail *mail, Roll *roll, Wires *wires, Status *failure) noexcept nogil:
@@ -290,7 +315,9 @@ cdef bint advance_mail(Mail *mail, Roll *roll, Wires *wires, Status *failure) no
         if status == PENDING:
             earlier = parcel
             continue
-        if status != SUCCEEDED:
+        if status == MISMATCHED:
+            _put_back(mail, parcel, failure)
+        elif status != SUCCEEDED:
             failure[0] = status
         _end(mail, <Parcel *>tnt_take_after(&mail.moving, earlier), status)
         moved = True
@@ -364,6 +391,12 @@ cdef Status check_mail(Mail *mail, Roll *roll, Wires *wires) noexcept nogil:
     return failure or _check_all(mail, roll, wires)
 
 
+cdef void stop_listening(Mail *mail) noexcept nogil:
+    """Cancel the receives that no offer has reached, as one may never come."""
+    while mail.listening.first != NULL:
+        _end(mail, <Parcel *>tnt_pop(&mail.listening), CLOSED)
+
+
 cdef void say_farewell(Mail *mail, Roll *roll, const Wires *wires) noexcept nogil:
     """Call once the roll has this rank's departure."""
     cdef int peer
@@ -387,6 +420,7 @@ cdef void drop_mail(Mail *mail, Roll *roll, Status reason) noexcept nogil:
 cdef void release_parcel(Parcel *parcel) noexcept nogil:
     """After a failure, what MPI may still be using stays."""
     cdef bint has_failed = parcel.operation.status >= PEER_LOST
+    free(parcel.refused)
     if not (has_failed and parcel.stage == OFFERING):
         free(parcel.offer)
     if not (has_failed and parcel.stage == STREAMING):

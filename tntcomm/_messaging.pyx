@@ -222,7 +222,8 @@ def start_send(x, dest, *, tag=0, group=None):
 def start_recv(source, *, out=None, tag=0, group=None):
     """Start a `recv` in the background and return a `Request`, whose `wait` returns the message.
 
-    The group's timeout counts only from that `wait`.
+    The group's timeout counts only from that `wait`. If no message has come by the time the group
+    is closed, it is cancelled.
     """
     cdef Communicator communicator = communicator_of(group)
     communicator.check_room()
@@ -248,6 +249,7 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
         return None if only is None else (<_Delivery>only).hand_in().wait()
     if out is not None:
         separate(sending.value, receiving.value, receiving.out, &sending.operation.transfer.layout)
+    receiving.parcel.unblocks_sender = True  # as it may be waiting here too
     sending.hand_in()
     receiving.hand_in()
     sending.await_end()

@@ -111,6 +111,7 @@ cdef extern from "queue.h" nogil:
     ctypedef struct tnt_queue:
         tnt_node *first
     void tnt_push(tnt_queue *queue, void *item)
+    void tnt_push_front(tnt_queue *queue, void *item)
     void *tnt_after(const tnt_queue *queue, void *earlier)
     void *tnt_take_after(tnt_queue *queue, void *earlier)
     void *tnt_pop(tnt_queue *queue)

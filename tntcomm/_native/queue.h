@@ -19,6 +19,13 @@ static inline void tnt_push(tnt_queue *queue, void *item) {
   queue->last = node;
 }
 
+static inline void tnt_push_front(tnt_queue *queue, void *item) {
+  tnt_node *node = item;
+  node->next = queue->first;
+  if (!queue->first) queue->last = node;
+  queue->first = node;
+}
+
 // Returns the item after `earlier`, or the first if that is NULL.
 static inline void *tnt_after(const tnt_queue *queue, void *earlier) {
   return earlier ? ((tnt_node *)earlier)->next : queue->first;

@@ -17,7 +17,7 @@ cdef struct Standing:
     int cause  # the departure that set off its own
     int blamed_count
     int blamed[MOST_BLAMED]  # the first of those for whom it left
-    int uses_mail, is_listening  # it has had a point-to-point call; it has a receive open
+    int uses_mail, is_listening  # it has had a point-to-point call; it is still receiving
 
 cdef enum Purpose:
     NEWS = 0  # for the roll; the rest are for `_mail.pyx`
