@@ -6,7 +6,7 @@ from tntcomm import _algorithms
 from tntcomm._agreement import RIDES_UP_TO
 from tntcomm._algorithms import cost
 from tntcomm._algorithms.cost import Network
-from tntcomm._algorithms.schedule import MESSAGE_BYTES
+from tntcomm._names import MESSAGE_BYTES
 
 RANKS = (8, 64, 512, 4096, 8192)
 RANKS_PER_HOST = 8

@@ -10,7 +10,7 @@ from tntcomm._native cimport (
 )
 from tntcomm._transport.mpi cimport is_complete, start_receive, start_send
 
-from tntcomm._algorithms.schedule import MESSAGE_BYTES
+from tntcomm._names import MESSAGE_BYTES
 
 # What a step moves of one segment: a range of the stream, or else one of each of its ranks' parts.
 cdef struct Piece:

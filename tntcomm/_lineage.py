@@ -3,7 +3,6 @@
 They inherit the launcher's variables, with which MPI would take them for their parent.
 """
 
-import json
 import os
 from typing import NamedTuple
 
@@ -21,12 +20,12 @@ class Place(NamedTuple):
 
 def bequeath(place: Place) -> None:
     if launched_size() > 1:
-        os.environ[VARIABLE] = json.dumps([os.getpid(), *place])
+        os.environ[VARIABLE] = " ".join(map(str, [os.getpid(), *place]))
 
 
 def inherited() -> Place | None:
     """Return the place of the rank that this process descends from, if it does."""
     if VARIABLE not in os.environ or launched_size() == 1:
         return None
-    process, *place = json.loads(os.environ[VARIABLE])
+    process, *place = map(int, os.environ[VARIABLE].split())
     return None if process == os.getpid() else Place(*place)

@@ -28,7 +28,7 @@ from tntcomm._transport.post cimport (
     send_off,
 )
 
-from tntcomm._algorithms.schedule import MESSAGE_BYTES
+from tntcomm._names import MESSAGE_BYTES
 
 cdef enum:
     WHOLE_BYTES = 32 * 1024

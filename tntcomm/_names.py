@@ -1,4 +1,4 @@
-"""Names of collectives, ops and algorithms. A name's position is its code in the engine."""
+"""Names and numbers that all layers share. A name's position is its code in the engine."""
 
 import enum
 from collections.abc import Sequence
@@ -43,6 +43,9 @@ SERVED_BY = {
 }
 ALGORITHMS = tuple(SERVED_BY)
 COMPRESSIONS = (None, "fp16", "bf16")
+
+# The longest message. Measured with `tntcomm bench --algorithm ring`.
+MESSAGE_BYTES = 256 << 10
 
 
 class Call(NamedTuple):

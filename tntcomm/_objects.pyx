@@ -12,7 +12,6 @@ import pickle
 import numpy as np
 
 from tntcomm import _messages
-from tntcomm._arrays.digest import digest
 from tntcomm._calls import run_own
 from tntcomm._errors import MismatchError
 from tntcomm._names import CALLS, Call
@@ -73,6 +72,8 @@ def assert_identical(x, *, group=None):
     Raises:
         MismatchError: On every rank, naming the first leaf that differs and the ranks that do.
     """
+    from tntcomm._arrays.digest import digest  # hashlib is slow to import
+
     cdef Communicator communicator = communicator_of(group)
     call = Call("assert_identical", op="min")
     cdef Options options = options_of(call)

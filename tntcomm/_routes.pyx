@@ -11,12 +11,17 @@ from tntcomm._transport.mpi cimport LANES
 
 import array
 
-from tntcomm import _algorithms
-from tntcomm._algorithms import recursive_doubling
 from tntcomm._names import ALGORITHMS, COLLECTIVES, SERVED_BY
 
 cdef Route through_shared_memory, through_library
 through_shared_memory.shared = through_library.by_library = True
+
+
+cdef object _algorithms():
+    """Only a running job needs them, and `import tntcomm` is to be quick."""
+    import tntcomm._algorithms
+
+    return tntcomm._algorithms
 
 
 @cython.final
@@ -79,9 +84,8 @@ cdef class Router:
         placed.rail.peers, placed.rail.rank = self.rail, host
         if segment != NULL:
             tnt_shared_open(&placed.shared, segment, place, len(hosts.members[host]))
-        self.agreement_pattern = self.between_hosts(
-            recursive_doubling.allreduce(host, hosts.count, 0)
-        )
+        (_, pattern), = _algorithms().plan("allreduce", "recursive_doubling", host, hosts.count, 0)
+        self.agreement_pattern = self.between_hosts(pattern)
         wires.agreement.pattern, wires.agreement.rank = &self.agreement_pattern.program, self.rank
         wires.agreement.own, wires.agreement.incoming = self.packets, self.packets + 1
         return 0
@@ -129,14 +133,14 @@ cdef class Router:
         )
         if not (chooses and minds_hosts) or hosts.count == self.size or collective == TNT_BARRIER:
             named = "auto" if chooses else ALGORITHMS[algorithm]
-            choices = _algorithms.plan(name, named, self.rank, self.size, root)
+            choices = _algorithms().plan(name, named, self.rank, self.size, root)
         elif name in SERVED_BY["hierarchical"]:
-            choices = _algorithms.plan(
+            choices = _algorithms().plan(
                 name, "auto", hosts.of[self.rank], hosts.count, hosts.of[root]
             )
             return _ScheduledRoute(choices, lambda each: self.between_hosts(each), True, may_ride)
         else:
-            choices = _algorithms.plan_by_host(name, self.rank, hosts, root)
+            choices = _algorithms().plan_by_host(name, self.rank, hosts, root)
         return _ScheduledRoute(choices, Compiled, False, may_ride)
 
     cdef Compiled between_hosts(self, object schedule):

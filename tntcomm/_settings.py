@@ -1,6 +1,5 @@
 """Settings from the environment, checked when the job starts."""
 
-import difflib
 import logging
 import math
 import os
@@ -95,6 +94,8 @@ def variables_in_environment() -> dict[str, str]:
 
 def unknown_variables() -> list[str]:
     """Return a complaint for each. They are no errors, as a later release may know them."""
+    import difflib
+
     known = [field.upper() for field in Settings._fields]
     complaints = []
     for name in sorted(variables_in_environment()):

@@ -18,6 +18,7 @@ _sites
 _dispatch
 _group
 _job
+_joining
 _channels _direct _selection _exit _leaving _lineage _trace
 _calls
 _options _requests

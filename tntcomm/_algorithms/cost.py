@@ -8,7 +8,8 @@ import collections
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from tntcomm._algorithms.schedule import CUT_BY_RANK, MESSAGE_BYTES, Action, Schedule
+from tntcomm._algorithms.schedule import CUT_BY_RANK, Action, Schedule
+from tntcomm._names import MESSAGE_BYTES
 
 
 class Network(NamedTuple):

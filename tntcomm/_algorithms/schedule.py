@@ -18,8 +18,6 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-# The longest message. Measured with `tntcomm bench --algorithm ring`.
-MESSAGE_BYTES = 256 << 10
 # How many peers a rank serves at once, where it has to serve them all.
 FAN = 8
 CUT_BY_RANK = ("allgather", "gather", "reduce_scatter", "scatter", "alltoall")

@@ -3,33 +3,62 @@
 #include "kernels.h"
 #include "vectors.h"
 
+// Loops take a block of vectors at a time, and ask for the lines a way ahead. One that another core
+// has must be fetched for writing from the first, or it would travel twice.
+enum { VECTORS = 4, BLOCK = VECTORS * VECTOR_BYTES, AHEAD = 1024 };
+
+INLINE void look_ahead(const char *block, size_t left, bool will_write) {
+  for (size_t line = 0; line < BLOCK && AHEAD + BLOCK <= left; line += TNT_LINE) {
+    if (will_write)
+      tnt_claim_line(block + AHEAD + line);
+    else
+      __builtin_prefetch(block + AHEAD + line);
+  }
+}
+
+INLINE void copy_block(char *to, const char *from, bool bypass) {
+  u8v block[VECTORS];
+  for (int i = 0; i < VECTORS; i++) memcpy(&block[i], from + i * VECTOR_BYTES, VECTOR_BYTES);
+  for (int i = 0; i < VECTORS; i++) store(to + i * VECTOR_BYTES, &block[i], VECTOR_BYTES, bypass);
+}
+
 // glibc's memcpy is many times slower at some distances between source and destination, and large
 // NumPy arrays lie at just such a distance from page-aligned staging.
-INLINE void copy_blocks(char *to, const char *from, size_t bytes, bool bypass) {
-  enum { BLOCK = 4 * VECTOR_BYTES };
+static void copy(char *to, const char *from, size_t bytes, bool bypass) {
   size_t at = 0;
   for (; at + BLOCK <= bytes; at += BLOCK) {
-    u8v block[4];
-    for (int i = 0; i < 4; i++) memcpy(&block[i], from + at + i * VECTOR_BYTES, VECTOR_BYTES);
-    for (int i = 0; i < 4; i++) store(to + at + i * VECTOR_BYTES, &block[i], VECTOR_BYTES, bypass);
+    look_ahead(from + at, bytes - at, false);
+    if (bypass) {
+      copy_block(to + at, from + at, true);
+    } else {
+      look_ahead(to + at, bytes - at, true);
+      copy_block(to + at, from + at, false);
+    }
   }
   if (at < bytes) memcpy(to + at, from + at, bytes - at);
   end_bypass(bypass);
 }
 
-static void copy(char *to, const char *from, size_t bytes, bool bypass) {
-  if (bypass)
-    copy_blocks(to, from, bytes, true);
-  else
-    copy_blocks(to, from, bytes, false);
+static void trade(char *to, char *through, const char *from, size_t bytes, bool bypass) {
+  size_t at = 0;
+  for (; at + BLOCK <= bytes; at += BLOCK) {
+    look_ahead(through + at, bytes - at, true);
+    if (bypass)
+      copy_block(to + at, through + at, true);
+    else
+      copy_block(to + at, through + at, false);
+    copy_block(through + at, from + at, false);
+  }
+  memcpy(to + at, through + at, bytes - at);
+  memcpy(through + at, from + at, bytes - at);
+  end_bypass(bypass);
 }
 
 // Defines a tnt_reduce_kernel from three expressions: LOAD turns `raw`, which has type `stored`,
-// into a `wide`; COMBINE joins the wide `a` and `b`; STORE turns `a` back. Two inputs get a loop
-// of their own, whose pointers stay in registers.
-#define REDUCTION(name, stored, wide, LOAD, COMBINE, STORE)                                        \
-  INLINE void name##_at(const tnt_reduction *r, const char *const *inputs, int count, size_t at,   \
-                        size_t width, bool bypass) {                                               \
+// into a `wide`; COMBINE joins the wide `a` and `b`; STORE turns `a` back.
+#define COMBINATION(name, stored, wide, LOAD, COMBINE, STORE)                                      \
+  INLINE stored name##_of(const tnt_reduction *r, const char *const *inputs, int count, size_t at, \
+                          size_t width) {                                                          \
     __attribute__((unused)) float weight = r->first_weight;                                        \
     stored raw = {0};                                                                              \
     memcpy(&raw, inputs[0] + at, width);                                                           \
@@ -40,22 +69,51 @@ static void copy(char *to, const char *from, size_t bytes, bool bypass) {
       wide b = LOAD;                                                                               \
       a = COMBINE;                                                                                 \
     }                                                                                              \
-    raw = STORE;                                                                                   \
+    return STORE;                                                                                  \
+  }                                                                                                \
+  INLINE void name##_at(const tnt_reduction *r, size_t at, size_t width, bool bypass) {            \
+    stored raw = name##_of(r, r->inputs, r->input_count, at, width);                               \
     store(r->output + at, &raw, width, bypass);                                                    \
     if (r->echo) memcpy(r->echo + at, &raw, width);                                                \
   }                                                                                                \
+  INLINE void name##_from(const tnt_reduction *r, size_t at) {                                     \
+    const size_t width = sizeof(stored);                                                           \
+    for (; at + width <= r->bytes; at += width) name##_at(r, at, width, r->bypass);                \
+    if (at < r->bytes) name##_at(r, at, (r->bytes - at) % width, false);                           \
+    end_bypass(r->bypass);                                                                         \
+  }
+
+#define REDUCTION(name, ...)                                                                       \
+  COMBINATION(name, __VA_ARGS__)                                                                   \
   static void name(const tnt_reduction *reduction) {                                               \
     const tnt_reduction r = *reduction;                                                            \
-    const size_t width = sizeof(stored);                                                           \
+    name##_from(&r, 0);                                                                            \
+  }
+
+// For the common ones, two inputs get a loop of their own, whose pointers stay in registers.
+#define QUICK_REDUCTION(name, stored, ...)                                                         \
+  COMBINATION(name, stored, __VA_ARGS__)                                                           \
+  static void name(const tnt_reduction *reduction) {                                               \
+    enum { WIDTH = sizeof(stored), COUNT = BLOCK / WIDTH };                                        \
+    const tnt_reduction r = *reduction;                                                            \
+    const char *pair[2] = {r.inputs[0], r.inputs[r.input_count - 1]};                              \
     size_t at = 0;                                                                                 \
-    if (r.input_count == 2) {                                                                      \
-      const char *pair[2] = {r.inputs[0], r.inputs[1]};                                            \
-      for (; at + width <= r.bytes; at += width) name##_at(&r, pair, 2, at, width, r.bypass);      \
+    for (; r.input_count == 2 && at + BLOCK <= r.bytes; at += BLOCK) {                             \
+      stored block[COUNT];                                                                         \
+      if (r.echo) look_ahead(r.echo + at, r.bytes - at, true);                                     \
+      UNROLLED for (int i = 0; i < COUNT; i++) block[i] =                                          \
+          name##_of(&r, pair, 2, at + i * WIDTH, WIDTH);                                           \
+      if (r.bypass)                                                                                \
+        UNROLLED for (int i = 0; i < COUNT; i++)                                                   \
+            store(r.output + at + i * WIDTH, &block[i], WIDTH, true);                              \
+      else                                                                                         \
+        UNROLLED for (int i = 0; i < COUNT; i++)                                                   \
+            store(r.output + at + i * WIDTH, &block[i], WIDTH, false);                             \
+      if (r.echo)                                                                                  \
+        UNROLLED for (int i = 0; i < COUNT; i++)                                                   \
+            store(r.echo + at + i * WIDTH, &block[i], WIDTH, false);                               \
     }                                                                                              \
-    for (; at + width <= r.bytes; at += width)                                                     \
-      name##_at(&r, r.inputs, r.input_count, at, width, r.bypass);                                 \
-    if (at < r.bytes) name##_at(&r, r.inputs, r.input_count, at, (r.bytes - at) % width, false);   \
-    end_bypass(r.bypass);                                                                          \
+    name##_from(&r, at);                                                                           \
   }
 
 // Works on bit patterns: MAGNITUDE leaves out a float's sign, and ONE is the type's 1.
@@ -69,15 +127,17 @@ static void copy(char *to, const char *from, size_t bytes, bool bypass) {
 
 // Unsigned arithmetic wraps, and gives signed integers their bits too.
 #define INTEGERS(bits)                                                                             \
-  REDUCTION(sum_u##bits, u##bits##v, u##bits##v, raw, (a + b), a)                                  \
+  QUICK_REDUCTION(sum_u##bits, u##bits##v, u##bits##v, raw, (a + b), a)                            \
   REDUCTION(prod_u##bits, u##bits##v, u##bits##v, raw, (a * b), a)                                 \
   ORDERED(i##bits)                                                                                 \
   ORDERED(u##bits)                                                                                 \
   LOGICAL(u##bits, u##bits##v, UINT##bits##_MAX, 1)
 
-#define FLOATS(name, stored, wide, LOAD, WEIGHTED, NARROW)                                         \
-  REDUCTION(sum_##name, stored, wide, LOAD, (a + b), NARROW(a))                                    \
-  REDUCTION(mean_##name, stored, wide, WEIGHTED, (a + b), NARROW(a / r->divisor))                  \
+#define SUMS(name, stored, wide, LOAD, WEIGHTED, NARROW)                                           \
+  QUICK_REDUCTION(sum_##name, stored, wide, LOAD, (a + b), NARROW(a))                              \
+  QUICK_REDUCTION(mean_##name, stored, wide, WEIGHTED, (a + b), NARROW(a / r->divisor))
+
+#define FLOATS(name, stored, wide, LOAD, NARROW)                                                   \
   REDUCTION(prod_##name, stored, wide, LOAD, (a * b), NARROW(a))                                   \
   REDUCTION(min_##name, stored, wide, LOAD, SELECT((b < a) | (b != b), b, a), NARROW(a))           \
   REDUCTION(max_##name, stored, wide, LOAD, SELECT((b > a) | (b != b), b, a), NARROW(a))
@@ -124,10 +184,16 @@ INTEGERS(8)
 INTEGERS(16)
 INTEGERS(32)
 INTEGERS(64)
-FLOATS(f16, halves, f32v, widen_f16(raw), (widen_f16(raw) * weight), narrow_f16)
-FLOATS(bf16, halves, f32v, widen_bf16(raw), (widen_bf16(raw) * weight), narrow_bf16)
-FLOATS(f32, f32v, f32v, raw, raw, canonical_f32)
-FLOATS(f64, f64v, f64v, raw, raw, canonical_f64)
+SUMS(f16, halves, f32v, widen_f16(raw), (widen_f16(raw) * weight), narrow_f16)
+QUICK_REDUCTION(sum_bf16, u32v, bf16s, split_bf16(raw, 1), add_bf16(a, b), join_bf16(a, 1))
+QUICK_REDUCTION(mean_bf16, u32v, bf16s, split_bf16(raw, weight), add_bf16(a, b),
+                join_bf16(a, r->divisor))
+SUMS(f32, f32v, f32v, raw, raw, canonical_f32)
+SUMS(f64, f64v, f64v, raw, raw, canonical_f64)
+FLOATS(f16, halves, f32v, widen_f16(raw), narrow_f16)
+FLOATS(bf16, halves, f32v, widen_bf16(raw), narrow_bf16)
+FLOATS(f32, f32v, f32v, raw, canonical_f32)
+FLOATS(f64, f64v, f64v, raw, canonical_f64)
 LOGICAL(f16, u16v, INT16_MAX, 0x3c00)
 LOGICAL(bf16, u16v, INT16_MAX, 0x3f80)
 LOGICAL(f32, u32v, INT32_MAX, 0x3f800000)
@@ -144,6 +210,7 @@ COMPLEX(c128, double)
 const tnt_kernels KERNELS = {
     .name = KERNELS_NAME,
     .copy = copy,
+    .trade = trade,
     .narrow = {[TNT_FLOAT16] = narrow_f16_all, [TNT_BFLOAT16] = narrow_bf16_all},
     .widen = {[TNT_FLOAT16] = widen_f16_all, [TNT_BFLOAT16] = widen_bf16_all},
     .reduce =

@@ -21,8 +21,9 @@ __attribute__((constructor)) static void identify(void) {
 void tnt_make_offer(tnt_offer *offer, size_t room, const tnt_layout *layout, tnt_range range) {
   *offer = (tnt_offer){false, false, own_process, &own_mark, own_mark, 0};
   if (!layout) return;
-  offer->is_refused = sizeof *offer + layout->count * sizeof(tnt_span) > room ||
-                      (layout->count > 1 && layout->bytes / layout->count < SHORTEST_MEAN_SPAN_BYTES);
+  offer->is_refused =
+      sizeof *offer + layout->count * sizeof(tnt_span) > room ||
+      (layout->count > 1 && layout->bytes / layout->count < SHORTEST_MEAN_SPAN_BYTES);
   tnt_layout clipped = {.spans = offer->spans};
   if (!offer->is_refused) tnt_clip(layout, TNT_INPUT, range, &clipped);
   offer->count = clipped.count;

@@ -11,7 +11,10 @@
 #ifndef TNT_SHARED_H
 #define TNT_SHARED_H
 
+#include "pace.h"
 #include "transfer.h"
+
+enum { TNT_PACED_SIZES = 12 };
 
 typedef struct {
   char *segment, *slots;
@@ -27,11 +30,16 @@ typedef struct {
   size_t chunk_bytes;    // how much of a stream one step carries
   size_t payload_offset; // in a slot
   size_t turn, turns;    // this transfer's steps
-  bool sliced;
+  bool sliced, rotates;
+  bool is_filled; // the next slot, while the last was read
 
   bool may_pull; // its owner sets this; see pull.h
   bool pulls, refuses_pull, has_pulled_wrongly;
   unsigned readable; // a bit for each rank that is known to be
+  // For broadcasts and gathers, by size. Rank 0 times them, and advises the others.
+  tnt_pace paces[2][TNT_PACED_SIZES], *pace;
+  bool way, advice; // true for pulling
+  int64_t clock;    // less the wait for the first step
 } tnt_shared;
 
 size_t tnt_shared_bytes(int size);

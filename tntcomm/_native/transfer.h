@@ -49,10 +49,10 @@ enum { TNT_GUESSED_BYTES = 16 << 20 };
 // One leaf that is joined or cut, counted in rows along the axis.
 typedef struct {
   int64_t rows, row_bytes;
-  int64_t room;   // of the output; -1 where there is none yet
+  int64_t room;     // of the output; -1 where there is none yet
   size_t alignment; // of its span in a part that is cut
-  bool fixed;     // the output is the user's
-  bool allocated; // the output is the engine's, to be freed or adopted
+  bool fixed;       // the output is the user's
+  bool allocated;   // the output is the engine's, to be freed or adopted
 } tnt_extent;
 
 // Where an allgather puts the stream of `rank`.

@@ -79,6 +79,15 @@ static inline tnt_op tnt_step_op(tnt_op op, tnt_type type, int summed, int size)
   return op == TNT_MEAN && summed < size && type >= TNT_FLOAT32 ? TNT_SUM : op;
 }
 
+// Fetches a line for writing, ahead of the store.
+static inline void tnt_claim_line(const void *line) {
+#if defined(__x86_64__)
+  __asm__ volatile("prefetchw %0" ::"m"(*(const char *)line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 static inline size_t tnt_min(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t tnt_max(size_t a, size_t b) { return a > b ? a : b; }
 static inline size_t tnt_divide_up(size_t a, size_t b) { return (a + b - 1) / b; }

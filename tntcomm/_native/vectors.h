@@ -10,6 +10,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
 #define VECTOR(name, lane) typedef lane name __attribute__((vector_size(VECTOR_BYTES)))
 
 VECTOR(i8v, int8_t);
@@ -60,9 +61,29 @@ INLINE f64v canonical_f64(f64v v) {
 
 INLINE f32v widen_bf16(halves v) { return (f32v)(__builtin_convertvector(v, u32v) << 16); }
 
-INLINE halves narrow_bf16(f32v v) {
+// The result is the upper half of each lane.
+INLINE u32v round_to_bf16(f32v v) {
   u32v bits = (u32v)canonical_f32(v);
-  return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, halves);
+  return bits + 0x7fff + ((bits >> 16) & 1);
+}
+
+INLINE halves narrow_bf16(f32v v) {
+  return __builtin_convertvector(round_to_bf16(v) >> 16, halves);
+}
+
+// A whole vector of bfloat16, widened where the numbers lie: that needs no shuffle.
+typedef struct {
+  f32v low, high;
+} bf16s;
+
+INLINE bf16s split_bf16(u32v v, float weight) {
+  return (bf16s){(f32v)(v << 16) * weight, (f32v)(v & 0xffff0000) * weight};
+}
+
+INLINE bf16s add_bf16(bf16s a, bf16s b) { return (bf16s){a.low + b.low, a.high + b.high}; }
+
+INLINE u32v join_bf16(bf16s v, float divisor) {
+  return round_to_bf16(v.low / divisor) >> 16 | (round_to_bf16(v.high / divisor) & 0xffff0000);
 }
 
 #ifdef WIDEN_F16

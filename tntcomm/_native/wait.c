@@ -22,7 +22,7 @@ enum {
   // A yield this slow gave a whole time slice to a busy stranger, where a sleeper is woken at once.
   SLOW_YIELD_NS = 1000000,
   // A yield this slow let another process run: ranks in other containers may share these cores.
-  TAKEN_YIELD_NS = 3000,
+  TAKEN_YIELD_NS = 6000,
   NO_YIELD_NS = 100000000,
   SHORTEST_SLEEP_NS = 20000,
   LONG_SLEEP_NS = 1000000,
@@ -83,9 +83,8 @@ static bool try_yield(int64_t now) {
 
 int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner, bool has_bell) {
   unsigned polls = backoff->polls++;
-  if (manner == TNT_OWN_CORE && atomic_load_explicit(&yields_until_alone, memory_order_relaxed))
-    manner = TNT_CROWDED;
-  if (manner == TNT_OWN_CORE && polls < UNTIMED_POLLS) return spin();
+  bool is_alone = !atomic_load_explicit(&yields_until_alone, memory_order_relaxed);
+  if (manner == TNT_OWN_CORE && is_alone && polls < UNTIMED_POLLS) return spin();
   int64_t now = tnt_now();
   if (!backoff->since) backoff->since = now;
   int64_t waited = now - backoff->since;
@@ -94,7 +93,7 @@ int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner, bool has_bell) {
   if (manner == TNT_BACKGROUND && waited < BACKGROUND_SPIN_NS) return spin();
   if (manner == TNT_OWN_CORE && waited < (has_bell ? SPIN_NS : POLL_NS)) {
     // The scheduler may have put the awaited rank on this very core.
-    if (polls % UNTIMED_POLLS || try_yield(now)) return spin();
+    if ((is_alone && polls % UNTIMED_POLLS) || try_yield(now)) return spin();
   }
   // Nothing rings for an MPI message, so sleep in proportion to the wait so far.
   size_t sleep = tnt_min(tnt_max((size_t)waited / 8, SHORTEST_SLEEP_NS), LONG_SLEEP_NS);

@@ -1,0 +1,123 @@
+"""A running job: how a rank joins it and leaves it. It is imported only when one starts."""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tntcomm import (
+    _abort,
+    _engine,
+    _leaving,
+    _lineage,
+    _memory,
+    _settings,
+    _trace,
+)
+from tntcomm._channels import Channels, Surroundings
+from tntcomm._core import ORDERLY_DEPARTURE
+from tntcomm._errors import LaunchError
+from tntcomm._lineage import Place
+from tntcomm._messages import name_ranks
+from tntcomm._names import VERSION
+from tntcomm._timeline import Timeline
+from tntcomm._transport import library, mpi, startup
+from tntcomm._transport.post import PostOffice
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_log = logging.getLogger("tntcomm")
+
+
+def _check_agreement(by_rank: list[dict[str, str]]) -> None:
+    for name in by_rank[0]:
+        ranks_by_value: dict[str | None, list[int]] = {}
+        for rank, values in enumerate(by_rank):
+            ranks_by_value.setdefault(values.get(name), []).append(rank)
+        if len(ranks_by_value) > 1:
+            found = [f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items()]
+            raise LaunchError(
+                f"{name} must be the same on every rank, but is {' and '.join(found)}. "
+                "`tntcomm run -x VAR=VALUE` sets a variable for all."
+            )
+
+
+class Job:
+    def __init__(
+        self, comm: "Intracomm | None", began: int, hook_exit: Callable[[Any], None]
+    ) -> None:
+        """`began` is when the program did, by the wall clock. `hook_exit` is given MPI."""
+        self.process = os.getpid()
+        self.settings = _settings.read_settings()
+        _settings.apply_log_level(self.settings.log_level)
+        self.devices_per_node: int | None = None
+        self.has_selected = False
+        self.mpi = startup.load_mpi(self.settings)
+        hook_exit(self.mpi)
+        if comm is not None:
+            startup.check_communicator(self.mpi, comm)
+        self.membership, self._office = startup.ALONE, None
+        if self.mpi is not None:
+            self.membership = startup.join(self.mpi, comm or self.mpi.COMM_WORLD, self.settings)
+            mpi.bind(self.mpi, self.membership.comm)
+            library.bind(self.mpi, self.membership.comm)
+            self._office = PostOffice(self.membership.comm, ORDERLY_DEPARTURE)
+        rank, neighbours = self.membership.rank, self.membership.local_ranks
+        self.place = Place(rank, self.membership.size, neighbours.index(rank), len(neighbours))
+        _lineage.bequeath(self.place)
+        self.is_whole = comm is None or self.ranks_of(self.mpi.COMM_WORLD) == list(
+            range(self.mpi.COMM_WORLD.size)
+        )
+        if self.membership.size > 1:
+            _abort.install_hook()
+        self._trace = self.settings.trace
+        if self._trace and comm and comm.size < self.mpi.COMM_WORLD.size:  # one of several jobs
+            first = startup.translate_ranks(comm, self.mpi.COMM_WORLD)[0]
+            self._trace = self._trace.with_stem(f"{self._trace.stem}-{first}")
+        self._timeline = Timeline() if self._trace else None
+        try:
+            self._open(began)
+        except BaseException:
+            self._leave()
+            raise
+
+    def _open(self, began: int) -> None:
+        surroundings = Surroundings(self.settings, self._office, self._timeline)
+        self.channels = Channels(self.membership, surroundings)
+        own = json.dumps([{"tntcomm's version": VERSION} | self.settings.to_agree_on(), began])
+        gathered = self.channels.gather_at_start(np.frombuffer(f"{own}\n".encode(), np.uint8))
+        settings, times = zip(*map(json.loads, gathered.tobytes().splitlines()), strict=True)
+        _check_agreement(list(settings))
+        self._origin = min(times)
+        if self.membership.rank == 0:
+            for complaint in _settings.unknown_variables():
+                _log.warning("tntcomm: %s", complaint)
+        _log.debug("tntcomm: rank %d is process %d", self.membership.rank, self.process)
+        self.world = self.channels.open("the world group", range(self.membership.size))
+
+    def ranks_of(self, comm: "Intracomm") -> list[int]:
+        """Return the job's rank for each member of `comm`; negative for one outside the job."""
+        startup.check_communicator(self.mpi, comm)
+        return startup.translate_ranks(comm, self.membership.comm)
+
+    def write_trace(self) -> None:
+        if self._timeline and self._trace:
+            _trace.write(self._timeline, self._trace, self.membership.rank, self._origin)
+
+    def _leave(self) -> None:
+        _engine.stop_progress_thread()
+        mpi.unbind()
+        _memory.empty_pool()
+        if self._office:
+            _leaving.leave(self.mpi, self.membership.comm, self._office, self.settings)
+
+    def end(self) -> None:
+        try:
+            self.channels.close_all()
+        finally:
+            self._leave()
+            self.write_trace()

@@ -1,0 +1,178 @@
+// What each collective puts in a rank's slot at a step, and takes from the others'. For shared.c
+// alone, into which it is compiled so that a small call makes no further calls.
+#ifndef TNT_PATTERNS_H
+#define TNT_PATTERNS_H
+
+#include "pull.h"
+#include "slots.h"
+
+static tnt_range chunk(const tnt_shared *s, const tnt_layout *layout, size_t turn) {
+  return tnt_piece((tnt_range){0, layout->bytes}, s->chunk_bytes, turn);
+}
+
+// In a large allreduce each rank owns one *slice* of every chunk. Its slot carries its input for
+// the other owners' slices and, in its own place, the slice that it reduced one step earlier.
+static tnt_range slice(const tnt_shared *s, size_t turn, int owner) {
+  return tnt_share(chunk(s, &s->transfer->layout, turn), (size_t)s->size, (size_t)owner);
+}
+
+static char *slice_place(const tnt_shared *s, int rank, uint32_t step, int owner) {
+  return payload(s, rank, step) + (size_t)owner * s->slice_bytes;
+}
+
+// Each rank starts with a different peer, so that they do not all read the same lines at once.
+static int nth_peer(const tnt_shared *s, int n) {
+  return s->rank + n < s->size ? s->rank + n : s->rank + n - s->size;
+}
+
+static void reduce_in_rank_order(const tnt_shared *s, const tnt_layout *layout, tnt_range range,
+                                 int place, char *to_wire) {
+  const tnt_transfer *transfer = s->transfer;
+  const char *wires[s->size];
+  for (int rank = 0; rank < s->size; rank++)
+    wires[rank] = rank == s->rank ? NULL : slice_place(s, rank, s->step, place);
+  tnt_operands operands = {
+      .op = transfer->op,
+      .wires = wires,
+      .count = s->size,
+      .side = TNT_INPUT,
+      .first_weight = 1,
+      .other_weight = 1,
+      .size = transfer->summands ? transfer->summands : s->size,
+      .to_output = tnt_has_result(transfer, s->rank),
+      .to_wire = to_wire,
+  };
+  tnt_reduce(layout, range, &operands);
+}
+
+// Whether any other rank reads this one's slot.
+static bool is_read(const tnt_shared *s) {
+  const tnt_transfer *transfer = s->transfer;
+  switch (transfer->collective) {
+  case TNT_BROADCAST:
+  case TNT_SCATTER: return s->size > 1 && s->rank == transfer->root;
+  case TNT_REDUCE:
+  case TNT_GATHER: return s->sliced || s->rank != transfer->root;
+  default: return s->size > 1;
+  }
+}
+
+static tnt_offer *offer(const tnt_shared *s, int rank) {
+  return (tnt_offer *)payload(s, rank, s->step);
+}
+
+static void make_offer(tnt_shared *s) {
+  const tnt_layout *layout = &s->transfer->layout;
+  tnt_offer *own = offer(s, s->rank);
+  tnt_make_offer(own, s->capacity, is_read(s) ? layout : NULL, chunk(s, layout, s->turn));
+  own->is_forbidden = s->has_pulled_wrongly;
+  s->refuses_pull = own->is_refused; // a peer may fill this slot before this rank looks again
+}
+
+// Returns false, on all ranks alike, if the data must go through the slots after all.
+static bool take_offers(tnt_shared *s) {
+  const tnt_transfer *transfer = s->transfer;
+  bool is_refused = s->refuses_pull;
+  s->may_pull = !s->has_pulled_wrongly;
+  for (int n = 1; n < s->size; n++) {
+    s->may_pull &= !offer(s, nth_peer(s, n))->is_forbidden;
+    is_refused |= offer(s, nth_peer(s, n))->is_refused;
+  }
+  if (is_refused || !s->may_pull) return false;
+  for (int n = s->size - 1; n >= 0 && tnt_has_result(transfer, s->rank); n--) {
+    int source = nth_peer(s, n), block = tnt_gathers(transfer->collective) ? source : 0;
+    if (!tnt_contributes(transfer, source, block)) continue;
+    tnt_layout part = tnt_part(transfer, block);
+    tnt_range range = chunk(s, &part, s->turn);
+    if (source == s->rank) {
+      tnt_copy_input(&part, range);
+      continue;
+    }
+    if (!(s->readable >> source & 1) && tnt_can_pull(offer(s, source))) s->readable |= 1u << source;
+    s->has_pulled_wrongly |=
+        !(s->readable >> source & 1) || !tnt_pull(offer(s, source), &part, range);
+  }
+  return true;
+}
+
+// Where the input is cut, a slot has a place for a chunk of each rank's part.
+static void fill_slot(const tnt_shared *s) {
+  const tnt_transfer *transfer = s->transfer;
+  if (!is_read(s)) return;
+  if (!s->sliced && !tnt_cuts(transfer->collective)) {
+    const tnt_layout *layout = &transfer->layout;
+    tnt_pack(layout, TNT_INPUT, chunk(s, layout, s->turn), payload(s, s->rank, s->step));
+    return;
+  }
+  for (int n = 1; n < s->size; n++) {
+    int owner = nth_peer(s, n);
+    const tnt_layout *layout = s->sliced ? &transfer->layout : &transfer->parts[owner];
+    tnt_range range = s->sliced ? slice(s, s->turn, owner) : chunk(s, layout, s->turn);
+    tnt_pack(layout, TNT_INPUT, range, slice_place(s, s->rank, s->step, owner));
+  }
+}
+
+// Two ranks fill the place that they read, so one pass does both.
+static bool trade(tnt_shared *s, const tnt_layout *read, tnt_range range, tnt_range next,
+                  int place) {
+  tnt_collective collective = s->transfer->collective;
+  return s->is_filled = s->size == 2 &&
+                        (collective == TNT_ALLREDUCE || collective == TNT_ALLGATHER) &&
+                        tnt_trade(read, range, &s->transfer->layout, next,
+                                  slice_place(s, !s->rank, s->step, place));
+}
+
+static void read_slices(tnt_shared *s) {
+  const tnt_layout *layout = &s->transfer->layout;
+  int other = nth_peer(s, 1);
+  bool has_read = s->turn == 0 || trade(s, layout, slice(s, s->turn - 1, other),
+                                        slice(s, s->turn + 1, other), other);
+  for (int n = 1; !has_read && tnt_has_result(s->transfer, s->rank) && n < s->size; n++) {
+    int owner = nth_peer(s, n);
+    tnt_unpack(layout, slice(s, s->turn - 1, owner), slice_place(s, owner, s->step, owner));
+  }
+  reduce_in_rank_order(s, layout, slice(s, s->turn, s->rank), s->rank,
+                       slice_place(s, s->rank, s->step + 1, s->rank));
+}
+
+static void read_chunk(const tnt_shared *s, const tnt_layout *layout, int source, int place) {
+  if (source == s->rank)
+    tnt_copy_input(layout, chunk(s, layout, s->turn));
+  else
+    tnt_unpack(layout, chunk(s, layout, s->turn), slice_place(s, source, s->step, place));
+}
+
+static void read_slots(tnt_shared *s) {
+  const tnt_transfer *transfer = s->transfer;
+  const tnt_layout *layout = &transfer->layout, *parts = transfer->parts;
+  if (s->sliced) {
+    read_slices(s);
+    return;
+  }
+  if (!tnt_has_result(transfer, s->rank)) return;
+  switch (transfer->collective) {
+  case TNT_ALLREDUCE:
+  case TNT_REDUCE: reduce_in_rank_order(s, layout, chunk(s, layout, s->turn), 0, NULL); break;
+  case TNT_BROADCAST: read_chunk(s, layout, transfer->root, 0); break;
+  case TNT_ALLGATHER:
+  case TNT_GATHER:
+    for (int n = 0; n < s->size; n++) {
+      tnt_layout part = tnt_part(transfer, nth_peer(s, n));
+      bool has_next = n && s->turn + 1 < s->turns;
+      if (!has_next || !trade(s, &part, chunk(s, &part, s->turn), chunk(s, layout, s->turn + 1), 0))
+        read_chunk(s, &part, nth_peer(s, n), 0);
+    }
+    break;
+  case TNT_REDUCE_SCATTER:
+    reduce_in_rank_order(s, &parts[s->rank], chunk(s, &parts[s->rank], s->turn), s->rank, NULL);
+    break;
+  case TNT_SCATTER: read_chunk(s, &parts[s->rank], transfer->root, s->rank); break;
+  case TNT_ALLTOALL:
+    for (int n = 0; n < s->size; n++)
+      read_chunk(s, &parts[nth_peer(s, n) + (n ? s->size : 0)], nth_peer(s, n), s->rank);
+    break;
+  case TNT_BARRIER: break;
+  }
+}
+
+#endif
