@@ -1,4 +1,4 @@
-// Two processes pass one cache line back and forth: the least that any agreement can cost is half.
+// Two processes pass one cache line back and forth. No agreement can cost less than half a trip.
 #include <stdatomic.h>
 
 void bounce(_Atomic long *line, int rank, int trips) {

@@ -17,6 +17,7 @@ from tntcomm._cli import bench_speed
 from tntcomm._cli.bench_speed import OFFSETS, Timing, Trial, time_in_turn
 
 ROUND_SECONDS = 0.003
+HOPELESS_SECONDS = 0.01
 LARGE_BYTES = 8 << 20
 LOOP = """
 result = [empty_like(leaf) for leaf in leaves]
@@ -62,7 +63,11 @@ def by_size(name: str, sizes: Sequence[int], launch: int) -> Iterator[Timing]:
     statements = bench_speed.statements_for(collective, case, "auto")
     for size in bench_speed.sizes_of(case, sizes):
         trial, offsets = Trial(collective, case, size), offsets_for(size, launch)
-        yield Timing(name, size, *time_in_turn(trial, statements, offsets, ROUND_SECONDS))
+        timing = Timing(name, size, *time_in_turn(trial, statements, offsets, ROUND_SECONDS))
+        yield timing
+        # With more ranks than cores, a library that spins would take minutes at larger sizes.
+        if tnt.get_size() > 2 and timing.peers > max(HOPELESS_SECONDS, 20 * timing.ours):
+            return
 
 
 def resnet_50_shapes() -> list[tuple[int, ...]]:

@@ -15,7 +15,7 @@ from tntcomm import testing
 READ_CALL = {"x86_64": 310, "aarch64": 270}.get(platform.machine())
 
 
-def trade(rank, size):
+def trade_once(rank, size):
     """One leaf, several with gaps between them, too many to be worth it, and unequal ones."""
     ramp = np.arange(700_001, dtype=np.int32)
     for make in (
@@ -32,6 +32,12 @@ def trade(rank, size):
     )
     gathered = tnt.gather(pieces[rank], 1)
     assert gathered is None if rank != 1 else np.array_equal(gathered, np.concatenate(pieces))
+
+
+def trade(rank, size):
+    """The third and fourth transfers of each size are the first to be pulled."""
+    for _ in range(4):
+        trade_once(rank, size)
 
 
 def forbid_reading_others():
@@ -73,6 +79,8 @@ def test_after_one_refusal_all_ranks_copy_twice(monkeypatch, setting, expected):
 @on_ranks(2)
 def test_a_root_that_has_given_up_hands_out_no_changed_data():
     group, x = tnt.Group([0, 1]), np.ones(100_000)
+    for _ in range(2):  # so that the next is pulled
+        tnt.broadcast(x, group=group)
     group.timeout = 0.2
     if group.rank == 0:
         with pytest.raises(tnt.CommTimeoutError):
