@@ -31,7 +31,7 @@ AGAINST_MPI = ("allreduce", "new plan", "broadcast", "allgather", "barrier", "di
 AGAINST_ITSELF = ("float16", "bfloat16", "floor", "round trip")
 CROWDS = {"4 ranks": 4, "8 ranks": 8}
 CASES = (*AGAINST_MPI, *AGAINST_ITSELF, "gloo", *CROWDS, "import")
-SIZES = [8 << doubling for doubling in range(24)]
+SIZES = [*(8 << doublings for doublings in range(0, 22, 2)), 64 << 20]
 _IMPORT = (
     "import numpy, time; t = time.perf_counter(); import tntcomm; print(time.perf_counter() - t)"
 )
@@ -46,14 +46,13 @@ class Job(NamedTuple):
 
 
 def _jobs(cases: Sequence[str], mpis: Sequence[str], sizes: Sequence[int]) -> Iterator[Job]:
-    fewer = sizes[::-3][::-1] if sizes == SIZES else sizes
     for peer in mpis:
         for level in LEVELS:
             yield Job(peer, level, 2, [case for case in cases if case in AGAINST_MPI], sizes)
             for crowd in set(CROWDS).intersection(cases):
-                yield Job(peer, level, CROWDS[crowd], ["allreduce"], fewer)
+                yield Job(peer, level, CROWDS[crowd], ["allreduce"], sizes)
     yield Job("MPICH", "multiple", 2, [case for case in cases if case in AGAINST_ITSELF], sizes)
-    yield Job("Gloo", "multiple", 2, ["gloo"] * ("gloo" in cases), fewer)
+    yield Job("Gloo", "multiple", 2, ["gloo"] * ("gloo" in cases), sizes)
 
 
 def _launch(job: Job, launch: int, folder: Path, samples: Samples) -> None:
