@@ -4,6 +4,8 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
+import numpy as np
+
 from tntcomm._cli.arguments import name_bytes
 
 Pairs = list[tuple[float, float]]  # for each launch: tntcomm's seconds, and the peer's
@@ -75,7 +77,8 @@ def plot(samples: Samples, path: Path) -> None:
         lowest, highest = ([end(row.ratios) for row in rows] for end in (min, max))
         speedups.fill_between(sizes, lowest, highest, alpha=0.15)
     speedups.axhline(1, color="grey", linewidth=1)
-    speedups.set_ylim(bottom=0)
+    # One launch in which a peer stalled would flatten the rest.
+    speedups.set_ylim(0, 1.3 * max(np.max(line.get_ydata()) for line in speedups.lines))
     titles = ("allreduce on 2 ranks (µs)", "speed-up over the best MPI, with its range")
     for axes, title in zip((times, speedups), titles, strict=True):
         axes.set_xscale("log", base=2)

@@ -61,8 +61,8 @@ def bind(module, comm):
 
 
 cdef bint library_reduces(tnt_type type, tnt_op op) noexcept nogil:
-    if type < TNT_FLOAT16:
-        return True
+    if type < TNT_FLOAT16:  # Open MPI 5's sums of 8 and 16 bits saturate, and should wrap
+        return op != TNT_SUM or tnt_type_bytes(type) > 2
     if type >= TNT_COMPLEX64:
         return op == TNT_SUM or op == TNT_MEAN or op == TNT_PROD
     return tnt_type_bytes(type) > 2 and op != TNT_AND and op != TNT_OR
