@@ -23,14 +23,20 @@ enum {
   SLOW_YIELD_NS = 1000000,
   // A yield this slow let another process run: ranks in other containers may share these cores.
   TAKEN_YIELD_NS = 6000,
-  NO_YIELD_NS = 100000000,
+  // One slow yield may have gone to a rank that computes, so only a run of them stops the yielding.
+  FORGIVING_YIELDS = 50,
+  SHORTEST_BAN_NS = 250000,
+  LONGEST_BAN_NS = 200000000,
   SHORTEST_SLEEP_NS = 20000,
   LONG_SLEEP_NS = 1000000,
   LONGEST_SLEEP_NS = 4000000, // each waking costs a virtual machine tens of microseconds
 };
 
+#define PEEK(word) atomic_load_explicit(word, memory_order_relaxed)
+#define POKE(word, value) atomic_store_explicit(word, value, memory_order_relaxed)
+
 static _Atomic int64_t no_yield_until;
-static _Atomic int yields_until_alone;
+static _Atomic int ban_ns, quick_yields, yields_until_alone;
 
 static struct timespec duration(int64_t nanoseconds) {
   return (struct timespec){nanoseconds / SECOND, nanoseconds % SECOND};
@@ -69,21 +75,29 @@ static int64_t spin(void) {
   return 0;
 }
 
+// Threads may lose one another's updates here, which does no harm.
+static void judge_yield(int64_t began, int64_t ended) {
+  int left = PEEK(&yields_until_alone), quick = PEEK(&quick_yields);
+  POKE(&yields_until_alone, ended - began > TAKEN_YIELD_NS ? YIELDS / 2 : left - (left > 0));
+  bool is_slow = ended - began > SLOW_YIELD_NS;
+  POKE(&quick_yields, is_slow ? 0 : quick + (quick < FORGIVING_YIELDS));
+  if (!is_slow) return;
+  int ban = quick < FORGIVING_YIELDS ? PEEK(&ban_ns) * 4 : PEEK(&ban_ns) / 4;
+  ban = (int)tnt_min(tnt_max((size_t)ban, SHORTEST_BAN_NS), LONGEST_BAN_NS);
+  POKE(&ban_ns, ban);
+  POKE(&no_yield_until, ended + ban);
+}
+
 static bool try_yield(int64_t now) {
-  if (now < atomic_load_explicit(&no_yield_until, memory_order_relaxed)) return false;
+  if (now < PEEK(&no_yield_until)) return false;
   sched_yield();
-  int64_t after = tnt_now();
-  int left = atomic_load_explicit(&yields_until_alone, memory_order_relaxed);
-  left = after - now > TAKEN_YIELD_NS ? YIELDS / 2 : left - (left > 0);
-  atomic_store_explicit(&yields_until_alone, left, memory_order_relaxed);
-  if (after - now > SLOW_YIELD_NS)
-    atomic_store_explicit(&no_yield_until, after + NO_YIELD_NS, memory_order_relaxed);
+  judge_yield(now, tnt_now());
   return true;
 }
 
 int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner, bool has_bell) {
   unsigned polls = backoff->polls++;
-  bool is_alone = !atomic_load_explicit(&yields_until_alone, memory_order_relaxed);
+  bool is_alone = !PEEK(&yields_until_alone);
   if (manner == TNT_OWN_CORE && is_alone && polls < UNTIMED_POLLS) return spin();
   int64_t now = tnt_now();
   if (!backoff->since) backoff->since = now;
