@@ -168,6 +168,24 @@ def test_a_signal_arrives_during_a_wait(job):
     assert "rank 0 exited or left the group, on an interrupt, before collective 4" in ended.out
 
 
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [
+        ("tnt.TensorAllreducer(x[: r + 1], group).start(x[: r + 1])", "ranks disagree"),
+        ("tnt.start_recv(1 - r, out=x, group=group); tnt.send(1, 1 - r, group=group)", "out"),
+    ],
+)
+def test_a_request_that_failed_long_before_the_end_is_reported(job, start, cause):
+    ended = job(f"""
+        {start}
+        time.sleep(0.3)
+        for _ in range(3):
+            plan.start(x).wait()
+    """)
+    reports = [line for line in ended.err.splitlines() if "nobody waited for failed" in line]
+    assert (ended.status, [cause in report for report in reports]) == (0, [True, True])
+
+
 def test_the_script_ends_with_requests_open(job):
     ended = job("""
         plan.start(x)

@@ -22,6 +22,7 @@ cdef class Communicator:
     cdef object started
     cdef dict parcels  # the started sends and receives, and whether each is a send
     cdef Py_ssize_t parcels_at_sorting
+    cdef list unheard  # ended requests whose failure `close` reports, unless a `wait` has by then
     cdef object untold  # the error of a call that had already returned, until one is raised
     cdef object __weakref__
 
@@ -35,6 +36,7 @@ cdef class Communicator:
     cdef int hold(self, Request request) except -1
     cdef int hold_parcel(self, Request request, bint sends) except -1
     cdef int sort_parcels(self) except -1
+    cdef int note_failure(self, Request request) except -1
     cdef void interrupt(self) noexcept
     cdef int warn_of_stall(self) except -1
     cdef str place(self, const Operation *operation)

@@ -64,6 +64,10 @@ def _count_fork():
 os.register_at_fork(after_in_child=_count_fork)
 
 
+cdef bint _has_unheard_failure(Request request) noexcept:
+    return request.is_the_users and not request.concluded and request.operation.status != SUCCEEDED
+
+
 def reap_all():
     for communicator in list(busy):
         (<Communicator>communicator).reap()
@@ -113,7 +117,7 @@ cdef class Communicator:
         self.ranks = tuple(ranks)
         self.rank = channel.wires.rank = channel.wires.link.rank = rank
         self.size = channel.wires.size = len(self.ranks)
-        self.started, self.parcels = collections.deque(), {}
+        self.started, self.parcels, self.unheard = collections.deque(), {}, []
         preferred = "auto" if is_meeting else surroundings.settings.algorithm
         self.router = Router(name, rank, hosts, preferred)
         self.segment = segment
@@ -217,13 +221,12 @@ cdef class Communicator:
             self.reap()
             self.channel.wires.shared.segment = NULL
             self.segment = None
-        for request in unfinished:
-            if request.is_the_users and not request.concluded and (
-                request.operation.status != SUCCEEDED
-            ):
+        for request in (*self.unheard, *unfinished):
+            if _has_unheard_failure(request):
                 error = request._explain()
                 log.error("tntcomm: a request that nobody waited for failed: %s", error)
                 break
+        self.unheard.clear()
         if self.untold is not None:
             raise self.untold
 
@@ -275,6 +278,7 @@ cdef class Communicator:
             if not is_settled(&self.channel, &oldest.operation):
                 return 0
             self.started.popleft()
+            self.note_failure(oldest)
             if is_abandoned(&oldest.operation):
                 abandoned.append(oldest)
             if oldest.has_returned and oldest.operation.status != SUCCEEDED:
@@ -340,7 +344,13 @@ cdef class Communicator:
         for request in list(self.parcels):
             if tnt_load(&request.operation.status) != PENDING:
                 self.parcels.pop(request, None)
+                self.note_failure(request)
         self.parcels_at_sorting = len(self.parcels)
+        return 0
+
+    cdef int note_failure(self, Request request) except -1:
+        if _has_unheard_failure(request):
+            self.unheard = [each for each in (*self.unheard, request) if _has_unheard_failure(each)]
         return 0
 
     cdef void interrupt(self) noexcept:
