@@ -12,6 +12,28 @@ from tntcomm._options cimport (
 )
 
 
+cdef inline object _perform_reducing(
+    tnt_collective collective, x, op, group, out, algorithm, compression
+):
+    cdef Options options
+    try:
+        options = reducing_options(collective, op, algorithm, compression)
+    except BaseException as error:
+        refuse_in(group, collective, error)
+        raise
+    return perform(group, &options, x, out, blocking=True, plan=None)
+
+
+cdef inline object _perform_rooted(tnt_collective collective, x, root, group, out, algorithm):
+    cdef Options options
+    try:
+        options = rooted_options(collective, root, algorithm)
+    except BaseException as error:
+        refuse_in(group, collective, error)
+        raise
+    return perform(group, &options, x, out, blocking=True, plan=None)
+
+
 def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compression=None):
     """Combine every rank's `x` element by element, and return the same bits on all of them.
 
@@ -27,13 +49,7 @@ def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compressio
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
     """
-    cdef Options options
-    try:
-        options = reducing_options(TNT_ALLREDUCE, op, algorithm, compression)
-    except BaseException as error:
-        refuse_in(group, TNT_ALLREDUCE, error)
-        raise
-    return perform(group, &options, x, out, blocking=True, plan=None)
+    return _perform_reducing(TNT_ALLREDUCE, x, op, group, out, algorithm, compression)
 
 
 def broadcast(x, root=0, *, out=None, group=None, algorithm="auto"):
@@ -50,13 +66,7 @@ def broadcast(x, root=0, *, out=None, group=None, algorithm="auto"):
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
     """
-    cdef Options options
-    try:
-        options = rooted_options(TNT_BROADCAST, root, algorithm)
-    except BaseException as error:
-        refuse_in(group, TNT_BROADCAST, error)
-        raise
-    return perform(group, &options, x, out, blocking=True, plan=None)
+    return _perform_rooted(TNT_BROADCAST, x, root, group, out, algorithm)
 
 
 def allgather(x, axis=0, *, out=None, group=None, algorithm="auto"):
@@ -115,28 +125,12 @@ def reduce_scatter(x, op="sum", *, group=None):
 
     Axis 0 is cut as `numpy.array_split` cuts it: the first ranks get one more row if need be.
     """
-    cdef Options options
-    try:
-        options = reducing_options(TNT_REDUCE_SCATTER, op)
-    except BaseException as error:
-        refuse_in(group, TNT_REDUCE_SCATTER, error)
-        raise
-    return perform(group, &options, x, None, blocking=True, plan=None)
-
-
-cdef object _perform_rooted(tnt_collective collective, object x, object root, object group):
-    cdef Options options
-    try:
-        options = rooted_options(collective, root)
-    except BaseException as error:
-        refuse_in(group, collective, error)
-        raise
-    return perform(group, &options, x, None, blocking=True, plan=None)
+    return _perform_reducing(TNT_REDUCE_SCATTER, x, op, group, None, "auto", None)
 
 
 def gather(x, root=0, *, group=None):
     """As `allgather` on axis 0, but only `root` gets the result. The other ranks get None."""
-    return _perform_rooted(TNT_GATHER, x, root, group)
+    return _perform_rooted(TNT_GATHER, x, root, group, None, "auto")
 
 
 def scatter(x, root=0, *, group=None):
@@ -144,7 +138,7 @@ def scatter(x, root=0, *, group=None):
 
     The other ranks pass None, and learn the form from the root.
     """
-    return _perform_rooted(TNT_SCATTER, x, root, group)
+    return _perform_rooted(TNT_SCATTER, x, root, group, None, "auto")
 
 
 def alltoall(x, splits=None, *, group=None):

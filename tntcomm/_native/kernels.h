@@ -26,8 +26,6 @@ typedef void (*tnt_convert_kernel)(char *to, const char *from, size_t count);
 typedef struct {
   const char *name;
   void (*copy)(char *to, const char *from, size_t bytes, bool bypass);
-  // Copies `through` to `to`, and `from` to `through`.
-  void (*trade)(char *to, char *through, const char *from, size_t bytes, bool bypass);
   tnt_reduce_kernel reduce[TNT_TYPE_COUNT][TNT_OP_COUNT];
   // Between float32 and the 16-bit float that is the index.
   tnt_convert_kernel narrow[TNT_TYPE_COUNT], widen[TNT_TYPE_COUNT];

@@ -22,9 +22,23 @@ INLINE void copy_block(char *to, const char *from, bool bypass) {
   for (int i = 0; i < VECTORS; i++) store(to + i * VECTOR_BYTES, &block[i], VECTOR_BYTES, bypass);
 }
 
-// glibc's memcpy is many times slower at some distances between source and destination, and large
-// NumPy arrays lie at just such a distance from page-aligned staging.
+// x86's string move writes whole lines without fetching them from the core that had them, which
+// halves the time. But Zen 3 takes 20 times as long if the target is just ahead of the source
+// within a page. glibc's memcpy falls into that trap, and large NumPy arrays lie at such distances.
+INLINE bool try_string_move(char *to, const char *from, size_t bytes) {
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  enum { SHORTEST_BYTES = 512, PAGE = 4096, TRAP_BYTES = 32 };
+  size_t distance = ((uintptr_t)to - (uintptr_t)from) % PAGE;
+  if (bytes < SHORTEST_BYTES || (distance && distance < TRAP_BYTES)) return false;
+  __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+  return true;
+#else
+  return false;
+#endif
+}
+
 static void copy(char *to, const char *from, size_t bytes, bool bypass) {
+  if (!bypass && try_string_move(to, from, bytes)) return;
   size_t at = 0;
   for (; at + BLOCK <= bytes; at += BLOCK) {
     look_ahead(from + at, bytes - at, false);
@@ -36,21 +50,6 @@ static void copy(char *to, const char *from, size_t bytes, bool bypass) {
     }
   }
   if (at < bytes) memcpy(to + at, from + at, bytes - at);
-  end_bypass(bypass);
-}
-
-static void trade(char *to, char *through, const char *from, size_t bytes, bool bypass) {
-  size_t at = 0;
-  for (; at + BLOCK <= bytes; at += BLOCK) {
-    look_ahead(through + at, bytes - at, true);
-    if (bypass)
-      copy_block(to + at, through + at, true);
-    else
-      copy_block(to + at, through + at, false);
-    copy_block(through + at, from + at, false);
-  }
-  memcpy(to + at, through + at, bytes - at);
-  memcpy(through + at, from + at, bytes - at);
   end_bypass(bypass);
 }
 
@@ -210,7 +209,6 @@ COMPLEX(c128, double)
 const tnt_kernels KERNELS = {
     .name = KERNELS_NAME,
     .copy = copy,
-    .trade = trade,
     .narrow = {[TNT_FLOAT16] = narrow_f16_all, [TNT_BFLOAT16] = narrow_bf16_all},
     .widen = {[TNT_FLOAT16] = widen_f16_all, [TNT_BFLOAT16] = widen_bf16_all},
     .reduce =

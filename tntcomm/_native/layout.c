@@ -102,17 +102,6 @@ char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range range) {
   return leaf_address(layout, &part, side);
 }
 
-bool tnt_trade(const tnt_layout *unpacked, tnt_range range, const tnt_layout *packed,
-               tnt_range next, char *wire) {
-  if (range.end - range.begin != next.end - next.begin) return false;
-  char *output = tnt_in_place(unpacked, TNT_OUTPUT, range);
-  const char *input = tnt_in_place(packed, TNT_INPUT, next);
-  overlap part = {0};
-  if (!output || !input || !next_overlap(unpacked, range, &part)) return false;
-  tnt_best_kernels->trade(output, wire, input, part.bytes, bypasses(unpacked, &part));
-  return true;
-}
-
 void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range range, tnt_layout *clipped) {
   for (overlap part = {0}; next_overlap(layout, range, &part);) {
     tnt_span *span = &clipped->spans[clipped->count++];

@@ -61,10 +61,6 @@ static inline tnt_range tnt_share(tnt_range range, size_t count, size_t index) {
 void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire);
 void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire);
 void tnt_copy_input(const tnt_layout *layout, tnt_range range);
-// Unpacks the wire and packs it again in one pass. Returns false, having done neither, unless the
-// ranges are equally long and each lies in one leaf as it travels.
-bool tnt_trade(const tnt_layout *unpacked, tnt_range range, const tnt_layout *packed,
-               tnt_range next, char *wire);
 void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *operands);
 
 // Appends the range to the stream of `clipped`, which has room for its spans. Its inputs are the

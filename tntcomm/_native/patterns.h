@@ -79,7 +79,7 @@ static bool take_offers(tnt_shared *s) {
     is_refused |= offer(s, nth_peer(s, n))->is_refused;
   }
   if (is_refused || !s->may_pull) return false;
-  for (int n = s->size - 1; n >= 0 && tnt_has_result(transfer, s->rank); n--) {
+  for (int n = 0; n < s->size && tnt_has_result(transfer, s->rank); n++) {
     int source = nth_peer(s, n), block = tnt_gathers(transfer->collective) ? source : 0;
     if (!tnt_contributes(transfer, source, block)) continue;
     tnt_layout part = tnt_part(transfer, block);
@@ -112,22 +112,9 @@ static void fill_slot(const tnt_shared *s) {
   }
 }
 
-// Two ranks fill the place that they read, so one pass does both.
-static bool trade(tnt_shared *s, const tnt_layout *read, tnt_range range, tnt_range next,
-                  int place) {
-  tnt_collective collective = s->transfer->collective;
-  return s->is_filled = s->size == 2 &&
-                        (collective == TNT_ALLREDUCE || collective == TNT_ALLGATHER) &&
-                        tnt_trade(read, range, &s->transfer->layout, next,
-                                  slice_place(s, !s->rank, s->step, place));
-}
-
-static void read_slices(tnt_shared *s) {
+static void read_slices(const tnt_shared *s) {
   const tnt_layout *layout = &s->transfer->layout;
-  int other = nth_peer(s, 1);
-  bool has_read = s->turn == 0 || trade(s, layout, slice(s, s->turn - 1, other),
-                                        slice(s, s->turn + 1, other), other);
-  for (int n = 1; !has_read && tnt_has_result(s->transfer, s->rank) && n < s->size; n++) {
+  for (int n = 1; s->turn && tnt_has_result(s->transfer, s->rank) && n < s->size; n++) {
     int owner = nth_peer(s, n);
     tnt_unpack(layout, slice(s, s->turn - 1, owner), slice_place(s, owner, s->step, owner));
   }
@@ -142,7 +129,7 @@ static void read_chunk(const tnt_shared *s, const tnt_layout *layout, int source
     tnt_unpack(layout, chunk(s, layout, s->turn), slice_place(s, source, s->step, place));
 }
 
-static void read_slots(tnt_shared *s) {
+static void read_slots(const tnt_shared *s) {
   const tnt_transfer *transfer = s->transfer;
   const tnt_layout *layout = &transfer->layout, *parts = transfer->parts;
   if (s->sliced) {
@@ -158,9 +145,7 @@ static void read_slots(tnt_shared *s) {
   case TNT_GATHER:
     for (int n = 0; n < s->size; n++) {
       tnt_layout part = tnt_part(transfer, nth_peer(s, n));
-      bool has_next = n && s->turn + 1 < s->turns;
-      if (!has_next || !trade(s, &part, chunk(s, &part, s->turn), chunk(s, layout, s->turn + 1), 0))
-        read_chunk(s, &part, nth_peer(s, n), 0);
+      read_chunk(s, &part, nth_peer(s, n), 0);
     }
     break;
   case TNT_REDUCE_SCATTER:

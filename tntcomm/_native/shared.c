@@ -5,13 +5,12 @@
 // Measured with `make bench`.
 enum {
   CHUNK_BYTES = 128 << 10,    // two slots, with the input and output passing through, fit in L2
-  UNSLICED_BYTES = 16 << 10,  // up to this much of the others' data, each rank reduces all of it
+  UNSLICED_BYTES = 12 << 10,  // up to this much of the others' data, each rank reduces all of it
   ALL_CHUNKS_BYTES = 1 << 20, // few ranks share little cache, and do better with longer slots
   MIN_SLICE_BYTES = 1 << 10,
   MIN_ROTATED_BYTES = 4 << 10,
   MIN_BROADCAST_CHUNK_BYTES = 16 << 10,
-  MAX_BROADCAST_CHUNK_BYTES = 64 << 10,
-  MIN_PULLED_BYTES = 16 << 10,
+  MIN_PULLED_BYTES = 64 << 10,
   PULLED_CHUNK_BYTES = 1 << 20,
   // Readers of one process queue for its page tables. Not measured beyond two ranks.
   MOST_PULLING_RANKS = 4,
@@ -40,15 +39,18 @@ void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size) {
 
 static size_t chunk_bytes(const tnt_shared *s, size_t bytes) {
   if (s->pulls) return PULLED_CHUNK_BYTES;
-  // Receivers idle while the root writes the first chunk, so a short stream gets short chunks.
-  size_t half = tnt_max(tnt_round_up(bytes / 2, TNT_LINE), MIN_BROADCAST_CHUNK_BYTES);
-  if (s->rotates) return tnt_min(half, MAX_BROADCAST_CHUNK_BYTES);
+  if (s->rotates) {
+    // Receivers idle while the root writes the first chunk, so a short stream gets short chunks.
+    size_t half = tnt_max(tnt_round_up(bytes / 2, TNT_LINE), MIN_BROADCAST_CHUNK_BYTES);
+    return tnt_min(half, s->capacity / 2);
+  }
   if (tnt_cuts(s->transfer->collective)) return s->slice_bytes;
   if (s->size == 2) return CHUNK_BYTES;
   return s->sliced ? s->slice_bytes * (size_t)s->size : s->capacity;
 }
 
-static void plan(tnt_shared *s, size_t bytes, bool pulls) {
+static void plan(tnt_shared *s, bool pulls) {
+  size_t bytes = s->longest;
   tnt_collective collective = s->transfer->collective;
   s->payload_offset = bytes <= TNT_LINE - sizeof(slot_head) ? sizeof(slot_head) : TNT_LINE;
   s->sliced = tnt_reduces(collective) && !tnt_cuts(collective) && bytes > TNT_LINE &&
@@ -73,14 +75,14 @@ static tnt_pace *pace_of(tnt_shared *s, size_t bytes) {
 }
 
 void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *header) {
-  size_t bytes = tnt_longest(transfer, s->size);
+  s->longest = tnt_longest(transfer, s->size);
   s->transfer = transfer;
   s->header = header;
-  s->pace = pace_of(s, bytes);
+  s->pace = pace_of(s, s->longest);
   s->way = s->pace && s->pace->way;
   if (s->pace && s->rank == 0) s->advice = tnt_advise(s->pace);
   s->clock = 0;
-  plan(s, bytes, s->way);
+  plan(s, s->way);
 }
 
 bool tnt_shared_is_missing(const tnt_shared *s, int rank) {
@@ -106,9 +108,8 @@ static void post(tnt_shared *s) {
   s->step++;
   if (s->pulls)
     make_offer(s);
-  else if (!s->is_filled)
+  else
     fill_slot(s);
-  s->is_filled = false;
   slot_head *head = slot(s, s->rank, s->step);
   head->advice = s->advice;
   if (s->header) {
@@ -153,13 +154,13 @@ tnt_progress tnt_shared_advance(tnt_shared *s) {
   if (!s->pulls) {
     read_slots(s);
   } else if (!take_offers(s)) {
-    plan(s, tnt_longest(s->transfer, s->size), false);
+    plan(s, false);
     return TNT_MOVED;
   }
   if (++s->turn < s->turns) return TNT_MOVED;
   if (s->pace && s->rank == 0) {
     time_transfer(s, +1);
-    tnt_note_pace(s->pace, s->way, s->clock, tnt_longest(s->transfer, s->size));
+    tnt_note_pace(s->pace, s->way, s->clock, s->longest);
   }
   return TNT_DONE;
 }

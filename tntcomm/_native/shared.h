@@ -27,11 +27,11 @@ typedef struct {
 
   const tnt_transfer *transfer;
   tnt_header *header;
+  size_t longest;        // of the transfer's streams
   size_t chunk_bytes;    // how much of a stream one step carries
   size_t payload_offset; // in a slot
   size_t turn, turns;    // this transfer's steps
   bool sliced, rotates;
-  bool is_filled; // the next slot, while the last was read
 
   bool may_pull; // its owner sets this; see pull.h
   bool pulls, refuses_pull, has_pulled_wrongly;
