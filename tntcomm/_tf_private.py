@@ -1,12 +1,15 @@
 """Every private name of TensorFlow that tntcomm relies on, outside XLA."""
 
 import functools
+import inspect
 import itertools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import op_def_library
 from tensorflow.python.ops import gradients_util, resource_variable_ops
@@ -33,6 +36,16 @@ def stop_recording() -> Any:
 
 def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def inlined(owner: Any, name: str) -> Any:
+    """Return a method without its `tf.function`, whose traces may predate the hooks."""
+    function = inspect.getattr_static(owner, name)
+    if not isinstance(function, tf.types.experimental.PolymorphicFunction):
+        return getattr(owner, name)
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    converted = autograph.convert(recursive=True, conversion_ctx=enabled)(function.python_function)
+    return converted if name in vars(owner) else functools.partial(converted, owner)
 
 
 def plain_variables() -> Any:

@@ -1,7 +1,8 @@
 """Data-parallel training for Keras 3 on TensorFlow."""
 
 from tntcomm.keras import _backend as _backend  # refuses other backends before the rest loads
-from tntcomm.keras import callbacks
+from tntcomm.keras import callbacks, layers
+from tntcomm.keras._model import Model
 from tntcomm.keras._optimizer import DistributedOptimizer, load_model
 
-__all__ = ["DistributedOptimizer", "callbacks", "load_model"]
+__all__ = ["DistributedOptimizer", "Model", "callbacks", "layers", "load_model"]

@@ -12,7 +12,7 @@ from tntcomm import _tf_private
 from tntcomm._arrays import tensors
 from tntcomm._group import Group
 from tntcomm._names import Call
-from tntcomm.keras import _private
+from tntcomm.keras import _hooks, _normalization, _private
 from tntcomm.keras._private import Optimizer
 from tntcomm.tf import _gradients, broadcast_variables
 from tntcomm.tf._gradients import Undecided
@@ -41,6 +41,37 @@ def _gate(
         tf.cond(combined.is_dense | combined.is_sparse, as_it_is, lambda: None)
 
 
+def apply_combined(
+    call: Call,
+    outermost: Optimizer,
+    apply: Apply,
+    grads: Sequence[Any],
+    variables: Any,
+    distributor: "_Distributor | None" = None,
+) -> Any:
+    """Combine the ranks' gradients and apply them. A distributor also keeps the ranks in step."""
+    if len(grads) == 0 or (variables is None and not outermost.built):
+        return apply(grads, variables)  # it does nothing, or explains
+    variables = _private.built_variables(outermost) if variables is None else list(variables)
+    _private.build(outermost, variables)
+    combined, kinds_differ = _gradients.combine(call, list(grads), variables)
+    if distributor:
+        # After the gradients have started on their way, or they would wait for the backward pass.
+        distributor.broadcast_if(~distributor.in_step.read_value(), outermost)
+    gates: dict[int, _private.Gate] = {
+        id(tensors.backing(variable)): functools.partial(_gate, gradient, variable.shape)
+        for gradient, variable in zip(combined, variables, strict=True)
+        if isinstance(gradient, Undecided)
+    }
+    gradients = [each.slices if isinstance(each, Undecided) else each for each in combined]
+    with _private.gated_updates(outermost, gates):
+        result = apply(gradients, variables)
+    if distributor and _tf_private.in_xla():
+        # The ranks then compiled different programs, which XLA may have made round differently.
+        distributor.broadcast_if(kinds_differ(), outermost)
+    return result
+
+
 class _Distributor:
     """Stands in for one optimizer's `apply`.
 
@@ -51,50 +82,32 @@ class _Distributor:
     def __init__(self, optimizer: Optimizer, call: Call) -> None:
         self.call = call
         self._optimizer = optimizer
-        self._apply = optimizer.apply
         self._has_combined = False  # an outer optimizer has, and now calls this one
         with tf.init_scope(), tf.device("CPU"), _tf_private.plain_variables():
-            self._in_step = tf.Variable(False, trainable=False, name="tntcomm_in_step")
+            self.in_step = tf.Variable(False, trainable=False, name="tntcomm_in_step")
 
     def __call__(
         self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None
     ) -> Any:
-        if self._has_combined:
-            return self._apply(grads, trainable_variables)
-        return self.apply_as(self._optimizer, self._apply, grads, trainable_variables)
+        apply = functools.partial(type(self._optimizer).apply, self._optimizer)
+        return self.apply_as(self._optimizer, apply, grads, trainable_variables)
 
     def apply_as(
         self, outermost: Optimizer, apply: Apply, grads: Sequence[Any], variables: Any
     ) -> Any:
-        if len(grads) == 0 or (variables is None and not outermost.built):
-            return apply(grads, variables)  # it does nothing, or explains
-        variables = _private.built_variables(outermost) if variables is None else list(variables)
-        _private.build(outermost, variables)
-        combined, kinds_differ = _gradients.combine(self.call, list(grads), variables)
-        # After the gradients have started on their way, or they would wait for the backward pass.
-        self._broadcast_if(~self._in_step.read_value(), outermost)
-        gates: dict[int, _private.Gate] = {
-            id(tensors.backing(variable)): functools.partial(_gate, gradient, variable.shape)
-            for gradient, variable in zip(combined, variables, strict=True)
-            if isinstance(gradient, Undecided)
-        }
-        gradients = [each.slices if isinstance(each, Undecided) else each for each in combined]
+        if self._has_combined or _hooks.step.get():  # a `Model` combines them itself
+            return apply(grads, variables)
         self._has_combined = True
         try:
-            with _private.gated_updates(outermost, gates):
-                result = apply(gradients, variables)
+            return apply_combined(self.call, outermost, apply, grads, variables, self)
         finally:
             self._has_combined = False
-        if _tf_private.in_xla():
-            # The ranks then compiled different programs, which XLA may have made round differently.
-            self._broadcast_if(kinds_differ(), outermost)
-        return result
 
-    def _broadcast_if(self, condition: tf.Tensor, outermost: Optimizer) -> None:
+    def broadcast_if(self, condition: tf.Tensor, outermost: Optimizer) -> None:
         def broadcast() -> None:
             variables = [*_private.built_variables(outermost), *outermost.variables]
             broadcast_variables(variables, group=self.call.group)
-            self._in_step.assign(True)
+            self.in_step.assign(True)
 
         tf.cond(condition, broadcast, lambda: None)
 
@@ -104,25 +117,29 @@ def distributor_of(optimizer: Optimizer) -> _Distributor | None:
     return apply if isinstance(apply, _Distributor) else None
 
 
-@functools.cache
-def _hook_loss_scaling() -> None:
+def compression_for_model(optimizer: Optimizer) -> str | None:
+    """That is all that a `Model` takes from an optimizer that is already distributed."""
+    distributor = distributor_of(optimizer)
+    if distributor and distributor.call.op != "mean":
+        raise ValueError(
+            "Model gives the one-process result, so its optimizer cannot have op='sum'"
+        )
+    return distributor.call.compression if distributor else None
+
+
+def _apply_scaled(
+    plain: Any, optimizer: Optimizer, grads: Any, trainable_variables: Any = None
+) -> Any:
     """Combine gradients before a LossScaleOptimizer looks for overflows.
 
     It skips its inner optimizer on a rank that overflowed. `compile` adds one by itself, which
     only its class can reach. Around any other optimizer it works as before.
     """
-    plain_apply = keras.optimizers.LossScaleOptimizer.apply
-
-    @functools.wraps(plain_apply)
-    def apply(self: Optimizer, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
-        distributor = distributor_of(self)
-        if distributor is None:
-            return plain_apply(self, grads, trainable_variables)
-        return distributor.apply_as(
-            self, functools.partial(plain_apply, self), grads, trainable_variables
-        )
-
-    keras.optimizers.LossScaleOptimizer.apply = apply
+    distributor = distributor_of(optimizer)
+    if distributor is None:
+        return plain(optimizer, grads, trainable_variables)
+    apply = functools.partial(plain, optimizer)
+    return distributor.apply_as(optimizer, apply, grads, trainable_variables)
 
 
 def DistributedOptimizer(
@@ -152,7 +169,7 @@ def DistributedOptimizer(
         if earlier.call != call:
             raise ValueError("this optimizer is already distributed, with other arguments")
         return chosen
-    _hook_loss_scaling()
+    _hooks.wrap(keras.optimizers.LossScaleOptimizer, "apply", _apply_scaled)
     inner = getattr(chosen, "inner_optimizer", chosen)
     vars(inner)["apply"] = _Distributor(inner, call)
     return chosen
@@ -168,9 +185,11 @@ def load_model(
 ) -> keras.Model:
     """Load a `.keras` file on this rank, and make its optimizer a `DistributedOptimizer`.
 
-    The file holds a plain optimizer, so give `op`, `compression` and `group` again.
+    The file holds a plain optimizer, so give `op`, `compression` and `group` again. Its
+    synchronized batch normalisations communicate again too.
     """
     model = keras.saving.load_model(path, custom_objects=custom_objects)
     if getattr(model, "optimizer", None) is not None:
         DistributedOptimizer(model.optimizer, op=op, compression=compression, group=group)
+    _normalization.join(model, group)
     return model

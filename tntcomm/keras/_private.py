@@ -2,14 +2,72 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
+from keras.src import backend
+from keras.src.backend.tensorflow import trainer
+from keras.src.losses import loss
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter
 
 from tntcomm._arrays import tensors
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
+Variable = backend.Variable
+DataAdapter = data_adapter.DataAdapter
+adapters = data_adapters
+are_arrays = array_data_adapter.can_convert_arrays
+split_off = array_slicing.train_validation_split
+losses = loss
+MOMENTS = "_moments"  # the method of BatchNormalization
+
+
+def concat(parts: Sequence[Any]) -> Any:
+    return parts[0] if len(parts) == 1 or parts[0] is None else trainer.concat(list(parts))
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers())
+
+
+def seed_states(model: keras.Model) -> list[Any]:
+    return [seeds.state for layer in all_layers(model) for seeds in layer._seed_generators]
+
+
+def compilation(model: keras.Model) -> object:
+    """Each `compile` makes another."""
+    return model._loss_tracker
+
+
+def output_loss_trackers(model: keras.Model) -> list[keras.Metric]:
+    return list(getattr(model._compile_loss, "metrics", ()))
+
+
+def resumed_epoch(model: keras.Model) -> int | None:
+    return model._initial_epoch  # type: ignore[no-any-return]
+
+
+def resume_at(model: keras.Model, epoch: int) -> None:
+    model._initial_epoch = epoch
+
+
+def redirect_backups(
+    callback: keras.callbacks.BackupAndRestore, back_up: Callable[[Callable[[Path], None]], None]
+) -> None:
+    """Have it call `back_up`, with a function that writes its files into a given folder."""
+
+    def write_into(folder: Path) -> None:
+        paths = {key: vars(callback)[key] for key in ("_weights_path", "_training_metadata_path")}
+        vars(callback).update({key: str(folder / Path(path).name) for key, path in paths.items()})
+        try:
+            type(callback)._save_model(callback)
+        finally:
+            vars(callback).update(paths)
+
+    callback._save_model = lambda: back_up(write_into)
 
 
 def built_variables(optimizer: Optimizer) -> list[Any]:

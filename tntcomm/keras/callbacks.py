@@ -1,4 +1,4 @@
-"""Callbacks for `fit` on several ranks. Every rank passes the same ones."""
+"""Callbacks for `fit` on several ranks. Unless in a `Model`, every rank passes the same ones."""
 
 import numbers
 from typing import Any
@@ -11,7 +11,7 @@ from tntcomm._group import Group
 from tntcomm.keras import _private
 from tntcomm.tf import broadcast_variables
 
-__all__ = ["AverageMetrics", "BroadcastVariables", "LearningRateWarmup"]
+__all__ = ["AverageMetrics", "BroadcastVariables", "Callback", "LearningRateWarmup"]
 
 _Logs = dict[str, Any] | None
 
@@ -122,3 +122,34 @@ class LearningRateWarmup(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         if epoch < self._epochs:
             self._set_rate(epoch + 1)
+
+
+class Callback(keras.callbacks.Callback):  # type: ignore[misc]
+    """Tells a `Model` how to run a Keras callback, whose attributes can be read through it.
+
+    Args:
+        callback: Any Keras callback.
+        aggregate_logs: If False, its logs hold the metrics of this rank's samples alone.
+        run_on_all_ranks: If False, it runs only on the first rank that has one of its class. By
+            default that holds for Keras's callbacks that write files or show progress.
+    """
+
+    def __init__(
+        self,
+        callback: keras.callbacks.Callback,
+        aggregate_logs: bool = True,
+        run_on_all_ranks: bool | None = None,
+    ) -> None:
+        if isinstance(callback, Callback) or not isinstance(callback, keras.callbacks.Callback):
+            raise TypeError(f"a callback must be a plain Keras callback, not {callback!r}")
+        super().__init__()
+        self.callback = callback
+        self.aggregate_logs, self.run_on_all_ranks = aggregate_logs, run_on_all_ranks
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "callback":
+            raise AttributeError(name)
+        return getattr(self.callback, name)
+
+    def set_model(self, model: keras.Model) -> None:
+        raise TypeError("tntcomm's Callback is for a tntcomm.Model; pass the callback itself")

@@ -1,0 +1,78 @@
+"""Counts, cuts and fingerprints a batch: any nesting of dense, ragged and sparse tensors."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+
+class Batch(NamedTuple):
+    whole: Any
+    own: Any  # this rank's rows of it
+    rows: tf.Tensor  # of each leaf
+    fingerprint: tf.Tensor
+
+
+def cut(rows: Any, index: int, count: int) -> Any:
+    """Where piece `index` starts, as `numpy.array_split` cuts."""
+    minimum = tf.minimum if tf.is_tensor(rows) else min
+    return rows // count * index + minimum(rows % count, index)
+
+
+def counts(rows: int, count: int) -> list[int]:
+    return [rows // count + (index < rows % count) for index in range(count)]
+
+
+def _is_absent(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, tf.experimental.Optional)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    if _is_absent(leaf):
+        return None
+    tensor = leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+    if tensor.shape.rank == 0:
+        raise ValueError("the data holds a scalar where a batch belongs; batch the dataset")
+    return tensor
+
+
+def leaves(data: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
+
+
+def rows_of(leaf: Any) -> tf.Tensor:
+    if isinstance(leaf, tf.RaggedTensor):
+        return leaf.nrows(tf.int64)
+    return tf.shape(leaf, tf.int64)[0]
+
+
+def take(data: Any, start: Any, stop: Any) -> Any:
+    def of(leaf: Any) -> Any:
+        if not isinstance(leaf, tf.SparseTensor):
+            return None if leaf is None else leaf[start:stop]
+        inner = leaf.dense_shape[1:]
+        first, size = tf.concat([[start], 0 * inner], 0), tf.concat([[stop - start], inner], 0)
+        return tf.sparse.slice(leaf, first, size)
+
+    return tf.nest.map_structure(of, data)
+
+
+def piece(data: Any, index: int, count: int) -> Any:
+    rows = rows_of(leaves(data)[0])
+    return take(data, cut(rows, index, count), cut(rows, index + 1, count))
+
+
+def _fingerprint(data: Any) -> tf.Tensor:
+    parts = tf.nest.flatten(leaves(data), expand_composites=True)
+    each = tf.concat([tf.fingerprint(tf.reshape(part, [1, -1])) for part in parts], 1)
+    return tf.bitcast(tf.fingerprint(each)[0], tf.int64)
+
+
+def examine(given: Any, index: int, count: int, *, is_compared: bool) -> Batch:
+    """Works eagerly, and in a dataset's `map`."""
+    data = tf.nest.map_structure(_as_tensor, given)
+    return Batch(
+        data,
+        data if count == 1 else piece(data, index, count),
+        tf.stack([rows_of(leaf) for leaf in leaves(data)]),
+        _fingerprint(data) if is_compared else tf.constant(0, tf.int64),
+    )

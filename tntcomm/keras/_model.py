@@ -1,0 +1,138 @@
+"""A Keras model that trains on all the ranks of a group."""
+
+import functools
+from typing import Any
+
+import keras
+
+from tntcomm._group import Group
+from tntcomm.keras import _saving
+from tntcomm.keras._feed import Source
+from tntcomm.keras._loops import Run, twin
+from tntcomm.keras._replica import Replica
+from tntcomm.keras._together import together
+
+
+def _source(distribute: bool, micro_batch_size: int | None) -> Source:
+    return Source(None, is_sharded=not distribute, micro_batch_size=micro_batch_size)
+
+
+class Model:
+    """Wraps a Keras model, so that the ranks share its work and get the one-process result.
+
+    Every rank builds it, and calls the methods below. Anything else, `compile` included, goes to
+    the plain model. Weights and optimizer state start from rank 0's.
+
+    Args:
+        model: A Functional, Sequential or subclassed Keras model.
+        group: The ranks that take part; by default, the whole job.
+    """
+
+    __slots__ = ("_replica",)
+    _replica: Replica
+
+    def __init__(self, model: keras.Model, *, group: Group | None = None) -> None:
+        if group is not None and not isinstance(group, Group):
+            raise TypeError(f"group must be a tntcomm.Group or None, not {group!r}")
+        members = group or Group()
+
+        def check() -> None:
+            if not isinstance(model, keras.Model):
+                raise TypeError(f"model must be a Keras 3 model, not {model!r}")
+
+        together(members, check)
+        object.__setattr__(self, "_replica", Replica(model, members))
+
+    @property
+    def local(self) -> keras.Model:
+        """The plain Keras model, with the same weights. It never communicates."""
+        return self._replica.model
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_replica":
+            raise AttributeError(name)
+        return getattr(self.local, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.local, name, value)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.local(*arguments, **options)
+
+    def __repr__(self) -> str:
+        return f"tntcomm.Model({self.local!r})"
+
+    def fit(
+        self,
+        *arguments: Any,
+        tnt_distribute_dataset: bool = True,
+        tnt_distribute_validation_dataset: bool = True,
+        tnt_micro_batch_size: int | None = None,
+        tnt_validation_micro_batch_size: int | None = None,
+        **options: Any,
+    ) -> keras.callbacks.History:
+        """As Keras's `fit`. The batch size is global, and the history is the same on every rank.
+
+        Args:
+            tnt_distribute_dataset: False if each rank passes its own shard of the data.
+            tnt_distribute_validation_dataset: The same for `validation_data`.
+            tnt_micro_batch_size: One rank's part of a batch. For arrays it stands in for
+                `batch_size`; other data is checked against it.
+            tnt_validation_micro_batch_size: The same for validation.
+        """
+        data = _source(tnt_distribute_dataset, tnt_micro_batch_size)
+        validation = _source(tnt_distribute_validation_dataset, tnt_validation_micro_batch_size)
+        return twin(Run(self._replica, data, validation)).fit(*arguments, **options)
+
+    def evaluate(
+        self,
+        *arguments: Any,
+        tnt_distribute_dataset: bool = True,
+        tnt_micro_batch_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """As Keras's `evaluate`, with the metrics of all the data on every rank. See `fit`."""
+        data = _source(tnt_distribute_dataset, tnt_micro_batch_size)
+        return twin(Run(self._replica, data)).evaluate(*arguments, **options)
+
+    def predict(
+        self,
+        *arguments: Any,
+        tnt_distribute_dataset: bool = True,
+        tnt_micro_batch_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """As Keras's `predict`, with all outputs on every rank. Shards come in rank order."""
+        data = _source(tnt_distribute_dataset, tnt_micro_batch_size)
+        return twin(Run(self._replica, data)).predict(*arguments, **options)
+
+    def train_on_batch(self, *arguments: Any, **options: Any) -> Any:
+        """As Keras's. Every rank passes the whole batch."""
+        return twin(Run(self._replica)).train_on_batch(*arguments, **options)
+
+    def test_on_batch(self, *arguments: Any, **options: Any) -> Any:
+        """As Keras's. Every rank passes the whole batch."""
+        return twin(Run(self._replica)).test_on_batch(*arguments, **options)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        """As Keras's. Every rank passes the whole batch."""
+        return twin(Run(self._replica)).predict_on_batch(x)
+
+    def _write(self, save: Any, everywhere: bool, *arguments: Any, **options: Any) -> None:
+        group = self._replica.group
+        write = functools.partial(_saving.write, save, *arguments, **options)
+        together(group, write if everywhere or group.rank == 0 else lambda: None)
+
+    def save(self, *arguments: Any, tnt_save_all_devices: bool = False, **options: Any) -> None:
+        """As Keras's `save`, from rank 0. If it fails, all ranks raise and the old file stays.
+
+        Args:
+            tnt_save_all_devices: Have every rank write, each to the path that it gives.
+        """
+        self._write(self.local.save, tnt_save_all_devices, *arguments, **options)
+
+    def save_weights(
+        self, *arguments: Any, tnt_save_all_devices: bool = False, **options: Any
+    ) -> None:
+        """As Keras's `save_weights`, in the manner of `save`."""
+        self._write(self.local.save_weights, tnt_save_all_devices, *arguments, **options)

@@ -1,0 +1,71 @@
+"""Batch normalisation over the samples of all ranks."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tntcomm._group import Group
+from tntcomm.keras import _hooks, _private
+from tntcomm.tf import allreduce
+
+Total = Callable[[tf.Tensor], tf.Tensor]
+
+# The layers that communicate outside the steps of a `Model`.
+_groups: weakref.WeakKeyDictionary[keras.Layer, Group | None] = weakref.WeakKeyDictionary()
+
+
+def _joint_moments(
+    layer: keras.Layer, inputs: tf.Tensor, mask: Any, total: Total
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each rank centres its own rows, so float64 is needed only for one number a channel."""
+    axes = [axis for axis in range(inputs.shape.rank) if axis != layer.axis % inputs.shape.rank]
+    if mask is None:
+        rows = tf.cast(tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes)), inputs.dtype)
+        kept: Callable[[tf.Tensor], tf.Tensor] = tf.identity
+    else:
+        unmasked = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs))
+        rows = tf.reduce_sum(tf.cast(unmasked, inputs.dtype), axes, keepdims=True)
+        kept = functools.partial(tf.where, unmasked, y=tf.zeros([], inputs.dtype))
+    own_mean = tf.math.divide_no_nan(tf.reduce_sum(kept(inputs), axes, keepdims=True), rows)
+    spread = tf.reduce_sum(tf.square(kept(inputs - own_mean)), axes)
+    count, centre, spread = (
+        tf.cast(tf.reshape(x, [-1]), tf.float64) for x in (rows, own_mean, spread)
+    )
+    own = tf.stack([count + tf.zeros_like(centre), count * centre, spread + count * centre**2])
+    count, linear, square = tf.unstack(total(own))
+    mean = tf.math.divide_no_nan(linear, count)
+    variance = tf.nn.relu(tf.math.divide_no_nan(square, count) - mean**2)
+    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+
+
+def _moments(plain: Callable[..., Any], layer: keras.Layer, inputs: tf.Tensor, mask: Any) -> Any:
+    if layer.synchronized and (step := _hooks.step.get()):
+        _groups.pop(layer, None)
+        return _joint_moments(layer, inputs, mask, step.weights.total)
+    if layer in _groups:
+        total = functools.partial(allreduce, group=_groups[layer])
+        return _joint_moments(layer, inputs, mask, total)
+    return plain(layer, inputs, mask)
+
+
+def install() -> None:
+    _hooks.wrap(keras.layers.BatchNormalization, _private.MOMENTS, _moments)
+
+
+def join(layer: keras.Layer, group: Group | None) -> None:
+    """Have the synchronized normalisations in `layer` communicate whenever they train."""
+    install()
+    for each in _private.all_layers(layer):
+        if isinstance(each, keras.layers.BatchNormalization) and each.synchronized:
+            _groups[each] = group
+
+
+def adopt(model: keras.Model) -> None:
+    """Have them communicate in the steps of a `Model` alone."""
+    install()
+    for layer in _private.all_layers(model):
+        _groups.pop(layer, None)

@@ -1,0 +1,83 @@
+"""Keeps the ranks' copies of a model's weights and optimizer state alike."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tntcomm._arrays import tensors
+from tntcomm._collectives import allreduce, broadcast
+from tntcomm._group import Group
+from tntcomm._objects import allgather_object
+from tntcomm.keras import _private
+from tntcomm.keras._private import Optimizer
+
+Key = tuple[int, int]  # the model or an optimizer, and a variable of it
+
+
+class State:
+    def __init__(self, model: keras.Model, group: Group) -> None:
+        self._model, self._group = model, group
+        self._parted_seeds: dict[int, Any] = {}
+        self.used_optimizers: dict[int, Optimizer] = {}
+
+    def _optimizers(self) -> list[Optimizer]:
+        """A custom `train_step` may have several."""
+        held = tf.nest.flatten([x for name, x in vars(self._model).items() if name[0] != "_"])
+        found = {id(each): each for each in held if isinstance(each, keras.optimizers.Optimizer)}
+        return list((found | self.used_optimizers).values())
+
+    def _variables(self) -> dict[Key, Any]:
+        owners = [self._model.weights, *(optimizer.variables for optimizer in self._optimizers())]
+        return {(n, i): x for n, variables in enumerate(owners) for i, x in enumerate(variables)}
+
+    def _build_optimizers_alike(self) -> None:
+        """One rank's may have been built alone, by loading a checkpoint."""
+        weights, optimizers = self._model.weights, self._optimizers()
+        places = {id(variable): place for place, variable in enumerate(weights)}
+        own = [
+            [places.get(id(x)) for x in _private.built_variables(each)] if each.built else None
+            for each in optimizers
+        ]
+        for others in allgather_object(own, group=self._group):
+            for optimizer, built_for in zip(optimizers, others, strict=False):
+                if built_for is not None and None not in built_for:
+                    _private.build(optimizer, [weights[place] for place in built_for])
+
+    def _copy(self, variables: Iterable[Any], root: int) -> None:
+        listed = list(variables)
+        broadcast(listed, root, out=listed, group=self._group)
+
+    def is_built_alike(self) -> bool:
+        count = len(self._model.weights)
+        most, least = allreduce((count, -count), "max", group=self._group)
+        return bool(most == -least)
+
+    def align(self, *, with_optimizers: bool) -> None:
+        """Give every rank the variables of rank 0."""
+        self._copy(self._model.weights, 0)
+        if with_optimizers:
+            self._build_optimizers_alike()
+            self._copy((x for each in self._optimizers() for x in each.variables), 0)
+        self._part_seeds()
+
+    def _part_seeds(self) -> None:
+        """Ranks that were seeded alike would drop the same units, and draw the same noise."""
+        for state in _private.seed_states(self._model):
+            if id(state) not in self._parted_seeds:
+                self._parted_seeds[id(state)] = state
+                seed, counter = state.numpy().tolist()
+                tensors.backing(state).assign([seed ^ self._group.rank << 16, counter])
+
+    def keys_of(self, ids: Collection[int]) -> list[Key]:
+        return [key for key, x in self._variables().items() if id(x) in ids] if ids else []
+
+    def spread(self, assigned: dict[int, list[Key]]) -> None:
+        """Give every rank what any assigned. Where several did, the first rank's value stands."""
+        self._build_optimizers_alike()
+        variables, done = self._variables(), set[Key]()
+        for rank, keys in assigned.items():
+            if fresh := [key for key in keys if key not in done]:
+                self._copy(map(variables.get, fresh), rank)
+                done.update(fresh)

@@ -1,0 +1,124 @@
+"""A model's own `train_step` or `test_step`, run on one rank's share of a batch."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tntcomm import _tf_private
+from tntcomm.keras import _batches, _hooks, _optimizer, _private
+from tntcomm.keras._dealer import Share
+from tntcomm.keras._private import Optimizer
+from tntcomm.keras._state import State
+from tntcomm.keras._tally import Tally
+from tntcomm.keras._weighing import Weights
+from tntcomm.tf import _gradients
+
+
+def uses_xla(model: keras.Model) -> bool:
+    """Keras turns XLA on where it sees a GPU, which is where the collectives cannot use it."""
+    return bool(model.jit_compile and not tf.config.get_visible_devices("GPU"))
+
+
+def _padded(gradient: Any, rows: int, most_rows: int) -> Any:
+    """Under XLA, all ranks' sparse gradients must be as long. Zeros for a used row do no harm."""
+    if not isinstance(gradient, tf.IndexedSlices) or not gradient.values.shape[0]:
+        return gradient
+    length, *inner = gradient.values.shape
+    missing = 0 if length % rows else length // rows * (most_rows - rows)
+    values = tf.concat([gradient.values, tf.zeros([missing, *inner], gradient.dtype)], 0)
+    indices = tf.concat([gradient.indices, tf.tile(gradient.indices[:1], [missing])], 0)
+    return tf.IndexedSlices(values, indices, gradient.dense_shape)
+
+
+class Step:
+    """Calling it returns the logs of the whole batch, and what this rank added to the metrics."""
+
+    def __init__(self, model: keras.Model, name: str, weights: Weights, state: State) -> None:
+        self.weights = weights
+        self._model, self._name, self._state = model, name, state
+        self._assigned: set[int] = set()
+        self._has_applied = self._is_applying = False
+        self._xla_rows: tuple[int, int] | None = None
+        self._in_xla = uses_xla(model)
+        _hooks.install()
+        self._function: Any = self._run
+        if not model.run_eagerly:
+            self._function = tf.function(
+                self._run,
+                autograph=False,
+                jit_compile=self._in_xla,
+                reduce_retracing=not self._in_xla,
+            )
+
+    def _arguments(self, share: Share) -> tuple[Any, int | None]:
+        return share.data, max(share.rows) if self._in_xla else None
+
+    def build(self, share: Share) -> None:
+        """Create every variable, but change none and send nothing."""
+        if not self._model.run_eagerly:
+            self._function.get_concrete_function(*self._arguments(share))
+        elif not self._model.built and type(self._model).call is not keras.Model.call:
+            self._model(keras.utils.unpack_x_y_sample_weight(share.data)[0])
+
+    def __call__(self, share: Share) -> tuple[Any, dict[int, tf.Tensor]]:
+        self.weights.set_rows(share.rows[self.weights.group.rank], sum(share.rows))
+        return self._function(*self._arguments(share))  # type: ignore[no-any-return]
+
+    def _run(self, data: Any, most_rows: int | None) -> tuple[Any, dict[int, tf.Tensor]]:
+        model, tally = self._model, Tally(self._model, self.weights)
+        self._xla_rows = (_batches.leaves(data)[0].shape[0], most_rows) if most_rows else None
+        weights_before = len(model.weights)
+
+        def note(variable: Any) -> None:
+            tally.is_stale = True
+            self._assigned.add(id(variable))
+
+        with (
+            _hooks.setting(_hooks.step, self),
+            _hooks.setting(_hooks.listener, note),
+            tally.merging_before_results(),
+        ):
+            logs = _tf_private.inlined(model, self._name)(data)
+        state = [x for x in model.weights if id(x) in self._assigned and "float" in x.dtype]
+        self._check(state, weights_before)
+        return tally.close(logs, state), tally.own
+
+    def _check(self, state: list[Any], weights_before: int) -> None:
+        model = self._model
+        if model.run_eagerly and len(model.weights) != weights_before:
+            raise ValueError(
+                f"{self._name} created weights, so the ranks started from different ones; build "
+                "the layers first, or leave run_eagerly off"
+            )
+        is_updated = self._has_applied or any(variable.trainable for variable in state)
+        if self._name == "train_step" and model.trainable_weights and not is_updated:
+            raise ValueError(
+                "train_step was not seen to call a Keras optimizer, so the ranks would drift "
+                "apart; if it does so in a tf.function, that must not have been traced before"
+            )
+
+    def apply(
+        self, optimizer: Optimizer, plain: _optimizer.Apply, grads: Any, variables: Any
+    ) -> Any:
+        if self._is_applying:  # an outer optimizer has combined them
+            return plain(grads, variables)
+        self._has_applied = True
+        self._state.used_optimizers[id(optimizer)] = optimizer
+        compression = _optimizer.compression_for_model(optimizer)
+        call = _gradients.reduction("sum", compression, self.weights.group)
+        own = [self.weights.of_gradient(gradient) for gradient in grads]
+        if self._xla_rows:
+            own = [_padded(gradient, *self._xla_rows) for gradient in own]
+        self._is_applying = True
+        try:
+            with _hooks.setting(_hooks.listener, None):
+                return _optimizer.apply_combined(call, optimizer, plain, own, variables)
+        finally:
+            self._is_applying = False
+
+    def weight_of_scalar(self, metric: keras.Metric, given: Any) -> Any:
+        # Keras weighs these by a static shape, which one rank's trace may know and another's not.
+        if any(metric is tracker for tracker in _private.output_loss_trackers(self._model)):
+            return self.weights.rows()
+        return self.weights.share() if given is None else given

@@ -1,0 +1,110 @@
+"""Merges what a step did on each rank to the metrics, the logs and the layers' own state."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tntcomm import _tf_private
+from tntcomm._arrays import tensors
+from tntcomm.keras._weighing import Weights, weighted
+from tntcomm.tf import allreduce
+
+# In float64, counts stay exact, and a value on which the ranks agree keeps its bits.
+_WIDE = tf.float64
+
+
+def metrics_of(model: keras.Model) -> list[keras.Metric]:
+    """Those too that an overridden `metrics` leaves out."""
+    return list({id(m): m for m in (*keras.Model.metrics.fget(model), *model.metrics)}.values())
+
+
+def metric_variables(model: keras.Model) -> dict[int, Any]:
+    return {id(variable): variable for metric in metrics_of(model) for variable in metric.variables}
+
+
+def _widened(value: Any) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(tensors.backing(value)), _WIDE)
+
+
+def _narrowed(wide: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(wide if dtype.is_floating else tf.round(wide), dtype)
+
+
+def _store(variable: Any, wide: tf.Tensor) -> None:
+    backing = tensors.backing(variable)
+    backing.assign(_narrowed(wide, backing.dtype))
+
+
+def _is_number(value: Any) -> bool:
+    return bool(
+        tf.is_tensor(value)
+        and value.shape.rank == 0
+        and (value.dtype.is_floating or value.dtype.is_integer)
+    )
+
+
+class Tally:
+    """For one step. Metrics hold all ranks' samples before it, and again after it."""
+
+    def __init__(self, model: keras.Model, weights: Weights) -> None:
+        self._model, self._weights = model, weights
+        self._graph = tf.compat.v1.get_default_graph()
+        self._merged = {key: _widened(v) for key, v in metric_variables(model).items()}
+        self.is_stale = False  # a variable may have changed since they were merged
+        self.own: dict[int, tf.Tensor] = {}  # what this rank added, by the variable's id
+
+    def _merge(self, others: Sequence[Any]) -> list[tf.Tensor]:
+        """Also return the means of `others` over the batch."""
+        variables = metric_variables(self._model)
+        with _tf_private.stop_recording():
+            share, presence = self._weights.share(), self._weights.presence()
+            added = [
+                weighted(
+                    _widened(variable) - self._merged.get(key, 0),
+                    presence if variable.aggregation == "sum" else share,
+                )
+                for key, variable in variables.items()
+            ]
+            parts = [weighted(_widened(other), share) for other in others]
+            totals, means = allreduce((added, parts), group=self._weights.group)
+            for (key, variable), own, total in zip(variables.items(), added, totals, strict=True):
+                self._merged[key] = self._merged.get(key, 0) + total
+                self.own[key] = self.own.get(key, 0) + own
+                _store(variable, self._merged[key])
+        self.is_stale = False
+        return list(means)
+
+    @contextlib.contextmanager
+    def merging_before_results(self) -> Iterator[None]:
+        """So the step's logs are global, under whatever names it returns them."""
+
+        def merging(result: Callable[[], Any]) -> Callable[[], Any]:
+            def merged_result() -> Any:
+                if self.is_stale and tf.compat.v1.get_default_graph() is self._graph:
+                    self._merge([])
+                return result()
+
+            return merged_result
+
+        metrics = [metric for metric in metrics_of(self._model) if "result" not in vars(metric)]
+        for metric in metrics:
+            vars(metric)["result"] = merging(metric.result)
+        try:
+            yield
+        finally:
+            for metric in metrics:
+                del vars(metric)["result"]
+
+    def close(self, logs: Any, state: Sequence[Any]) -> Any:
+        """Average the variables of `state`, and return `logs` with their scalars averaged."""
+        entries = [tensors.backing(entry) for entry in tf.nest.flatten(logs)]
+        numbers = [index for index, entry in enumerate(entries) if _is_number(entry)]
+        means = self._merge([*(entries[index] for index in numbers), *state])
+        for index, mean in zip(numbers, means, strict=False):
+            entries[index] = _narrowed(mean, entries[index].dtype)
+        for variable, mean in zip(state, means[len(numbers) :], strict=True):
+            _store(variable, mean)
+        return tf.nest.pack_sequence_as(logs, entries)

@@ -1,0 +1,58 @@
+"""Runs an action on every rank, so that all go on or all raise."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tntcomm._collectives import allreduce
+from tntcomm._group import Group
+from tntcomm._messages import name_ranks
+from tntcomm._objects import allgather_object
+
+_Result = TypeVar("_Result")
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return copy
+
+
+def attempt(action: Callable[[], _Result]) -> tuple[_Result | None, Exception | None]:
+    try:
+        return action(), None
+    except Exception as error:
+        return None, error
+
+
+def report(group: Group, result: _Result | None, error: Exception | None) -> dict[int, _Result]:
+    """Return the results that are not None, by rank; or raise this rank's error, or the first."""
+    reports = allgather_object((result, error and _portable(error)), group=group)
+    if error is not None:
+        raise error
+    for rank, (_, others) in enumerate(reports):
+        if others is not None:
+            others.add_note(f"This was raised on rank {group.to_global_rank(rank)}.")
+            raise others
+    return {rank: each for rank, (each, _) in enumerate(reports) if each is not None}
+
+
+def together(group: Group, action: Callable[[], _Result | None]) -> dict[int, _Result]:
+    """As `report`, and cheap if no rank has anything to say."""
+    result, error = attempt(action)
+    if not allreduce(result is not None or error is not None, "or", group=group):
+        return {}
+    return report(group, result, error)
+
+
+def check_alike(group: Group, settings: dict[int, dict[str, Any]]) -> None:
+    """`settings` holds some ranks' arguments by name."""
+    for name in next(iter(settings.values())):
+        holders: dict[Any, list[int]] = {}
+        for rank, own in settings.items():
+            holders.setdefault(own[name], []).append(group.to_global_rank(rank))
+        if len(holders) > 1:
+            shown = " and ".join(f"{x} on {name_ranks(ranks)}" for x, ranks in holders.items())
+            raise ValueError(f"{name} must be the same on every rank, but is {shown}")

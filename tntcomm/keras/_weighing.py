@@ -1,0 +1,77 @@
+"""Makes what one rank computes count for its part of the whole batch.
+
+With `share` a rank's fraction of the samples, each rank's loss is made such that the sum of
+`share * loss` is the serial loss. Gradients and logged values are then summed with that weight.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tntcomm import _tf_private
+from tntcomm._group import Group
+from tntcomm.tf import allreduce
+
+
+def weighted(x: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    """Borrowed rows have no weight, and then not even their NaNs count."""
+    return tf.math.multiply_no_nan(x, tf.cast(weight, x.dtype))
+
+
+def _with_gradient_times(x: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+    return tf.custom_gradient(lambda y: (tf.identity(y), lambda up: weighted(up, factor)))(x)
+
+
+class Weights:
+    """A rank's weights in the step under way.
+
+    They are a variable, so that a function that the user traced once stays right at every step.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._known = (1, 1)
+        with tf.init_scope(), _tf_private.plain_variables():
+            self._rows = tf.Variable(self._known, dtype=tf.float64, trainable=False)
+
+    def set_rows(self, own: int, total: int) -> None:
+        if (own, total) != self._known:
+            self._known = own, total
+            self._rows.assign(self._known)
+
+    def rows(self) -> tf.Tensor:
+        return self._rows[0]
+
+    def presence(self) -> tf.Tensor:
+        return tf.sign(self.rows())
+
+    def share(self) -> tf.Tensor:
+        return self._rows[0] / self._rows[1]
+
+    def _per_share(self, x: Any) -> tf.Tensor:
+        return tf.math.divide_no_nan(tf.cast(x, tf.float64), self.share())
+
+    def of_sum(self, loss: tf.Tensor) -> tf.Tensor:
+        """For a loss that is the sum of the samples'."""
+        return weighted(loss, self._per_share(1))
+
+    def of_unreduced(self, losses: tf.Tensor) -> tf.Tensor:
+        """Keras logs their mean, but descends their sum."""
+        return _with_gradient_times(losses, self._per_share(1))
+
+    def of_mean(self, loss: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
+        """For a mean over something other than the samples, such as unmasked tokens."""
+        own = weighted(tf.cast(tf.stop_gradient(divisor), tf.float64), self.presence())
+        total = allreduce(own, group=self.group)
+        return weighted(loss, self._per_share(tf.math.divide_no_nan(own, total)))
+
+    def total(self, own: tf.Tensor) -> tf.Tensor:
+        """Sum over the ranks, with the gradient of the serial loss."""
+        sent = _with_gradient_times(weighted(own, self.presence()), self._per_share(1))
+        return _with_gradient_times(allreduce(sent, group=self.group), self.share())
+
+    def of_gradient(self, gradient: Any) -> Any:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return None if gradient is None else weighted(gradient, self.share())
+        values = weighted(gradient.values, self.share())
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
