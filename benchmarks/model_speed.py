@@ -80,5 +80,42 @@ def data_parallel() -> list[str]:
     return lines
 
 
+def stored_bytes(model: Any) -> int:
+    """By the variables' own buffers, as reading one of another partition would fetch it."""
+    import tensorflow as tf
+
+    variables = (*model.weights, *model.optimizer.variables)
+    buffers = (
+        tf.raw_ops.ReadVariableOp(resource=x._value.handle, dtype=x.dtype) for x in variables
+    )
+    return sum(int(tf.size(buffer)) * buffer.dtype.size for buffer in buffers)
+
+
+def pipelined() -> list[str]:
+    confine()
+    import keras
+    import numpy as np
+
+    import tntcomm as tnt
+
+    def new_model() -> Any:
+        keras.utils.set_random_seed(0)
+        halves = [[keras.layers.Dense(512, "tanh") for _ in range(4)] for _ in range(RANKS)]
+        cut = tnt.keras.layers.SplitLayer()
+        return keras.Sequential([keras.Input((512,)), *halves[0], cut, *halves[1]])
+
+    x = np.random.default_rng(0).normal(size=(STEPS * 2048, 512)).astype("f4")
+    serial, model = new_model(), tnt.Model(new_model(), micro_batches=8)
+    lines = speed_ups(trainer(serial, x, x), {"pipelined, 8 micro-batches": trainer(model, x, x)})
+    if tnt.is_master_rank():
+        np.testing.assert_allclose(model(x[:8]), serial(x[:8]), atol=1e-2)
+    held = []
+    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: held.append(stored_bytes(model)))
+    model.fit(x[:8], x[:8], callbacks=[note], verbose=0)
+    most = tnt.allreduce(held[0], "max") / stored_bytes(serial)
+    return [*lines, f"weights and optimizer state on the fuller rank: {most:.0%} of one rank's"]
+
+
 if __name__ == "__main__":
-    print(*testing.run(data_parallel, RANKS, timeout=900)[0], sep="\n")
+    for case in (data_parallel, pipelined):
+        print(*testing.run(case, RANKS, timeout=900)[0], sep="\n")

@@ -78,6 +78,6 @@ __all__ = [
 def __getattr__(name: str) -> _Any:
     if name in ("keras", "testing", "tf"):
         return _importlib.import_module(f"{__name__}.{name}")
-    if name == "Model":
+    if name in ("Model", "ParallelStrategy"):
         return getattr(__getattr__("keras"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

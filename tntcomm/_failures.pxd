@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t
 
 from tntcomm._channel cimport Channel
+from tntcomm._mail cimport Parcel
 from tntcomm._operation cimport Operation
 
 cdef str name_place(const Channel *channel, str name, int64_t sequence)
@@ -9,3 +10,6 @@ cdef str name_members(const Channel *channel, list members, int unnamed)
 cdef object explain_failure(
     const Channel *channel, const Operation *operation, str name, str parcel
 )
+cdef str name_parcel(str group, const Parcel *parcel)
+cdef int warn_of_parcel(Channel *channel, str group, Parcel *parcel, int64_t *due) except -1
+cdef bytes offered(const Parcel *parcel)

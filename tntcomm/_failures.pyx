@@ -3,11 +3,14 @@
 from tntcomm._cuda.device cimport explain_device
 from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.visit cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, Refusal
-from tntcomm._native cimport tnt_notice
+from tntcomm._mail cimport ANYONE, enclosed
+from tntcomm._native cimport tnt_load_long, tnt_notice
 from tntcomm._operation cimport (
     GPU_FAILED, INTERRUPTED, MISMATCHED, MPI_FAILED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,
 )
 from tntcomm._roll cimport Finding, Roll
+
+import logging
 
 from tntcomm import _messages
 from tntcomm._arrays.description import read_call
@@ -134,3 +137,28 @@ cdef object explain_failure(
     who = name_members(channel, _blamed(channel), finding.unnamed)
     why = DEPARTURES.get(finding.cause, "")
     return PeerLostError(f"{who} exited or left the group{why} before {place}.{ending}")
+
+
+cdef str name_parcel(str group, const Parcel *parcel):
+    if parcel.peer == ANYONE:
+        return f"recv_any(tag={parcel.tag}) of {group}"
+    call = "send(dest" if parcel.sends else "recv(source"
+    return f"{call}={parcel.peer}, tag={parcel.tag}) of {group}"
+
+
+cdef int warn_of_parcel(Channel *channel, str group, Parcel *parcel, int64_t *due) except -1:
+    """Warn once it has stalled for `due`, which then doubles."""
+    if due[0] and tnt_load_long(&parcel.stalled_for) > due[0]:
+        logging.getLogger("tntcomm").warning(
+            "tntcomm: %s has waited %g s in %s%s. %s",
+            name_members(channel, [channel.wires.rank], 0), due[0] / 1e9,
+            name_parcel(group, parcel), _messages.source_line(),
+            _messages.name_deadline(channel.roll.timeout / 1e9),
+        )
+        due[0] *= 2
+    return 0
+
+
+cdef bytes offered(const Parcel *parcel):
+    """The description of the message that a receive took or refused."""
+    return enclosed(parcel.offer)[:parcel.offer.label.description_bytes]

@@ -9,17 +9,16 @@ from tntcomm._arrays.fusion cimport assemble_result, fuse_for_moving
 from tntcomm._arrays.leaf cimport SYMBOLIC, adopt
 from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, Use, as_bytes, flatten
 from tntcomm._arrays.overlap cimport separate
-from tntcomm._channel cimport submit_parcel
+from tntcomm._channel cimport Channel, submit_parcel
 from tntcomm._core cimport Communicator, Request
 from tntcomm._dispatch cimport communicator_of
 from tntcomm._engine cimport AWAITED, POLLED, STARTED, Care, run_in_background, tend
-from tntcomm._failures cimport name_members
-from tntcomm._mail cimport ANYONE, Parcel, enclosed, release_parcel
-from tntcomm._native cimport TNT_BROADCAST, tnt_form, tnt_load_long
+from tntcomm._failures cimport name_parcel, offered, warn_of_parcel
+from tntcomm._mail cimport ANYONE, Parcel, release_parcel
+from tntcomm._native cimport TNT_BROADCAST, tnt_form
 from tntcomm._operation cimport MISMATCHED
 
 import functools
-import logging
 import operator
 
 import numpy as np
@@ -57,53 +56,34 @@ cdef class _Delivery(Request):
         return self._tend(POLLED)
 
     cdef int await_end(self) except -1:
-        cdef int64_t next_warning = self.communicator.channel.roll.warning_after
+        cdef Channel *channel = &self.communicator.channel
+        cdef int64_t next_warning = channel.roll.warning_after
         try:
             while not self._tend(AWAITED):
                 PyErr_CheckSignals()
-                if next_warning and tnt_load_long(&self.parcel.stalled_for) > next_warning:
-                    self._warn(next_warning / 1e9)
-                    next_warning *= 2
+                warn_of_parcel(channel, self.communicator.name, &self.parcel, &next_warning)
         except BaseException:
             self.communicator.interrupt()
             raise
         self.communicator.parcels.pop(self, None)
         return 0
 
-    cdef int _warn(self, double seconds) except -1:
-        cdef Communicator communicator = self.communicator
-        logging.getLogger("tntcomm").warning(
-            "tntcomm: %s has waited %g s in %s%s. %s",
-            name_members(&communicator.channel, [communicator.rank], 0), seconds, self._name(),
-            _messages.source_line(), _messages.name_deadline(communicator.timeout),
-        )
-        return 0
-
-    cdef str _name(self):
-        cdef Parcel *parcel = &self.parcel
-        if parcel.peer == ANYONE:
-            return f"recv_any(tag={parcel.tag}) of {self.communicator.name}"
-        call = "send(dest" if parcel.sends else "recv(source"
-        return f"{call}={parcel.peer}, tag={parcel.tag}) of {self.communicator.name}"
-
-    cdef bytes _offered(self):
-        return enclosed(self.parcel.offer)[:self.parcel.offer.label.description_bytes]
-
     cdef object _collect(self):
         if self.parcel.sends or self.out is not None:
             return None if self.parcel.sends else assemble_result(self.value, self.out)
         cdef cnp.npy_intp length = self.operation.transfer.layout.bytes
         cdef char *stream = self.operation.received
-        cdef bytes offered = self._offered()
-        sent = (read_again if len(offered) <= LONGEST_REMEMBERED_BYTES else read)(offered)
+        cdef bytes form = offered(&self.parcel)
+        sent = (read_again if len(form) <= LONGEST_REMEMBERED_BYTES else read)(form)
         self.operation.received = NULL
         return materialise(sent.value, adopt(stream, BYTE, 1, &length))
 
     cdef object _explain(self):
         if self.operation.status != MISMATCHED:
-            return self.communicator.explain(&self.operation, self._name())
+            name = name_parcel(self.communicator.name, &self.parcel)
+            return self.communicator.explain(&self.operation, name)
         return ValueError(_messages.different_message(
-            as_bytes(&self.value.description), self._offered(), self.parcel.peer
+            as_bytes(&self.value.description), offered(&self.parcel), self.parcel.peer
         ))
 
 

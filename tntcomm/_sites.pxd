@@ -1,5 +1,5 @@
 from cpython.ref cimport PyObject
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._channel cimport Channel
 from tntcomm._operation cimport Operation
@@ -15,3 +15,7 @@ cdef struct Site:
     const Operation *model  # as prepared for the stand-ins
     Slot *slots
     int axis_for_all  # TNT_FLATTENED or TNT_NO_AXIS; else each slot has its own
+    # A message is laid out as a broadcast from its sender.
+    bint is_message, sends
+    int peer
+    int64_t tag

@@ -15,6 +15,7 @@ class Traced:
         x: Any,
         stand_in: Callable[[Any], ndarray[Any, Any]],
         gpu: int | None = None,
+        address: tuple[int, int] | None = None,
     ) -> None: ...
     @property
     def site(self) -> int: ...

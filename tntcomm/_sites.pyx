@@ -33,12 +33,16 @@ cdef class _KeptSite:
     cdef Site site
     cdef Request request
 
-    def __cinit__(self, Request request, bint flatten):
+    def __cinit__(self, Request request, bint flatten, tuple address):
         cdef Leaf leaf
         self.request = request
         self.site.channel = &request.communicator.channel
         self.site.communicator = <PyObject *>request.communicator
         self.site.model = &request.operation
+        if address is not None:
+            self.site.is_message = True
+            self.site.peer, self.site.tag = address
+            self.site.sends = request.operation.transfer.root == request.communicator.rank
         if request.operation.transfer.collective not in (TNT_ALLGATHER, TNT_ALLTOALL):
             self.site.axis_for_all = TNT_NO_AXIS
         elif flatten:
@@ -59,7 +63,8 @@ cdef class Traced:
     """One use of a site. `stand_in` is called on each leaf of `x` in turn.
 
     It returns an empty array of the leaf's dtype and number of dimensions. `gpu` is where the
-    leaves will be if the op's kernel leaves them on a GPU.
+    leaves will be if the op's kernel leaves them on a GPU. An `address`, of a peer and a tag, makes
+    a broadcast a message between its root and one other rank.
     """
 
     cdef Nest value
@@ -67,7 +72,7 @@ cdef class Traced:
     cdef readonly int rank, size
     cdef readonly list axes, dtypes  # for each leaf: allgather's axis or -1; the result's dtype
 
-    def __init__(self, call, x, stand_in, gpu=None):
+    def __init__(self, call, x, stand_in, gpu=None, address=None):
         cdef Communicator communicator = communicator_of(call.group)
         cdef Options options
         cdef Request request
@@ -89,9 +94,9 @@ cdef class Traced:
         self.rank, self.size = communicator.rank, communicator.size
         self.axes = [leaf.axis for leaf in self.value.leaves]
         self.dtypes = [leaf.buffer.dtype for leaf in self.value.leaves]
-        key = communicator, as_bytes(&self.value.description), options.flatten
+        key = communicator, as_bytes(&self.value.description), options.flatten, address
         if key not in sites:
-            sites.setdefault(key, _KeptSite(request, options.flatten))
+            sites.setdefault(key, _KeptSite(request, options.flatten, address))
             # The site must not keep the user's containers, and their tensors, alive.
             self.value = _detach(self.value)
         self.site = <intptr_t>&(<_KeptSite>sites[key]).site

@@ -5,12 +5,15 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport strdup
 
 from tntcomm._arrays.leaf cimport TENSOR, alignment
+from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._calls cimport describe_refusal
-from tntcomm._channel cimport submit
+from tntcomm._channel cimport submit, submit_parcel
 from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.visit cimport drain, take_result
-from tntcomm._engine cimport run_in_background, settle, shut_down, wait
+from tntcomm._engine cimport AWAITED, STARTED, run_in_background, settle, shut_down, tend, wait
+from tntcomm._failures cimport name_parcel, offered, warn_of_parcel
+from tntcomm._mail cimport Parcel, release_parcel
 from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED,
@@ -22,7 +25,7 @@ from tntcomm._native cimport (
     tnt_type_bytes, tnt_write_bytes,
 )
 from tntcomm._operation cimport (
-    GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation,
+    GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation,
     is_abandoned, release_operation,
 )
 from tntcomm._signals cimport (
@@ -44,6 +47,7 @@ cdef enum:
 
 cdef struct Started:  # followed in memory by its spans and extents
     Operation operation
+    Parcel parcel  # of a message
     tnt_description description
     const Site *site
     bint on_gpu
@@ -207,6 +211,15 @@ cdef void _place(Started *started, bint on_gpu) noexcept nogil:
             operation.header.flags &= ~TNT_ON_GPU
 
 
+cdef void _post(Started *started) noexcept nogil:
+    cdef const Site *site = started.site
+    cdef Parcel *parcel = &started.parcel
+    parcel.operation, parcel.sends = &started.operation, site.sends
+    parcel.peer, parcel.tag = site.peer, site.tag
+    submit_parcel(site.channel, parcel)
+    tend(site.channel, parcel, STARTED)
+
+
 cdef void *_start(
     int64_t number, const tnt_leaf *leaves, int in_background, int on_gpu
 ) noexcept nogil:
@@ -238,7 +251,10 @@ cdef void *_start(
         has_memory = _take_splits(started, leaves, count)
     if not has_memory:
         shut_down(site.channel, OUT_OF_MEMORY)
-    submit(site.channel, operation)
+    if site.is_message:
+        _post(started)
+    else:
+        submit(site.channel, operation)
     if in_background:
         run_in_background(site.channel)
     return started
@@ -248,34 +264,50 @@ cdef char *_message(const Started *started) noexcept with gil:
     cdef Communicator communicator = <Communicator>started.site.communicator
     if started.operation.status == WRONG_ROOM:
         error = MismatchError(_messages.uneven_under_xla(communicator.place(&started.operation)))
-    else:
+    elif not started.site.is_message:
         error = communicator.explain(&started.operation)
+    elif started.operation.status == MISMATCHED:
+        error = MismatchError(_messages.different_message(
+            as_bytes(&started.description), offered(&started.parcel), started.parcel.peer
+        ))
+    else:
+        name = name_parcel(communicator.name, &started.parcel)
+        error = communicator.explain(&started.operation, name)
     return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
 
 
-cdef void _attend(const Site *site, bint *has_signals) noexcept with gil:
+cdef void _attend(Started *started, bint *has_signals, int64_t *next_warning) noexcept with gil:
     """Do for a long wait what `Communicator.block` does."""
-    cdef Communicator communicator = <Communicator>site.communicator
+    cdef Communicator communicator = <Communicator>started.site.communicator
     try:
         has_signals[0] = has_signals[0] or borrow_signals()
         if has_signals[0]:
             run_handlers()
         communicator.warn_of_stall()
+        warn_of_parcel(started.site.channel, communicator.name, &started.parcel, next_warning)
     except BaseException as error:
         communicator.interrupt()
         raise_in_main_thread(error)
 
 
-cdef void _wait(const Site *site, Operation *operation) noexcept nogil:
+cdef inline bint _wait_a_slice(Started *started) noexcept nogil:
+    if started.site.is_message:
+        return tend(started.site.channel, &started.parcel, AWAITED)
+    return wait(started.site.channel, &started.operation)
+
+
+cdef void _wait(Started *started) noexcept nogil:
+    cdef const Site *site = started.site
+    cdef int64_t next_warning = site.channel.roll.warning_after
     cdef bint has_signals = False
     cdef unsigned slices = 0
-    while not wait(site.channel, operation):
+    while not _wait_a_slice(started):
         slices += 1
         if (
             slices % SLICES_WITHOUT_GIL == 0 or (has_signals and has_caught())
             or tnt_load(&site.channel.roll.warning_is_due)
         ):
-            _attend(site, &has_signals)
+            _attend(started, &has_signals, &next_warning)
     if has_signals:
         with gil:
             return_signals()
@@ -287,7 +319,7 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
     if started == NULL:
         return TNT_GROUP_ENDED
     cdef Operation *operation = &started.operation
-    _wait(started.site, operation)
+    _wait(started)
     while not settle(started.site.channel, operation, True):
         pass
     cdef int status = operation.status
@@ -303,6 +335,8 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
             _give_counts(started, &leaves[operation.transfer.layout.count])
     if not report.buffers_in_use:
         free(started.counts)
+        if started.site.is_message:
+            release_parcel(&started.parcel)
         release_operation(operation)
         tnt_free_description(&started.description)
         free(started)

@@ -48,6 +48,13 @@ def inlined(owner: Any, name: str) -> Any:
     return converted if name in vars(owner) else functools.partial(converted, owner)
 
 
+def shift_graph_seed(by: int) -> None:
+    """Give the random ops of the function being traced, if they are seeded, other numbers."""
+    graph = tf.compat.v1.get_default_graph()
+    if not tf.executing_eagerly() and graph.seed is not None:
+        graph.seed += by << 16
+
+
 def plain_variables() -> Any:
     """Hide new variables from `tf.function`, which allows them in its first trace alone."""
     return tf.variable_creator_scope(

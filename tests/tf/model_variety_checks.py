@@ -1,6 +1,7 @@
 """tnt.Model with other kinds of model, loss and data, on 3 ranks."""
 
 import contextlib
+import copy
 import io
 
 import keras
@@ -333,3 +334,62 @@ def check_sync_batch_normalization_with_the_optimizer_alone():
     serial.fit(x, y, 6, shuffle=False, verbose=0)
     model.fit(x[tnt.get_rank() :: 3], y[tnt.get_rank() :: 3], 2, shuffle=False, verbose=0)
     assert_same_model(serial, model)
+
+
+def check_statistics_that_rank_0_alone_adapted():
+    serial, model = pair(
+        lambda: keras.Sequential([keras.Input((5,)), layers.Normalization(), dense()])
+    )
+    for each in (serial, model)[: 1 + tnt.is_master_rank()]:
+        each.layers[0].adapt(3 * X + 1)
+    assert_same_fit(serial, model, X, Y, **PLAIN)
+
+
+def check_settings_that_differ_between_ranks_are_refused():
+    lookup = layers.IntegerLookup(vocabulary=[1, 2 + (tnt.get_rank() == 1)])
+    with pytest.raises(
+        ValueError, match=r"vocabulary of layer \d \(IntegerLookup\) must be the same"
+    ):
+        tnt.Model(keras.Sequential([lookup])).predict(np.arange(4), verbose=0)
+    _, model = pair(dense, optimizer=lambda: keras.optimizers.SGD(momentum=tnt.get_rank() / 4))
+    with pytest.raises(ValueError, match=r"momentum of optimizer 0 .* 0.25 on rank 1"):
+        model.fit(X, Y, verbose=0)
+
+
+def check_ranks_that_were_seeded_alike_draw_different_noise():
+    drawn = []
+
+    class Noisy(Subclassed):
+        def test_step(self, data):
+            noise = [
+                tf.random.normal([]),
+                keras.random.normal([]),
+                self.dropout(tf.range(64.0), training=True),
+            ]
+            tf.numpy_function(lambda *x: drawn.extend(map(np.sum, x)), noise, [])
+            return {"nothing": 0.0}
+
+    keras.utils.set_random_seed(0)
+    plain = Noisy()
+    plain.dropout = layers.Dropout(0.5)
+    plain.compile()
+    tnt.Model(plain)
+    tnt.Model(plain).evaluate(X, verbose=0)
+    assert len(np.unique(tnt.allgather(np.array(drawn)))) == 9
+
+
+def check_a_forced_retrace():
+    serial, model = pair(dense)
+    assert_same_fit(serial, model, X, Y, **PLAIN)
+    for each in (serial, model):
+        each.optimizer.clipvalue = 1e-3
+        each.make_train_function(force=True)
+    assert_same_fit(serial, model, X, Y, **PLAIN)
+
+
+def check_what_cannot_be_joined_or_copied_points_to_the_local_model():
+    model = tnt.Model(keras.Sequential([layers.Lambda(lambda x: tf.concat([x, x], 0))]))
+    with pytest.raises(ValueError, match=r"use model\.local\.predict"):
+        model.predict(X, verbose=0)
+    with pytest.raises(TypeError, match="its `local` model can"):
+        copy.copy(model)

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 from faults import run_script
-from jobs import ROOT
+from jobs import ROOT, run_examples
 from tf_jobs import suite
 
 from tntcomm import testing
@@ -14,6 +14,8 @@ from tntcomm import testing
 test_model = suite("model_checks", 3)
 test_model_properties = suite("model_property_checks", 4)
 test_model_variety = pytest.mark.exhaustive(suite("model_variety_checks", 3))
+test_pipelines = suite("pipeline_checks", 4)
+test_pipeline_variety = pytest.mark.exhaustive(suite("pipeline_variety_checks", 4))
 
 
 def test_the_tutorial_gives_the_serial_result(tmp_path):
@@ -96,3 +98,8 @@ def test_one_rank_saves_and_evaluates_after_losing_the_other(tmp_path):
     reader = subprocess.run([sys.executable, "-c", reading], capture_output=True, timeout=200)
     assert (ended.status, reader.stdout) == (0, b"True\n")
     assert 0 < ended.number("loss") < 10
+
+
+@pytest.mark.exhaustive
+def test_the_pipelining_page_runs():
+    testing.run(lambda: run_examples(ROOT / "docs" / "pipelining.md"), 2, timeout=200)

@@ -83,7 +83,7 @@ def test_the_manuals_examples_run():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["digits_custom_loop.py", "digits_fit.py"])
+@pytest.mark.parametrize("name", ["digits_custom_loop.py", "digits_fit.py", "digits_pipeline.py"])
 def test_example_learns(name):
     job = command_line("run", "-n", 2, ROOT / "examples" / name, timeout=300)
     assert job.returncode == 0, job.stderr

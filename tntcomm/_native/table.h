@@ -2,6 +2,7 @@
 //
 // While a graph is traced, Python makes a *site* of everything about a collective but its leaves'
 // shapes and data: group, options, structure and types. An op passes the site's number back here.
+// A site may also be a send or a receive, whose leaves are given as a broadcast's are.
 #ifndef TNT_TABLE_H
 #define TNT_TABLE_H
 
@@ -10,7 +11,7 @@
 #include <stdint.h>
 
 // Raise it with any change to this file. A binding refuses a table of another version.
-enum { TNT_TABLE_VERSION = 3 };
+enum { TNT_TABLE_VERSION = 4 };
 
 // Dense and in C order; an allgather's leaf has the joined axis first. An alltoall has one more
 // leaf than its value: int64 splits, or a scalar for none, whose result is the rows from each rank.

@@ -4,5 +4,6 @@ from tntcomm.keras import _backend as _backend  # refuses other backends before 
 from tntcomm.keras import callbacks, layers
 from tntcomm.keras._model import Model
 from tntcomm.keras._optimizer import DistributedOptimizer, load_model
+from tntcomm.keras._strategy import ParallelStrategy
 
-__all__ = ["DistributedOptimizer", "Model", "callbacks", "layers", "load_model"]
+__all__ = ["DistributedOptimizer", "Model", "ParallelStrategy", "callbacks", "layers", "load_model"]

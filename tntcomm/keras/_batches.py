@@ -1,8 +1,11 @@
 """Counts, cuts and fingerprints a batch: any nesting of dense, ragged and sparse tensors."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+from tntcomm.keras import _private
 
 
 class Batch(NamedTuple):
@@ -61,6 +64,12 @@ def piece(data: Any, index: int, count: int) -> Any:
     return take(data, cut(rows, index, count), cut(rows, index + 1, count))
 
 
+def join(batches: Sequence[Any]) -> Any:
+    return (
+        tf.nest.map_structure(lambda *parts: _private.concat(parts), *batches) if batches else None
+    )
+
+
 def _fingerprint(data: Any) -> tf.Tensor:
     parts = tf.nest.flatten(leaves(data), expand_composites=True)
     each = tf.concat([tf.fingerprint(tf.reshape(part, [1, -1])) for part in parts], 1)
@@ -76,3 +85,13 @@ def examine(given: Any, index: int, count: int, *, is_compared: bool) -> Batch:
         tf.stack([rows_of(leaf) for leaf in leaves(data)]),
         _fingerprint(data) if is_compared else tf.constant(0, tf.int64),
     )
+
+
+def check_outputs(outputs: Any, data: Any) -> None:
+    given = int(rows_of(leaves(data)[0]))
+    for leaf in leaves(outputs):
+        if not leaf.shape.rank or int(rows_of(leaf)) != given:
+            raise ValueError(
+                f"an output of shape {leaf.shape} has no row for each of {given} samples, so it "
+                "cannot be joined over the ranks; use model.local.predict"
+            )

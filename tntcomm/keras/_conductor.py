@@ -138,13 +138,14 @@ class Conductor(keras.callbacks.Callback):  # type: ignore[misc]
             )
             return news if any(news) else None
 
-        if news := together(replica.group, act):
+        if news := replica.together(act):
             self._heed(news, flag, logs)
         if hook in _BEGINNINGS:
             replica.align_soon()
             replica.own_metrics = {} if self._wants_own_logs else None
         elif hook == "on_train_end":
-            replica.state.align(with_optimizers=True)
+            replica.state.align_weights()
+            replica.state.align_optimizers()
 
     def _heed(self, news: dict[int, _News], flag: str, logs: dict[str, Any]) -> None:
         model = self._replica.model

@@ -10,9 +10,10 @@ import numpy as np
 from tntcomm._collectives import allgather, alltoall
 from tntcomm._group import Group
 from tntcomm._messages import name_ranks
-from tntcomm._objects import broadcast_object
+from tntcomm._objects import allgather_object, broadcast_object
 from tntcomm.keras import _batches
 from tntcomm.keras._batches import Batch
+from tntcomm.keras._channels import Channels
 from tntcomm.keras._together import attempt, report
 
 _log = logging.getLogger("tntcomm")
@@ -23,18 +24,28 @@ class Share(NamedTuple):
     # A rank without rows borrows another's, and gives them no weight: it must still take the step,
     # and many layers turn an empty batch into NaN.
     data: Any
-    rows: list[int]  # of each rank
+    rows: list[int]  # of each replica
+    own_rows: int
+    read_rows: list[int]  # of each rank's shard
 
 
 class Dealer:
-    """Unless the data is sharded, its first reader's is the truth, which the others must match."""
+    """Unless the data is sharded, its first reader's is the truth, which the others must match.
 
-    def __init__(self, group: Group, readers: list[int], *, is_sharded: bool) -> None:
-        self._group, self._readers, self._is_sharded = group, readers, is_sharded
+    The ranks of a pipeline all get their replica's share: if they have shards, these joined.
+    """
+
+    def __init__(
+        self, group: Group, channels: Channels, readers: list[int], *, is_sharded: bool
+    ) -> None:
+        self._group, self._channels = group, channels
+        self._readers, self._is_sharded = readers, is_sharded
+        self._replica, self._replicas = channels.peers.rank, channels.peers.size
 
     def examine(self, data: Any) -> Batch:
-        index, count = (0, 1) if self._is_sharded else (self._group.rank, self._group.size)
-        return _batches.examine(data, index, count, is_compared=count > 1)
+        index, count = (0, 1) if self._is_sharded else (self._replica, self._replicas)
+        is_compared = self._group.size > 1 and not self._is_sharded
+        return _batches.examine(data, index, count, is_compared=is_compared)
 
     def shares(self, batches: Iterator[Batch]) -> Iterator[Share]:
         while (share := self._deal(batches)) is not None:
@@ -60,17 +71,23 @@ class Dealer:
         if news[:, -1].any():
             report(self._group, None, error)
         if self._is_sharded:
-            rows = news[:, 0]
-            return (
-                None if rows.max() == _ENDED else Share(batch and batch.own, rows.clip(0).tolist())
-            )
+            return None if news[:, 0].max() == _ENDED else self._join(batch, news[:, 0].clip(0))
         self._drop_stray_readers(news)
         total = int(news[self._readers[0], 0])
         if total == _ENDED:
             return None
         is_read_by_all = len(self._readers) == self._group.size
         data = (batch and batch.own) if is_read_by_all else self._scatter(batch)
-        return Share(data, _batches.counts(total, self._group.size))
+        rows = _batches.counts(total, self._replicas)
+        return Share(data, rows, rows[self._replica], rows)
+
+    def _join(self, batch: Batch | None, read: np.ndarray[Any, Any]) -> Share:
+        data = batch.own if batch and read[self._group.rank] else None
+        if self._channels.partitions > 1:
+            shards = allgather_object(data, group=self._channels.pipeline)
+            data = _batches.join([shard for shard in shards if shard is not None])
+        rows = read.reshape(self._replicas, -1).sum(axis=1).tolist()
+        return Share(data, rows, rows[self._replica], read.tolist())
 
     def _drop_stray_readers(self, news: np.ndarray[Any, Any]) -> None:
         first = self._readers[0]
@@ -91,10 +108,11 @@ class Dealer:
 
     def _scatter(self, batch: Batch | None) -> Any:
         """Pickled, as strings, ragged and sparse tensors have no other way to travel."""
-        size = self._group.size
-        pieces = [b""] * size
+        pieces = [b""] * self._replicas
         if batch is not None and self._group.rank == self._readers[0]:
-            pieces = [pickle.dumps(_batches.piece(batch.whole, rank, size)) for rank in range(size)]
+            count = self._replicas
+            pieces = [pickle.dumps(_batches.piece(batch.whole, i, count)) for i in range(count)]
+        pieces = [piece for piece in pieces for _ in range(self._channels.partitions)]
         joined = np.frombuffer(b"".join(pieces), np.uint8)
         received, _ = alltoall(joined, list(map(len, pieces)), group=self._group)
         return pickle.loads(received)
@@ -102,16 +120,16 @@ class Dealer:
     def _lend(self, share: Share) -> Share:
         if all(share.rows):
             return share
-        lender = next(rank for rank, rows in enumerate(share.rows) if rows)
-        lent = broadcast_object(share.data, lender, group=self._group)
-        return share if share.rows[self._group.rank] else Share(lent, share.rows)
+        lender = next(replica for replica, rows in enumerate(share.rows) if rows)
+        lent = broadcast_object(share.data, lender * self._channels.partitions, group=self._group)
+        return share if share.own_rows else share._replace(data=lent)
 
 
-def share_of(group: Group, item: Any) -> Share:
+def share_of(group: Group, channels: Channels, item: Any) -> Share:
     """`train_on_batch` and its like hand over a whole batch."""
     if isinstance(item, Share):
         return item
-    dealer = Dealer(group, list(range(group.size)), is_sharded=False)
+    dealer = Dealer(group, channels, list(range(group.size)), is_sharded=False)
     for share in dealer.shares(map(dealer.examine, [item])):
         return share
     raise ValueError("the batch is empty")

@@ -10,6 +10,7 @@ import keras
 
 from tntcomm._group import Group
 from tntcomm.keras import _batches, _hooks, _private
+from tntcomm.keras._channels import Channels
 from tntcomm.keras._dealer import Dealer, Share
 from tntcomm.keras._together import check_alike, together
 
@@ -72,11 +73,11 @@ def _accept_feeds(plain: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
 class Feed(_private.DataAdapter):  # type: ignore[misc]
     """Building one, and taking each share from it, are collective."""
 
-    def __init__(self, group: Group, source: Source) -> None:
+    def __init__(self, group: Group, channels: Channels, source: Source) -> None:
         _hooks.wrap(_private.adapters, "get_data_adapter", _accept_feeds)
         self._adapter: Any = None
         self._dataset: Any = ()
-        offers = together(group, lambda: self._open(group, source))
+        offers = together(group, lambda: self._open(group, channels, source))
         if not offers:
             raise ValueError("no rank was given any data")
         check_alike(group, {r: {"whether the data is sharded": o[0]} for r, o in offers.items()})
@@ -85,10 +86,10 @@ class Feed(_private.DataAdapter):  # type: ignore[misc]
             check_alike(group, {r: {"the number of steps": o[1]} for r, o in offers.items()})
             lengths = [offer[2] for offer in offers.values()]
             self._length = None if None in lengths else max(lengths)
-        self._dealer = Dealer(group, list(offers), is_sharded=self.is_sharded)
+        self._dealer = Dealer(group, channels, list(offers), is_sharded=self.is_sharded)
         together(group, self._prepare)
 
-    def _open(self, group: Group, source: Source) -> tuple[Any, ...] | None:
+    def _open(self, group: Group, channels: Channels, source: Source) -> tuple[Any, ...] | None:
         x = _unless_empty(source.x)
         if x is None:
             return None
@@ -96,7 +97,7 @@ class Feed(_private.DataAdapter):  # type: ignore[misc]
             x,
             source.y,
             sample_weight=source.sample_weight,
-            batch_size=_own_batch_size(source, group),
+            batch_size=_own_batch_size(source, group if source.is_sharded else channels.peers),
             steps_per_epoch=source.steps,
             shuffle=source.shuffle,
             class_weight=source.class_weight,
@@ -117,10 +118,12 @@ class Feed(_private.DataAdapter):  # type: ignore[misc]
 
     def _checked(self, share: Share) -> Share:
         micro, self._micro_batch_size = self._micro_batch_size, None
-        if micro and (max(share.rows) > micro or (max(share.rows) < micro and self._length != 1)):
+        if micro and (
+            max(share.read_rows) > micro or (max(share.read_rows) < micro and self._length != 1)
+        ):
             raise ValueError(
                 f"the micro-batch size is {micro}, but the data's first batch gives the ranks "
-                f"{share.rows} samples; batch it otherwise, or leave the argument out"
+                f"{share.read_rows} samples; batch it otherwise, or leave the argument out"
             )
         return share
 

@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -16,14 +16,15 @@ from tntcomm.keras import _private
 from tntcomm.keras._weighing import Weights
 
 
-class Step(Protocol):
-    weights: Weights
+class Step:
+    """What the hooks know of the step under way."""
+
+    def __init__(self, model: keras.Model, weights: Weights) -> None:
+        self.model, self.weights = model, weights
 
     def apply(self, optimizer: Any, plain: Callable[..., Any], grads: Any, variables: Any) -> Any:
         """In place of an optimizer's `apply`."""
-
-    def weight_of_scalar(self, metric: keras.Metric, given: Any) -> Any:
-        """For a mean of values, one a step."""
+        return plain(grads, variables)
 
 
 step: contextvars.ContextVar[Step | None] = contextvars.ContextVar("step", default=None)
@@ -78,8 +79,12 @@ def _apply(
 def _update_mean(
     current: Step, plain: Any, metric: keras.Metric, values: Any, sample_weight: Any = None
 ) -> Any:
-    if len(getattr(values, "shape", ())) == 0:
-        sample_weight = current.weight_of_scalar(metric, sample_weight)
+    """A scalar is taken for a mean over this rank's rows."""
+    # Keras weighs these by a static shape, which one rank's trace may know and another's not.
+    if any(metric is tracker for tracker in _private.output_loss_trackers(current.model)):
+        sample_weight = current.weights.rows()
+    elif sample_weight is None and len(getattr(values, "shape", ())) == 0:
+        sample_weight = current.weights.share()
     return plain(metric, values, sample_weight)
 
 

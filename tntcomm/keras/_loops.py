@@ -15,7 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tntcomm.keras import _private
+from tntcomm.keras import _batches, _private
 from tntcomm.keras._conductor import Conductor
 from tntcomm.keras._dealer import share_of
 from tntcomm.keras._feed import Feed, Source
@@ -68,9 +68,9 @@ def _take_validation(given: dict[str, Any], data: Source, source: Source) -> Sou
 def _in_rank_order(outputs: Any, rows: list[list[int]]) -> Any:
     """They come step by step, and each step holds some of every shard."""
     owners = np.concatenate([np.repeat(np.arange(len(step)), step) for step in rows])
+    order = np.argsort(owners, kind="stable")
 
     def reorder(leaf: Any) -> Any:
-        order = np.argsort(np.repeat(owners, leaf.shape[0] // len(owners)), kind="stable")
         return leaf[order] if isinstance(leaf, np.ndarray) else tf.gather(leaf, order)
 
     return tf.nest.map_structure(lambda leaf: None if leaf is None else reorder(leaf), outputs)
@@ -94,7 +94,7 @@ class Loops(keras.Model):  # type: ignore[misc]
             return {"the method": name, "steps_per_execution": self.steps_per_execution} | loop
 
         check_alike(group, together(group, read))
-        feed = Feed(group, run.data)
+        feed = Feed(group, run.replica.channels, run.data)
         conductor = Conductor(run.replica, given["callbacks"], given["verbose"])
         return feed, given | {"callbacks": [conductor], "verbose": 0}
 
@@ -103,7 +103,7 @@ class Loops(keras.Model):  # type: ignore[misc]
         replica, validation = self._tnt_run.replica, self._tnt_run.validation
         own_frequency = None if validation.x is None else given["validation_freq"]
         if frequencies := together(replica.group, lambda: own_frequency):
-            held_out = Feed(replica.group, validation)
+            held_out = Feed(replica.group, replica.channels, validation)
             given["validation_data"], given["validation_steps"] = held_out, held_out.steps
             given["validation_freq"] = frequencies[min(frequencies)]
         history = super().fit(feed, steps_per_epoch=feed.steps, **given)
@@ -126,17 +126,18 @@ class Loops(keras.Model):  # type: ignore[misc]
     def _tnt_execute(self, name: str, iterator: Iterator[Any]) -> Any:
         replica = self._tnt_run.replica
         items = itertools.islice(iterator, self.steps_per_execution)
-        logs = [replica.run(name, share_of(replica.group, item)) for item in items]
+        logs = [
+            replica.run(name, share_of(replica.group, replica.channels, item)) for item in items
+        ]
         if not logs:
             raise StopIteration
         return logs[-1]
 
     def _tnt_predict(self, items: list[Any]) -> Any:
         run = self._tnt_run
-        shares = [share_of(run.replica.group, item) for item in items]
-        run.predicted_rows += [share.rows for share in shares]
-        outputs = map(run.replica.predict, shares)
-        return tf.nest.map_structure(lambda *parts: _private.concat(parts), *outputs)
+        shares = [share_of(run.replica.group, run.replica.channels, item) for item in items]
+        run.predicted_rows += [share.read_rows for share in shares]
+        return _batches.join(list(map(run.replica.predict, shares)))
 
     # Properties, so that they hide the model's own functions.
     @property

@@ -1,7 +1,9 @@
 """A Keras model that trains on all the ranks of a group."""
 
+import contextlib
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import keras
 
@@ -10,7 +12,7 @@ from tntcomm.keras import _saving
 from tntcomm.keras._feed import Source
 from tntcomm.keras._loops import Run, twin
 from tntcomm.keras._replica import Replica
-from tntcomm.keras._together import together
+from tntcomm.keras._strategy import ParallelStrategy, divide
 
 
 def _source(distribute: bool, micro_batch_size: int | None) -> Source:
@@ -25,23 +27,27 @@ class Model:
 
     Args:
         model: A Functional, Sequential or subclassed Keras model.
+        parallel_strategy: `DATA` shares out each batch, `PIPELINING` gives each rank one of the
+            partitions between the model's `SplitLayer`s, and `ALL` does what the ranks allow.
+        micro_batches: Into how many pieces a pipeline cuts its share of a batch.
         group: The ranks that take part; by default, the whole job.
     """
 
     __slots__ = ("_replica",)
     _replica: Replica
 
-    def __init__(self, model: keras.Model, *, group: Group | None = None) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        parallel_strategy: ParallelStrategy = ParallelStrategy.ALL,
+        micro_batches: int = 1,
+        *,
+        group: Group | None = None,
+    ) -> None:
         if group is not None and not isinstance(group, Group):
             raise TypeError(f"group must be a tntcomm.Group or None, not {group!r}")
-        members = group or Group()
-
-        def check() -> None:
-            if not isinstance(model, keras.Model):
-                raise TypeError(f"model must be a Keras 3 model, not {model!r}")
-
-        together(members, check)
-        object.__setattr__(self, "_replica", Replica(model, members))
+        replica = divide(model, parallel_strategy, micro_batches, group or Group())
+        object.__setattr__(self, "_replica", replica)
 
     @property
     def local(self) -> keras.Model:
@@ -61,6 +67,14 @@ class Model:
 
     def __repr__(self) -> str:
         return f"tntcomm.Model({self.local!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tntcomm.Model cannot be copied or pickled, but its `local` model can")
+
+    @contextlib.contextmanager
+    def _twin(self, **sources: Any) -> Iterator[Any]:
+        with self._replica.running():
+            yield twin(Run(self._replica, **sources))
 
     def fit(
         self,
@@ -82,7 +96,8 @@ class Model:
         """
         data = _source(tnt_distribute_dataset, tnt_micro_batch_size)
         validation = _source(tnt_distribute_validation_dataset, tnt_validation_micro_batch_size)
-        return twin(Run(self._replica, data, validation)).fit(*arguments, **options)
+        with self._twin(data=data, validation=validation) as model:
+            return model.fit(*arguments, **options)
 
     def evaluate(
         self,
@@ -93,7 +108,8 @@ class Model:
     ) -> Any:
         """As Keras's `evaluate`, with the metrics of all the data on every rank. See `fit`."""
         data = _source(tnt_distribute_dataset, tnt_micro_batch_size)
-        return twin(Run(self._replica, data)).evaluate(*arguments, **options)
+        with self._twin(data=data) as model:
+            return model.evaluate(*arguments, **options)
 
     def predict(
         self,
@@ -104,24 +120,31 @@ class Model:
     ) -> Any:
         """As Keras's `predict`, with all outputs on every rank. Shards come in rank order."""
         data = _source(tnt_distribute_dataset, tnt_micro_batch_size)
-        return twin(Run(self._replica, data)).predict(*arguments, **options)
+        with self._twin(data=data) as model:
+            return model.predict(*arguments, **options)
 
     def train_on_batch(self, *arguments: Any, **options: Any) -> Any:
         """As Keras's. Every rank passes the whole batch."""
-        return twin(Run(self._replica)).train_on_batch(*arguments, **options)
+        with self._twin() as model:
+            return model.train_on_batch(*arguments, **options)
 
     def test_on_batch(self, *arguments: Any, **options: Any) -> Any:
         """As Keras's. Every rank passes the whole batch."""
-        return twin(Run(self._replica)).test_on_batch(*arguments, **options)
+        with self._twin() as model:
+            return model.test_on_batch(*arguments, **options)
 
     def predict_on_batch(self, x: Any) -> Any:
         """As Keras's. Every rank passes the whole batch."""
-        return twin(Run(self._replica)).predict_on_batch(x)
+        with self._twin() as model:
+            return model.predict_on_batch(x)
 
     def _write(self, save: Any, everywhere: bool, *arguments: Any, **options: Any) -> None:
-        group = self._replica.group
-        write = functools.partial(_saving.write, save, *arguments, **options)
-        together(group, write if everywhere or group.rank == 0 else lambda: None)
+        replica, write = (
+            self._replica,
+            functools.partial(_saving.write, save, *arguments, **options),
+        )
+        with replica.running():
+            replica.together(write if everywhere or replica.group.rank == 0 else lambda: None)
 
     def save(self, *arguments: Any, tnt_save_all_devices: bool = False, **options: Any) -> None:
         """As Keras's `save`, from rank 0. If it fails, all ranks raise and the old file stays.

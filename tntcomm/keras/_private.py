@@ -1,4 +1,4 @@
-"""Every private name of Keras that tntcomm relies on."""
+"""The private names of Keras that tntcomm relies on; `_pipelining/private.py` has the rest."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +10,10 @@ import tensorflow as tf
 from keras.src import backend
 from keras.src.backend.tensorflow import trainer
 from keras.src.losses import loss
+from keras.src.random import seed_generator
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter
+from keras.src.utils import naming
 
 from tntcomm._arrays import tensors
 
@@ -22,6 +24,7 @@ adapters = data_adapters
 are_arrays = array_data_adapter.can_convert_arrays
 split_off = array_slicing.train_validation_split
 losses = loss
+auto_name = naming.auto_name
 MOMENTS = "_moments"  # the method of BatchNormalization
 
 
@@ -34,7 +37,9 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def seed_states(model: keras.Model) -> list[Any]:
-    return [seeds.state for layer in all_layers(model) for seeds in layer._seed_generators]
+    """The global one too, which `keras.random` uses when it is given no seed."""
+    own = [seeds for layer in all_layers(model) for seeds in layer._seed_generators]
+    return [seeds.state for seeds in (*own, seed_generator.global_seed_generator())]
 
 
 def compilation(model: keras.Model) -> object:
@@ -87,10 +92,11 @@ def has_schedule(optimizer: Optimizer) -> bool:
     return not isinstance(tensors.backing(optimizer._learning_rate), tf.Variable)
 
 
-def _updaters(optimizer: Optimizer) -> Iterator[Optimizer]:
+def nested_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """The innermost comes first."""
     inner = [optimizer.inner_optimizer] if hasattr(optimizer, "inner_optimizer") else []
     for each in inner or getattr(optimizer, "optimizers", []):
-        yield from _updaters(each)
+        yield from nested_optimizers(each)
     yield optimizer
 
 
@@ -122,7 +128,7 @@ def gated_updates(optimizer: Optimizer, gates: dict[int, Gate]) -> Iterator[None
 
         vars(updater).update(update_step=gated_step, _apply_weight_decay=gated_decay)
 
-    updaters = list(_updaters(optimizer)) if gates else []
+    updaters = list(nested_optimizers(optimizer)) if gates else []
     for updater in updaters:
         install(updater)
     try:

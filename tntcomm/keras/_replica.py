@@ -1,20 +1,21 @@
 """One rank's part in data-parallel steps: it holds the whole model, and a share of each batch."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tntcomm._collectives import allgather
+from tntcomm._collectives import allgather, allreduce
 from tntcomm._group import Group
 from tntcomm._objects import allgather_object
-from tntcomm.keras import _batches, _hooks, _normalization, _private
+from tntcomm.keras import _batches, _hooks, _normalization, _private, _together
+from tntcomm.keras._channels import channels_of
 from tntcomm.keras._dealer import Share
 from tntcomm.keras._state import State
-from tntcomm.keras._steps import Step
+from tntcomm.keras._steps import Prediction, Step
 from tntcomm.keras._tally import metric_variables
-from tntcomm.keras._together import together
-from tntcomm.keras._weighing import Weights
 
 
 def _join(own: Any, group: Group) -> Any:
@@ -24,45 +25,95 @@ def _join(own: Any, group: Group) -> Any:
 
 
 class Replica:
-    def __init__(self, model: keras.Model, group: Group) -> None:
-        self.model, self.group, self.state = model, group, State(model, group)
-        self._weights = Weights(group)
-        self._steps: dict[str, Step] = {}
-        self._compiled: tuple[Any, ...] = ()
+    """Its steps are named "train_step", "test_step" and "predict_step"."""
+
+    def __init__(self, model: keras.Model, group: Group, partitions: int = 1) -> None:
+        self.model, self.group, self.channels = model, group, channels_of(group, partitions)
+        self.state = self._new_state()
+        self._steps: dict[str, Any] = {}
+        self._traced_for: tuple[Any, ...] = ()
+        self._plain_functions: dict[str, Any] = {}
         self._aligned_for: set[str] = set()
         self.own_metrics: dict[int, tf.Tensor] | None = None  # kept only while it is a dict
         _hooks.install()
         _normalization.adopt(model)
         if self.state.is_built_alike():
-            self.state.align(with_optimizers=False)
+            self.state.align_weights()
+
+    def _new_state(self) -> State:
+        return State(self.model, self.group)
+
+    def _new_step(self, name: str, share: Share) -> Any:
+        if name == "predict_step":
+            return Prediction(self.model)
+        return Step(self.model, name, self.channels.peers, self.state)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around each of the user's collective calls."""
+        self.channels.follow_timeout(self.group)
+        yield
+
+    def together(self, action: Callable[[], Any]) -> dict[int, Any]:
+        """For an action that may use all of the model."""
+        return _together.together(self.group, action)
 
     def align_soon(self) -> None:
         """Before the next step, by when every variable exists."""
         self._aligned_for.clear()
 
-    def _step(self, name: str) -> Step:
-        model = self.model
-        compiled = (_private.compilation(model), model.run_eagerly, model.jit_compile)
-        if compiled != self._compiled:
-            self._compiled = compiled
-            self._steps.clear()
-            self.state.used_optimizers.clear()
-            self.align_soon()
+    def _step(self, name: str, share: Share) -> Any:
+        # `make_train_function(force=True)` asks for a new trace.
+        plain = getattr(self.model, name.replace("step", "function"))
+        if plain is not None and plain is not self._plain_functions.get(name):
+            self._plain_functions[name] = plain
+            self._steps.pop(name, None)
         if name not in self._steps:
-            self._steps[name] = Step(model, name, self._weights, self.state)
+            self._steps[name] = self._new_step(name, share)
         return self._steps[name]
 
-    def _align_for(self, name: str, build: Any) -> None:
-        if name not in self._aligned_for:
-            together(self.group, build)
-            self.state.align(with_optimizers=name == "train_step")
-            self._aligned_for.add(name)
+    def _prepare(self, name: str, share: Share) -> None:
+        model, state = self.model, self.state
+        traced_for = (_private.compilation(model), model.run_eagerly, self.channels.whole)
+        if traced_for != self._traced_for:
+            self._traced_for = traced_for
+            self._steps.clear()
+            state.used_optimizers.clear()
+            self.align_soon()
+        if name in self._aligned_for:
+            return
+        if name not in self._steps:
+            state.check_settings(with_optimizers=name == "train_step")
+        # Before tracing too, as a trace holds what some layers derive from their weights.
+        is_aligned, known = state.is_built_alike(), len(model.weights)
+        if is_aligned:
+            state.align_weights()
+        _together.together(self.group, lambda: self._step(name, share).build(share))
+        if not (is_aligned and known == len(model.weights)):
+            state.align_weights()
+        if name == "train_step":
+            state.align_optimizers()
+        self._aligned_for.add(name)
+
+    def _take(self, name: str, share: Share) -> Any:
+        """If the step fails on any rank, all raise its error, and may then go on."""
+        result, error = _together.attempt(lambda: self._step(name, share)(share))
+        if error is not None:
+            self.channels.leave()
+            if "tntcomm.CommTimeoutError" in str(error):
+                raise error
+        if allreduce(error is not None, "or", group=self.group):
+            self.channels.leave()
+            self.channels.open(self.group)
+            is_echo = "tntcomm.PeerLostError" in str(error)
+            _together.report(self.group, None, None if is_echo else error)
+            _together.report(self.group, None, error)
+        return result
 
     def run(self, name: str, share: Share) -> Any:
-        """Take a "train_step" or a "test_step", and return its logs."""
-        step = self._step(name)
-        self._align_for(name, lambda: step.build(share))
-        logs, added = step(share)
+        """Take a training or a test step, and return its logs."""
+        self._prepare(name, share)
+        logs, added = self._take(name, share)
         if self.own_metrics is not None:
             self.own_metrics = {key: self.own_metrics.get(key, 0) + x for key, x in added.items()}
         return logs
@@ -81,22 +132,8 @@ class Replica:
 
     def predict(self, share: Share) -> Any:
         """Return the whole batch's outputs."""
-        model = self.model
-        model.make_predict_function()
-
-        def build() -> None:
-            if not all(layer.built for layer in _private.all_layers(model)):
-                model.predict_function([share.data])
-
-        self._align_for("predict_step", build)
-        outputs = model.predict_function([share.data])
-        given = int(_batches.rows_of(_batches.leaves(share.data)[0]))
-        for leaf in _batches.leaves(outputs):
-            if not leaf.shape.rank or (given and int(_batches.rows_of(leaf)) % given):
-                raise ValueError(
-                    f"an output of shape {leaf.shape} for {given} samples cannot be joined over "
-                    "the ranks; use model.local.predict"
-                )
-        if not share.rows[self.group.rank]:
+        self._prepare("predict_step", share)
+        outputs = self._take("predict_step", share)
+        if not share.own_rows:
             outputs = _batches.take(outputs, 0, 0)
         return tf.nest.map_structure(lambda x: x if x is None else _join(x, self.group), outputs)

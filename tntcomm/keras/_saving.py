@@ -42,6 +42,8 @@ def write(
     name, target = Path(filepath).name, Path(filepath).resolve()
     if target.exists() and not overwrite:
         raise FileExistsError(f"{filepath} exists, and overwrite is False")
+    if not name.endswith((".keras", ".weights.h5", ".weights.json")):  # as Keras does
+        target.parent.mkdir(parents=True, exist_ok=True)
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {filepath}, as {target.parent} is not a folder")
     with tempfile.TemporaryDirectory(prefix=f".{name}.", dir=target.parent) as folder:

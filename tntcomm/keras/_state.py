@@ -1,6 +1,7 @@
 """Keeps the ranks' copies of a model's weights and optimizer state alike."""
 
-from collections.abc import Collection, Iterable
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -12,14 +13,18 @@ from tntcomm._group import Group
 from tntcomm._objects import allgather_object
 from tntcomm.keras import _private
 from tntcomm.keras._private import Optimizer
+from tntcomm.keras._together import check_alike, together
 
 Key = tuple[int, int]  # the model or an optimizer, and a variable of it
+
+
+def _digest(table: Any) -> str:
+    return f"{len(table)} entries ({hashlib.sha256(repr(table).encode()).hexdigest()[:8]})"
 
 
 class State:
     def __init__(self, model: keras.Model, group: Group) -> None:
         self._model, self._group = model, group
-        self._parted_seeds: dict[int, Any] = {}
         self.used_optimizers: dict[int, Optimizer] = {}
 
     def _optimizers(self) -> list[Optimizer]:
@@ -32,6 +37,30 @@ class State:
         owners = [self._model.weights, *(optimizer.variables for optimizer in self._optimizers())]
         return {(n, i): x for n, variables in enumerate(owners) for i, x in enumerate(variables)}
 
+    def _settings(self, with_optimizers: bool) -> dict[str, str]:
+        settings = {}
+        for index, layer in enumerate(_private.all_layers(self._model)):
+            name = f"layer {index} ({type(layer).__name__})"
+            if hasattr(layer, "get_vocabulary"):
+                settings[f"the vocabulary of {name}"] = _digest(layer.get_vocabulary())
+            elif isinstance(layer, keras.layers.Discretization):
+                settings[f"the bins of {name}"] = _digest([*(layer.bin_boundaries or ())])
+        for index, optimizer in enumerate(self._optimizers() * with_optimizers):
+            innermost = next(_private.nested_optimizers(optimizer))
+            options = vars(innermost) | {"class": type(innermost).__name__}
+            for name, value in options.items():
+                if name[0] != "_" and name not in ("name", "built"):
+                    is_plain = isinstance(value, bool | int | float | str | None)
+                    settings[f"the {name} of optimizer {index}"] = repr(value) * is_plain
+        return settings
+
+    def check_settings(self, *, with_optimizers: bool) -> None:
+        """What is not held in variables cannot be copied, and must agree."""
+        check_alike(self._group, together(self._group, lambda: self._settings(with_optimizers)))
+
+    def build_optimizer(self, optimizer: Optimizer, variables: Sequence[Any]) -> None:
+        _private.build(optimizer, variables)
+
     def _build_optimizers_alike(self) -> None:
         """One rank's may have been built alone, by loading a checkpoint."""
         weights, optimizers = self._model.weights, self._optimizers()
@@ -43,7 +72,7 @@ class State:
         for others in allgather_object(own, group=self._group):
             for optimizer, built_for in zip(optimizers, others, strict=False):
                 if built_for is not None and None not in built_for:
-                    _private.build(optimizer, [weights[place] for place in built_for])
+                    self.build_optimizer(optimizer, [weights[place] for place in built_for])
 
     def _copy(self, variables: Iterable[Any], root: int) -> None:
         listed = list(variables)
@@ -54,19 +83,24 @@ class State:
         most, least = allreduce((count, -count), "max", group=self._group)
         return bool(most == -least)
 
-    def align(self, *, with_optimizers: bool) -> None:
-        """Give every rank the variables of rank 0."""
-        self._copy(self._model.weights, 0)
-        if with_optimizers:
-            self._build_optimizers_alike()
-            self._copy((x for each in self._optimizers() for x in each.variables), 0)
+    def align_weights(self) -> None:
+        """Give every rank those of rank 0."""
+        weights = self._model.weights
+        broadcast(weights, out=weights, group=self._group)
+        for layer in _private.all_layers(self._model):
+            if isinstance(layer, keras.layers.Normalization) and layer.built:
+                layer.finalize_state()
         self._part_seeds()
+
+    def align_optimizers(self) -> None:
+        self._build_optimizers_alike()
+        self._copy((x for each in self._optimizers() for x in each.variables), 0)
 
     def _part_seeds(self) -> None:
         """Ranks that were seeded alike would drop the same units, and draw the same noise."""
         for state in _private.seed_states(self._model):
-            if id(state) not in self._parted_seeds:
-                self._parted_seeds[id(state)] = state
+            if "_tnt_is_parted" not in vars(state):
+                vars(state)["_tnt_is_parted"] = True
                 seed, counter = state.numpy().tolist()
                 tensors.backing(state).assign([seed ^ self._group.rank << 16, counter])
 

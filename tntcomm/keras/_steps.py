@@ -6,12 +6,13 @@ import keras
 import tensorflow as tf
 
 from tntcomm import _tf_private
+from tntcomm._group import Group
 from tntcomm.keras import _batches, _hooks, _optimizer, _private
 from tntcomm.keras._dealer import Share
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._state import State
-from tntcomm.keras._tally import Tally
-from tntcomm.keras._weighing import Weights
+from tntcomm.keras._tally import Tally, average
+from tntcomm.keras._weighing import StepWeights
 from tntcomm.tf import _gradients
 
 
@@ -31,12 +32,14 @@ def _padded(gradient: Any, rows: int, most_rows: int) -> Any:
     return tf.IndexedSlices(values, indices, gradient.dense_shape)
 
 
-class Step:
+class Step(_hooks.Step):
     """Calling it returns the logs of the whole batch, and what this rank added to the metrics."""
 
-    def __init__(self, model: keras.Model, name: str, weights: Weights, state: State) -> None:
-        self.weights = weights
-        self._model, self._name, self._state = model, name, state
+    weights: StepWeights
+
+    def __init__(self, model: keras.Model, name: str, group: Group, state: State) -> None:
+        super().__init__(model, StepWeights(group))
+        self._name, self._state = name, state
         self._assigned: set[int] = set()
         self._has_applied = self._is_applying = False
         self._xla_rows: tuple[int, int] | None = None
@@ -56,19 +59,20 @@ class Step:
 
     def build(self, share: Share) -> None:
         """Create every variable, but change none and send nothing."""
-        if not self._model.run_eagerly:
+        if not self.model.run_eagerly:
             self._function.get_concrete_function(*self._arguments(share))
-        elif not self._model.built and type(self._model).call is not keras.Model.call:
-            self._model(keras.utils.unpack_x_y_sample_weight(share.data)[0])
+        elif not self.model.built and type(self.model).call is not keras.Model.call:
+            self.model(keras.utils.unpack_x_y_sample_weight(share.data)[0])
 
     def __call__(self, share: Share) -> tuple[Any, dict[int, tf.Tensor]]:
-        self.weights.set_rows(share.rows[self.weights.group.rank], sum(share.rows))
+        self.weights.set_rows(share.own_rows, sum(share.rows))
         return self._function(*self._arguments(share))  # type: ignore[no-any-return]
 
     def _run(self, data: Any, most_rows: int | None) -> tuple[Any, dict[int, tf.Tensor]]:
-        model, tally = self._model, Tally(self._model, self.weights)
+        model, tally = self.model, Tally(self.model, self.weights, self.weights.group)
         self._xla_rows = (_batches.leaves(data)[0].shape[0], most_rows) if most_rows else None
         weights_before = len(model.weights)
+        _tf_private.shift_graph_seed(self.weights.group.rank)
 
         def note(variable: Any) -> None:
             tally.is_stale = True
@@ -80,18 +84,20 @@ class Step:
             tally.merging_before_results(),
         ):
             logs = _tf_private.inlined(model, self._name)(data)
-        state = [x for x in model.weights if id(x) in self._assigned and "float" in x.dtype]
-        self._check(state, weights_before)
-        return tally.close(logs, state), tally.own
+        self._check(weights_before)
+        average(model, self._assigned, self.weights)
+        return tally.close(logs), tally.own
 
-    def _check(self, state: list[Any], weights_before: int) -> None:
-        model = self._model
+    def _check(self, weights_before: int) -> None:
+        model = self.model
         if model.run_eagerly and len(model.weights) != weights_before:
             raise ValueError(
                 f"{self._name} created weights, so the ranks started from different ones; build "
                 "the layers first, or leave run_eagerly off"
             )
-        is_updated = self._has_applied or any(variable.trainable for variable in state)
+        is_updated = self._has_applied or self._assigned.intersection(
+            map(id, model.trainable_weights)
+        )
         if self._name == "train_step" and model.trainable_weights and not is_updated:
             raise ValueError(
                 "train_step was not seen to call a Keras optimizer, so the ranks would drift "
@@ -117,8 +123,19 @@ class Step:
         finally:
             self._is_applying = False
 
-    def weight_of_scalar(self, metric: keras.Metric, given: Any) -> Any:
-        # Keras weighs these by a static shape, which one rank's trace may know and another's not.
-        if any(metric is tracker for tracker in _private.output_loss_trackers(self._model)):
-            return self.weights.rows()
-        return self.weights.share() if given is None else given
+
+class Prediction:
+    """Keras's own function, as nothing in it communicates."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+
+    def build(self, share: Share) -> None:
+        if not all(layer.built for layer in _private.all_layers(self._model)):
+            self(share)
+
+    def __call__(self, share: Share) -> Any:
+        self._model.make_predict_function()
+        outputs = self._model.predict_function([share.data])
+        _batches.check_outputs(outputs, share.data)
+        return outputs

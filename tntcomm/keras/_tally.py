@@ -1,7 +1,7 @@
 """Merges what a step did on each rank to the metrics, the logs and the layers' own state."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tntcomm import _tf_private
 from tntcomm._arrays import tensors
+from tntcomm._group import Group
 from tntcomm.keras._weighing import Weights, weighted
 from tntcomm.tf import allreduce
 
@@ -49,14 +50,14 @@ def _is_number(value: Any) -> bool:
 class Tally:
     """For one step. Metrics hold all ranks' samples before it, and again after it."""
 
-    def __init__(self, model: keras.Model, weights: Weights) -> None:
-        self._model, self._weights = model, weights
+    def __init__(self, model: keras.Model, weights: Weights, group: Group) -> None:
+        self._model, self._weights, self._group = model, weights, group
         self._graph = tf.compat.v1.get_default_graph()
         self._merged = {key: _widened(v) for key, v in metric_variables(model).items()}
         self.is_stale = False  # a variable may have changed since they were merged
         self.own: dict[int, tf.Tensor] = {}  # what this rank added, by the variable's id
 
-    def _merge(self, others: Sequence[Any]) -> list[tf.Tensor]:
+    def merge(self, others: Sequence[Any] = ()) -> list[tf.Tensor]:
         """Also return the means of `others` over the batch."""
         variables = metric_variables(self._model)
         with _tf_private.stop_recording():
@@ -69,7 +70,7 @@ class Tally:
                 for key, variable in variables.items()
             ]
             parts = [weighted(_widened(other), share) for other in others]
-            totals, means = allreduce((added, parts), group=self._weights.group)
+            totals, means = allreduce((added, parts), group=self._group)
             for (key, variable), own, total in zip(variables.items(), added, totals, strict=True):
                 self._merged[key] = self._merged.get(key, 0) + total
                 self.own[key] = self.own.get(key, 0) + own
@@ -84,7 +85,7 @@ class Tally:
         def merging(result: Callable[[], Any]) -> Callable[[], Any]:
             def merged_result() -> Any:
                 if self.is_stale and tf.compat.v1.get_default_graph() is self._graph:
-                    self._merge([])
+                    self.merge()
                 return result()
 
             return merged_result
@@ -98,13 +99,18 @@ class Tally:
             for metric in metrics:
                 del vars(metric)["result"]
 
-    def close(self, logs: Any, state: Sequence[Any]) -> Any:
-        """Average the variables of `state`, and return `logs` with their scalars averaged."""
+    def close(self, logs: Any) -> Any:
+        """Return `logs` with their scalars averaged."""
         entries = [tensors.backing(entry) for entry in tf.nest.flatten(logs)]
         numbers = [index for index, entry in enumerate(entries) if _is_number(entry)]
-        means = self._merge([*(entries[index] for index in numbers), *state])
-        for index, mean in zip(numbers, means, strict=False):
+        for index, mean in zip(numbers, self.merge([entries[i] for i in numbers]), strict=True):
             entries[index] = _narrowed(mean, entries[index].dtype)
-        for variable, mean in zip(state, means[len(numbers) :], strict=True):
-            _store(variable, mean)
         return tf.nest.pack_sequence_as(logs, entries)
+
+
+def average(model: keras.Model, assigned: Collection[int], weights: Weights) -> None:
+    """For the weights with these ids, such as a normalisation's moving statistics."""
+    if chosen := [x for x in model.weights if id(x) in assigned and "float" in x.dtype]:
+        parts = [weighted(_widened(variable), weights.share()) for variable in chosen]
+        for variable, mean in zip(chosen, allreduce(parts, group=weights.group), strict=True):
+            _store(variable, mean)

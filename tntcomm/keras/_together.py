@@ -30,21 +30,30 @@ def attempt(action: Callable[[], _Result]) -> tuple[_Result | None, Exception | 
 def report(group: Group, result: _Result | None, error: Exception | None) -> dict[int, _Result]:
     """Return the results that are not None, by rank; or raise this rank's error, or the first."""
     reports = allgather_object((result, error and _portable(error)), group=group)
-    if error is not None:
-        raise error
     for rank, (_, others) in enumerate(reports):
-        if others is not None:
-            others.add_note(f"This was raised on rank {group.to_global_rank(rank)}.")
-            raise others
+        if error is None and others is not None:
+            error = others
+            error.add_note(f"This was raised on rank {group.to_global_rank(rank)}.")
+    if error is not None:
+        vars(error)["_tnt_is_shared"] = True
+        raise error
     return {rank: each for rank, (each, _) in enumerate(reports) if each is not None}
 
 
-def together(group: Group, action: Callable[[], _Result | None]) -> dict[int, _Result]:
+def is_shared(error: BaseException) -> bool:
+    """Whether every rank is known to have raised at the same point."""
+    return "_tnt_is_shared" in vars(error)
+
+
+def conclude(group: Group, result: _Result | None, error: Exception | None) -> dict[int, _Result]:
     """As `report`, and cheap if no rank has anything to say."""
-    result, error = attempt(action)
     if not allreduce(result is not None or error is not None, "or", group=group):
         return {}
     return report(group, result, error)
+
+
+def together(group: Group, action: Callable[[], _Result | None]) -> dict[int, _Result]:
+    return conclude(group, *attempt(action))
 
 
 def check_alike(group: Group, settings: dict[int, dict[str, Any]]) -> None:
@@ -52,7 +61,7 @@ def check_alike(group: Group, settings: dict[int, dict[str, Any]]) -> None:
     for name in next(iter(settings.values())):
         holders: dict[Any, list[int]] = {}
         for rank, own in settings.items():
-            holders.setdefault(own[name], []).append(group.to_global_rank(rank))
+            holders.setdefault(own.get(name), []).append(group.to_global_rank(rank))
         if len(holders) > 1:
             shown = " and ".join(f"{x} on {name_ranks(ranks)}" for x, ranks in holders.items())
             raise ValueError(f"{name} must be the same on every rank, but is {shown}")

@@ -23,30 +23,19 @@ def _with_gradient_times(x: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 
 class Weights:
-    """A rank's weights in the step under way.
+    """A rank's weights in the step under way. `counts` holds its rows, and the whole batch's."""
 
-    They are a variable, so that a function that the user traced once stays right at every step.
-    """
-
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self._known = (1, 1)
-        with tf.init_scope(), _tf_private.plain_variables():
-            self._rows = tf.Variable(self._known, dtype=tf.float64, trainable=False)
-
-    def set_rows(self, own: int, total: int) -> None:
-        if (own, total) != self._known:
-            self._known = own, total
-            self._rows.assign(self._known)
+    def __init__(self, group: Group, counts: Any) -> None:
+        self.group, self.counts = group, counts
 
     def rows(self) -> tf.Tensor:
-        return self._rows[0]
+        return self.counts[0]
 
     def presence(self) -> tf.Tensor:
         return tf.sign(self.rows())
 
     def share(self) -> tf.Tensor:
-        return self._rows[0] / self._rows[1]
+        return self.counts[0] / self.counts[1]
 
     def _per_share(self, x: Any) -> tf.Tensor:
         return tf.math.divide_no_nan(tf.cast(x, tf.float64), self.share())
@@ -59,11 +48,16 @@ class Weights:
         """Keras logs their mean, but descends their sum."""
         return _with_gradient_times(losses, self._per_share(1))
 
+    def _own_divisor(self, divisor: tf.Tensor) -> tf.Tensor:
+        return weighted(tf.stop_gradient(divisor), self.presence())
+
+    def total_divisor(self, own: tf.Tensor) -> tf.Tensor:
+        return allreduce(self._own_divisor(own), group=self.group)
+
     def of_mean(self, loss: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
         """For a mean over something other than the samples, such as unmasked tokens."""
-        own = weighted(tf.cast(tf.stop_gradient(divisor), tf.float64), self.presence())
-        total = allreduce(own, group=self.group)
-        return weighted(loss, self._per_share(tf.math.divide_no_nan(own, total)))
+        part = tf.math.divide_no_nan(self._own_divisor(divisor), self.total_divisor(divisor))
+        return weighted(loss, self._per_share(part))
 
     def total(self, own: tf.Tensor) -> tf.Tensor:
         """Sum over the ranks, with the gradient of the serial loss."""
@@ -75,3 +69,17 @@ class Weights:
             return None if gradient is None else weighted(gradient, self.share())
         values = weighted(gradient.values, self.share())
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+
+
+class StepWeights(Weights):
+    """They are a variable, so that a function that the user traced once is right at every step."""
+
+    def __init__(self, group: Group) -> None:
+        self._known = (1, 1)
+        with tf.init_scope(), _tf_private.plain_variables():
+            super().__init__(group, tf.Variable(self._known, dtype=tf.float64, trainable=False))
+
+    def set_rows(self, own: int, total: int) -> None:
+        if (own, total) != self._known:
+            self._known = own, total
+            self.counts.assign(self._known)

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 
 from tntcomm._group import Group
-from tntcomm.keras import _normalization
+from tntcomm.keras import _normalization, _private
 
-__all__ = ["SyncBatchNormalization"]
+__all__ = ["SplitLayer", "SyncBatchNormalization"]
 
 
 def SyncBatchNormalization(*arguments: Any, group: Group | None = None, **options: Any) -> Any:
@@ -24,3 +24,19 @@ def SyncBatchNormalization(*arguments: Any, group: Group | None = None, **option
     layer = keras.layers.BatchNormalization(*arguments, synchronized=True, **options)
     _normalization.join(layer, group)
     return layer
+
+
+@keras.saving.register_keras_serializable("tntcomm")
+class SplitLayer(keras.layers.Identity):  # type: ignore[misc]
+    """Marks where a `Model` may cut the graph into partitions. It passes its input on unchanged.
+
+    A saved model keeps its cuts where `tntcomm.keras` has been imported, and opens without them
+    anywhere else.
+    """
+
+    def __init__(self, *, name: str | None = None, **options: Any) -> None:
+        super().__init__(name=name or _private.auto_name("SplitLayer"), **options)
+
+
+# Keras looks a layer's class up by its registered name first, and then by these.
+SplitLayer.__module__, SplitLayer.__name__ = "keras.layers", "Identity"

@@ -75,3 +75,7 @@ def start(
 
 def finish(site: int, ticket: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
     return _apply("Finish", site, dtypes, ticket=ticket)
+
+
+def finish_message(site: int, ticket: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
+    return _apply("FinishMessage", site, dtypes, ticket=ticket)

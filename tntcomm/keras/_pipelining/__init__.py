@@ -1,0 +1,1 @@
+"""Pipeline parallelism: each rank of a replica runs one partition of the model."""

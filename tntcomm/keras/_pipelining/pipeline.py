@@ -1,0 +1,84 @@
+"""One rank's part in a pipeline: it runs one partition, on its replica's share of each batch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from tntcomm._group import Group
+from tntcomm._objects import allgather_object
+from tntcomm.keras import _batches, _together
+from tntcomm.keras._dealer import Share
+from tntcomm.keras._pipelining import partitioning, private
+from tntcomm.keras._pipelining.stage import Stage
+from tntcomm.keras._pipelining.state import NOTHING, PartedState
+from tntcomm.keras._pipelining.step import PipelineStep
+from tntcomm.keras._replica import Replica
+
+
+class Pipeline(Replica):
+    state: PartedState
+
+    def __init__(
+        self, model: keras.Model, group: Group, partitions: int, micro_batches: int
+    ) -> None:
+        super().__init__(model, group, partitions)
+        self._micro_batches = micro_batches
+
+    def _new_state(self) -> PartedState:
+        return PartedState(self.model, self.group, self.channels)
+
+    def _new_step(self, name: str, share: Share) -> PipelineStep:
+        model, state, pipeline = self.model, self.state, self.channels.pipeline
+        if not model.built:
+            model.build((None, *_batches.leaves(share.data)[0].shape[1:]))
+        partitions = partitioning.partition(model)
+        state.settle(partitions)
+        if name != "predict_step":
+            private.build_metrics(model, share.data)
+        trained = []
+        if name == "train_step":
+            state.build_optimizer(model.optimizer, model.trainable_variables)
+            trained = list(filter(state.is_own, model.trainable_weights))
+        stage = Stage(model, partitions[pipeline.rank], pipeline)
+        return PipelineStep(model, name, stage, self.channels, self._micro_batches, trained)
+
+    def run(self, name: str, share: Share) -> Any:
+        self._prepare(name, share)
+        if name == "train_step" or self.state.is_parted:
+            self.state.part()
+        return self._take(name, share)
+
+    def own_logs(self) -> dict[str, Any]:
+        return {}
+
+    def predict(self, share: Share) -> Any:
+        outputs = self.run("predict_step", share)
+        everyones = allgather_object(outputs if share.own_rows else None, group=self.group)
+        partitions = self.channels.partitions
+        return _batches.join([x for x in everyones[partitions - 1 :: partitions] if x is not None])
+
+    def together(self, action: Callable[[], Any]) -> dict[int, Any]:
+        outcome = _together.attempt(action)
+        while self.state.round(NOTHING):
+            pass
+        return _together.conclude(self.group, *outcome)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if self.state.may_fetch:  # a callback is calling the model
+            yield
+            return
+        self.state.may_fetch = is_in_step = True
+        try:
+            with super().running():
+                yield
+        except BaseException as error:
+            is_in_step = _together.is_shared(error)
+            raise
+        finally:
+            self.state.may_fetch = False
+            if is_in_step:
+                self.state.gather_weights()
+                self.state.release_slots()

@@ -1,0 +1,86 @@
+"""The weights of a micro-batch, whose loss is scaled before it is differentiated."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tntcomm import _tf_private
+from tntcomm.keras import _batches, _hooks
+from tntcomm.keras._pipelining import private
+from tntcomm.keras._weighing import Weights, weighted
+from tntcomm.tf import allreduce
+
+
+class _Recorder(Weights):
+    def __init__(self, whole: Weights) -> None:
+        super().__init__(whole.group, whole.counts)
+        self.divisors: list[tf.Tensor] = []
+
+    def of_mean(self, loss: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
+        self.divisors.append(self.total_divisor(divisor))
+        return loss
+
+
+class Divisors:
+    """What the means of a loss divide by in the whole batch, such as its unmasked tokens.
+
+    The first backward pass needs them before the last forward one is done. They do not depend on
+    the predictions, so they come from the loss of zeros, of which a graph computes nothing else.
+    """
+
+    def __init__(self, model: keras.Model, whole: Weights, data: Any) -> None:
+        self._model, self._whole, self._data = model, whole, data
+        self._known: list[tf.Tensor] = []
+
+    def get(self, predictions: Any, index: int) -> tf.Tensor:
+        if not self._known:
+            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._data)
+            recorder = _Recorder(self._whole)
+            with (
+                _tf_private.stop_recording(),
+                keras.StatelessScope(),
+                _hooks.setting(_hooks.step, _hooks.Step(self._model, recorder)),
+            ):
+                private.compiled_loss(self._model, x, y, self._zeros(x, predictions), sample_weight)
+            self._known = recorder.divisors
+        return self._known[index]
+
+    def _zeros(self, x: Any, predictions: Any) -> Any:
+        functional = private.graph_of(self._model)
+        rows, zeros = _batches.rows_of(_batches.leaves(self._data)[0]), []
+        for symbol, leaf in zip(functional.outputs, keras.tree.flatten(predictions), strict=True):
+            shape = tf.concat([[rows], tf.shape(leaf, tf.int64)[1:]], 0)
+            zeros.append(tf.ensure_shape(tf.zeros(shape, leaf.dtype), [None, *leaf.shape[1:]]))
+            if private.mask_of(leaf) is not None:
+                private.set_mask(zeros[-1], _mask_from_inputs(functional, symbol, x))
+        return keras.tree.pack_sequence_as(predictions, zeros)
+
+
+def _mask_from_inputs(functional: keras.Model, output: keras.KerasTensor, x: Any) -> tf.Tensor:
+    mask = private.mask_of(output)
+    function = private.function_of(functional.inputs, mask)
+    if function is None or any(getattr(each, "weights", None) for each in function.operations):
+        raise ValueError(
+            f"the mask of {output} does not follow from the model's inputs alone, so its loss "
+            "cannot be weighted across micro-batches; pass micro_batches=1, or use sample weights"
+        )
+    return function(private.standardized_inputs(functional, x))
+
+
+class MicroWeights(Weights):
+    def __init__(self, whole: Weights, rows: tf.Tensor, divisors: Divisors | None) -> None:
+        """Without `divisors`, the micro-batch is this replica's whole share."""
+        own = tf.cast(rows, tf.float64) * whole.presence()
+        super().__init__(whole.group, tf.stack([own, whole.counts[1]]))
+        self._divisors, self._means = divisors, 0
+        self.predictions: Any = None  # set while their loss is computed
+
+    def total_divisor(self, own: tf.Tensor) -> tf.Tensor:
+        if self._divisors is None or self.predictions is None:
+            return super().total_divisor(own)
+        self._means += 1
+        return self._divisors.get(self.predictions, self._means - 1)
+
+    def total(self, own: tf.Tensor) -> tf.Tensor:
+        return allreduce(weighted(own, self.presence()), group=self.group)
