@@ -4,12 +4,14 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tntcomm import testing
 
-RANKS, ROUNDS, STEPS = 2, 9, 4
+RANKS, ROUNDS, STEPS = 2, 15, 4
+Trainer = Callable[[], float]  # returns the seconds of a step
 
 
 def confine() -> None:
@@ -24,21 +26,17 @@ def confine() -> None:
         os.sched_setaffinity(int(thread.name), [cores[rank % len(cores)]])
 
 
-def speed_ups(serial: Callable[[], Any], contenders: dict[str, Callable[[], Any]]) -> list[str]:
+def speed_ups(serial: Trainer, contenders: dict[str, Trainer]) -> list[str]:
     """Rank 0 runs `serial` while the other sleeps. Each ratio is from neighbouring runs."""
     import tntcomm as tnt
 
-    def seconds(action: Callable[[], Any]) -> float:
+    def seconds(train: Trainer) -> float:
         tnt.barrier()
-        start = time.perf_counter()
-        action()
-        return float(tnt.allreduce(time.perf_counter() - start, "max"))
+        return float(tnt.allreduce(train(), "max"))
 
-    actions = [serial if tnt.is_master_rank() else lambda: None, *contenders.values()]
+    actions = [serial if tnt.is_master_rank() else lambda: 0.0, *contenders.values()]
     _, *rounds = (list(map(seconds, actions)) for _ in range(1 + ROUNDS))
-    lines = [
-        f"one rank: {statistics.median(each[0] for each in rounds) / STEPS * 1e3:.0f} ms a step"
-    ]
+    lines = [f"one rank: {statistics.median(each[0] for each in rounds) * 1e3:.0f} ms a step"]
     for place, name in enumerate(contenders, 1):
         ratios = [each[0] / each[place] for each in rounds]
         lines.append(
@@ -47,9 +45,21 @@ def speed_ups(serial: Callable[[], Any], contenders: dict[str, Callable[[], Any]
     return lines
 
 
-def trainer(model: Any, x: Any, y: Any) -> Callable[[], Any]:
+def trainer(model: Any, x: Any, y: Any) -> Trainer:
+    """Only the steps are timed: `fit` ends by waiting up to as long again for tf.data's tuner."""
+    import keras
+
     model.compile("adam", "mse", jit_compile=False)
-    return lambda: model.fit(x, y, len(x) // STEPS, shuffle=False, verbose=0)
+    ends: list[float] = []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
+    )
+
+    def train() -> float:
+        model.fit(x, y, len(x) // STEPS, callbacks=[clock], shuffle=False, verbose=0)
+        return (ends[-1] - ends[-STEPS]) / (STEPS - 1)
+
+    return train
 
 
 def data_parallel() -> list[str]:
@@ -91,22 +101,30 @@ def stored_bytes(model: Any) -> int:
     return sum(int(tf.size(buffer)) * buffer.dtype.size for buffer in buffers)
 
 
-def pipelined() -> list[str]:
+def pipelined(kind: str) -> list[str]:
     confine()
     import keras
     import numpy as np
 
     import tntcomm as tnt
 
+    shape, batch = ((512,), 2048) if kind == "dense" else ((16, 16, 64), 128)
+
+    def new_layer() -> Any:
+        if kind == "dense":
+            return keras.layers.Dense(512, "tanh")
+        return keras.layers.Conv2D(64, 3, padding="same", activation="tanh")
+
     def new_model() -> Any:
         keras.utils.set_random_seed(0)
-        halves = [[keras.layers.Dense(512, "tanh") for _ in range(4)] for _ in range(RANKS)]
-        cut = tnt.keras.layers.SplitLayer()
-        return keras.Sequential([keras.Input((512,)), *halves[0], cut, *halves[1]])
+        first, second = ([new_layer() for _ in range(4)] for _ in range(RANKS))
+        return keras.Sequential(
+            [keras.Input(shape), *first, tnt.keras.layers.SplitLayer(), *second]
+        )
 
-    x = np.random.default_rng(0).normal(size=(STEPS * 2048, 512)).astype("f4")
+    x = np.random.default_rng(0).normal(size=(STEPS * batch, *shape)).astype("f4")
     serial, model = new_model(), tnt.Model(new_model(), micro_batches=8)
-    lines = speed_ups(trainer(serial, x, x), {"pipelined, 8 micro-batches": trainer(model, x, x)})
+    lines = speed_ups(trainer(serial, x, x), {f"pipelined, {kind}": trainer(model, x, x)})
     if tnt.is_master_rank():
         np.testing.assert_allclose(model(x[:8]), serial(x[:8]), atol=1e-2)
     held = []
@@ -117,5 +135,5 @@ def pipelined() -> list[str]:
 
 
 if __name__ == "__main__":
-    for case in (data_parallel, pipelined):
+    for case in (data_parallel, partial(pipelined, "convolutions"), partial(pipelined, "dense")):
         print(*testing.run(case, RANKS, timeout=900)[0], sep="\n")

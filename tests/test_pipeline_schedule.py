@@ -1,4 +1,4 @@
-"""Runs the pipeline's schedules on symbols, for every way that up to four partitions can be wired."""
+"""Runs the pipeline's schedules on symbols, for every wiring of up to four partitions."""
 
 import collections
 import itertools
