@@ -168,3 +168,19 @@ def check_a_failed_step_raises_everywhere_and_training_goes_on():
         with pytest.raises(tf.errors.InvalidArgumentError, match="label value of 7"):
             model.train_on_batch(x, np.array([*labels[:-1], 7]))
         assert_same_fit(serial, model, x, labels, shuffle=False)
+
+
+def check_an_interrupted_fit_loses_nothing():
+    def interrupt(epoch, logs):
+        raise KeyboardInterrupt
+
+    serial, model = pair(chain, wrap=cut())
+    serial.fit(X, Y, verbose=0, **PLAIN)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y, verbose=0, callbacks=[callbacks.LambdaCallback(None, interrupt)], **PLAIN)
+    with pytest.raises(RuntimeError, match="before the weights were gathered"):
+        model.get_weights()
+    for each in (serial, model)[: 1 + tnt.is_master_rank()]:
+        each.layers[-1].bias.assign([1, 2])
+    model.fit(X, Y, epochs=0, verbose=0)
+    assert_same_fit(serial, model, X, Y, **PLAIN)

@@ -37,11 +37,9 @@ def pair(make, mode="graph", *, wrap=tnt.Model, optimizer=None, **compiling):
 
 def assert_close(own, serial):
     keras.tree.assert_same_structure(own, serial)
-    for (path, got), expected in zip(
-        keras.tree.flatten_with_path(own), keras.tree.flatten(serial), strict=True
-    ):
-        assert np.shape(got) == np.shape(expected), path
-        np.testing.assert_allclose(got, expected, **TOLERANCE, equal_nan=False, err_msg=str(path))
+    for got, expected in zip(*map(keras.tree.flatten, (own, serial)), strict=True):
+        assert np.shape(got) == np.shape(expected)
+        np.testing.assert_allclose(got, expected, **TOLERANCE, equal_nan=False)
 
 
 def assert_same_model(serial, model, group=None):

@@ -56,10 +56,8 @@ def _take_validation(given: dict[str, Any], data: Source, source: Source) -> Sou
         (data.x, data.y, data.sample_weight), held_out = _private.split_off(whole, split)
         source = dataclasses.replace(source, is_sharded=data.is_sharded)
     source.x, source.y, source.sample_weight = keras.utils.unpack_x_y_sample_weight(held_out)
-    source.batch_size, source.steps = (
-        given.pop("validation_batch_size"),
-        given.pop("validation_steps"),
-    )
+    source.batch_size = given.pop("validation_batch_size")
+    source.steps = given.pop("validation_steps")
     if not (source.batch_size or source.micro_batch_size):
         source.batch_size = data.batch_size
     return source

@@ -20,6 +20,11 @@ def _portable(error: Exception) -> Exception:
     return copy
 
 
+def _shared(error: Exception) -> Exception:
+    vars(error)["_tnt_is_shared"] = True
+    return error
+
+
 def attempt(action: Callable[[], _Result]) -> tuple[_Result | None, Exception | None]:
     try:
         return action(), None
@@ -35,8 +40,7 @@ def report(group: Group, result: _Result | None, error: Exception | None) -> dic
             error = others
             error.add_note(f"This was raised on rank {group.to_global_rank(rank)}.")
     if error is not None:
-        vars(error)["_tnt_is_shared"] = True
-        raise error
+        raise _shared(error)
     return {rank: each for rank, (each, _) in enumerate(reports) if each is not None}
 
 
@@ -64,4 +68,4 @@ def check_alike(group: Group, settings: dict[int, dict[str, Any]]) -> None:
             holders.setdefault(own.get(name), []).append(group.to_global_rank(rank))
         if len(holders) > 1:
             shown = " and ".join(f"{x} on {name_ranks(ranks)}" for x, ranks in holders.items())
-            raise ValueError(f"{name} must be the same on every rank, but is {shown}")
+            raise _shared(ValueError(f"{name} must be the same on every rank, but is {shown}"))

@@ -30,7 +30,8 @@ def is_absent(variable: Any) -> bool:
 
 def release(variable: Any, fetch: Callable[[], None]) -> None:
     """`fetch` assigns the variable, or raises."""
+    kind = vars(variable)["_tnt_absence"][0] if is_absent(variable) else type(variable)
     if not is_absent(variable):
         _overwrite(variable, tf.zeros([0], variable.value.dtype))
-        vars(variable)["_tnt_absence"] = type(variable), fetch
-        object.__setattr__(variable, "__class__", _Absent)
+    vars(variable)["_tnt_absence"] = kind, fetch
+    object.__setattr__(variable, "__class__", _Absent)

@@ -45,8 +45,10 @@ class Pipeline(Replica):
         return PipelineStep(model, name, stage, self.channels, self._micro_batches, trained)
 
     def run(self, name: str, share: Share) -> Any:
+        if self.state.is_parted:
+            self.state.part()  # with what a callback fetched
         self._prepare(name, share)
-        if name == "train_step" or self.state.is_parted:
+        if name == "train_step":
             self.state.part()
         return self._take(name, share)
 
@@ -73,6 +75,7 @@ class Pipeline(Replica):
         self.state.may_fetch = is_in_step = True
         try:
             with super().running():
+                self.state.gather_weights()  # if the last call was cut short
                 yield
         except BaseException as error:
             is_in_step = _together.is_shared(error)

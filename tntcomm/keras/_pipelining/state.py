@@ -26,10 +26,10 @@ NOTHING, WEIGHTS, EVERYTHING = range(3)
 _TAG = 1  # the steps' messages have 0
 
 
-def _assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
-    with _hooks.setting(_hooks.listener, None), tf.init_scope():
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+def _assign(variable: Any, value: Any) -> None:
+    """Not as a callback's decision, which would be passed on."""
+    with _hooks.setting(_hooks.listener, None):
+        variable.assign(value)
 
 
 class PartedState(State):
@@ -48,7 +48,7 @@ class PartedState(State):
         return self._homes[id(weight)] == self._channels.pipeline.rank
 
     def _slots(self) -> list[tuple[Any, Any]]:
-        built = [each for each in self._optimizers() if each.built]
+        built = [each for each in self._optimizers() if each.built and self._homes]
         return [pair for each in built for pair in optimizers.slots_of(each)]
 
     def _held_by(self, partition: int, extent: int) -> list[Any]:
@@ -69,7 +69,7 @@ class PartedState(State):
             super().build_optimizer(optimizer, variables)
 
     def release_slots(self) -> None:
-        for slot, weight in self._slots() if self._homes else ():
+        for slot, weight in self._slots():
             if not self.is_own(weight):
                 self._release(slot, EVERYTHING)
 
@@ -89,7 +89,7 @@ class PartedState(State):
         elif extent == WEIGHTS:
             raise RuntimeError(
                 f"{path} is on another rank, as training ended before the weights were gathered; "
-                "load a checkpoint"
+                "evaluate or save the tntcomm model on every rank, or load a checkpoint"
             )
         else:
             raise RuntimeError(
@@ -101,19 +101,19 @@ class PartedState(State):
         """Return whether any rank asked for something."""
         with tf.init_scope():
             wishes = allgather(np.int8(wanted), group=self._group).tolist()
-            own, count = self._channels.pipeline.rank, self._channels.pipeline.size
-            others = [partition for partition in range(count) if partition != own]
+            pipeline, own = self._channels.pipeline, self._channels.pipeline.rank
+            others = [partition for partition in range(pipeline.size) if partition != own]
             replicas = wishes[self._group.rank - own :]
             sends = [
-                start_send(
-                    self._held_by(own, replicas[to]), to, tag=_TAG, group=self._channels.pipeline
-                )
+                start_send(self._held_by(own, replicas[to]), to, tag=_TAG, group=pipeline)
                 for to in others
                 if replicas[to]
             ]
             for source in others if wanted else ():
-                values = recv(source, tag=_TAG, group=self._channels.pipeline)
-                _assign(self._held_by(source, wanted), values)
+                values = recv(source, tag=_TAG, group=pipeline)
+                for variable, value in zip(self._held_by(source, wanted), values, strict=True):
+                    if absence.is_absent(variable):  # else it was loaded here, or is up to date
+                        _assign(variable, value)
                 self._holds_others = True
             for request in sends:
                 request.wait()
@@ -127,7 +127,8 @@ class PartedState(State):
     def _copy(self, variables: Iterable[Any], root: int) -> None:
         listed = list(variables)
         given = listed if self._group.rank == root else None
-        _assign(listed, broadcast(given, root, group=self._group))
+        for variable, value in zip(listed, broadcast(given, root, group=self._group), strict=True):
+            _assign(variable, value)
         self._holds_others = self._holds_others or any(variable.ndim for variable in listed)
 
     def _copy_from_first_replica(self, variables: list[Any]) -> None:
