@@ -69,7 +69,7 @@ class ByHand(Subclassed):
             loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
         for variable, gradient in zip(self.weights, tape.gradient(loss, self.weights), strict=True):
             self.descend(variable, gradient)
-        return {"own_loss": loss}
+        return {"own_loss": float(loss) if self.run_eagerly else loss}
 
     def descend(self, variable, gradient):
         variable.assign_sub(0.1 * gradient)
@@ -78,6 +78,7 @@ class ByHand(Subclassed):
 def check_custom_train_steps():
     for kind in (Rivals, TracedRivals, ByHand):
         assert_same_fit(*pair(kind), X, Y, **PLAIN)
+    assert_same_fit(*pair(ByHand, "eager"), X, Y, **PLAIN)
 
 
 def check_steps_that_would_drift_apart_are_refused():

@@ -184,3 +184,30 @@ def check_an_interrupted_fit_loses_nothing():
         each.layers[-1].bias.assign([1, 2])
     model.fit(X, Y, epochs=0, verbose=0)
     assert_same_fit(serial, model, X, Y, **PLAIN)
+
+
+def check_masks_that_the_graph_does_not_foretell():
+    def attention(x):
+        return layers.MultiHeadAttention(1, 4)(x, x)
+
+    def nested(x):
+        return keras.Sequential([layers.Dense(4, "tanh")])(x)
+
+    random = np.random.default_rng(0)
+    tokens = random.integers(1, 6, (8, 4)) * (np.arange(4) < random.integers(1, 5, (8, 1)))
+    targets = random.normal(size=(8, 4, 2)).astype("f4")
+    for wire in (
+        lambda x: layers.add([SplitLayer()(x), attention(SplitLayer()(x))]),
+        lambda x: SplitLayer()(layers.add([x, attention(layers.Dropout(0.0)(x))])),
+        lambda x: nested(SplitLayer()(nested(x))),
+    ):
+
+        def make(wire=wire):
+            inputs = keras.Input((4,), batch_size=4, dtype="int32")
+            embedded = layers.Embedding(6, 4, mask_zero=True)(inputs)
+            return keras.Model(inputs, layers.Dense(2)(wire(embedded)))
+
+        if first(2):
+            options = {"batch_size": 4, "shuffle": False, "validation_data": (tokens, -targets)}
+            models = pair(make, wrap=cut(ranks=2))
+            assert_same_fit(*models, tokens, targets, group=first(2), **options)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tntcomm._collectives import allgather, allreduce
@@ -128,7 +129,7 @@ class Replica:
         ]
         with keras.StatelessScope(mapping):
             results = self.model.get_metrics_result()
-        return {name: x if x.shape.rank else float(x) for name, x in results.items()}
+        return {name: x if np.ndim(x) else float(x) for name, x in results.items()}
 
     def predict(self, share: Share) -> Any:
         """Return the whole batch's outputs."""

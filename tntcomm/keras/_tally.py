@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tntcomm import _tf_private
@@ -101,7 +102,12 @@ class Tally:
 
     def close(self, logs: Any) -> Any:
         """Return `logs` with their scalars averaged."""
-        entries = [tensors.backing(entry) for entry in tf.nest.flatten(logs)]
+        entries = [
+            tf.constant(entry, _WIDE)
+            if isinstance(entry, float | np.floating)
+            else tensors.backing(entry)
+            for entry in tf.nest.flatten(logs)
+        ]
         numbers = [index for index, entry in enumerate(entries) if _is_number(entry)]
         for index, mean in zip(numbers, self.merge([entries[i] for i in numbers]), strict=True):
             entries[index] = _narrowed(mean, entries[index].dtype)

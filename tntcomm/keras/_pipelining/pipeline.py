@@ -11,6 +11,7 @@ from tntcomm._objects import allgather_object
 from tntcomm.keras import _batches, _together
 from tntcomm.keras._dealer import Share
 from tntcomm.keras._pipelining import partitioning, private
+from tntcomm.keras._pipelining.rehearsal import Rehearsal
 from tntcomm.keras._pipelining.stage import Stage
 from tntcomm.keras._pipelining.state import NOTHING, PartedState
 from tntcomm.keras._pipelining.step import PipelineStep
@@ -25,6 +26,7 @@ class Pipeline(Replica):
     ) -> None:
         super().__init__(model, group, partitions)
         self._micro_batches = micro_batches
+        self._rehearsals: list[Rehearsal] = []  # for inference, and for training
 
     def _new_state(self) -> PartedState:
         return PartedState(self.model, self.group, self.channels)
@@ -35,13 +37,17 @@ class Pipeline(Replica):
             model.build((None, *_batches.leaves(share.data)[0].shape[1:]))
         partitions = partitioning.partition(model)
         state.settle(partitions)
+        if not self._rehearsals:
+            x = keras.utils.unpack_x_y_sample_weight(share.data)[0]
+            self._rehearsals = [Rehearsal(model, x, training) for training in (False, True)]
         if name != "predict_step":
             private.build_metrics(model, share.data)
         trained = []
         if name == "train_step":
             state.build_optimizer(model.optimizer, model.trainable_variables)
             trained = list(filter(state.is_own, model.trainable_weights))
-        stage = Stage(model, partitions[pipeline.rank], pipeline)
+        rehearsal = self._rehearsals[name == "train_step"]
+        stage = Stage(model, partitions[pipeline.rank], rehearsal, pipeline)
         return PipelineStep(model, name, stage, self.channels, self._micro_batches, trained)
 
     def run(self, name: str, share: Share) -> Any:

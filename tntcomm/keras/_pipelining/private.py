@@ -38,10 +38,6 @@ def packed_outputs(graph: keras.Model, flat: Sequence[Any]) -> Any:
     return functional.unpack_singleton(keras.tree.pack_sequence_as(graph._outputs_struct, flat))
 
 
-def function_of(inputs: Sequence[keras.KerasTensor], output: Any) -> keras.Function | None:
-    return keras.Function(list(inputs), output) if hasattr(output, "_keras_history") else None
-
-
 def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
     return model._loss_tracker
 

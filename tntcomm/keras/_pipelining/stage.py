@@ -1,7 +1,8 @@
 """Runs one partition on one micro-batch, forward and back, between its neighbours' messages."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,7 +10,9 @@ import tensorflow as tf
 
 from tntcomm._group import Group
 from tntcomm.keras._pipelining import private
+from tntcomm.keras._pipelining.nodes import Nodes, Values
 from tntcomm.keras._pipelining.partitioning import Partition
+from tntcomm.keras._pipelining.rehearsal import Rehearsal
 from tntcomm.tf import _messages
 
 _Symbols = Sequence[keras.KerasTensor]
@@ -19,31 +22,14 @@ _Symbols = Sequence[keras.KerasTensor]
 class Pass:
     """One micro-batch on its way through this partition."""
 
-    values: dict[int, Any]  # by the id of the symbolic tensor
+    values: Values
+    masks: Values = dataclasses.field(default_factory=dict)
     tape: tf.GradientTape = dataclasses.field(default_factory=tf.GradientTape)
     received: dict[int, list[tf.Tensor]] = dataclasses.field(default_factory=dict)
     sent: dict[int, list[tf.Tensor]] = dataclasses.field(default_factory=dict)
     objective: tf.Tensor | None = None
     sending: list[_messages.Finish] = dataclasses.field(default_factory=list)
     returning: list[_messages.Finish] = dataclasses.field(default_factory=list)
-
-
-class _Layers(keras.Layer):  # type: ignore[misc]
-    """As a layer, so that Keras hands `training` on and collects the losses."""
-
-    def __init__(self, partition: Partition) -> None:
-        super().__init__(name="partition")
-        self.parts = partition.layers
-        self.built = True
-
-    def call(self, anything: tf.Tensor, work: Callable[[], None], training: bool) -> tf.Tensor:
-        work()
-        return anything
-
-
-def _with_masks(symbols: _Symbols) -> list[keras.KerasTensor]:
-    masks = map(private.mask_of, symbols)
-    return [*symbols, *(mask for mask in masks if mask is not None)]
 
 
 def _floats(leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -53,62 +39,49 @@ def _floats(leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 class Stage:
     """`group` has one rank for each partition."""
 
-    def __init__(self, model: keras.Model, partition: Partition, group: Group) -> None:
+    def __init__(
+        self, model: keras.Model, partition: Partition, rehearsal: Rehearsal, group: Group
+    ) -> None:
         self._functional, self._partition, self._group = private.graph_of(model), partition, group
-        self._layers = _Layers(partition)
+        self._nodes, self.rehearsal = Nodes(partition), rehearsal
         self.place = group.rank, group.size
         self.is_last = group.rank == group.size - 1
+
+    def _masked(self, symbols: _Symbols) -> list[int]:
+        return [key for key in map(id, symbols) if key in self.rehearsal.mask_specs]
 
     def begin(self, x: Any) -> Pass:
         inputs = private.standardized_inputs(self._functional, x)
         begun = Pass(dict(zip(map(id, self._functional.inputs), inputs, strict=True)))
         for source, symbols in self._partition.sources.items():
-            specs = [tf.TensorSpec(each.shape, each.dtype) for each in _with_masks(symbols)]
+            specs = [self.rehearsal.specs[id(symbol)] for symbol in symbols]
+            specs += [self.rehearsal.mask_specs[key] for key in self._masked(symbols)]
             leaves = _messages.recv_with_shapes(specs, source, self._group)
-            masks = iter(leaves[len(symbols) :])
-            for symbol, leaf in zip(symbols, leaves, strict=False):
-                begun.values[id(symbol)] = leaf
-                if private.mask_of(symbol) is not None:
-                    private.set_mask(leaf, next(masks))
-            begun.received[source] = _floats(leaves[: len(symbols)])
+            leaves, masks = leaves[: len(symbols)], leaves[len(symbols) :]
+            begun.values.update(zip(map(id, symbols), leaves, strict=True))
+            for key, mask in zip(self._masked(symbols), masks, strict=True):
+                private.set_mask(begun.values[key], mask)
+            begun.received[source] = _floats(leaves)
         return begun
 
     def compute(self, current: Pass, training: bool) -> list[tf.Tensor]:
         """Return the losses that the layers add. In training, call it under the pass's tape."""
-        values = current.values
-
-        def work() -> None:
-            for node in self._partition.nodes:
-                arguments, keywords = node.arguments.fill_in(values)
-                results = keras.tree.flatten(node.operation(*arguments, **keywords))
-                values.update(zip(map(id, node.outputs), results, strict=False))
-
-        self._layers(tf.constant(0), work=work, training=training)
+        strip_masks = functools.partial(self.rehearsal.strip_masks, current.values)
+        current.masks = self._nodes.run(current.values, training, strip_masks)
         for target, symbols in self._partition.targets.items():
             # Copies, so that a tensor for two partitions gets two gradients.
-            current.sent[target] = [tf.identity(tf.cast(values[id(x)], x.dtype)) for x in symbols]
-        return list(self._layers.losses)
+            current.sent[target] = [tf.identity(current.values[id(x)]) for x in symbols]
+        return list(self._nodes.losses)
 
     def outputs(self, current: Pass) -> Any:
+        self.rehearsal.strip_masks(current.values, None)
         flat = [current.values[id(symbol)] for symbol in self._functional.outputs]
         return private.packed_outputs(self._functional, flat)
 
     def send(self, current: Pass) -> None:
         for target, symbols in self._partition.targets.items():
-            leaves = [*current.sent[target], *self._masks(current, symbols)]
+            leaves = [*current.sent[target], *(current.masks[key] for key in self._masked(symbols))]
             current.sending += _messages.start_send_with_shapes(leaves, target, self._group)
-
-    def _masks(self, current: Pass, symbols: _Symbols) -> list[tf.Tensor]:
-        masks = []
-        for symbol in symbols:
-            foretold, mask = private.mask_of(symbol), private.mask_of(current.values[id(symbol)])
-            if (foretold is None) != (mask is None):
-                raise ValueError(
-                    f"the mask of {symbol} cannot leave its partition, as it is not the one that "
-                    "its layer's compute_mask() gives; move the cut"
-                )
-            masks += [] if mask is None else [tf.cast(mask, foretold.dtype)]
-        return masks
 
     def backward(self, current: Pass, variables: Sequence[Any]) -> list[Any]:
         """Return the gradients of `variables`, and start to return those of the inputs."""

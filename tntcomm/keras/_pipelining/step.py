@@ -36,7 +36,8 @@ class _Sweep:
 
     def __init__(self, step: "PipelineStep", data: Any, count: int) -> None:
         self._step, self._data, self._count = step, data, count
-        self._divisors = Divisors(step.model, step.weights, data) if count > 1 else None
+        divisors = Divisors(step.model, step.stage.rehearsal, step.weights, data)
+        self._divisors = divisors if count > 1 else None
         self._passes: dict[int, Pass] = {}
         self.gradients: list[Any] = [None] * len(step.variables)
         self.outputs: list[Any] = []
@@ -77,7 +78,7 @@ class _Sweep:
             stage.send(current)
             if stage.is_last and step.name != "predict_step":
                 step.model.compute_metrics(x, y, outputs, sample_weight=sample_weight)
-        current.values.clear()
+        current.values, current.masks = {}, {}
         if step.name == "predict_step":
             self.outputs.append(outputs)
         return current.sent, outputs

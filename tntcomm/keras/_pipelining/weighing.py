@@ -8,6 +8,7 @@ import tensorflow as tf
 from tntcomm import _tf_private
 from tntcomm.keras import _batches, _hooks
 from tntcomm.keras._pipelining import private
+from tntcomm.keras._pipelining.rehearsal import Rehearsal
 from tntcomm.keras._weighing import Weights, weighted
 from tntcomm.tf import allreduce
 
@@ -29,8 +30,8 @@ class Divisors:
     the predictions, so they come from the loss of zeros, of which a graph computes nothing else.
     """
 
-    def __init__(self, model: keras.Model, whole: Weights, data: Any) -> None:
-        self._model, self._whole, self._data = model, whole, data
+    def __init__(self, model: keras.Model, rehearsal: Rehearsal, whole: Weights, data: Any) -> None:
+        self._model, self._rehearsal, self._whole, self._data = model, rehearsal, whole, data
         self._known: list[tf.Tensor] = []
 
     def get(self, predictions: Any, index: int) -> tf.Tensor:
@@ -47,25 +48,12 @@ class Divisors:
         return self._known[index]
 
     def _zeros(self, x: Any, predictions: Any) -> Any:
-        functional = private.graph_of(self._model)
         rows, zeros = _batches.rows_of(_batches.leaves(self._data)[0]), []
-        for symbol, leaf in zip(functional.outputs, keras.tree.flatten(predictions), strict=True):
+        for leaf in keras.tree.flatten(predictions):
             shape = tf.concat([[rows], tf.shape(leaf, tf.int64)[1:]], 0)
             zeros.append(tf.ensure_shape(tf.zeros(shape, leaf.dtype), [None, *leaf.shape[1:]]))
-            if private.mask_of(leaf) is not None:
-                private.set_mask(zeros[-1], _mask_from_inputs(functional, symbol, x))
+        self._rehearsal.mask_outputs(zeros, x)
         return keras.tree.pack_sequence_as(predictions, zeros)
-
-
-def _mask_from_inputs(functional: keras.Model, output: keras.KerasTensor, x: Any) -> tf.Tensor:
-    mask = private.mask_of(output)
-    function = private.function_of(functional.inputs, mask)
-    if function is None or any(getattr(each, "weights", None) for each in function.operations):
-        raise ValueError(
-            f"the mask of {output} does not follow from the model's inputs alone, so its loss "
-            "cannot be weighted across micro-batches; pass micro_batches=1, or use sample weights"
-        )
-    return function(private.standardized_inputs(functional, x))
 
 
 class MicroWeights(Weights):
