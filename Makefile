@@ -10,7 +10,7 @@ CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.pxd')
 WARNINGS := -Wall -Wextra -Werror -Itntcomm/_native -Icuda
 OTHER_MPIS := openmpi impi-rt
 SANITIZED_TESTS := algorithms arithmetic failures further_calls groups messages mismatches \
-	properties requests soak stalls
+	properties requests single_copy soak stalls
 TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
 
 # Or each of the tests' hundreds of ranks would compile the Python sources again.
@@ -41,7 +41,8 @@ test-address: RUNTIME = libasan.so
 test-thread: SANITIZE = -fsanitize=thread -Wno-tsan
 test-thread: RUNTIME = libtsan.so
 
-# A rank that is meant to die would hide a report, so reports go to files.
+# A rank that is meant to die would hide a report, so reports go to files. Freed memory is held
+# back here, so growth is not tested.
 test-address test-thread: test-%: build $(VENV)/group-test
 	CFLAGS='$(SANITIZE)' LDFLAGS='$(SANITIZE)' $(BIN)/python setup.py --quiet \
 		build --build-base build/$* --build-lib build/$*/lib
@@ -52,7 +53,7 @@ test-address test-thread: test-%: build $(VENV)/group-test
 		TSAN_OPTIONS=ignore_noninstrumented_modules=1:log_path=$(CURDIR)/build/$*/report \
 		LD_PRELOAD=$$($(CC) -print-file-name=$(RUNTIME)) && \
 	$(BIN)/python -P -c 'import tntcomm; assert "/build/$*/" in tntcomm.__file__' && \
-	$(BIN)/pytest $(SANITIZED_TESTS:%=tests/test_%.py)
+	$(BIN)/pytest $(SANITIZED_TESTS:%=tests/test_%.py) -k "not leave_no_memory"
 	! cat build/$*/report.* 2>/dev/null
 
 test-gpu:

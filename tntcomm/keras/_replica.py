@@ -34,6 +34,7 @@ class Replica:
         self._steps: dict[str, Any] = {}
         self._traced_for: tuple[Any, ...] = ()
         self._plain_functions: dict[str, Any] = {}
+        self._checked_for: set[str] = set()
         self._aligned_for: set[str] = set()
         self.own_metrics: dict[int, tf.Tensor] | None = None  # kept only while it is a dict
         _hooks.install()
@@ -79,12 +80,14 @@ class Replica:
         if traced_for != self._traced_for:
             self._traced_for = traced_for
             self._steps.clear()
+            self._checked_for.clear()
             state.used_optimizers.clear()
             self.align_soon()
         if name in self._aligned_for:
             return
-        if name not in self._steps:
+        if name not in self._checked_for:
             state.check_settings(with_optimizers=name == "train_step")
+            self._checked_for.add(name)
         # Before tracing too, as a trace holds what some layers derive from their weights.
         is_aligned, known = state.is_built_alike(), len(model.weights)
         if is_aligned:

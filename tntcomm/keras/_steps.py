@@ -95,10 +95,9 @@ class Step(_hooks.Step):
                 f"{self._name} created weights, so the ranks started from different ones; build "
                 "the layers first, or leave run_eagerly off"
             )
-        is_updated = self._has_applied or self._assigned.intersection(
-            map(id, model.trainable_weights)
-        )
-        if self._name == "train_step" and model.trainable_weights and not is_updated:
+        trained = set(map(id, model.trainable_weights))
+        is_updated = self._has_applied or trained & self._assigned
+        if self._name == "train_step" and trained and not is_updated:
             raise ValueError(
                 "train_step was not seen to call a Keras optimizer, so the ranks would drift "
                 "apart; if it does so in a tf.function, that must not have been traced before"

@@ -36,7 +36,7 @@ class Nodes(keras.Layer):  # type: ignore[misc]
                 results = keras.tree.flatten(node.operation(*arguments, **keywords))
                 for symbol, result in zip(node.outputs, results, strict=False):
                     values[id(symbol)] = result
-                    if result is not None and (mask := private.mask_of(result)) is not None:
+                    if (mask := private.mask_of(result)) is not None:
                         masks[id(symbol)] = mask
 
         self(tf.constant(0), work=work, training=training)

@@ -7,13 +7,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src import backend
-from keras.src.backend.common import masking
 from keras.src.models import functional
 
 from tntcomm.keras._private import Optimizer, Variable, built_variables
 
 GRAPH_MODELS = (functional.Functional, keras.Sequential)
-mask_of, set_mask = masking.get_keras_mask, masking.set_keras_mask
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    tensor._keras_mask = mask
 
 
 def graph_of(model: keras.Model) -> keras.Model:
