@@ -18,7 +18,7 @@ class Nodes(keras.Layer):  # type: ignore[misc]
     def __init__(self, partition: Partition) -> None:
         super().__init__(name="partition")
         self.parts = partition.layers
-        vars(self)["_in_order"] = partition.nodes  # not for Keras to track
+        self.__dict__["_in_order"] = partition.nodes  # not for Keras to track
         self.built = True
 
     def call(self, anything: tf.Tensor, work: Callable[[], None], training: bool) -> tf.Tensor:
