@@ -57,8 +57,10 @@ def test_a_failure_after_a_call_has_returned_is_raised_by_the_next(cupy):
     result = tnt.allreduce(x, group=group)
     result.get()  # would hang, had the progress thread not aborted NCCL
     wait_until(lambda: count("ncclCommAbort"))
-    with pytest.raises(tnt.CommTimeoutError, match=r"the GPU's work, .* did not end within 0\.3 s"):
+    # A rank may hear of the other's timeout before its own is due.
+    with pytest.raises((tnt.CommTimeoutError, tnt.PeerLostError), match="timeout|0.3 s") as raised:
         tnt.barrier(group=group)
+    assert any("did not end within 0.3 s" in x for x in tnt.allgather_object(str(raised.value)))
     group.close()
 
 

@@ -9,7 +9,7 @@ from serial import assert_close, assert_same_fit, dense, pair, samples
 
 import tntcomm as tnt
 
-EXAMPLES = test_properties.EXAMPLES // 5
+EXAMPLES = test_properties.EXAMPLES // 3
 
 
 @functools.cache

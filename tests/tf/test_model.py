@@ -12,12 +12,13 @@ from tf_jobs import suite
 from tntcomm import testing
 
 test_model = suite("model_checks", 3)
-test_model_properties = suite("model_property_checks", 4)
+test_model_properties = pytest.mark.exhaustive(suite("model_property_checks", 4))
 test_model_variety = pytest.mark.exhaustive(suite("model_variety_checks", 3))
 test_pipelines = suite("pipeline_checks", 4)
 test_pipeline_variety = pytest.mark.exhaustive(suite("pipeline_variety_checks", 4))
 
 
+@pytest.mark.exhaustive
 def test_the_tutorial_gives_the_serial_result(tmp_path):
     def job():
         from serial import assert_close, assert_same_model
