@@ -58,7 +58,7 @@ def test_a_failure_after_a_call_has_returned_is_raised_by_the_next(cupy):
     result.get()  # would hang, had the progress thread not aborted NCCL
     wait_until(lambda: count("ncclCommAbort"))
     # A rank may hear of the other's timeout before its own is due.
-    with pytest.raises((tnt.CommTimeoutError, tnt.PeerLostError), match="timeout|0.3 s") as raised:
+    with pytest.raises((tnt.CommTimeoutError, tnt.PeerLostError), match=r"timeout|0\.3") as raised:
         tnt.barrier(group=group)
     assert any("did not end within 0.3 s" in x for x in tnt.allgather_object(str(raised.value)))
     group.close()
