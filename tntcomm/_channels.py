@@ -39,7 +39,6 @@ class Surroundings(NamedTuple):
 
     settings: Settings
     office: PostOffice | None
-    timeline: Timeline | None
     crowded: bool = True  # the safe guess until the cores are counted
 
 
@@ -57,6 +56,7 @@ class Channels:
         # A job without MPI has no tags, and sends no messages.
         self._half = (membership.largest_tag + 1) // TAGS_PER_GROUP // 2 or _MOST_GROUPS
         self._lock = threading.RLock()
+        self._timeline: Timeline | None = None
         self._blocks = itertools.count()
         self._meetings: collections.Counter[int] = collections.Counter()
         self._by_block: weakref.WeakValueDictionary[int, Communicator]
@@ -89,9 +89,18 @@ class Channels:
             self._surroundings,
             meeting_tag=self._meeting_tag(identity),
         )
+        if self._timeline:
+            opened.record_into(self._timeline)
         if opened.rank == 0:
             _log.info("tntcomm: %s uses %s", name, _name_means(hosts))
         return opened
+
+    def record(self) -> Timeline:
+        """Have all channels, present and future, record their collectives from now on."""
+        self._timeline = self._timeline or Timeline()
+        for communicator in list(self._by_block.values()):
+            communicator.record_into(self._timeline)
+        return self._timeline
 
     def gather_at_start(self, value: Any) -> Any:
         """Collective over the job."""

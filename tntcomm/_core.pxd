@@ -18,7 +18,8 @@ cdef class Communicator:
     cdef int forks  # how many this process had been through when it opened the channel
     cdef Router router
     cdef Mapping segment
-    cdef object surroundings  # keeps the post office and the timeline alive
+    cdef object surroundings  # keeps the post office alive
+    cdef object timeline
     cdef object started
     cdef dict parcels  # the started sends and receives, and whether each is a send
     cdef Py_ssize_t parcels_at_sorting

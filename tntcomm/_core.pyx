@@ -148,15 +148,18 @@ cdef class Communicator:
 
     def _join(self, surroundings):
         cdef PostOffice office = surroundings.office
-        cdef Timeline timeline = surroundings.timeline
         self.surroundings = surroundings
         self.timeout = surroundings.settings.timeout
         self.channel.roll.warning_after = _nanoseconds(surroundings.settings.stall_warning)
         if office is not None:
             self.channel.roll.office = &office.office
-        if timeline is not None and not self.channel.roll.is_meeting:
-            self.channel.events, self.channel.event.group = &timeline.events, len(timeline.groups)
+
+    def record_into(self, Timeline timeline not None):
+        """For good, as another thread may be recording at any time."""
+        if self.timeline is None:
+            self.timeline, self.channel.event.group = timeline, len(timeline.groups)
             timeline.groups.append(self.name)
+            self.channel.events = &timeline.events
 
     def __dealloc__(self):
         if self.forks == forks and not self.has_left:

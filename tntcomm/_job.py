@@ -41,13 +41,13 @@ def _leave_for_good() -> None:
     wait_for_disposals()
 
 
-def _write_trace() -> None:
+def _finish_trace() -> None:
     if running:
-        running.write_trace()
+        running.finish_trace()
 
 
 def _hook_exit(mpi: Any) -> None:
-    _exit.hook(mpi, _leave_for_good, _write_trace)
+    _exit.hook(mpi, _leave_for_good, _finish_trace)
 
 
 def current(comm: "Intracomm | None" = None) -> "Job":
@@ -65,6 +65,16 @@ def current(comm: "Intracomm | None" = None) -> "Job":
     return running
 
 
+def start(comm: "Intracomm | None" = None) -> "Job | None":
+    """As `init`, but select no GPU. Return None in a rank's child process."""
+    if _lineage.inherited():  # a spawned worker runs its parent's top-level code again
+        return None
+    job = current(comm)
+    if comm is not None and job.ranks_of(comm) != list(range(job.membership.size)):
+        raise ValueError("the job already runs on other ranks than comm's; call finalize() first")
+    return job
+
+
 def init(devices_per_node: int | None = None, *, comm: "Intracomm | None" = None) -> None:
     """Start the job. Optional: the first call that needs the job starts it.
 
@@ -79,12 +89,10 @@ def init(devices_per_node: int | None = None, *, comm: "Intracomm | None" = None
     """
     if devices_per_node is not None and operator.index(devices_per_node) < 0:
         raise ValueError(f"devices_per_node must be 0 or more, not {devices_per_node}")
-    if _lineage.inherited():  # a spawned worker runs its parent's top-level code again
-        return
     selection = _selection.Selection()  # first, as starting MPI may use a GPU
-    job = current(comm)
-    if comm is not None and job.ranks_of(comm) != list(range(job.membership.size)):
-        raise ValueError("the job already runs on other ranks than comm's; call finalize() first")
+    job = start(comm)
+    if job is None:
+        return
     if devices_per_node is not None and job.devices_per_node not in (None, devices_per_node):
         raise ValueError(f"the job already runs with devices_per_node={job.devices_per_node}")
     if not job.has_selected or devices_per_node not in (None, job.devices_per_node):

@@ -1,9 +1,11 @@
 """A running job: how a rank joins it and leaves it. It is imported only when one starts."""
 
+import itertools
 import json
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +25,6 @@ from tntcomm._errors import LaunchError
 from tntcomm._lineage import Place
 from tntcomm._messages import name_ranks
 from tntcomm._names import VERSION
-from tntcomm._timeline import Timeline
 from tntcomm._transport import library, mpi, startup
 from tntcomm._transport.post import PostOffice
 
@@ -74,11 +75,10 @@ class Job:
         )
         if self.membership.size > 1:
             _abort.install_hook()
-        self._trace = self.settings.trace
-        if self._trace and comm and comm.size < self.mpi.COMM_WORLD.size:  # one of several jobs
-            first = startup.translate_ranks(comm, self.mpi.COMM_WORLD)[0]
-            self._trace = self._trace.with_stem(f"{self._trace.stem}-{first}")
-        self._timeline = Timeline() if self._trace else None
+        self._trace: _trace.Trace | None = None
+        self._trace_suffix = ""
+        if comm and comm.size < self.mpi.COMM_WORLD.size:  # one of several jobs
+            self._trace_suffix = f"-{startup.translate_ranks(comm, self.mpi.COMM_WORLD)[0]}"
         try:
             self._open(began)
         except BaseException:
@@ -86,13 +86,14 @@ class Job:
             raise
 
     def _open(self, began: int) -> None:
-        surroundings = Surroundings(self.settings, self._office, self._timeline)
-        self.channels = Channels(self.membership, surroundings)
+        self.channels = Channels(self.membership, Surroundings(self.settings, self._office))
         own = json.dumps([{"tntcomm's version": VERSION} | self.settings.to_agree_on(), began])
         gathered = self.channels.gather_at_start(np.frombuffer(f"{own}\n".encode(), np.uint8))
         settings, times = zip(*map(json.loads, gathered.tobytes().splitlines()), strict=True)
         _check_agreement(list(settings))
-        self._origin = min(times)
+        self._origins = itertools.count(min(times))  # one for each trace
+        if self.settings.trace:
+            self.start_trace(self.settings.trace)
         if self.membership.rank == 0:
             for complaint in _settings.unknown_variables():
                 _log.warning("tntcomm: %s", complaint)
@@ -104,9 +105,15 @@ class Job:
         startup.check_communicator(self.mpi, comm)
         return startup.translate_ranks(comm, self.membership.comm)
 
-    def write_trace(self) -> None:
-        if self._timeline and self._trace:
-            _trace.write(self._timeline, self._trace, self.membership.rank, self._origin)
+    def start_trace(self, path: Path) -> None:
+        self.finish_trace()
+        path = path.with_stem(path.stem + self._trace_suffix)
+        self._trace = _trace.Trace(self.channels.record(), path, next(self._origins))
+
+    def finish_trace(self) -> None:
+        trace, self._trace = self._trace, None
+        if trace:
+            trace.write(self.membership.rank)
 
     def _leave(self) -> None:
         _engine.stop_progress_thread()
@@ -120,4 +127,4 @@ class Job:
             self.channels.close_all()
         finally:
             self._leave()
-            self.write_trace()
+            self.finish_trace()

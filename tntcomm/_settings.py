@@ -63,12 +63,15 @@ def _bytes(variable: str, default: int) -> int:
     return int(text or default)
 
 
-def _writable_file(variable: str) -> Path | None:
-    text = _text(variable)
+def writable_file(name: str, text: str) -> Path:
     path = Path(text).expanduser().absolute()
-    if text and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise ValueError(f"{variable} must name a file that can be written, not {text!r}")
-    return path if text else None
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"{name} must name a file that can be written, not {text!r}")
+    return path
+
+
+def _file(variable: str) -> Path | None:
+    return writable_file(variable, text) if (text := _text(variable)) else None
 
 
 def tensorflow_uses_nccl() -> bool:
@@ -81,7 +84,7 @@ def read_settings() -> Settings:
         _seconds("TNTCOMM_STALL_WARNING", 60),
         _choice("TNTCOMM_ALGORITHM", ALGORITHMS, "auto"),
         _bytes("TNTCOMM_FUSION_BYTES", 16 << 20),
-        _writable_file("TNTCOMM_TRACE"),
+        _file("TNTCOMM_TRACE"),
         _choice("TNTCOMM_LOG_LEVEL", _LOG_LEVELS, ""),
         tensorflow_uses_nccl(),
         _choice("TNTCOMM_SINGLE_COPY", ("0", "1"), "1") == "1",

@@ -36,8 +36,9 @@ cdef class Timeline:
         free(self.events.ring)
 
     @property
-    def dropped(self):
-        return self.events.count - min(self.events.count, MOST_EVENTS)
+    def count(self):
+        """Of all events so far, of which `latest` returns the last."""
+        return self.events.count
 
     def latest(self):
         tnt_lock(&self.events.lock)

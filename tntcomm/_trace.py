@@ -21,10 +21,9 @@ _VERSION = 1
 _ENDING = b"\n]}\n"
 
 
-def _events(timeline: Timeline, rank: int, origin: int) -> Iterator[dict[str, Any]]:
+def _events(events: Any, groups: list[str], rank: int, origin: int, lost: int) -> Iterator[Any]:
     # The wall clock is the one that hosts keep in step.
     shift = time.time_ns() - time.monotonic_ns() - origin
-    events = timeline.latest()
     names = {call: _messages.name_call(read_call(call)) for call in set(events["call"].tolist())}
 
     def label(kind: str, name: str, **ids: int) -> dict[str, Any]:
@@ -40,10 +39,10 @@ def _events(timeline: Timeline, rank: int, origin: int) -> Iterator[dict[str, An
         times = {"ts": start / 8, "dur": (end - start) / 8}
         return {"ph": "X", "name": name, "pid": rank + 1, "tid": track(group), **times}
 
-    dropped = f" (without its first {timeline.dropped:,} collectives)" * bool(timeline.dropped)
+    dropped = f" (without its first {lost:,} collectives)" * bool(lost)
     yield label("process_name", f"rank {rank}{dropped}")
     for group in set(events["group"].tolist()):
-        yield label("thread_name", timeline.groups[group], tid=track(group))
+        yield label("thread_name", groups[group], tid=track(group))
     for group, sequence, length, failed, call, began, agreed, ended in events.tolist():
         details = {"collective": sequence, "bytes": length, "failed": bool(failed)}
         yield span(names[call], group, began, ended) | {"args": details}
@@ -65,10 +64,21 @@ def _append(path: Path, job: int, events: bytes) -> None:
             file.write(beginning + events + _ENDING)
 
 
-def write(timeline: Timeline, path: Path, rank: int, origin: int) -> None:
-    """`origin` is a time in nanoseconds that is the same on all ranks, and tells this run apart."""
-    events = ",\n".join(map(json.dumps, _events(timeline, rank, origin))).encode()
-    try:
-        _append(path, origin, events)
-    except OSError as error:
-        logging.getLogger("tntcomm").error("tntcomm: the trace was not written: %s", error)
+class Trace:
+    """What a timeline records from now on.
+
+    `origin` is a time in nanoseconds that is the same on all ranks, and tells this trace apart.
+    """
+
+    def __init__(self, timeline: Timeline, path: Path, origin: int) -> None:
+        self._timeline, self._path, self._origin = timeline, path, origin
+        self._began, self._earlier = time.monotonic_ns(), timeline.count
+
+    def write(self, rank: int) -> None:
+        count, held = self._timeline.count - self._earlier, self._timeline.latest()
+        own, lost = held[held["began"] >= self._began], max(count - len(held), 0)
+        events = _events(own, self._timeline.groups, rank, self._origin, lost)
+        try:
+            _append(self._path, self._origin, ",\n".join(map(json.dumps, events)).encode())
+        except OSError as error:
+            logging.getLogger("tntcomm").error("tntcomm: the trace was not written: %s", error)
