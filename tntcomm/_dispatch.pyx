@@ -17,16 +17,16 @@ import sys
 
 from tntcomm import _job, _messages
 from tntcomm._arrays import tensors
-from tntcomm._group import Group
+from tntcomm._group import Group, check_group
 from tntcomm._names import CALLS
 
 cdef Communicator world = None  # saves a call into Python; stale once it is closed
 cdef dict modules = sys.modules
 
 
-cdef int _check_group(object group) except -1:
-    if group is not None and not isinstance(group, Group):
-        raise TypeError(f"group must be a tntcomm.Group or None, not {group!r}")
+cdef inline int _check_group(object group) except -1:
+    if group is not None and not isinstance(group, Group):  # saves a call into Python
+        check_group(group)
     return 0
 
 

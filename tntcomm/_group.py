@@ -98,7 +98,7 @@ class Group:
             raise ValueError(f"the group has ranks 0 to {self.size - 1}, and no rank {rank}")
         return self.ranks[rank]
 
-    def split(self, color: int | None, key: int = 0) -> "Group | None":
+    def split(self, color: int | None, key: int = 0) -> Self | None:
         """Open a group for each color. Every member calls this.
 
         Returns:
@@ -118,7 +118,7 @@ class Group:
         alike = [rank for rank, row in enumerate(rows) if row[:2] == rows[self.rank][:2]]
         alike.sort(key=lambda rank: rows[rank][2])
         # A random salt keeps this opening apart from one that another thread has under way.
-        group = Group()
+        group = type(self).__new__(type(self))
         group._is_default = False
         group._communicator = _open([self.ranks[rank] for rank in alike], salt=rows[alike[0]][3])
         return group
@@ -139,3 +139,8 @@ class Group:
 
     def __repr__(self) -> str:
         return "Group()" if self._is_default else f"Group({list(self.ranks)})"
+
+
+def check_group(group: object) -> None:
+    if group is not None and not isinstance(group, Group):
+        raise TypeError(f"group must be a tntcomm.Group or None, not {group!r}")

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.client import session
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import op_def_library
 from tensorflow.python.ops import gradients_util, resource_variable_ops
@@ -84,6 +86,24 @@ def order_backward_functions(token: tf.Variable) -> None:
         return gradients
 
     gradients_util._GradientsHelper = in_order
+
+
+def is_in_v1_control_flow(graph: tf.Graph) -> bool:
+    return graph._get_control_flow_context() is not None
+
+
+def add_feeds(choose: Callable[[tf.Graph, list[Any], list[tf.Tensor]], list[tf.Tensor]]) -> None:
+    """Have each `Session.run` also feed 0 to the tensors chosen for what it fetches and feeds."""
+    plain = session.BaseSession._do_run
+
+    @functools.wraps(plain)
+    def run(own: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *others: Any) -> Any:
+        if handle is None:  # not a partial run
+            chosen = choose(own.graph, [*targets, *fetches], [key.deref() for key in feeds])
+            feeds = feeds | {tensor.ref(): np.zeros((), np.float32) for tensor in chosen}
+        return plain(own, handle, targets, fetches, feeds, *others)
+
+    session.BaseSession._do_run = run
 
 
 def capture(handle: tf.Tensor) -> tf.Tensor:

@@ -69,7 +69,7 @@ def test_a_saved_model_opens_without_tntcomm(tmp_path):
 def test_a_graph_from_another_process_is_refused(tmp_path):
     start = "import tensorflow as tf, tntcomm.tf\n"
     saving = python(
-        f"{start}module = tf.Module(); module.token = tntcomm.tf._ops.token()\n"
+        f"{start}module = tf.Module(); module.token = tntcomm.tf._order._variable()\n"
         "module.f = tf.function(lambda: tntcomm.tf.allreduce(1.0), input_signature=[])\n"
         f"tf.saved_model.save(module, {str(tmp_path)!r})"
     )

@@ -1,6 +1,6 @@
 """Counts, cuts and fingerprints a batch: any nesting of dense, ragged and sparse tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -15,10 +15,9 @@ class Batch(NamedTuple):
     fingerprint: tf.Tensor
 
 
-def cut(rows: Any, index: int, count: int) -> Any:
-    """Where piece `index` starts, as `numpy.array_split` cuts."""
-    minimum = tf.minimum if tf.is_tensor(rows) else min
-    return rows // count * index + minimum(rows % count, index)
+def _start_of(rows: tf.Tensor, index: int, count: int) -> tf.Tensor:
+    """Of piece `index`, as `numpy.array_split` cuts."""
+    return rows // count * index + tf.minimum(rows % count, index)
 
 
 def counts(rows: int, count: int) -> list[int]:
@@ -42,7 +41,9 @@ def leaves(data: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
 
 
-def rows_of(leaf: Any) -> tf.Tensor:
+def rows_of(data: Any) -> tf.Tensor:
+    """Of its first leaf."""
+    leaf = leaves(data)[0]
     if isinstance(leaf, tf.RaggedTensor):
         return leaf.nrows(tf.int64)
     return tf.shape(leaf, tf.int64)[0]
@@ -60,8 +61,8 @@ def take(data: Any, start: Any, stop: Any) -> Any:
 
 
 def piece(data: Any, index: int, count: int) -> Any:
-    rows = rows_of(leaves(data)[0])
-    return take(data, cut(rows, index, count), cut(rows, index + 1, count))
+    rows = rows_of(data)
+    return take(data, _start_of(rows, index, count), _start_of(rows, index + 1, count))
 
 
 def join(batches: Sequence[Any]) -> Any:
@@ -87,8 +88,14 @@ def examine(given: Any, index: int, count: int, *, is_compared: bool) -> Batch:
     )
 
 
+def on_elements(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> Callable[..., Any]:
+    """For the dataset's `map` or `filter`, which unpack an element that is a tuple."""
+    is_unpacked = type(dataset.element_spec) is tuple
+    return lambda *parts: function(parts if is_unpacked else parts[0])
+
+
 def check_outputs(outputs: Any, data: Any) -> None:
-    given = int(rows_of(leaves(data)[0]))
+    given = int(rows_of(data))
     for leaf in leaves(outputs):
         if not leaf.shape.rank or int(rows_of(leaf)) != given:
             raise ValueError(

@@ -107,10 +107,7 @@ class Feed(_private.DataAdapter):  # type: ignore[misc]
     def _prepare(self) -> None:
         if self._adapter is not None:
             dataset = self._adapter.get_tf_dataset()
-            is_unpacked = type(dataset.element_spec) is tuple
-            self._dataset = dataset.map(
-                lambda *parts: self._dealer.examine(parts if is_unpacked else parts[0])
-            )
+            self._dataset = dataset.map(_batches.on_elements(dataset, self._dealer.examine))
 
     def __iter__(self) -> Iterator[Share]:
         # At once, as each new iterator of a dataset moves its shuffling on.

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import keras
 
-from tntcomm._group import Group
+from tntcomm._group import Group, check_group
 from tntcomm.keras import _saving
 from tntcomm.keras._feed import Source
 from tntcomm.keras._loops import Run, twin
@@ -44,8 +44,7 @@ class Model:
         *,
         group: Group | None = None,
     ) -> None:
-        if group is not None and not isinstance(group, Group):
-            raise TypeError(f"group must be a tntcomm.Group or None, not {group!r}")
+        check_group(group)
         replica = divide(model, parallel_strategy, micro_batches, group or Group())
         object.__setattr__(self, "_replica", replica)
 

@@ -41,20 +41,34 @@ def _gate(
         tf.cond(combined.is_dense | combined.is_sparse, as_it_is, lambda: None)
 
 
+def variables_to_update(optimizer: Optimizer, grads: Sequence[Any], given: Any) -> Any:
+    """Read `apply`'s arguments, and build the optimizer. Return None if they do not tell."""
+    if given is None:
+        return _private.built_variables(optimizer) if optimizer.built else None
+    variables = list(given)
+    if len(grads):
+        _private.build(optimizer, variables)
+    return variables
+
+
 def apply_combined(
     call: Call,
     outermost: Optimizer,
     apply: Apply,
     grads: Sequence[Any],
     variables: Any,
-    distributor: "_Distributor | None" = None,
+    distributor: "Distributor | None" = None,
+    is_local: Callable[[Any], bool] = lambda variable: False,
 ) -> Any:
-    """Combine the ranks' gradients and apply them. A distributor also keeps the ranks in step."""
-    if len(grads) == 0 or (variables is None and not outermost.built):
+    """Combine the ranks' gradients and apply them. A distributor also keeps the ranks in step.
+
+    `apply` gets None for the gradient of a local variable.
+    """
+    variables = variables_to_update(outermost, grads, variables)
+    if variables is None or len(grads) == 0:
         return apply(grads, variables)  # it does nothing, or explains
-    variables = _private.built_variables(outermost) if variables is None else list(variables)
-    _private.build(outermost, variables)
-    combined, kinds_differ = _gradients.combine(call, list(grads), variables)
+    shared = [None if is_local(variable) else variable for variable in variables]
+    combined, kinds_differ = _gradients.combine(call, list(grads), shared)
     if distributor:
         # After the gradients have started on their way, or they would wait for the backward pass.
         distributor.broadcast_if(~distributor.in_step.read_value(), outermost)
@@ -72,7 +86,7 @@ def apply_combined(
     return result
 
 
-class _Distributor:
+class Distributor:
     """Stands in for one optimizer's `apply`.
 
     It is an attribute of the instance, whose class stays Keras's own, so a saved model opens
@@ -99,9 +113,14 @@ class _Distributor:
             return apply(grads, variables)
         self._has_combined = True
         try:
-            return apply_combined(self.call, outermost, apply, grads, variables, self)
+            return self.update(outermost, apply, grads, variables)
         finally:
             self._has_combined = False
+
+    def update(
+        self, outermost: Optimizer, apply: Apply, grads: Sequence[Any], variables: Any
+    ) -> Any:
+        return apply_combined(self.call, outermost, apply, grads, variables, self)
 
     def broadcast_if(self, condition: tf.Tensor, outermost: Optimizer) -> None:
         def broadcast() -> None:
@@ -112,9 +131,9 @@ class _Distributor:
         tf.cond(condition, broadcast, lambda: None)
 
 
-def distributor_of(optimizer: Optimizer) -> _Distributor | None:
-    apply = getattr(optimizer, "inner_optimizer", optimizer).apply
-    return apply if isinstance(apply, _Distributor) else None
+def distributor_of(optimizer: Optimizer) -> Distributor | None:
+    apply = _private.unscaled(optimizer).apply
+    return apply if isinstance(apply, Distributor) else None
 
 
 def compression_for_model(optimizer: Optimizer) -> str | None:
@@ -142,6 +161,19 @@ def _apply_scaled(
     return distributor.apply_as(optimizer, apply, grads, trainable_variables)
 
 
+def optimizer_of(given: Any) -> Optimizer:
+    optimizer = keras.optimizers.get(given) if isinstance(given, str) else given
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(f"optimizer must be a Keras 3 optimizer or its name, not {given!r}")
+    return optimizer
+
+
+def distribute(optimizer: Optimizer, make: Callable[[Optimizer], Distributor]) -> None:
+    _hooks.wrap(keras.optimizers.LossScaleOptimizer, "apply", _apply_scaled)
+    inner = _private.unscaled(optimizer)
+    vars(inner)["apply"] = make(inner)
+
+
 def DistributedOptimizer(
     optimizer: Optimizer | str,
     *,
@@ -162,16 +194,12 @@ def DistributedOptimizer(
         group: The ranks that take part; by default, the whole job.
     """
     call = _gradients.reduction(op, compression, group)
-    chosen = keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
-    if not isinstance(chosen, keras.optimizers.Optimizer):
-        raise TypeError(f"optimizer must be a Keras 3 optimizer or its name, not {optimizer!r}")
-    if earlier := distributor_of(chosen):
-        if earlier.call != call:
-            raise ValueError("this optimizer is already distributed, with other arguments")
-        return chosen
-    _hooks.wrap(keras.optimizers.LossScaleOptimizer, "apply", _apply_scaled)
-    inner = getattr(chosen, "inner_optimizer", chosen)
-    vars(inner)["apply"] = _Distributor(inner, call)
+    chosen = optimizer_of(optimizer)
+    earlier = distributor_of(chosen)
+    if earlier is None:
+        distribute(chosen, lambda inner: Distributor(inner, call))
+    elif earlier.call != call:
+        raise ValueError("this optimizer is already distributed, with other arguments")
     return chosen
 
 

@@ -88,8 +88,24 @@ def build(optimizer: Optimizer, variables: Sequence[Any]) -> None:
         optimizer.built = True
 
 
+def unscaled(optimizer: Optimizer) -> Optimizer:
+    """Look through a LossScaleOptimizer."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def has_schedule(optimizer: Optimizer) -> bool:
-    return not isinstance(tensors.backing(optimizer._learning_rate), tf.Variable)
+    return not isinstance(tensors.backing(unscaled(optimizer)._learning_rate), tf.Variable)
+
+
+def velocities(optimizer: Optimizer) -> list[Any]:
+    """The sums of earlier steps that an optimizer with a `momentum` keeps, once it is built."""
+    inner = unscaled(optimizer)
+    held = getattr(inner, "momentums", None) or getattr(inner, "_momentums", [])
+    return [each for each in held if each is not None] if getattr(inner, "momentum", 0) else []
+
+
+def count_step(optimizer: Optimizer) -> None:
+    unscaled(optimizer)._iterations.assign_add(1)
 
 
 def nested_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:

@@ -27,11 +27,13 @@ class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
         self._root, self._group = root, group
         self._is_due = False
 
+    def _variables(self) -> list[Any]:
+        return [*self.model.weights, *self.model.optimizer.variables]
+
     def _broadcast(self) -> None:
         # The root's may be built already, from a checkpoint.
         _private.build(self.model.optimizer, self.model.trainable_variables)
-        variables = [*self.model.weights, *self.model.optimizer.variables]
-        broadcast_variables(variables, self._root, group=self._group)
+        broadcast_variables(self._variables(), self._root, group=self._group)
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._is_due = not allreduce(self.model.built, "and", group=self._group)
@@ -98,9 +100,7 @@ class LearningRateWarmup(keras.callbacks.Callback):  # type: ignore[misc]
             raise ValueError(
                 "the data's length is unknown; give LearningRateWarmup steps_per_epoch"
             )
-        if _private.has_schedule(
-            getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        ):
+        if _private.has_schedule(self.model.optimizer):
             raise ValueError(
                 "LearningRateWarmup cannot set a learning rate that follows a schedule"
             )

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from tntcomm._group import Group
+from tntcomm._group import Group, check_group
 from tntcomm.keras import _normalization, _private
 
 __all__ = ["SplitLayer", "SyncBatchNormalization"]
@@ -19,8 +19,7 @@ def SyncBatchNormalization(*arguments: Any, group: Group | None = None, **option
     Args:
         group: The ranks that take part; by default, the whole job. In a `Model`, always its own.
     """
-    if group is not None and not isinstance(group, Group):
-        raise TypeError(f"group must be a tntcomm.Group or None, not {group!r}")
+    check_group(group)
     layer = keras.layers.BatchNormalization(*arguments, synchronized=True, **options)
     _normalization.join(layer, group)
     return layer

@@ -61,13 +61,8 @@ def _is_seed_state(variable: tf.Variable) -> bool:
     return bool(variable.dtype.is_integer and name.startswith(_SEED_STATE_NAMES))
 
 
-def broadcast_variables(
-    variables: Iterable[Any], root: int = 0, *, group: Group | None = None
-) -> None:
-    """Assign the root's values to TensorFlow or Keras variables, eagerly or inside `tf.function`.
-
-    The state of random generators is skipped, so that ranks go on drawing different numbers.
-    """
+def assign_from_root(variables: Iterable[Any], root: int, group: Group | None) -> list[Any]:
+    """Return the assignments, which a TF1 graph must run."""
     given = (
         variables
         if isinstance(variables, dict) or tensors.is_tensor(variables)
@@ -83,5 +78,14 @@ def broadcast_variables(
             chosen[index] = variable
     with _tf_private.stop_recording():
         values = broadcast(chosen, root, group=group)
-    for index, variable in chosen.items():
-        variable.assign(values[index])
+    return [variable.assign(values[index]) for index, variable in chosen.items()]
+
+
+def broadcast_variables(
+    variables: Iterable[Any], root: int = 0, *, group: Group | None = None
+) -> None:
+    """Assign the root's values to TensorFlow or Keras variables, eagerly or inside `tf.function`.
+
+    The state of random generators is skipped, so that ranks go on drawing different numbers.
+    """
+    assign_from_root(variables, root, group)

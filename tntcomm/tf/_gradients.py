@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tntcomm import _job, _options, _tf_private
 from tntcomm._arrays import tensors
-from tntcomm._group import Group
+from tntcomm._group import Group, check_group
 from tntcomm._names import Call
 from tntcomm.tf import _adjoints, _xla
 from tntcomm.tf._collectives import Collective, run
@@ -39,8 +39,7 @@ def reduction(op: str, compression: str | None, group: Group | None) -> Call:
     _options.check(call)
     if op not in ("mean", "sum"):
         raise ValueError(f"gradients are combined with op='mean' or op='sum', not {op!r}")
-    if group is not None and not isinstance(group, Group):
-        raise TypeError(f"group must be a tntcomm.Group or None, not {group!r}")
+    check_group(group)
     return call
 
 

@@ -1,7 +1,6 @@
 """Loads the custom ops, and calls them on flat lists of tensors."""
 
 import ctypes
-import functools
 import importlib.util
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import tensorflow as tf
 from tntcomm import _table, _tf_private
 from tntcomm._arrays import tensors
 from tntcomm._settings import tensorflow_uses_nccl
+from tntcomm.tf import _order
 
 _LEAVES_STAY_ON_GPU = tensorflow_uses_nccl()
 
@@ -44,20 +44,13 @@ def gpu() -> int | None:
     return tensors.gpu_ordinal(0) if visible else None
 
 
-@functools.cache
-def token() -> tf.Variable:
-    """The variable that every collective uses, which makes TensorFlow keep them in order."""
-    with tf.init_scope(), tf.device("CPU"), _tf_private.plain_variables():
-        variable = tf.Variable(0.0, trainable=False, name="tntcomm_order")
-    _tf_private.order_backward_functions(variable)
-    return variable
-
-
 def _apply(name: str, site: int, dtypes: Sequence[tf.DType], **inputs: Any) -> list[tf.Tensor]:
     attributes = {"Tout": list(dtypes), "site": site, "process": _table.PROCESS}
     results = len(dtypes) + name.startswith("Start")
-    inputs["token"] = _tf_private.capture(token().handle)
-    return _tf_private.apply_op(f"Tntcomm{name}", results, inputs, attributes)
+    with _order.next_turn() as token:
+        return _tf_private.apply_op(
+            f"Tntcomm{name}", results, inputs | {"token": token}, attributes
+        )
 
 
 def run(

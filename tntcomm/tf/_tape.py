@@ -61,8 +61,11 @@ class DistributedGradientTape:
     def gradient(self, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
         """As `tf.GradientTape.gradient`, combined over the group."""
         own = tf.nest.flatten(self._tape.gradient(target, sources, *arguments, **keywords))
-        combined = _gradients.combine(self._call, own, tf.nest.flatten(sources)).gradients
-        return tf.nest.pack_sequence_as(sources, list(map(_decide, combined, own)))
+        return tf.nest.pack_sequence_as(sources, self._combine(own, tf.nest.flatten(sources)))
+
+    def _combine(self, own: list[Any], sources: list[Any]) -> list[Any]:
+        """A source of None is left out."""
+        return list(map(_decide, _gradients.combine(self._call, own, sources).gradients, own))
 
     def __enter__(self) -> Self:
         self._tape.__enter__()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tntcomm import _table, _tf_private
-from tntcomm.tf import _ops
+from tntcomm import _table
+from tntcomm.tf import _ops, _order
 
 REMEDY = "pass jit_compile=False"
 
@@ -67,8 +67,8 @@ def run(site: int, inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) 
     for tensor in inputs:
         numbers += [tensor.shape.rank, *tensor.shape]
     # XLA neither orders side effects nor keeps unused ones, so each call feeds the next a token.
-    handle = _tf_private.capture(_ops.token().handle)
-    token = tf.raw_ops.ReadVariableOp(resource=handle, dtype=_ops.token().dtype)
-    token, *results = _custom_call(token, numbers, inputs, specs)
-    tf.raw_ops.AssignVariableOp(resource=handle, value=token)
+    with _order.next_turn() as handle:
+        token = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+        token, *results = _custom_call(token, numbers, inputs, specs)
+        tf.raw_ops.AssignVariableOp(resource=handle, value=token)
     return results

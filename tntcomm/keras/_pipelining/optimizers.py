@@ -27,7 +27,7 @@ def slots_of(optimizer: Optimizer) -> list[tuple[Any, Any]]:
 
 
 def _check_divisible(optimizer: Optimizer) -> None:
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = _private.unscaled(optimizer)
     paired = {id(slot) for slot, _ in slots_of(optimizer)}
     if hasattr(inner, "optimizers") or any(x.ndim and id(x) not in paired for x in inner.variables):
         raise ValueError(

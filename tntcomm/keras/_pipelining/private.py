@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.src import backend
 from keras.src.models import functional
 
-from tntcomm.keras._private import Optimizer, Variable, built_variables
+from tntcomm.keras._private import Optimizer, Variable, built_variables, unscaled
 
 GRAPH_MODELS = (functional.Functional, keras.Sequential)
 
@@ -96,7 +96,7 @@ def slot_lists(optimizer: Optimizer) -> dict[str, list[Any]]:
 @contextlib.contextmanager
 def noting_slots(optimizer: Optimizer, note: Callable[[Any, Any], None]) -> Iterator[None]:
     """Tell `note` of each variable that the optimizer makes in the shape of another."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = unscaled(optimizer)
     plain = inner.add_variable_from_reference
 
     def noted(reference_variable: Any, *arguments: Any, **keywords: Any) -> Any:

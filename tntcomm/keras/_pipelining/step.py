@@ -64,7 +64,7 @@ class _Sweep:
         step, stage = self._step, self._step.stage
         data = _batches.piece(self._data, index, self._count)
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        rows = _batches.rows_of(_batches.leaves(data)[0])
+        rows = _batches.rows_of(data)
         weights = MicroWeights(step.weights, rows, self._divisors)
         current = self._passes[index] = stage.begin(x)
         with _hooks.setting(_hooks.step, _hooks.Step(step.model, weights)):

@@ -48,7 +48,7 @@ class Divisors:
         return self._known[index]
 
     def _zeros(self, x: Any, predictions: Any) -> Any:
-        rows, zeros = _batches.rows_of(_batches.leaves(self._data)[0]), []
+        rows, zeros = _batches.rows_of(self._data), []
         for leaf in keras.tree.flatten(predictions):
             shape = tf.concat([[rows], tf.shape(leaf, tf.int64)[1:]], 0)
             zeros.append(tf.ensure_shape(tf.zeros(shape, leaf.dtype), [None, *leaf.shape[1:]]))
