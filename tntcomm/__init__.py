@@ -76,7 +76,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("keras", "testing", "tf"):
+    if name in ("compat", "keras", "testing", "tf"):
         return _importlib.import_module(f"{__name__}.{name}")
     if name in ("Model", "ParallelStrategy"):
         return getattr(__getattr__("keras"), name)

@@ -9,7 +9,7 @@ from pathlib import Path
 LAYERS = """
 __main__
 _cli
-testing _rank
+testing _rank compat
 keras
 tf
 __init__ _launcher

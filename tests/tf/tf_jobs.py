@@ -26,28 +26,32 @@ def checks_in(module):
     return re.findall(r"^def check_(\w+)", source, re.MULTILINE)
 
 
-def _run_checks(module, names):
-    for name in names:
+def _run_checks(checks):
+    for module, name in checks:
         print(f"check_{name}")
         getattr(importlib.import_module(module), f"check_{name}")()
 
 
 @functools.cache
-def _all_pass(module, ranks):
+def _all_pass(modules, ranks):
+    checks = [(module, name) for module in modules for name in checks_in(module)]
     try:
-        testing.run(functools.partial(_run_checks, module, checks_in(module)), ranks, timeout=600)
+        testing.run(functools.partial(_run_checks, checks), ranks, timeout=600)
     except (RuntimeError, TimeoutError):
         return False
     return True
 
 
-def suite(module, ranks):
-    """Return a test for each check. After a failure each runs alone, so the right one fails."""
+def suite(module, ranks, along_with=()):
+    """Return a test for each check. After a failure each runs alone, so the right one fails.
+
+    `along_with` lists all the modules that share its job.
+    """
 
     @pytest.mark.parametrize("name", checks_in(module))
     def test(name, request):
         only_some = request.config.getoption("keyword")
-        if only_some or not _all_pass(module, ranks):
-            testing.run(functools.partial(_run_checks, module, [name]), ranks, timeout=300)
+        if only_some or not _all_pass(along_with or (module,), ranks):
+            testing.run(functools.partial(_run_checks, [(module, name)]), ranks, timeout=300)
 
     return test

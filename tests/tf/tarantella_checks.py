@@ -1,0 +1,99 @@
+"""Tarantella's Keras and dataset names, on 3 ranks."""
+
+import tempfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import serial
+import tensorflow as tf
+
+import tntcomm.compat.tarantella as tnt
+
+RANK = tnt.get_rank()
+
+
+def check_sequential_fits_as_one_process():
+    def wrap(plain):
+        model = tnt.Sequential(name="digits")
+        for layer in (keras.Input((5,)), *plain.layers):
+            model.add(layer)
+        return model
+
+    plain, model = serial.pair(serial.dense, wrap=wrap)
+    own = {"batch_size": None, "tnt_micro_batch_size": 2, "tnt_validation_micro_batch_size": 2}
+    options = {"batch_size": 6, "shuffle": False, "validation_split": 0.2}
+    serial.assert_same_fit(plain, model, *serial.samples(14), own=own, **options)
+    assert isinstance(model, tnt.Model)
+
+
+def check_pipeline_stages_are_micro_batches():
+    cut = serial.dense(
+        tnt.keras.layers.SplitLayer(), keras.layers.Dense(3), tnt.keras.layers.SplitLayer()
+    )
+    model = tnt.Model(cut, tnt.ParallelStrategy.PIPELINING, num_pipeline_stages=4)
+    assert model._replica._micro_batches == 4
+    with pytest.raises(ValueError, match="give one"):
+        tnt.Model(cut, num_pipeline_stages=4, micro_batches=2)
+
+
+def check_models():
+    inputs = keras.Input((5,))
+    functional = tnt.Model(keras.Model(inputs, keras.layers.Dense(2)(inputs)))
+    model = tnt.Model(serial.dense())
+    with tempfile.TemporaryDirectory() as own:
+        path = Path(tnt.broadcast(own), "model.keras")
+        tnt.models.save_model(model, path)
+        serial.assert_same_model(model, tnt.models.load_model(path, compile=False))
+        tnt.models.save_model(model, Path(own, "own.keras"), tnt_save_all_devices=True)
+        assert Path(own, "own.keras").exists()
+        with pytest.raises(ValueError, match="File not found"):
+            tnt.models.load_model(Path(own, "model.keras"))
+    for original in (model, functional):
+        for copy in (
+            tnt.models.clone_model(original),
+            tnt.models.model_from_json(original.to_json()),
+            tnt.models.model_from_config(original.get_config()),
+            tnt.models.model_from_config(keras.saving.serialize_keras_object(original.local)),
+        ):
+            assert copy.predict_on_batch(np.ones((3, 5))).shape == (3, 2)
+            assert (type(copy), copy.count_params()) == (tnt.Model, original.count_params())
+            tnt.assert_identical(copy.get_weights())
+    with pytest.raises(TypeError, match=r"must be a tnt\.Model"):
+        tnt.models.save_model(model.local, "unwritten.keras")
+
+
+def check_optimizer():
+    weight = keras.Variable(0.0)
+    tnt.optimizers.Optimizer(keras.optimizers.SGD(1.0)).apply([tf.constant(1.0 * RANK)], [weight])
+    assert float(weight) == -1
+
+
+def parts(dataset, seed=42, **options):
+    own = tnt.data.Dataset(dataset, 3, RANK, seed).distribute_dataset_across_ranks(**options)
+    return [[tf.nest.flatten(batch)[0].numpy().tolist() for batch in own] for _ in range(2)]
+
+
+def check_datasets_are_cut():
+    numbers = tf.data.Dataset.range(7)
+    expected = [[2 * RANK, 2 * RANK + 1], [6] * (RANK == 0)]
+    assert parts(numbers.batch(6).map(lambda x: (x, {"y": x})).prefetch(1))[0] == expected
+    assert parts(numbers.batch(4).unbatch(), user_micro_batch_size=2)[0] == expected
+    assert parts(numbers.padded_batch(6), user_micro_batch_size=2)[0] == expected
+    assert parts(numbers.batch(6), is_training=False)[0] == list(filter(None, expected))
+    with pytest.raises(ValueError, match="not batched"):
+        parts(numbers)
+    with pytest.raises(ValueError, match="make a batch of 9, but the dataset's have 6"):
+        parts(numbers.batch(6), user_micro_batch_size=3)
+
+
+def check_unseeded_shuffles_agree():
+    tf.random.set_seed(None)
+    generated = tf.data.Dataset.from_generator(lambda: range(30), tf.int64, [])
+    for source in (tf.data.Dataset.range(30), generated):
+        dataset = source.shuffle(30).map(lambda x: x + 1).batch(6)
+        epochs = [np.ravel(tnt.allgather(np.array(epoch), 1)).tolist() for epoch in parts(dataset)]
+        assert [sorted(epoch) for epoch in epochs] == [list(range(1, 31))] * 2
+        assert len({*map(tuple, epochs), tuple(range(1, 31))}) == 3
+        assert parts(dataset) == parts(dataset) != parts(dataset, seed=7)
