@@ -14,7 +14,6 @@ from tntcomm._collectives import (
     reduce_scatter,
     scatter,
 )
-from tntcomm._core import Request
 from tntcomm._errors import CommError, CommTimeoutError, LaunchError, MismatchError, PeerLostError
 from tntcomm._group import Group
 from tntcomm._job import (
@@ -31,6 +30,7 @@ from tntcomm._names import VERSION as _VERSION
 from tntcomm._names import ReductionOp
 from tntcomm._objects import allgather_object, assert_identical, broadcast_object
 from tntcomm._plans import Barrier, TensorAllgatherer, TensorAllreducer, TensorBroadcaster
+from tntcomm._requests import Request
 
 __version__ = _VERSION
 

@@ -1,8 +1,9 @@
 from tntcomm._arrays.nest cimport Nest
-from tntcomm._core cimport Communicator, Request
+from tntcomm._core cimport Communicator
 from tntcomm._native cimport tnt_description
 from tntcomm._operation cimport Operation
 from tntcomm._options cimport Options
+from tntcomm._requests cimport Request
 
 cdef int address(
     Operation *operation, Communicator communicator, const Options *options,

@@ -8,7 +8,7 @@ from tntcomm._cuda.device cimport (
     close_device, confirm_landing, has_landed, is_flying, watch, wind_down,
 )
 from tntcomm._mail cimport (
-    advance_mail, check_mail, drop_mail, hand_in, has_mail, say_farewell, stop_listening,
+    advance_mail, check_mail, drop_mail, hand_in, has_mail, may_carry, say_farewell, stop_listening,
 )
 from tntcomm._native cimport (
     TNT_DONE, TNT_WAITING, tnt_load, tnt_load_long, tnt_nap, tnt_now, tnt_shared, tnt_shared_sleep,
@@ -141,7 +141,7 @@ cdef tnt_progress advance(Channel *channel, Operation *head) noexcept nogil:
 cdef bint carry_mail(Channel *channel) noexcept nogil:
     """Return whether anything moved."""
     cdef Status failure = PENDING
-    if not (has_mail(&channel.mail) and may_call_mpi()):
+    if not may_carry(&channel.mail):
         return False
     cdef bint moved = advance_mail(&channel.mail, &channel.roll, &channel.wires, &failure)
     if failure != PENDING:
@@ -204,7 +204,7 @@ cdef bint gave_up(Channel *channel, const Operation *head) noexcept nogil:
         return True
     if reason == PENDING and head != NULL:
         reason = check_stall(&channel.roll, &channel.wires, head)
-    if reason == PENDING and has_mail(&channel.mail) and may_call_mpi():
+    if reason == PENDING and may_carry(&channel.mail):
         reason = check_mail(&channel.mail, &channel.roll, &channel.wires)
     if reason != PENDING:
         fail(channel, reason)

@@ -1,10 +1,19 @@
-from tntcomm._arrays.nest cimport Nest
 from tntcomm._channel cimport Channel
-from tntcomm._native cimport tnt_span
+from tntcomm._mail cimport Parcel
 from tntcomm._operation cimport Operation
 from tntcomm._roll cimport Roster
 from tntcomm._routes cimport Router
 from tntcomm._transport.mapping cimport Mapping
+
+
+cdef class Turn:
+    cdef Operation operation
+    cdef bint concluded
+    cdef bint has_returned  # from a blocking call, with its work still on the GPU
+    cdef bint is_the_users  # from a plan's `start`
+
+    cdef int await_end(self) except -1
+    cdef object _explain(self)
 
 
 cdef class Communicator:
@@ -27,6 +36,7 @@ cdef class Communicator:
     cdef object untold  # the error of a call that had already returned, until one is raised
     cdef object __weakref__
 
+    cdef int check_process(self) except -1
     cdef int check_usable(self) except -1
     cdef int check_room(self) except -1
     cdef int check_founding(self) except -1
@@ -34,36 +44,13 @@ cdef class Communicator:
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
     cdef int block(self, Operation *operation) except -1
     cdef int land(self, Operation *operation) except -1
-    cdef int hold(self, Request request) except -1
-    cdef int hold_parcel(self, Request request, bint sends) except -1
+    cdef int hold(self, Turn request) except -1
+    cdef int hold_parcel(self, Turn request, bint sends) except -1
     cdef int sort_parcels(self) except -1
-    cdef int note_failure(self, Request request) except -1
+    cdef int note_failure(self, Turn request) except -1
+    cdef int report_late(self, Turn request) except -1
     cdef void interrupt(self) noexcept
     cdef int warn_of_stall(self) except -1
     cdef str place(self, const Operation *operation)
     cdef object explain(self, const Operation *operation, str parcel=*)
-
-
-cdef class Request:
-    cdef Operation operation
-    cdef tnt_span only_span
-    cdef Communicator communicator
-    cdef Nest value, out
-    cdef object held  # whatever else the operation points into
-    cdef bint concluded
-    cdef bint has_returned  # from a blocking call, with its work still on the GPU
-    cdef bint is_the_users  # from a plan's `start`
-    cdef object result, error
-
-    cdef int make_spans(self, size_t count) except -1
-    cdef object run(self)
-    cdef int follow_stream(self) except -1
-    cdef int enqueue(self) except -1
-    cdef Request start(self)
-    cdef bint _has_ended(self) except -1
-    cdef int await_end(self) except -1
-    cdef int report_late(self) except -1
-    cdef int _conclude_once(self) except -1
-    cdef object _conclude(self)
-    cdef object _collect(self)
-    cdef object _explain(self)
+    cdef object explain_parcel(self, const Parcel *parcel, object mismatch)

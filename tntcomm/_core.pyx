@@ -1,26 +1,22 @@
-"""Communicators and requests: the one door from Python into the engine."""
+"""Communicators: the one door from Python into the engine."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free
 
-from tntcomm._arrays.fusion cimport assemble_result
-from tntcomm._arrays.leaf cimport JAX, Leaf, current_stream
 from tntcomm._channel cimport call_on_landing, is_settled, submit
-from tntcomm._cuda.visit cimport depart, rejoin
-from tntcomm._engine cimport (
-    announce_leaving, hurry, poll, run_in_background, runs_in_background, settle, shut_down, wait,
+from tntcomm._engine cimport announce_leaving, hurry, settle, shut_down, wait
+from tntcomm._failures cimport (
+    explain_failure, explain_stall, name_other_form, name_parcel, name_place,
 )
-from tntcomm._failures cimport explain_failure, explain_stall, name_place
 from tntcomm._mail cimport Correspondent
 from tntcomm._native cimport (
-    TNT_BARRIER, TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes, tnt_store,
+    TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes, tnt_store,
     tnt_store_long, tnt_try_lock, tnt_unlock,
 )
 from tntcomm._operation cimport (
-    CLOSED, INTERRUPTED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, release_operation,
-    release_wires,
+    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, release_wires,
 )
 from tntcomm._roll cimport roster_bytes
 from tntcomm._timeline cimport Timeline
@@ -31,8 +27,6 @@ from tntcomm._transport.post cimport PostOffice
 import collections
 import logging
 import os
-import threading
-import warnings
 
 from tntcomm._errors import CommError
 
@@ -52,8 +46,6 @@ cdef set busy = set()
 abandoned = []
 cdef int forks = 0
 cdef int reaping_is_due = False
-cdef bint warned_of_thread_level = False
-cdef object concluding = threading.RLock()
 
 
 def _count_fork():
@@ -64,7 +56,17 @@ def _count_fork():
 os.register_at_fork(after_in_child=_count_fork)
 
 
-cdef bint _has_unheard_failure(Request request) noexcept:
+cdef class Turn:
+    """What a communicator knows of a request."""
+
+    cdef int await_end(self) except -1:
+        raise NotImplementedError
+
+    cdef object _explain(self):
+        raise NotImplementedError
+
+
+cdef bint _has_unheard_failure(Turn request) noexcept:
     return request.is_the_users and not request.concluded and request.operation.status != SUCCEEDED
 
 
@@ -180,7 +182,7 @@ cdef class Communicator:
     def has_open_requests(self):
         self.reap()
         self.sort_parcels()
-        return any([(<Request>each).is_the_users for each in (*self.started, *self.parcels)])
+        return any([(<Turn>each).is_the_users for each in (*self.started, *self.parcels)])
 
     @property
     def timeout(self):
@@ -200,7 +202,7 @@ cdef class Communicator:
 
     def close(self):
         """Finish the requests that were started, then leave the group."""
-        cdef Request request
+        cdef Turn request
         if self.has_left or self.forks != forks:
             return
         self.stop()
@@ -237,9 +239,13 @@ cdef class Communicator:
         """End the group, whose peers expect further calls."""
         self.interrupt()
 
-    cdef int check_usable(self) except -1:
+    cdef int check_process(self) except -1:
         if self.forks != forks:
             raise CommError("a forked child is not a rank, and cannot communicate")
+        return 0
+
+    cdef int check_usable(self) except -1:
+        self.check_process()
         if self.closed:
             raise ValueError(f"{self.name} is closed")
         return 0
@@ -259,7 +265,7 @@ cdef class Communicator:
     cdef int check_founding(self) except -1:
         """Below MPI_THREAD_MULTIPLE, ranks could block for good in making two MPI communicators."""
         cdef Communicator other
-        cdef Request request
+        cdef Turn request
         if allows_any_thread() or self.channel.wires.library.founding != NULL:
             return 0
         for other in list(busy):
@@ -273,7 +279,7 @@ cdef class Communicator:
 
     cdef int reap(self) except -1:
         """Let go of the started requests that the engine has done with."""
-        cdef Request oldest
+        cdef Turn oldest
         while self.started:
             oldest = self.started[0]
             if tnt_load(&oldest.operation.status) == PENDING:
@@ -285,7 +291,7 @@ cdef class Communicator:
             if is_abandoned(&oldest.operation):
                 abandoned.append(oldest)
             if oldest.has_returned and oldest.operation.status != SUCCEEDED:
-                oldest.report_late()
+                self.report_late(oldest)
             oldest = None  # here, as freeing its arrays may run Python, which may reap too
         if not self.parcels:
             busy.discard(self)
@@ -327,14 +333,14 @@ cdef class Communicator:
                 settle(&self.channel, operation, True)
         return 0
 
-    cdef int hold(self, Request request) except -1:
+    cdef int hold(self, Turn request) except -1:
         """Keep the request's memory alive until `reap` finds that the engine has done with it."""
         self.reap()
         busy.add(self)
         self.started.append(request)
         return 0
 
-    cdef int hold_parcel(self, Request request, bint sends) except -1:
+    cdef int hold_parcel(self, Turn request, bint sends) except -1:
         """These end in any order, and a `wait` lets go of its own."""
         if len(self.parcels) > 2 * self.parcels_at_sorting:
             self.sort_parcels()
@@ -343,7 +349,7 @@ cdef class Communicator:
         return 0
 
     cdef int sort_parcels(self) except -1:
-        cdef Request request
+        cdef Turn request
         for request in list(self.parcels):
             if tnt_load(&request.operation.status) != PENDING:
                 self.parcels.pop(request, None)
@@ -351,9 +357,18 @@ cdef class Communicator:
         self.parcels_at_sorting = len(self.parcels)
         return 0
 
-    cdef int note_failure(self, Request request) except -1:
+    cdef int note_failure(self, Turn request) except -1:
         if _has_unheard_failure(request):
             self.unheard = [each for each in (*self.unheard, request) if _has_unheard_failure(each)]
+        return 0
+
+    cdef int report_late(self, Turn request) except -1:
+        if self.untold is None:
+            error = explain_failure(&self.channel, &request.operation, self.name, None)
+            self.untold = type(error)(
+                f"{error} That call had already returned, and its results are not valid."
+            )
+            log.error("tntcomm: %s", self.untold)
         return 0
 
     cdef void interrupt(self) noexcept:
@@ -377,133 +392,8 @@ cdef class Communicator:
             self.untold = None
         return explain_failure(&self.channel, operation, self.name, parcel)
 
-
-@cython.freelist(8)
-cdef class Request:
-    """A call that proceeds in the background: from a plan's `start`, `start_send` or `start_recv`.
-
-    Leave the input and `out` alone until `wait` has returned.
-    """
-
-    def __init__(self):
-        raise TypeError("a Request comes from a plan's start(), start_send() or start_recv()")
-
-    def __dealloc__(self):
-        release_operation(&self.operation)
-        free(self.operation.extents)
-        if self.operation.transfer.layout.spans != &self.only_span:
-            free(self.operation.transfer.layout.spans)
-
-    def done(self):
-        """Return whether `wait` would return or raise at once."""
-        return self._has_ended()
-
-    def wait(self):
-        """Block until the call has ended. Return its result, or raise its error."""
-        if not self.concluded:
-            if self.communicator.forks != forks:
-                self.communicator.check_usable()
-            self.await_end()
-            self.communicator.reap()
-            with concluding:  # several threads may wait for one request
-                self._conclude_once()
-        if self.error is not None:
-            raise self.error
-        return self.result
-
-    cdef int make_spans(self, size_t count) except -1:
-        cdef tnt_span *spans = &self.only_span
-        if count > 1:
-            spans = <tnt_span *>malloc(count * sizeof(tnt_span))
-            if spans == NULL:
-                raise MemoryError
-        self.operation.transfer.layout.spans = spans
-        return 0
-
-    cdef object run(self):
-        """Take the group's next turn, and return the result."""
-        cdef Communicator communicator = self.communicator
-        communicator.run(&self.operation, self, None)
-        if not self.operation.visit.mark:
-            return self._conclude()
-        communicator.hold(self)
-        run_in_background(&communicator.channel)
-        # JAX refuses to donate an array that is still held here.
-        if self.operation.transfer.collective == TNT_BARRIER or any(
-            [(<Leaf>leaf).kind == JAX for leaf in self.value.leaves]
-        ):
-            communicator.land(&self.operation)
-            communicator.reap()
-        self.has_returned = self.operation.status == SUCCEEDED
-        return self._conclude()
-
-    cdef int follow_stream(self) except -1:
-        """Have the work on the GPU follow what the caller's stream has now."""
-        return depart(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
-
-    cdef int enqueue(self) except -1:
-        """Take the group's next turn without waiting for it."""
-        cdef Communicator communicator = self.communicator
-        communicator.hold(self)
-        submit(&communicator.channel, &self.operation)
-        run_in_background(&communicator.channel)
-        return 0
-
-    cdef Request start(self):
-        global warned_of_thread_level
-        self.is_the_users = True
-        self.enqueue()  # first, as a warning may be an error
-        if not (warned_of_thread_level or runs_in_background(&self.operation)):
-            warned_of_thread_level = True
-            warnings.warn(
-                "MPI was started below MPI_THREAD_MULTIPLE, so requests that send MPI messages "
-                "advance only inside tntcomm calls",
-                RuntimeWarning,
-            )
-        return self
-
-    cdef bint _has_ended(self) except -1:
-        cdef bint ended
-        with nogil:
-            ended = poll(&self.operation) and settle(
-                &self.communicator.channel, &self.operation, False
-            )
-        self.communicator.warn_of_stall()
-        return ended
-
-    cdef int await_end(self) except -1:
-        return self.communicator.land(&self.operation)
-
-    cdef int report_late(self) except -1:
-        cdef Communicator communicator = self.communicator
-        if communicator.untold is None:
-            error = explain_failure(&communicator.channel, &self.operation, communicator.name, None)
-            communicator.untold = type(error)(
-                f"{error} That call had already returned, and its results are not valid."
-            )
-            log.error("tntcomm: %s", communicator.untold)
-        return 0
-
-    cdef int _conclude_once(self) except -1:
-        if self.concluded:
-            return 0
-        try:
-            self.result = self._conclude()
-            self.value = self.out = self.held = None
-        except Exception as error:
-            self.error = error
-        self.concluded = True
-        return 0
-
-    cdef object _conclude(self):
-        if self.operation.status != SUCCEEDED:
-            raise self._explain()
-        if self.operation.visit.gpu != NULL:
-            rejoin(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
-        return self._collect()
-
-    cdef object _collect(self):
-        return assemble_result(self.value, self.out)
-
-    cdef object _explain(self):
-        return self.communicator.explain(&self.operation)
+    cdef object explain_parcel(self, const Parcel *parcel, object mismatch):
+        """As `explain`. `mismatch` is the type of error for a message of another form."""
+        if parcel.operation.status == MISMATCHED:
+            return mismatch(name_other_form(parcel))
+        return self.explain(parcel.operation, name_parcel(self.name, parcel))

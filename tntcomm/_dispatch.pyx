@@ -5,12 +5,12 @@ cimport cython
 from tntcomm._arrays.leaf cimport EAGER, RECORDED, SHAPELESS, SYMBOLIC
 from tntcomm._arrays.nest cimport Nest, as_bytes
 from tntcomm._calls cimport flatten_for, prepare, refuse
-from tntcomm._core cimport Request
 from tntcomm._direct cimport Direct, describe_plain, prepare_direct, run_direct
 from tntcomm._native cimport (
     TNT_ALLTOALL, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE, TNT_SCATTER, tnt_description, tnt_form,
 )
 from tntcomm._options cimport as_call
+from tntcomm._requests cimport Request
 
 import importlib
 import sys

@@ -7,7 +7,7 @@ from tntcomm._channel cimport (
     step_down, watch_gpu,
 )
 from tntcomm._cuda.device cimport is_flying
-from tntcomm._mail cimport has_mail
+from tntcomm._mail cimport has_mail, may_carry
 from tntcomm._native cimport (
     TNT_BACKGROUND, TNT_DONE, TNT_MANY_POLLS, TNT_MOVED, TNT_OWN_CORE, TNT_WAITING, pthread_create,
     pthread_join, pthread_t, tnt_add, tnt_back_off, tnt_backoff, tnt_bell, tnt_listen, tnt_load,
@@ -15,9 +15,7 @@ from tntcomm._native cimport (
     tnt_store, tnt_store_long, tnt_try_lock, tnt_unlock,
 )
 from tntcomm._operation cimport AGREEING, PENDING, awaited_memory
-from tntcomm._transport.mpi cimport (
-    allows_any_thread, enter_background, may_call_mpi, may_progress_mpi,
-)
+from tntcomm._transport.mpi cimport allows_any_thread, enter_background, may_progress_mpi
 from tntcomm._transport.post cimport send_off
 
 cdef enum:
@@ -95,7 +93,7 @@ cdef tnt_progress _take_turn(
         head = NULL
     if head != NULL:
         moved |= advance(channel, head) != TNT_WAITING
-    elif not (has_mail(&channel.mail) and may_call_mpi()):
+    elif not may_carry(&channel.mail):
         if moved or watch_gpu(channel):
             return TNT_MOVED
         return TNT_WAITING if is_flying(&channel.wires.device) else TNT_DONE

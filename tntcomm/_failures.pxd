@@ -13,3 +13,4 @@ cdef object explain_failure(
 cdef str name_parcel(str group, const Parcel *parcel)
 cdef int warn_of_parcel(Channel *channel, str group, Parcel *parcel, int64_t *due) except -1
 cdef bytes offered(const Parcel *parcel)
+cdef str name_other_form(const Parcel *parcel)

@@ -1,5 +1,6 @@
 """Puts into words why an operation stalls, or did not succeed."""
 
+from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._cuda.device cimport explain_device
 from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.visit cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, Refusal
@@ -162,3 +163,8 @@ cdef int warn_of_parcel(Channel *channel, str group, Parcel *parcel, int64_t *du
 cdef bytes offered(const Parcel *parcel):
     """The description of the message that a receive took or refused."""
     return enclosed(parcel.offer)[:parcel.offer.label.description_bytes]
+
+
+cdef str name_other_form(const Parcel *parcel):
+    own = as_bytes(parcel.operation.description)
+    return _messages.different_message(own, offered(parcel), parcel.peer)

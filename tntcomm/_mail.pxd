@@ -4,7 +4,7 @@ from tntcomm._interpreter cimport Program, Round, Run, Step
 from tntcomm._native cimport tnt_load, tnt_node, tnt_queue
 from tntcomm._operation cimport Operation, Status, Wires
 from tntcomm._roll cimport Roll
-from tntcomm._transport.mpi cimport Ticket
+from tntcomm._transport.mpi cimport Ticket, may_call_mpi
 from tntcomm._transport.post cimport Letter, Standing
 
 cdef enum:
@@ -67,6 +67,10 @@ cdef void release_parcel(Parcel *parcel) noexcept nogil
 
 cdef inline bint has_mail(const Mail *mail) noexcept nogil:
     return tnt_load(&mail.open_parcels)
+
+cdef inline bint may_carry(const Mail *mail) noexcept nogil:
+    """Whether there is mail, and this thread may move it."""
+    return has_mail(mail) and may_call_mpi()
 
 cdef inline char *enclosed(const Letter *offer) noexcept nogil:
     return <char *>(offer + 1)

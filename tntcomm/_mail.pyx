@@ -9,7 +9,7 @@ with. Any other rank that has to wait for it makes an *enquiry*, to be told too.
 """
 
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from tntcomm._interpreter cimport RECEIVE, SEND, advance_run, begin_run
 from tntcomm._memory cimport allocate_result
@@ -21,7 +21,7 @@ from tntcomm._native cimport (
 from tntcomm._operation cimport (
     CLOSED, MISMATCHED, MPI_FAILED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT,
 )
-from tntcomm._roll cimport begin_finding, blame_leaver, read_news, standing_of
+from tntcomm._roll cimport address_letter, begin_finding, blame_leaver, read_news, standing_of
 from tntcomm._transport.mpi cimport FIRST_PARCEL_LANE, PARCEL_LANES, is_complete, start_letter
 from tntcomm._transport.post cimport (
     CLEARANCE, ENQUIRY, FAREWELL, OFFER, Label, Purpose, collect_mail, return_mail, send_letter,
@@ -61,19 +61,16 @@ cdef void _end(Mail *mail, Parcel *parcel, Status status) noexcept nogil:
     tnt_store(&parcel.operation.status, status)
 
 
-cdef void _address(
-    Letter *letter, const Roll *roll, const Wires *wires, int peer, Purpose purpose
-) noexcept nogil:
-    memset(letter, 0, sizeof(Letter))
-    letter.group, letter.member, letter.addressee = roll.identity, wires.rank, peer
-    letter.sender, letter.purpose = wires.link.peers[wires.rank].rank, purpose
+cdef void _run_out_of_memory(Mail *mail, Parcel *parcel, Status *failure) noexcept nogil:
+    failure[0] = OUT_OF_MEMORY
+    _end(mail, parcel, OUT_OF_MEMORY)
 
 
 cdef void _write(
     Mail *mail, Roll *roll, const Wires *wires, int peer, Purpose purpose, uint64_t number
 ) noexcept nogil:
     cdef Letter letter
-    _address(&letter, roll, wires, peer, purpose)
+    address_letter(&letter, roll, wires, peer, purpose)
     letter.label.number = number
     if purpose == FAREWELL:
         letter.standing = standing_of(roll, wires.rank)[0]
@@ -141,8 +138,7 @@ cdef bint _accept(Mail *mail, Parcel *parcel, Letter *offer, Status *failure) no
         layout.count = layout.bytes = 0
         tnt_append_span(layout, length, 1).output = stream
     elif operation.header.form != offer.label.form:
-        failure[0] = OUT_OF_MEMORY
-        _end(mail, parcel, OUT_OF_MEMORY)
+        _run_out_of_memory(mail, parcel, failure)
         return False
     parcel.offer, parcel.stage = offer, MATCHED
     tnt_push(&mail.moving, parcel)
@@ -196,10 +192,9 @@ cdef void _offer(
         return
     cdef Letter *offer = <Letter *>malloc(length)
     if offer == NULL:
-        failure[0] = OUT_OF_MEMORY
-        _end(mail, parcel, OUT_OF_MEMORY)
+        _run_out_of_memory(mail, parcel, failure)
         return
-    _address(offer, roll, wires, parcel.peer, OFFER)
+    address_letter(offer, roll, wires, parcel.peer, OFFER)
     offer.label = label
     mail.sent += 1
     memcpy(enclosed(offer), operation.description.words, label.description_bytes)

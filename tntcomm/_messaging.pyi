@@ -1,7 +1,7 @@
 from typing import Any
 
-from tntcomm._core import Request
 from tntcomm._group import Group
+from tntcomm._requests import Request
 
 def send(x: Any, dest: int, *, tag: int = 0, group: Group | None = None) -> None: ...
 def recv(source: int, *, out: Any = None, tag: int = 0, group: Group | None = None) -> Any: ...

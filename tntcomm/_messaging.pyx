@@ -7,23 +7,22 @@ from libc.stdint cimport int64_t
 
 from tntcomm._arrays.fusion cimport assemble_result, fuse_for_moving
 from tntcomm._arrays.leaf cimport SYMBOLIC, adopt
-from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, Use, as_bytes, flatten
+from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, Use, flatten
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._channel cimport Channel, submit_parcel
-from tntcomm._core cimport Communicator, Request
+from tntcomm._core cimport Communicator
 from tntcomm._dispatch cimport communicator_of
 from tntcomm._engine cimport AWAITED, POLLED, STARTED, Care, run_in_background, tend
-from tntcomm._failures cimport name_parcel, offered, warn_of_parcel
+from tntcomm._failures cimport offered, warn_of_parcel
 from tntcomm._mail cimport ANYONE, Parcel, release_parcel
 from tntcomm._native cimport TNT_BROADCAST, tnt_form
-from tntcomm._operation cimport MISMATCHED
+from tntcomm._requests cimport Request
 
 import functools
 import operator
 
 import numpy as np
 
-from tntcomm import _messages
 from tntcomm._arrays.description import materialise, read
 
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
@@ -79,12 +78,7 @@ cdef class _Delivery(Request):
         return materialise(sent.value, adopt(stream, BYTE, 1, &length))
 
     cdef object _explain(self):
-        if self.operation.status != MISMATCHED:
-            name = name_parcel(self.communicator.name, &self.parcel)
-            return self.communicator.explain(&self.operation, name)
-        return ValueError(_messages.different_message(
-            as_bytes(&self.value.description), offered(&self.parcel), self.parcel.peer
-        ))
+        return self.communicator.explain_parcel(&self.parcel, ValueError)
 
 
 cdef int _peer(Communicator communicator, str argument, object given) except -1:

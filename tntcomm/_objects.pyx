@@ -3,9 +3,10 @@
 from tntcomm._arrays.leaf cimport SYMBOLIC, Leaf
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._calls cimport address, flatten_for, prepare
-from tntcomm._core cimport Communicator, Request
+from tntcomm._core cimport Communicator
 from tntcomm._dispatch cimport communicator_of, refuse_in
 from tntcomm._options cimport Options, options_of
+from tntcomm._requests cimport Request
 
 import pickle
 

@@ -1,8 +1,8 @@
 from typing import Any
 
-from tntcomm._core import Request
 from tntcomm._dispatch import Plan
 from tntcomm._group import Group
+from tntcomm._requests import Request
 
 class TensorAllreducer(Plan):
     def __init__(

@@ -1,7 +1,26 @@
 from tntcomm._arrays.nest cimport Nest
-from tntcomm._core cimport Communicator, Request
-from tntcomm._native cimport tnt_collective
+from tntcomm._core cimport Communicator, Turn
+from tntcomm._native cimport tnt_collective, tnt_span
 from tntcomm._operation cimport Operation
+
+
+cdef class Request(Turn):
+    cdef tnt_span only_span
+    cdef Communicator communicator
+    cdef Nest value, out
+    cdef object held  # whatever else the operation points into
+    cdef object result, error
+
+    cdef int make_spans(self, size_t count) except -1
+    cdef object run(self)
+    cdef int follow_stream(self) except -1
+    cdef int enqueue(self) except -1
+    cdef Request start(self)
+    cdef bint _has_ended(self) except -1
+    cdef int _conclude_once(self) except -1
+    cdef object _conclude(self)
+    cdef object _collect(self)
+
 
 cdef object explain_room(Communicator communicator, const Operation *operation, Nest value)
 cdef Request new_request(tnt_collective collective)

@@ -1,20 +1,25 @@
-"""Requests whose results are not simply the arrays that were reserved for them."""
+"""Requests: a call's memory while the engine uses it, and then its result or error."""
 
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
 
 from tntcomm._arrays.fusion cimport adopt_gathered, assemble_result
-from tntcomm._arrays.leaf cimport Leaf, adopt, current_stream
+from tntcomm._arrays.leaf cimport JAX, Leaf, adopt, current_stream
+from tntcomm._channel cimport submit
 from tntcomm._cuda.driver cimport check
-from tntcomm._cuda.visit cimport take_result
+from tntcomm._cuda.visit cimport depart, rejoin, take_result
+from tntcomm._engine cimport poll, run_in_background, runs_in_background, settle
 from tntcomm._native cimport (
-    TNT_ALLTOALL, TNT_BROADCAST, TNT_REDUCE, TNT_SCATTER, tnt_gathers, tnt_has_result, tnt_notice,
-    tnt_share_of_rows, tnt_total_length,
+    TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_REDUCE, TNT_SCATTER, tnt_gathers, tnt_has_result,
+    tnt_notice, tnt_share_of_rows, tnt_total_length,
 )
-from tntcomm._operation cimport WRONG_ROOM
+from tntcomm._operation cimport SUCCEEDED, WRONG_ROOM, release_operation
 
 import functools
+import threading
+import warnings
 
 import numpy as np
 
@@ -23,6 +28,127 @@ from tntcomm._arrays.description import materialise, read, texts
 from tntcomm._errors import MismatchError
 
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
+cdef bint warned_of_thread_level = False
+cdef object concluding = threading.RLock()
+
+
+cdef class Request(Turn):
+    """A call that proceeds in the background: from a plan's `start`, `start_send` or `start_recv`.
+
+    Leave the input and `out` alone until `wait` has returned.
+    """
+
+    def __init__(self):
+        raise TypeError("a Request comes from a plan's start(), start_send() or start_recv()")
+
+    def __dealloc__(self):
+        release_operation(&self.operation)
+        free(self.operation.extents)
+        if self.operation.transfer.layout.spans != &self.only_span:
+            free(self.operation.transfer.layout.spans)
+
+    def done(self):
+        """Return whether `wait` would return or raise at once."""
+        return self._has_ended()
+
+    def wait(self):
+        """Block until the call has ended. Return its result, or raise its error."""
+        if not self.concluded:
+            self.communicator.check_process()
+            self.await_end()
+            self.communicator.reap()
+            with concluding:  # several threads may wait for one request
+                self._conclude_once()
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+    cdef int make_spans(self, size_t count) except -1:
+        cdef tnt_span *spans = &self.only_span
+        if count > 1:
+            spans = <tnt_span *>malloc(count * sizeof(tnt_span))
+            if spans == NULL:
+                raise MemoryError
+        self.operation.transfer.layout.spans = spans
+        return 0
+
+    cdef object run(self):
+        """Take the group's next turn, and return the result."""
+        cdef Communicator communicator = self.communicator
+        communicator.run(&self.operation, self, None)
+        if not self.operation.visit.mark:
+            return self._conclude()
+        communicator.hold(self)
+        run_in_background(&communicator.channel)
+        # JAX refuses to donate an array that is still held here.
+        if self.operation.transfer.collective == TNT_BARRIER or any(
+            [(<Leaf>leaf).kind == JAX for leaf in self.value.leaves]
+        ):
+            communicator.land(&self.operation)
+            communicator.reap()
+        self.has_returned = self.operation.status == SUCCEEDED
+        return self._conclude()
+
+    cdef int follow_stream(self) except -1:
+        """Have the work on the GPU follow what the caller's stream has now."""
+        return depart(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
+
+    cdef int enqueue(self) except -1:
+        """Take the group's next turn without waiting for it."""
+        cdef Communicator communicator = self.communicator
+        communicator.hold(self)
+        submit(&communicator.channel, &self.operation)
+        run_in_background(&communicator.channel)
+        return 0
+
+    cdef Request start(self):
+        global warned_of_thread_level
+        self.is_the_users = True
+        self.enqueue()  # first, as a warning may be an error
+        if not (warned_of_thread_level or runs_in_background(&self.operation)):
+            warned_of_thread_level = True
+            warnings.warn(
+                "MPI was started below MPI_THREAD_MULTIPLE, so requests that send MPI messages "
+                "advance only inside tntcomm calls",
+                RuntimeWarning,
+            )
+        return self
+
+    cdef bint _has_ended(self) except -1:
+        cdef bint ended
+        with nogil:
+            ended = poll(&self.operation) and settle(
+                &self.communicator.channel, &self.operation, False
+            )
+        self.communicator.warn_of_stall()
+        return ended
+
+    cdef int await_end(self) except -1:
+        return self.communicator.land(&self.operation)
+
+    cdef int _conclude_once(self) except -1:
+        if self.concluded:
+            return 0
+        try:
+            self.result = self._conclude()
+            self.value = self.out = self.held = None
+        except Exception as error:
+            self.error = error
+        self.concluded = True
+        return 0
+
+    cdef object _conclude(self):
+        if self.operation.status != SUCCEEDED:
+            raise self._explain()
+        if self.operation.visit.gpu != NULL:
+            rejoin(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
+        return self._collect()
+
+    cdef object _collect(self):
+        return assemble_result(self.value, self.out)
+
+    cdef object _explain(self):
+        return self.communicator.explain(&self.operation)
 
 
 def _share(int rank, int size, rows):

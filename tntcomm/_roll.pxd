@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._native cimport tnt_load, tnt_now, tnt_store
 from tntcomm._operation cimport BY_AGREEMENT, Operation, Status, Wires
-from tntcomm._transport.post cimport Office, Standing
+from tntcomm._transport.post cimport Letter, Office, Purpose, Standing
 
 cdef enum:
     STALE_NS = 50_000_000
@@ -38,6 +38,9 @@ cdef struct Roll:
     int warning_is_due  # any thread may take it
 
 cdef size_t roster_bytes(int size) noexcept nogil
+cdef void address_letter(
+    Letter *letter, const Roll *roll, const Wires *wires, int peer, Purpose purpose
+) noexcept nogil
 cdef void read_news(Roll *roll, const Wires *wires) noexcept nogil
 cdef void begin_finding(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil
 cdef void blame_leaver(Roll *roll, int rank, const Standing *standing) noexcept nogil

@@ -16,7 +16,7 @@ from tntcomm._operation cimport (
     BY_SHARED, CLOSED, INTERRUPTED, PEER_LOST, PENDING, TIMED_OUT, has_agreed,
 )
 from tntcomm._transport.post cimport (
-    MOST_BLAMED, Letter, close_box, collect, send_letter, send_off, set_patience,
+    MOST_BLAMED, NEWS, close_box, collect, send_letter, send_off, set_patience,
 )
 
 cdef int64_t SECOND = 1_000_000_000
@@ -36,10 +36,22 @@ cdef inline bint _is_orderly(int departure) noexcept nogil:
     return departure == CLOSED or departure == PEER_LOST
 
 
+cdef inline bint _has_failed(const Roll *roll, int rank) noexcept nogil:
+    cdef int departure = tnt_load(&standing_of(roll, rank).departure)
+    return departure and not _is_orderly(departure)
+
+
+cdef void address_letter(
+    Letter *letter, const Roll *roll, const Wires *wires, int peer, Purpose purpose
+) noexcept nogil:
+    memset(letter, 0, sizeof(Letter))
+    letter.group, letter.member, letter.addressee = roll.identity, wires.rank, peer
+    letter.sender, letter.purpose = wires.link.peers[wires.rank].rank, purpose
+
+
 cdef void _write(Roll *roll, const Wires *wires, int rank, bint asks) noexcept nogil:
     cdef Letter letter
-    memset(&letter, 0, sizeof(letter))
-    letter.group, letter.member, letter.addressee = roll.identity, wires.rank, rank
+    address_letter(&letter, roll, wires, rank, NEWS)
     letter.asks, letter.standing = asks, standing_of(roll, wires.rank)[0]
     if rank != wires.rank:
         send_letter(roll.office, wires.link.peers[rank].rank, &letter)
@@ -135,11 +147,10 @@ cdef Status hear_failures(Roll *roll, const Wires *wires) noexcept nogil:
 
 cdef bint has_failed_member(Roll *roll, const Wires *wires) noexcept nogil:
     """As `hear_failures`, but leaves the finding alone."""
-    cdef int rank, departure
+    cdef int rank
     read_news(roll, wires)
     for rank in range(wires.size):
-        departure = tnt_load(&standing_of(roll, rank).departure)
-        if departure and not _is_orderly(departure):
+        if _has_failed(roll, rank):
             return True
     return False
 
@@ -225,9 +236,8 @@ cdef void clear_suspects(Roll *roll, const Wires *wires) noexcept nogil:
 
 
 cdef bint _is_told(const Roll *roll, const Wires *wires, Status reason, int rank) noexcept nogil:
-    cdef int departure = tnt_load(&standing_of(roll, rank).departure)
     cdef unsigned ahead = (rank - wires.rank + wires.size) % wires.size, behind = wires.size - ahead
-    if departure and not _is_orderly(departure):  # it may think this rank dead
+    if _has_failed(roll, rank):  # it may think this rank dead
         return True
     if not _writes_letters(wires) or (roll.is_meeting and reason == CLOSED):
         return False

@@ -12,10 +12,11 @@ from libc.stdlib cimport calloc, free
 from tntcomm._arrays.leaf cimport NO_GPU, Leaf
 from tntcomm._arrays.nest cimport Nest, as_bytes
 from tntcomm._calls cimport flatten_for, prepare
-from tntcomm._core cimport Communicator, Request
+from tntcomm._core cimport Communicator
 from tntcomm._dispatch cimport communicator_of, refuse_in
 from tntcomm._native cimport TNT_ALLGATHER, TNT_ALLTOALL, TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE
 from tntcomm._options cimport Options, options_of
+from tntcomm._requests cimport Request
 
 from tntcomm._names import COLLECTIVES
 

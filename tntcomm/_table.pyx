@@ -5,14 +5,13 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport strdup
 
 from tntcomm._arrays.leaf cimport TENSOR, alignment
-from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._calls cimport describe_refusal
 from tntcomm._channel cimport submit, submit_parcel
 from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.visit cimport drain, take_result
 from tntcomm._engine cimport AWAITED, STARTED, run_in_background, settle, shut_down, tend, wait
-from tntcomm._failures cimport name_parcel, offered, warn_of_parcel
+from tntcomm._failures cimport warn_of_parcel
 from tntcomm._mail cimport Parcel, release_parcel
 from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
@@ -25,8 +24,8 @@ from tntcomm._native cimport (
     tnt_type_bytes, tnt_write_bytes,
 )
 from tntcomm._operation cimport (
-    GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation,
-    is_abandoned, release_operation,
+    GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation, is_abandoned,
+    release_operation,
 )
 from tntcomm._signals cimport (
     borrow_signals, has_caught, raise_in_main_thread, return_signals, run_handlers,
@@ -264,15 +263,10 @@ cdef char *_message(const Started *started) noexcept with gil:
     cdef Communicator communicator = <Communicator>started.site.communicator
     if started.operation.status == WRONG_ROOM:
         error = MismatchError(_messages.uneven_under_xla(communicator.place(&started.operation)))
-    elif not started.site.is_message:
-        error = communicator.explain(&started.operation)
-    elif started.operation.status == MISMATCHED:
-        error = MismatchError(_messages.different_message(
-            as_bytes(&started.description), offered(&started.parcel), started.parcel.peer
-        ))
+    elif started.site.is_message:
+        error = communicator.explain_parcel(&started.parcel, MismatchError)
     else:
-        name = name_parcel(communicator.name, &started.parcel)
-        error = communicator.explain(&started.operation, name)
+        error = communicator.explain(&started.operation)
     return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
 
 

@@ -92,6 +92,25 @@ def is_in_v1_control_flow(graph: tf.Graph) -> bool:
     return graph._get_control_flow_context() is not None
 
 
+def repeats_in_parallel(op: tf.Operation) -> bool:
+    """Whether the op is a loop, or in one of TF1's kind, whose iterations may overlap."""
+    if op.type == "While":
+        return bool(op.get_attr("parallel_iterations") > 1)
+    context = op._control_flow_context
+    while context is not None and getattr(context, "parallel_iterations", 1) == 1:
+        context = context.outer_context
+    return context is not None
+
+
+def unordered_bodies() -> list[tf.Graph]:
+    """Return the branches and loop bodies being traced in which TensorFlow keeps no order."""
+    bodies, graph = [], tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        bodies += [] if graph._add_control_dependencies else [graph]
+        graph = graph.outer_graph
+    return bodies
+
+
 def add_feeds(choose: Callable[[tf.Graph, list[Any], list[tf.Tensor]], list[tf.Tensor]]) -> None:
     """Have each `Session.run` also feed 0 to the tensors chosen for what it fetches and feeds."""
     plain = session.BaseSession._do_run

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tntcomm._collectives import allgather, allreduce
+from tntcomm._errors import CommTimeoutError, PeerLostError
 from tntcomm._group import Group
 from tntcomm._objects import allgather_object
 from tntcomm.keras import _batches, _hooks, _normalization, _private, _together
@@ -17,6 +18,7 @@ from tntcomm.keras._dealer import Share
 from tntcomm.keras._state import State
 from tntcomm.keras._steps import Prediction, Step
 from tntcomm.keras._tally import metric_variables
+from tntcomm.tf._errors import stands_for
 
 
 def _join(own: Any, group: Group) -> Any:
@@ -104,12 +106,12 @@ class Replica:
         result, error = _together.attempt(lambda: self._step(name, share)(share))
         if error is not None:
             self.channels.leave()
-            if "tntcomm.CommTimeoutError" in str(error):
+            if stands_for(error, CommTimeoutError):
                 raise error
         if allreduce(error is not None, "or", group=self.group):
             self.channels.leave()
             self.channels.open(self.group)
-            is_echo = "tntcomm.PeerLostError" in str(error)
+            is_echo = stands_for(error, PeerLostError)
             _together.report(self.group, None, None if is_echo else error)
             _together.report(self.group, None, error)
         return result

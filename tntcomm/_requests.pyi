@@ -1,0 +1,9 @@
+from typing import Any, Never
+
+from typing_extensions import disjoint_base
+
+@disjoint_base
+class Request:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
+    def done(self) -> bool: ...
+    def wait(self) -> Any: ...
