@@ -1,5 +1,6 @@
 """tntcomm.compat.horovod.tensorflow, on 3 ranks. Figures are those that Horovod 0.28.1 gives."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -245,10 +246,13 @@ def check_tape_predivides_and_densifies():
 
 
 def check_sync_batch_normalization():
-    normalized = hvd.SyncBatchNormalization(fused=False, epsilon=0)(
-        tf.constant([[1.0 * RANK]]), training=True
-    )
-    assert_allclose(normalized, [[(RANK - 1) * 1.5**0.5]], atol=1e-6)
+    layer = hvd.SyncBatchNormalization(fused=False, epsilon=0)
+    saved = keras.saving.serialize_keras_object(layer)
+    assert (saved["module"], saved["class_name"]) == ("keras.layers", "BatchNormalization")
+    for each in (layer, keras.saving.deserialize_keras_object(saved)):
+        assert isinstance(each, hvd.SyncBatchNormalization)
+        normalized = each(tf.constant([[1.0 * RANK]]), training=True)
+        assert_allclose(normalized, [[(RANK - 1) * 1.5**0.5]], atol=1e-6)
 
 
 def check_a_tf1_session():

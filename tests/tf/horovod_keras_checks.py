@@ -133,3 +133,25 @@ def check_load_model():
     loaded.train_on_batch(np.full((1, 1), RANK + 1.0), np.ones((1, 1)))
     assert type(loaded.optimizer) is Descent
     assert_allclose(loaded.get_weights()[0], [[0.2]], rtol=1e-6)
+
+
+def check_backward_passes_count_for_each_list():
+    optimizer, weights = sgd(backward_passes_per_step=2), [keras.Variable(0.0) for _ in range(2)]
+    optimizer.build(weights)
+    for weight in weights * 4:
+        optimizer.apply_gradients([(tf.constant(1.0), weight)])
+    assert_allclose([weight.numpy() for weight in weights], [-0.4, -0.4], rtol=1e-6)
+    assert hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2) is optimizer
+    with pytest.raises(ValueError, match="already distributed, with other arguments"):
+        hvd.DistributedOptimizer(optimizer)
+
+
+def check_the_broadcast_follows_a_later_restore_and_leaves_the_optimizer_unbuilt():
+    model, built = new_model(sgd()), []
+    restore = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: RANK or model.set_weights([np.full((1, 1), 5.0)]),
+        on_train_batch_begin=lambda *_, **__: built.append(model.optimizer.built),
+    )
+    weight = fit(model, hvd.callbacks.BroadcastGlobalVariablesCallback(0), restore)[0]
+    assert_allclose(weight, 5 - 1.2, rtol=1e-6)
+    assert not built[0]

@@ -2,7 +2,6 @@
 
 import random
 import time
-from unittest import mock
 
 import keras
 import numpy as np
@@ -13,7 +12,6 @@ from tf_jobs import MODES, compiled
 
 import tntcomm as tnt
 import tntcomm.compat.ml_comm as mc
-from tntcomm.tf import _sessions
 
 RANK = mc.get_rank()
 v1 = tf.compat.v1
@@ -100,15 +98,39 @@ def check_a_session_orders_the_ops_that_a_run_needs_and_runs_no_others():
             assert_array_equal(fetched, [10 * i + 1 for i in chosen])
 
 
-def check_a_session_warns_of_ops_that_it_cannot_order():
-    with (
-        tf.Graph().as_default(),
-        v1.Session() as session,
-        mock.patch.object(_sessions.logging.getLogger("tntcomm"), "warning") as warning,
-    ):
-        first = tnt.tf.allreduce(1.0)
-        nested = tf.function(lambda x: tnt.tf.allreduce(x))
+def check_a_session_refuses_ops_that_it_cannot_order():
+    total = tnt.tf.allreduce
+    with tf.Graph().as_default(), v1.Session() as session:
+        first, nested = total(tf.constant(1.0)), tf.function(total)
         assert session.run(nested(first)) == 9
-        assert not warning.called
-        assert session.run([first, nested(tf.constant(1.0))]) == [3, 3]
-        assert "nothing orders" in warning.call_args.args[0]
+        with pytest.raises(ValueError, match="nothing orders"):
+            session.run([first, nested(tf.constant(1.0))])
+        both = tf.cond(
+            first > 0, lambda: [total(delayed(first * i)) for i in (1, 2)], lambda: [0.0] * 2
+        )
+        assert session.run(both) == [9, 18]
+        racing = tf.cond(first > 0, lambda: total(first) + nested(first), lambda: 0.0)
+        with pytest.raises(ValueError, match="nothing orders"):
+            session.run(racing)
+
+
+def check_a_sessions_loops_take_one_iteration_at_a_time():
+    for switch in (v1.disable_control_flow_v2, v1.enable_control_flow_v2):
+        switch()
+        with tf.Graph().as_default(), v1.Session() as session:
+            one, many = (
+                tf.map_fn(
+                    lambda x: tnt.tf.allreduce(delayed(x)), tf.range(6.0), parallel_iterations=n
+                )
+                for n in (1, 4)
+            )
+            assert_array_equal(session.run(one), 3 * np.arange(6))
+            with pytest.raises(ValueError, match="parallel_iterations=1"):
+                session.run(many)
+
+
+def check_a_session_takes_a_broadcasts_gradient_on_every_rank():
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = tf.constant(1.0 + RANK)
+        (gradient,) = tf.gradients(tnt.tf.broadcast(x) * x, x)
+        assert [session.run(gradient) for _ in range(2)] == [1 if RANK else 7] * 2

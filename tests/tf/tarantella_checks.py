@@ -82,6 +82,11 @@ def check_datasets_are_cut():
     assert parts(numbers.batch(4).unbatch(), user_micro_batch_size=2)[0] == expected
     assert parts(numbers.padded_batch(6), user_micro_batch_size=2)[0] == expected
     assert parts(numbers.batch(6), is_training=False)[0] == list(filter(None, expected))
+    for batched in (
+        numbers.batch(2).rebatch(6),
+        numbers.take(1).flat_map(lambda _: numbers.batch(6)),
+    ):
+        assert parts(batched, user_micro_batch_size=2)[0] == parts(batched)[0] == expected
     with pytest.raises(ValueError, match="not batched"):
         parts(numbers)
     with pytest.raises(ValueError, match="make a batch of 9, but the dataset's have 6"):
@@ -97,3 +102,19 @@ def check_unseeded_shuffles_agree():
         assert [sorted(epoch) for epoch in epochs] == [list(range(1, 31))] * 2
         assert len({*map(tuple, epochs), tuple(range(1, 31))}) == 3
         assert parts(dataset) == parts(dataset) != parts(dataset, seed=7)
+
+
+def check_hidden_randomness_is_seeded_or_refused():
+    tf.random.set_seed(None)
+    halves = [tf.data.Dataset.range(15), tf.data.Dataset.range(15, 30)]
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(30):
+            Path(folder, str(number)).write_text(str(number))
+        lines = tf.data.TextLineDataset(tf.data.Dataset.list_files(f"{folder}/*"))
+        for dataset in (
+            lines.map(tf.strings.to_number),
+            tf.data.Dataset.sample_from_datasets(halves),
+        ):
+            assert sorted(tnt.allgather(np.ravel(parts(dataset.batch(6))[0]))) == list(range(30))
+    with pytest.raises(ValueError, match="inside one of the dataset's functions has no seed"):
+        parts(halves[0].flat_map(lambda _: tf.data.Dataset.range(4).shuffle(4)).batch(6))

@@ -95,6 +95,7 @@ class Distributor:
 
     def __init__(self, optimizer: Optimizer, call: Call) -> None:
         self.call = call
+        self.options: Any = None  # all that it was made from
         self._optimizer = optimizer
         self._has_combined = False  # an outer optimizer has, and now calls this one
         with tf.init_scope(), tf.device("CPU"), _tf_private.plain_variables():
@@ -168,10 +169,19 @@ def optimizer_of(given: Any) -> Optimizer:
     return optimizer
 
 
-def distribute(optimizer: Optimizer, make: Callable[[Optimizer], Distributor]) -> None:
+def distribute(
+    optimizer: Optimizer, options: Any, make: Callable[[Optimizer], Distributor]
+) -> bool:
+    """Return False if it is distributed already, with these options."""
+    if earlier := distributor_of(optimizer):
+        if earlier.options != options:
+            raise ValueError("this optimizer is already distributed, with other arguments")
+        return False
     _hooks.wrap(keras.optimizers.LossScaleOptimizer, "apply", _apply_scaled)
     inner = _private.unscaled(optimizer)
-    vars(inner)["apply"] = make(inner)
+    vars(inner)["apply"] = distributor = make(inner)
+    distributor.options = options
+    return True
 
 
 def DistributedOptimizer(
@@ -195,11 +205,7 @@ def DistributedOptimizer(
     """
     call = _gradients.reduction(op, compression, group)
     chosen = optimizer_of(optimizer)
-    earlier = distributor_of(chosen)
-    if earlier is None:
-        distribute(chosen, lambda inner: Distributor(inner, call))
-    elif earlier.call != call:
-        raise ValueError("this optimizer is already distributed, with other arguments")
+    distribute(chosen, call, lambda inner: Distributor(inner, call))
     return chosen
 
 

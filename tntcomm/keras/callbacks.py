@@ -19,7 +19,8 @@ _Logs = dict[str, Any] | None
 class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
     """Gives every rank the root's weights, frozen ones included, and optimizer state.
 
-    It does so before training starts or, for a model that is not yet built, after the first batch.
+    It does so when training begins, and again before the first batch, as a later callback may have
+    restored a checkpoint. If the model is not yet built, it does so after that batch.
     """
 
     def __init__(self, root: int = 0, *, group: Group | None = None) -> None:
@@ -30,20 +31,28 @@ class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
     def _variables(self) -> list[Any]:
         return [*self.model.weights, *self.model.optimizer.variables]
 
-    def _broadcast(self) -> None:
-        # The root's may be built already, from a checkpoint.
-        _private.build(self.model.optimizer, self.model.trainable_variables)
+    def _broadcast(self) -> bool:
+        """Return False, and do nothing, if some rank's model is not yet built."""
+        model, optimizer = self.model, self.model.optimizer
+        lacks_model, has_optimizer = allreduce(
+            (not model.built, optimizer.built), "or", group=self._group
+        )
+        if lacks_model:
+            return False
+        if has_optimizer:  # the root may, from a checkpoint
+            _private.build(optimizer, model.trainable_variables)
         broadcast_variables(self._variables(), self._root, group=self._group)
+        return True
 
     def on_train_begin(self, logs: _Logs = None) -> None:
-        self._is_due = not allreduce(self.model.built, "and", group=self._group)
-        if not self._is_due:
-            self._broadcast()
+        self._is_due = True
+        self._broadcast()
+
+    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._is_due = self._is_due and not self._broadcast()
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
-        if self._is_due:
-            self._is_due = False
-            self._broadcast()
+        self._is_due = self._is_due and not self._broadcast()
 
 
 class AverageMetrics(keras.callbacks.Callback):  # type: ignore[misc]

@@ -110,7 +110,8 @@ def adjoint(forward: Forward, upstream: list[Any]) -> list[tf.Tensor | None]:
     if call.collective == "allgather":
         totals = _own_rows(forward, totals)
     elif call.collective == "broadcast" and forward.traced.rank != call.root:
-        totals = {i: tf.zeros_like(total) for i, total in totals.items()}
+        with tf.control_dependencies(list(totals.values())):  # or a Session would leave them out
+            totals = {i: tf.zeros_like(total) for i, total in totals.items()}
     elif call.op in ("min", "max"):
         totals = _extreme(forward, totals)
     elif call.op == "prod":

@@ -7,7 +7,6 @@ need, which cuts their edges, so they and their inputs are not computed.
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -30,12 +29,38 @@ def _upstream(ends: Iterable[Any], cuts: Collection[str]) -> set[tf.Operation]:
     return found
 
 
+def _users(token: tf.Tensor) -> list[tf.Operation]:
+    """In a conditional or loop of TF1's own kind, an op gets the token through a relay."""
+    users = []
+    for op in token.consumers():
+        is_relay = op.type in ("Enter", "Switch")
+        users += [user for output in op.outputs for user in _users(output)] if is_relay else [op]
+    return users
+
+
+def _check_order(users: list[tf.Operation], unmarked: Iterable[tf.Operation], cuts: Any) -> None:
+    for op in unmarked:
+        if _tf_private.repeats_in_parallel(op):
+            raise ValueError(
+                f"the iterations of {op.name} may overlap, so the ranks could pair their "
+                "collectives wrongly; give the loop parallel_iterations=1"
+            )
+        before = _upstream([op], cuts)
+        for other in users:
+            if other not in before and op not in _upstream([other], cuts):
+                raise ValueError(
+                    f"nothing orders the collectives of {op.name} and {other.name}, so the ranks "
+                    "could pair them wrongly; join them with tf.control_dependencies"
+                )
+
+
 class _Turns:
     """Of one graph. Its token is in no collection, so checkpoints do not hold it."""
 
     def __init__(self) -> None:
         self.token = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name="tntcomm_order")
         self.marks: dict[tf.Operation, tf.Tensor] = {}
+        self.inner_tokens: dict[tf.Graph, tf.Tensor] = {}  # of branches and loop bodies
         self._unneeded: dict[Any, list[tf.Tensor]] = {}
 
     def unneeded_marks(self, ends: list[Any], fed: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -45,30 +70,17 @@ class _Turns:
             needed = _upstream(ends, cuts | {mark.name for mark in self.marks.values()})
             last = max((i for i, op in enumerate(self.marks) if op in needed), default=0)
             earlier = itertools.islice(self.marks.items(), last)
-            self._unneeded[key] = [mark for op, mark in earlier if op not in needed]
-            self._warn_of_races(needed, cuts | {mark.name for mark in self._unneeded[key]})
+            unneeded = [mark for op, mark in earlier if op not in needed]
+            self._check(needed, cuts | {mark.name for mark in unneeded})
+            self._unneeded[key] = unneeded
         return self._unneeded[key]
 
-    def _warn_of_races(self, needed: set[tf.Operation], cuts: frozenset[str]) -> None:
-        # In a conditional or loop of TF1's kind, an op gets the token through a relay.
-        users, waiting = [], self.token.consumers()
-        while waiting:
-            op = waiting.pop()
-            if op.type in ("Enter", "Switch"):
-                waiting += [user for output in op.outputs for user in output.consumers()]
-            elif op in needed:
-                users.append(op)
-        for unmarked in (op for op in users if op not in self.marks):
-            before = _upstream([unmarked], cuts)
-            for other in users:
-                if other not in before and unmarked not in _upstream([other], cuts):
-                    logging.getLogger("tntcomm").warning(
-                        "tntcomm: nothing orders the collectives of %s and %s, so the ranks may "
-                        "pair them wrongly; join them with tf.control_dependencies",
-                        unmarked.name,
-                        other.name,
-                    )
-                    return
+    def _check(self, needed: set[tf.Operation], cuts: frozenset[str]) -> None:
+        users = [op for op in _users(self.token) if op in needed]
+        if unmarked := [op for op in users if op not in self.marks]:
+            _check_order(users, unmarked, cuts)
+            for inner in map(_users, self.inner_tokens.values()):
+                _check_order(inner, inner, ())
 
 
 def _unneeded_marks(graph: tf.Graph, ends: list[Any], fed: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -90,7 +102,11 @@ def next_turn() -> Iterator[tf.Tensor]:
         turns = getattr(graph, _ATTRIBUTE, None) or _Turns()
         setattr(graph, _ATTRIBUTE, turns)
     if tf.inside_function() or _tf_private.is_in_v1_control_flow(graph):
-        yield _tf_private.capture(turns.token)
+        bodies = _tf_private.unordered_bodies()
+        turns.inner_tokens |= {body: body.capture(turns.token) for body in bodies}
+        own = turns.inner_tokens.get(tf.compat.v1.get_default_graph())
+        with tf.control_dependencies([] if own is None else own.consumers()):
+            yield _tf_private.capture(turns.token) if own is None else own
         return
     with tf.device("CPU"):
         # Stateful, or the optimizer would turn its inputs into control edges, which no feed cuts.

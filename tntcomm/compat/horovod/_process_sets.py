@@ -43,6 +43,8 @@ class ProcessSet:
         return None if self.process_set_id is None else group_of(self).rank
 
     def __repr__(self) -> str:
+        if self is global_process_set:
+            return "global_process_set"
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
 
 

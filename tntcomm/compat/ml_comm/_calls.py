@@ -114,9 +114,10 @@ def broadcast(values: Iterable[Any], root: int) -> list[Any]:
 def average(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """Replace a NumPy array's contents with their mean over the ranks, and return it."""
     with checking("allreduce"):
-        if not isinstance(array, np.ndarray):
+        if not isinstance(array, np.ndarray) or array.dtype.kind in "biu":
+            given = f"one of {array.dtype}" if isinstance(array, np.ndarray) else repr(type(array))
             raise TypeError(
-                f"average works in place, so it needs a NumPy array, not a {type(array).__name__}"
+                f"average works in place, so it needs a NumPy array of floats, not {given}"
             )
     tnt.allreduce(array, "mean", out=array)
     return array
@@ -124,8 +125,11 @@ def average(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 def check_buffers_match(values: Iterable[Any], verbose: int = 0) -> int:
     """Return 0 if all ranks hold the same values, else 1. With `verbose`, log which differ."""
+    listed, symbolic = _read([values] if isinstance(values, np.ndarray) else values)
+    if any(symbolic):
+        raise TypeError("check_buffers_match needs values; fetch a graph's with Session.run first")
     try:
-        tnt.assert_identical(values if isinstance(values, np.ndarray) else list(values))
+        tnt.assert_identical(listed)
     except tnt.MismatchError as error:
         if verbose and tnt.is_master_rank():
             logging.getLogger("tntcomm").warning("tntcomm: %s", error)

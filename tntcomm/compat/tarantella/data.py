@@ -49,7 +49,7 @@ class Dataset:
             if operator.index(micro) < 1:
                 raise ValueError(f"user_micro_batch_size must be positive, not {micro}")
             whole = whole.batch(micro * self.num_ranks)
-        elif micro is not None and size != micro * self.num_ranks:
+        elif micro is not None and size not in (micro * self.num_ranks, _private.OF_ANY_SIZE):
             raise ValueError(
                 f"micro-batches of {micro} on {self.num_ranks} ranks make a batch of "
                 f"{micro * self.num_ranks}, but the dataset's have {size}"

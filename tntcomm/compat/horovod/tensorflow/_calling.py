@@ -8,12 +8,8 @@ import tensorflow as tf
 
 from tntcomm import _tf_private
 from tntcomm._arrays import tensors
-from tntcomm._errors import CommError, CommTimeoutError, MismatchError
-
-_OP_ERRORS = {
-    MismatchError: tf.errors.FailedPreconditionError,
-    CommTimeoutError: tf.errors.DeadlineExceededError,
-}
+from tntcomm._errors import CommError
+from tntcomm.tf._errors import as_op_error
 
 
 @contextlib.contextmanager
@@ -21,8 +17,7 @@ def errors_of_an_op() -> Iterator[None]:
     try:
         yield
     except CommError as error:
-        kind = _OP_ERRORS.get(type(error), tf.errors.AbortedError)
-        raise kind(None, None, f"tntcomm.{type(error).__name__}: {error}") from None
+        raise as_op_error(error) from None
 
 
 def named(name: Any, value: Any, collective: Callable[[Any], Any]) -> Any:

@@ -2,13 +2,27 @@
 
 from typing import Any
 
-import tntcomm as tnt
+import keras
+
 from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set, group_of
+from tntcomm.keras import _normalization
 
 
-def SyncBatchNormalization(
-    fused: bool = False, *, process_set: ProcessSet = global_process_set, **kwargs: Any
-) -> Any:
-    """Return a batch normalisation that trains on the mean and variance of all ranks' samples."""
-    group = None if process_set is global_process_set else group_of(process_set)
-    return tnt.keras.layers.SyncBatchNormalization(group=group, **kwargs)
+@keras.saving.register_keras_serializable("tntcomm")
+class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
+    """A batch normalisation that trains on the mean and variance of all ranks' samples.
+
+    Where tntcomm has not been imported, a saved model opens with Keras's own layer in its place.
+    """
+
+    def __init__(
+        self, fused: bool = False, *, process_set: ProcessSet = global_process_set, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs | {"synchronized": True})
+        group = None if process_set is global_process_set else group_of(process_set)
+        _normalization.join(self, group)
+
+
+# Keras looks a layer's class up by its registered name first, and then by these.
+SyncBatchNormalization.__module__ = "keras.layers"
+SyncBatchNormalization.__name__ = "BatchNormalization"

@@ -6,7 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tntcomm._arrays.tensors import backing
-from tntcomm.compat.horovod._process_sets import ProcessSet, group_if_member
+from tntcomm._group import Group
+from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set, group_if_member
 from tntcomm.compat.horovod.tensorflow._calling import scaled
 from tntcomm.compat.horovod.tensorflow._options import ReduceOp, compression_name, op_name
 from tntcomm.tf import _gradients
@@ -25,21 +26,23 @@ class Recipe:
         sparse_as_dense: bool,
         scale_local_gradients: bool,
     ) -> None:
-        group = group_if_member(process_set)
+        is_global = process_set is global_process_set  # which may be used before init()
+        group = None if is_global else group_if_member(process_set)
+        self._is_member = is_global or group is not None
         self.call = _gradients.reduction(op_name(op), compression_name(compression), group)
         if not predivisor > 0:
             raise ValueError(f"gradient_predivide_factor must be positive, not {predivisor!r}")
         if predivisor != 1 and self.call.op != "mean":
             raise ValueError("gradient_predivide_factor needs op=Average")
         self._predivisor, self._sparse_as_dense = predivisor, sparse_as_dense
-        self._local_factor = 1 / group.size if group and scale_local_gradients else 1
+        self._scales_local = self._is_member and scale_local_gradients
         self._local: dict[int, Any] = {}
 
     def keep_local(self, source: Any) -> None:
         self._local[id(backing(source))] = source
 
     def is_local(self, source: Any) -> bool:
-        return self.call.group is None or id(backing(source)) in self._local
+        return not self._is_member or id(backing(source)) in self._local
 
     def before(self, own: Sequence[Any]) -> list[Any]:
         if self._sparse_as_dense:
@@ -49,9 +52,8 @@ class Recipe:
     def after(
         self, combined: Sequence[Any], own: Sequence[Any], sources: Sequence[Any]
     ) -> list[Any]:
+        local_factor = 1 / (self.call.group or Group()).size if self._scales_local else 1
         return [
-            scaled(mine, self._local_factor)
-            if self.is_local(source)
-            else scaled(ours, self._predivisor)
+            scaled(mine, local_factor) if self.is_local(source) else scaled(ours, self._predivisor)
             for ours, mine, source in zip(combined, own, sources, strict=True)
         ]

@@ -28,7 +28,7 @@ class _Accumulator:
 
     def __init__(self, passes: int, *, averages: bool) -> None:
         self._passes, self._divisor = passes, passes if averages else 1
-        self._taken = _zeros([], tf.int64)
+        self._taken: dict[tuple[int, ...], tf.Variable] = {}  # passes, for each list of variables
         self._sums: dict[int, tf.Variable] = {}
 
     def add(
@@ -38,7 +38,9 @@ class _Accumulator:
         variables: Sequence[Any],
         update: Callable[[list[Any]], Any],
     ) -> None:
-        keys = [id(backing(variable)) for variable in variables]
+        keys = tuple(id(backing(variable)) for variable in variables)
+        if keys not in self._taken:
+            self._taken[keys] = _zeros([], tf.int64)
         for key, gradient, variable in zip(keys, grads, variables, strict=True):
             if gradient is not None:
                 if key not in self._sums:
@@ -53,7 +55,7 @@ class _Accumulator:
                     total.assign(tf.zeros_like(total))
 
         # Horovod counts every pass as a step, so its users' schedules are in batches.
-        is_last = self._taken.assign_add(1) % self._passes == 0
+        is_last = self._taken[keys].assign_add(1) % self._passes == 0
         tf.cond(is_last, flush, lambda: _private.count_step(optimizer))
 
 
@@ -119,8 +121,9 @@ def DistributedOptimizer(
     )
     chosen = _optimizer.optimizer_of(optimizer)
     sums = _Accumulator(passes, averages=average_aggregated_gradients) if passes > 1 else None
-    _optimizer.distribute(chosen, lambda inner: _Distributor(inner, recipe, sums))
-    vars(chosen)["register_local_var"] = recipe.keep_local
+    options = (recipe.call, passes, average_aggregated_gradients, gradient_predivide_factor)
+    if _optimizer.distribute(chosen, options, lambda inner: _Distributor(inner, recipe, sums)):
+        vars(chosen)["register_local_var"] = recipe.keep_local
     return chosen
 
 
