@@ -16,7 +16,7 @@ TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
 # Or each of the tests' hundreds of ranks would compile the Python sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-all test-address test-thread test-gpu bench lint format clean
+.PHONY: build demo test test-all test-address test-thread test-gpu bench docs lint format clean
 
 build: $(VENV)/built
 
@@ -29,7 +29,8 @@ test: build $(TEST_PACKAGES)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The other MPI libraries' environments have no TensorFlow, and show that the core needs none.
-test-all: build $(TEST_PACKAGES) $(patsubst %,.venv-%/installed,$(OTHER_MPIS) old-tf dlpack)
+test-all: docs $(TEST_PACKAGES) $(VENV)/group-packaging \
+		$(patsubst %,.venv-%/installed,$(OTHER_MPIS) old-tf dlpack)
 	$(BIN)/pytest -m ''
 	for mpi in $(OTHER_MPIS); do .venv-$$mpi/bin/pytest -m '' || exit; done
 	.venv-old-tf/bin/pytest -m '' tests/tf
@@ -70,6 +71,9 @@ test-gpu:
 
 bench: build $(VENV)/group-test $(patsubst %,.venv-peer-%/installed,$(OTHER_MPIS) gloo)
 	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
+
+docs: build $(VENV)/group-docs $(VENV)/group-tf
+	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 lint: build $(VENV)/group-lint $(VENV)/group-test
 	$(BIN)/ruff check

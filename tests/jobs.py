@@ -118,8 +118,12 @@ def write_script(folder, source):
     return path
 
 
+def examples_in(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
 def run_examples(page):
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    examples = examples_in(page)
     assert examples
     for example in examples:
         exec(example, {})

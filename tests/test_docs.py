@@ -1,11 +1,40 @@
+import re
+
 import pytest
-from jobs import ROOT, run_examples
+from jobs import ROOT, command_line, examples_in, run_examples, write_script
 
 from tntcomm import testing
 
-PAGES = [ROOT / "README.md", ROOT / "docs" / "collectives.md"]
+DOCS = ROOT / "docs"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", DOCS / "collectives.md"], ids=lambda x: x.name
+)
 def test_examples_run(page):
     testing.run(lambda: run_examples(page), 2, timeout=120)
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    page = DOCS / "tutorial.md"
+    job = command_line("run", "-n", 3, write_script(tmp_path, "".join(examples_in(page))))
+    (shown,) = examples_in(page, "text")
+    assert (job.returncode, shown.strip() in job.stdout) == (0, True), job.stdout + job.stderr
+
+
+def test_the_example_of_a_test_passes():
+    (example,) = examples_in(DOCS / "running.md")
+    exec(example, names := {"__name__": "example"})
+    names["test_ranks_add_up"]()
+
+
+def test_some_test_runs_each_page_that_has_examples():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    pages = [page.name for page in DOCS.glob("*.md") if examples_in(page)]
+    assert [name for name in pages if f'{name}"' not in tests] == []
+
+
+def test_the_readme_links_to_pages_that_exist():
+    links = re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text())
+    assert links
+    assert [link for link in links if not (ROOT / link).exists()] == []

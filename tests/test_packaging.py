@@ -79,7 +79,7 @@ def test_an_installation_works(kind, sources, tmp_path):
     environment = tmp_path / "environment"
     run(sys.executable, "-m", "venv", environment, cwd=tmp_path)
     try:
-        packages = (f"tntcomm[mpich] @ {sources[0][kind]}", "tensorflow-cpu")
+        packages = (sources[0][kind], "mpich", "tensorflow-cpu")
         run(environment / "bin/pip", "install", "--no-compile", *packages, cwd=tmp_path)
         printed = run(
             environment / "bin/tntcomm", "run", "-n", 2, write_script(tmp_path, USE), cwd=tmp_path

@@ -1,12 +1,11 @@
 import contextlib
-import re
 import subprocess
 import sys
 import tempfile
 
 import pytest
 from faults import run_script
-from jobs import ROOT, run_examples
+from jobs import ROOT, examples_in, run_examples
 from tf_jobs import suite
 
 from tntcomm import testing
@@ -23,9 +22,7 @@ def test_the_tutorial_gives_the_serial_result(tmp_path):
     def job():
         from serial import assert_close, assert_same_model
 
-        scripts = re.findall(
-            r"```python\n(.*?)```", (ROOT / "docs/model.md").read_text(), re.DOTALL
-        )
+        scripts = examples_in(ROOT / "docs" / "model.md")
         serial, distributed = {}, {}
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             exec(scripts[0], serial)
