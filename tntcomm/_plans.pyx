@@ -1,4 +1,7 @@
-"""The collectives as plans: built once from an example value, then run or started many times."""
+"""The collectives as plans: built once from an example value, then run or started many times.
+
+A compiled class shows no signature, so each docstring opens with it.
+"""
 
 from tntcomm._arrays.leaf cimport Leaf
 from tntcomm._arrays.nest cimport Nest
@@ -9,7 +12,10 @@ from tntcomm._options cimport allgather_options, plain_options, reducing_options
 
 
 cdef class TensorAllreducer(Plan):
-    """An `allreduce` for values of the form of `x`. Building it sends nothing."""
+    """TensorAllreducer(x, group=None, *, op="sum", algorithm="auto", compression=None)
+
+    An `allreduce` for values of the form of `x`. Building it sends nothing.
+    """
 
     def __init__(self, x, group=None, *, op="sum", algorithm="auto", compression=None):
         self.options = reducing_options(TNT_ALLREDUCE, op, algorithm, compression)
@@ -25,7 +31,9 @@ cdef class TensorAllreducer(Plan):
 
 
 cdef class TensorBroadcaster(Plan):
-    """A `broadcast` for values of the form of `x`. Building it sends nothing.
+    """TensorBroadcaster(x, root_rank=0, group=None, *, algorithm="auto")
+
+    A `broadcast` for values of the form of `x`. Building it sends nothing.
 
     A receiver may build it from None, and then learns the form from the root at each call.
     """
@@ -50,7 +58,9 @@ cdef class TensorBroadcaster(Plan):
 
 
 cdef class TensorAllgatherer(Plan):
-    """An `allgather` for values of the form of `x`, of any length on `axis`.
+    """TensorAllgatherer(x, group=None, *, axis=None, algorithm="auto")
+
+    An `allgather` for values of the form of `x`, of any length on `axis`.
 
     With `axis=None` each leaf is flattened. Building it sends nothing.
     """
@@ -69,7 +79,10 @@ cdef class TensorAllgatherer(Plan):
 
 
 cdef class Barrier(Plan):
-    """A `barrier` that can also run in the background. Building it sends nothing."""
+    """Barrier(group=None, *, algorithm="auto")
+
+    A `barrier` that can also run in the background. Building it sends nothing.
+    """
 
     def __init__(self, group=None, *, algorithm="auto"):
         self.options = plain_options(TNT_BARRIER, algorithm)
