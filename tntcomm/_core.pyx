@@ -144,7 +144,7 @@ cdef class Communicator:
         self._join(surroundings)
         self.router.connect(
             &channel.wires, NULL if segment is None else segment.memory,
-            surroundings.settings.single_copy,
+            surroundings.settings.single_copy, surroundings.crowded,
         )
         channel.has_ended = False
 

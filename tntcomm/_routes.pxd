@@ -20,7 +20,7 @@ cdef class Router:
     cdef Peer *rail
     cdef Packet *packets
 
-    cdef int connect(self, Wires *wires, char *segment, bint may_pull) except -1
+    cdef int connect(self, Wires *wires, char *segment, bint may_pull, bint crowded) except -1
     cdef int resolve(self, tnt_collective collective, int algorithm) except -1
     cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL
     cdef const Route *schedules(

@@ -58,12 +58,12 @@ cdef class Router:
         free(self.rail)
         free(self.packets)
 
-    cdef int connect(self, Wires *wires, char *segment, bint may_pull) except -1:
+    cdef int connect(self, Wires *wires, char *segment, bint may_pull, bint crowded) except -1:
         """Set up wires that have their link. `segment` is this host's, or NULL."""
         wires.run.most_lanes = LANES
         wires.report_route = self.route(TNT_ALLGATHER, AUTO, 0)
         if self.is_shared:
-            tnt_shared_open(&wires.shared, segment, self.rank, self.size)
+            tnt_shared_open(&wires.shared, segment, self.rank, self.size, crowded)
             wires.shared.may_pull = may_pull
             return 0
         cdef Hosts *placed = &wires.hierarchy.hosts
@@ -83,7 +83,7 @@ cdef class Router:
         placed.starts = <const int *><const char *>self.starts
         placed.rail.peers, placed.rail.rank = self.rail, host
         if segment != NULL:
-            tnt_shared_open(&placed.shared, segment, place, len(hosts.members[host]))
+            tnt_shared_open(&placed.shared, segment, place, len(hosts.members[host]), crowded)
         (_, pattern), = _algorithms().plan("allreduce", "recursive_doubling", host, hosts.count, 0)
         self.agreement_pattern = self.between_hosts(pattern)
         wires.agreement.pattern, wires.agreement.rank = &self.agreement_pattern.program, self.rank

@@ -130,7 +130,7 @@ cdef extern from "shared.h" nogil:
         int rank, size
         bint may_pull
     size_t tnt_shared_bytes(int size)
-    void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size)
+    void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size, bint is_crowded)
     void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header)
     tnt_progress tnt_shared_advance(tnt_shared *shared)
     char *tnt_shared_next_slot(const tnt_shared *shared)

@@ -8,6 +8,8 @@ enum {
   UNSLICED_BYTES = 12 << 10,  // up to this much of the others' data, each rank reduces all of it
   ALL_CHUNKS_BYTES = 1 << 20, // few ranks share little cache, and do better with longer slots
   MIN_SLICE_BYTES = 1 << 10,
+  // Slicing takes a further step, and where ranks share cores, a step is a round of task switches.
+  CROWDED_UNSLICED_BYTES = 64 << 10,
   MIN_ROTATED_BYTES = 4 << 10,
   MIN_BROADCAST_CHUNK_BYTES = 16 << 10,
   MIN_PULLED_BYTES = 64 << 10,
@@ -25,7 +27,7 @@ static size_t slot_count(int size) { return size == 2 ? 2 : 2 * (size_t)size; }
 
 size_t tnt_shared_bytes(int size) { return APART + slot_count(size) * (APART + capacity(size)); }
 
-void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size) {
+void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size, bool is_crowded) {
   *s = (tnt_shared){
       .segment = segment,
       .slots = segment + APART,
@@ -34,6 +36,7 @@ void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size) {
       .capacity = capacity(size),
       .slot_bytes = APART + capacity(size),
       .slice_bytes = capacity(size) / (size_t)size / TNT_LINE * TNT_LINE,
+      .unsliced_bytes = is_crowded ? CROWDED_UNSLICED_BYTES : UNSLICED_BYTES,
   };
 }
 
@@ -54,7 +57,7 @@ static void plan(tnt_shared *s, bool pulls) {
   tnt_collective collective = s->transfer->collective;
   s->payload_offset = bytes <= TNT_LINE - sizeof(slot_head) ? sizeof(slot_head) : TNT_LINE;
   s->sliced = tnt_reduces(collective) && !tnt_cuts(collective) && bytes > TNT_LINE &&
-              bytes * (size_t)(s->size - 1) > UNSLICED_BYTES;
+              bytes * (size_t)(s->size - 1) > s->unsliced_bytes;
   s->pulls = pulls;
   s->rotates = collective == TNT_BROADCAST && !pulls && bytes >= MIN_ROTATED_BYTES;
   s->chunk_bytes = chunk_bytes(s, bytes);

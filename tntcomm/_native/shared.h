@@ -21,6 +21,7 @@ typedef struct {
   int rank, size;
   size_t capacity, slot_bytes; // of a slot's payload, and of the whole slot
   size_t slice_bytes;          // the room for one owner's slice in a payload
+  size_t unsliced_bytes;       // of the others' data, up to which a rank reduces all of it
   uint32_t step;
   bool posted;
   int arrived; // ranks below this are known to have posted the step
@@ -44,8 +45,9 @@ typedef struct {
 
 size_t tnt_shared_bytes(int size);
 
-// `segment` holds tnt_shared_bytes(size) zeroed bytes and starts at a page.
-void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size);
+// `segment` holds tnt_shared_bytes(size) zeroed bytes and starts at a page. All ranks must agree
+// on `is_crowded`, which says that they outnumber the cores.
+void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size, bool is_crowded);
 
 // With a header, the first step merges all ranks' headers into it, and is the last if a flag is
 // set.

@@ -24,8 +24,10 @@ enum {
   // A yield this slow let another process run: ranks in other containers may share these cores.
   TAKEN_YIELD_NS = 6000,
   // One slow yield may have gone to a rank that computes, so only a run of them stops the yielding.
-  FORGIVING_YIELDS = 50,
-  SHORTEST_BAN_NS = 250000,
+  FORGIVING_YIELDS = 10,
+  // A ban is counted in sleeps, so that the few long waits of a start-up cost only a few more.
+  SHORTEST_BAN = 4,
+  LONGEST_BAN = 16384,
   LONGEST_BAN_NS = 200000000,
   SHORTEST_SLEEP_NS = 20000,
   LONG_SLEEP_NS = 1000000,
@@ -36,7 +38,7 @@ enum {
 #define POKE(word, value) atomic_store_explicit(word, value, memory_order_relaxed)
 
 static _Atomic int64_t no_yield_until;
-static _Atomic int ban_ns, quick_yields, yields_until_alone;
+static _Atomic int last_ban, ban_left, quick_yields, yields_until_alone;
 
 static struct timespec duration(int64_t nanoseconds) {
   return (struct timespec){nanoseconds / SECOND, nanoseconds % SECOND};
@@ -82,14 +84,19 @@ static void judge_yield(int64_t began, int64_t ended) {
   bool is_slow = ended - began > SLOW_YIELD_NS;
   POKE(&quick_yields, is_slow ? 0 : quick + (quick < FORGIVING_YIELDS));
   if (!is_slow) return;
-  int ban = quick < FORGIVING_YIELDS ? PEEK(&ban_ns) * 4 : PEEK(&ban_ns) / 4;
-  ban = (int)tnt_min(tnt_max((size_t)ban, SHORTEST_BAN_NS), LONGEST_BAN_NS);
-  POKE(&ban_ns, ban);
-  POKE(&no_yield_until, ended + ban);
+  int ban = quick < FORGIVING_YIELDS ? PEEK(&last_ban) * 4 : PEEK(&last_ban) / 4;
+  ban = (int)tnt_min(tnt_max((size_t)ban, SHORTEST_BAN), LONGEST_BAN);
+  POKE(&last_ban, ban);
+  POKE(&ban_left, ban);
+  POKE(&no_yield_until, ended + LONGEST_BAN_NS);
 }
 
 static bool try_yield(int64_t now) {
-  if (now < PEEK(&no_yield_until)) return false;
+  int left = PEEK(&ban_left);
+  if (left && now < PEEK(&no_yield_until)) {
+    POKE(&ban_left, left - 1);
+    return false;
+  }
   sched_yield();
   judge_yield(now, tnt_now());
   return true;
