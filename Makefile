@@ -18,7 +18,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo test test-all test-address test-thread test-gpu bench docs lint format clean
 
-build: $(VENV)/built
+# Installing builds too, which only a second make can notice.
+build: $(VENV)/installed
+	@$(MAKE) --silent $(VENV)/built
 
 demo: build
 	$(BIN)/tntcomm run -n 2 examples/kmeans.py

@@ -15,11 +15,12 @@ NATIVE_HEADERS = sorted(map(str, NATIVE.glob("*.h")))
 # A fused multiply-add rounds differently, and only some processors have one.
 NATIVE_FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]
 EXTENSION_FLAGS = ["-O2", "-g0", "-fno-plt", "-fvisibility=hidden"]
+JOBS = min(len(os.sched_getaffinity(0)), 8)
 
 
 class BuildExtensions(build_ext):
     def run(self) -> None:
-        self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
+        self.parallel = self.parallel or JOBS
         self.run_command("build_clib")  # an in-place build would skip it
         super().run()
 
@@ -49,29 +50,29 @@ TF_OPS = Extension(
     depends=[*NATIVE_HEADERS, *map(str, Path("bindings/tf").glob("*.h"))],
 )
 
-setup(
-    libraries=[
-        (
-            "tntcomm",
-            {"sources": NATIVE_SOURCES, "obj_deps": {"": NATIVE_HEADERS}, "cflags": NATIVE_FLAGS},
-        )
-    ],
-    ext_modules=[
-        TF_OPS,
-        *cythonize(
-            [extension(source) for source in sorted(Path("tntcomm").rglob("*.pyx"))],
-            build_dir="build/cython",
-            compiler_directives={
-                "language_level": 3,
-                "cdivision": True,
-                "auto_pickle": False,
-                # TensorFlow's AutoGraph leaves built-in methods alone.
-                "binding": False,
-                "embedsignature": True,
-                "embedsignature.format": "clinic",
-            },
-            quiet=True,
-        ),
-    ],
-    cmdclass={"build_ext": BuildExtensions},
-)
+
+def cython_extensions() -> list[Extension]:
+    return cythonize(
+        [extension(source) for source in sorted(Path("tntcomm").rglob("*.pyx"))],
+        build_dir="build/cython",
+        compiler_directives={
+            "language_level": 3,
+            "cdivision": True,
+            "auto_pickle": False,
+            # TensorFlow's AutoGraph leaves built-in methods alone.
+            "binding": False,
+            "embedsignature": True,
+            "embedsignature.format": "clinic",
+        },
+        nthreads=JOBS,
+        quiet=True,
+    )
+
+
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    library = {"sources": NATIVE_SOURCES, "obj_deps": {"": NATIVE_HEADERS}, "cflags": NATIVE_FLAGS}
+    setup(
+        libraries=[("tntcomm", library)],
+        ext_modules=[TF_OPS, *cython_extensions()],
+        cmdclass={"build_ext": BuildExtensions},
+    )
