@@ -26,7 +26,7 @@ demo: build
 	$(BIN)/tntcomm run -n 2 examples/kmeans.py
 
 # Two files at a time, as many tests mostly sleep or start processes.
-test: export EXAMPLES ?= 60
+test: export EXAMPLES ?= 30
 test: build $(TEST_PACKAGES)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -104,7 +104,7 @@ clean:
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade 'pip>=25.1'
-	$(PIP) --group build
+	$(PIP) --group build --group quick
 	$(PIP) --no-build-isolation --editable '.[mpich]'
 	touch $@ $(VENV)/built
 

@@ -36,6 +36,7 @@ def check_xla():
     assert_same_fit(*pair(dense, "xla"), X, Y, **PLAIN)
 
 
+@pytest.mark.exhaustive
 def check_merged_metrics_with_class_weights():
     def metrics():
         return [keras.metrics.AUC(name="auc"), keras.metrics.F1Score(threshold=0.5), "accuracy"]

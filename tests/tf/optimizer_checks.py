@@ -23,6 +23,7 @@ def trained(steps):
     return fit(new_model(), DistributedOptimizer(optimizers.Adam(0.01)), batches(steps))
 
 
+@pytest.mark.exhaustive
 def check_clipping_ema_and_accumulation():
     for mode, options in [
         ("graph", {"clipnorm": 0.1}),
@@ -122,6 +123,7 @@ def check_variables_unused_on_one_rank_or_on_all():
         steps_equal_serial(mode, make_optimizer, losses)
 
 
+@pytest.mark.exhaustive
 def check_embeddings():
     first = lookup([0, 1, 1])
     losses = [[first, lookup([2])], [first, lookup([])], [first, vector_alone], [first, everything]]

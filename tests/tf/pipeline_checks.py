@@ -78,6 +78,7 @@ def branched():
     return keras.Model([a, b], [layers.Dense(2, name="p")(middle), layers.Dense(2, name="q")(last)])
 
 
+@pytest.mark.exhaustive
 def check_three_partitions_with_branches():
     if first(3):
         a, b, p, q = samples(14, 5, 3, 2, 2)

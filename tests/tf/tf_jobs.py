@@ -21,9 +21,10 @@ def compiled(function, mode, **options):
 
 
 def checks_in(module):
-    """Read the names from the source, so that this process need not import TensorFlow."""
+    """Map each name to whether it is exhaustive, without importing TensorFlow into this process."""
     source = (Path(__file__).parent / f"{module}.py").read_text()
-    return re.findall(r"^def check_(\w+)", source, re.MULTILINE)
+    found = re.findall(r"^(@pytest.mark.exhaustive\n)?def check_(\w+)", source, re.MULTILINE)
+    return {name: bool(mark) for mark, name in found}
 
 
 def _run_checks(checks):
@@ -33,8 +34,13 @@ def _run_checks(checks):
 
 
 @functools.cache
-def _all_pass(modules, ranks):
-    checks = [(module, name) for module in modules for name in checks_in(module)]
+def _all_pass(modules, ranks, exhaustive):
+    checks = [
+        (module, name)
+        for module in modules
+        for name, is_exhaustive in checks_in(module).items()
+        if is_exhaustive == exhaustive
+    ]
     try:
         testing.run(functools.partial(_run_checks, checks), ranks, timeout=600)
     except (RuntimeError, TimeoutError):
@@ -47,11 +53,16 @@ def suite(module, ranks, along_with=()):
 
     `along_with` lists all the modules that share its job.
     """
+    checks = checks_in(module)
+    cases = [
+        pytest.param(name, marks=[pytest.mark.exhaustive] if is_exhaustive else [])
+        for name, is_exhaustive in checks.items()
+    ]
 
-    @pytest.mark.parametrize("name", checks_in(module))
+    @pytest.mark.parametrize("name", cases)
     def test(name, request):
         only_some = request.config.getoption("keyword")
-        if only_some or not _all_pass(along_with or (module,), ranks):
+        if only_some or not _all_pass(along_with or (module,), ranks, checks[name]):
             testing.run(functools.partial(_run_checks, [(module, name)]), ranks, timeout=300)
 
     return test
