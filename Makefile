@@ -16,11 +16,14 @@ TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
 # Or each of the tests' hundreds of ranks would compile the Python sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-all test-address test-thread test-gpu bench docs lint format clean
+.PHONY: build packages demo test test-all test-address test-thread test-gpu bench docs \
+	lint lint-python lint-native format clean
 
 # Installing builds too, which only a second make can notice.
 build: $(VENV)/installed
 	@$(MAKE) --silent $(VENV)/built
+
+packages: build $(TEST_PACKAGES) $(VENV)/group-lint $(VENV)/group-docs
 
 demo: build
 	$(BIN)/tntcomm run -n 2 examples/kmeans.py
@@ -31,7 +34,7 @@ test: build $(TEST_PACKAGES)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The other MPI libraries' environments have no TensorFlow, and show that the core needs none.
-test-all: docs $(TEST_PACKAGES) $(VENV)/group-packaging \
+test-all: docs $(TEST_PACKAGES) $(VENV)/group-examples $(VENV)/group-packaging \
 		$(patsubst %,.venv-%/installed,$(OTHER_MPIS) old-tf dlpack)
 	$(BIN)/pytest -m ''
 	for mpi in $(OTHER_MPIS); do .venv-$$mpi/bin/pytest -m '' || exit; done
@@ -77,15 +80,19 @@ bench: build $(VENV)/group-test $(patsubst %,.venv-peer-%/installed,$(OTHER_MPIS
 docs: build $(VENV)/group-docs $(VENV)/group-tf
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
-lint: build $(VENV)/group-lint $(VENV)/group-test
+lint: lint-native lint-python
+
+lint-python: build $(VENV)/group-lint $(VENV)/group-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --ignore-missing-stub --mypy-config-file pyproject.toml \
 		$(subst /,.,$(basename $(shell find tntcomm -name '*.pyi')))
+	$(BIN)/python tools/check_imports.py tntcomm
+
+lint-native: build $(VENV)/group-lint
 	PATH="$(CURDIR)/$(BIN):$$PATH" cython-lint $(CYTHON_SOURCES)
 	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(CUDA_SOURCES) $(NATIVE_TESTS)
-	$(BIN)/python tools/check_imports.py tntcomm
 	$(CC) $(WARNINGS) -std=c11 -O2 -shared -fPIC -o build/warned.so $(filter %.c,$(C_SOURCES))
 	$(CC) $(WARNINGS) -fsyntax-only -DNPY_NO_DEPRECATED_API=NPY_1_22_API_VERSION \
 		$$($(BIN)/python -c 'import numpy, sysconfig; \

@@ -117,6 +117,7 @@ STATEFUL = [
 ]
 
 
+@pytest.mark.exhaustive
 def check_variables_unused_on_one_rank_or_on_all():
     losses = [[everything] * 2, [everything, vector_alone], [vector_alone] * 2]
     for mode, make_optimizer in itertools.product(MODES, STATEFUL):

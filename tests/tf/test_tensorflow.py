@@ -8,12 +8,13 @@ from tf_jobs import suite
 
 from tntcomm import testing
 
-ONE_JOB = ("leaf_checks", "tape_checks", "optimizer_checks", "fit_checks")
-test_eager_leaves, test_tape, test_optimizer, test_fit_on_2_ranks = (
+ONE_JOB = ("leaf_checks", "optimizer_checks", "fit_checks")
+test_eager_leaves, test_optimizer, test_fit_on_2_ranks = (
     suite(module, 2, along_with=ONE_JOB) for module in ONE_JOB
 )
 test_ops = suite("op_checks", 2)
-test_op_properties = suite("property_checks", 3)
+test_op_properties = pytest.mark.exhaustive(suite("property_checks", 3))
+test_tape = suite("tape_checks", 2)
 test_fit_on_3_ranks = pytest.mark.exhaustive(suite("fit_checks", 3))
 
 

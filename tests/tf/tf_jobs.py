@@ -34,7 +34,7 @@ def _run_checks(checks):
 
 
 @functools.cache
-def _all_pass(modules, ranks, exhaustive):
+def _failure_of_all(modules, ranks, exhaustive):
     checks = [
         (module, name)
         for module in modules
@@ -43,13 +43,13 @@ def _all_pass(modules, ranks, exhaustive):
     ]
     try:
         testing.run(functools.partial(_run_checks, checks), ranks, timeout=600)
-    except (RuntimeError, TimeoutError):
-        return False
-    return True
+    except (RuntimeError, TimeoutError) as error:
+        return str(error)
+    return None
 
 
 def suite(module, ranks, along_with=()):
-    """Return a test for each check. After a failure each runs alone, so the right one fails.
+    """Return a test for each check. After one has failed, the others run alone.
 
     `along_with` lists all the modules that share its job.
     """
@@ -61,8 +61,13 @@ def suite(module, ranks, along_with=()):
 
     @pytest.mark.parametrize("name", cases)
     def test(name, request):
-        only_some = request.config.getoption("keyword")
-        if only_some or not _all_pass(along_with or (module,), ranks, checks[name]):
-            testing.run(functools.partial(_run_checks, [(module, name)]), ranks, timeout=300)
+        if not request.config.getoption("keyword"):
+            failure = _failure_of_all(along_with or (module,), ranks, checks[name])
+            if failure is None:
+                return
+            blamed = re.findall(r'_checks\.py", line \d+,? in check_(\w+)', failure)
+            if name in blamed or not blamed:
+                pytest.fail(failure, pytrace=False)
+        testing.run(functools.partial(_run_checks, [(module, name)]), ranks, timeout=300)
 
     return test
