@@ -19,6 +19,7 @@ import tntcomm as tnt
 
 FEATURES, BATCH, RATE, MOMENTUM = 100, 32, 0.01, 0.9
 TRUTH = np.linspace(-1, 1, FEATURES)
+STOP_SIGNALS = signal.SIGUSR1, signal.SIGTERM
 STOPPED = 75  # the exit status that asks to be run again
 
 State = dict[str, Any]
@@ -47,7 +48,7 @@ def gradient(state: State) -> Any:
 
 def main(path: Path, steps: int, pause: float) -> int:
     told_to_stop = threading.Event()
-    for number in (signal.SIGUSR1, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: told_to_stop.set())
 
     state = tnt.broadcast(load(path) if tnt.is_master_rank() else None)
@@ -63,6 +64,9 @@ def main(path: Path, steps: int, pause: float) -> int:
         state["weights"] = state["weights"] + state["velocity"]
         state["step"] = state["step"] + 1
 
+    # Python drops its handlers as it exits, and another host's signal may come that late.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     tnt.assert_identical(state)
     if tnt.is_master_rank():
         save(path, state)

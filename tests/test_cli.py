@@ -127,6 +127,22 @@ def test_the_parameter_server_learns():
     assert float(job.stdout.rpartition(":")[2]) < 0.05
 
 
+def test_the_preemptible_example_ignores_a_signal_that_arrives_as_it_exits(tmp_path):
+    source = f"""
+        import runpy, signal
+
+        class Late:
+            def __del__(self, send=signal.raise_signal, numbers=(signal.SIGUSR1, signal.SIGTERM)):
+                for number in numbers:
+                    send(number)
+
+        late = Late()
+        runpy.run_path({str(ROOT / "examples" / "preemptible.py")!r}, run_name="__main__")
+    """
+    script = write_script(tmp_path, source)
+    assert command_line("run", "-n", 2, script, tmp_path / "run.npz", "--steps=1").returncode == 0
+
+
 def test_the_preemptible_example_resumes_bit_for_bit_after_a_signal_to_one_rank(tmp_path):
     example = [sys.executable, ROOT / "examples" / "preemptible.py", "--pause=0.005", "--steps=200"]
     noting = ["sh", "-c", 'echo $$ >> pids; exec "$@"', "sh", *example, "run.npz"]

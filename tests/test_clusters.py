@@ -158,6 +158,7 @@ class TestUnderSlurm:
         wait_until(lambda: log.exists() and "starting at step 0" in log.read_text(), 60)
         cluster.run(*stop.split(), job)
         wait_until(lambda: cluster.run("squeue", "-h", "-o%T").stdout == "PENDING\n", 60)
+        time.sleep(2)  # SLURM refuses a restart in the second that ended the earlier run
         cluster.run("scontrol", "update", f"job={job}", "StartTime=now")
         wait_until(lambda: "saved at step 600" in log.read_text(), 200)
 
