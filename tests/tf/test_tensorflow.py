@@ -14,7 +14,7 @@ test_eager_leaves, test_optimizer, test_fit_on_2_ranks = (
 )
 test_ops = suite("op_checks", 2)
 test_op_properties = pytest.mark.exhaustive(suite("property_checks", 3))
-test_tape = suite("tape_checks", 2)
+test_tape = suite("tape_checks", 2)  # alone, as it changes a setting before start-up
 test_fit_on_3_ranks = pytest.mark.exhaustive(suite("fit_checks", 3))
 
 
