@@ -1,12 +1,15 @@
+from libc.stdint cimport uint64_t
+
 from tntcomm._hierarchy cimport Hosts
 from tntcomm._interpreter cimport Program
 from tntcomm._native cimport tnt_header, tnt_progress, tnt_transfer
-from tntcomm._transport.mpi cimport Ticket
+from tntcomm._transport.link cimport Link, Message
 
 cdef enum:
     RIDE_BYTES = 32 * 1024  # about what a network carries in the time of a message's latency
 
 cdef struct Packet:
+    uint64_t group
     tnt_header header
     char payload[RIDE_BYTES]
 
@@ -20,9 +23,9 @@ cdef struct Agreement:
     size_t packet_bytes
     int rank, round
     Leg leg
-    int pending  # messages of this round still on their way; -1 before they are posted
-    Ticket tickets[2]
-    Packet *own
+    bint is_posted
+    Message messages[2]
+    Packet *own  # owns the memory of both
     Packet *incoming
 
 cdef void begin_agreement(
@@ -30,3 +33,4 @@ cdef void begin_agreement(
     bint may_ride,
 ) noexcept nogil
 cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept nogil
+cdef void abandon_agreement(Agreement *agreement, Link *rail) noexcept nogil

@@ -15,9 +15,14 @@ from tntcomm._native cimport (
     tnt_range, tnt_reduces, tnt_shared_have_arrived, tnt_shared_next_slot, tnt_shared_post,
     tnt_shared_slot, tnt_unpack,
 )
-from tntcomm._transport.mpi cimport AGREEMENT_LANE, Link, is_complete, start_receive, start_send
+from tntcomm._transport.leases cimport AGREEMENT_LANE
+from tntcomm._transport.link cimport (
+    abandon_memory, abandon_message, expect_strays, has_ended, start_receive, start_send,
+)
 
 RIDES_UP_TO = RIDE_BYTES
+
+cdef size_t HEAD_BYTES = sizeof(Packet) - RIDE_BYTES
 
 
 cdef void _post_to_host(Agreement *agreement, Hosts *hosts, Leg leg) noexcept nogil:
@@ -36,10 +41,10 @@ cdef void begin_agreement(
     cdef int block = agreement.rank if tnt_gathers(transfer.collective) else 0
     cdef bint rides = may_ride and payload_bytes <= RIDE_BYTES
     agreement.header = header
-    agreement.own.header = header[0]
-    agreement.leg, agreement.round, agreement.pending = BETWEEN_HOSTS, 0, -1
+    agreement.own.group, agreement.own.header = hosts.rail.group, header[0]
+    agreement.leg, agreement.round, agreement.is_posted = BETWEEN_HOSTS, 0, False
     agreement.rider = transfer if rides else NULL
-    agreement.packet_bytes = sizeof(tnt_header) + payload_bytes * rides
+    agreement.packet_bytes = HEAD_BYTES + payload_bytes * rides
     if rides:
         # Data that is only moved lies among zeros, so that a bitwise or merges it.
         memset(agreement.own.payload, 0, payload_bytes)
@@ -64,7 +69,7 @@ cdef void _merge(
             incoming.payload, own, own,
         )
     else:
-        for i in range(tnt_divide_up(agreement.packet_bytes - sizeof(tnt_header), sizeof(size_t))):
+        for i in range(tnt_divide_up(agreement.packet_bytes - HEAD_BYTES, sizeof(size_t))):
             (<size_t *>own)[i] |= (<const size_t *>incoming.payload)[i]
 
 
@@ -90,33 +95,34 @@ cdef tnt_progress _deliver(Agreement *agreement, int size, const Packet *packet)
     return TNT_DONE
 
 
+cdef void _post(Agreement *agreement, Link *link, const Step *step, Message *message) noexcept nogil:
+    if step.action == SEND:
+        start_send(link, step.peer, AGREEMENT_LANE, agreement.own, agreement.packet_bytes, message)
+    else:
+        start_receive(link, step.peer, AGREEMENT_LANE, agreement.incoming, sizeof(Packet), message)
+
+
 cdef tnt_progress _run_round(Agreement *agreement, Link *link, int size) noexcept nogil:
     """Return TNT_DONE after the last."""
     cdef Round now = agreement.pattern.rounds[agreement.round]
-    cdef size_t length = agreement.packet_bytes
-    cdef Ticket *tickets = agreement.tickets
-    cdef int i, peer
-    if agreement.pending < 0:
-        for i in range(now.count):
-            peer = now.steps[i].peer
-            if now.steps[i].action == SEND:
-                start_send(link, peer, AGREEMENT_LANE, agreement.own, length, &tickets[i])
-            else:
-                start_receive(
-                    link, peer, AGREEMENT_LANE, agreement.incoming, sizeof(Packet), &tickets[i]
-                )
-        agreement.pending = now.count
-    while agreement.pending:
-        if not is_complete(link, &tickets[agreement.pending - 1]):
+    cdef int i
+    for i in range(0 if agreement.is_posted else now.count):
+        _post(agreement, link, &now.steps[i], &agreement.messages[i])
+    agreement.is_posted = True
+    for i in range(now.count):
+        if not has_ended(link, &agreement.messages[i]):
             return TNT_FAILED if link.error else TNT_WAITING
-        agreement.pending -= 1
+        # A peer may have gone on to use a group whose opening failed here, and was never drained.
+        if now.steps[i].action != SEND and agreement.incoming.group != link.group:
+            _post(agreement, link, &now.steps[i], &agreement.messages[i])
+            return TNT_MOVED
 
     for i in range(now.count):
         if now.steps[i].action == REDUCE:
             _merge(agreement, size, &now.steps[i], link.rank, agreement.incoming)
         elif now.steps[i].action == RECEIVE:
-            memcpy(agreement.own, agreement.incoming, length)
-    agreement.pending = -1
+            memcpy(agreement.own, agreement.incoming, agreement.packet_bytes)
+    agreement.is_posted = False
     agreement.round += 1
     return TNT_MOVED if agreement.round < agreement.pattern.round_count else TNT_DONE
 
@@ -144,3 +150,17 @@ cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept
         _merge_host(agreement, hosts)
         agreement.leg = BETWEEN_HOSTS
     return TNT_MOVED
+
+
+cdef void abandon_agreement(Agreement *agreement, Link *rail) noexcept nogil:
+    """For a leader whose group ends, even in order: its peers may begin one more collective."""
+    cdef const Round *rounds = agreement.pattern.rounds
+    cdef int number, i
+    for number in range(agreement.pattern.round_count):
+        for i in range(rounds[number].count):
+            if rounds[number].steps[i].action != SEND:
+                expect_strays(rail, rounds[number].steps[i].peer, AGREEMENT_LANE, 1)
+    for i in range(2):
+        abandon_message(rail, &agreement.messages[i])
+    abandon_memory(rail, agreement.own)
+    agreement.own = agreement.incoming = NULL

@@ -7,6 +7,7 @@ from tntcomm._native cimport (
 from tntcomm._operation cimport PENDING, Operation, Status, Wires
 from tntcomm._roll cimport Roll
 from tntcomm._timeline cimport Event, Events
+from tntcomm._transport.leases cimport Callback
 
 # A group's queue of operations, and its mail. Zeroed, and with its wires set, it is ready for use.
 cdef struct Channel:
@@ -32,8 +33,6 @@ cdef struct Channel:
 
     bint listed  # among the channels that have work for the progress thread
     Channel *next
-
-ctypedef void (*Callback)() noexcept nogil
 
 # For any thread.
 cdef void call_on_landing(Callback callback) noexcept nogil

@@ -8,15 +8,16 @@ from tntcomm._cuda.device cimport (
     close_device, confirm_landing, has_landed, is_flying, watch, wind_down,
 )
 from tntcomm._mail cimport (
-    advance_mail, check_mail, drop_mail, hand_in, has_mail, may_carry, say_farewell, stop_listening,
+    abandon_mail, advance_mail, check_mail, drop_mail, hand_in, has_mail, may_carry, say_farewell,
+    stop_listening,
 )
 from tntcomm._native cimport (
     TNT_DONE, TNT_WAITING, tnt_load, tnt_load_long, tnt_nap, tnt_now, tnt_shared, tnt_shared_sleep,
     tnt_store,
 )
 from tntcomm._operation cimport (
-    CLOSED, GPU_FAILED, INTERRUPTED, NEW, PEER_LOST, SUCCEEDED, advance_operation, awaited_memory,
-    has_agreed,
+    CLOSED, GPU_FAILED, INTERRUPTED, NEW, PEER_LOST, SUCCEEDED, abandon_wires, advance_operation,
+    awaited_memory, has_agreed,
 )
 from tntcomm._roll cimport (
     blame_gpu, check_stall, close_roll, depart, has_failed_member, hear_departures, hear_failures,
@@ -97,11 +98,13 @@ cdef void fail(Channel *channel, Status reason) noexcept nogil:
     if was_flying and (departure == CLOSED or departure == PEER_LOST):
         departure = _let_land(channel, departure)
     _depart(channel, departure, channel.completed, False)
+    abandon_wires(&channel.wires, head_of(channel))
+    abandon_mail(&channel.mail, &channel.wires)
     close_roll(&channel.roll, &channel.wires, departure)
     close_device(&channel.wires.device)
     while head_of(channel) != NULL:
         _end_head(channel, reason)
-    drop_mail(&channel.mail, &channel.roll, reason)
+    drop_mail(&channel.mail, &channel.wires, reason)
     if was_flying:
         on_landing()
 
@@ -133,7 +136,7 @@ cdef tnt_progress advance(Channel *channel, Operation *head) noexcept nogil:
         fail(channel, outcome)
     elif progress == TNT_DONE:
         channel.completed = head.sequence
-        note_success(&channel.roll, &channel.wires)
+        note_success(&channel.wires)
         _end_head(channel, outcome)
     return progress
 

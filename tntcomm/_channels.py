@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import hashlib
-import itertools
 import logging
 import os
 import threading
@@ -18,19 +17,18 @@ from tntcomm._algorithms.hierarchical import Hosts
 from tntcomm._calls import run_own
 from tntcomm._core import Communicator
 from tntcomm._errors import MismatchError
+from tntcomm._lease import NO_BLOCK, Lease
 from tntcomm._messages import name_ranks
 from tntcomm._names import Call
 from tntcomm._settings import Settings
 from tntcomm._timeline import Timeline
 from tntcomm._transport import segment
 from tntcomm._transport.mapping import Mapping
-from tntcomm._transport.mpi import TAGS_PER_GROUP
 from tntcomm._transport.post import PostOffice
 from tntcomm._transport.startup import Membership
 
 _MOST_CORES = 2048
 _MOST_GROUPS = 2048
-_NO_BLOCK = -1
 _log = logging.getLogger("tntcomm")
 
 
@@ -45,50 +43,51 @@ class Surroundings(NamedTuple):
 class Channels:
     """The channels that this rank has open.
 
-    MPI's tags are cut into blocks. A channel receives on a block from the lower half that this
-    rank picks alone. Until the members know one another's, they *meet* on a block of the upper half
-    that follows from their ranks, and from how often they have met.
+    To open one, its members *meet*: they run collectives in a group that has no tags yet. A
+    meeting's identity follows from its members, and from how often they have met.
     """
 
     def __init__(self, membership: Membership, surroundings: Surroundings) -> None:
         self._membership = membership
         self._surroundings = surroundings
-        # A job without MPI has no tags, and sends no messages.
-        self._half = (membership.largest_tag + 1) // TAGS_PER_GROUP // 2 or _MOST_GROUPS
         self._lock = threading.RLock()
         self._timeline: Timeline | None = None
-        self._blocks = itertools.count()
         self._meetings: collections.Counter[int] = collections.Counter()
-        self._by_block: weakref.WeakValueDictionary[int, Communicator]
-        self._by_block = weakref.WeakValueDictionary()
+        self._by_identity: weakref.WeakValueDictionary[int, Communicator]
+        self._by_identity = weakref.WeakValueDictionary()
         crowded = len(membership.local_ranks) > self._count_cores()
         self._surroundings = surroundings._replace(crowded=crowded)
 
     def open(self, name: str, ranks: Sequence[int], salt: int = 0) -> Communicator:
         """Collective over `ranks`. Openings on the same ranks pair in order, or by `salt`."""
         _core.reap_all()
-        block, identity = self._free_block(), self._identify(sorted(ranks), salt)
-        with self._meet(f"the opening of {name}", sorted(ranks), identity) as meeting:
-            own = np.array([[block, host_label(self._membership), _digest(ranks)]])
-            blocks, labels, orders = run_own(meeting, Call("allgather"), own).T.tolist()
-            block_of = dict(zip(meeting.ranks, blocks, strict=True))
-            refusal = self._refusal(name, ranks, block_of, orders)
-            memory, labels = (None, labels) if refusal else _share_memory(meeting, labels)
-        if refusal:
-            raise refusal
-        label_of = dict(zip(meeting.ranks, labels, strict=True))
-        hosts = Hosts(label_of[rank] for rank in ranks)
-        self._by_block[block] = opened = Communicator(
-            name,
-            ranks,
-            ranks.index(self._membership.rank),
-            [block_of[rank] * TAGS_PER_GROUP for rank in ranks],
-            hosts,
-            memory,
-            identity + 1,
-            self._surroundings,
-            meeting_tag=self._meeting_tag(identity),
-        )
+        identity = self._identify(sorted(ranks), salt)
+        office = self._surroundings.office if len(ranks) > 1 else None
+        with Lease(office, identity + 1, may_open=self._has_room()) as lease:
+            with self._meet(f"the opening of {name}", sorted(ranks), identity) as meeting:
+                blocks, labels, orders = lease.agree(
+                    meeting, host_label(self._membership), _digest(ranks)
+                )
+                block_of = dict(zip(meeting.ranks, blocks, strict=True))
+                refusal = self._refusal(meeting, name, ranks, block_of, orders)
+                memory, labels = (None, labels) if refusal else _share_memory(meeting, labels)
+            if refusal:
+                raise refusal
+            label_of = dict(zip(meeting.ranks, labels, strict=True))
+            hosts = Hosts(label_of[rank] for rank in ranks)
+            opened = Communicator(
+                name,
+                ranks,
+                ranks.index(self._membership.rank),
+                [block_of[rank] for rank in ranks],
+                hosts,
+                memory,
+                lease.group,
+                self._surroundings,
+                lease.creation_tag,
+            )
+        with self._lock:
+            self._by_identity[identity] = opened
         if self._timeline:
             opened.record_into(self._timeline)
         if opened.rank == 0:
@@ -98,7 +97,7 @@ class Channels:
     def record(self) -> Timeline:
         """Have all channels, present and future, record their collectives from now on."""
         self._timeline = self._timeline or Timeline()
-        for communicator in list(self._by_block.values()):
+        for communicator in self._communicators():
             communicator.record_into(self._timeline)
         return self._timeline
 
@@ -108,36 +107,41 @@ class Channels:
 
     def close_all(self) -> None:
         """All stop first: their peers may be the very ranks that an open request waits for."""
-        communicators = list(self._by_block.values())
+        communicators = self._communicators()
         with contextlib.ExitStack() as closing:  # all, though one raises
             for communicator in communicators:
                 closing.callback(communicator.close)
                 communicator.stop()
 
+    def _communicators(self) -> list[Communicator]:
+        with self._lock:
+            return list(self._by_identity.values())
+
+    def _has_room(self) -> bool:
+        if len(self._by_identity) < _MOST_GROUPS:
+            return True
+        return sum(not each.closed for each in self._communicators()) < _MOST_GROUPS
+
     def _refusal(
-        self, name: str, ranks: Sequence[int], block_of: dict[int, int], orders: list[int]
+        self,
+        meeting: Communicator,
+        name: str,
+        ranks: Sequence[int],
+        block_of: dict[int, int],
+        orders: list[int],
     ) -> Exception | None:
         if len(set(orders)) > 1:
             return MismatchError(
                 f"the members of {name} list them in different orders; this rank has {list(ranks)}"
             )
-        if full := [rank for rank, block in block_of.items() if block == _NO_BLOCK]:
+        if full := [rank for rank, block in block_of.items() if block == NO_BLOCK]:
+            office = self._surroundings.office
+            limit = min(_MOST_GROUPS, office.blocks) if office else _MOST_GROUPS
             return ValueError(
-                f"the limit of {min(_MOST_GROUPS, self._half):,} open groups has been reached on "
-                f"{name_ranks(full)}; close some"
+                f"the limit of {limit:,} open groups has been reached on {name_ranks(full)}; "
+                "close some, on all their members"
             )
         return None
-
-    def _free_block(self) -> int:
-        with self._lock:
-            limit = min(_MOST_GROUPS, self._half)
-            if len(self._by_block) >= limit:
-                held = list(self._by_block.values())
-                if len(held) >= self._half or sum(not each.closed for each in held) >= limit:
-                    return _NO_BLOCK
-            # Taking blocks in turn leaves time for a failed group's last messages to arrive.
-            blocks = (count % self._half for count in self._blocks)
-            return next(block for block in blocks if block not in self._by_block)
 
     def _identify(self, ranks: Sequence[int], salt: int = 0) -> int:
         """Counting keeps a failed meeting's messages from the next one."""
@@ -148,22 +152,17 @@ class Channels:
             self._meetings[members] += 1
             return _digest([members, self._meetings[members]])
 
-    def _meeting_tag(self, identity: int) -> int:
-        return (self._half + identity % self._half) * TAGS_PER_GROUP
-
     @contextlib.contextmanager
     def _meet(self, name: str, ranks: Sequence[int], identity: int) -> Iterator[Communicator]:
         meeting = Communicator(
             name,
             ranks,
             ranks.index(self._membership.rank),
-            [self._meeting_tag(identity)] * len(ranks),
+            None,
             Hosts(ranks),
             _private_memory() if len(ranks) == 1 else None,
             identity,
             self._surroundings,
-            meeting_tag=self._meeting_tag(identity),
-            is_meeting=True,
         )
         try:
             yield meeting

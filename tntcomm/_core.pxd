@@ -42,6 +42,7 @@ cdef class Communicator:
     cdef int check_founding(self) except -1
     cdef int reap(self) except -1
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
+    cdef int keep_arrays(self, const Operation *abandoned, object owner) except -1
     cdef int block(self, Operation *operation) except -1
     cdef int land(self, Operation *operation) except -1
     cdef int hold(self, Turn request) except -1

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, final
 
 from tntcomm._algorithms.hierarchical import Hosts
@@ -7,7 +7,6 @@ from tntcomm._transport.mapping import Mapping
 
 SIMD: str
 ORDERLY_DEPARTURE: int
-abandoned: list[object]
 
 def reap_all() -> None: ...
 def segment_bytes(size: int) -> int: ...
@@ -20,14 +19,12 @@ class Communicator:
         name: str,
         ranks: Iterable[int],
         rank: int,
-        tags: Iterable[int],
+        blocks: Sequence[int] | None,
         hosts: Hosts,
         segment: Mapping | None,
         identity: int,
         surroundings: Any,
-        *,
-        meeting_tag: int,
-        is_meeting: bool = False,
+        creation_tag: int = 0,
     ) -> None: ...
     @property
     def name(self) -> str: ...

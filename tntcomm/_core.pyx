@@ -16,12 +16,15 @@ from tntcomm._native cimport (
     tnt_store_long, tnt_try_lock, tnt_unlock,
 )
 from tntcomm._operation cimport (
-    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, release_wires,
+    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, is_left_on_gpu,
+    release_wires,
 )
 from tntcomm._roll cimport roster_bytes
 from tntcomm._timeline cimport Timeline
+from tntcomm._transport.leases cimport call_on_release
 from tntcomm._transport.library cimport close_library
-from tntcomm._transport.mpi cimport FOUNDING_LANE, Peer, allows_any_thread
+from tntcomm._transport.link cimport Peer, own_block
+from tntcomm._transport.mpi cimport allows_any_thread
 from tntcomm._transport.post cimport PostOffice
 
 import collections
@@ -42,8 +45,10 @@ cdef object log = logging.getLogger("tntcomm")
 
 # Communicators with started requests, whose memory the engine uses though the user may drop both.
 cdef set busy = set()
-# MPI or a GPU may yet write to the buffers of a request that failed half way, so they stay.
-abandoned = []
+# The arrays of calls that failed half way. MPI may read those in `with_mpi` until it has drained
+# their lease, which is their key. Nothing tells when a GPU has done with the others.
+cdef dict with_mpi = {}
+cdef list with_gpu = []
 cdef int forks = 0
 cdef int reaping_is_due = False
 
@@ -73,6 +78,9 @@ cdef bint _has_unheard_failure(Turn request) noexcept:
 def reap_all():
     for communicator in list(busy):
         (<Communicator>communicator).reap()
+    for office, block, group in list(with_mpi):
+        if not office.has_buffers(block, group):
+            with_mpi.pop((office, block, group), None)
 
 
 cdef int _reap_when_due(void *unused) noexcept:
@@ -82,12 +90,13 @@ cdef int _reap_when_due(void *unused) noexcept:
 
 
 cdef void _ask_for_reaping() noexcept nogil:
-    """A call's arrays are held until it lands, and should not stay so until the next call."""
+    """Arrays that a GPU or MPI has done with should not stay held until the next call."""
     if tnt_try_lock(&reaping_is_due) and Py_AddPendingCall(_reap_when_due, NULL):
         tnt_unlock(&reaping_is_due)
 
 
 call_on_landing(_ask_for_reaping)
+call_on_release(_ask_for_reaping)
 
 
 def segment_bytes(int size):
@@ -103,15 +112,16 @@ cdef int64_t _nanoseconds(double seconds) noexcept:
 cdef class Communicator:
     """One rank's end of a group's channel.
 
-    `ranks` are the members' ranks in the job, and `tags` the first tag on which each receives.
-    `segment` is memory that the members on this host map; None only if each of several has a host
-    of its own. `meeting_tag` begins a block of tags that all members hold for this group alone.
+    `ranks` are the members' ranks in the job, and `blocks` those of the tags on which each receives;
+    a meeting has None. `segment` is memory that the members on this host map; None only if each of
+    several has a host of its own. All members hold `creation_tag`, unless it is 0, for this group.
     """
 
     def __init__(
-        self, str name, ranks, int rank, tags, hosts, Mapping segment, uint64_t identity,
-        surroundings, *, int meeting_tag, bint is_meeting=False,
+        self, str name, ranks, int rank, blocks, hosts, Mapping segment, uint64_t identity,
+        surroundings, int creation_tag=0,
     ):
+        cdef bint is_meeting = blocks is None
         cdef Channel *channel = &self.channel
         channel.has_ended = True  # until it is whole, so that there is nothing to shut down
         self.name = name
@@ -137,10 +147,10 @@ cdef class Communicator:
             and channel.roll.roster and channel.mail.peers
         ):
             raise MemoryError
-        for member, tag in enumerate(tags):
-            channel.wires.link.peers[member] = Peer(self.ranks[member], tag)
-        channel.roll.identity, channel.roll.is_meeting = identity, is_meeting
-        channel.wires.library.tag = meeting_tag + FOUNDING_LANE
+        for member, in_job in enumerate(self.ranks):
+            channel.wires.link.peers[member] = Peer(in_job, 0 if is_meeting else blocks[member])
+        channel.wires.link.group, channel.roll.is_meeting = identity, is_meeting
+        channel.wires.library.tag = creation_tag
         self._join(surroundings)
         self.router.connect(
             &channel.wires, NULL if segment is None else segment.memory,
@@ -154,7 +164,7 @@ cdef class Communicator:
         self.timeout = surroundings.settings.timeout
         self.channel.roll.warning_after = _nanoseconds(surroundings.settings.stall_warning)
         if office is not None:
-            self.channel.roll.office = &office.office
+            self.channel.wires.link.office = &office.office
 
     def record_into(self, Timeline timeline not None):
         """For good, as another thread may be recording at any time."""
@@ -266,6 +276,11 @@ cdef class Communicator:
         """Below MPI_THREAD_MULTIPLE, ranks could block for good in making two MPI communicators."""
         cdef Communicator other
         cdef Turn request
+        if self.size > 1 and not self.channel.wires.library.tag:
+            raise ValueError(
+                f'{self.name} cannot use algorithm "mpi", as its members have so many groups open '
+                'that they found no MPI tag in common; close some first, or use "auto"'
+            )
         if allows_any_thread() or self.channel.wires.library.founding != NULL:
             return 0
         for other in list(busy):
@@ -289,7 +304,7 @@ cdef class Communicator:
             self.started.popleft()
             self.note_failure(oldest)
             if is_abandoned(&oldest.operation):
-                abandoned.append(oldest)
+                self.keep_arrays(&oldest.operation, oldest)
             if oldest.has_returned and oldest.operation.status != SUCCEEDED:
                 self.report_late(oldest)
             oldest = None  # here, as freeing its arrays may run Python, which may reap too
@@ -310,7 +325,19 @@ cdef class Communicator:
             return 0 if ended else self.block(operation)
         finally:
             if is_abandoned(operation):
-                abandoned.append((self, buffers, more_buffers))
+                self.keep_arrays(operation, (buffers, more_buffers))
+
+    cdef int keep_arrays(self, const Operation *abandoned, object owner) except -1:
+        """Keep `owner` alive for as long as MPI or a GPU may use the operation's leaves."""
+        if is_left_on_gpu(abandoned):
+            with_gpu.append((self, owner))
+            return 0
+        link = self.channel.wires.link
+        lease = self.surroundings.office, own_block(&link), link.group
+        with_mpi[lease] = owner
+        if not self.surroundings.office.has_buffers(*lease[1:]):
+            with_mpi.pop(lease, None)
+        return 0
 
     cdef int block(self, Operation *operation) except -1:
         try:

@@ -176,8 +176,8 @@ cdef bint _help_others(const Channel *channel) noexcept nogil:
     """Return whether that moved anything. Before a peer comes here, it may need an answer to a
     letter, the user's own MPI messages, or a request that no other thread may advance.
     """
-    if channel.roll.office != NULL and may_progress_mpi():
-        send_off(channel.roll.office)
+    if channel.wires.link.office != NULL and may_progress_mpi():
+        send_off(channel.wires.link.office)
     return not allows_any_thread() and _sweep(False, 0) == TNT_MOVED
 
 

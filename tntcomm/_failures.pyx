@@ -4,12 +4,13 @@ from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._cuda.device cimport explain_device
 from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.visit cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, Refusal
-from tntcomm._mail cimport ANYONE, enclosed
+from tntcomm._mail cimport ANYONE
 from tntcomm._native cimport tnt_load_long, tnt_notice
 from tntcomm._operation cimport (
     GPU_FAILED, INTERRUPTED, MISMATCHED, MPI_FAILED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,
 )
 from tntcomm._roll cimport Finding, Roll
+from tntcomm._transport.post cimport enclosed
 
 import logging
 

@@ -1,6 +1,6 @@
 from tntcomm._interpreter cimport Program, Route, Run
 from tntcomm._native cimport tnt_layout, tnt_progress, tnt_shared, tnt_span, tnt_transfer
-from tntcomm._transport.mpi cimport Link
+from tntcomm._transport.link cimport Link
 
 cdef enum:
     RUNS = 2  # windows between the hosts at once, so that the link never falls idle
@@ -37,4 +37,5 @@ cdef bint begin_hierarchy(
     Hierarchy *hierarchy, const Route *route, const tnt_transfer *transfer
 ) noexcept nogil
 cdef tnt_progress advance_hierarchy(Hierarchy *hierarchy, bint *is_out_of_memory) noexcept nogil
+cdef void abandon_hierarchy(Hierarchy *hierarchy) noexcept nogil
 cdef void free_hierarchy(Hierarchy *hierarchy) noexcept nogil

@@ -7,14 +7,14 @@ spread in the same order, and meanwhile its rails keep two windows between the h
 
 from libc.stdlib cimport free, malloc
 
-from tntcomm._interpreter cimport advance_run, begin_run, choose_program
+from tntcomm._interpreter cimport abandon_run, advance_run, begin_run, choose_program
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_LINE,
     TNT_MOVED, TNT_OUTPUT, TNT_REDUCE_SCATTER, TNT_WAITING, tnt_blocks, tnt_clip, tnt_collective,
     tnt_divide_up, tnt_longest, tnt_part, tnt_piece, tnt_range, tnt_round_up, tnt_share,
     tnt_shared_advance, tnt_shared_begin, tnt_side,
 )
-from tntcomm._transport.mpi cimport LANES
+from tntcomm._transport.leases cimport LANES
 
 cdef enum:
     RAIL_BYTES = 64 * 1024  # a smaller value is not worth the messages of a further rail
@@ -228,6 +228,13 @@ cdef tnt_progress advance_hierarchy(Hierarchy *hierarchy, bint *is_out_of_memory
     if hierarchy.spread == hierarchy.windows:
         return TNT_DONE
     return TNT_MOVED if moved else TNT_WAITING
+
+
+cdef void abandon_hierarchy(Hierarchy *hierarchy) noexcept nogil:
+    cdef int run
+    for run in range(RUNS):
+        if hierarchy.runs[run].memory != NULL:
+            abandon_run(&hierarchy.runs[run], &hierarchy.hosts.rail)
 
 
 cdef void free_hierarchy(Hierarchy *hierarchy) noexcept nogil:

@@ -1,5 +1,6 @@
 from tntcomm._native cimport tnt_layout, tnt_op, tnt_progress, tnt_range, tnt_side, tnt_transfer
-from tntcomm._transport.mpi cimport LANES, Link, Ticket
+from tntcomm._transport.leases cimport LANES
+from tntcomm._transport.link cimport Link, Message
 
 cdef enum Action:  # as in _algorithms/schedule.py
     SEND, RECEIVE, REDUCE, COPY, FOLD
@@ -32,16 +33,15 @@ cdef struct Route:
     bint may_ride  # in the agreement round, if small
     const Choice *choices
 
-cdef struct Message:
-    Ticket ticket
-    bint pending
-    char *staged  # where it waits to be unpacked or reduced, or NULL
+cdef struct StepState:
+    Message message
+    char *staged  # where what it receives waits to be unpacked or reduced, or NULL
 
 cdef struct Lane:
     size_t segment
     int round
     bint posted
-    Message *messages
+    StepState *steps  # of its round
     char *scratch
 
 cdef struct Run:
@@ -64,6 +64,7 @@ cdef bint begin_run(
     Run *run, const Program *program, const tnt_transfer *transfer, int size
 ) noexcept nogil
 cdef tnt_progress advance_run(Run *run, Link *link) noexcept nogil
+cdef void abandon_run(Run *run, Link *link) noexcept nogil
 cdef void reduce_step(
     const Step *step, int rank, int size, tnt_op op, const tnt_layout *layout, tnt_range part,
     const char *incoming, const char *own, char *target,

@@ -8,7 +8,9 @@ from tntcomm._native cimport (
     tnt_cuts, tnt_divide_up, tnt_gathers, tnt_in_place, tnt_longest, tnt_operands, tnt_pack,
     tnt_part, tnt_piece, tnt_reduce, tnt_round_up, tnt_share, tnt_unpack,
 )
-from tntcomm._transport.mpi cimport is_complete, start_receive, start_send
+from tntcomm._transport.link cimport (
+    abandon_memory, abandon_message, has_ended, start_receive, start_send,
+)
 
 from tntcomm._names import MESSAGE_BYTES
 
@@ -107,15 +109,16 @@ cdef bint begin_run(
     run.busy_lanes = run.lane_count
 
     cdef size_t scratch_bytes = (program.most_places + 1) * run.segment_bytes
-    cdef size_t lane_bytes = scratch_bytes + program.most_steps * sizeof(Message)
+    cdef size_t lane_bytes = scratch_bytes + program.most_steps * sizeof(StepState)
     cdef size_t needed = run.lane_count * lane_bytes + (program.most_steps + 1) * sizeof(char *)
     if needed > run.memory_bytes:
         free(run.memory)
         run.memory = <char *>malloc(needed)
         run.memory_bytes = needed if run.memory != NULL else 0
         if run.memory == NULL:
+            run.lane_count = 0
             return False
-    cdef Message *records = <Message *>(run.memory + run.lane_count * scratch_bytes)
+    cdef StepState *records = <StepState *>(run.memory + run.lane_count * scratch_bytes)
     cdef int number
     run.operands = <const char **>(run.memory + run.lane_count * lane_bytes)
     for number in range(run.lane_count):
@@ -131,7 +134,7 @@ cdef inline char *_aside(const Run *run, const Lane *lane) noexcept nogil:
 
 
 cdef void _post(
-    const Run *run, Link *link, int number, const Step *step, Message *message
+    const Run *run, Link *link, int number, const Step *step, StepState *state
 ) noexcept nogil:
     """Start one send or receive. A message that lies within one leaf is sent straight from it.
 
@@ -150,15 +153,16 @@ cdef void _post(
         if data == NULL and step.action == SEND:
             tnt_pack(&piece.layout, step.side, piece.range, scratch + length)
         length += _length(piece.range)
-    # Both ends know that a piece is empty and skip it. A bare signal always travels.
-    message.pending = length > 0 or step.width == 0
-    message.staged = scratch if step.action != SEND else NULL
+    state.staged = scratch if step.action != SEND else NULL
     if data == NULL:
         data = scratch
-    if message.pending and step.action == SEND:
-        start_send(link, step.peer, run.first_lane + number, data, length, &message.ticket)
-    elif message.pending:
-        start_receive(link, step.peer, run.first_lane + number, data, length, &message.ticket)
+    # Both ends know that a piece is empty and skip it. A bare signal always travels.
+    if length == 0 and step.width:
+        state.message.is_pending = False
+    elif step.action == SEND:
+        start_send(link, step.peer, run.first_lane + number, data, length, &state.message)
+    else:
+        start_receive(link, step.peer, run.first_lane + number, data, length, &state.message)
 
 
 cdef void reduce_step(
@@ -218,10 +222,10 @@ cdef void _post_round(Run *run, Link *link, int number) noexcept nogil:
     cdef int i
     for i in range(now.count):
         if now.steps[i].action == COPY:
-            lane.messages[i] = Message(0, False, NULL)
+            lane.steps[i].message.is_pending, lane.steps[i].staged = False, NULL
             _apply(run, link.rank, lane, &now.steps[i], NULL)
         else:
-            _post(run, link, number, &now.steps[i], &lane.messages[i])
+            _post(run, link, number, &now.steps[i], &lane.steps[i])
     lane.posted = True
 
 
@@ -231,15 +235,14 @@ cdef bint _finish_round(Run *run, Link *link, Lane *lane) noexcept nogil:
     cdef const Step *fold = NULL
     cdef int i
     for i in range(now.count):
-        if lane.messages[i].pending and not is_complete(link, &lane.messages[i].ticket):
+        if not has_ended(link, &lane.steps[i].message):
             return False
-        lane.messages[i].pending = False
     for i in range(now.count):
         if now.steps[i].action == FOLD:
             fold = &now.steps[i]
-            run.operands[fold.peer] = lane.messages[i].staged
-        elif lane.messages[i].staged != NULL:
-            _apply(run, link.rank, lane, &now.steps[i], lane.messages[i].staged)
+            run.operands[fold.peer] = lane.steps[i].staged
+        elif lane.steps[i].staged != NULL:
+            _apply(run, link.rank, lane, &now.steps[i], lane.steps[i].staged)
     if fold != NULL:
         _fold(run, link.rank, lane, fold)
     lane.posted = False
@@ -267,3 +270,15 @@ cdef tnt_progress advance_run(Run *run, Link *link) noexcept nogil:
     if run.busy_lanes == 0:
         return TNT_DONE
     return TNT_MOVED if moved else TNT_WAITING
+
+
+cdef void abandon_run(Run *run, Link *link) noexcept nogil:
+    """Hand the link the run's memory, and any messages that are still on their way."""
+    cdef Lane *lane
+    cdef int number, i
+    for number in range(run.lane_count):
+        lane = &run.lanes[number]
+        for i in range(run.program.rounds[lane.round].count if lane.posted else 0):
+            abandon_message(link, &lane.steps[i].message)
+    abandon_memory(link, run.memory)
+    run.memory, run.memory_bytes, run.lane_count = NULL, 0, 0

@@ -62,7 +62,8 @@ cdef bint advance_mail(Mail *mail, Roll *roll, Wires *wires, Status *failure) no
 cdef Status check_mail(Mail *mail, Roll *roll, Wires *wires) noexcept nogil
 cdef void stop_listening(Mail *mail) noexcept nogil
 cdef void say_farewell(Mail *mail, Roll *roll, const Wires *wires) noexcept nogil
-cdef void drop_mail(Mail *mail, Roll *roll, Status reason) noexcept nogil
+cdef void abandon_mail(Mail *mail, Wires *wires) noexcept nogil
+cdef void drop_mail(Mail *mail, const Wires *wires, Status reason) noexcept nogil
 cdef void release_parcel(Parcel *parcel) noexcept nogil
 
 cdef inline bint has_mail(const Mail *mail) noexcept nogil:
@@ -71,6 +72,3 @@ cdef inline bint has_mail(const Mail *mail) noexcept nogil:
 cdef inline bint may_carry(const Mail *mail) noexcept nogil:
     """Whether there is mail, and this thread may move it."""
     return has_mail(mail) and may_call_mpi()
-
-cdef inline char *enclosed(const Letter *offer) noexcept nogil:
-    return <char *>(offer + 1)

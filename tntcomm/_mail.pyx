@@ -11,7 +11,7 @@ with. Any other rank that has to wait for it makes an *enquiry*, to be told too.
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from tntcomm._interpreter cimport RECEIVE, SEND, advance_run, begin_run
+from tntcomm._interpreter cimport RECEIVE, SEND, abandon_run, advance_run, begin_run
 from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
     TNT_DONE, TNT_INPUT, TNT_WAITING, tnt_add, tnt_after, tnt_append_span, tnt_layout,
@@ -21,11 +21,13 @@ from tntcomm._native cimport (
 from tntcomm._operation cimport (
     CLOSED, MISMATCHED, MPI_FAILED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT,
 )
-from tntcomm._roll cimport address_letter, begin_finding, blame_leaver, read_news, standing_of
-from tntcomm._transport.mpi cimport FIRST_PARCEL_LANE, PARCEL_LANES, is_complete, start_letter
+from tntcomm._roll cimport begin_finding, blame_leaver, read_news, standing_of
+from tntcomm._transport.leases cimport FIRST_PARCEL_LANE, PARCEL_LANES
+from tntcomm._transport.link cimport address_letter, expect_strays
+from tntcomm._transport.mpi cimport is_complete, post_send
 from tntcomm._transport.post cimport (
-    CLEARANCE, ENQUIRY, FAREWELL, OFFER, Label, Purpose, collect_mail, return_mail, send_letter,
-    send_off,
+    CLEARANCE, ENQUIRY, FAREWELL, LETTER_TAG, OFFER, Label, Purpose, abandon_letter, collect_mail,
+    enclosed, return_mail, send_letter, send_off,
 )
 
 from tntcomm._names import MESSAGE_BYTES
@@ -70,12 +72,12 @@ cdef void _write(
     Mail *mail, Roll *roll, const Wires *wires, int peer, Purpose purpose, uint64_t number
 ) noexcept nogil:
     cdef Letter letter
-    address_letter(&letter, roll, wires, peer, purpose)
+    address_letter(&letter, &wires.link, peer, purpose)
     letter.label.number = number
     if purpose == FAREWELL:
         letter.standing = standing_of(roll, wires.rank)[0]
     mail.peers[peer].is_told = True
-    send_letter(roll.office, wires.link.peers[peer].rank, &letter)
+    send_letter(wires.link.office, wires.link.peers[peer].rank, &letter)
 
 
 cdef bint _rules_out(
@@ -194,7 +196,7 @@ cdef void _offer(
     if offer == NULL:
         _run_out_of_memory(mail, parcel, failure)
         return
-    address_letter(offer, roll, wires, parcel.peer, OFFER)
+    address_letter(offer, &wires.link, parcel.peer, OFFER)
     offer.label = label
     mail.sent += 1
     memcpy(enclosed(offer), operation.description.words, label.description_bytes)
@@ -208,9 +210,9 @@ cdef void _offer(
         _end(mail, parcel, SUCCEEDED)
         return
     parcel.offer, parcel.stage, mail.peers[parcel.peer].is_told = offer, OFFERING, True
-    start_letter(
-        &wires.link, roll.office.comm, wires.link.peers[parcel.peer].rank, offer, <int>length,
-        False, &parcel.ticket,
+    post_send(
+        &wires.link.error, wires.link.office.comm, wires.link.peers[parcel.peer].rank, LETTER_TAG,
+        offer, length, False, &parcel.ticket,
     )
     tnt_push(&mail.moving, parcel)
 
@@ -254,7 +256,7 @@ cdef Status _move(Mail *mail, Roll *roll, Wires *wires, Parcel *parcel, bint *mo
     cdef Correspondent *peer = &mail.peers[parcel.peer]
     cdef const tnt_layout *layout = &parcel.operation.transfer.layout
     cdef const Letter *offer = parcel.offer
-    if parcel.stage == OFFERING and is_complete(&wires.link, &parcel.ticket):
+    if parcel.stage == OFFERING and is_complete(&wires.link.error, &parcel.ticket):
         if offer.label.is_whole:
             return SUCCEEDED
         parcel.stage = UNCLEARED
@@ -266,7 +268,7 @@ cdef Status _move(Mail *mail, Roll *roll, Wires *wires, Parcel *parcel, bint *mo
     if parcel.stage == MATCHED and not peer.is_streaming:
         peer.is_streaming = parcel.is_cleared = True
         _write(mail, roll, wires, parcel.peer, CLEARANCE, offer.label.number)
-        send_off(roll.office)
+        send_off(wires.link.office)
     if parcel.is_cleared and parcel.stage in (UNCLEARED, MATCHED) and not _begin_stream(parcel):
         return OUT_OF_MEMORY
     if parcel.stage != STREAMING:
@@ -295,7 +297,7 @@ cdef bint advance_mail(Mail *mail, Roll *roll, Wires *wires, Status *failure) no
     cdef Status status
     letters.first = NULL
     if wires.size > 1:
-        collect_mail(roll.office, roll.identity, &letters)
+        collect_mail(wires.link.office, wires.link.group, &letters)
     cdef bint moved = letters.first != NULL
     while letters.first != NULL:
         _read(mail, roll, wires, <Letter *>tnt_pop(&letters), failure)
@@ -400,23 +402,35 @@ cdef void say_farewell(Mail *mail, Roll *roll, const Wires *wires) noexcept nogi
     for peer in range(wires.size):
         if peer != wires.rank and (mail.peers[peer].is_told or wires.shared.segment != NULL):
             _write(mail, roll, wires, peer, FAREWELL, 0)
-    send_off(roll.office)
+    send_off(wires.link.office)
 
 
-cdef void drop_mail(Mail *mail, Roll *roll, Status reason) noexcept nogil:
+cdef void abandon_mail(Mail *mail, Wires *wires) noexcept nogil:
+    """As `abandon_wires`. After an error of MPI a ticket may be void, so an offer is only left."""
+    cdef Parcel *parcel = NULL
+    while (parcel := <Parcel *>tnt_after(&mail.moving, parcel)) != NULL:
+        if parcel.stage == OFFERING:
+            if not wires.link.error:
+                abandon_letter(wires.link.office, parcel.offer, parcel.ticket)
+            parcel.offer = NULL
+        elif parcel.stage == STREAMING:
+            abandon_run(&parcel.run, &wires.link)
+    cdef int peer
+    for peer in range(wires.size if mail.is_used else 0):
+        if mail.peers[peer].is_streaming:
+            expect_strays(&wires.link, peer, FIRST_PARCEL_LANE, PARCEL_LANES)
+
+
+cdef void drop_mail(Mail *mail, const Wires *wires, Status reason) noexcept nogil:
     cdef Parcel *parcel
     while (parcel := <Parcel *>(tnt_pop(&mail.moving) or tnt_pop(&mail.listening))) != NULL:
         _end(mail, parcel, reason)
     while (parcel := _take_fresh(mail)) != NULL:
         _end(mail, parcel, reason)
-    return_mail(roll.office, &mail.unclaimed)
+    return_mail(wires.link.office, &mail.unclaimed)
 
 
 cdef void release_parcel(Parcel *parcel) noexcept nogil:
-    """After a failure, what MPI may still be using stays."""
-    cdef bint has_failed = parcel.operation.status >= PEER_LOST
     free(parcel.refused)
-    if not (has_failed and parcel.stage == OFFERING):
-        free(parcel.offer)
-    if not (has_failed and parcel.stage == STREAMING):
-        free(parcel.run.memory)
+    free(parcel.offer)
+    free(parcel.run.memory)

@@ -10,7 +10,7 @@ from tntcomm._native cimport (
     tnt_transfer,
 )
 from tntcomm._transport.library cimport Library
-from tntcomm._transport.mpi cimport Link
+from tntcomm._transport.link cimport Link
 
 cdef enum Status:
     PENDING
@@ -83,6 +83,7 @@ cdef tnt_progress advance_operation(
     Wires *wires, Operation *operation, Status *outcome
 ) noexcept nogil
 cdef void release_operation(Operation *operation) noexcept nogil
+cdef void abandon_wires(Wires *wires, Operation *head) noexcept nogil
 cdef void release_wires(Wires *wires) noexcept nogil
 
 cdef inline tnt_shared *awaited_memory(Wires *wires) noexcept nogil:
@@ -96,11 +97,17 @@ cdef inline tnt_shared *awaited_memory(Wires *wires) noexcept nogil:
         return &hierarchy.hosts.shared
     return NULL
 
+cdef inline bint is_left_on_gpu(const Operation *operation) noexcept nogil:
+    """Whether it failed half way, so that the GPU may use its buffers at any later time."""
+    return operation.status >= PEER_LOST and operation.phase != NEW and operation.visit.gpu != NULL
+
 cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:
-    """Whether it failed half way, so that MPI or the GPU may yet write to its buffers."""
+    """Whether it failed half way, so that MPI or the GPU may yet use its leaves."""
     if operation.status < PEER_LOST or operation.phase == NEW:
         return False
-    return not operation.route.shared or operation.visit.gpu != NULL
+    return operation.visit.gpu != NULL or not (
+        operation.route.shared or operation.route.by_library or operation.transfer.is_borrowed
+    )
 
 cdef inline bint has_agreed(const Wires *wires, const Operation *operation) noexcept nogil:
     """Whether every rank is known to have arrived at the operation in hand."""

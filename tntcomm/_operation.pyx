@@ -14,11 +14,13 @@ each transfer that `_cuda` needs from the host.
 
 from libc.stdlib cimport free, malloc
 
-from tntcomm._agreement cimport advance_agreement, begin_agreement
+from tntcomm._agreement cimport abandon_agreement, advance_agreement, begin_agreement
 from tntcomm._cuda.device cimport advance_device, allocate_on_device, begin_on_device, free_device
 from tntcomm._cuda.visit cimport NO_OBSTACLE, drop_result, end_visit
-from tntcomm._hierarchy cimport advance_hierarchy, begin_hierarchy, free_hierarchy
-from tntcomm._interpreter cimport advance_run, begin_run, choose_program
+from tntcomm._hierarchy cimport (
+    Hosts, abandon_hierarchy, advance_hierarchy, begin_hierarchy, free_hierarchy,
+)
+from tntcomm._interpreter cimport abandon_run, advance_run, begin_run, choose_program
 from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_MISMATCH,
@@ -27,7 +29,9 @@ from tntcomm._native cimport (
     tnt_has_result, tnt_join_parts, tnt_layout, tnt_longest, tnt_mix_words, tnt_new_parts,
     tnt_part, tnt_share_of_rows, tnt_shared_advance, tnt_shared_begin, tnt_total_length,
 )
-from tntcomm._transport.library cimport advance_library, begin_in_library
+from tntcomm._transport.leases cimport LANES
+from tntcomm._transport.library cimport abandon_library, advance_library, begin_in_library
+from tntcomm._transport.link cimport abandon_memory, expect_strays
 
 cdef tnt_transfer nothing
 nothing.collective = TNT_BARRIER
@@ -91,6 +95,7 @@ cdef tnt_transfer *_errand(
 ) noexcept nogil:
     wires.errand.collective = collective
     wires.errand.root = root
+    wires.errand.is_borrowed = True
     free(wires.errand.parts)
     wires.errand.parts, wires.errand.longest = NULL, 0
     wires.errand.layout = tnt_layout(&wires.errand_span, 0, 0, 0)
@@ -191,6 +196,7 @@ cdef Status _move_with_form(Wires *wires, Operation *operation) noexcept nogil:
         wires, operation.transfer.collective, operation.transfer.root, NULL, operation.received,
         operation.notices.detail,
     )
+    errand.is_borrowed = False
     if errand.collective == TNT_SCATTER:
         errand.parts, errand.longest = tnt_new_parts(wires.size, 0), operation.notices.extra
         if errand.parts == NULL:
@@ -412,7 +418,7 @@ cdef void release_operation(Operation *operation) noexcept nogil:
         end_visit(&operation.visit)
     if not (operation.notices or operation.extents or operation.received):
         return
-    if is_abandoned(operation):
+    if is_left_on_gpu(operation):
         return
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
         span = &operation.transfer.layout.spans[leaf]
@@ -426,7 +432,37 @@ cdef void release_operation(Operation *operation) noexcept nogil:
     free(operation.received)
 
 
+cdef void _abandon_results(Link *link, Operation *operation) noexcept nogil:
+    """MPI may be passing on data that lies in the engine's own results."""
+    cdef size_t leaf
+    for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
+        if operation.extents[leaf].allocated and not operation.transfer.layout.spans[leaf].on_gpu:
+            operation.extents[leaf].allocated = False
+            abandon_memory(link, operation.transfer.layout.spans[leaf].output)
+    abandon_memory(link, operation.received)
+    operation.received = NULL
+
+
+cdef void abandon_wires(Wires *wires, Operation *head) noexcept nogil:
+    """Leave what MPI may still use, or deliver, to the lease of a group that ends."""
+    cdef Hosts *hosts = &wires.hierarchy.hosts
+    cdef int peer
+    if wires.shared.segment == NULL and hosts.shared.rank == 0:
+        abandon_agreement(&wires.agreement, &hosts.rail)
+    # No peer sends a collective's data before this rank has taken part in its agreement.
+    if head == NULL or head.phase == NEW or head.route.shared:
+        return
+    for peer in range(wires.size):
+        expect_strays(&wires.link, peer, 0, LANES)
+    abandon_run(&wires.run, &wires.link)
+    abandon_hierarchy(&wires.hierarchy)
+    if head.route.by_library:
+        abandon_library(&wires.library, &wires.link)
+    _abandon_results(&wires.link, head)
+
+
 cdef void release_wires(Wires *wires) noexcept nogil:
+    free(wires.agreement.own)
     free(wires.errand.parts)
     free(wires.run.memory)
     free_hierarchy(&wires.hierarchy)

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._native cimport tnt_load, tnt_now, tnt_store
 from tntcomm._operation cimport BY_AGREEMENT, Operation, Status, Wires
-from tntcomm._transport.post cimport Letter, Office, Purpose, Standing
+from tntcomm._transport.post cimport Standing
 
 cdef enum:
     STALE_NS = 50_000_000
@@ -23,8 +23,6 @@ cdef struct Finding:
 
 cdef struct Roll:
     Roster *roster
-    Office *office  # NULL in a job without MPI
-    uint64_t identity  # the same on every member, and on no other group
     bint is_meeting  # it opens a group, so a rank that never came has sent no farewell
     int64_t timeout, warning_after  # nanoseconds without movement; 0 for none
 
@@ -38,9 +36,6 @@ cdef struct Roll:
     int warning_is_due  # any thread may take it
 
 cdef size_t roster_bytes(int size) noexcept nogil
-cdef void address_letter(
-    Letter *letter, const Roll *roll, const Wires *wires, int peer, Purpose purpose
-) noexcept nogil
 cdef void read_news(Roll *roll, const Wires *wires) noexcept nogil
 cdef void begin_finding(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil
 cdef void blame_leaver(Roll *roll, int rank, const Standing *standing) noexcept nogil
@@ -51,7 +46,7 @@ cdef Status hear_failures(Roll *roll, const Wires *wires) noexcept nogil
 cdef bint has_failed_member(Roll *roll, const Wires *wires) noexcept nogil
 cdef Status check_stall(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil
 cdef Status blame_gpu(Roll *roll, const Wires *wires) noexcept nogil
-cdef void clear_suspects(Roll *roll, const Wires *wires) noexcept nogil
+cdef void clear_suspects(const Wires *wires) noexcept nogil
 cdef bint depart(
     Roll *roll, const Wires *wires, Status reason, int64_t last, bint uses_mail, bint is_listening
 ) noexcept nogil
@@ -65,10 +60,10 @@ cdef inline void note_movement(Roll *roll) noexcept nogil:
         roll.stalled_since = 0
         tnt_store(&roll.warning_is_due, False)
 
-cdef inline void note_success(Roll *roll, const Wires *wires) noexcept nogil:
+cdef inline void note_success(const Wires *wires) noexcept nogil:
     """It shows that the members live."""
-    if roll.office != NULL and tnt_load(&roll.office.suspects):
-        clear_suspects(roll, wires)
+    if wires.link.office != NULL and tnt_load(&wires.link.office.suspects):
+        clear_suspects(wires)
 
 cdef inline bint may_have_news(const Roll *roll, const Wires *wires) noexcept nogil:
     """Whether a collective that has run to its end must yet ask if a member had given up on it.

@@ -15,8 +15,9 @@ from tntcomm._native cimport (
 from tntcomm._operation cimport (
     BY_SHARED, CLOSED, INTERRUPTED, PEER_LOST, PENDING, TIMED_OUT, has_agreed,
 )
+from tntcomm._transport.link cimport address_letter, own_block
 from tntcomm._transport.post cimport (
-    MOST_BLAMED, NEWS, close_box, collect, send_letter, send_off, set_patience,
+    MOST_BLAMED, NEWS, Letter, close_box, collect, send_letter, send_off, set_patience,
 )
 
 cdef int64_t SECOND = 1_000_000_000
@@ -41,20 +42,12 @@ cdef inline bint _has_failed(const Roll *roll, int rank) noexcept nogil:
     return departure and not _is_orderly(departure)
 
 
-cdef void address_letter(
-    Letter *letter, const Roll *roll, const Wires *wires, int peer, Purpose purpose
-) noexcept nogil:
-    memset(letter, 0, sizeof(Letter))
-    letter.group, letter.member, letter.addressee = roll.identity, wires.rank, peer
-    letter.sender, letter.purpose = wires.link.peers[wires.rank].rank, purpose
-
-
 cdef void _write(Roll *roll, const Wires *wires, int rank, bint asks) noexcept nogil:
     cdef Letter letter
-    address_letter(&letter, roll, wires, rank, NEWS)
+    address_letter(&letter, &wires.link, rank, NEWS)
     letter.asks, letter.standing = asks, standing_of(roll, wires.rank)[0]
     if rank != wires.rank:
-        send_letter(roll.office, wires.link.peers[rank].rank, &letter)
+        send_letter(wires.link.office, wires.link.peers[rank].rank, &letter)
 
 
 cdef void _read(void *context, const Letter *letter) noexcept nogil:
@@ -70,7 +63,7 @@ cdef void _read(void *context, const Letter *letter) noexcept nogil:
 cdef void read_news(Roll *roll, const Wires *wires) noexcept nogil:
     if _writes_letters(wires):
         roll.collected_at = tnt_now()
-        collect(roll.office, roll.identity, _read, roll)
+        collect(wires.link.office, wires.link.group, _read, roll)
 
 
 cdef void begin_finding(Roll *roll, const Wires *wires, const Operation *operation) noexcept nogil:
@@ -229,10 +222,10 @@ cdef Status blame_gpu(Roll *roll, const Wires *wires) noexcept nogil:
     return TIMED_OUT
 
 
-cdef void clear_suspects(Roll *roll, const Wires *wires) noexcept nogil:
+cdef void clear_suspects(const Wires *wires) noexcept nogil:
     cdef int rank
     for rank in range(wires.size):
-        set_patience(roll.office, wires.link.peers[rank].rank, 0)
+        set_patience(wires.link.office, wires.link.peers[rank].rank, 0)
 
 
 cdef bint _is_told(const Roll *roll, const Wires *wires, Status reason, int rank) noexcept nogil:
@@ -276,7 +269,7 @@ cdef bint depart(
             _write(roll, wires, rank, False)
             has_written = True
     if has_written:
-        send_off(roll.office)
+        send_off(wires.link.office)
     return True
 
 
@@ -290,5 +283,5 @@ cdef void close_roll(Roll *roll, const Wires *wires, Status reason) noexcept nog
         if rank != wires.rank and not tnt_load(&standing_of(roll, rank).departure) and (
             reason == INTERRUPTED or (reason == TIMED_OUT and roll.finding.blamed[rank])
         ):
-            set_patience(roll.office, wires.link.peers[rank].rank, patience)
-    close_box(roll.office, roll.identity, reason != CLOSED)
+            set_patience(wires.link.office, wires.link.peers[rank].rank, patience)
+    close_box(wires.link.office, wires.link.group, own_block(&wires.link), reason != CLOSED)

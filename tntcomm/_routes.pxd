@@ -1,8 +1,7 @@
-from tntcomm._agreement cimport Packet
 from tntcomm._interpreter cimport Compiled, Route
 from tntcomm._native cimport tnt_collective
 from tntcomm._operation cimport Wires
-from tntcomm._transport.mpi cimport Peer
+from tntcomm._transport.link cimport Peer
 
 cdef enum Algorithm:  # as in _names.ALGORITHMS
     AUTO, SHARED, RING, TREE, NCCL, HIERARCHICAL, RECURSIVE_DOUBLING, HALVING_DOUBLING, ORDERED, MPI
@@ -18,7 +17,6 @@ cdef class Router:
     cdef Compiled agreement_pattern
     cdef bytes ranks, starts
     cdef Peer *rail
-    cdef Packet *packets
 
     cdef int connect(self, Wires *wires, char *segment, bint may_pull, bint crowded) except -1
     cdef int resolve(self, tnt_collective collective, int algorithm) except -1

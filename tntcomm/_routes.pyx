@@ -4,10 +4,11 @@ cimport cython
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 
+from tntcomm._agreement cimport Packet
 from tntcomm._hierarchy cimport Hosts
 from tntcomm._interpreter cimport Choice
 from tntcomm._native cimport TNT_ALLGATHER, TNT_BARRIER, tnt_cuts, tnt_shared_open
-from tntcomm._transport.mpi cimport LANES
+from tntcomm._transport.leases cimport LANES
 
 import array
 
@@ -56,7 +57,6 @@ cdef class Router:
 
     def __dealloc__(self):
         free(self.rail)
-        free(self.packets)
 
     cdef int connect(self, Wires *wires, char *segment, bint may_pull, bint crowded) except -1:
         """Set up wires that have their link. `segment` is this host's, or NULL."""
@@ -72,8 +72,8 @@ cdef class Router:
         self.ranks = array.array("i", hosts.ranks).tobytes()
         self.starts = array.array("i", hosts.starts).tobytes()
         self.rail = <Peer *>calloc(hosts.count, sizeof(Peer))
-        self.packets = <Packet *>calloc(2, sizeof(Packet))
-        if self.rail == NULL or self.packets == NULL:
+        wires.agreement.own = <Packet *>calloc(2, sizeof(Packet))
+        if self.rail == NULL or wires.agreement.own == NULL:
             raise MemoryError
         for other, members in enumerate(hosts.members if place < hosts.rails else ()):
             self.rail[<int>other] = wires.link.peers[<int>members[place]]
@@ -81,13 +81,14 @@ cdef class Router:
         placed.most_ranks = max(map(len, hosts.members))
         placed.ranks = <const int *><const char *>self.ranks
         placed.starts = <const int *><const char *>self.starts
+        placed.rail = wires.link
         placed.rail.peers, placed.rail.rank = self.rail, host
         if segment != NULL:
             tnt_shared_open(&placed.shared, segment, place, len(hosts.members[host]), crowded)
         (_, pattern), = _algorithms().plan("allreduce", "recursive_doubling", host, hosts.count, 0)
         self.agreement_pattern = self.between_hosts(pattern)
         wires.agreement.pattern, wires.agreement.rank = &self.agreement_pattern.program, self.rank
-        wires.agreement.own, wires.agreement.incoming = self.packets, self.packets + 1
+        wires.agreement.incoming = wires.agreement.own + 1
         return 0
 
     cdef int resolve(self, tnt_collective collective, int algorithm) except -1:

@@ -20,6 +20,7 @@ _group
 _job
 _joining
 _channels _direct _selection _exit _leaving _lineage _trace
+_lease
 _calls
 _options _requests
 _core

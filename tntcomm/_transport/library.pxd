@@ -1,7 +1,8 @@
 from libc.stdint cimport uintptr_t
 
 from tntcomm._native cimport tnt_op, tnt_progress, tnt_range, tnt_transfer, tnt_type
-from tntcomm._transport.mpi cimport Link, Ticket
+from tntcomm._transport.link cimport Link
+from tntcomm._transport.mpi cimport Ticket
 
 # A communicator in the making. The thread that makes it may outlive the group.
 cdef struct Founding:
@@ -10,9 +11,9 @@ cdef struct Founding:
     uintptr_t comm
     int ranks[1]  # and the rest
 
-# A group's use of the MPI library's own collectives. Its owner sets `tag`, alike on all members.
+# A group's use of the MPI library's own collectives.
 cdef struct Library:
-    int tag
+    int tag  # its owner sets this: the same on all members, and no other group's on any of them
     Founding *founding  # NULL until the first use
     const tnt_transfer *transfer
     int size
@@ -28,4 +29,5 @@ cdef bint begin_in_library(
     Library *library, const Link *link, const tnt_transfer *transfer, int size
 ) noexcept nogil
 cdef tnt_progress advance_library(Library *library, Link *link) noexcept nogil
+cdef void abandon_library(Library *library, Link *link) noexcept nogil
 cdef void close_library(Library *library) noexcept nogil

@@ -12,6 +12,8 @@ from tntcomm._native cimport (
     tnt_load, tnt_longest, tnt_operands, tnt_pack, tnt_part, tnt_reduce, tnt_round_up, tnt_span,
     tnt_store, tnt_type_bytes, tnt_unpack,
 )
+from tntcomm._transport.leases cimport leave_request
+from tntcomm._transport.link cimport abandon_memory, lease_of
 from tntcomm._transport.mpi cimport allows_any_thread, enter, find, is_complete, leave
 
 cdef enum:
@@ -202,7 +204,7 @@ cdef tnt_progress advance_library(Library *library, Link *link) noexcept nogil:
     if link.error:
         return TNT_FAILED
     if library.is_posted:
-        if not is_complete(link, &library.ticket):
+        if not is_complete(&link.error, &library.ticket):
             return TNT_FAILED if link.error else TNT_WAITING
         library.is_posted = False
         _deliver(library, received)
@@ -214,15 +216,32 @@ cdef tnt_progress advance_library(Library *library, Link *link) noexcept nogil:
     elif link.rank == transfer.root:
         tnt_pack(&transfer.layout, TNT_INPUT, library.window, received)
     enter()
-    leave(link, _start(library, link.rank, sent, received))
+    leave(&link.error, _start(library, link.rank, sent, received))
     library.is_posted = True
     return TNT_MOVED
 
 
+cdef void abandon_library(Library *library, Link *link) noexcept nogil:
+    """For a collective that has failed half way.
+
+    MPI can neither cancel it nor drop its messages. They could reach the next communicator that
+    takes this one's place, so this one is never freed.
+    """
+    if library.founding == NULL:
+        return
+    if library.is_posted:
+        leave_request(lease_of(link), library.ticket, False)
+    abandon_memory(link, library.memory)
+    if tnt_load(&library.founding.is_over):
+        free(library.founding)
+    else:  # its thread goes on using the tag
+        lease_of(link).must_retire = True
+    library.founding, library.memory, library.memory_bytes = NULL, NULL, 0
+
+
 cdef void close_library(Library *library) noexcept nogil:
-    """What MPI may still be using is left alone."""
     cdef Founding *founding = library.founding
-    if founding == NULL or library.is_posted or not tnt_load(&founding.is_over):
+    if founding == NULL:
         return
     if not founding.error:
         enter()

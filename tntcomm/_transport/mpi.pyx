@@ -11,11 +11,9 @@ cdef extern from * nogil:
     "static _Thread_local int in_background;"
     bint in_background
 
-TAGS_PER_GROUP = 32
-cdef int LETTER_TAG = TAGS_PER_GROUP - 1  # beyond the lanes
-
 ctypedef int (*Post)(const void *, int, uintptr_t, int, int, uintptr_t, Ticket *) noexcept nogil
 ctypedef int (*Test)(Ticket *, int *, void *) noexcept nogil
+ctypedef int (*Cancel)(Ticket *) noexcept nogil
 ctypedef int (*Count)(const void *, uintptr_t, int *) noexcept nogil
 ctypedef int (*Claim)(int, int, uintptr_t, int *, Ticket *, void *) noexcept nogil
 ctypedef int (*Fetch)(void *, int, uintptr_t, Ticket *, Ticket *) noexcept nogil
@@ -27,10 +25,11 @@ cdef struct Status:
 cdef struct Binding:
     Post send, send_synchronously, receive
     Test test
+    Cancel cancel
     Count count
     Claim claim
     Fetch fetch
-    uintptr_t comm, byte
+    uintptr_t byte
     int any_source
     bint bound, any_thread
     pthread_t first_thread
@@ -50,16 +49,15 @@ cdef void *find(object module, str name) except NULL:
     return symbol
 
 
-def bind(module, comm):
-    """Send all messages on `comm`, a communicator of `module`."""
+def bind(module):
     mpi.send = <Post>find(module, "MPI_Isend")
     mpi.send_synchronously = <Post>find(module, "MPI_Issend")
     mpi.receive = <Post>find(module, "MPI_Irecv")
     mpi.test = <Test>find(module, "MPI_Test")
+    mpi.cancel = <Cancel>find(module, "MPI_Cancel")
     mpi.count = <Count>find(module, "MPI_Get_count")
     mpi.claim = <Claim>find(module, "MPI_Improbe")
     mpi.fetch = <Fetch>find(module, "MPI_Imrecv")
-    mpi.comm = comm.handle
     mpi.byte = module.BYTE.handle
     mpi.any_source = module.ANY_SOURCE
     mpi.any_thread = module.Query_thread() == module.THREAD_MULTIPLE
@@ -90,70 +88,63 @@ cdef void enter() noexcept nogil:
         tnt_lock(&mpi.lock)
 
 
-cdef void leave(Link *link, int error) noexcept nogil:
+cdef void leave(int *error, int code) noexcept nogil:
     if not mpi.any_thread:
         tnt_unlock(&mpi.lock)
-    if error and link != NULL and not link.error:
-        link.error = error
+    if code and error != NULL and not error[0]:
+        error[0] = code
 
 
-cdef void start_send(
-    Link *link, int peer, int lane, const void *data, size_t length, Ticket *ticket
+cdef void post_send(
+    int *error, uintptr_t comm, int rank, int tag, const void *data, size_t length,
+    bint is_synchronous, Ticket *ticket,
 ) noexcept nogil:
-    cdef Peer to = link.peers[peer]
-    cdef int tag = to.first_tag + lane
+    """A synchronous one is complete only once it has been received, and with it all before it."""
+    cdef Post post = mpi.send_synchronously if is_synchronous else mpi.send
     enter()
-    leave(link, mpi.send(data, <int>length, mpi.byte, to.rank, tag, mpi.comm, ticket))
+    leave(error, post(data, <int>length, mpi.byte, rank, tag, comm, ticket))
 
 
-cdef void start_receive(
-    Link *link, int peer, int lane, void *data, size_t length, Ticket *ticket
+cdef void post_receive(
+    int *error, uintptr_t comm, int rank, int tag, void *data, size_t length, Ticket *ticket
 ) noexcept nogil:
-    cdef int source = link.peers[peer].rank
-    cdef int tag = link.peers[link.rank].first_tag + lane
     enter()
-    leave(link, mpi.receive(data, <int>length, mpi.byte, source, tag, mpi.comm, ticket))
+    leave(error, mpi.receive(data, <int>length, mpi.byte, rank, tag, comm, ticket))
 
 
-cdef void start_letter(
-    Link *link, uintptr_t comm, int rank, const void *data, int length, bint is_registered,
-    Ticket *ticket,
-) noexcept nogil:
-    """A registered one is complete only once it has been received, and with it all before it."""
-    cdef Post post = mpi.send_synchronously if is_registered else mpi.send
-    enter()
-    leave(link, post(data, length, mpi.byte, rank, LETTER_TAG, comm, ticket))
-
-
-cdef int claim_letter(Link *link, uintptr_t comm, Ticket *message) noexcept nogil:
-    """Return the length of one that has come, or 0.
+cdef int claim(int *error, uintptr_t comm, int tag, Ticket *message) noexcept nogil:
+    """Return the length of a message that has come from any rank, or -1. Follow it with `fetch`.
 
     A plain receive from any source can miss a message that has already arrived, in MPICH 5.0.
     """
-    cdef int found = False, length = 0
+    cdef int found = False, length = -1
     cdef Status status
     message[0] = 0
     enter()
-    cdef int error = mpi.claim(mpi.any_source, LETTER_TAG, comm, &found, message, &status)
-    leave(link, error or (found and mpi.count(&status, mpi.byte, &length)))
+    cdef int code = mpi.claim(mpi.any_source, tag, comm, &found, message, &status)
+    leave(error, code or (found and mpi.count(&status, mpi.byte, &length)))
     return length
 
 
-cdef void fetch_letter(
-    Link *link, Ticket *message, void *data, int length, Ticket *ticket
-) noexcept nogil:
+cdef void fetch(int *error, Ticket *message, void *data, int length, Ticket *ticket) noexcept nogil:
     enter()
-    leave(link, mpi.fetch(data, length, mpi.byte, message, ticket))
+    leave(error, mpi.fetch(data, length, mpi.byte, message, ticket))
 
 
-cdef bint is_complete(Link *link, Ticket *ticket) noexcept nogil:
+cdef void cancel(int *error, Ticket *ticket) noexcept nogil:
+    """For receives alone, as MPI libraries cannot be relied on to cancel a send."""
+    enter()
+    leave(error, mpi.cancel(ticket))
+
+
+cdef bint is_complete(int *error, Ticket *ticket) noexcept nogil:
     cdef int complete = False
     cdef Status status
-    if link.error:
+    if error[0]:
         return False
     enter()
-    leave(link, mpi.test(ticket, &complete, &status))
-    return complete and not link.error
+    leave(error, mpi.test(ticket, &complete, &status))
+    return complete and not error[0]
 
 
 cdef bint may_progress_mpi() noexcept nogil:

@@ -13,38 +13,52 @@ from libc.string cimport memset
 from tntcomm._native cimport (
     tnt_add, tnt_after, tnt_lock, tnt_pop, tnt_push, tnt_take_after, tnt_unlock,
 )
-from tntcomm._transport.mpi cimport (
-    Link, claim_letter, fetch_letter, is_complete, may_call_mpi, start_letter,
+from tntcomm._transport.leases cimport (
+    TAGS_PER_BLOCK, Lease, Sender, awaits_markers, drain, end_lease, is_open, tag_of, take_block,
+    take_creation_tag,
 )
+from tntcomm._transport.mpi cimport claim, fetch, is_complete, may_call_mpi, post_send
 
 cdef enum:
     MOST_AT_ONCE = 256  # so that a flood of letters does not hold up the caller
+    MOST_BLOCKS = 4096
 
 
-cdef void _flush(Office *office) noexcept nogil:
+cdef void _send_outbox(Office *office) noexcept nogil:
     cdef Outgoing *earlier = NULL
     cdef Outgoing *outgoing
-    cdef Link link
+    cdef int error
     while (outgoing := <Outgoing *>tnt_after(&office.outbox, earlier)) != NULL:
-        link.error = 0
+        error = 0
         if not outgoing.is_posted:
-            start_letter(
-                &link, office.comm, outgoing.rank, &outgoing.letter, sizeof(Letter), True,
-                &outgoing.ticket,
+            post_send(
+                &error, office.comm, outgoing.rank, outgoing.tag, outgoing.letter,
+                sizeof(Letter) if outgoing.letter != NULL else 0, True, &outgoing.ticket,
             )
             outgoing.is_posted = True
-        if is_complete(&link, &outgoing.ticket) or link.error:
+        if is_complete(&error, &outgoing.ticket) or error:
+            free(outgoing.letter)
             free(tnt_take_after(&office.outbox, earlier))
         else:
             earlier = outgoing
 
 
-cdef void _queue(Office *office, int rank, const Letter *letter) noexcept nogil:
+cdef Outgoing *_new_outgoing(Office *office, int rank, int tag, Letter *letter) noexcept nogil:
+    """It takes over the letter, unless it returns NULL."""
     cdef Outgoing *outgoing = <Outgoing *>calloc(1, sizeof(Outgoing))
     if outgoing != NULL:
-        outgoing.letter = letter[0]
-        outgoing.letter.sender, outgoing.rank = office.rank, rank
+        outgoing.rank, outgoing.tag, outgoing.letter = rank, tag, letter
         tnt_push(&office.outbox, outgoing)
+    return outgoing
+
+
+cdef void _queue(Office *office, int rank, const Letter *letter) noexcept nogil:
+    cdef Letter *copy = <Letter *>malloc(sizeof(Letter))
+    if copy == NULL or _new_outgoing(office, rank, LETTER_TAG, copy) == NULL:
+        free(copy)
+        return
+    copy[0] = letter[0]
+    copy.sender = office.rank
 
 
 cdef void _answer(Office *office, const Letter *letter, Purpose purpose) noexcept nogil:
@@ -52,14 +66,30 @@ cdef void _answer(Office *office, const Letter *letter, Purpose purpose) noexcep
     cdef Letter answer
     memset(&answer, 0, sizeof(answer))
     answer.group, answer.member, answer.purpose = letter.group, letter.addressee, purpose
+    answer.block = letter.senders_block
     answer.standing.departure = answer.standing.cause = office.orderly_departure
     _queue(office, letter.sender, &answer)
 
 
+cdef void _ask_to_flush(
+    void *office, uint64_t group, int block, const Sender *sender
+) noexcept nogil:
+    cdef Letter letter
+    memset(&letter, 0, sizeof(letter))
+    letter.group, letter.purpose, letter.label.tag = group, FLUSH, sender.lanes
+    letter.block, letter.senders_block = sender.block, block
+    _queue(<Office *>office, sender.rank, &letter)
+
+
 cdef void _discard(Office *office, Letter *letter) noexcept nogil:
+    """For a letter whose group has ended here."""
+    cdef int lane
     # The sender of a whole message waits for nothing.
     if letter.purpose == ENQUIRY or (letter.purpose == OFFER and not letter.label.is_whole):
         _answer(office, letter, FAREWELL)
+    for lane in range(TAGS_PER_BLOCK if letter.purpose == FLUSH else 0):
+        if letter.label.tag >> lane & 1:
+            _new_outgoing(office, letter.sender, tag_of(letter.senders_block, lane), NULL)
     office.unreceived += letter.purpose == OFFER
     free(letter)
 
@@ -69,34 +99,47 @@ cdef void _set_patience(Office *office, int rank, int64_t nanoseconds) noexcept 
     office.patience[rank] = nanoseconds
 
 
-cdef void _keep(Office *office, Letter *letter) noexcept nogil:
+cdef bint _has_ended(const Office *office, const Letter *letter) noexcept nogil:
+    """A rank leases a group's block before any peer learns of it, but a meeting may yet begin."""
     cdef size_t index
+    if letter.block:
+        return not is_open(&office.leases, letter.block, letter.group)
+    for index in range(min(office.closings, <size_t>REMEMBERED_MEETINGS)):
+        if office.closed[index] == letter.group:
+            return True
+    return False
+
+
+cdef inline tnt_queue *_inbox(Office *office, Purpose purpose) noexcept nogil:
+    return &office.inboxes[min(<int>purpose, INBOXES - 1)]
+
+
+cdef void _keep(Office *office, Letter *letter) noexcept nogil:
     if letter.standing.departure:  # a sign of life
         _set_patience(office, letter.sender, 0)
-    for index in range(min(office.closings, <size_t>REMEMBERED_GROUPS)):
-        if office.closed[index] == letter.group:
-            _discard(office, letter)
-            return
-    tnt_push(&office.news if letter.purpose == NEWS else &office.mail, letter)
+    if _has_ended(office, letter):
+        _discard(office, letter)
+    else:
+        tnt_push(_inbox(office, letter.purpose), letter)
 
 
 cdef bint _receive(Office *office) noexcept nogil:
     """Return whether a letter has come in whole."""
-    cdef Link link
-    link.error = 0
+    cdef int error = 0
     if office.incoming == NULL:
-        office.claimed = office.claimed or claim_letter(&link, office.comm, &office.message)
+        if not office.claimed:
+            office.claimed = max(claim(&error, office.comm, LETTER_TAG, &office.message), 0)
         office.incoming = <Letter *>malloc(office.claimed) if office.claimed else NULL
         if office.incoming == NULL:
             return False
-        fetch_letter(&link, &office.message, office.incoming, office.claimed, &office.ticket)
+        fetch(&error, &office.message, office.incoming, office.claimed, &office.ticket)
         office.claimed = 0
-    if is_complete(&link, &office.ticket):
+    if is_complete(&error, &office.ticket):
         _keep(office, office.incoming)
-    elif not link.error:
+    elif not error:
         return False
     office.incoming = NULL
-    return not link.error
+    return not error
 
 
 cdef void _exchange(Office *office) noexcept nogil:
@@ -105,7 +148,8 @@ cdef void _exchange(Office *office) noexcept nogil:
     for _ in range(MOST_AT_ONCE):
         if not _receive(office):
             break
-    _flush(office)
+    drain(&office.leases, office.comm, _ask_to_flush, office)
+    _send_outbox(office)
 
 
 cdef void send_letter(Office *office, int rank, const Letter *letter) noexcept nogil:
@@ -131,7 +175,7 @@ cdef void collect(Office *office, uint64_t group, Reader read, void *context) no
     news.first = NULL
     tnt_lock(&office.lock)
     _exchange(office)
-    _pick(&office.news, group, &news)
+    _pick(_inbox(office, NEWS), group, &news)
     tnt_unlock(&office.lock)
     while news.first != NULL:
         read(context, <Letter *>news.first)
@@ -142,7 +186,33 @@ cdef void collect_mail(Office *office, uint64_t group, tnt_queue *into) noexcept
     """As `collect`, for the other letters, which the caller frees."""
     tnt_lock(&office.lock)
     _exchange(office)
-    _pick(&office.mail, group, into)
+    _pick(_inbox(office, OFFER), group, into)
+    tnt_unlock(&office.lock)
+
+
+cdef Letter *collect_for_meeting(
+    Office *office, uint64_t meeting, int sender, int lane
+) noexcept nogil:
+    """Return the sender's next message on the lane, which the caller frees; or NULL."""
+    cdef Letter *earlier = NULL
+    cdef Letter *letter
+    tnt_lock(&office.lock)
+    _exchange(office)
+    while (letter := <Letter *>tnt_after(_inbox(office, MEETING), earlier)) != NULL:
+        if letter.group == meeting and letter.sender == sender and letter.label.tag == lane:
+            tnt_take_after(_inbox(office, MEETING), earlier)
+            break
+        earlier = letter
+    tnt_unlock(&office.lock)
+    return letter
+
+
+cdef void abandon_letter(Office *office, Letter *letter, Ticket ticket) noexcept nogil:
+    """Take over a letter that its writer has posted itself, and free it once it is sent."""
+    tnt_lock(&office.lock)
+    cdef Outgoing *outgoing = _new_outgoing(office, 0, LETTER_TAG, letter)
+    if outgoing != NULL:
+        outgoing.ticket, outgoing.is_posted = ticket, True
     tnt_unlock(&office.lock)
 
 
@@ -162,21 +232,28 @@ cdef void return_mail(Office *office, tnt_queue *unread) noexcept nogil:
     while unread.first != NULL:
         _discard(office, <Letter *>tnt_pop(unread))
     if may_call_mpi():
-        _flush(office)
+        _send_outbox(office)
     tnt_unlock(&office.lock)
 
 
-cdef void close_box(Office *office, uint64_t group, bint failed) noexcept nogil:
+cdef void close_box(Office *office, uint64_t group, int block, bint failed) noexcept nogil:
+    """Call once this rank has posted the last of a group's messages. A meeting has no `block`."""
     cdef tnt_queue unread
+    cdef int purpose
     unread.first = NULL
     tnt_lock(&office.lock)
-    office.closed[office.closings % REMEMBERED_GROUPS] = group
-    office.closings += 1
+    if block:
+        end_lease(&office.leases, block)
+    else:
+        office.closed[office.closings % REMEMBERED_MEETINGS] = group
+        office.closings += 1
     office.has_failure = office.has_failure or failed
-    _pick(&office.news, group, &unread)
-    _pick(&office.mail, group, &unread)
+    for purpose in range(INBOXES):
+        _pick(&office.inboxes[purpose], group, &unread)
+    while unread.first != NULL:
+        _discard(office, <Letter *>tnt_pop(&unread))
+    _exchange(office)
     tnt_unlock(&office.lock)
-    return_mail(office, &unread)
 
 
 cdef void set_patience(Office *office, int rank, int64_t nanoseconds) noexcept nogil:
@@ -187,21 +264,64 @@ cdef void set_patience(Office *office, int rank, int64_t nanoseconds) noexcept n
 
 @cython.final
 cdef class PostOffice:
-    """A job's. Its methods are for a rank that has left the job, when no other thread uses it."""
+    """A job's. A quarter of MPI's tags are `creation_tags`, and the rest are cut into blocks."""
 
-    def __cinit__(self, comm, int orderly_departure):
+    def __cinit__(self, comm, int largest_tag, int orderly_departure):
+        cdef Leases *leases = &self.office.leases
         self.office.orderly_departure = orderly_departure
         self.office.comm = comm.handle
         self.office.rank, self.office.size = comm.Get_rank(), comm.Get_size()
         self.office.patience = <int64_t *>calloc(self.office.size, sizeof(int64_t))
-        if self.office.patience == NULL:
+        leases.blocks = min(largest_tag // 4 * 3 // TAGS_PER_BLOCK - 1, MOST_BLOCKS)
+        leases.by_block = <Lease *>calloc(leases.blocks + 1, sizeof(Lease))
+        if self.office.patience == NULL or leases.by_block == NULL:
             raise MemoryError
+        self.creation_tags = range(tag_of(leases.blocks + 1, 0), largest_tag)
         self.leavers, self.others_suspects = {self.office.rank}, {}
 
     def __dealloc__(self):
+        cdef int purpose
         free(self.office.patience)
-        while self.office.news.first != NULL or self.office.mail.first != NULL:
-            free(tnt_pop(&self.office.news) or tnt_pop(&self.office.mail))
+        free(self.office.leases.by_block)
+        for purpose in range(INBOXES):
+            while self.office.inboxes[purpose].first != NULL:
+                free(tnt_pop(&self.office.inboxes[purpose]))
+
+    @property
+    def blocks(self):
+        return self.office.leases.blocks
+
+    def lease(self, uint64_t group):
+        """Return a block for the group, or 0 if none is free now."""
+        cdef int block
+        with nogil:
+            tnt_lock(&self.office.lock)
+            _exchange(&self.office)
+            block = take_block(&self.office.leases, group)
+            tnt_unlock(&self.office.lock)
+        return block
+
+    def lease_creation_tag(self, int block, int tag):
+        """Return False if another of this rank's groups has it."""
+        tnt_lock(&self.office.lock)
+        cdef bint is_free = take_creation_tag(&self.office.leases, block, tag)
+        tnt_unlock(&self.office.lock)
+        return is_free
+
+    def give_back(self, int block):
+        """End the lease of a group that did not open."""
+        with nogil:
+            close_box(&self.office, self.office.leases.by_block[block].group, block, False)
+
+    def has_buffers(self, int block, uint64_t group):
+        """Return whether MPI may still be using the memory of a group that has failed."""
+        cdef const Lease *lease = &self.office.leases.by_block[block]
+        tnt_lock(&self.office.lock)
+        cdef bint has_buffers = lease.group == group and lease.has_buffers
+        tnt_unlock(&self.office.lock)
+        return has_buffers
+
+    # The rest are for a rank that has left the job, when no other thread uses the office.
 
     @property
     def has_failure(self):
@@ -237,10 +357,13 @@ cdef class PostOffice:
                     send_letter(&self.office, rank, &letter)
 
     def answer_for_absence(self):
-        """Tell those who wait for this rank that it will not come. Return whether all is sent."""
+        """Tell those who wait for this rank that it will not come.
+
+        Return whether all is sent, and every block is drained.
+        """
         cdef Letter *letter
         _exchange(&self.office)
-        while (letter := <Letter *>tnt_pop(&self.office.news)) != NULL:
+        while (letter := <Letter *>tnt_pop(_inbox(&self.office, NEWS))) != NULL:
             if letter.group == 0:
                 self.leavers.add(letter.sender)
                 for rank in letter.standing.blamed[:letter.standing.blamed_count]:
@@ -248,5 +371,8 @@ cdef class PostOffice:
             if letter.asks:
                 _answer(&self.office, letter, NEWS)
             free(letter)
-        _flush(&self.office)
-        return self.office.outbox.first == NULL
+        # These are for groups that another thread was still opening.
+        while (letter := <Letter *>tnt_pop(_inbox(&self.office, FLUSH))) != NULL:
+            _discard(&self.office, letter)
+        _send_outbox(&self.office)
+        return self.office.outbox.first == NULL and not awaits_markers(&self.office.leases)

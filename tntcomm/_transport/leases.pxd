@@ -1,0 +1,62 @@
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+
+from tntcomm._native cimport tnt_node, tnt_queue
+from tntcomm._transport.mpi cimport Ticket
+
+cdef enum:
+    LANES = 16  # of a collective's data; messages on different lanes never mix
+    AGREEMENT_LANE = 16
+    FIRST_PARCEL_LANE = 17
+    PARCEL_LANES = 4
+    TAGS_PER_BLOCK = 21  # one for each lane
+
+cdef enum LeaseState:
+    FREE, OPEN, DRAINING
+    RETIRED  # for good, as nothing can tell when MPI has done with it
+
+# While a lease is OPEN, its group's driver may add to the queues without the office's lock.
+cdef struct Lease:
+    tnt_node node
+    uint64_t group
+    LeaseState state
+    int creation_tag  # of the group's own MPI communicator; 0 for none
+    bint must_retire
+    bint has_buffers  # MPI may still be using the ended group's memory
+    tnt_queue requests, memory, senders
+    int markers_due[<int>TAGS_PER_BLOCK]
+
+# The post office's lock guards these, and every call below that takes them.
+cdef struct Leases:
+    Lease *by_block  # block 0 is no group's
+    int blocks
+    tnt_queue draining
+    int64_t next_drain
+
+# A member that may still send on some of a block's lanes.
+cdef struct Sender:
+    tnt_node node
+    int rank, block  # in the job; on which it receives
+    unsigned lanes  # a bit for each
+
+ctypedef void (*Callback)() noexcept nogil
+ctypedef void (*Asker)(
+    void *context, uint64_t group, int block, const Sender *sender
+) noexcept nogil
+
+cdef void call_on_release(Callback callback) noexcept nogil
+cdef int take_block(Leases *leases, uint64_t group) noexcept nogil
+cdef bint take_creation_tag(Leases *leases, int block, int tag) noexcept nogil
+cdef void end_lease(Leases *leases, int block) noexcept nogil
+cdef void drain(Leases *leases, uintptr_t comm, Asker ask, void *context) noexcept nogil
+cdef bint awaits_markers(const Leases *leases) noexcept nogil
+
+# For a group that is about to end its lease.
+cdef void leave_request(Lease *lease, Ticket ticket, bint is_receive) noexcept nogil
+cdef void leave_memory(Lease *lease, void *memory) noexcept nogil
+cdef void expect_markers(Lease *lease, int rank, int block, unsigned lanes) noexcept nogil
+
+cdef inline int tag_of(int block, int lane) noexcept nogil:
+    return block * TAGS_PER_BLOCK + lane
+
+cdef inline bint is_open(const Leases *leases, int block, uint64_t group) noexcept nogil:
+    return leases.by_block[block].state == OPEN and leases.by_block[block].group == group
