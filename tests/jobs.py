@@ -1,6 +1,10 @@
 """Helpers for tests that run on several ranks."""
 
+import contextlib
+import ctypes
 import functools
+import gc
+import logging
 import re
 import resource
 import subprocess
@@ -13,7 +17,7 @@ from unittest import mock
 import pytest
 
 import tntcomm as tnt
-from tntcomm import _channels, _job, _launcher, testing
+from tntcomm import _channels, _job, _launcher, _memory, testing
 from tntcomm._names import SERVED_BY
 from tntcomm._transport import segment
 
@@ -96,8 +100,29 @@ def wait_until(condition, seconds=20):
         time.sleep(0.0002)
 
 
+@contextlib.contextmanager
+def warnings_logged():
+    messages = []
+    with mock.patch.object(logging.lastResort, "emit", lambda r: messages.append(r.getMessage())):
+        yield messages
+
+
 def resident_mib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def allocated_mib():
+    """Unlike `resident_mib`, this leaves out memory that is only kept for reuse."""
+
+    class Totals(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    gc.collect()
+    _memory.empty_pool()
+    mallinfo2 = ctypes.CFUNCTYPE(Totals)(("mallinfo2", ctypes.CDLL(None)))
+    counts = mallinfo2().counts
+    mapped, in_heaps, in_small_objects = counts[4], counts[7], 64 * sys.getallocatedblocks()
+    return (mapped + in_heaps + in_small_objects) / 2**20
 
 
 def command_line(*words, timeout=120, **options):

@@ -119,7 +119,8 @@ def test_a_damaged_description_is_refused_or_harmless(sent, edits, place, byte):
         data[at : at + 8 * dropped] = b"".join(words)
     try:
         value = description.read(bytes(data)).value
-        _messages.mismatch("here", {sent: [0], bytes(data): [1]})
+        reports = [_messages.Report(each, None, "", [0]) for each in (sent, bytes(data))]
+        _messages.mismatch("here", reports)
         description.materialise(value, np.zeros(200, np.uint8))
     except ValueError:
         return

@@ -6,8 +6,15 @@ import time
 import numpy as np
 import pytest
 from faults import run_script
-from jobs import PATHS, on_all_paths, on_ranks, open_group, resident_mib, wait_until
-from test_stalls import warnings_logged
+from jobs import (
+    PATHS,
+    on_all_paths,
+    on_ranks,
+    open_group,
+    resident_mib,
+    wait_until,
+    warnings_logged,
+)
 
 import tntcomm as tnt
 

@@ -36,6 +36,7 @@ def assert_mismatch(group, call, *lines):
     with pytest.raises(tnt.MismatchError) as caught:
         call(group.rank == 1)
     shown = [re.sub(" +", " ", line) for line in str(caught.value).splitlines()[1:-1]]
+    shown = [re.fullmatch(rf"(.*), at {re.escape(__file__)}:\d+", line)[1] for line in shown]
     assert shown == [f" ranks 0, 2: {lines[0]}", f" rank 1: {lines[1]}"]
     assert tnt.allreduce(group.rank, group=group) == 3
 

@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
-from jobs import PATHS, algorithms, on_all_paths, on_ranks, open_group, wait_until
+from jobs import PATHS, algorithms, on_all_paths, on_ranks, open_group, wait_until, warnings_logged
 
 import tntcomm as tnt
 
@@ -156,3 +156,46 @@ def test_threads_may_split_their_groups_at_once():
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         assert list(pool.map(split, [open_group("shared") for _ in range(3)])) == [{2}] * 3
+
+
+@on_ranks(2)
+def test_requests_advance_where_no_thread_can_be_started():
+    groups = [open_group(path) for path in PATHS]
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(256)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
+    assert libc.pthread_setattr_default_np(attributes) == 0
+    with warnings.catch_warnings(record=True) as caught:
+        for group in groups:
+            request = tnt.TensorAllreducer(np.ones(300_000), group).start(np.ones(300_000))
+            wait_until(request.done)
+            assert set(request.wait()) == {2}
+        cross_two_groups()
+    assert ["refused to start" in str(each.message) for each in caught] == [True]
+
+
+@on_ranks(2)
+def test_the_most_requests_may_fail_at_once():
+    """Work that grew with the square of their number would outlast the deadline."""
+    for receives in (False, True):
+        group, requests = tnt.Group([0, 1]), []
+        for tag in range(100_000 * (group.rank == 0)):
+            requests.append(
+                tnt.start_recv(1, tag=tag, group=group) if receives else tnt.Barrier(group).start()
+            )
+        tnt.barrier()
+        for request in requests[:1] + requests[-1:]:
+            with pytest.raises(tnt.PeerLostError):
+                request.wait()
+        with warnings_logged() as messages:
+            group.close()
+        assert ["nobody waited for" in each for each in messages] == [True] * bool(requests)
+
+
+@on_ranks(2)
+def test_open_receives_are_cancelled_without_complaint():
+    requests = [tnt.start_recv(1, tag=tag) for tag in range(100_000 * (tnt.get_rank() == 0))]
+    with warnings_logged() as messages:
+        tnt.finalize()
+    assert not messages
+    assert all(request.done() for request in requests)

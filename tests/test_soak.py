@@ -1,14 +1,17 @@
-"""Mixed collectives on several groups, with random delays and planted mismatches."""
+"""Mixed collectives on several groups, with random delays, planted mismatches and failed groups."""
 
 import collections
 import concurrent.futures
+import contextlib
 import itertools
+import logging
 import random
 import time
 
 import numpy as np
 import pytest
-from jobs import algorithms, open_group, resident_mib
+from few_tags import await_drained, start_with_few_tags
+from jobs import algorithms, allocated_mib, open_group, resident_mib
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -103,3 +106,84 @@ def test_soak(total):
     assert min(tally["mismatches"] for tally in tallies) > total / 500
     if total > 100_000:  # until then the allocator's own pools still grow
         assert max(min(memory[-3:]) - max(memory[:4]) for memory in memories) < 8
+
+
+class GaveUpError(Exception):
+    pass
+
+
+def start_call(common, group, number):
+    """Return a request and its result, whose every element shows which call it belongs to."""
+    length, root = common.choice([1, 3000, 70_000, 400_000]), common.randrange(group.size)
+    x, kind = np.full(length, number * 8 + group.rank), common.randrange(4)
+    options = {"group": group, "algorithm": common.choice(algorithms(group))}
+    if kind == 0:
+        total = sum(number * 8 + rank for rank in range(group.size))
+        return [tnt.TensorAllreducer(x, **options).start(x)], np.full(length, total)
+    if kind == 1:
+        plan = tnt.TensorBroadcaster(None, root, **options)
+        return [plan.start(x if group.rank == root else None)], x - group.rank + root
+    if kind == 2:
+        joined = np.repeat(number * 8 + np.arange(group.size), length + np.arange(group.size))
+        own = np.resize(x, length + group.rank)
+        return [tnt.TensorAllgatherer(x, **options).start(own)], joined
+    source = (group.rank - 1) % group.size
+    sending = tnt.start_send(x, (group.rank + 1) % group.size, group=group)
+    return [sending, tnt.start_recv(source, group=group)], x - group.rank + source
+
+
+def use_and_leave(common, group, number, tally):
+    """In half of the groups, one member leaves before a call, or in the middle of it."""
+    quitter = common.randrange(2 * group.size)
+    last_call, delay = common.randrange(3), common.choice([None, 0, 0.0005, 0.003])
+    for call in range(3):
+        quits = (group.rank, call) == (quitter, last_call)
+        if quits and delay is None:
+            return
+        requests, expected = start_call(common, group, number * 3 + call)
+        if quits:
+            time.sleep(delay)
+            raise GaveUpError
+        try:
+            results = [request.wait() for request in requests]
+        except tnt.PeerLostError:
+            assert quitter < group.size
+            tally["failures"] += 1
+            raise GaveUpError from None
+        assert np.array_equal(results[-1], expected)
+        tally["results"] += 1
+
+
+def churn(parent, numbers):
+    tally = collections.Counter()
+    for number in numbers:
+        common = random.Random(number)
+        colors = [common.random() < 0.2 for _ in range(RANKS)]
+        keys = common.sample(range(RANKS), RANKS)
+        group = parent.split(colors[parent.rank], keys[parent.rank])
+        with contextlib.suppress(GaveUpError), group:
+            use_and_leave(common, group, number, tally)
+    return tally
+
+
+def churning_job(total):
+    start_with_few_tags("blocks")
+    logging.getLogger("tntcomm").disabled = True  # each dropped request is reported
+    parents = [tnt.Group(range(RANKS)) for _ in range(3)]
+    tally, memory = collections.Counter(), []
+    with concurrent.futures.ThreadPoolExecutor(len(parents)) as pool:
+        for numbers in np.arange(total).reshape(10, len(parents), -1).tolist():
+            tally += sum(pool.map(churn, parents, numbers), collections.Counter())
+            await_drained(open_groups=len(parents))
+            memory.append(allocated_mib())
+    return tally, memory
+
+
+@pytest.mark.parametrize("total", [300, pytest.param(15_000, marks=pytest.mark.exhaustive)])
+def test_threads_open_fail_and_close_groups_with_few_tags(total):
+    results = testing.run(lambda: churning_job(total), RANKS, timeout=180 + total / 5)
+    tallies, memories = zip(*results, strict=True)
+    print(tallies, [[round(each, 1) for each in memory] for memory in memories])
+    assert min(tally["results"] for tally in tallies) > total
+    assert min(tally["failures"] for tally in tallies) > total / 10
+    assert max(min(memory[-3:]) - max(memory[:4]) for memory in memories) < 1

@@ -1,27 +1,17 @@
 """Who is named when a collective stalls or a member leaves, among more than two ranks."""
 
-import contextlib
-import logging
 import os
 import resource
 import signal
 import sys
 import threading
 import time
-from unittest import mock
 
 import numpy as np
 import pytest
-from jobs import PATHS, on_all_paths, on_ranks, open_group, wait_until
+from jobs import PATHS, on_all_paths, on_ranks, open_group, wait_until, warnings_logged
 
 import tntcomm as tnt
-
-
-@contextlib.contextmanager
-def warnings_logged():
-    messages = []
-    with mock.patch.object(logging.lastResort, "emit", lambda r: messages.append(r.getMessage())):
-        yield messages
 
 
 @on_all_paths(6)

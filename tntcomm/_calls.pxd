@@ -12,4 +12,4 @@ cdef int address(
 cdef Nest flatten_for(const Options *options, object value, bint is_root, object stand_in=*)
 cdef Request prepare(Communicator communicator, const Options *options, Nest value, object out)
 cdef int describe_refusal(tnt_description *description, object error) except -1
-cdef int refuse(Communicator communicator, int name, object error) except -1
+cdef int refuse(Communicator communicator, int code, object error) except -1

@@ -14,22 +14,25 @@ from tntcomm._arrays.nest cimport (
 )
 from tntcomm._cuda.device cimport attach
 from tntcomm._cuda.visit cimport BY_NCCL, BY_NCCL_IF_EXACT, BY_ROUNDS, BY_STAGING
+from tntcomm._location cimport locate
 from tntcomm._native cimport (
     TNT_ALLREDUCE, TNT_ALLTOALL, TNT_BARRIER, TNT_BFLOAT16, TNT_BROADCAST, TNT_FLOAT16, TNT_MAX,
     TNT_MIN, TNT_MISMATCH, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_OPAQUE, TNT_SCATTER,
     TNT_UNEVEN, tnt_begin_description, tnt_collective, tnt_cuts, tnt_extent, tnt_form, tnt_gathers,
-    tnt_has_result, tnt_layout, tnt_op, tnt_reduces, tnt_span, tnt_type, tnt_write_bytes,
+    tnt_has_result, tnt_layout, tnt_mix, tnt_op, tnt_reduces, tnt_span, tnt_type, tnt_write_bytes,
 )
-from tntcomm._options cimport options_of, plain_options
+from tntcomm._options cimport encode_name, options_of, plain_options
 from tntcomm._requests cimport new_request
 from tntcomm._routes cimport AUTO, HIERARCHICAL, MPI, NCCL, ORDERED, SHARED
 from tntcomm._transport.library cimport library_reduces
 from tntcomm._transport.nccl cimport nccl_reduces
 
+import numpy as np
+
 from tntcomm import _messages
 from tntcomm._arrays import gpu, literals, rows
 from tntcomm._arrays.description import TYPE_NAMES
-from tntcomm._names import CALLS, OPS
+from tntcomm._names import CALLS, OPS, Call
 
 cdef int LONGEST_REASON = 1000
 cdef tnt_type[3] NARROW_TYPES = [TNT_OPAQUE, TNT_FLOAT16, TNT_BFLOAT16]  # by compression
@@ -44,6 +47,17 @@ cdef Nest flatten_for(const Options *options, object value, bint is_root, object
     elif tnt_gathers(options.collective) or options.collective == TNT_ALLTOALL:
         use = FOR_FLAT_ALLGATHER if options.flatten else FOR_ALLGATHER
     return flatten(value, "x", use, options.axis, stand_in)
+
+
+cdef int _sign_name(Operation *operation, object name) except -1:
+    cdef Py_ssize_t length
+    cdef char letter
+    operation.name = encode_name(name, &length)
+    operation.name_bytes = length
+    operation.header.call = tnt_mix(tnt_mix(0, operation.header.call), length)
+    for letter in operation.name[:length]:
+        operation.header.call = tnt_mix(operation.header.call, letter)
+    return 0
 
 
 cdef int address(
@@ -64,8 +78,10 @@ cdef int address(
     operation.description = description
     operation.header.call = description.words[0] = (
         <uint64_t>options.root << 32 | options.compression << 24 | algorithm << 16
-        | options.op << 8 | options.name
+        | options.op << 8 | options.code
     )
+    if <object>options.name is not None:
+        _sign_name(operation, <object>options.name)
     operation.header.form = tnt_form(description)
     operation.header.lengths = description.lengths
     return 0
@@ -74,7 +90,7 @@ cdef int address(
 cdef Request _new_request(Communicator communicator, const Options *options, Nest value):
     cdef Request request = new_request(options.collective)
     request.communicator = communicator
-    request.value = value
+    request.value, request.name = value, <object>options.name
     address(&request.operation, communicator, options, &value.description)
     return request
 
@@ -244,13 +260,13 @@ cdef int describe_refusal(tnt_description *description, object error) except -1:
     return 0
 
 
-cdef int refuse(Communicator communicator, int name, object error) except -1:
+cdef int refuse(Communicator communicator, int code, object error) except -1:
     """Take the turn of a call that raised `error`, so that later calls stay paired."""
     if not isinstance(error, Exception):
         communicator.interrupt()
         return 0
     cdef Options options = plain_options(TNT_BARRIER)
-    options.name = name
+    options.code = code
     cdef Nest nothing = flatten(None, "x", FOR_REDUCTION, 0)
     describe_refusal(&nothing.description, error)
     cdef Request request = _new_request(communicator, &options, nothing)
@@ -264,6 +280,14 @@ def run_own(Communicator communicator, call, x):
     communicator.check_usable()
     cdef Nest value = flatten_for(&options, x, communicator.rank == options.root)
     return prepare(communicator, &options, value, None).run()
+
+
+def gather_callers(Communicator communicator):
+    """Collective. Return a sentence that gives each rank's file and line."""
+    own = np.frombuffer(locate() + b"\0", np.uint8)
+    locations = run_own(communicator, Call("allgather"), own).tobytes().decode().split("\0")
+    ranks = communicator.ranks if communicator.channel.roll.is_meeting else range(communicator.size)
+    return _messages.name_callers(dict(zip(ranks, locations)))
 
 
 def decline(Communicator communicator, str collective, error):

@@ -14,7 +14,7 @@ import numpy as np
 
 from tntcomm import _core
 from tntcomm._algorithms.hierarchical import Hosts
-from tntcomm._calls import run_own
+from tntcomm._calls import gather_callers, run_own
 from tntcomm._core import Communicator
 from tntcomm._errors import MismatchError
 from tntcomm._lease import NO_BLOCK, Lease
@@ -105,6 +105,13 @@ class Channels:
         """Collective over the job."""
         return self._run_at_start(range(self._membership.size), Call("allgather"), value)
 
+    def await_members(self, name: str, ranks: Sequence[int]) -> None:
+        """Collective over `ranks`. It pairs in order with openings on the same ranks."""
+        with self._meet(
+            f"the opening of {name}", sorted(ranks), self._identify(sorted(ranks))
+        ) as meeting:
+            run_own(meeting, Call("barrier"), None)
+
     def close_all(self) -> None:
         """All stop first: their peers may be the very ranks that an open request waits for."""
         communicators = self._communicators()
@@ -132,7 +139,8 @@ class Channels:
     ) -> Exception | None:
         if len(set(orders)) > 1:
             return MismatchError(
-                f"the members of {name} list them in different orders; this rank has {list(ranks)}"
+                f"the members of {name} list them in different orders; this rank has "
+                f"{list(ranks)}.{gather_callers(meeting)}"
             )
         if full := [rank for rank, block in block_of.items() if block == NO_BLOCK]:
             office = self._surroundings.office

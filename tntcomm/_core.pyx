@@ -10,6 +10,7 @@ from tntcomm._engine cimport announce_leaving, hurry, settle, shut_down, wait
 from tntcomm._failures cimport (
     explain_failure, explain_stall, name_other_form, name_parcel, name_place,
 )
+from tntcomm._location cimport locate
 from tntcomm._mail cimport Correspondent
 from tntcomm._native cimport (
     TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes, tnt_store,
@@ -70,9 +71,14 @@ cdef class Turn:
     cdef object _explain(self):
         raise NotImplementedError
 
+    cdef bint _is_cancelled(self) noexcept:
+        return False
+
 
 cdef bint _has_unheard_failure(Turn request) noexcept:
-    return request.is_the_users and not request.concluded and request.operation.status != SUCCEEDED
+    if request.concluded or request.operation.status == SUCCEEDED:
+        return False
+    return request.is_the_users and not request._is_cancelled()
 
 
 def reap_all():
@@ -129,7 +135,7 @@ cdef class Communicator:
         self.ranks = tuple(ranks)
         self.rank = channel.wires.rank = channel.wires.link.rank = rank
         self.size = channel.wires.size = len(self.ranks)
-        self.started, self.parcels, self.unheard = collections.deque(), {}, []
+        self.started, self.parcels, self.unheard = collections.deque(), {}, {}
         preferred = "auto" if is_meeting else surroundings.settings.algorithm
         self.router = Router(name, rank, hosts, preferred)
         self.segment = segment
@@ -340,8 +346,13 @@ cdef class Communicator:
         return 0
 
     cdef int block(self, Operation *operation) except -1:
+        cdef bytes location
         try:
             while tnt_load(&operation.status) == PENDING:
+                if tnt_load(&operation.wants_location):
+                    location = locate()
+                    operation.location = location
+                    tnt_store(&operation.wants_location, False)
                 PyErr_CheckSignals()
                 self.warn_of_stall()
                 with nogil:
@@ -386,7 +397,7 @@ cdef class Communicator:
 
     cdef int note_failure(self, Turn request) except -1:
         if _has_unheard_failure(request):
-            self.unheard = [each for each in (*self.unheard, request) if _has_unheard_failure(each)]
+            self.unheard[request] = None
         return 0
 
     cdef int report_late(self, Turn request) except -1:

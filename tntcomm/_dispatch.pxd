@@ -6,16 +6,16 @@ from tntcomm._options cimport Options
 
 cdef class Plan:
     cdef Options options
-    cdef object group
+    cdef object group, name
     cdef uint64_t form  # 0 accepts any value
     cdef bytes described
     cdef object blank  # what a broadcast's receiver stands in for None
 
-    cdef int learn(self, object example, object group) except -1
+    cdef int learn(self, object example, object group, object name) except -1
     cdef object call(self, object x, object out, bint blocking)
 
 cdef Communicator communicator_of(object group)
-cdef int refuse_in(object group, int name, object error) except -1
+cdef int refuse_in(object group, int code, object error) except -1
 cdef object perform(
     object group, const Options *options, object x, object out, bint blocking, Plan plan
 )

@@ -1,6 +1,7 @@
 """Sends each call of a function or plan its way: direct, as a request, or to TensorFlow's ops."""
 
 cimport cython
+from cpython.ref cimport PyObject
 
 from tntcomm._arrays.leaf cimport EAGER, RECORDED, SHAPELESS, SYMBOLIC
 from tntcomm._arrays.nest cimport Nest, as_bytes
@@ -9,7 +10,7 @@ from tntcomm._direct cimport Direct, describe_plain, prepare_direct, run_direct
 from tntcomm._native cimport (
     TNT_ALLTOALL, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE, TNT_SCATTER, tnt_description, tnt_form,
 )
-from tntcomm._options cimport as_call
+from tntcomm._options cimport as_call, encode_name
 from tntcomm._requests cimport Request
 
 import importlib
@@ -48,19 +49,26 @@ cdef inline bint _is_tracing() except -1:
     return "tensorflow" in modules and tensors.is_tracing()
 
 
-cdef int refuse_in(object group, int name, object error) except -1:
+cdef int refuse_in(object group, int code, object error) except -1:
     cdef Communicator communicator = communicator_of(group)
     # Ranks trace at different times, so a call that is only being traced has no turn to take.
-    return 0 if _is_tracing() else refuse(communicator, name, error)
+    return 0 if _is_tracing() else refuse(communicator, code, error)
 
 
 @cython.freelist(4)
 cdef class Plan:
-    cdef int learn(self, object example, object group) except -1:
+    def __cinit__(self):
+        self.options.name = <PyObject *>None
+
+    cdef int learn(self, object example, object group, object name) except -1:
         cdef tnt_description plain
         cdef tnt_description *description = &plain
         cdef Nest nest = None
+        cdef Py_ssize_t length
         _check_group(group)
+        if name is not None:
+            encode_name(name, &length)
+        self.name, self.options.name = name, <PyObject *>name
         if not describe_plain(&plain, &self.options, example):
             nest = flatten_for(&self.options, example, is_root=False)
             description = &nest.description
@@ -77,7 +85,7 @@ cdef bint _needs_op(const Options *options, Nest value, bint is_traced) except -
     if options.collective in (TNT_REDUCE, TNT_GATHER, TNT_SCATTER):
         if is_traced or value.tracing >= SYMBOLIC:
             raise TypeError(
-                f"{CALLS[options.name]} cannot be used inside tf.function; allreduce, allgather "
+                f"{CALLS[options.code]} cannot be used inside tf.function; allreduce, allgather "
                 "and broadcast can"
             )
         return False

@@ -6,6 +6,7 @@ cdef enum Care:  # what the user does about a parcel
     STARTED, POLLED, AWAITED
 
 cdef void run_in_background(Channel *channel) noexcept nogil
+cdef bint lacks_progress_thread() noexcept nogil
 cdef bint runs_in_background(const Operation *operation) noexcept nogil
 cdef bint hurry(Channel *channel, Operation *operation) noexcept nogil
 cdef bint wait(Channel *channel, Operation *operation) noexcept nogil

@@ -34,6 +34,7 @@ cdef struct Rota:
     tnt_bell work
     pthread_t thread
     bint has_thread
+    int lacks_thread  # the system refused to start it, so the threads that wait do its work
     int stopping
 
 cdef Rota rota
@@ -74,6 +75,14 @@ cdef Channel *_claim_next() noexcept nogil:
             channel = NULL
     tnt_unlock(&rota.lock)
     return channel
+
+
+cdef inline bint _thread_does_all() noexcept nogil:
+    return allows_any_thread() and not tnt_load(&rota.lacks_thread)
+
+
+cdef bint lacks_progress_thread() noexcept nogil:
+    return tnt_load(&rota.lacks_thread)
 
 
 cdef bint runs_in_background(const Operation *operation) noexcept nogil:
@@ -150,6 +159,7 @@ cdef void run_in_background(Channel *channel) noexcept nogil:
         _enlist(channel)
     if not rota.has_thread:
         rota.has_thread = pthread_create(&rota.thread, NULL, _progress_thread, NULL) == 0
+        tnt_store(&rota.lacks_thread, not rota.has_thread)
     tnt_unlock(&rota.lock)
     tnt_ring(&rota.work)
 
@@ -178,7 +188,7 @@ cdef bint _help_others(const Channel *channel) noexcept nogil:
     """
     if channel.wires.link.office != NULL and may_progress_mpi():
         send_off(channel.wires.link.office)
-    return not allows_any_thread() and _sweep(False, 0) == TNT_MOVED
+    return not _thread_does_all() and _sweep(False, 0) == TNT_MOVED
 
 
 cdef void _drive(Channel *channel, Operation *awaited) noexcept nogil:
@@ -202,6 +212,8 @@ cdef void _drive(Channel *channel, Operation *awaited) noexcept nogil:
             if moves % MOVES_PER_CLOCK_READ == 0 and _slice_is_over(&slice_ends):
                 return
             continue
+        if tnt_load(&awaited.wants_location):
+            return
         if has_mail(&channel.mail) and carry_mail(channel):
             backoff = tnt_backoff(0, 0)
             if gave_up(channel, head_of(channel)) or _slice_is_over(&slice_ends):
@@ -302,7 +314,7 @@ cdef bint tend(Channel *channel, Parcel *parcel, Care care) noexcept nogil:
 cdef bint poll(Operation *operation) noexcept nogil:
     """Return whether the operation has ended, advancing what the progress thread may not."""
     while tnt_load(&operation.status) == PENDING:
-        if allows_any_thread() or _sweep(False, 0) != TNT_MOVED:
+        if _thread_does_all() or _sweep(False, 0) != TNT_MOVED:
             break
     if tnt_load(&rota.count) and not allows_any_thread():
         tnt_ring(&rota.work)

@@ -5,6 +5,7 @@ from tntcomm._mail cimport Parcel
 from tntcomm._operation cimport Operation
 
 cdef str name_place(const Channel *channel, str name, int64_t sequence)
+cdef str name_callers(const Operation *operation, int size)
 cdef str explain_stall(const Channel *channel, str name)
 cdef str name_members(const Channel *channel, list members, int unnamed)
 cdef object explain_failure(

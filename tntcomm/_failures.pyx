@@ -27,17 +27,27 @@ cdef dict DEPARTURES = {
 }
 
 
-cdef dict _reports(const Operation *operation, int size):
+cdef list _reports(const Operation *operation, int size):
     cdef const char *text = operation.descriptions
     cdef tnt_notice notice
-    by_signature, reports = {}, {}
+    by_signature = {}
     for rank in range(size):
-        notice = operation.notices[rank]
+        notice = operation.report_sizes[rank]
         if notice.length:
-            by_signature[notice.detail] = reports[text[:notice.length]] = []
+            location, _, name = text[notice.extra:notice.length].partition(b"\0")
+            by_signature[notice.detail] = _messages.Report(
+                text[:notice.extra], name[1:].decode() if name else None, location.decode(), []
+            )
             text += notice.length
-        by_signature[notice.detail].append(rank)
-    return reports
+        by_signature[notice.detail].ranks.append(rank)
+    return list(by_signature.values())
+
+
+cdef str name_callers(const Operation *operation, int size):
+    """For an operation that ended in WRONG_ROOM."""
+    return _messages.name_callers(
+        {rank: report.location for report in _reports(operation, size) for rank in report.ranks}
+    )
 
 
 cdef str _name_obstacle(Refusal refusal):

@@ -12,6 +12,7 @@ from tntcomm import _core, _job
 from tntcomm._calls import decline, run_own
 from tntcomm._messages import name_ranks
 from tntcomm._names import Call
+from tntcomm._transport import startup
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -32,10 +33,14 @@ def _check_members(ranks: Iterable[int], own: int, size: int) -> tuple[int, ...]
     return members
 
 
+def _name(members: Iterable[int]) -> str:
+    return f"the group of {name_ranks(members)}"
+
+
 def _open(ranks: Iterable[int], salt: int = 0) -> _core.Communicator:
     job = _job.current()
     members = _check_members(ranks, job.membership.rank, job.membership.size)
-    return job.channels.open(f"the group of {name_ranks(members)}", members, salt)
+    return job.channels.open(_name(members), members, salt)
 
 
 class Group:
@@ -55,14 +60,24 @@ class Group:
     def __init__(self, ranks: Iterable[int] | None = None) -> None:
         self._is_default = ranks is None
         self._communicator = _job.current().world if ranks is None else _open(ranks)
+        self._sites: set[object] = set()  # of the TensorFlow ops that have used it
 
     @classmethod
     def from_mpi(cls, comm: "Intracomm") -> Self:
         """Open a group of the members of an mpi4py communicator, in its order. All of them call."""
-        ranks = _job.current().ranks_of(comm)
+        job = _job.current()
+        ranks = job.ranks_of(comm)
         if min(ranks) < 0:
             raise ValueError("comm has members outside the communicator that was given to init()")
-        return cls(ranks)
+        job.channels.await_members(_name(ranks), ranks)  # which names a missing one, as MPI cannot
+        return cls._open_apart(ranks, startup.draw_number(comm, job.settings))
+
+    @classmethod
+    def _open_apart(cls, ranks: Iterable[int], salt: int) -> Self:
+        """A random salt keeps this opening apart from one that another thread has under way."""
+        group = cls.__new__(cls)
+        group._is_default, group._communicator, group._sites = False, _open(ranks, salt), set()
+        return group
 
     @property
     def rank(self) -> int:
@@ -117,11 +132,7 @@ class Group:
             return None
         alike = [rank for rank, row in enumerate(rows) if row[:2] == rows[self.rank][:2]]
         alike.sort(key=lambda rank: rows[rank][2])
-        # A random salt keeps this opening apart from one that another thread has under way.
-        group = type(self).__new__(type(self))
-        group._is_default = False
-        group._communicator = _open([self.ranks[rank] for rank in alike], salt=rows[alike[0]][3])
-        return group
+        return self._open_apart([self.ranks[rank] for rank in alike], salt=rows[alike[0]][3])
 
     def close(self) -> None:
         """Finish this rank's open requests and leave the group. The default channel stays open."""

@@ -66,7 +66,9 @@ class Job:
             self.membership = startup.join(self.mpi, comm or self.mpi.COMM_WORLD, self.settings)
             mpi.bind(self.mpi)
             library.bind(self.mpi, self.membership.comm)
-            self._office = PostOffice(self.membership.comm, self.membership.largest_tag, ORDERLY_DEPARTURE)
+            self._office = PostOffice(
+                self.membership.comm, self.membership.largest_tag, ORDERLY_DEPARTURE
+            )
         rank, neighbours = self.membership.rank, self.membership.local_ranks
         self.place = Place(rank, self.membership.size, neighbours.index(rank), len(neighbours))
         _lineage.bequeath(self.place)

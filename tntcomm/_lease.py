@@ -20,8 +20,8 @@ class Lease:
     """One member's tags for a group. It gives them back if its `with` block raises.
 
     Each member picks the block on which it receives alone. MPI needs one more tag to create a
-    communicator, which must be the same on all members and in use on none. A group of one rank sends
-    nothing, and passes no `office`.
+    communicator, which must be the same on all members and in use on none. A group of one rank
+    sends nothing, and passes no `office`.
     """
 
     def __init__(self, office: PostOffice | None, group: int, *, may_open: bool) -> None:

@@ -1,18 +1,26 @@
 """Puts a failed collective into words: what happened, on which ranks, and what to do."""
 
 import itertools
-import sys
-import traceback
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from tntcomm._arrays import description
 from tntcomm._arrays.description import FLATTENED, NO_AXIS, Array, Container, Description, Node
 from tntcomm._arrays.literals import Tag
+from tntcomm._location import location
 
 _MOST_KEYS_SHOWN = 5
 _ROOTED = ("broadcast", "broadcast_object", "reduce", "gather", "scatter")
 _LEARNED = ("broadcast", "broadcast_object", "scatter")
-_LIBRARIES = ("tntcomm", "tensorflow", "keras", "contextlib")
+
+
+class Report(NamedTuple):
+    """What some ranks passed to a collective, and where they called it."""
+
+    description: bytes
+    name: str | None
+    location: str
+    ranks: list[int]
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -27,13 +35,19 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def source_line() -> str:
     """Return, for example, " at train.py:12": where this thread is in the user's own code."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return f" at {frame.f_code.co_filename}:{line}"
-    return ""
+    return f" at {found}" if (found := location()) else ""
 
 
-def name_call(call: Description) -> str:
+def name_callers(locations: Mapping[int, str]) -> str:
+    """Return a sentence to append that gives each rank's file and line."""
+    ranks_by_location: dict[str, list[int]] = {}
+    for rank, found in locations.items():
+        ranks_by_location.setdefault(found, []).append(rank)
+    named = [f"{at} on {name_ranks(ranks)}" for at, ranks in ranks_by_location.items() if at]
+    return f" Called at {'; '.join(named)}." if named else ""
+
+
+def name_call(call: Description, name: str | None = None) -> str:
     arguments = [call.op] if "reduce" in call.collective else []
     if call.collective in _ROOTED:
         arguments.append(f"root={call.root}")
@@ -41,6 +55,8 @@ def name_call(call: Description) -> str:
         arguments.append(f"algorithm={call.algorithm!r}")
     if call.compression:
         arguments.append(f"compression={call.compression!r}")
+    if name is not None:
+        arguments.append(f"name={name!r}")
     return f"{call.collective}({', '.join(arguments)})"
 
 
@@ -99,7 +115,7 @@ def _first_difference(
     return None
 
 
-def _value_remarks(calls: Sequence[Description]) -> list[str]:
+def _value_remarks(calls: Sequence[Description], spelled: Sequence[str]) -> list[str]:
     made = [i for i, call in enumerate(calls) if not isinstance(call.value, description.Refusal)]
     compared = [i for i in made if calls[i].collective == calls[made[0]].collective]
     # Receivers may pass None. It counts only where nothing else differs, as it must then be the
@@ -108,7 +124,7 @@ def _value_remarks(calls: Sequence[Description]) -> list[str]:
         i for i in compared if calls[i].collective not in _LEARNED or calls[i].value is not None
     ]
     difference = _first_difference([calls[i].value for i in with_values])
-    if difference or len(made) < len(calls) or len(set(map(name_call, calls))) > 1:
+    if difference or len(made) < len(calls) or len(set(spelled)) > 1:
         compared = with_values
     else:
         difference = _first_difference([call.value for call in calls])
@@ -122,16 +138,18 @@ def _value_remarks(calls: Sequence[Description]) -> list[str]:
     ]
 
 
-def mismatch(place: str, reports: dict[bytes, list[int]]) -> str:
-    """`reports` maps each distinct description to the ranks that passed it."""
-    calls = [description.read(report) for report in reports]
+def mismatch(place: str, reports: Sequence[Report]) -> str:
+    calls = [description.read(report.description) for report in reports]
+    spelled = [name_call(call, report.name) for call, report in zip(calls, reports, strict=True)]
+    remarks = _value_remarks(calls, spelled)
     ranks_by_line: dict[str, list[int]] = {}
-    for call, remark, ranks in zip(calls, _value_remarks(calls), reports.values(), strict=True):
+    for call, text, remark, report in zip(calls, spelled, remarks, reports, strict=True):
         if isinstance(call.value, description.Refusal):
             line = f"{call.collective} raised {call.value.reason}"
         else:
-            line = name_call(call) + remark
-        ranks_by_line.setdefault(line, []).extend(ranks)
+            line = text + remark
+        line += f", at {report.location}" if report.location else ""
+        ranks_by_line.setdefault(line, []).extend(report.ranks)
     labels = {line: name_ranks(ranks) + ":" for line, ranks in ranks_by_line.items()}
     width = max(map(len, labels.values()))
     return "\n".join(

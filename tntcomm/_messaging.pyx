@@ -14,8 +14,9 @@ from tntcomm._core cimport Communicator
 from tntcomm._dispatch cimport communicator_of
 from tntcomm._engine cimport AWAITED, POLLED, STARTED, Care, run_in_background, tend
 from tntcomm._failures cimport offered, warn_of_parcel
-from tntcomm._mail cimport ANYONE, Parcel, release_parcel
+from tntcomm._mail cimport ANYONE, LISTENING, Parcel, release_parcel
 from tntcomm._native cimport TNT_BROADCAST, tnt_form
+from tntcomm._operation cimport CLOSED
 from tntcomm._requests cimport Request
 
 import functools
@@ -76,6 +77,9 @@ cdef class _Delivery(Request):
         sent = (read_again if len(form) <= LONGEST_REMEMBERED_BYTES else read)(form)
         self.operation.received = NULL
         return materialise(sent.value, adopt(stream, BYTE, 1, &length))
+
+    cdef bint _is_cancelled(self) noexcept:
+        return self.operation.status == CLOSED and self.parcel.stage == LISTENING
 
     cdef object _explain(self):
         return self.communicator.explain_parcel(&self.parcel, ValueError)

@@ -58,6 +58,7 @@ class Call(NamedTuple):
     compression: str | None = None
     root: int = 0
     axis: int | None = 0
+    name: str | None = None
 
 
 def one_of(names: Sequence[str | None]) -> str:

@@ -13,7 +13,7 @@ import pickle
 import numpy as np
 
 from tntcomm import _messages
-from tntcomm._calls import run_own
+from tntcomm._calls import gather_callers, run_own
 from tntcomm._errors import MismatchError
 from tntcomm._names import CALLS, Call
 
@@ -38,13 +38,13 @@ cdef Request _prepare(Communicator communicator, object call, object x):
     return prepare(communicator, &options, value, None)
 
 
-def broadcast_object(obj, root=0, *, group=None):
+def broadcast_object(obj, root=0, *, group=None, name=None):
     """Return the root's `obj` on every rank. It travels pickled; the other ranks' are ignored."""
     cdef Communicator communicator = communicator_of(group)
     cdef Request request
     try:
         is_root = communicator.rank == root
-        call = Call("broadcast_object", root=root)
+        call = Call("broadcast_object", root=root, name=name)
         request = _prepare(communicator, call, _dumps(obj) if is_root else None)
     except BaseException as error:
         refuse_in(group, CALLS.index("broadcast_object"), error)
@@ -53,13 +53,13 @@ def broadcast_object(obj, root=0, *, group=None):
     return obj if is_root else pickle.loads(pickled)
 
 
-def allgather_object(obj, *, group=None):
+def allgather_object(obj, *, group=None, name=None):
     """Return a list of every rank's `obj`, in rank order. They travel pickled."""
     cdef Communicator communicator = communicator_of(group)
     cdef Request request
     try:
         own = _dumps(obj)
-        request = _prepare(communicator, Call("allgather_object"), (own.size, own))
+        request = _prepare(communicator, Call("allgather_object", name=name), (own.size, own))
     except BaseException as error:
         refuse_in(group, CALLS.index("allgather_object"), error)
         raise
@@ -67,7 +67,7 @@ def allgather_object(obj, *, group=None):
     return [pickle.loads(pickled) for pickled in np.split(joined, lengths.cumsum()[:-1])]
 
 
-def assert_identical(x, *, group=None):
+def assert_identical(x, *, group=None, name=None):
     """Check that `x` has the same bits on every rank. Only 16 bytes travel for each leaf.
 
     Raises:
@@ -76,7 +76,7 @@ def assert_identical(x, *, group=None):
     from tntcomm._arrays.digest import digest  # hashlib is slow to import
 
     cdef Communicator communicator = communicator_of(group)
-    call = Call("assert_identical", op="min")
+    call = Call("assert_identical", op="min", name=name)
     cdef Options options = options_of(call)
     cdef Request request
     cdef Nest value
@@ -91,13 +91,14 @@ def assert_identical(x, *, group=None):
         address(&request.operation, communicator, &options, &value.description)
         request.held = value
     except BaseException as error:
-        refuse_in(group, options.name, error)
+        refuse_in(group, options.code, error)
         raise
     lowest, inverted_highest = request.run()
     differing = np.flatnonzero(lowest != ~inverted_highest)
     if differing.size:
         by_rank = run_own(communicator, Call("allgather"), own[differing[0]])
-        raise MismatchError(_messages.different_bits(
+        text = _messages.different_bits(
             communicator.place(&request.operation), value.name_of(value.leaves[differing[0]]),
             by_rank.tolist(), differing.size - 1,
-        ))
+        )
+        raise MismatchError(text + gather_callers(communicator))

@@ -31,6 +31,7 @@ cdef enum Status:
 cdef enum Phase:
     NEW
     AGREEING
+    LOCATING
     SIZING_REPORTS
     REPORTING
     SIZING_FORM
@@ -41,7 +42,7 @@ cdef enum Phase:
     HELPING_DEVICE
 
 cdef enum Mover:
-    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_HIERARCHY, BY_LIBRARY, BY_DEVICE
+    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_HIERARCHY, BY_LIBRARY, BY_DEVICE, BY_CALLER
 
 cdef struct Operation:
     # Set by the caller, who zeroes the rest.
@@ -53,14 +54,19 @@ cdef struct Operation:
     bint learns_form  # this receiver has no value
     const Route *form_route  # scatter: that of a broadcast from its root
     const int64_t *splits  # alltoall: the rows for each rank, or NULL for even shares
+    const char *name  # the user's, in UTF-8; or NULL
+    size_t name_bytes
+    const char *location  # its file and line; NULL if the thread that waits gives it when asked
     Visit visit
 
     Operation *next
     int status
     Phase phase
+    int wants_location  # that thread clears this once it has
     uint64_t sequence
     tnt_notice *notices
-    char *descriptions  # the root's; after a mismatch, each distinct one
+    tnt_notice *report_sizes  # by rank: its bytes, its signature, and the bytes of its description
+    char *descriptions  # the root's; after a mismatch, each distinct report
     char *received  # the stream of a receiver that had no value
 
 # One group's means of transport. They serve one operation at a time.
@@ -78,6 +84,10 @@ cdef struct Wires:
     # The operation's own small transfers.
     tnt_transfer errand
     tnt_span errand_span
+    # After a mismatch.
+    Status verdict
+    int64_t locate_by
+    char *report
 
 cdef tnt_progress advance_operation(
     Wires *wires, Operation *operation, Status *outcome

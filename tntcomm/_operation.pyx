@@ -6,13 +6,17 @@ the merged header adds phases, the same ones on every rank:
     AGREEING -+-------------------------------------+-> MOVING
               +- needs form: SIZING_FORM, SHARING_FORM
               +- uneven:     MEASURING
-              '- mismatch:   SIZING_REPORTS, REPORTING, and no data moves
+              '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
+
+A rank's *report* is its description, then its location and a zero byte, then "=" and the call's
+name if it has one.
 
 If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns to HELPING_DEVICE for
 each transfer that `_cuda` needs from the host.
 """
 
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, strlen
 
 from tntcomm._agreement cimport abandon_agreement, advance_agreement, begin_agreement
 from tntcomm._cuda.device cimport advance_device, allocate_on_device, begin_on_device, free_device
@@ -24,14 +28,19 @@ from tntcomm._interpreter cimport abandon_run, advance_run, begin_run, choose_pr
 from tntcomm._memory cimport allocate_result
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_MISMATCH,
-    TNT_MOVED, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_SCATTER, TNT_UNEVEN,
+    TNT_MOVED, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_SCATTER, TNT_UNEVEN, TNT_WAITING,
     tnt_append_span, tnt_collective, tnt_cut_parts, tnt_cuts, tnt_exchange_parts, tnt_gathers,
-    tnt_has_result, tnt_join_parts, tnt_layout, tnt_longest, tnt_mix_words, tnt_new_parts,
-    tnt_part, tnt_share_of_rows, tnt_shared_advance, tnt_shared_begin, tnt_total_length,
+    tnt_has_result, tnt_join_parts, tnt_layout, tnt_load, tnt_longest, tnt_mix_words, tnt_new_parts,
+    tnt_now, tnt_part, tnt_round_up, tnt_share_of_rows, tnt_shared_advance, tnt_shared_begin,
+    tnt_store, tnt_total_length,
 )
 from tntcomm._transport.leases cimport LANES
 from tntcomm._transport.library cimport abandon_library, advance_library, begin_in_library
 from tntcomm._transport.link cimport abandon_memory, expect_strays
+
+cdef enum:
+    # The thread that is to give a location may be busy with a signal handler that waits here too.
+    LOCATING_NS = 1_000_000_000
 
 cdef tnt_transfer nothing
 nothing.collective = TNT_BARRIER
@@ -105,18 +114,12 @@ cdef tnt_transfer *_errand(
     return &wires.errand
 
 
-cdef tnt_notice *_own_notices(Wires *wires, Operation *operation, size_t count) noexcept nogil:
-    """Make room for `count` notices from each rank."""
-    operation.notices = <tnt_notice *>malloc(wires.size * count * sizeof(tnt_notice))
-    return operation.notices + wires.rank * count if operation.notices != NULL else NULL
-
-
 cdef Status _gather_notices(
-    Wires *wires, Operation *operation, Phase phase, size_t count
+    Wires *wires, Operation *operation, Phase phase, tnt_notice *notices, size_t count
 ) noexcept nogil:
-    cdef tnt_notice *own = operation.notices + wires.rank * count
+    """There is room for `count` from each rank, and this rank has filled in its own."""
     return _begin(wires, operation, phase, _errand(
-        wires, TNT_ALLGATHER, 0, own, operation.notices, count * sizeof(tnt_notice)
+        wires, TNT_ALLGATHER, 0, notices + wires.rank * count, notices, count * sizeof(tnt_notice)
     ))
 
 
@@ -124,19 +127,41 @@ cdef inline size_t _description_bytes(const Operation *operation) noexcept nogil
     return operation.description.count * sizeof(uint64_t)
 
 
+cdef Status _disagree(Wires *wires, Operation *operation, Status verdict) noexcept nogil:
+    """End with `verdict` once all ranks know what each passed, and where."""
+    operation.phase, wires.mover, wires.verdict = LOCATING, BY_CALLER, verdict
+    wires.locate_by = tnt_now() + LOCATING_NS
+    tnt_store(&operation.wants_location, operation.location == NULL)
+    return PENDING
+
+
 cdef Status _size_reports(Wires *wires, Operation *operation) noexcept nogil:
-    cdef tnt_notice *own = _own_notices(wires, operation, 1)
-    if own == NULL:
+    cdef const char *location = b""
+    if not tnt_load(&operation.wants_location):
+        location = operation.location
+    cdef size_t described = _description_bytes(operation)
+    cdef size_t located = described + strlen(location) + 1
+    cdef size_t length = located + (1 + operation.name_bytes if operation.name != NULL else 0)
+    cdef size_t words = tnt_round_up(length, sizeof(uint64_t)) // sizeof(uint64_t)
+    free(wires.report)
+    wires.report = <char *>calloc(words, sizeof(uint64_t))
+    operation.report_sizes = <tnt_notice *>malloc(wires.size * sizeof(tnt_notice))
+    if wires.report == NULL or operation.report_sizes == NULL:
         return OUT_OF_MEMORY
-    own.extra = 0
-    own.length = _description_bytes(operation)
-    own.detail = tnt_mix_words(0, operation.description.words, operation.description.count)
-    return _gather_notices(wires, operation, SIZING_REPORTS, 1)
+    memcpy(wires.report, operation.description.words, described)
+    memcpy(wires.report + described, location, located - described)
+    if operation.name != NULL:
+        wires.report[located] = b"="
+        memcpy(wires.report + located + 1, operation.name, operation.name_bytes)
+    operation.report_sizes[wires.rank] = tnt_notice(
+        length, tnt_mix_words(length, <const uint64_t *>wires.report, words), described
+    )
+    return _gather_notices(wires, operation, SIZING_REPORTS, operation.report_sizes, 1)
 
 
 cdef Status _report(Wires *wires, Operation *operation) noexcept nogil:
-    """Gather the descriptions. Of ranks that passed the same, only the first sends its own."""
-    cdef tnt_notice *notices = operation.notices
+    """Gather the reports. Of ranks that have the same, only the first sends its own."""
+    cdef tnt_notice *notices = operation.report_sizes
     cdef size_t total = 0
     cdef int rank, earlier
     for rank in range(wires.size):
@@ -147,8 +172,7 @@ cdef Status _report(Wires *wires, Operation *operation) noexcept nogil:
         total += notices[rank].length
     operation.descriptions = <char *>malloc(total)
     cdef tnt_transfer *errand = _errand(
-        wires, TNT_ALLGATHER, 0, operation.description.words, operation.descriptions,
-        notices[wires.rank].length,
+        wires, TNT_ALLGATHER, 0, wires.report, operation.descriptions, notices[wires.rank].length
     )
     if operation.descriptions == NULL or not tnt_join_parts(errand, NULL, notices, wires.size):
         return OUT_OF_MEMORY
@@ -208,17 +232,17 @@ cdef Status _move_with_form(Wires *wires, Operation *operation) noexcept nogil:
 cdef Status _measure(Wires *wires, Operation *operation) noexcept nogil:
     """Tell all ranks each leaf's rows, and how many its `out` demands in all."""
     cdef size_t leaf, count = operation.transfer.layout.count
-    cdef tnt_notice *own = _own_notices(wires, operation, count)
     cdef tnt_extent *extent
-    if own == NULL:
+    operation.notices = <tnt_notice *>malloc(wires.size * count * sizeof(tnt_notice))
+    if operation.notices == NULL:
         return OUT_OF_MEMORY
     for leaf in range(count):
         extent = &operation.extents[leaf]
-        own[leaf] = tnt_notice(
+        operation.notices[wires.rank * count + leaf] = tnt_notice(
             extent.rows, extent.room if extent.fixed else -1,
             operation.transfer.layout.spans[leaf].on_gpu,
         )
-    return _gather_notices(wires, operation, MEASURING, count)
+    return _gather_notices(wires, operation, MEASURING, operation.notices, count)
 
 
 cdef Status _make_room(
@@ -251,7 +275,7 @@ cdef Status _move_uneven(Wires *wires, Operation *operation) noexcept nogil:
         for rank in range(wires.size):
             demanded = operation.notices[rank * count + leaf].detail
             if demanded >= 0 and demanded != total:
-                return WRONG_ROOM
+                return _disagree(wires, operation, WRONG_ROOM)
     for leaf in range(count if tnt_has_result(transfer, wires.rank) else 0):
         total = tnt_total_length(operation.notices + leaf, count, wires.size)
         if (status := _make_room(wires, operation, leaf, total)) != PENDING:
@@ -301,7 +325,7 @@ cdef Status _exchange(Wires *wires, Operation *operation) noexcept nogil:
     cdef int rank
     for rank in range(wires.size):
         if incoming[rank].extra:
-            return WRONG_ROOM
+            return _disagree(wires, operation, WRONG_ROOM)
     for leaf in range(transfer.layout.count):
         if (status := _make_room(wires, operation, leaf, total)) != PENDING:
             return status
@@ -344,7 +368,7 @@ cdef Status _after_agreement(Wires *wires, Operation *operation) noexcept nogil:
     ):
         return SUCCEEDED
     if operation.header.flags & TNT_MISMATCH:
-        return _size_reports(wires, operation)
+        return _disagree(wires, operation, MISMATCHED)
     if operation.header.flags & TNT_NEEDS_FORM:
         return _size_form(wires, operation)
     if operation.transfer.collective == TNT_ALLTOALL:
@@ -357,10 +381,12 @@ cdef Status _after_agreement(Wires *wires, Operation *operation) noexcept nogil:
 cdef Status _next_phase(Wires *wires, Operation *operation) noexcept nogil:
     if operation.phase == AGREEING:
         return _after_agreement(wires, operation)
+    if operation.phase == LOCATING:
+        return _size_reports(wires, operation)
     if operation.phase == SIZING_REPORTS:
         return _report(wires, operation)
     if operation.phase == REPORTING:
-        return MISMATCHED
+        return wires.verdict
     if operation.phase == SIZING_FORM:
         return _share_form(wires, operation)
     if operation.phase == SHARING_FORM:
@@ -396,8 +422,12 @@ cdef tnt_progress advance_operation(
         progress = advance_hierarchy(&wires.hierarchy, &is_out_of_memory)
     elif wires.mover == BY_LIBRARY:
         progress = advance_library(&wires.library, &wires.link)
-    else:
+    elif wires.mover == BY_DEVICE:
         progress = advance_device(&wires.device)
+    elif tnt_load(&operation.wants_location) and tnt_now() < wires.locate_by:
+        progress = TNT_WAITING
+    else:
+        progress = TNT_DONE
     if is_out_of_memory:
         outcome[0] = OUT_OF_MEMORY
     elif progress == TNT_FAILED:
@@ -416,7 +446,7 @@ cdef void release_operation(Operation *operation) noexcept nogil:
     cdef const tnt_span *span
     if operation.visit.event != NULL:
         end_visit(&operation.visit)
-    if not (operation.notices or operation.extents or operation.received):
+    if not (operation.notices or operation.extents or operation.received or operation.report_sizes):
         return
     if is_left_on_gpu(operation):
         return
@@ -427,6 +457,7 @@ cdef void release_operation(Operation *operation) noexcept nogil:
         elif operation.extents[leaf].allocated:
             free(span.output)
     free(operation.notices)
+    free(operation.report_sizes)
     free(operation.transfer.parts)
     free(operation.descriptions)
     free(operation.received)
@@ -463,6 +494,7 @@ cdef void abandon_wires(Wires *wires, Operation *head) noexcept nogil:
 
 cdef void release_wires(Wires *wires) noexcept nogil:
     free(wires.agreement.own)
+    free(wires.report)
     free(wires.errand.parts)
     free(wires.run.memory)
     free_hierarchy(&wires.hierarchy)

@@ -4,10 +4,11 @@ from tntcomm._native cimport tnt_collective
 
 cdef struct Options:
     tnt_collective collective
-    int name  # in _names.CALLS
+    int code  # in _names.CALLS
     int algorithm, op, compression, root, axis
     bint flatten
     PyObject *splits  # the caller's, not yet checked; or NULL
+    PyObject *name  # the caller's, not yet checked; or None
 
 cdef Options plain_options(tnt_collective collective, object algorithm=*) except *
 cdef Options reducing_options(
@@ -16,5 +17,6 @@ cdef Options reducing_options(
 cdef Options rooted_options(tnt_collective collective, object root, object algorithm=*) except *
 cdef Options reduce_options(object op, object root) except *
 cdef Options allgather_options(object axis, object algorithm) except *
+cdef const char *encode_name(object name, Py_ssize_t *length) except NULL
 cdef Options options_of(object call) except *
 cdef object as_call(const Options *options, object group)

@@ -1,5 +1,7 @@
 """Checks a collective's arguments other than its values, and puts them in the engine's terms."""
 
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+
 from tntcomm._native cimport TNT_ALLGATHER, TNT_BROADCAST, TNT_REDUCE, TNT_SUM, tnt_reduces
 from tntcomm._routes cimport AUTO
 
@@ -43,9 +45,9 @@ cdef int _algorithm(tnt_collective collective, object algorithm) except -1:
 
 cdef Options plain_options(tnt_collective collective, object algorithm="auto") except *:
     return Options(
-        collective, name=collective,
+        collective, code=collective,
         algorithm=AUTO if algorithm is "auto" else _algorithm(collective, algorithm), op=0,
-        compression=0, root=0, axis=0, flatten=False, splits=NULL,
+        compression=0, root=0, axis=0, flatten=False, splits=NULL, name=<PyObject *>None,
     )
 
 
@@ -80,8 +82,18 @@ cdef Options allgather_options(object axis, object algorithm) except *:
     return options
 
 
+cdef const char *encode_name(object name, Py_ssize_t *length) except NULL:
+    """The bytes last as long as `name` does."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a str or None, not {name!r}")
+    try:
+        return PyUnicode_AsUTF8AndSize(name, length)
+    except UnicodeEncodeError:
+        raise ValueError(f"name must be valid Unicode, not {name!r}") from None
+
+
 cdef Options options_of(object call) except *:
-    """For the collectives that have ops, and those derived from them."""
+    """For the collectives that have ops, and those derived from them. Keep `call` alive."""
     cdef tnt_collective collective = COLLECTIVES.index(
         DERIVED.get(call.collective, call.collective)
     )
@@ -94,7 +106,8 @@ cdef Options options_of(object call) except *:
         options = allgather_options(call.axis, call.algorithm)
     else:
         options = plain_options(collective, call.algorithm)
-    options.name = CALLS.index(call.collective)
+    name = call.name
+    options.code, options.name = CALLS.index(call.collective), <PyObject *>name
     return options
 
 
@@ -102,6 +115,7 @@ cdef object as_call(const Options *options, object group):
     return Call(
         COLLECTIVES[options.collective], group, ALGORITHMS[options.algorithm], OPS[options.op],
         COMPRESSIONS[options.compression], options.root, None if options.flatten else options.axis,
+        <object>options.name,
     )
 
 

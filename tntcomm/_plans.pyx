@@ -12,14 +12,14 @@ from tntcomm._options cimport allgather_options, plain_options, reducing_options
 
 
 cdef class TensorAllreducer(Plan):
-    """TensorAllreducer(x, group=None, *, op="sum", algorithm="auto", compression=None)
+    """TensorAllreducer(x, group=None, *, op="sum", algorithm="auto", compression=None, name=None)
 
     An `allreduce` for values of the form of `x`. Building it sends nothing.
     """
 
-    def __init__(self, x, group=None, *, op="sum", algorithm="auto", compression=None):
+    def __init__(self, x, group=None, *, op="sum", algorithm="auto", compression=None, name=None):
         self.options = reducing_options(TNT_ALLREDUCE, op, algorithm, compression)
-        self.learn(x, group)
+        self.learn(x, group, name)
 
     def allreduce(self, x, out=None):
         """Run the collective and return its result."""
@@ -31,16 +31,16 @@ cdef class TensorAllreducer(Plan):
 
 
 cdef class TensorBroadcaster(Plan):
-    """TensorBroadcaster(x, root_rank=0, group=None, *, algorithm="auto")
+    """TensorBroadcaster(x, root_rank=0, group=None, *, algorithm="auto", name=None)
 
     A `broadcast` for values of the form of `x`. Building it sends nothing.
 
     A receiver may build it from None, and then learns the form from the root at each call.
     """
 
-    def __init__(self, x, root_rank=0, group=None, *, algorithm="auto"):
+    def __init__(self, x, root_rank=0, group=None, *, algorithm="auto", name=None):
         self.options = rooted_options(TNT_BROADCAST, root_rank, algorithm)
-        self.learn(x, group)
+        self.learn(x, group, name)
         cdef Nest nest = flatten_for(&self.options, x, is_root=False)
         for leaf in nest.leaves + (nest.texts or []):
             (<Leaf>leaf).result = (<Leaf>leaf).placeholder()
@@ -58,16 +58,16 @@ cdef class TensorBroadcaster(Plan):
 
 
 cdef class TensorAllgatherer(Plan):
-    """TensorAllgatherer(x, group=None, *, axis=None, algorithm="auto")
+    """TensorAllgatherer(x, group=None, *, axis=None, algorithm="auto", name=None)
 
     An `allgather` for values of the form of `x`, of any length on `axis`.
 
     With `axis=None` each leaf is flattened. Building it sends nothing.
     """
 
-    def __init__(self, x, group=None, *, axis=None, algorithm="auto"):
+    def __init__(self, x, group=None, *, axis=None, algorithm="auto", name=None):
         self.options = allgather_options(axis, algorithm)
-        self.learn(x, group)
+        self.learn(x, group, name)
 
     def allgather(self, x, out=None):
         """Run the collective and return its result."""
@@ -79,14 +79,14 @@ cdef class TensorAllgatherer(Plan):
 
 
 cdef class Barrier(Plan):
-    """Barrier(group=None, *, algorithm="auto")
+    """Barrier(group=None, *, algorithm="auto", name=None)
 
     A `barrier` that can also run in the background. Building it sends nothing.
     """
 
-    def __init__(self, group=None, *, algorithm="auto"):
+    def __init__(self, group=None, *, algorithm="auto", name=None):
         self.options = plain_options(TNT_BARRIER, algorithm)
-        self.learn(None, group)
+        self.learn(None, group, name)
 
     def execute(self):
         """Return once every rank has reached the barrier."""

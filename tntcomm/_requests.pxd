@@ -8,12 +8,15 @@ cdef class Request(Turn):
     cdef tnt_span only_span
     cdef Communicator communicator
     cdef Nest value, out
+    cdef object name
+    cdef bytes location
     cdef object held  # whatever else the operation points into
     cdef object result, error
 
     cdef int make_spans(self, size_t count) except -1
     cdef object run(self)
     cdef int follow_stream(self) except -1
+    cdef int locate_at(self, bytes location) except -1
     cdef int enqueue(self) except -1
     cdef Request start(self)
     cdef bint _has_ended(self) except -1
@@ -23,4 +26,5 @@ cdef class Request(Turn):
 
 
 cdef object explain_room(Communicator communicator, const Operation *operation, Nest value)
+cdef object explain_uneven(Communicator communicator, const Operation *operation)
 cdef Request new_request(tnt_collective collective)

@@ -10,7 +10,11 @@ from tntcomm._arrays.leaf cimport JAX, Leaf, adopt, current_stream
 from tntcomm._channel cimport submit
 from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.visit cimport depart, rejoin, take_result
-from tntcomm._engine cimport poll, run_in_background, runs_in_background, settle
+from tntcomm._engine cimport (
+    lacks_progress_thread, poll, run_in_background, runs_in_background, settle,
+)
+from tntcomm._failures cimport name_callers
+from tntcomm._location cimport locate
 from tntcomm._native cimport (
     TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_REDUCE, TNT_SCATTER, tnt_gathers, tnt_has_result,
     tnt_notice, tnt_share_of_rows, tnt_total_length,
@@ -28,8 +32,15 @@ from tntcomm._arrays.description import materialise, read, texts
 from tntcomm._errors import MismatchError
 
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
-cdef bint warned_of_thread_level = False
+cdef set warned = set()
 cdef object concluding = threading.RLock()
+
+
+cdef int _warn_once(str text) except -1:
+    if text not in warned:
+        warned.add(text)
+        warnings.warn(f"{text} advance only inside tntcomm calls", RuntimeWarning)
+    return 0
 
 
 cdef class Request(Turn):
@@ -59,6 +70,7 @@ cdef class Request(Turn):
             self.communicator.reap()
             with concluding:  # several threads may wait for one request
                 self._conclude_once()
+                self.communicator.unheard.pop(self, None)
         if self.error is not None:
             raise self.error
         return self.result
@@ -93,24 +105,28 @@ cdef class Request(Turn):
         """Have the work on the GPU follow what the caller's stream has now."""
         return depart(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
 
+    cdef int locate_at(self, bytes location) except -1:
+        self.location = location
+        self.operation.location = location
+        return 0
+
     cdef int enqueue(self) except -1:
         """Take the group's next turn without waiting for it."""
         cdef Communicator communicator = self.communicator
+        self.locate_at(locate())
         communicator.hold(self)
         submit(&communicator.channel, &self.operation)
         run_in_background(&communicator.channel)
         return 0
 
     cdef Request start(self):
-        global warned_of_thread_level
         self.is_the_users = True
         self.enqueue()  # first, as a warning may be an error
-        if not (warned_of_thread_level or runs_in_background(&self.operation)):
-            warned_of_thread_level = True
-            warnings.warn(
-                "MPI was started below MPI_THREAD_MULTIPLE, so requests that send MPI messages "
-                "advance only inside tntcomm calls",
-                RuntimeWarning,
+        if lacks_progress_thread():
+            _warn_once("the system refused to start tntcomm's progress thread, so requests")
+        elif not runs_in_background(&self.operation):
+            _warn_once(
+                "MPI was started below MPI_THREAD_MULTIPLE, so requests that send MPI messages"
             )
         return self
 
@@ -174,7 +190,14 @@ cdef object explain_room(Communicator communicator, const Operation *operation, 
     return MismatchError(
         f"{_messages.name_ranks(wrong)} refused {communicator.place(operation)}: "
         f"there {name} does not have the result's length, {total}. No output was touched."
+        + name_callers(operation, communicator.size)
     )
+
+
+cdef object explain_uneven(Communicator communicator, const Operation *operation):
+    """For a call in which some rank runs under XLA, where the result's length is fixed."""
+    text = _messages.uneven_under_xla(communicator.place(operation))
+    return MismatchError(text + name_callers(operation, communicator.size))
 
 
 @cython.final
@@ -250,7 +273,7 @@ cdef class _Alltoall(Request):
     cdef object _explain(self):
         if self.operation.status != WRONG_ROOM:
             return Request._explain(self)
-        return MismatchError(_messages.uneven_under_xla(self.communicator.place(&self.operation)))
+        return explain_uneven(self.communicator, &self.operation)
 
 
 cdef Request new_request(tnt_collective collective):

@@ -10,6 +10,9 @@ cdef struct Slot:  # a leaf whose shape and data are still to come
     int axis  # of an allgather; -1 to flatten
 
 cdef struct Site:
+    int64_t number
+    int users  # its handle, and the ops that are running it
+    PyObject *owner
     Channel *channel
     PyObject *communicator
     const Operation *model  # as prepared for the stand-ins
@@ -19,3 +22,6 @@ cdef struct Site:
     bint is_message, sends
     int peer
     int64_t tag
+
+cdef Site *acquire_site(int64_t number) noexcept nogil
+cdef void release_site(Site *site) noexcept nogil

@@ -1,5 +1,6 @@
-"""Implements `_native/table.h`. Only a failure's message takes the GIL."""
+"""Implements `_native/table.h`. Only a failure, or the end of a site, takes the GIL."""
 
+cimport cython
 from libc.stdint cimport INT64_MAX, int64_t, intptr_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport strdup
@@ -10,7 +11,9 @@ from tntcomm._channel cimport submit, submit_parcel
 from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.visit cimport drain, take_result
-from tntcomm._engine cimport AWAITED, STARTED, run_in_background, settle, shut_down, tend, wait
+from tntcomm._engine cimport (
+    AWAITED, POLLED, STARTED, poll, run_in_background, settle, shut_down, tend, wait,
+)
 from tntcomm._failures cimport warn_of_parcel
 from tntcomm._mail cimport Parcel, release_parcel
 from tntcomm._memory cimport allocate_result
@@ -20,21 +23,21 @@ from tntcomm._native cimport (
     TNT_RANKS_LATE, TNT_SUCCESS, TNT_TABLE_VERSION, TNT_UNEVEN, tnt_append_span,
     tnt_begin_description, tnt_collective, tnt_cuts, tnt_describe_array, tnt_describe_on_gpu,
     tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout, tnt_leaf, tnt_load,
-    tnt_outcome, tnt_reduces, tnt_report, tnt_share_of_rows, tnt_span, tnt_table, tnt_type,
-    tnt_type_bytes, tnt_write_bytes,
+    tnt_outcome, tnt_reduces, tnt_release, tnt_report, tnt_share_of_rows, tnt_span, tnt_table,
+    tnt_type, tnt_type_bytes, tnt_write_bytes,
 )
 from tntcomm._operation cimport (
     GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation, is_abandoned,
     release_operation,
 )
+from tntcomm._requests cimport explain_uneven
 from tntcomm._signals cimport (
     borrow_signals, has_caught, raise_in_main_thread, return_signals, run_handlers,
 )
-from tntcomm._sites cimport Site, Slot
+from tntcomm._sites cimport Site, Slot, acquire_site, release_site
 
 import os
 
-from tntcomm import _messages
 from tntcomm._arrays import rows as row_checks
 from tntcomm._errors import MismatchError
 
@@ -48,9 +51,15 @@ cdef struct Started:  # followed in memory by its spans and extents
     Operation operation
     Parcel parcel  # of a message
     tnt_description description
-    const Site *site
+    Site *site
     bint on_gpu
     int64_t *counts  # of an alltoall, if they are the engine's to allocate
+
+cdef Started without_site  # stands for a call whose site has ended
+cdef const char *NO_SITE = (
+    b"tntcomm.CommError: this op's group is gone, as the Group and the function that traced the op "
+    b"were both dropped; keep the Group for as long as a copy of its graph may run"
+)
 
 
 cdef void _describe_leaf(
@@ -222,13 +231,16 @@ cdef void _post(Started *started) noexcept nogil:
 cdef void *_start(
     int64_t number, const tnt_leaf *leaves, int in_background, int on_gpu
 ) noexcept nogil:
-    cdef const Site *site = <const Site *><intptr_t>number
+    cdef Site *site = acquire_site(number)
+    if site == NULL:
+        return &without_site
     cdef size_t index, count = site.model.transfer.layout.count
     cdef Started *started = <Started *>calloc(
         1, sizeof(Started) + count * (sizeof(tnt_span) + sizeof(tnt_extent))
     )
     if started == NULL:
         shut_down(site.channel, OUT_OF_MEMORY)
+        release_site(site)
         return NULL
     cdef Operation *operation = &started.operation
     cdef tnt_span *spans = <tnt_span *>(started + 1)
@@ -262,7 +274,7 @@ cdef void *_start(
 cdef char *_message(const Started *started) noexcept with gil:
     cdef Communicator communicator = <Communicator>started.site.communicator
     if started.operation.status == WRONG_ROOM:
-        error = MismatchError(_messages.uneven_under_xla(communicator.place(&started.operation)))
+        error = explain_uneven(communicator, &started.operation)
     elif started.site.is_message:
         error = communicator.explain_parcel(&started.parcel, MismatchError)
     else:
@@ -307,10 +319,48 @@ cdef void _wait(Started *started) noexcept nogil:
             return_signals()
 
 
+cdef int _is_done(void *handle) noexcept nogil:
+    cdef Started *started = <Started *>handle
+    if started == NULL or started == &without_site:
+        return True
+    if started.site.is_message:
+        return tend(started.site.channel, &started.parcel, POLLED)
+    return poll(&started.operation) and settle(started.site.channel, &started.operation, False)
+
+
+cdef void _release(Started *started) noexcept nogil:
+    free(started.counts)
+    if started.site.is_message:
+        release_parcel(&started.parcel)
+    release_operation(&started.operation)
+    tnt_free_description(&started.description)
+    release_site(started.site)
+    free(started)
+
+
+@cython.final
+cdef class _Held:
+    cdef Started *started
+    cdef tnt_release release
+    cdef void *owner
+
+    def __dealloc__(self):
+        self.release(self.owner)
+        _release(self.started)
+
+
+cdef void _hold(void *handle, tnt_release release, void *owner) noexcept with gil:
+    cdef _Held held = _Held()
+    held.started, held.release, held.owner = <Started *>handle, release, owner
+    cdef Communicator communicator = <Communicator>held.started.site.communicator
+    communicator.keep_arrays(&held.started.operation, held)
+
+
 cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noexcept nogil:
     cdef Started *started = <Started *>handle
     report.message, report.buffers_in_use = NULL, False
-    if started == NULL:
+    if started == NULL or started == &without_site:
+        report.message = NULL if started == NULL else strdup(NO_SITE)
         return TNT_GROUP_ENDED
     cdef Operation *operation = &started.operation
     _wait(started)
@@ -328,19 +378,18 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
         if operation.transfer.collective == TNT_ALLTOALL:
             _give_counts(started, &leaves[operation.transfer.layout.count])
     if not report.buffers_in_use:
-        free(started.counts)
-        if started.site.is_message:
-            release_parcel(&started.parcel)
-        release_operation(operation)
-        tnt_free_description(&started.description)
-        free(started)
+        _release(started)
     if status < PEER_LOST:
         return TNT_SUCCESS if status == SUCCEEDED else TNT_RANKS_DISAGREE
     return TNT_RANKS_LATE if status == TIMED_OUT else TNT_GROUP_ENDED
 
 
 cdef int _take(int64_t number, void *target, void *result, size_t length) noexcept nogil:
-    cdef const Gpu *gpu = (<const Site *><intptr_t>number).model.visit.gpu
+    cdef Site *site = acquire_site(number)
+    if site == NULL:
+        return True
+    cdef const Gpu *gpu = site.model.visit.gpu  # which lasts as long as the process
+    release_site(site)
     # The framework may have earlier work on the target's memory, and later work on its contents.
     return (
         drain(gpu) or take_result(gpu, <char *>target, <char *>result, length, NULL) or drain(gpu)
@@ -348,5 +397,5 @@ cdef int _take(int64_t number, void *target, void *result, size_t length) noexce
 
 
 PROCESS = int.from_bytes(os.urandom(7))
-cdef tnt_table table = tnt_table(TNT_TABLE_VERSION, PROCESS, _start, _finish, _take)
+cdef tnt_table table = tnt_table(TNT_TABLE_VERSION, PROCESS, _start, _finish, _take, _is_done, _hold)
 ADDRESS = <intptr_t>&table

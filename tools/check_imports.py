@@ -35,7 +35,7 @@ _hierarchy
 _interpreter
 _transport _algorithms _memory
 _settings _abort
-_timeline _watchdog _signals
+_timeline _watchdog _signals _location
 _native _errors _names _tf_private
 """
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}

@@ -50,7 +50,8 @@ void *create_gpu_kernel(TF_OpKernelConstruction *construction) {
   return made;
 }
 
-static void release(call *c) {
+static void release(void *owner) {
+  call *c = owner;
   for (int i = 0; i < c->count; i++) {
     if (c->operands[i].input) tf.DeleteTensor(c->operands[i].input);
     if (c->operands[i].output) tf.DeleteTensor(c->operands[i].output);
@@ -144,7 +145,10 @@ static void finish(call *c, TF_OpKernelContext *context, bool has_outputs, TF_St
     else if (!has_outputs && ok(status))
       tf.SetOutput(context, i, c->operands[i].output, status);
   }
-  if (!report.buffers_in_use) release(c);
+  if (report.buffers_in_use)
+    table->hold(c->started, release, c);
+  else
+    release(c);
 }
 
 static void end(TF_OpKernelContext *context, TF_Status *status) {
@@ -185,10 +189,24 @@ static void start(const kernel *k, TF_OpKernelContext *context, bool gathering) 
   end(context, status);
 }
 
-static call *redeem(int64_t ticket) {
-  pthread_mutex_lock(&waiting.lock);
+static call **find_waiting(int64_t ticket) {
   call **link = &waiting.calls;
   while (*link && (*link)->ticket != ticket) link = &(*link)->next;
+  return link;
+}
+
+// Returns whether the ticket's finish op would end at once.
+EXPORT int tnt_is_done(int64_t ticket) {
+  pthread_mutex_lock(&waiting.lock);
+  const call *c = *find_waiting(ticket);
+  int is_done = !c || table->is_done(c->started);
+  pthread_mutex_unlock(&waiting.lock);
+  return is_done;
+}
+
+static call *redeem(int64_t ticket) {
+  pthread_mutex_lock(&waiting.lock);
+  call **link = find_waiting(ticket);
   call *c = *link;
   if (c) *link = c->next;
   pthread_mutex_unlock(&waiting.lock);

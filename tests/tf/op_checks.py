@@ -1,14 +1,17 @@
 """The custom ops, eagerly, in graphs and under XLA."""
 
+import gc
 import itertools
+import sys
 import time
+import weakref
 from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from jobs import open_group
+from jobs import allocated_mib, open_group, wait_until
 from numpy.testing import assert_allclose, assert_array_equal
 from tensorflow.python.framework import kernels
 from tf_jobs import MODES, compiled
@@ -409,3 +412,95 @@ def check_calls_without_ops_take_eager_tensors_alone():
     ):
         with pytest.raises(TypeError, match=r"cannot be used inside tf\.function"):
             tf.function(lambda x, call=call: call(x))(x)
+
+
+def check_names_pair_ops_and_a_mismatch_shows_the_users_line():
+    line = sys._getframe().f_lineno + 4
+
+    def step(x, name):
+        if x > 0:  # which AutoGraph moves into a function of its own
+            x = tnt.allreduce(x, name=name)
+        return x
+
+    for mode in MODES:
+        function = tnt.allreduce if RANK else compiled(step, mode)
+        assert function(tf.ones(()), name="loss") == 2
+        with pytest.raises((tnt.MismatchError, tf.errors.OpError)) as caught:
+            function(tf.ones(()), name=["loss", "accuracy"][RANK])
+        assert f"rank 0: allreduce(sum, name='loss'), at {__file__}:{line}\n" in str(caught.value)
+
+    x = tf.ones(2)
+    for op in (ttf.allreduce, ttf.broadcast, ttf.allgather, ttf.reduce_scatter, ttf.alltoall):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            results = [tf.nest.flatten(op(x, name=name))[0] for name in "ab"]
+        with pytest.raises(tf.errors.FailedPreconditionError, match="name='gradient of b'"):
+            tape.gradient(results[RANK], x)
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"barrier\(name='1'\)"):
+        ttf.barrier(name=str(RANK))
+
+
+def check_a_recorded_request_is_polled():
+    x = tf.ones(3)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        plan = tnt.TensorAllreducer(x, tnt.Group([0, 1]))
+        if RANK == 0:
+            request = plan.start(x)
+            assert not request.done()
+        tnt.barrier()
+        if RANK == 1:
+            request = plan.start(x)
+        wait_until(request.done)
+        total = request.wait()
+    assert request.done()
+    assert_array_equal(tape.gradient(total, x), [2, 2, 2])
+
+
+def gradient_in(group, mode):
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = ttf.allreduce(x * x, group=weak_group())
+        return tape.gradient(y, x)
+
+    weak_group = weakref.ref(group)
+    return compiled(step, mode)
+
+
+def check_a_dropped_group_is_freed_with_the_graph():
+    for mode in MODES:
+        group = tnt.Group([0, 1])
+        step, communicator = gradient_in(group, mode), weakref.ref(group._communicator)
+        assert step(tf.ones(())) == step(tf.ones(())) == 4
+        del group
+        if mode != "eager":
+            gc.collect()
+            assert communicator() is not None
+        del step
+        gc.collect()
+        assert communicator() is None
+
+
+def check_a_graph_keeps_its_group_and_a_copy_of_it_does_not():
+    groups = [tnt.Group([0, 1])]
+    step = tf.function(lambda: ttf.allreduce(1, group=groups.pop())).get_concrete_function()
+    gc.collect()
+    assert step() == 2
+    (op,) = [op for op in step.graph.get_operations() if op.type == "TntcommAllreduce"]
+    site = op.get_attr("site")
+    del step, op
+    gc.collect()
+    with pytest.raises(tf.errors.AbortedError, match="this op's group is gone"):
+        ttf._ops.run("allreduce", site, [tf.constant(1, tf.int64)], [tf.int64])
+
+
+def check_a_failed_ops_tensors_are_released():
+    before = allocated_mib()
+    for _ in range(10):
+        with open_group("mpi") as group:
+            if RANK:
+                with pytest.raises(tf.errors.AbortedError):
+                    ttf.allreduce(tf.ones(4 << 20), group=group)
+    tnt.Group([0, 1]).close()
+    assert allocated_mib() - before < 64

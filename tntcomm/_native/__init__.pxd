@@ -205,9 +205,12 @@ cdef extern from "table.h" nogil:
     ctypedef struct tnt_report:
         char *message
         bint buffers_in_use
+    ctypedef void (*tnt_release)(void *) noexcept nogil
     ctypedef struct tnt_table:
         uint32_t version
         int64_t process
         void *(*start)(int64_t, const tnt_leaf *, int, int) noexcept nogil
         tnt_outcome (*finish)(void *, tnt_leaf *, tnt_report *) noexcept nogil
         int (*take)(int64_t, void *, void *, size_t) noexcept nogil
+        int (*is_done)(void *) noexcept nogil
+        void (*hold)(void *, tnt_release, void *) noexcept nogil

@@ -11,7 +11,7 @@
 #include <stdint.h>
 
 // Raise it with any change to this file. A binding refuses a table of another version.
-enum { TNT_TABLE_VERSION = 4 };
+enum { TNT_TABLE_VERSION = 5 };
 
 // Dense and in C order; an allgather's leaf has the joined axis first. An alltoall has one more
 // leaf than its value: int64 splits, or a scalar for none, whose result is the rows from each rank.
@@ -24,15 +24,17 @@ typedef struct {
   const int64_t *shape;
   int ndim;
   int64_t rows;     // of such a result, set by `finish`
-  bool is_borrowed; // the binding cannot keep the memory, whatever the report says
+  bool is_borrowed; // the binding cannot keep the memory after a failure
 } tnt_leaf;
 
 typedef enum { TNT_SUCCESS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_GROUP_ENDED } tnt_outcome;
 
 typedef struct {
   char *message;       // for the binding to `free`; NULL if there was no memory for it
-  bool buffers_in_use; // MPI may yet touch the leaves' memory, so it must not be freed
+  bool buffers_in_use; // MPI or a GPU may yet use the leaves' memory; pass it to `hold`
 } tnt_report;
+
+typedef void (*tnt_release)(void *owner);
 
 typedef struct {
   uint32_t version;
@@ -44,6 +46,10 @@ typedef struct {
   tnt_outcome (*finish)(void *started, tnt_leaf *leaves, tnt_report *report);
   // Copies `bytes` of an allgather's result on a GPU, and frees it. Returns 0 for success.
   int (*take)(int64_t site, void *target, void *result, size_t bytes);
+  // Returns whether `finish` would return at once.
+  int (*is_done)(void *started);
+  // After a report of buffers in use: calls `release(owner)` once they are not, on any thread.
+  void (*hold)(void *started, tnt_release release, void *owner);
 } tnt_table;
 
 #endif

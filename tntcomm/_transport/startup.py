@@ -14,11 +14,15 @@ from tntcomm._errors import CommTimeoutError, LaunchError
 from tntcomm._settings import Settings
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.01
-_LATE = (
-    "some rank has not started {} after {:g} s. Every rank must call tntcomm.init(), or make a "
+_NOT_STARTED = (
+    "some rank has not started {} after {{:g}} s. Every rank must call tntcomm.init(), or make a "
     "first call that needs the job, such as get_rank()."
 )
-_unfinished_joins: list[Any] = []
+_OTHER_COMMUNICATOR = (
+    "some member has not passed this communicator to Group.from_mpi after {:g} s. All its members "
+    "must pass it, and not another one of the same ranks."
+)
+_unfinished: list[Any] = []
 
 INSTALL_HINT = (
     "Load your cluster's MPI module, or install one with `pip install mpich` on a machine that has "
@@ -57,11 +61,12 @@ def _watched(settings: Settings) -> Iterator[None]:
     if launched_size() == 1 or _abort.is_aborting:  # in which case the watchdog is taken
         yield
         return
+    late = "tntcomm: " + _NOT_STARTED.format("MPI")
     _watchdog.arm(
         settings.stall_warning,
-        "tntcomm: " + _LATE.format("MPI", settings.stall_warning),
+        late.format(settings.stall_warning),
         settings.timeout,
-        "tntcomm: " + _LATE.format("MPI", settings.timeout) + " Ending the job.",
+        late.format(settings.timeout) + " Ending the job.",
     )
     try:
         yield
@@ -118,25 +123,36 @@ def translate_ranks(comm: Any, into: Any) -> list[int]:
         other.Free()
 
 
-def _duplicate(comm: Any, settings: Settings) -> Any:
-    """Until there is a communicator of our own, nothing can ask which rank is missing."""
-    duplicate, request = comm.Idup()
+def _await(request: Any, buffers: Any, rank: int, settings: Settings, late: str) -> None:
+    """Nothing can ask which rank is missing from MPI's collective. `late` takes the seconds."""
     started, next_warning = time.monotonic(), settings.stall_warning or math.inf
     try:
         while not request.Test():
             waited = time.monotonic() - started
             if waited > (settings.timeout or math.inf):
-                raise CommTimeoutError(_LATE.format("the job", settings.timeout))
+                raise CommTimeoutError(late.format(settings.timeout))
             if waited > next_warning:
-                late = _LATE.format("the job", next_warning)
-                logging.getLogger("tntcomm").warning("tntcomm: rank %d waits: %s", comm.rank, late)
+                text = late.format(next_warning)
+                logging.getLogger("tntcomm").warning("tntcomm: rank %d waits: %s", rank, text)
                 next_warning *= 2
             time.sleep(min(max(waited / 16, _SHORTEST_NAP), _LONGEST_NAP))
     except BaseException as error:
-        _unfinished_joins.append(duplicate)  # MPI may yet write to it, and cannot end cleanly
+        _unfinished.append(buffers)  # MPI may yet write to them, and cannot end cleanly
         _abort.abort_at_exit(error)
         raise
+
+
+def _duplicate(comm: Any, settings: Settings) -> Any:
+    duplicate, request = comm.Idup()
+    _await(request, duplicate, comm.rank, settings, _NOT_STARTED.format("the job"))
     return duplicate
+
+
+def draw_number(comm: Any, settings: Settings) -> int:
+    """Collective over `comm`. Return a random number that is the same on all its members."""
+    drawn = bytearray(os.urandom(7))
+    _await(comm.Ibcast(drawn), drawn, comm.rank, settings, _OTHER_COMMUNICATOR)
+    return int.from_bytes(drawn)
 
 
 def join(mpi: Any, comm: Any, settings: Settings) -> Membership:

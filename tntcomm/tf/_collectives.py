@@ -10,7 +10,7 @@ from tntcomm import _tf_private
 from tntcomm._arrays import rows, tensors
 from tntcomm._names import Call
 from tntcomm._sites import Traced, refuse_call
-from tntcomm.tf import _adjoints, _ops, _xla
+from tntcomm.tf import _adjoints, _graphs, _ops, _xla
 
 Tensors = list[tf.Tensor]
 
@@ -36,7 +36,9 @@ class Collective:
         self.inputs: Tensors = []
         # A gradient is traced later, outside the XLA context in which it will run.
         self.in_xla = _tf_private.in_xla() if in_xla is None else in_xla
-        self.traced = Traced(call, x, self._stand_in, _ops.gpu())
+        self.traced = Traced(call, x, self._stand_in, _ops.gpu(), location=_graphs.location())
+        _graphs.keep(self.traced.handle)
+        self.ticket: tf.Tensor | None = None  # once it runs in the background
         self._dtypes = [tf.as_dtype(dtype) for dtype in self.traced.dtypes]
         self._gathers = call.collective == "allgather"
 
@@ -89,7 +91,7 @@ class Collective:
             shapes = map(self._result_shape, sent)
             results = _xla.run(site, sent, list(map(tf.TensorSpec, shapes, self._dtypes)))
         elif in_background:
-            ticket = _ops.start(name, site, sent, self._dtypes)
+            self.ticket = ticket = _ops.start(name, site, sent, self._dtypes)
             return lambda: self._shaped(sent, _ops.finish(site, ticket, self._dtypes))
         else:
             results = _ops.run(name, site, sent, self._dtypes)
@@ -104,7 +106,9 @@ class Collective:
 
         def forward(*inputs: tf.Tensor) -> tuple[Tensors, Callable[..., list[tf.Tensor | None]]]:
             results = compute(list(inputs))
-            return results, lambda *upstream: self._adjoint(list(inputs), results, list(upstream))
+            return results, _graphs.as_gradient(
+                lambda *upstream: self._adjoint(list(inputs), results, list(upstream))
+            )
 
         return self._assemble(tf.custom_gradient(forward)(*self.inputs))
 
@@ -118,7 +122,7 @@ class Collective:
         return _adjoints.adjoint(site, upstream)
 
     def _another(self, call: Call, x: Any) -> Any:
-        return run(call, x, self.in_xla)
+        return run(call._replace(name=_adjoints.gradient_name(self.call)), x, self.in_xla)
 
 
 class _Exchange(Collective):
@@ -166,7 +170,8 @@ class _Exchange(Collective):
     def _adjoint(self, inputs: Tensors, results: Tensors, upstream: Tensors) -> list[Any]:
         """Each row's gradient goes back the way that the row came."""
         given = _adjoints.by_leaf(inputs, results, upstream)
-        returned, _ = exchange(self.call, given, None if self.in_xla else results[-1], self.in_xla)
+        call = self.call._replace(name=_adjoints.gradient_name(self.call))
+        returned, _ = exchange(call, given, None if self.in_xla else results[-1], self.in_xla)
         return [returned.get(index) for index in range(len(inputs))]
 
 
@@ -190,8 +195,7 @@ class Request:
     def done(self) -> bool:
         if not tf.executing_eagerly():
             raise TypeError("done() has no answer while a function is traced; call wait()")
-        self.wait()  # the ops cannot be polled
-        return True
+        return _ops.is_done(self._collective.ticket)
 
     def wait(self) -> Any:
         if finish := self._finish:

@@ -21,39 +21,58 @@ def allreduce(
     group: Group | None = None,
     algorithm: str = "auto",
     compression: str | None = None,
+    name: str | None = None,
 ) -> Any:
     """`tntcomm.allreduce` as a differentiable op. Every leaf returns as a tensor."""
-    return run(Call("allreduce", group, algorithm, op, compression), x)
+    return run(Call("allreduce", group, algorithm, op, compression, name=name), x)
 
 
-def broadcast(x: Any, root: int = 0, *, group: Group | None = None, algorithm: str = "auto") -> Any:
+def broadcast(
+    x: Any,
+    root: int = 0,
+    *,
+    group: Group | None = None,
+    algorithm: str = "auto",
+    name: str | None = None,
+) -> Any:
     """`tntcomm.broadcast` as a differentiable op. Receivers pass a value of the root's form."""
-    return run(Call("broadcast", group, algorithm, root=root), x)
+    return run(Call("broadcast", group, algorithm, root=root, name=name), x)
 
 
 def allgather(
-    x: Any, axis: int | None = 0, *, group: Group | None = None, algorithm: str = "auto"
+    x: Any,
+    axis: int | None = 0,
+    *,
+    group: Group | None = None,
+    algorithm: str = "auto",
+    name: str | None = None,
 ) -> Any:
     """`tntcomm.allgather` as a differentiable op. Under XLA the ranks' lengths must be equal."""
-    return run(Call("allgather", group, algorithm, axis=axis), x)
+    return run(Call("allgather", group, algorithm, axis=axis, name=name), x)
 
 
-def reduce_scatter(x: Any, op: str = "sum", *, group: Group | None = None) -> Any:
+def reduce_scatter(
+    x: Any, op: str = "sum", *, group: Group | None = None, name: str | None = None
+) -> Any:
     """`tntcomm.reduce_scatter` as a differentiable op."""
-    return run(Call("reduce_scatter", group, op=op), x)
+    return run(Call("reduce_scatter", group, op=op, name=name), x)
 
 
-def alltoall(x: Any, splits: Any = None, *, group: Group | None = None) -> Any:
+def alltoall(
+    x: Any, splits: Any = None, *, group: Group | None = None, name: str | None = None
+) -> Any:
     """`tntcomm.alltoall` as a differentiable op. `splits` may be a tensor.
 
     Under XLA there are no splits, and all ranks have the same rows, a multiple of their number.
     """
-    return exchange(Call("alltoall", group), x, splits)
+    return exchange(Call("alltoall", group, name=name), x, splits)
 
 
-def barrier(*, group: Group | None = None, algorithm: str = "auto") -> None:
+def barrier(
+    *, group: Group | None = None, algorithm: str = "auto", name: str | None = None
+) -> None:
     """`tntcomm.barrier` as an op. It keeps its place among the other collectives."""
-    run(Call("barrier", group, algorithm), None)
+    run(Call("barrier", group, algorithm, name=name), None)
 
 
 def _is_seed_state(variable: tf.Variable) -> bool:

@@ -10,7 +10,7 @@ from tntcomm._arrays import tensors
 from tntcomm._group import Group
 from tntcomm._names import Call
 from tntcomm._sites import Traced
-from tntcomm.tf import _ops
+from tntcomm.tf import _graphs, _ops
 
 Finish = Callable[[], list[tf.Tensor]]
 _UNFILLED = (tf.float16, tf.float32, tf.float64)  # TensorFlow has `Empty` for only some dtypes
@@ -21,8 +21,9 @@ def _stand_in(tensor: tf.Tensor) -> np.ndarray[Any, Any]:
 
 
 def _start(name: str, leaves: list[tf.Tensor], group: Group, root: int, peer: int) -> Finish:
-    site = Traced(Call("broadcast", group, root=root), leaves, _stand_in, address=(peer, 0)).site
-    dtypes = [leaf.dtype for leaf in leaves]
+    traced = Traced(Call("broadcast", group, root=root), leaves, _stand_in, address=(peer, 0))
+    _graphs.keep(traced.handle)
+    site, dtypes = traced.site, [leaf.dtype for leaf in leaves]
     ticket = _ops.start(name, site, leaves, dtypes)
     return lambda: [
         tf.ensure_shape(result, leaf.shape)

@@ -66,6 +66,11 @@ def start(
     return _apply(f"Start{collective.capitalize()}", site, dtypes, inputs=inputs)[-1]
 
 
+def is_done(ticket: tf.Tensor) -> bool:
+    """In eager code, return whether `finish` would return or raise at once."""
+    return bool(library.tnt_is_done(ctypes.c_int64(int(ticket))))
+
+
 def finish(site: int, ticket: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
     return _apply("Finish", site, dtypes, ticket=ticket)
 

@@ -1,0 +1,3 @@
+LIBRARIES: tuple[str, ...]
+
+def location() -> str: ...
