@@ -16,6 +16,12 @@ DEEP = functools.reduce(lambda inner, _: [inner], range(200), 1)
 READ_ONLY = np.broadcast_to(X, 4)
 
 
+class Masked(np.ndarray):
+    """As Astropy's, which does not derive from NumPy's."""
+
+    mask = filled = None
+
+
 @pytest.mark.parametrize(
     ("x", "error", "message"),
     [
@@ -27,6 +33,7 @@ READ_ONLY = np.broadcast_to(X, 4)
         (Pair(1, np.array([{}])), TypeError, r"x\.right has dtype object"),
         (np.zeros(1, [("a", "O")]), TypeError, "references"),
         ([np.ma.array([1])], TypeError, r"x\[0\] is a masked array"),
+        (X.view(Masked), TypeError, "x is a masked array"),
         ([{1}], TypeError, r"x\[0\] is a set; a leaf must be"),
         ({"a": LOOP}, ValueError, r"x\['a'\]\[1\]\['again'\] is a list that contains itself"),
         (DEEP, ValueError, "nested more than 100 levels"),
@@ -61,7 +68,8 @@ def test_bad_values(x, error, message):
         (X, READ_ONLY, "out is read-only"),
         (X, as_strided(np.ones(1), (4,), (0,)), "out has elements that share memory"),
         (np.ones((3, 2)), as_strided(np.ones(4), (3, 2), (8, 8)), "elements that share memory"),
-        ([X, X], [X, X], r"out\[0\] and out\[1\] share memory"),
+        ([X, X], [X, X[::-1]], r"out\[0\] and out\[1\] share memory, but are not the same view"),
+        ([X, X.view("i8")], [X, X.view("i8")], r"out\[0\] and out\[1\] share memory"),
         ([X[:2], X[:2]], [X[::2], X[2:]], r"out\[0\] and out\[1\] share memory"),
         ([X, X], [X], "out is a list of 1, but x is a list of 2"),
         ({"a": X}, {"b": X}, "out is a dict with 'b' and without 'a'"),

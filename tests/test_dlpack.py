@@ -1,6 +1,8 @@
 """Arrays of other libraries, on the host."""
 
+import ctypes
 import importlib.util
+import itertools
 import sys
 
 import numpy as np
@@ -52,6 +54,41 @@ def test_any_dlpack_array_returns_in_kind():
 
     with pytest.raises(TypeError, match=r"x\[0\] is a Wrapped that cannot be read: .* type 10"):
         tnt.allreduce([Wrapped(grid, device=(10, 0))])
+
+
+def test_an_export_that_is_not_the_arrays_memory():
+    class Copying(Wrapped):
+        def __dlpack__(self, **options):
+            return self.array.copy().__dlpack__(**options)
+
+    class Hollow(Wrapped):
+        def __dlpack__(self, **_):
+            capsule = self.array.__dlpack__()
+            address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+                ("PyCapsule_GetPointer", ctypes.pythonapi)
+            )(capsule, b"dltensor")
+            ctypes.c_void_p.from_address(address).value = None
+            return capsule
+
+    assert tnt.allreduce(Copying(np.ones(2))).array.tolist() == [1, 1]
+    with pytest.raises(TypeError, match="out is a Copying that exports a copy"):
+        tnt.allreduce(np.ones(2), out=Copying(np.zeros(2)))
+    with pytest.raises(TypeError, match="x is a Hollow that cannot be read: it has no memory"):
+        tnt.allreduce(Hollow(np.ones(2)))
+
+
+@needs("scipy")
+def test_scipys_sparse_formats_are_refused_with_the_remedy():
+    from scipy import sparse
+
+    for layout in ("bsr", "coo", "csc", "csr", "dia", "dok", "lil"):
+        for name, data in itertools.product(("array", "matrix"), (np.eye(2), np.zeros((2, 2)))):
+            x = getattr(sparse, f"{layout}_{name}")(data)
+            message = rf"\[0\] is a {layout}_{name}, which is not a dense array; .* toarray\(\)"
+            with pytest.raises(TypeError, match="x" + message):
+                tnt.broadcast([x])
+            with pytest.raises(TypeError, match="out" + message):
+                tnt.allreduce([data], out=[x])
 
 
 @on_ranks(1)

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
+import tntcomm as tnt
 from tntcomm._arrays.description import TYPE_NAMES
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -186,3 +187,22 @@ def assert_same(result, expected, tolerance=0):
         return
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     np.testing.assert_allclose(result.astype(wide), expected.astype(wide), rtol=0, atol=tolerance)
+
+
+def check_that_it_moves(from_bits, dtype, to_bits):
+    """On 2 ranks: a library's array of a one-byte dtype keeps its bits, and pairs with NumPy's."""
+    bits, rank = np.arange(256, dtype=np.uint8).reshape(2, 128), tnt.get_rank()
+    own = from_bits(bits)
+    x = bits.view(dtype) if rank else own
+    tnt.assert_identical(x)
+    for result, like, expected in [
+        (tnt.allgather(x, 1), x, np.hstack([bits, bits])),
+        (tnt.broadcast(x, 1), x, bits),
+        (tnt.alltoall(x)[0], x, bits[[rank, rank]]),
+        (tnt.broadcast(None if rank else x), own, bits),
+        (tnt.scatter(None if rank else x), own, bits[[rank]]),
+        (tnt.sendrecv(own, 1 - rank, 1 - rank), own, bits),
+    ]:
+        assert (type(result), result.dtype) == (type(like), like.dtype)
+        got = to_bits(result) if like is own else result.view(np.uint8)
+        np.testing.assert_array_equal(got, expected)

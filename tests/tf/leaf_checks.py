@@ -78,11 +78,54 @@ def check_containers_that_frameworks_track():
         assert isinstance(state["a"][0], tf.Variable)
 
 
+def check_a_variable_twice_in_out_takes_only_one_value():
+    variable = keras.Variable(np.ones(1, "f4"))
+    state = [variable, variable.value]
+    tnt.allreduce(state, out=state)
+    with pytest.raises(ValueError, match=r"out\[0\] and out\[1\] are one place"):
+        tnt.allreduce([tf.ones(1), tf.zeros(1)], out=state)
+    assert variable.numpy().tolist() == [2]
+
+
+def check_a_variable_in_a_scope_is_read_as_it_seems_and_refused_as_out():
+    from tensorflow.python.keras.mixed_precision import autocast_variable
+
+    variable = keras.Variable(np.ones(2, "f4"))
+    casting = autocast_variable.create_autocast_variable(tf.Variable([1.0, 1.0]))
+    for x, scope, dtype in [
+        (variable, keras.src.backend.common.autocast_scope.AutocastScope("float16"), tf.float16),
+        (variable, keras.StatelessScope([(variable, tf.ones(2))]), tf.float32),
+        (casting, autocast_variable.enable_auto_cast_variables(tf.float16), tf.float16),
+    ]:
+        with scope:
+            total = tnt.allreduce(x)
+            with pytest.raises(TypeError, match=r"out is a variable that .* scope has replaced"):
+                tnt.allreduce(x, out=x)
+        assert (total.dtype, total.numpy().tolist()) == (dtype, [2, 2])
+
+
+def check_a_wrapper_of_a_tensor_is_not_written_to():
+    from tensorflow.python.distribute.values import Mirrored
+    from tensorflow.python.framework.weak_tensor import WeakTensor
+
+    tensor = tf.ones(2)
+    for x in (WeakTensor.from_tensor(tensor), Mirrored([tensor])):
+        assert tnt.allreduce(x, out=x).numpy().tolist() == [2, 2]
+        assert tensor.numpy().tolist() == [1, 1]
+
+
 def check_other_tensors_are_refused():
+    leaked = []
+    tf.function(lambda x: leaked.append(x + 1), autograph=False)(tf.ones(1))
     for x, message in [
         (tf.constant("text"), "dtype string"),
-        (tf.ragged.constant([[1]]), "RaggedTensor"),
-        (tf.SparseTensor([[0]], [1], [1]), "SparseTensor"),
+        (tf.constant([1], tf.qint8), "dtype qint8.*bitcast"),
+        (tf.Variable(1.0).handle, "dtype resource"),
+        (tf.ragged.constant([[1]]), "RaggedTensor.*to_tensor"),
+        (tf.SparseTensor([[0]], [1], [1]), "SparseTensor.*to_dense"),
+        (tf.IndexedSlices(tf.ones(1), tf.constant([0])), "IndexedSlices.*convert_to_tensor"),
+        (keras.Input([1]), "KerasTensor.*no values"),
+        (leaked[0], "symbolic tensor from a graph.*return it"),
     ]:
         with pytest.raises(TypeError, match=rf"x\[0\] is .*{message}"):
             tnt.allreduce([x])

@@ -25,15 +25,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tntcomm._arrays import foreign, gpu, tensors
+from tntcomm._arrays.kinds import TYPE_NAMES as TYPE_NAMES
 from tntcomm._arrays.kinds import Kind
 from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype, strings
 from tntcomm._names import ALGORITHMS, CALLS, COMPRESSIONS, OPS
-
-# In the order of tnt_type; the code after the last is opaque.
-TYPE_NAMES = (
-    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
-    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
-)
 
 # The axis along which lengths may differ: none, or all because the leaf is flattened.
 NO_AXIS = 255
@@ -110,7 +105,7 @@ def _node(reader: Reader, depth: int) -> Node:
             return Container(Tag.DICT, keys, [child for _, child in entries], order)
         case Tag.REFUSED:
             return Refusal(str(reader.item(depth)))
-        case Tag.INT | Tag.BOOL | Tag.FLOAT | Tag.ENUM:
+        case Tag.INT | Tag.BOOL | Tag.FLOAT | Tag.ENUM | Tag.TIME:
             raise ValueError(f"the description has {tag.name} where a value belongs")
     text: str | bytes | None = reader.body(tag, count, depth)
     return text
@@ -164,6 +159,10 @@ def _namedtuple(name: tuple[str, str], fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name[1].rpartition(".")[2], fields, rename=True)
 
 
+def _is_unknown(key: Any) -> bool:
+    return any(map(_is_unknown, key)) if isinstance(key, tuple) else isinstance(key, UnknownMember)
+
+
 def _build(node: Node, make_leaf: Callable[[Array], Any]) -> Any:
     if isinstance(node, Array):
         return make_leaf(node)
@@ -175,7 +174,7 @@ def _build(node: Node, make_leaf: Callable[[Array], Any]) -> Any:
     if node.tag != Tag.DICT:
         return children if node.tag == Tag.LIST else tuple(children)
     for key in node.keys:
-        if isinstance(key, UnknownMember):
+        if _is_unknown(key):
             raise ValueError(f"the root's value has the key {key}, whose enum is not defined here")
     by_key = dict(zip(node.keys, children, strict=True))
     return {key: by_key[key] for key in node.detail}

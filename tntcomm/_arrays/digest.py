@@ -9,9 +9,9 @@ import numpy as np
 _X87_MANTISSA_BITS, _X87_BYTES = 63, 10
 
 
-def _bits(array: np.ndarray[Any, Any]) -> Iterator[np.ndarray[Any, Any]]:
+def bits(array: np.ndarray[Any, Any]) -> Iterator[np.ndarray[Any, Any]]:
     for name in array.dtype.names or ():
-        yield from _bits(array[name])
+        yield from bits(array[name])
     if array.dtype.names or not array.nbytes:
         return
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
@@ -24,6 +24,6 @@ def _bits(array: np.ndarray[Any, Any]) -> Iterator[np.ndarray[Any, Any]]:
 def digest(array: np.ndarray[Any, Any]) -> int:
     """Return a signed 64-bit number."""
     hashed = hashlib.sha256()
-    for raw in _bits(array):
+    for raw in bits(array):
         hashed.update(raw.data)
     return int.from_bytes(hashed.digest()[:8], signed=True)

@@ -6,12 +6,21 @@ CPU: int
 CUDA: int
 CUDA_HOST: int
 CUDA_MANAGED: int
+ML_TYPES: dict[str, int]
+TYPES: frozenset[str]
 
 @final
 class Relabelled:
     def __init__(
-        self, source: Any, device: tuple[int, int] | None = None, *, as_bfloat16: bool = False
+        self,
+        source: Any,
+        device: tuple[int, int] | None = None,
+        *,
+        as_type: str | None = None,
+        as_bfloat16: bool = False,
     ) -> None: ...
+    @property
+    def was_type(self) -> str | None: ...
     @property
     def was_bfloat16(self) -> bool: ...
     @property

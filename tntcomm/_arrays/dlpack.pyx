@@ -3,17 +3,26 @@
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 import numpy as np
+
+from tntcomm._arrays.kinds import TYPE_NAMES
 
 cnp.import_array()
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 
+# DLPack's codes of the types that NumPy has only through ml_dtypes.
+ML_TYPES = {
+    "bfloat16": 4, "float8_e3m4": 7, "float8_e4m3": 8, "float8_e4m3b11fnuz": 9, "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13, "float8_e8m0fnu": 14,
+}
+TYPES = frozenset([*TYPE_NAMES, *ML_TYPES])  # all that can pass to NumPy
+cdef dict ML_TYPES_BY_CODE = {code: name for name, code in ML_TYPES.items()}
+
 cdef enum:
     UNSIGNED = 1
-    BFLOAT = 4
     READ_ONLY = 1
 
 # The beginnings of DLTensor, with which DLManagedTensor begins, and of DLManagedTensorVersioned.
@@ -22,6 +31,7 @@ cdef struct Tensor:
     int32_t device_type, device_id, ndim
     uint8_t type_code, bits
     uint16_t lanes
+    int64_t *shape
 
 cdef struct Versioned:
     uint32_t major, minor
@@ -31,19 +41,33 @@ cdef struct Versioned:
     Tensor tensor
 
 
+cdef bint _is_empty(const Tensor *tensor) noexcept:
+    cdef int axis
+    for axis in range(tensor.ndim):
+        if tensor.shape[axis] == 0:
+            return True
+    return False
+
+
 @cython.final
 cdef class Relabelled:
-    """Exports `source` with bfloat16 as uint16, which NumPy can take, or the other way round.
+    """Exports `source` with any of `ML_TYPES` as unsigned integers, which NumPy can take.
 
-    `device`, a DLPack type and number, takes the place of the source's.
+    `as_type` names the one that unsigned integers stand for instead. `device`, a DLPack type and
+    number, takes the place of the source's.
     """
 
-    cdef object source, device
-    cdef bint as_bfloat16
-    cdef readonly bint was_bfloat16, was_read_only
+    cdef object source, device, as_type
+    cdef readonly object was_type
+    cdef readonly bint was_read_only
 
-    def __init__(self, source, device=None, *, bint as_bfloat16=False):
-        self.source, self.device, self.as_bfloat16 = source, device, as_bfloat16
+    def __init__(self, source, device=None, *, as_type=None, bint as_bfloat16=False):
+        self.source, self.device = source, device
+        self.as_type = "bfloat16" if as_bfloat16 else as_type
+
+    @property
+    def was_bfloat16(self):
+        return self.was_type == "bfloat16"
 
     def __dlpack_device__(self):
         return self.device or self.source.__dlpack_device__()
@@ -59,9 +83,11 @@ cdef class Relabelled:
             tensor, self.was_read_only = &versioned.tensor, versioned.flags & READ_ONLY
         else:
             tensor = <Tensor *>PyCapsule_GetPointer(capsule, b"dltensor")
-        self.was_bfloat16 = tensor.type_code == BFLOAT
-        if self.was_bfloat16 or self.as_bfloat16:
-            tensor.type_code = BFLOAT if self.as_bfloat16 else UNSIGNED
+        if tensor.data == NULL and not _is_empty(tensor):  # NumPy would allocate some
+            raise BufferError("it has no memory; pass the dense array that it stands for")
+        self.was_type = ML_TYPES_BY_CODE.get(tensor.type_code)
+        if self.as_type or self.was_type:
+            tensor.type_code = ML_TYPES[self.as_type] if self.as_type else UNSIGNED
         if self.device is not None:
             tensor.device_type, tensor.device_id = self.device
         return capsule

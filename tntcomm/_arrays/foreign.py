@@ -4,17 +4,19 @@ They become NumPy or CuPy arrays on the same memory. On a GPU, each exchange mak
 the library that takes an array wait for that of the one that gives it.
 """
 
+import functools
 import importlib
 import sys
 from typing import Any
 
 import numpy as np
 
-from tntcomm._arrays import dlpack, gpu
+from tntcomm._arrays import dlpack, gpu, jax_arrays, pytorch
 from tntcomm._arrays.kinds import Kind
 from tntcomm._errors import CommError
 
 _LIBRARIES = {Kind.TORCH: ("torch", "Tensor"), Kind.JAX: ("jax", "Array")}
+_READABLE = {Kind.TORCH: pytorch.readable, Kind.JAX: jax_arrays.readable}
 
 
 def _kind(value: Any) -> Kind:
@@ -24,9 +26,8 @@ def _kind(value: Any) -> Kind:
     return Kind.DLPACK
 
 
-def _without_flags(tensor: Any) -> Any:
-    """PyTorch exports neither a tensor that has a gradient nor one that is lazily negated."""
-    return tensor.detach().resolve_conj().resolve_neg()
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") or _kind(value) != Kind.DLPACK
 
 
 def _import(exported: dlpack.Relabelled) -> Any:
@@ -41,18 +42,17 @@ def _import(exported: dlpack.Relabelled) -> Any:
 def view(value: Any) -> tuple[Any, np.dtype[Any], Kind, bool]:
     """Return an array on the value's memory, its dtype, its kind, and whether it may be filled."""
     kind = _kind(value)
-    is_lazy = kind == Kind.TORCH and (value.is_conj() or value.is_neg())
     try:
-        exported = dlpack.Relabelled(_without_flags(value) if kind == Kind.TORCH else value)
+        exported = dlpack.Relabelled(_READABLE[kind](value) if kind in _READABLE else value)
         data = _import(exported)
+        dtype = data.dtype
+        if exported.was_type:
+            dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), exported.was_type))
     except CommError:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise TypeError(f"is a {type(value).__name__} that cannot be read: {error}") from error
-    dtype = data.dtype
-    if exported.was_bfloat16:
-        dtype = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
-    return data, dtype, kind, not (kind == Kind.JAX or is_lazy or exported.was_read_only)
+    return data, dtype, kind, not (kind == Kind.JAX or exported.was_read_only)
 
 
 def _importer(kind: Kind, like: Any) -> Any:
@@ -62,7 +62,9 @@ def _importer(kind: Kind, like: Any) -> Any:
         return getattr(sys.modules[type(like).__module__.partition(".")[0]], "from_dlpack", None)
     if kind not in _LIBRARIES or _LIBRARIES[kind][0] not in sys.modules:
         return None
-    return importlib.import_module("torch" if kind == Kind.TORCH else "jax.numpy").from_dlpack
+    if kind == Kind.JAX:
+        return functools.partial(jax_arrays.from_dlpack, like=like)
+    return sys.modules["torch"].from_dlpack
 
 
 def wrap(data: Any, dtype: np.dtype[Any], kind: Kind, like: Any = None) -> Any:
@@ -70,8 +72,8 @@ def wrap(data: Any, dtype: np.dtype[Any], kind: Kind, like: Any = None) -> Any:
     importer = _importer(kind, like)
     if importer is None:
         return data.view(dtype)
-    if dtype.name == "bfloat16":
-        return importer(dlpack.Relabelled(gpu.storage(data), as_bfloat16=True))
+    if (name := dtype.type.__name__) in dlpack.ML_TYPES:
+        return importer(dlpack.Relabelled(gpu.storage(data), as_type=name))
     return importer(data)
 
 

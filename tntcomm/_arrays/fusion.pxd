@@ -2,7 +2,8 @@ from tntcomm._arrays.nest cimport Nest
 from tntcomm._native cimport tnt_extent, tnt_layout, tnt_op, tnt_type
 
 cdef int fuse_for_reduction(
-    Nest value, Nest out, tnt_op op, tnt_type narrow, bint has_result, tnt_layout *layout
+    Nest value, Nest out, tnt_op op, tnt_type narrow, bint has_result, tnt_layout *layout,
+    int reordered_ranks=*,
 ) except -1
 cdef int fuse_for_moving(
     Nest value, Nest out, bint has_input, bint has_result, tnt_layout *layout

@@ -7,8 +7,9 @@
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport CUPY, NO_GPU, Leaf, Slab, adopt, alignment
+from tntcomm._arrays.leaf cimport CUPY, NO_GPU, TENSOR, TORCH, Leaf, Slab, adopt, alignment
 from tntcomm._arrays.overlap cimport separate
+from tntcomm._arrays.ties cimport check_ties
 from tntcomm._native cimport (
     TNT_BOOL, TNT_FLOAT16, TNT_FLOAT32, TNT_FLOAT64, TNT_GUESSED_BYTES, TNT_MEAN, TNT_OPAQUE,
     TNT_PROD, TNT_SUM, tnt_append_span, tnt_share_of_rows, tnt_span, tnt_type_bytes,
@@ -16,7 +17,8 @@ from tntcomm._native cimport (
 
 import numpy as np
 
-from tntcomm._arrays import tensors
+from tntcomm._arrays import pytorch, tensors
+from tntcomm._arrays.kinds import TYPE_NAMES
 
 cnp.import_array()
 
@@ -40,6 +42,11 @@ cdef int _aim(
     cdef int axis
     if not (leaf.is_mutable or given.is_mutable or given.is_variable):
         return 0
+    if given.kind >= TENSOR:
+        try:
+            given.prepare_to_fill()
+        except TypeError as error:
+            raise TypeError(f"{out.name_of(given)} {error}") from None
     cdef bint fits = cnp.PyArray_NDIM(given.array) == ndim
     for axis in range(ndim if fits else 0):
         fits = fits and (axis == free_axis or cnp.PyArray_DIM(given.array, axis) == shape[axis])
@@ -58,7 +65,10 @@ cdef int _aim(
             )
         if not cnp.PyArray_ISWRITEABLE(given.array):
             raise ValueError(f"{out.name_of(given)} is read-only")
-        leaf.target = given.array
+        leaf.target, leaf.lazy_flags = given.array, given.lazy_flags
+        if given.kind == TORCH:
+            out.torch_leaves = out.torch_leaves or []
+            out.torch_leaves.append(given)
     return 0
 
 
@@ -100,15 +110,21 @@ cdef inline cnp.dtype _result_dtype(Leaf leaf, const tnt_span *span):
 
 
 cdef int fuse_for_reduction(
-    Nest value, Nest out, tnt_op op, tnt_type narrow, bint has_result, tnt_layout *layout
+    Nest value, Nest out, tnt_op op, tnt_type narrow, bint has_result, tnt_layout *layout,
+    int reordered_ranks=0,
 ) except -1:
-    """float32 and float64 leaves travel as `narrow`, unless that is TNT_OPAQUE."""
+    """float32 and float64 leaves travel as `narrow`, unless that is TNT_OPAQUE.
+
+    `reordered_ranks` is the rank count if their order in a sum may vary along the stream.
+    """
     cdef Py_ssize_t index
     cdef Leaf leaf
     cdef tnt_type reduced, wire
     cdef tnt_span *span
     cdef Slab slab = _slab_for(value)
     cdef size_t itemsize
+    value.is_reduced, value.reordered_ranks = True, reordered_ranks
+    value.narrow_dtype = None if narrow == TNT_OPAQUE else TYPE_NAMES[narrow]
     for index in range(len(value.leaves)):
         leaf = <Leaf>value.leaves[index]
         reduced = _reduced_type(value, leaf, op)
@@ -268,6 +284,11 @@ cdef int adopt_gathered(Nest value, const tnt_layout *layout, tnt_extent *extent
 cdef object assemble_result(Nest value, Nest out):
     cdef Py_ssize_t index
     cdef Leaf leaf, given
+    if out is not None:
+        for given in out.torch_leaves or ():
+            pytorch.mark_changed(given.value)
+        if out.ties is not None:
+            check_ties(value, out)
     for index in range(len(value.leaves)):
         leaf = <Leaf>value.leaves[index]
         leaf.result = leaf.finish()
@@ -279,4 +300,9 @@ cdef object assemble_result(Nest value, Nest out):
                 given.in_kind(leaf.buffer)  # so that its library's stream waits for the result
             filled = leaf.target is not None or given.is_variable
             given.result = given.value if filled else leaf.result
-    return value.assemble(in_place=False) if out is None else out.assemble(in_place=True)
+    if out is None:
+        return value.assemble(in_place=False)
+    for given in out.torch_leaves or ():
+        if given.lazy_flags:
+            pytorch.undo_flags(given.value)
+    return out.assemble(in_place=True)

@@ -1,7 +1,7 @@
 """All that tntcomm asks of CuPy: memory, strided copies and the caller's stream.
 
-CuPy is imported only once a value is on a GPU. Here bfloat16 is held as uint16, which every CuPy
-can copy.
+CuPy is imported only once a value is on a GPU. Here bfloat16 and float8 are held as unsigned
+integers, which every CuPy can copy.
 """
 
 import sys

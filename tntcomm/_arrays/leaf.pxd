@@ -27,6 +27,8 @@ cdef class Leaf:
     cdef Tracing tracing
     cdef bint is_variable
     cdef bint is_mutable  # so that in `out` it is filled
+    cdef bint is_tied  # its place in `out` is another leaf's too; see ties.pyx
+    cdef int lazy_flags  # of a PyTorch tensor in `out`, and of the leaf whose target that is
     cdef int gpu  # unless NO_GPU, its arrays are phantoms
     cdef int home  # its GPU, also while it is on the host for a call that runs only there
     cdef size_t described_at  # its first word in the description
@@ -39,6 +41,8 @@ cdef class Leaf:
 
     cdef cnp.dtype native_dtype(self)
     cdef int bring_to_host(self, bint with_data) except -1
+    cdef cnp.ndarray on_host(self, cnp.ndarray array)
+    cdef int prepare_to_fill(self) except -1
     cdef const char *read(self, bint must_copy) except? NULL
     cdef char *reserve(
         self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab

@@ -14,12 +14,10 @@ from libc.stdlib cimport free
 from tntcomm._memory cimport SMALLEST_POOLED_BYTES, pooled_array
 from tntcomm._native cimport TNT_BFLOAT16, TNT_OPAQUE
 
-import sys
-
 import numpy as np
 
-from tntcomm._arrays import foreign, gpu, tensors
-from tntcomm._arrays.description import TYPE_NAMES
+from tntcomm._arrays import foreign, gpu, pytorch, remedies, tensors
+from tntcomm._arrays.kinds import TYPE_NAMES
 
 cnp.import_array()
 
@@ -170,6 +168,28 @@ cdef class Leaf:
             self.array, self.gpu, self.private = on_host.view(self.array.descr), NO_GPU, True
         return 0
 
+    cdef cnp.ndarray on_host(self, cnp.ndarray array):
+        """Return one of this leaf's arrays, or a copy of it, that may be read."""
+        return array if self.gpu == NO_GPU else gpu.download(_real(array)).view(array.descr)
+
+    cdef int prepare_to_fill(self) except -1:
+        """For a leaf of `out`: see to it that `array` is the value's own memory, or raise."""
+        if self.is_variable:
+            tensors.check_assignable(self.value, self.array.descr)
+        elif self.kind == TORCH:
+            pytorch.check_fillable(self.value)
+            self.lazy_flags = pytorch.lazy_flags(self.value)
+            if self.lazy_flags:
+                self.array = as_leaf(pytorch.without_flags(self.value), False).array
+        elif self.kind == DLPACK and self.is_mutable and cnp.PyArray_SIZE(self.array):
+            again = as_leaf(self.value, False)
+            if cnp.PyArray_BYTES(again.array) != cnp.PyArray_BYTES(self.array):
+                raise TypeError(
+                    f"is a {type(self.value).__name__} that exports a copy of its data, so it "
+                    "cannot be filled; leave it out of `out`, and assign the result"
+                )
+        return 0
+
     cdef const char *read(self, bint must_copy) except? NULL:
         """Return the data in C order and native byte order, copying it if it is not."""
         if self.gpu != NO_GPU:
@@ -188,6 +208,7 @@ cdef class Leaf:
         if (
             self.target is not None
             and self.gpu == self.home
+            and not (self.is_tied or self.lazy_flags)
             and cnp.PyArray_IS_C_CONTIGUOUS(self.target)
             and not cnp.PyDataType_HASFIELDS(dtype)  # between them may lie another view's fields
             and (self.target.descr is dtype or self.target.descr == dtype)
@@ -294,8 +315,7 @@ cdef _see(Leaf leaf, object data, cnp.dtype dtype):
 
 cdef _classify(Leaf leaf, object value, bint allow_text):
     if isinstance(value, cnp.ndarray):
-        masked = sys.modules.get("numpy.ma")
-        if masked is not None and isinstance(value, masked.MaskedArray):
+        if hasattr(type(value), "mask") and hasattr(type(value), "filled"):  # not only NumPy's own
             raise TypeError(
                 "is a masked array, whose mask would be lost; pass its filled() and its mask apart"
             )
@@ -311,15 +331,11 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
         leaf.kind = TENSOR
         data, dtype, leaf.tracing, leaf.is_variable = tensors.view(value)
         _see(leaf, data, dtype)
-    elif hasattr(value, "__dlpack_device__"):
+    elif foreign.is_array(value):
         data, dtype, leaf.kind, leaf.is_mutable = foreign.view(value)
         _see(leaf, data, dtype)
     elif not isinstance(value, (str, bytes)):
-        raise TypeError(
-            f"is a {type(value).__name__}; a leaf must be a Python number, or an array of NumPy, "
-            "CuPy, TensorFlow, PyTorch, JAX or another DLPack library, nested in dicts, lists and "
-            "tuples"
-        )
+        raise remedies.not_a_leaf(value)
     elif allow_text:
         leaf.kind = TEXT
     else:

@@ -4,9 +4,11 @@ An item starts with a word whose low byte is a `Tag` and whose other bytes hold 
 Bytes follow padded to whole words; the items of a tuple follow one by one.
 """
 
+import contextlib
 import enum
 import functools
 import importlib
+import itertools
 import operator
 import re
 import struct
@@ -30,6 +32,7 @@ class Tag(enum.IntEnum):
     FLOAT = 5
     TUPLE = 6
     ENUM = 7
+    TIME = 15  # NumPy's datetime64 or timedelta64
     # The rest occur in descriptions alone.
     LIST = 8
     NAMEDTUPLE = 9
@@ -49,7 +52,7 @@ def _sized(tag: Tag, data: bytes) -> bytes:
 
 
 def _plain(item: Any) -> Any:
-    return item.item() if isinstance(item, np.generic) else item
+    return item.item() if isinstance(item, np.generic) and item.dtype.kind not in "Mm" else item
 
 
 def encode(item: Any, depth: int = 0) -> bytes:
@@ -72,21 +75,51 @@ def encode(item: Any, depth: int = 0) -> bytes:
             raise ValueError(f"has a key or a dtype nested more than {_MAX_KEY_DEPTH} levels deep")
         return head(Tag.TUPLE, len(item)) + b"".join(encode(each, depth + 1) for each in item)
     if isinstance(item, enum.Enum):
-        return head(Tag.ENUM) + encode((*class_name(type(item)), item.name or ""))
+        return head(Tag.ENUM) + encode((*class_name(type(item)), item.name or str(item.value)))
+    if isinstance(item, np.datetime64 | np.timedelta64):
+        return head(Tag.TIME) + encode(item.dtype.str) + encode(item.view(np.int64))
     raise TypeError(
-        f"has a key of type {type(item).__name__}; keys must be strings, bytes, numbers, "
-        "enum members, None or tuples of those"
+        f"has a key of type {type(item).__name__}; keys must be strings, bytes, ints, floats, "
+        "NumPy times, enum members, None or tuples of those"
     )
 
 
-def key_order(key: Any) -> tuple[int, Any]:
-    """Sort keys of any mix of types. Strings alone, or ints alone, keep their natural order."""
+def _key_order(key: Any) -> tuple[int, Any]:
     key = _plain(key)
     if isinstance(key, str):
-        return 0, key
+        return 0, str.__str__(key)  # a subclass may compare in its own way
     if isinstance(key, int) and not isinstance(key, bool):
-        return 1, key
+        return 1, int.__int__(key)
     return 2, encode(key)
+
+
+def sort_keys(keys: list[Any]) -> list[Any]:
+    """Sort keys of any mix of types. Strings alone, or ints alone, keep their natural order."""
+    ranked = sorted(zip(map(_key_order, keys), keys, strict=True), key=operator.itemgetter(0))
+    for (order, key), (next_order, next_key) in itertools.pairwise(ranked):
+        if order == next_order:
+            raise TypeError(
+                f"has the keys {key!r} and {next_key!r}, which other ranks cannot tell apart; "
+                "use plain strings or ints as keys"
+            )
+    return [key for _, key in ranked]
+
+
+def _as_received(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return tuple(map(_as_received, key))
+    # A receiver that lacks the enum says so itself.
+    return key if isinstance(key, enum.Enum) else Reader(encode(key)).item(0)
+
+
+def check_arrival(key: Any) -> None:
+    """Refuse a key under which a receiver would not find the entry."""
+    received = _as_received(key)
+    if received not in {key}:
+        raise TypeError(
+            f"has the key {key!r}, a {type(key).__name__} that would not equal its copy on "
+            "another rank; use plain strings or ints as keys"
+        )
 
 
 def class_name(cls: type) -> tuple[str, str]:
@@ -111,11 +144,12 @@ class UnknownMember(str):
 def _member(module: str, class_: str, name: str) -> Any:
     cls = find_class(module, class_)
     if cls and issubclass(cls, enum.Enum):
-        parts = [
-            cls.__members__.get(part) for part in name.split("|") if part
-        ]  # a Flag has several
-        if None not in parts:
-            return functools.reduce(operator.or_, parts) if parts else cls(0)
+        # A Flag has several parts, and a number for the bits that have no name.
+        with contextlib.suppress(ValueError):
+            members = cls.__members__
+            parts = [name] if name in members else name.split("|")
+            found = [members[part] if part in members else cls(int(part, 0)) for part in parts]
+            return functools.reduce(operator.or_, found)
     return UnknownMember(f"{class_}.{name}")
 
 
@@ -175,6 +209,10 @@ class Reader:
                 return tuple(self.item(depth + 1) for _ in range(count))
             case Tag.ENUM:
                 return _member(*strings(self.item(depth + 1), 3))
+            case Tag.TIME:
+                dtype = read_dtype(self.item(depth + 1))
+                if dtype.kind in "Mm":
+                    return np.int64(self.item(depth + 1)).view(dtype)
         raise ValueError(f"the description has {tag.name} where a key belongs")
 
 

@@ -24,6 +24,13 @@ cdef class Nest:
     cdef Py_ssize_t entries  # of its containers so far
     cdef int gpu  # of its leaves, or NO_GPU
     cdef tnt_description description
+    # Of `out`; each is None if empty:
+    cdef list ties  # two of its leaves, and the two whose results they get
+    cdef list torch_leaves  # that are filled
+    # Of a value that is reduced, to tell how its results may be rounded:
+    cdef bint is_reduced
+    cdef int reordered_ranks
+    cdef object narrow_dtype
 
     cdef object _walk(self, object value, int depth)
     cdef object _walk_container(self, object value, int depth)
@@ -33,6 +40,7 @@ cdef class Nest:
     cdef int _sign(self, object literal, uint64_t *signature) except -1
     cdef int bring_to_host(self, bint with_data) except -1
     cdef str name_of(self, Leaf leaf)
+    cdef list repeated_leaves(self)
     cdef object assemble(self, bint in_place)
 
 cdef Nest flatten(object value, str name, Use use, int axis, object stand_in=*)

@@ -15,11 +15,9 @@ from tntcomm._native cimport (
     tnt_write_bytes, tnt_write_word,
 )
 
-import copy
-
 import numpy as np
 
-from tntcomm._arrays import literals
+from tntcomm._arrays import containers, literals, remedies
 from tntcomm._arrays.literals import Tag
 
 cdef extern from "Python.h":
@@ -99,7 +97,7 @@ cdef list _sorted_keys(object mapping):
     for key in keys:
         plain = plain and type(key) is first
     if not (plain and FEWEST_REMEMBERED_KEYS <= len(keys) <= MOST_REMEMBERED_KEYS):
-        return sorted(keys) if plain else sorted(keys, key=literals.key_order)
+        return sorted(keys) if plain else literals.sort_keys(keys)
     cdef list places = sorted(range(len(keys)), key=keys.__getitem__)
     cdef list ordered = [keys[place] for place in places]
     last_keys, last_sorted_keys, last_places = keys, ordered, np.array(places, np.intp)
@@ -117,49 +115,63 @@ cdef list _values_of(object mapping, list keys):
     return [values[places[index]] for index in range(len(keys))]
 
 
-cdef str _path_to(object node, Leaf leaf):
-    if type(node) is not Branch:
-        return "" if node is leaf else None
+cdef str _path_to(object node, object goal):
+    if node is goal or type(node) is not Branch:
+        return "" if node is goal else None
     for index, child in enumerate((<Branch>node).children):
-        rest = _path_to(child, leaf)
+        rest = _path_to(child, goal)
         if rest is not None:
             return (<Branch>node).step_to(index) + rest
     return None
 
 
-cdef object _copy_dict(object mapping):
-    if type(mapping) is dict:
-        return PyDict_Copy(mapping)
-    if not isinstance(mapping, dict):
-        return dict(mapping)
-    copied = copy.copy(mapping)
-    if getattr(mapping, "__dict__", None) is mapping:  # its entries double as its attributes
-        copied.__dict__ = copied
-    return copied
+cdef int _pair_leaves(object node, object other, list pairs) except -1:
+    if type(node) is Branch:
+        for child, other_child in zip((<Branch>node).children, (<Branch>other).children):
+            _pair_leaves(child, other_child, pairs)
+    elif node is not None:
+        pairs.append((node, other))
+    return 0
 
 
-cdef object _assemble(object node, bint in_place):
+cdef int _find_repeats(Branch branch, dict seen, list pairs) except -1:
+    if branch.tag == LIST or branch.tag == DICT:
+        first = seen.setdefault(id(branch.container), branch)
+        if first is not branch:
+            return _pair_leaves(first, branch, pairs)
+    for child in branch.children:
+        if type(child) is Branch:
+            _find_repeats(<Branch>child, seen, pairs)
+    return 0
+
+
+cdef object _assemble(Nest nest, object node, bint in_place):
     if type(node) is not Branch:
         return None if node is None else (<Leaf>node).result
     cdef Branch branch = <Branch>node
     cdef object container = branch.container
     cdef Py_ssize_t index
-    if branch.tag == DICT:
-        if not in_place:
-            container = _copy_dict(container)
+    if type(container) is dict:
+        container = container if in_place else PyDict_Copy(container)
         for index in range(len(branch.keys)):
-            container[branch.keys[index]] = _assemble(branch.children[index], in_place)
+            container[branch.keys[index]] = _assemble(nest, branch.children[index], in_place)
         return container
-    cdef list items = [_assemble(child, in_place) for child in branch.children]
-    if branch.tag == LIST:
-        if not in_place and type(container) is list:
+    cdef list items = [_assemble(nest, child, in_place) for child in branch.children]
+    if type(container) is list:
+        if not in_place:
             return items
-        container = container if in_place else copy.copy(container)
         container[:] = items
         return container
-    if in_place and all([new is old for new, old in zip(items, container)]):
-        return container
-    return container._make(items) if branch.tag == NAMEDTUPLE else type(container)(items)
+    if type(container) is tuple:
+        return container if in_place and _are_identical(items, list(container)) else tuple(items)
+    try:
+        return containers.rebuild(container, branch.keys, items, in_place)
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        plain = "dict" if branch.tag == DICT else "list" if branch.tag == LIST else "tuple"
+        raise TypeError(
+            f"{nest.name}{_path_to(nest.top, branch)} is a {type(container).__name__}, which "
+            f"cannot be rebuilt with the results in it ({error}); pass {plain}() of it"
+        ) from error
 
 
 @cython.final
@@ -209,6 +221,8 @@ cdef class Nest:
         branch.container = value
         branch.children = []
         if isinstance(value, dict) or not isinstance(value, (list, tuple)):
+            if type(value) is not dict and remedies.find(value):  # such as SciPy's DOK matrix
+                raise remedies.not_a_leaf(value)
             branch.tag, branch.keys = DICT, _sorted_keys(value)
             ordered = self.use == FOR_BROADCAST_ROOT or self.use == FOR_SENDING
         elif isinstance(value, list):
@@ -233,6 +247,8 @@ cdef class Nest:
             raise fault from None
         if ordered:
             for key in value:
+                if type(key) is not str and type(key) is not int:
+                    literals.check_arrival(key)
                 self._write(key)
         return branch
 
@@ -307,9 +323,16 @@ cdef class Nest:
     cdef str name_of(self, Leaf leaf):
         return self.name + _path_to(self.top, leaf)
 
+    cdef list repeated_leaves(self):
+        """Return the pairs of leaves that are one entry of a list or dict that appears twice."""
+        cdef list pairs = []
+        if type(self.top) is Branch and self.entries > len((<Branch>self.top).children):
+            _find_repeats(<Branch>self.top, {}, pairs)
+        return pairs
+
     cdef object assemble(self, bint in_place):
         """Return the leaves' results in this structure: in its own containers, or in new ones."""
-        return _assemble(self.top, in_place)
+        return _assemble(self, self.top, in_place)
 
 
 cdef Nest flatten(object value, str name, Use use, int axis, object stand_in=None):

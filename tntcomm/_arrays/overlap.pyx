@@ -5,9 +5,12 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc, qsort
 
 from tntcomm._arrays.leaf cimport Leaf
+from tntcomm._arrays.ties cimport tie, tie_replaced
 from tntcomm._native cimport tnt_span
 
 import numpy as np
+
+from tntcomm._arrays import interleaving
 
 cnp.import_array()
 
@@ -55,17 +58,15 @@ cdef bint _overlaps_itself(cnp.ndarray array) except -1:
     return np.diff(np.sort(offsets, axis=None)).min() < (<object>array).itemsize
 
 
-cdef Py_ssize_t _list_targets(Nest value, Nest out, Bounds *targets) except -1:
+cdef Py_ssize_t _list_targets(Nest value, Bounds *targets, bint only_direct) noexcept:
+    """Sort them by address. A direct target is one that the engine itself writes to."""
     cdef Py_ssize_t index, count = 0
-    cdef cnp.ndarray target
+    cdef Leaf leaf
     for index in range(len(value.leaves)):
-        target = (<Leaf>value.leaves[index]).target
-        if target is None:
-            continue
-        if _overlaps_itself(target):
-            raise ValueError(f"{out.name_of(out.leaves[index])} has elements that share memory")
-        targets[count] = _bounds(target, index)
-        count += targets[count].low != targets[count].high
+        leaf = <Leaf>value.leaves[index]
+        if leaf.target is not None and (leaf.buffer is leaf.target or not only_direct):
+            targets[count] = _bounds(leaf.target, index)
+            count += targets[count].low != targets[count].high
     if count > 1:
         qsort(targets, count, sizeof(Bounds), _by_low)
     for index in range(count):
@@ -73,17 +74,63 @@ cdef Py_ssize_t _list_targets(Nest value, Nest out, Bounds *targets) except -1:
     return count
 
 
-cdef int _refuse_overlaps(Nest out, const Bounds *targets, Py_ssize_t count) except -1:
-    cdef Py_ssize_t index, lower
-    cdef Leaf one, other
-    for index in range(1, count):
-        lower = index - 1
-        while lower >= 0 and targets[lower].reach > targets[index].low:
-            one = out.leaves[min(targets[lower].leaf, targets[index].leaf)]
-            other = out.leaves[max(targets[lower].leaf, targets[index].leaf)]
-            if np.shares_memory(one.array, other.array):
-                raise ValueError(f"{out.name_of(one)} and {out.name_of(other)} share memory")
-            lower -= 1
+cdef int _tie_or_refuse(Nest value, Nest out, const Bounds *targets, Py_ssize_t count) except -1:
+    """For targets whose bounds overlap. They must be the same view, or share no element."""
+    cdef dict firsts = {}
+    cdef list indices = [], views = [], offsets = []
+    cdef Py_ssize_t index, first
+    cdef Leaf given
+    for index in sorted([targets[index].leaf for index in range(count)]):
+        given = out.leaves[index]
+        view, offset = given.array, <uintptr_t>cnp.PyArray_BYTES(given.array) - targets.low
+        form = (<object>view).shape, interleaving.axes(view), view.dtype, given.lazy_flags
+        first = firsts.setdefault((offset, form), index)
+        if first == index:
+            indices.append(index)
+            views.append(view)
+            offsets.append(offset)
+        else:
+            tie(value, out, first, index)
+            given.lazy_flags = 0  # they are undone once, through the first
+    pair = interleaving.find_sharers(views, offsets, targets[count - 1].reach - targets.low)
+    if pair is not None:
+        one, other = [out.name_of(out.leaves[indices[sharer]]) for sharer in pair]
+        raise ValueError(
+            f"{one} and {other} share memory, but are not the same view of it; pass a copy of one"
+        )
+    return 0
+
+
+cdef int _check_targets(Nest value, Nest out, const Bounds *targets, Py_ssize_t count) except -1:
+    cdef Py_ssize_t index, start = 0
+    cdef Leaf leaf
+    for index in range(count):
+        leaf = <Leaf>value.leaves[targets[index].leaf]
+        if _overlaps_itself(leaf.target):
+            raise ValueError(
+                f"{out.name_of(out.leaves[targets[index].leaf])} has elements that share memory; "
+                "pass a contiguous copy of it"
+            )
+        if index + 1 == count or targets[index].reach <= targets[index + 1].low:
+            if index > start:
+                _tie_or_refuse(value, out, targets + start, index + 1 - start)
+            start = index + 1
+    if count < len(value.leaves) or out.texts is not None:
+        tie_replaced(value, out)
+    return 0
+
+
+cdef int _set_ties_aside(Nest value, tnt_layout *layout) except -1:
+    """Give each tied leaf a buffer that is neither its target nor its input."""
+    cdef Py_ssize_t index
+    cdef cnp.ndarray room
+    cdef Leaf leaf
+    for index, leaf in enumerate(value.leaves):
+        room = leaf.buffer
+        if leaf.is_tied and room is not None and (room is leaf.target or room is leaf.array):
+            layout.spans[index].output = leaf.reserve(
+                room.descr, cnp.PyArray_NDIM(room), cnp.PyArray_DIMS(room), None
+            )
     return 0
 
 
@@ -101,7 +148,10 @@ cdef bint _touches(const Bounds *targets, Py_ssize_t count, Bounds source) noexc
 cdef int separate(
     Nest value, Nest aimed, Nest out, tnt_layout *layout, bint in_place_is_safe=False
 ) except -1:
-    """Refuse targets of `aimed` that overlap, and copy each input of `value` that one touches."""
+    """Copy each input of `value` that the engine could overwrite through a target of `aimed`.
+
+    Where the two are one value, first tie or refuse the targets that overlap.
+    """
     cdef Bounds only
     cdef Bounds *targets = &only
     cdef Py_ssize_t index, count
@@ -112,8 +162,13 @@ cdef int separate(
         if targets == NULL:
             raise MemoryError
     try:
-        count = _list_targets(aimed, out, targets)
-        _refuse_overlaps(out, targets, count)
+        count = _list_targets(aimed, targets, only_direct=False)
+        if value is aimed:
+            _check_targets(value, out, targets, count)
+        if out.ties is not None:
+            if value is aimed:
+                _set_ties_aside(value, layout)
+            count = _list_targets(aimed, targets, only_direct=True)
         for index in range(<Py_ssize_t>layout.count):
             span, leaf = &layout.spans[index], <Leaf>value.leaves[index]
             if span.input == NULL or leaf.private:

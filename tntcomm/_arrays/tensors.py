@@ -32,19 +32,33 @@ def is_tracing() -> bool:
 
 def backing(value: Any) -> Any:
     """Return the TensorFlow variable behind one of Keras, and anything else as it is."""
+    return value.value if _is_keras_variable(value) else value
+
+
+def _is_keras_variable(value: Any) -> bool:
     # Up to Keras 3.6, `keras.Variable` is a subclass that layers do not use.
-    keras_variable: Any = getattr(sys.modules.get("keras.src.backend"), "Variable", ())
-    return value.value if isinstance(value, keras_variable) else value
+    return isinstance(value, getattr(sys.modules.get("keras.src.backend"), "Variable", ()))
 
 
 def is_tensor(value: Any) -> bool:
-    tf = sys.modules.get("tensorflow")
-    return is_loaded() and isinstance(backing(value), tf.Tensor | tf.Variable)  # type: ignore[union-attr]
+    if not is_loaded():
+        return False
+    tf = sys.modules["tensorflow"]
+    # Weak tensors and mirrored values pass on a tensor's methods. Through DLPack, that tensor
+    # would seem mutable.
+    return isinstance(backing(value), tf.Tensor | tf.Variable) or (
+        type(value).__module__.startswith("tensorflow.") and hasattr(value, "__dlpack_device__")
+    )
 
 
 def numpy_dtype(dtype: Any) -> Any:
     if not (dtype.is_floating or dtype.is_complex or dtype.is_integer or dtype.is_bool):
-        raise TypeError(f"is a tensor of dtype {dtype.name}, which tntcomm does not carry")
+        remedy = "tf.bitcast it to integers" if dtype.is_quantized else "pass a tensor of numbers"
+        if dtype.name == "string":
+            remedy = "move it with broadcast_object or allgather_object"
+        raise TypeError(
+            f"is a tensor of dtype {dtype.name}, which tntcomm does not carry; {remedy}"
+        )
     return dtype.as_numpy_dtype
 
 
@@ -73,22 +87,41 @@ class _Exporter:
         return sys.modules["tensorflow"].experimental.dlpack.to_dlpack(self._tensor)
 
 
-def view(value: Any) -> tuple[Any, np.dtype[Any], Tracing, bool]:
-    """Return an array of the value's data or at least its form, and whether it is a variable."""
+def _view_eagerly(value: Any) -> tuple[Any, np.dtype[Any], Tracing]:
     import tensorflow as tf
 
     from tntcomm import _tf_private
 
+    # A variable's tensor shares its memory until the variable is next assigned.
+    tensor = tf.convert_to_tensor(value)
+    if tf.is_symbolic_tensor(tensor):
+        raise TypeError(
+            "is a symbolic tensor from a graph, which has no values here; return it from its "
+            "tf.function, and pass what that returns"
+        )
+    dtype = np.dtype(numpy_dtype(tensor.dtype))  # a variable that casts itself has another
+    tracing = Tracing.RECORDED if _tf_private.is_recorded(tensor) else Tracing.EAGER
+    if place := _place_on_gpu(tensor):
+        exported = dlpack.Relabelled(_Exporter(tensor), (dlpack.CUDA, gpu_ordinal(place[1])))
+        return gpu.cupy().from_dlpack(exported), dtype, tracing
+    try:
+        return _tf_private.host_view(tensor), dtype, tracing
+    except tf.errors.UnimplementedError as error:
+        raise TypeError(
+            "is a tensor that lies on several devices; pass the parts that dtensor.unpack() "
+            "gives, or relayout it to be replicated"
+        ) from error
+
+
+def view(value: Any) -> tuple[Any, np.dtype[Any], Tracing, bool]:
+    """Return an array of the value's data or at least its form, and whether it is a variable."""
+    import tensorflow as tf
+
+    is_variable = isinstance(value, tf.Variable) or _is_keras_variable(value)
     value = backing(value)
-    dtype, is_variable = np.dtype(numpy_dtype(value.dtype)), isinstance(value, tf.Variable)
     if tf.executing_eagerly():
-        # A variable's tensor shares its memory until the variable is next assigned.
-        tensor = tf.convert_to_tensor(value)
-        tracing = Tracing.RECORDED if _tf_private.is_recorded(tensor) else Tracing.EAGER
-        if place := _place_on_gpu(tensor):
-            exported = dlpack.Relabelled(_Exporter(tensor), (dlpack.CUDA, gpu_ordinal(place[1])))
-            return gpu.cupy().from_dlpack(exported), dtype, tracing, is_variable
-        return _tf_private.host_view(tensor), dtype, tracing, is_variable
+        return *_view_eagerly(value), is_variable
+    dtype = np.dtype(numpy_dtype(value.dtype))
     tracing = Tracing.SYMBOLIC if value.shape.is_fully_defined() else Tracing.SHAPELESS
     shape = [] if value.shape.rank is None else [length or 0 for length in value.shape]
     return np.broadcast_to(np.zeros((), dtype), shape), dtype, tracing, is_variable
@@ -105,6 +138,16 @@ def wrap(result: Any, dtype: np.dtype[Any], like: Any = None) -> Any:
     device = None if like is None else backing(like).device
     with tf.device(device or "CPU"):
         return tf.convert_to_tensor(result)
+
+
+def check_assignable(variable: Any, read_as: np.dtype[Any]) -> None:
+    variable = backing(variable)
+    is_itself = isinstance(variable, sys.modules["tensorflow"].Variable)
+    if not is_itself or numpy_dtype(variable.dtype) != read_as:
+        raise TypeError(
+            "is a variable that an autocast or stateless scope has replaced with a copy; make the "
+            "call outside of that scope, or assign() the result yourself"
+        )
 
 
 def assign(variable: Any, result: Any) -> None:

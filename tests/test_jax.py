@@ -1,0 +1,76 @@
+"""JAX's kinds of array. The checks share a job, as each job spends seconds on the import."""
+
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+from jobs import on_ranks
+from test_dlpack import needs
+from values import check_that_it_moves
+
+import tntcomm as tnt
+
+
+def check_arrays_that_are_not_one_block(jax):
+    from jax.experimental import sparse
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    x, donated, mesh = jax.numpy.ones(2), jax.numpy.zeros(2), Mesh(jax.devices(), "a")
+    jax.jit(lambda x: x + 1, donate_argnums=0)(donated)
+    for array, remedy in [
+        (jax.device_put(x, NamedSharding(mesh, PartitionSpec("a"))), "2 devices.*device_get"),
+        (jax.device_put(x, NamedSharding(mesh, PartitionSpec())), "2 devices.*device_get"),
+        (donated, "deleted or donated"),
+        (jax.random.key(0), "key_data"),
+        (jax.new_ref(x), r"ref\[\.\.\.\]"),
+        (sparse.BCOO.fromdense(x), "todense"),
+        (x.astype("int4"), "numpy.asarray"),
+        (x.astype("float4_e2m1fn"), "numpy.asarray"),
+    ]:
+        for call in (tnt.broadcast, tnt.assert_identical, lambda out: tnt.allreduce([x], out=out)):
+            with pytest.raises(TypeError, match=rf"\[0\] is a .*{remedy}"):
+                call([array])
+
+
+def check_layouts_and_devices(jax):
+    from jax.experimental.layout import Format, Layout
+
+    grid = np.arange(6, dtype=np.float32).reshape(2, 3)
+    x = jax.device_put(grid, jax.devices()[1])
+    for array in (x, jax.device_put(x, Format(Layout((1, 0)), x.sharding))):
+        total = tnt.allreduce(array)
+        assert (total.tolist(), total.devices()) == ((2 * grid).tolist(), x.devices())
+
+
+def check_64_bits_are_not_narrowed(jax):
+    mean = tnt.allreduce(jax.numpy.array([2**24 + 1]), "mean")
+    assert (isinstance(mean, jax.Array), mean.tolist()) == (True, [2**24 + 1])
+    with jax.enable_x64(True):
+        wide = jax.numpy.array([2**40 + 1])
+    assert tnt.broadcast(None if tnt.get_rank() else wide).tolist() == [2**40 + 1]
+    assert tnt.sendrecv(wide, *[1 - tnt.get_rank()] * 2).tolist() == [2**40 + 1]
+    assert not jax.config.jax_enable_x64
+
+
+def check_float8(jax):
+    names = [name for name in dir(jax.numpy) if name.startswith("float8_")]
+    assert "float8_e4m3fn" in names
+    for dtype in (getattr(ml_dtypes, name) for name in names):
+        check_that_it_moves(
+            lambda bits, dtype=dtype: jax.device_put(bits.view(dtype)),
+            dtype,
+            lambda array: np.asarray(array).view(np.uint8),
+        )
+
+
+@needs("jax")
+@on_ranks(2, 180)
+def test_jaxs_kinds():
+    os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_force_host_platform_device_count=2")
+    import jax
+
+    check_arrays_that_are_not_one_block(jax)
+    check_layouts_and_devices(jax)
+    check_64_bits_are_not_narrowed(jax)
+    check_float8(jax)

@@ -1,0 +1,177 @@
+"""PyTorch's kinds of tensor. The checks share a job, as each job spends seconds on the import."""
+
+import os
+import warnings
+
+import ml_dtypes
+import numpy as np
+import pytest
+from jobs import on_ranks
+from test_dlpack import needs
+from values import check_that_it_moves
+
+import tntcomm as tnt
+
+
+def assert_refused(tensor, remedy):
+    rank, good = tnt.get_rank(), np.ones(2, np.float32)
+    for call in (
+        tnt.allreduce,
+        tnt.broadcast,
+        tnt.allgather,
+        tnt.assert_identical,
+        tnt.TensorAllreducer,
+        lambda x: tnt.send(x, rank),
+        lambda x: tnt.recv(rank, out=x),
+        lambda x: tnt.allreduce([good], out=x),
+    ):
+        with pytest.raises(TypeError, match=rf"\[0\] is a \w+ that cannot be read: .*{remedy}"):
+            call([tensor])
+
+
+def check_distributed_tensors(torch, store):
+    from torch import distributed
+    from torch.distributed import _functional_collectives, fsdp
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", f"file://{store}", rank=tnt.get_rank(), world_size=2)
+    model = torch.nn.Linear(2, 2)
+    fsdp.fully_shard(model, mesh=distributed.device_mesh.init_device_mesh("cpu", (2,)))
+    state = model.state_dict()
+    assert_refused(state["bias"], r"to_local\(\)")
+    assert torch.equal(tnt.allgather(state["weight"].to_local()), state["weight"].full_tensor())
+
+    spec = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+    assert_refused(sharded_tensor.ones(spec, 2), r"local_tensor\(\)")
+    pending = _functional_collectives.all_reduce(torch.ones(2), "sum", distributed.group.WORLD)
+    assert_refused(pending, r"wait\(\)")
+    assert tnt.allreduce(pending.wait()).tolist() == [4, 4]
+    distributed.destroy_process_group()
+
+
+def check_tensors_whose_memory_is_not_their_values(torch):
+    from torch._subclasses import FakeTensorMode
+
+    class Doubled(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, function, types, arguments=(), keywords=None):
+            raise NotImplementedError
+
+    x, freed, shrunk = torch.ones(2), torch.ones(4)[2:], torch.ones(4)[::3]
+    freed.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(12)
+    for tensor, remedy in [
+        (torch.Tensor._make_wrapper_subclass(Doubled, (2,)), "pass the plain tensor"),
+        (FakeTensorMode().from_tensor(x), "outside of FakeTensorMode"),
+        (torch.masked.masked_tensor(x, x > 0), r"get_mask\(\)"),
+        (torch.nn.LazyLinear(2).weight, "run its lazy module"),
+        (torch._efficientzerotensor(2), r"clone\(\)"),
+        (torch._to_functional_tensor(x)[1:], "functionalize"),
+        (x.to("meta"), r"to_empty\(\)"),
+        (x.to_sparse(), r"to_dense\(\)"),
+        (torch.eye(2).to_sparse_csr(), r"to_dense\(\)"),
+        (torch.nested.nested_tensor([x, x]), r"unbind\(\)"),
+        (torch.nested.nested_tensor([x, x], layout=torch.jagged), r"unbind\(\)"),
+        (torch.quantize_per_tensor(x, 0.1, 0, torch.qint8), r"dequantize\(\)"),
+        (torch.empty(2, dtype=torch.uint4), r"view\(torch.uint8\)"),
+        (torch.empty(2, dtype=torch.complex32), r"view\(torch.uint8\)"),
+        (freed, "storage was freed"),
+        (shrunk, "storage was freed or shrunk"),
+    ]:
+        assert_refused(tensor, remedy)
+    for transform in (torch.vmap, torch.func.grad, torch.func.functionalize):
+        transform(lambda inner: assert_refused(inner, "outside of vmap") or inner.sum())(x)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert_refused(x, "outside of FakeTensorMode")
+
+
+def check_out_is_filled_or_refused(torch):
+    class Tagged(torch.Tensor):
+        pass
+
+    other = 1 - tnt.get_rank()
+    with torch.inference_mode():
+        inferred = torch.ones(2)
+    for x in (
+        torch.tensor([1 + 2j]).conj(),
+        torch.tensor([[1 + 2j, 3j], [4, 5j]]).mH,
+        torch.tensor([1 + 2j, 3j]).conj().imag,
+        torch.tensor(2j).conj().imag,
+        torch.ones(2).as_subclass(Tagged),
+        torch.nn.Parameter(torch.ones(2)),
+        inferred,
+    ):
+        before = np.array(x.tolist())
+        assert tnt.allreduce(x, out=x) is x
+        tnt.allreduce([x, x], out=[x, x])
+        tnt.sendrecv(x, other, other, out=x)
+        assert x.tolist() == (4 * before).tolist()
+
+    x = torch.tensor([1 + 2j, 3j])
+    with pytest.raises(ValueError, match="share memory"):
+        tnt.allreduce([x, x], out=[x, x.conj()])
+    for expanded in (x[:1].expand(2), x[:1].expand(2).conj()):
+        with pytest.raises(ValueError, match="elements that share memory"):
+            tnt.allreduce(x, out=expanded)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        assert tnt.allreduce(dual).tolist() == [2, 2]
+        with pytest.raises(TypeError, match="out is a dual tensor"):
+            tnt.allreduce(dual, out=dual)
+
+
+def check_autograd_sees_a_write(torch):
+    other = 1 - tnt.get_rank()
+    for write in (
+        lambda x: tnt.allreduce(x, out=x),
+        lambda x: tnt.broadcast([x.detach()], out=[x.detach()]),
+        lambda x: tnt.allgather(np.ones(1, np.float32), out=x),
+        lambda x: tnt.sendrecv(x, other, other, out=x),
+        lambda x: tnt.TensorAllreducer(x[:1]).start(x[:1], x[:1]).wait(),
+    ):
+        weight = torch.nn.Parameter(torch.ones(2))
+        loss = (weight * weight).sum()
+        tnt.allreduce(weight)
+        loss.backward(retain_graph=True)
+        write(weight)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def check_tied_weights(torch):
+    torch.manual_seed(tnt.get_rank())
+    model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3))
+    model[1].weight = model[0].weight
+    state = model.state_dict()
+    expected = tnt.broadcast(model[0].weight)
+    assert tnt.broadcast(state, out=state) is state
+    assert torch.equal(model[1].weight, expected)
+
+
+def check_float8(torch):
+    names = [name for name in dir(torch) if name.startswith("float8_")]
+    assert "float8_e4m3fn" in names
+    for name in names:
+        dtype = getattr(torch, name)
+        check_that_it_moves(
+            lambda bits, dtype=dtype: torch.from_numpy(bits).view(dtype),
+            getattr(ml_dtypes, name),
+            lambda tensor: tensor.view(torch.uint8).numpy(),
+        )
+    out = torch.zeros(2, dtype=torch.float8_e5m2)
+    assert tnt.allgather(np.ones(1, ml_dtypes.float8_e5m2), out=out).tolist() == [1, 1]
+
+
+@needs("torch")
+@on_ranks(2, 180)
+def test_pytorchs_kinds(tmp_path):
+    import torch
+
+    warnings.simplefilter("ignore")  # many of these kinds are prototypes, and say so
+    check_distributed_tensors(torch, tmp_path / "store")
+    check_tensors_whose_memory_is_not_their_values(torch)
+    check_out_is_filled_or_refused(torch)
+    check_autograd_sees_a_write(torch)
+    check_tied_weights(torch)
+    check_float8(torch)
