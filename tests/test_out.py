@@ -109,11 +109,16 @@ def test_a_container_that_appears_twice():
 def test_interleaved_views_are_not_compared_in_pairs(cut):
     grid, source = np.zeros((8, 2000)), np.arange(16_000.0).reshape(8, 2000)
     x, out = cut(source), cut(grid)
-    with mock.patch.object(np, "shares_memory", wraps=np.shares_memory) as compare:
+    comparisons, shares_memory = itertools.count(1), np.shares_memory
+
+    def compare(one, other):
+        assert next(comparisons) <= len(x)
+        return shares_memory(one, other)
+
+    with mock.patch.object(np, "shares_memory", compare):
         tnt.allreduce(x, out=out)
         with pytest.raises(ValueError, match=rf"and out\[{len(x)}\] share memory"):
             tnt.allreduce([*x, np.ones(1)], out=[*out, grid[-1, -1:]])
-    assert compare.call_count <= len(x)
     assert_array_equal(grid, source)
 
 

@@ -70,6 +70,7 @@ def check_tensors_whose_memory_is_not_their_values(torch):
         (torch._to_functional_tensor(x)[1:], "functionalize"),
         (x.to("meta"), r"to_empty\(\)"),
         (x.to_sparse(), r"to_dense\(\)"),
+        (x.to_mkldnn(), r"to_dense\(\)"),
         (torch.eye(2).to_sparse_csr(), r"to_dense\(\)"),
         (torch.nested.nested_tensor([x, x]), r"unbind\(\)"),
         (torch.nested.nested_tensor([x, x], layout=torch.jagged), r"unbind\(\)"),
@@ -82,6 +83,7 @@ def check_tensors_whose_memory_is_not_their_values(torch):
         assert_refused(tensor, remedy)
     for transform in (torch.vmap, torch.func.grad, torch.func.functionalize):
         transform(lambda inner: assert_refused(inner, "outside of vmap") or inner.sum())(x)
+    torch.func.grad(lambda inner: assert_refused(x, "outside of vmap") or inner.sum())(x)
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert_refused(x, "outside of FakeTensorMode")
 

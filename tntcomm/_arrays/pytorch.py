@@ -65,10 +65,10 @@ def readable(tensor: Any) -> Any:
     """Return a tensor whose memory holds this one's values, or raise TypeError."""
     _check_class(tensor)
     _check_format(tensor)
-    _check_storage(tensor)
-    detached = tensor.detach()
-    if type(detached) is not type(tensor):  # a mode, such as FakeTensorMode, may have wrapped it
+    detached = tensor.detach()  # a mode or a transform that is active may wrap it
+    if type(detached) is not type(tensor):
         _check_class(detached)
+    _check_storage(detached)
     return detached.resolve_conj().resolve_neg()
 
 
