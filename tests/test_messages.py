@@ -43,7 +43,7 @@ def test_a_lone_rank_writes_to_itself():
         (lambda: tnt.start_send(1, 0, tag="a"), TypeError, "tag must be an integer"),
         (lambda: tnt.send({"a": "text"}, 0), TypeError, r"x\['a'\] is a str"),
         (lambda: tnt.recv(0, out=np.broadcast_to(0, 3)), ValueError, "out is read-only"),
-        (lambda: tnt.sendrecv(1, 0, 0, out=[np.ones(1)] * 2), ValueError, "share memory"),
+        (lambda: tnt.recv(0, out=[x := np.ones(2), x[1:]]), ValueError, "share memory"),
     ],
 )
 def test_bad_arguments_send_nothing(call, error, message):

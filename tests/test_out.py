@@ -69,6 +69,20 @@ def test_tied_arrays_in_place(group):
         tnt.broadcast(state, out=state, group=group)
 
 
+@on_all_paths(3)
+def test_ties_may_differ_by_the_order_of_a_sum(group):
+    settings = [("f4", None), ("f2", None), ("c8", None), ("f4", "bf16")]
+    for algorithm, (dtype, compression) in itertools.product(
+        algorithms(group, "allreduce"), settings
+    ):
+        options = {"group": group, "algorithm": algorithm, "compression": compression}
+        x = np.random.default_rng(group.rank).normal(size=50_000).astype(dtype)
+        expected = tnt.allreduce([x, x], **options)[1]
+        assert_array_equal(tnt.allreduce([x, x], out=[x, x], **options)[0], expected)
+        with pytest.raises(ValueError, match=ONE_PLACE):
+            tnt.allreduce([x, x + group.rank * 5], out=[x, x], **options)
+
+
 @on_ranks(2)
 def test_the_manuals_example_runs():
     run_examples(ROOT / "docs" / "arrays.md")

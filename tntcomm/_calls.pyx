@@ -138,8 +138,12 @@ cdef int _lay_out(Request request, const Options *options) except -1:
             raise MemoryError
 
     if tnt_reduces(collective):
+        in_rank_order = options.algorithm == ORDERED or (
+            operation.route.shared and value.gpu == NO_GPU
+        )
         fuse_for_reduction(
-            value, out, operation.transfer.op, NARROW_TYPES[options.compression], has_result, layout
+            value, out, operation.transfer.op, NARROW_TYPES[options.compression], has_result,
+            layout, reordered_ranks=0 if in_rank_order else size,
         )
     elif tnt_gathers(collective):
         if fuse_for_gathering(value, out, size, has_result, layout, operation.extents):
