@@ -88,6 +88,14 @@ def check_tensors_whose_memory_is_not_their_values(torch):
         assert_refused(x, "outside of FakeTensorMode")
 
 
+def check_tracers_record_no_result_as_a_constant(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    for trace in (torch.jit.trace, lambda function, x: make_fx(function)(x)):
+        with warnings.catch_warnings(action="ignore"), pytest.raises(TypeError, match="is being"):
+            trace(lambda x: tnt.allreduce(x), torch.ones(2))
+
+
 def check_out_is_filled_or_refused(torch):
     class Tagged(torch.Tensor):
         pass
@@ -173,6 +181,7 @@ def test_pytorchs_kinds(tmp_path):
     warnings.simplefilter("ignore")  # many of these kinds are prototypes, and say so
     check_distributed_tensors(torch, tmp_path / "store")
     check_tensors_whose_memory_is_not_their_values(torch)
+    check_tracers_record_no_result_as_a_constant(torch)
     check_out_is_filled_or_refused(torch)
     check_autograd_sees_a_write(torch)
     check_tied_weights(torch)

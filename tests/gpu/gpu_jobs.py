@@ -111,7 +111,7 @@ class Foreign:
         taken = types.SimpleNamespace(
             __dlpack__=lambda **_: capsule, __dlpack_device__=source.__dlpack_device__
         )
-        return cls(gpu.cupy().from_dlpack(taken), exported.was_bfloat16)
+        return cls(gpu.cupy().from_dlpack(taken), exported.was_type == "bfloat16")
 
     def __array_namespace__(self):
         return Foreign
@@ -121,7 +121,8 @@ class Foreign:
 
     def __dlpack__(self, **options):
         with self.stream():
-            return dlpack.Relabelled(self.data, as_bfloat16=self.is_bfloat16).__dlpack__(**options)
+            as_type = "bfloat16" if self.is_bfloat16 else None
+            return dlpack.Relabelled(self.data, as_type=as_type).__dlpack__(**options)
 
     def get(self):
         with self.stream():

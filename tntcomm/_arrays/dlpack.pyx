@@ -61,13 +61,8 @@ cdef class Relabelled:
     cdef readonly object was_type
     cdef readonly bint was_read_only
 
-    def __init__(self, source, device=None, *, as_type=None, bint as_bfloat16=False):
-        self.source, self.device = source, device
-        self.as_type = "bfloat16" if as_bfloat16 else as_type
-
-    @property
-    def was_bfloat16(self):
-        return self.was_type == "bfloat16"
+    def __init__(self, source, device=None, *, as_type=None):
+        self.source, self.device, self.as_type = source, device, as_type
 
     def __dlpack_device__(self):
         return self.device or self.source.__dlpack_device__()

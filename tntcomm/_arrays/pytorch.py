@@ -61,8 +61,16 @@ def _check_storage(tensor: Any) -> None:
         )
 
 
+def _check_not_traced() -> None:
+    """These tracers run on real tensors, and would record the call's result as a constant."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if sys.modules["torch"].jit.is_tracing() or (proxies and proxies.get_proxy_mode() is not None):
+        raise TypeError("it is being traced; call tntcomm outside of torch.jit.trace and make_fx")
+
+
 def readable(tensor: Any) -> Any:
     """Return a tensor whose memory holds this one's values, or raise TypeError."""
+    _check_not_traced()
     _check_class(tensor)
     _check_format(tensor)
     detached = tensor.detach()  # a mode or a transform that is active may wrap it

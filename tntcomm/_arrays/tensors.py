@@ -133,7 +133,8 @@ def wrap(result: Any, dtype: np.dtype[Any], like: Any = None) -> Any:
     if gpu.is_cupy(result):
         gpu.cupy().cuda.get_current_stream(result.data.device_id).synchronize()
         place = _place_on_gpu(tf.convert_to_tensor(backing(like)))
-        exported = dlpack.Relabelled(result, place, as_bfloat16=dtype.name == "bfloat16")
+        as_type = dtype.name if dtype.name in dlpack.ML_TYPES else None
+        exported = dlpack.Relabelled(result, place, as_type=as_type)
         return tf.experimental.dlpack.from_dlpack(exported.__dlpack__(stream=-1))
     device = None if like is None else backing(like).device
     with tf.device(device or "CPU"):
