@@ -3,6 +3,8 @@
 import functools
 import inspect
 import itertools
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +15,30 @@ from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import session
 from tensorflow.python.eager import context, execute, record
-from tensorflow.python.framework import op_def_library
-from tensorflow.python.ops import gradients_util, resource_variable_ops
+from tensorflow.python.framework import op_def_library, ops
+from tensorflow.python.ops import control_flow_v2_func_graphs, gradients_util, resource_variable_ops
 
 # AutoGraph would rewrite all of tntcomm that a traced function reaches.
 autograph_config.CONVERSION_RULES = (
     autograph_config.DoNotConvert("tntcomm"),
     *autograph_config.CONVERSION_RULES,
 )
+
+# The graphs of the gradients that `order_backward_functions` has seen.
+_backward_graphs = weakref.WeakSet[tf.Graph]()
+
+
+def versions() -> str:
+    keras = sys.modules.get("keras")
+    return f"TensorFlow {tf.__version__}" + (f" with Keras {keras.__version__}" if keras else "")
+
+
+def bypassed(name: str) -> RuntimeError:
+    """For a release that no longer calls a function that tntcomm wraps."""
+    return RuntimeError(
+        f"{versions()} did not call `{name}`, which tntcomm wraps, so results would be wrong; "
+        "upgrade tntcomm, or install a version that its page 'What has been tested' lists"
+    )
 
 
 def host_view(tensor: tf.Tensor) -> np.ndarray[Any, Any]:
@@ -70,13 +88,17 @@ def order_backward_functions(token: tf.Variable) -> None:
     A tape around a `tf.function` builds that gradient without automatic control dependencies, so
     each rank could run its collectives in another order, or drop one whose result it ignores.
     """
-    differentiate = gradients_util._GradientsHelper
+    differentiate = getattr(gradients_util, "_GradientsHelper", None)
+    if differentiate is None:
+        return  # `check_backward_order` raises where that matters
 
     @functools.wraps(differentiate)
     def in_order(*arguments: Any, **keywords: Any) -> Any:
-        gradients = differentiate(*arguments, **keywords)
         forward, backward = keywords.get("src_graph"), tf.compat.v1.get_default_graph()
-        captured = getattr(forward, "external_captures", ())
+        _backward_graphs.add(backward)
+        gradients = differentiate(*arguments, **keywords)
+        # A custom gradient may hold collectives although its function has none.
+        captured = [x for g in (forward, backward) for x in getattr(g, "external_captures", ())]
         is_ordered = getattr(backward, "_add_control_dependencies", False)
         if not is_ordered and any(tensor is token.handle for tensor in captured):
             stateful = [op for op in backward.get_operations() if op._is_stateful]
@@ -86,6 +108,21 @@ def order_backward_functions(token: tf.Variable) -> None:
         return gradients
 
     gradients_util._GradientsHelper = in_order
+
+
+def check_backward_order() -> None:
+    """Raise if the op being traced is part of a gradient that nothing will put in order."""
+    for graph in ops._default_graph_stack.stack:
+        is_backward = getattr(graph, "name", "").startswith("__backward_")
+        if is_backward and not graph._add_control_dependencies and graph not in _backward_graphs:
+            raise bypassed("_GradientsHelper")
+
+
+def is_in_branch() -> bool:
+    """Whether a branch of `tf.cond` is being traced, in which every stateful op will run."""
+    graph = tf.compat.v1.get_default_graph()
+    is_branch = isinstance(graph, control_flow_v2_func_graphs.CondBranchFuncGraph)
+    return is_branch and graph._add_control_dependencies and not in_xla()
 
 
 def is_in_v1_control_flow(graph: tf.Graph) -> bool:
@@ -111,18 +148,36 @@ def unordered_bodies() -> list[tf.Graph]:
     return bodies
 
 
-def add_feeds(choose: Callable[[tf.Graph, list[Any], list[tf.Tensor]], list[tf.Tensor]]) -> None:
-    """Have each `Session.run` also feed 0 to the tensors chosen for what it fetches and feeds."""
-    plain = session.BaseSession._do_run
+def add_feeds(
+    choose: Callable[[tf.Graph, list[Any], list[tf.Tensor]], list[tf.Tensor]],
+    trial_op: Callable[[tf.Graph], tf.Operation | None],
+) -> None:
+    """Have each `Session.run` also feed 0 to the tensors chosen for what it fetches and feeds.
+
+    Where a graph has a `trial_op`, a session first runs that once, to check that this still works.
+    """
+    plain, plain_run = getattr(session.BaseSession, "_do_run", None), session.BaseSession.run
+    if plain is None:
+        raise bypassed("_do_run")
+    checked = weakref.WeakSet[Any]()
+
+    @functools.wraps(plain_run)
+    def run(own: Any, *arguments: Any, **keywords: Any) -> Any:
+        if own not in checked and (op := trial_op(own.graph)) is not None:
+            plain_run(own, op)
+            if own not in checked:
+                raise bypassed("_do_run")
+        return plain_run(own, *arguments, **keywords)
 
     @functools.wraps(plain)
-    def run(own: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *others: Any) -> Any:
+    def do_run(own: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *others: Any) -> Any:
         if handle is None:  # not a partial run
+            checked.add(own)
             chosen = choose(own.graph, [*targets, *fetches], [key.deref() for key in feeds])
             feeds = feeds | {tensor.ref(): np.zeros((), np.float32) for tensor in chosen}
         return plain(own, handle, targets, fetches, feeds, *others)
 
-    session.BaseSession._do_run = run
+    session.BaseSession.run, session.BaseSession._do_run = run, do_run
 
 
 def capture(handle: tf.Tensor) -> tf.Tensor:

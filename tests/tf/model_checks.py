@@ -170,3 +170,28 @@ def check_bad_arguments_raise_on_every_rank():
     with pytest.raises(ValueError, match="call compile"):
         tnt.Model(dense()).evaluate(X, Y)
     assert tnt.allreduce(1) == 3
+
+
+def check_a_tensorflow_checkpoint_is_that_of_the_plain_model():
+    serial, model = pair(dense, "eager")
+    for each in (serial, model):
+        each.train_on_batch(X, Y)
+    with tempfile.TemporaryDirectory() as folder:
+        ours = tf.train.Checkpoint(model=model).save(f"{folder}/ours")
+        plain = tf.train.Checkpoint(model=serial).save(f"{folder}/plain")
+        as_root = tf.train.Checkpoint(model).save(f"{folder}/root")
+        assert tf.train.list_variables(ours) == tf.train.list_variables(plain)
+        unbuilt = keras.Sequential([keras.layers.Dense(4, "tanh"), keras.layers.Dense(2)])
+        restored, late, root, local = (
+            tnt.Model(dense()),
+            tnt.Model(unbuilt),
+            pair(dense)[1],
+            dense(),
+        )
+        tf.train.Checkpoint(model=restored).restore(plain).expect_partial()
+        tf.train.Checkpoint(model=late).restore(ours).expect_partial()
+        late.build((None, 5))
+        tf.train.Checkpoint(root).restore(as_root).expect_partial()
+        tf.train.Checkpoint(model=local).restore(ours).expect_partial()
+    for each in (restored, late, root, local):
+        assert_same_model(serial, each)

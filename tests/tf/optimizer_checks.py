@@ -153,6 +153,9 @@ def check_different_starting_weights_do_not_drift():
     for mode in MODES:
         model = fit(new_model(seed=RANK), DistributedOptimizer("adam"), batches(2), mode)
         assert_equals_serial(model.weights, new_model().weights, tolerance=0.01)
+    scaled = DistributedOptimizer(optimizers.LossScaleOptimizer(optimizers.Adam(), 2.0))
+    model = fit(new_model(seed=RANK), scaled, batches(2), "eager")
+    assert_equals_serial(model.weights, new_model().weights, tolerance=0.01)
 
 
 def check_saving_and_resuming():

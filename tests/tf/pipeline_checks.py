@@ -66,6 +66,8 @@ def check_two_partitions_on_two_replicas_with_a_checkpoint():
     assert_same_model(serial, loaded)
     assert_close(loaded.optimizer.variables, serial.optimizer.variables)
     assert isinstance(loaded.layers[1], SplitLayer)
+    with pytest.raises(RuntimeError, match=r"save\(\) on every rank, and to restore it, load_w"):
+        tf.train.Checkpoint(model=model).save(folder / "checkpoint")
     remove(folder)
 
 

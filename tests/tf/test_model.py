@@ -10,7 +10,10 @@ from tf_jobs import suite
 
 from tntcomm import testing
 
-test_model = suite("model_checks", 3)
+ONE_JOB = ("model_checks", "copy_checks", "release_checks")
+test_model, test_copies, test_other_releases = (
+    suite(module, 3, along_with=ONE_JOB) for module in ONE_JOB
+)
 test_model_properties = pytest.mark.exhaustive(suite("model_property_checks", 4))
 test_model_variety = pytest.mark.exhaustive(suite("model_variety_checks", 3))
 test_pipelines = suite("pipeline_checks", 4)

@@ -1,5 +1,6 @@
 """Turns the data that each rank was given into what Keras's loops iterate over."""
 
+import contextlib
 import dataclasses
 import inspect
 import numbers
@@ -9,10 +10,12 @@ from typing import Any
 import keras
 
 from tntcomm._group import Group
-from tntcomm.keras import _batches, _hooks, _private
+from tntcomm._tf_private import bypassed
+from tntcomm.keras import _batches, _private
 from tntcomm.keras._channels import Channels
 from tntcomm.keras._dealer import Dealer, Share
 from tntcomm.keras._together import check_alike, together
+from tntcomm.keras._wrapping import wrap
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -70,11 +73,22 @@ def _accept_feeds(plain: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
     return x if isinstance(x, Feed) else plain(x, *arguments, **keywords)
 
 
+@contextlib.contextmanager
+def explaining_refusals() -> Iterator[None]:
+    """If Keras refuses a feed, its own message blames the user's data."""
+    try:
+        yield
+    except ValueError as error:
+        if f"{__name__}.Feed" in str(error):
+            raise bypassed("get_data_adapter") from error
+        raise
+
+
 class Feed(_private.DataAdapter):  # type: ignore[misc]
     """Building one, and taking each share from it, are collective."""
 
     def __init__(self, group: Group, channels: Channels, source: Source) -> None:
-        _hooks.wrap(_private.adapters, "get_data_adapter", _accept_feeds)
+        wrap(_private.adapters, "get_data_adapter", _accept_feeds)
         self._adapter: Any = None
         self._dataset: Any = ()
         offers = together(group, lambda: self._open(group, channels, source))

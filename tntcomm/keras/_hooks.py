@@ -1,6 +1,7 @@
 """Wraps a few of Keras's functions, process-wide, so that a step of `Model` can act in them.
 
 Whatever the user's `train_step` calls is reached this way. Outside such a step they work as before.
+Where a step depends on one of them, it raises if Keras has not called it.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import tensorflow as tf
 
 from tntcomm.keras import _private
 from tntcomm.keras._weighing import Weights
+from tntcomm.keras._wrapping import definers, expecting, is_keras_own, wrap
 
 
 class Step:
@@ -21,6 +23,7 @@ class Step:
 
     def __init__(self, model: keras.Model, weights: Weights) -> None:
         self.model, self.weights = model, weights
+        self.is_applying = False  # gradients that it has combined
 
     def apply(self, optimizer: Any, plain: Callable[..., Any], grads: Any, variables: Any) -> Any:
         """In place of an optimizer's `apply`."""
@@ -40,18 +43,6 @@ def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]
         yield
     finally:
         variable.reset(token)
-
-
-@functools.cache
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the plain function, and then its arguments."""
-    plain = getattr(owner, name)
-
-    @functools.wraps(plain)
-    def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        return wrapper(plain, *arguments, **keywords)
-
-    setattr(owner, name, wrapped)
 
 
 @functools.cache
@@ -85,7 +76,13 @@ def _update_mean(
         sample_weight = current.weights.rows()
     elif sample_weight is None and len(getattr(values, "shape", ())) == 0:
         sample_weight = current.weights.share()
-    return plain(metric, values, sample_weight)
+    with expecting("assign"):  # which tells the step that the metrics must be merged again
+        return plain(metric, values, sample_weight)
+
+
+def _call_loss(current: Step, plain: Any, *arguments: Any, **keywords: Any) -> Any:
+    with expecting(_private.REDUCE_LOSS):
+        return plain(*arguments, **keywords)
 
 
 def _reduce_loss(
@@ -115,27 +112,63 @@ def _add_summed_activity(current: Step, plain: Any, layer: keras.Layer, loss: An
     return plain(layer, loss)
 
 
+def _activity_of_two_ones() -> float:
+    layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum, dtype="float32", name="probe")
+    layer(tf.ones([2, 1]))
+    return float(layer.losses[0])
+
+
 @functools.cache
 def _sums_activity() -> bool:
     """Newer versions of Keras take an activity regulariser's mean over the batch."""
-    layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum, dtype="float32", name="probe")
-    layer(tf.ones([2, 1]))
-    return float(layer.losses[0]) == 2
+    return _activity_of_two_ones() == 2
 
 
-def _with_subclasses(kind: Any) -> Iterator[type]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _with_subclasses(subclass)
+def check_activity(model: keras.Model) -> None:
+    """A step need not call each of the model's layers, so this calls a layer of its own."""
+    if _sums_activity() and any(x.activity_regularizer for x in _private.all_layers(model)):
+        with expecting("add_loss"):
+            _activity_of_two_ones()
+
+
+def check_assignments() -> None:
+    """Check that the listener hears of the ways in which steps and callbacks assign variables."""
+    layer, optimizer = keras.Layer(name="probe"), keras.optimizers.SGD(name="probe")
+    weight = layer.add_weight(shape=(), initializer="zeros", dtype="float32", name="probe")
+    for assign in (
+        lambda: weight.assign_add(1.0),
+        lambda: weight.assign_sub(1.0),
+        lambda: layer.set_weights([weight.numpy()]),
+        lambda: setattr(optimizer, "learning_rate", 1.0),
+    ):
+        with expecting("assign"):
+            assign()
+
+
+def keeps_keras_own(model: keras.Model, *methods: str) -> bool:
+    return all(name not in vars(model) and is_keras_own(type(model), name) for name in methods)
+
+
+def calls_for_loss(model: keras.Model) -> list[str]:
+    """Return the wrapped functions that the model's `compute_loss` is known to call."""
+    losses = [x for x in keras.tree.flatten(getattr(model, "loss", None)) if x is not None]
+    is_reduced_by_keras = any(
+        not isinstance(loss, keras.Loss) or is_keras_own(type(loss), "__call__") for loss in losses
+    )
+    is_known = is_reduced_by_keras and keeps_keras_own(model, "compute_loss")
+    return [_private.REDUCE_LOSS] if is_known else []
 
 
 def install() -> None:
     """Call again before each trace, as the user may have defined another optimizer."""
     wrap(_private.Variable, "assign", _assign)
     wrap(keras.metrics.Mean, "update_state", _in_steps(_update_mean))
-    wrap(_private.losses, "reduce_weighted_values", _in_steps(_reduce_loss))
+    for module in _private.LOSS_MODULES:
+        wrap(module, _private.REDUCE_LOSS, _in_steps(_reduce_loss))
+    for kind in definers(keras.Loss, "__call__"):
+        if is_keras_own(kind, "__call__") and kind is not _private.CompileLoss:
+            wrap(kind, "__call__", _in_steps(_call_loss))
     if _sums_activity():
         wrap(keras.Layer, "add_loss", _in_steps(_add_summed_activity))
-    for kind in _with_subclasses(keras.optimizers.Optimizer):
-        if kind is keras.optimizers.Optimizer or "apply" in vars(kind):
-            wrap(kind, "apply", _in_steps(_apply))
+    for kind in definers(keras.optimizers.Optimizer, "apply"):
+        wrap(kind, "apply", _in_steps(_apply))

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import keras
 
 from tntcomm._group import Group, check_group
-from tntcomm.keras import _saving
-from tntcomm.keras._feed import Source
+from tntcomm.keras import _private, _saving
+from tntcomm.keras._feed import Source, explaining_refusals
 from tntcomm.keras._loops import Run, twin
 from tntcomm.keras._replica import Replica
 from tntcomm.keras._strategy import ParallelStrategy, divide
@@ -19,7 +19,7 @@ def _source(distribute: bool, micro_batch_size: int | None) -> Source:
     return Source(None, is_sharded=not distribute, micro_batch_size=micro_batch_size)
 
 
-class Model:
+class Model(_private.Checkpointed):
     """Wraps a Keras model, so that the ranks share its work and get the one-process result.
 
     Every rank builds it, and calls the methods below. Anything else, `compile` included, goes to
@@ -72,7 +72,7 @@ class Model:
 
     @contextlib.contextmanager
     def _twin(self, **sources: Any) -> Iterator[Any]:
-        with self._replica.running():
+        with self._replica.running(), explaining_refusals():
             yield twin(Run(self._replica, **sources))
 
     def fit(

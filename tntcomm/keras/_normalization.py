@@ -1,7 +1,6 @@
 """Batch normalisation over the samples of all ranks."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,11 @@ import keras
 import tensorflow as tf
 
 from tntcomm._group import Group
-from tntcomm.keras import _hooks, _private
+from tntcomm.keras import _copying, _hooks, _private
+from tntcomm.keras._wrapping import expecting, is_keras_own, wrap
 from tntcomm.tf import allreduce
 
 Total = Callable[[tf.Tensor], tf.Tensor]
-
-# The layers that communicate outside the steps of a `Model`.
-_groups: weakref.WeakKeyDictionary[keras.Layer, Group | None] = weakref.WeakKeyDictionary()
 
 
 def _joint_moments(
@@ -44,16 +41,31 @@ def _joint_moments(
 
 def _moments(plain: Callable[..., Any], layer: keras.Layer, inputs: tf.Tensor, mask: Any) -> Any:
     if layer.synchronized and (step := _hooks.step.get()):
-        _groups.pop(layer, None)
+        _copying.forget(layer)
         return _joint_moments(layer, inputs, mask, step.weights.total)
-    if layer in _groups:
-        total = functools.partial(allreduce, group=_groups[layer])
+    if setup := _copying.setup_of(layer):  # it communicates outside the steps of a `Model`
+        total = functools.partial(allreduce, group=setup.group)
         return _joint_moments(layer, inputs, mask, total)
     return plain(layer, inputs, mask)
 
 
+def _call(
+    plain: Any, layer: keras.Layer, inputs: Any, training: Any = None, *more: Any, **keywords: Any
+) -> Any:
+    in_step, expected = _hooks.step.get() is not None, []
+    communicates = (in_step and layer.synchronized) or _copying.setup_of(layer)
+    if (in_step or communicates) and training and layer.trainable:
+        if communicates and is_keras_own(type(layer), _private.MOMENTS):
+            expected.append(_private.MOMENTS)
+        if in_step:
+            expected.append("assign")  # which has the step average the moving statistics
+    with expecting(*expected):
+        return plain(layer, inputs, training, *more, **keywords)
+
+
 def install() -> None:
-    _hooks.wrap(keras.layers.BatchNormalization, _private.MOMENTS, _moments)
+    wrap(keras.layers.BatchNormalization, _private.MOMENTS, _moments)
+    wrap(keras.layers.BatchNormalization, "call", _call)
 
 
 def join(layer: keras.Layer, group: Group | None) -> None:
@@ -61,11 +73,11 @@ def join(layer: keras.Layer, group: Group | None) -> None:
     install()
     for each in _private.all_layers(layer):
         if isinstance(each, keras.layers.BatchNormalization) and each.synchronized:
-            _groups[each] = group
+            _copying.remember(each, _copying.Setup(functools.partial(join, group=group), group))
 
 
 def adopt(model: keras.Model) -> None:
     """Have them communicate in the steps of a `Model` alone."""
     install()
     for layer in _private.all_layers(model):
-        _groups.pop(layer, None)
+        _copying.forget(layer)

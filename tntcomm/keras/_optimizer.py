@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +13,16 @@ from tntcomm import _tf_private
 from tntcomm._arrays import tensors
 from tntcomm._group import Group
 from tntcomm._names import Call
-from tntcomm.keras import _hooks, _normalization, _private
+from tntcomm.keras import _copying, _hooks, _normalization, _private
 from tntcomm.keras._private import Optimizer
+from tntcomm.keras._wrapping import definers, is_keras_own, wrap
 from tntcomm.tf import _gradients, broadcast_variables
 from tntcomm.tf._gradients import Undecided
 
 Apply = Callable[[Sequence[Any], Sequence[Any]], Any]
+
+# The optimizers whose LossScaleOptimizer has looked for overflows, and is still in its `apply`.
+_checked_for_overflow = weakref.WeakSet[Optimizer]()
 
 
 def _gate(
@@ -64,6 +69,8 @@ def apply_combined(
 
     `apply` gets None for the gradient of a local variable.
     """
+    if outermost in _checked_for_overflow:  # a rank that found one would not have come here
+        raise _tf_private.bypassed("LossScaleOptimizer.apply")
     variables = variables_to_update(outermost, grads, variables)
     if variables is None or len(grads) == 0:
         return apply(grads, variables)  # it does nothing, or explains
@@ -76,6 +83,7 @@ def apply_combined(
         id(tensors.backing(variable)): functools.partial(_gate, gradient, variable.shape)
         for gradient, variable in zip(combined, variables, strict=True)
         if isinstance(gradient, Undecided)
+        and not getattr(variable, "overwrite_with_gradient", False)  # it takes no update step
     }
     gradients = [each.slices if isinstance(each, Undecided) else each for each in combined]
     with _private.gated_updates(outermost, gates):
@@ -97,7 +105,7 @@ class Distributor:
         self.call = call
         self.options: Any = None  # all that it was made from
         self._optimizer = optimizer
-        self._has_combined = False  # an outer optimizer has, and now calls this one
+        self.is_applying = False  # the gradients are combined, perhaps by an outer optimizer
         with tf.init_scope(), tf.device("CPU"), _tf_private.plain_variables():
             self.in_step = tf.Variable(False, trainable=False, name="tntcomm_in_step")
 
@@ -110,13 +118,13 @@ class Distributor:
     def apply_as(
         self, outermost: Optimizer, apply: Apply, grads: Sequence[Any], variables: Any
     ) -> Any:
-        if self._has_combined or _hooks.step.get():  # a `Model` combines them itself
+        if self.is_applying or _hooks.step.get():  # a `Model` combines them itself
             return apply(grads, variables)
-        self._has_combined = True
+        self.is_applying = True
         try:
             return self.update(outermost, apply, grads, variables)
         finally:
-            self._has_combined = False
+            self.is_applying = False
 
     def update(
         self, outermost: Optimizer, apply: Apply, grads: Sequence[Any], variables: Any
@@ -155,11 +163,34 @@ def _apply_scaled(
     It skips its inner optimizer on a rank that overflowed. `compile` adds one by itself, which
     only its class can reach. Around any other optimizer it works as before.
     """
-    distributor = distributor_of(optimizer)
-    if distributor is None:
-        return plain(optimizer, grads, trainable_variables)
-    apply = functools.partial(plain, optimizer)
-    return distributor.apply_as(optimizer, apply, grads, trainable_variables)
+    distributor, apply = distributor_of(optimizer), functools.partial(plain, optimizer)
+    try:
+        if distributor is None:
+            return apply(grads, trainable_variables)
+        return distributor.apply_as(optimizer, apply, grads, trainable_variables)
+    finally:
+        _checked_for_overflow.discard(optimizer.inner_optimizer)
+
+
+def _check_finite(plain: Any, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> Any:
+    _checked_for_overflow.add(optimizer.inner_optimizer)
+    return plain(optimizer, *arguments, **keywords)
+
+
+def _update_step(plain: Any, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> Any:
+    combiner = _hooks.step.get() or distributor_of(optimizer)
+    if combiner and not combiner.is_applying:
+        raise _tf_private.bypassed("Optimizer.apply")
+    return plain(optimizer, *arguments, **keywords)
+
+
+def install() -> None:
+    """`check_finite` and `update_step` are wrapped only to see that they are called by `apply`."""
+    wrap(keras.optimizers.LossScaleOptimizer, "apply", _apply_scaled)
+    wrap(keras.optimizers.LossScaleOptimizer, "check_finite", _check_finite)
+    for kind in definers(keras.optimizers.Optimizer, "update_step"):
+        if is_keras_own(kind, "update_step"):
+            wrap(kind, "update_step", _update_step)
 
 
 def optimizer_of(given: Any) -> Optimizer:
@@ -171,17 +202,18 @@ def optimizer_of(given: Any) -> Optimizer:
 
 def distribute(
     optimizer: Optimizer, options: Any, make: Callable[[Optimizer], Distributor]
-) -> bool:
-    """Return False if it is distributed already, with these options."""
+) -> None:
+    """`make` also serves the optimizer's copies, and is pickled with them."""
     if earlier := distributor_of(optimizer):
         if earlier.options != options:
             raise ValueError("this optimizer is already distributed, with other arguments")
-        return False
-    _hooks.wrap(keras.optimizers.LossScaleOptimizer, "apply", _apply_scaled)
+        return
+    install()
     inner = _private.unscaled(optimizer)
     vars(inner)["apply"] = distributor = make(inner)
     distributor.options = options
-    return True
+    repeat = functools.partial(distribute, options=options, make=make)
+    _copying.remember(inner, _copying.Setup(repeat, distributor.call.group))
 
 
 def DistributedOptimizer(
@@ -195,7 +227,7 @@ def DistributedOptimizer(
 
     The optimizer itself is changed, and keeps its class and state. Gradients are combined before
     loss scaling, clipping and accumulation see them. Before the first update, the trainable
-    variables and the optimizer's state are broadcast from rank 0.
+    variables and the optimizer's state are broadcast from rank 0. A copy is distributed too.
 
     Args:
         optimizer: Any Keras optimizer, or its name.
@@ -205,7 +237,7 @@ def DistributedOptimizer(
     """
     call = _gradients.reduction(op, compression, group)
     chosen = optimizer_of(optimizer)
-    distribute(chosen, call, lambda inner: Distributor(inner, call))
+    distribute(chosen, call, functools.partial(Distributor, call=call))
     return chosen
 
 

@@ -10,12 +10,14 @@ import tensorflow as tf
 from keras.src import backend
 from keras.src.backend.tensorflow import trainer
 from keras.src.losses import loss
+from keras.src.losses import losses as loss_classes
 from keras.src.random import seed_generator
-from keras.src.trainers import data_adapters
+from keras.src.trainers import compile_utils, data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter
 from keras.src.utils import naming
 
 from tntcomm._arrays import tensors
+from tntcomm.keras._wrapping import expecting, is_keras_own, note_call
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 Variable = backend.Variable
@@ -24,8 +26,18 @@ adapters = data_adapters
 are_arrays = array_data_adapter.can_convert_arrays
 split_off = array_slicing.train_validation_split
 losses = loss
+REDUCE_LOSS = "reduce_weighted_values"
+LOSS_MODULES = (loss, loss_classes)  # each has that function under a name of its own
+CompileLoss = compile_utils.CompileLoss  # it calls the losses that `compile` was given
 auto_name = naming.auto_name
 MOMENTS = "_moments"  # the method of BatchNormalization
+
+
+class Checkpointed(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+    """To `tf.train.Checkpoint` it is its `local` model, to which it must pass on attributes."""
+
+    def _trackable_children(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.local._trackable_children(*arguments, **keywords)
 
 
 def concat(parts: Sequence[Any]) -> Any:
@@ -72,12 +84,23 @@ def redirect_backups(
         finally:
             vars(callback).update(paths)
 
-    callback._save_model = lambda: back_up(write_into)
+    def save_model() -> None:
+        note_call("_save_model")
+        back_up(write_into)
+
+    def on_epoch_end(*arguments: Any, **keywords: Any) -> None:
+        with expecting("_save_model"):
+            type(callback).on_epoch_end(callback, *arguments, **keywords)
+
+    callback._save_model = save_model
+    if callback.save_freq == "epoch" and is_keras_own(type(callback), "on_epoch_end"):
+        callback.on_epoch_end = on_epoch_end
 
 
 def built_variables(optimizer: Optimizer) -> list[Any]:
     """The model's variables that the optimizer was built for."""
-    return list(optimizer._trainable_variables)
+    # In older versions of Keras, a LossScaleOptimizer does not note them itself.
+    return list(unscaled(optimizer)._trainable_variables)
 
 
 def build(optimizer: Optimizer, variables: Sequence[Any]) -> None:
@@ -132,10 +155,12 @@ def gated_updates(optimizer: Optimizer, gates: dict[int, Gate]) -> Iterator[None
         update_step, decay = updater.update_step, updater._apply_weight_decay
 
         def gated_step(gradient: Any, variable: tf.Variable, learning_rate: Any) -> None:
+            note_call("optimizer.update_step")
             gate = gates.get(id(tensors.backing(variable)), lambda given, update: update(given))
             gate(gradient, lambda chosen: update_step(chosen, variable, learning_rate))
 
         def gated_decay(variables: Sequence[Any]) -> None:
+            note_call("_apply_weight_decay")
             gated = {id(v): gate for v in variables if (gate := gates.get(id(tensors.backing(v))))}
             decay([variable for variable in variables if id(variable) not in gated])
             for variable in variables:
@@ -147,8 +172,13 @@ def gated_updates(optimizer: Optimizer, gates: dict[int, Gate]) -> Iterator[None
     updaters = list(nested_optimizers(optimizer)) if gates else []
     for updater in updaters:
         install(updater)
+    expected = []
+    if updaters and all(is_keras_own(type(each), "update_step") for each in updaters):
+        has_decay = getattr(unscaled(optimizer), "weight_decay", None)
+        expected = ["optimizer.update_step", *["_apply_weight_decay"] * bool(has_decay)]
     try:
-        yield
+        with expecting(*expected):
+            yield
     finally:
         for updater in updaters:
             del vars(updater)["update_step"], vars(updater)["_apply_weight_decay"]

@@ -49,7 +49,7 @@ class State:
             innermost = next(_private.nested_optimizers(optimizer))
             options = vars(innermost) | {"class": type(innermost).__name__}
             for name, value in options.items():
-                if name[0] != "_" and name not in ("name", "built"):
+                if name[0] != "_" and name not in ("name", "built") and not callable(value):
                     is_plain = isinstance(value, bool | int | float | str | None)
                     settings[f"the {name} of optimizer {index}"] = repr(value) * is_plain
         return settings

@@ -13,6 +13,7 @@ from tntcomm.keras._private import Optimizer
 from tntcomm.keras._state import State
 from tntcomm.keras._tally import Tally, average
 from tntcomm.keras._weighing import StepWeights
+from tntcomm.keras._wrapping import expecting
 from tntcomm.tf import _gradients
 
 
@@ -41,10 +42,11 @@ class Step(_hooks.Step):
         super().__init__(model, StepWeights(group))
         self._name, self._state = name, state
         self._assigned: set[int] = set()
-        self._has_applied = self._is_applying = False
+        self._has_applied = False
         self._xla_rows: tuple[int, int] | None = None
         self._in_xla = uses_xla(model)
         _hooks.install()
+        _optimizer.install()
         self._function: Any = self._run
         if not model.run_eagerly:
             self._function = tf.function(
@@ -82,11 +84,24 @@ class Step(_hooks.Step):
             _hooks.setting(_hooks.step, self),
             _hooks.setting(_hooks.listener, note),
             tally.merging_before_results(),
+            expecting(*self._known_calls()),
         ):
             logs = _tf_private.inlined(model, self._name)(data)
         self._check(weights_before)
         average(model, self._assigned, self.weights)
         return tally.close(logs), tally.own
+
+    def _known_calls(self) -> list[str]:
+        """Return the wrapped functions that Keras's own step calls; none for the user's own."""
+        model = self.model
+        if not _hooks.keeps_keras_own(model, self._name):
+            return []
+        calls = ["update_state", *_hooks.calls_for_loss(model)]
+        if _hooks.keeps_keras_own(model, "metrics", "compute_metrics", "get_metrics_result"):
+            calls.append("result")
+        if self._name == "train_step" and model.trainable_weights:
+            calls.append("apply")
+        return calls
 
     def _check(self, weights_before: int) -> None:
         model = self.model
@@ -100,13 +115,14 @@ class Step(_hooks.Step):
         if self._name == "train_step" and trained and not is_updated:
             raise ValueError(
                 "train_step was not seen to call a Keras optimizer, so the ranks would drift "
-                "apart; if it does so in a tf.function, that must not have been traced before"
+                "apart; if it does so in a tf.function, that must not have been traced before. "
+                f"Otherwise tntcomm does not support {_tf_private.versions()}, and must be upgraded"
             )
 
     def apply(
         self, optimizer: Optimizer, plain: _optimizer.Apply, grads: Any, variables: Any
     ) -> Any:
-        if self._is_applying:  # an outer optimizer has combined them
+        if self.is_applying:  # an outer optimizer has combined them
             return plain(grads, variables)
         self._has_applied = True
         self._state.used_optimizers[id(optimizer)] = optimizer
@@ -115,12 +131,12 @@ class Step(_hooks.Step):
         own = [self.weights.of_gradient(gradient) for gradient in grads]
         if self._xla_rows:
             own = [_padded(gradient, *self._xla_rows) for gradient in own]
-        self._is_applying = True
+        self.is_applying = True
         try:
             with _hooks.setting(_hooks.listener, None):
                 return _optimizer.apply_combined(call, optimizer, plain, own, variables)
         finally:
-            self._is_applying = False
+            self.is_applying = False
 
 
 class Prediction:

@@ -12,6 +12,7 @@ from tntcomm import _tf_private
 from tntcomm._arrays import tensors
 from tntcomm._group import Group
 from tntcomm.keras._weighing import Weights, weighted
+from tntcomm.keras._wrapping import note_call
 from tntcomm.tf import allreduce
 
 # In float64, counts stay exact, and a value on which the ranks agree keeps its bits.
@@ -85,6 +86,7 @@ class Tally:
 
         def merging(result: Callable[[], Any]) -> Callable[[], Any]:
             def merged_result() -> Any:
+                note_call("result")
                 if self.is_stale and tf.compat.v1.get_default_graph() is self._graph:
                     self.merge()
                 return result()

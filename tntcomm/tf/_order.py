@@ -22,6 +22,7 @@ def _variable() -> tf.Variable:
 def next_turn() -> Iterator[tf.Tensor]:
     """Yield the *token*: the handle of a float32 scalar, whose users TensorFlow runs in order."""
     if tf.compat.v1.executing_eagerly_outside_functions():
+        _tf_private.check_backward_order()
         yield _tf_private.capture(_variable().handle)
     else:
         with _sessions.next_turn() as token:

@@ -88,9 +88,14 @@ def _unneeded_marks(graph: tf.Graph, ends: list[Any], fed: list[tf.Tensor]) -> l
     return turns.unneeded_marks(ends, fed) if turns else []
 
 
+def _harmless_op(graph: tf.Graph) -> tf.Operation | None:
+    turns: _Turns | None = getattr(graph, _ATTRIBUTE, None)
+    return turns.token.op if turns else None
+
+
 @functools.cache
 def _hook_sessions() -> None:
-    _tf_private.add_feeds(_unneeded_marks)
+    _tf_private.add_feeds(_unneeded_marks, _harmless_op)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """A gradient tape whose gradients are those of the whole group."""
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import tensorflow as tf
 
@@ -73,6 +73,9 @@ class DistributedGradientTape:
 
     def __exit__(self, *exception: Any) -> None:
         self._tape.__exit__(*exception)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a DistributedGradientTape cannot be copied or pickled; wrap another tape")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tape, name)

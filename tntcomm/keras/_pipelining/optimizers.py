@@ -12,6 +12,7 @@ from tntcomm.keras import _optimizer, _private
 from tntcomm.keras._channels import Channels
 from tntcomm.keras._pipelining import private
 from tntcomm.keras._private import Optimizer
+from tntcomm.keras._wrapping import expecting
 from tntcomm.tf import _gradients, allreduce
 
 
@@ -63,6 +64,8 @@ class OwnPart:
         innermost = next(_private.nested_optimizers(self._view))
         if limit := innermost.global_clipnorm:
             private.clip_with(innermost, functools.partial(_clip_globally, limit, self._pipeline))
+        self._clips = bool(limit)
+        self._skips_steps = innermost is not self._view or innermost.gradient_accumulation_steps
 
     def _apply_combined(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
         spare = tf.zeros([], self._spare.dtype)
@@ -72,7 +75,10 @@ class OwnPart:
             ]
             is_finite = allreduce(tf.reduce_all([True, *finite]), "and", group=self._pipeline)
             spare = tf.where(is_finite, spare, float("nan"))
-        self._view.apply([*gradients, spare], [*variables, self._spare])
+        # A trace takes every branch, but an eager step may skip the update and its clipping.
+        must_clip = self._clips and not (self._skips_steps and tf.executing_eagerly())
+        with expecting(*[private.CLIP] * must_clip):
+            self._view.apply([*gradients, spare], [*variables, self._spare])
 
     def apply(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
         if self._peers.size == 1:

@@ -9,9 +9,12 @@ import tensorflow as tf
 from keras.src import backend
 from keras.src.models import functional
 
+from tntcomm._tf_private import bypassed
 from tntcomm.keras._private import Optimizer, Variable, built_variables, unscaled
+from tntcomm.keras._wrapping import note_call
 
 GRAPH_MODELS = (functional.Functional, keras.Sequential)
+CLIP = "_clip_gradients"  # the method of an optimizer
 
 
 def mask_of(tensor: Any) -> Any:
@@ -50,11 +53,11 @@ def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
 
 def compiled_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
     """Without the losses that layers add."""
-    vars(model)["_losses_override"], kept = (
-        [tf.zeros([], keras.config.floatx())],
-        model._losses_override,
-    )
+    zero, kept = tf.zeros([], keras.config.floatx()), vars(model).get("_losses_override", [])
+    vars(model)["_losses_override"] = [zero]
     try:
+        if not any(loss is zero for loss in model.losses):
+            raise bypassed("_losses_override")
         return model.compute_loss(x, y, y_pred, sample_weight)
     finally:
         vars(model)["_losses_override"] = kept
@@ -132,4 +135,8 @@ def view_of(optimizer: Optimizer, own: Collection[int], spare: Any) -> Optimizer
 
 
 def clip_with(optimizer: Optimizer, clip: Callable[[Sequence[Any]], list[Any]]) -> None:
-    vars(optimizer)["_clip_gradients"] = clip
+    def clip_gradients(gradients: Sequence[Any]) -> list[Any]:
+        note_call(CLIP)
+        return clip(gradients)
+
+    vars(optimizer)[CLIP] = clip_gradients

@@ -94,7 +94,8 @@ class PartedState(State):
         else:
             raise RuntimeError(
                 f"{path} is on another rank, as each keeps its own partition's optimizer state; "
-                "to save it, call the tntcomm model's save() on every rank"
+                "to save it, call the tntcomm model's save() on every rank, and to restore it, "
+                "load_weights()"
             )
 
     def round(self, wanted: int) -> bool:

@@ -19,6 +19,7 @@ from tntcomm.keras._pipelining.stage import Pass, Stage
 from tntcomm.keras._pipelining.weighing import Divisors, MicroWeights
 from tntcomm.keras._tally import Tally, average
 from tntcomm.keras._weighing import StepWeights, weighted
+from tntcomm.keras._wrapping import expecting
 
 
 def _add(total: Any, gradient: Any) -> Any:
@@ -89,7 +90,8 @@ class _Sweep:
         terms = [tf.cast(tf.reduce_sum(loss), keras.config.floatx()) for loss in added]
         if is_last:
             weights.predictions = given[2]
-            terms.append(private.compiled_loss(model, *given))
+            with expecting(*_hooks.calls_for_loss(model)):
+                terms.append(private.compiled_loss(model, *given))
             weights.predictions = None
         if not terms:
             return

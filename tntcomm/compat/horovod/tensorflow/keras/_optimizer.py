@@ -122,8 +122,8 @@ def DistributedOptimizer(
     chosen = _optimizer.optimizer_of(optimizer)
     sums = _Accumulator(passes, averages=average_aggregated_gradients) if passes > 1 else None
     options = (recipe.call, passes, average_aggregated_gradients, gradient_predivide_factor)
-    if _optimizer.distribute(chosen, options, lambda inner: _Distributor(inner, recipe, sums)):
-        vars(chosen)["register_local_var"] = recipe.keep_local
+    _optimizer.distribute(chosen, options, lambda inner: _Distributor(inner, recipe, sums))
+    vars(chosen).setdefault("register_local_var", recipe.keep_local)
     return chosen
 
 
