@@ -80,6 +80,7 @@ def check_indexed_slices_are_gathered():
         slices, dense = compiled(lambda: hvd.grouped_allreduce([own, 1.0 * RANK]), mode)()
         assert listed([slices.indices, slices.values, dense]) == [[0, 0, 1], [[1]] * 3, 1]
     assert listed(hvd.allreduce(own, op=hvd.Sum).values) == [[3]] * 3
+    assert listed(hvd.allreduce(own, prescale_factor=2).values) == [[2]] * 3  # Horovod raises
     with pytest.raises(NotImplementedError, match="make them dense"):
         hvd.allreduce(own, op=hvd.Max)
 
@@ -264,3 +265,66 @@ def check_a_tf1_session():
         assert session.run(gradient) == 4 * (1 + RANK)
         session.run(copy)
         assert session.run(weight) == 3
+
+
+def check_the_optimizer_takes_its_arguments_in_this_modules_order():
+    weight, none = keras.Variable(0.0), hvd.Compression.none
+    optimizer = hvd.DistributedOptimizer(
+        keras.optimizers.SGD(1.0), "", True, "", "", none, False, 2
+    )
+    for expected in (0, -2):
+        optimizer.apply([tf.constant(1.0 * RANK)], [weight])
+        assert weight.numpy() == expected
+    with pytest.raises(NotImplementedError, match="optimizer of TF1"):
+        hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(0.1))
+
+
+def check_a_partial_tape():
+    shared, own = (keras.layers.Dense(1, use_bias=False, kernel_initializer="ones") for _ in "ab")
+    with pytest.raises(ValueError, match="build it first"):
+        hvd.PartialDistributedGradientTape(tf.GradientTape(), local_layers=own)
+    with tf.GradientTape(persistent=True) as tape:
+        loss = own(shared(tf.constant([[3.0 * RANK]])))
+    for given, scales, expected in [(own, True, RANK), ([own], False, 3 * RANK)]:
+        partial = hvd.PartialDistributedGradientTape(
+            tape, local_layers=given, scale_local_gradients=scales
+        )
+        [local], [other] = partial.get_local_and_global_gradients(
+            loss, own.weights + shared.weights
+        )
+        assert (local[0] is own.weights[0], other[0] is shared.weights[0]) == (True, True)
+        assert_allclose([local[1], other[1]], [[[expected]], [[3]]], rtol=1e-6)
+    with pytest.raises(ValueError, match="must be Keras layers"):
+        hvd.PartialDistributedGradientTape(tape, local_layers=own.weights)
+
+
+def check_a_rank_outside_the_process_set():
+    pair = hvd.add_process_set([0, 1])
+
+    @tf.function
+    def reduce_if(condition):
+        x = tf.constant(1.0 * RANK)
+        return tf.cond(condition > 0, lambda: hvd.allreduce(x, process_set=pair), lambda: x)
+
+    included = hvd.process_set_included_op(pair.process_set_id)
+    assert (included.dtype, int(hvd.process_set_included_op())) == (tf.int32, 1)
+    assert reduce_if(included) == [0.5, 0.5, 2][RANK]
+    if RANK == 2:
+        for call in (hvd.allreduce, hvd.allgather, hvd.alltoall, hvd.reducescatter):
+            for mode in MODES[:2]:
+                with pytest.raises(tf.errors.InvalidArgumentError, match="not part of") as raised:
+                    compiled(lambda x, call=call: call(x, process_set=pair), mode)(tf.ones(2))
+                assert isinstance(raised.value, ValueError)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="rank 2 is not part of"):
+            reduce_if(tf.constant(1))
+    else:
+        layer = hvd.SyncBatchNormalization(epsilon=0, process_set=pair)
+        clone = hvd.SyncBatchNormalization.from_config(layer.get_config())
+        assert_allclose(clone(tf.constant([[1.0 * RANK]]), training=True), [[2 * RANK - 1]])
+    hvd.remove_process_set(pair)
+
+
+def check_names_that_are_lacking_give_the_alternative():
+    for name in ("LocalGradientAggregationHelper", "mpi_ops", "data", "check_num_rank_power_of_2"):
+        with pytest.raises(NotImplementedError, match=f"does not provide {name}; "):
+            getattr(hvd, name)

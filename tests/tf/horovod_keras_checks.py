@@ -1,5 +1,7 @@
 """Horovod's Keras module, on 3 ranks. Figures are those that Horovod 0.28.1 gives."""
 
+import copy
+import pickle
 import tempfile
 
 import keras
@@ -155,3 +157,25 @@ def check_the_broadcast_follows_a_later_restore_and_leaves_the_optimizer_unbuilt
     weight = fit(model, hvd.callbacks.BroadcastGlobalVariablesCallback(0), restore)[0]
     assert_allclose(weight, 5 - 1.2, rtol=1e-6)
     assert not built[0]
+
+
+def check_a_partial_optimizer():
+    model = new_model("sgd", start=RANK, run_eagerly=True)
+    optimizer = hvd.PartialDistributedOptimizer(keras.optimizers.SGD(1.0), local_layers=model)
+    shared = keras.Variable(0.0)
+    optimizer.apply(
+        [tf.fill([1, 1], 6.0 * RANK), tf.constant(1.0 * RANK)], [*model.weights, shared]
+    )
+    assert_allclose([model.get_weights()[0].item(), shared.numpy()], [-RANK, -1], rtol=1e-6)
+    with pytest.raises(TypeError, match="local variables cannot be copied"):
+        copy.deepcopy(optimizer)
+
+
+def check_a_copy_keeps_the_options_and_has_its_own_sums():
+    original = sgd(backward_passes_per_step=2, op=hvd.Sum)
+    for each in (copy.deepcopy(original), pickle.loads(pickle.dumps(original)), original):
+        shared, local = keras.Variable(0.0), keras.Variable(0.0)
+        each.register_local_var(local)
+        for _ in range(3):
+            each.apply([tf.constant(1.0 * RANK)] * 2, [shared, local])
+        assert_allclose([shared.numpy(), local.numpy()], [-0.6, -0.2 * RANK / 3], rtol=1e-6)

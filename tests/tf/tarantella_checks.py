@@ -1,5 +1,6 @@
 """Tarantella's Keras and dataset names, on 3 ranks."""
 
+import copy
 import tempfile
 from pathlib import Path
 
@@ -51,23 +52,52 @@ def check_models():
         with pytest.raises(ValueError, match="File not found"):
             tnt.models.load_model(Path(own, "model.keras"))
     for original in (model, functional):
-        for copy in (
+        for made in (
             tnt.models.clone_model(original),
             tnt.models.model_from_json(original.to_json()),
             tnt.models.model_from_config(original.get_config()),
+            (tnt.Sequential if original is model else tnt.Model).from_config(original.get_config()),
             tnt.models.model_from_config(keras.saving.serialize_keras_object(original.local)),
         ):
-            assert copy.predict_on_batch(np.ones((3, 5))).shape == (3, 2)
-            assert (type(copy), copy.count_params()) == (tnt.Model, original.count_params())
-            tnt.assert_identical(copy.get_weights())
+            assert made.predict_on_batch(np.ones((3, 5))).shape == (3, 2)
+            assert (type(made), made.count_params()) == (tnt.Model, original.count_params())
+            tnt.assert_identical(made.get_weights())
     with pytest.raises(TypeError, match=r"must be a tnt\.Model"):
         tnt.models.save_model(model.local, "unwritten.keras")
 
 
 def check_optimizer():
-    weight = keras.Variable(0.0)
-    tnt.optimizers.Optimizer(keras.optimizers.SGD(1.0)).apply([tf.constant(1.0 * RANK)], [weight])
-    assert float(weight) == -1
+    model = tnt.Model(serial.dense())
+    assert model.dist_optimizer is None
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    wrapped = tnt.optimizers.Optimizer(keras.optimizers.SGD(1.0))
+    for optimizer in (copy.deepcopy(wrapped), wrapped, model.dist_optimizer):
+        weight = keras.Variable(0.0)
+        optimizer.apply([tf.constant(1.0 * RANK)], [weight])
+        assert float(weight) == -1
+
+
+def check_one_rank_may_read_the_optimizer():
+    plain, model = serial.pair(serial.dense, "eager", wrap=tnt.Model)
+    if RANK == 0:
+        assert model.dist_optimizer is model.optimizer
+    serial.assert_same_fit(plain, model, *serial.samples(4), epochs=1, shuffle=False)
+
+
+def check_other_names():
+    model = tnt.Model(serial.dense())
+    assert (model.model, model.rank, model.group.size) == (model.local, RANK, 3)
+    assert (tnt.keras.models, tnt.keras.model.Model) == (tnt.models, tnt.Model)
+    assert tnt.callbacks.Callback is tnt.keras.callbacks.Callback
+    assert tnt.Optimizer is tnt.optimizers.Optimizer
+    with tnt.Group([2, 0, 1]) as group:
+        assert group.to_group_rank(RANK) == group.rank
+        with pytest.raises(ValueError, match="rank 3 is not among"):
+            group.to_group_rank(3)
+    lacking = [(tnt, "global_tnt_config"), (tnt.keras, "losses"), (tnt.models, "model_from_yaml")]
+    for module, name in lacking:
+        with pytest.raises(NotImplementedError, match=f"does not provide {name}; "):
+            getattr(module, name)
 
 
 def parts(dataset, seed=42, **options):

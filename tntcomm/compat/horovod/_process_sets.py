@@ -67,10 +67,14 @@ def group_if_member(process_set: ProcessSet) -> Group | None:
     return process_set._group
 
 
+def not_a_member(process_set: ProcessSet) -> str:
+    return f"rank {_job.get_rank()} is not part of {process_set}; test included()"
+
+
 def group_of(process_set: ProcessSet) -> Group:
     group = group_if_member(process_set)
     if group is None:
-        raise ValueError(f"rank {_job.get_rank()} is not part of {process_set}; test included()")
+        raise ValueError(not_a_member(process_set))
     return group
 
 

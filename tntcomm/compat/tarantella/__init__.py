@@ -37,6 +37,12 @@ __all__ += [name for name in _tnt.__all__ if name not in __all__]
 
 _ALTERNATIVES = {
     "global_context": "use get_rank, get_size and Group",
+    "global_tnt_config": "set the variables whose names begin with TNTCOMM_",
+    "tnt_initializer": "use init",
+    "logger": 'use logging.getLogger("tntcomm")',
+    "collectives": "its classes, such as TensorAllreducer, are in this module itself",
+    "distributed_optimizers": "use Optimizer",
+    "utilities": "they serve only Tarantella itself",
     "PipelineCommunicator": "cut the model with keras.layers.SplitLayer, or use send and recv",
     "SynchCommunicator": "use optimizers.Optimizer, or allreduce",
     "strategy": "cut the model with keras.layers.SplitLayer, and let Model partition it",
@@ -48,10 +54,14 @@ if _launched_size() > 1:
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("data", "models", "optimizers"):
+    if name in ("data", "keras", "models", "optimizers"):
         return _importlib.import_module(f"{__name__}.{name}")
     if name in ("Model", "Sequential"):
         return getattr(__getattr__("models"), name)
-    if name in (*_tnt.__all__, "ParallelStrategy", "keras", "testing", "tf", "__version__"):
+    if name == "Optimizer":
+        return __getattr__("optimizers").Optimizer
+    if name == "callbacks":
+        return _tnt.keras.callbacks
+    if name in (*_tnt.__all__, "ParallelStrategy", "testing", "tf", "__version__"):
         return getattr(_tnt, name)
     raise _support.missing(__name__, name, _ALTERNATIVES)

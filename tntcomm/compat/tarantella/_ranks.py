@@ -11,6 +11,12 @@ class Group(tnt.Group):
         """The members' ranks in the job."""
         return list(self.ranks)
 
+    def to_group_rank(self, rank: int) -> int:
+        """Return the rank in the group of the member that has `rank` in the job."""
+        if rank not in self.ranks:
+            raise ValueError(f"rank {rank} is not among the group's {self.group}")
+        return self.ranks.index(rank)
+
 
 def get_master_rank() -> int:
     """Return 0."""

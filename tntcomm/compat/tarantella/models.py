@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
 import tntcomm.keras
 from tntcomm._group import Group
+from tntcomm.compat import _support
 from tntcomm.keras import ParallelStrategy
+from tntcomm.keras._optimizer import distributor_of
 from tntcomm.keras._together import together
 
 __all__ = [
@@ -40,6 +42,36 @@ class Model(tntcomm.keras.Model):
         if len(given) > 1:
             raise ValueError("num_pipeline_stages and micro_batches are the same; give one")
         super().__init__(model, parallel_strategy, given.pop(), group=group)
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> "Model":
+        """As `model_from_config`."""
+        return model_from_config(config, custom_objects)
+
+    @property
+    def model(self) -> keras.Model:
+        """The plain Keras model, which is also called `local`."""
+        return self.local
+
+    @property
+    def group(self) -> Group:
+        """The ranks that take part."""
+        return self._replica.group
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the job."""
+        return tntcomm.get_rank()
+
+    @property
+    def dist_optimizer(self) -> Any:
+        """The model's optimizer, made a `DistributedOptimizer`; None before `compile`."""
+        optimizer = getattr(self.local, "optimizer", None)
+        if optimizer is None or distributor_of(optimizer):
+            return optimizer
+        return tntcomm.keras.DistributedOptimizer(optimizer, group=self.group)
 
 
 class Sequential(Model):
@@ -101,3 +133,7 @@ def model_from_config(
 def model_from_json(json_string: str, custom_objects: dict[str, Any] | None = None) -> Model:
     """As `keras.models.model_from_json`, returning a `Model`."""
     return _wrapped(lambda: keras.models.model_from_json(json_string, custom_objects))
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise _support.missing(__name__, name, {"model_from_yaml": "use model_from_json"})

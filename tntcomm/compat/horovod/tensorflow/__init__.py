@@ -25,6 +25,7 @@ from tntcomm.compat.horovod.tensorflow._moving import (
     broadcast_variables,
     grouped_allgather,
 )
+from tntcomm.compat.horovod.tensorflow._optimizer import DistributedOptimizer
 from tntcomm.compat.horovod.tensorflow._options import (
     Adasum,
     Average,
@@ -37,6 +38,7 @@ from tntcomm.compat.horovod.tensorflow._options import (
 from tntcomm.compat.horovod.tensorflow._queries import (
     local_rank_op,
     local_size_op,
+    process_set_included_op,
     rank_op,
     size_op,
 )
@@ -46,15 +48,20 @@ from tntcomm.compat.horovod.tensorflow._reducing import (
     grouped_reducescatter,
     reducescatter,
 )
-from tntcomm.compat.horovod.tensorflow._tape import DistributedGradientTape
+from tntcomm.compat.horovod.tensorflow._tape import (
+    DistributedGradientTape,
+    PartialDistributedGradientTape,
+)
 
 __all__ = [
     "Adasum",
     "Average",
     "Compression",
     "DistributedGradientTape",
+    "DistributedOptimizer",
     "Max",
     "Min",
+    "PartialDistributedGradientTape",
     "ProcessSet",
     "Product",
     "Sum",
@@ -74,6 +81,7 @@ __all__ = [
     "grouped_reducescatter",
     "local_rank_op",
     "local_size_op",
+    "process_set_included_op",
     "rank_op",
     "reducescatter",
     "remove_process_set",

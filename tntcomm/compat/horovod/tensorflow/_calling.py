@@ -9,7 +9,20 @@ import tensorflow as tf
 from tntcomm import _tf_private
 from tntcomm._arrays import tensors
 from tntcomm._errors import CommError
+from tntcomm._group import Group
+from tntcomm.compat.horovod._process_sets import ProcessSet, group_if_member, not_a_member
 from tntcomm.tf._errors import as_op_error
+
+
+class NotAMemberError(tf.errors.InvalidArgumentError, ValueError):  # type: ignore[misc]
+    """Horovod's ops raise the first of these on a rank outside their process set."""
+
+
+def group_of(process_set: ProcessSet) -> Group:
+    group = group_if_member(process_set)
+    if group is None:
+        raise NotAMemberError(None, None, not_a_member(process_set))
+    return group
 
 
 @contextlib.contextmanager

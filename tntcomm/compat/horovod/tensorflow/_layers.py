@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set, group_of
-from tntcomm.keras import _normalization
+from tntcomm.keras import _copying, _normalization
 
 
 @keras.saving.register_keras_serializable("tntcomm")
@@ -19,8 +19,10 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
         self, fused: bool = False, *, process_set: ProcessSet = global_process_set, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs | {"synchronized": True})
-        group = None if process_set is global_process_set else group_of(process_set)
-        _normalization.join(self, group)
+        if process_set is not global_process_set:
+            _normalization.join(self, group_of(process_set))
+        elif not _copying.setup_of(self):  # a clone has joined the original's process set
+            _normalization.join(self, None)
 
 
 # Keras looks a layer's class up by its registered name first, and then by these.

@@ -8,15 +8,11 @@ import tensorflow as tf
 import tntcomm as tnt
 from tntcomm._arrays.tensors import backing
 from tntcomm.compat._support import checking
-from tntcomm.compat.horovod._process_sets import (
-    ProcessSet,
-    global_process_set,
-    group_of,
-    root_within,
-)
+from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set, root_within
 from tntcomm.compat.horovod.tensorflow._calling import (
     as_tensor,
     errors_of_an_op,
+    group_of,
     named,
     with_gradient_times,
 )

@@ -16,6 +16,11 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     return tf.constant(_process_sets.with_id(process_set_id).size(), name=name)
 
 
+def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
+    """Return 1 as a tensor if this rank is in the process set, and otherwise 0."""
+    return tf.constant(1 if _process_sets.with_id(process_set_id).included() else 0, name=name)
+
+
 def local_rank_op(name: str | None = None) -> tf.Tensor:
     """Return `local_rank()` as a tensor."""
     return tf.constant(_job.get_local_rank(), name=name)

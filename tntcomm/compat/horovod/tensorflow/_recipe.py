@@ -1,8 +1,10 @@
 """What Horovod's tape and optimizer do to gradients before and after they are combined."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
+import keras
 import tensorflow as tf
 
 from tntcomm._arrays.tensors import backing
@@ -11,6 +13,19 @@ from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set,
 from tntcomm.compat.horovod.tensorflow._calling import scaled
 from tntcomm.compat.horovod.tensorflow._options import ReduceOp, compression_name, op_name
 from tntcomm.tf import _gradients
+
+
+def trainable_weights(local_layers: Any) -> list[Any]:
+    """For a layer, several, or None."""
+    if local_layers is None:
+        return []
+    layers = list(local_layers) if isinstance(local_layers, Iterable) else [local_layers]
+    for layer in layers:
+        if not isinstance(layer, keras.Layer):
+            raise ValueError(f"local_layers must be Keras layers, not {layer!r}")
+        if not (layer.built or layer.weights):
+            raise ValueError(f"local layer {layer.name!r} has no weights yet; build it first")
+    return [weight for layer in layers for weight in layer.trainable_weights]
 
 
 class Recipe:
@@ -38,11 +53,20 @@ class Recipe:
         self._scales_local = self._is_member and scale_local_gradients
         self._local: dict[int, Any] = {}
 
+    def for_another(self) -> Self:
+        """Return one with the same options, and no local variables."""
+        other = copy.copy(self)
+        other._local = {}
+        return other
+
     def keep_local(self, source: Any) -> None:
         self._local[id(backing(source))] = source
 
+    def is_registered(self, source: Any) -> bool:
+        return id(backing(source)) in self._local
+
     def is_local(self, source: Any) -> bool:
-        return not self._is_member or id(backing(source)) in self._local
+        return not self._is_member or self.is_registered(source)
 
     def before(self, own: Sequence[Any]) -> list[Any]:
         if self._sparse_as_dense:

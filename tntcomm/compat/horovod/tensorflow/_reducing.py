@@ -6,9 +6,21 @@ from typing import Any
 import tensorflow as tf
 
 import tntcomm as tnt
+from tntcomm import _tf_private
 from tntcomm.compat._support import checking
-from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set, group_of
-from tntcomm.compat.horovod.tensorflow._calling import as_tensor, named, scaled, with_gradient_times
+from tntcomm.compat.horovod._process_sets import (
+    ProcessSet,
+    global_process_set,
+    group_if_member,
+    not_a_member,
+)
+from tntcomm.compat.horovod.tensorflow._calling import (
+    as_tensor,
+    group_of,
+    named,
+    scaled,
+    with_gradient_times,
+)
 from tntcomm.compat.horovod.tensorflow._options import (
     Average,
     Compression,
@@ -57,6 +69,10 @@ def grouped_allreduce(
     name: str | None = None,
 ) -> list[Any]:
     """As `allreduce`, for a list of tensors that travel together."""
+    if group_if_member(process_set) is None and _tf_private.is_in_branch():
+        # TensorFlow also traces a branch that `process_set_included_op` keeps this rank out of.
+        tf.debugging.Assert(tf.constant(False), [not_a_member(process_set)])
+        return [x if isinstance(x, tf.IndexedSlices) else as_tensor(x) for x in tensors]
     group = group_of(process_set)
     with checking("allreduce", group):
         reduction, narrowing = op_name(op, average), compression_name(compression)

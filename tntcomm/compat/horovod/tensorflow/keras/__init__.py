@@ -18,7 +18,11 @@ from tntcomm.compat.horovod.tensorflow import (
     remove_process_set,
 )
 from tntcomm.compat.horovod.tensorflow.keras import callbacks
-from tntcomm.compat.horovod.tensorflow.keras._optimizer import DistributedOptimizer, load_model
+from tntcomm.compat.horovod.tensorflow.keras._optimizer import (
+    DistributedOptimizer,
+    PartialDistributedOptimizer,
+    load_model,
+)
 from tntcomm.compat.horovod.tensorflow.keras._values import (
     allgather,
     allreduce,
@@ -31,6 +35,7 @@ __all__ = [
     "Average",
     "Compression",
     "DistributedOptimizer",
+    "PartialDistributedOptimizer",
     "ProcessSet",
     "Sum",
     "add_process_set",
