@@ -167,8 +167,9 @@ def check_a_partial_optimizer():
         [tf.fill([1, 1], 6.0 * RANK), tf.constant(1.0 * RANK)], [*model.weights, shared]
     )
     assert_allclose([model.get_weights()[0].item(), shared.numpy()], [-RANK, -1], rtol=1e-6)
-    with pytest.raises(TypeError, match="local variables cannot be copied"):
-        copy.deepcopy(optimizer)
+    for duplicate in (copy.deepcopy, pickle.dumps):
+        with pytest.raises(TypeError, match="local variables cannot be copied"):
+            duplicate(optimizer)
 
 
 def check_a_copy_keeps_the_options_and_has_its_own_sums():

@@ -58,11 +58,16 @@ class _Accumulator:
         tf.cond(is_last, flush, lambda: _private.count_step(optimizer))
 
 
-def _refuse_copy(copy: Optimizer) -> NoReturn:
-    raise TypeError(
-        "an optimizer with local variables cannot be copied, as its copy would average them; "
-        "wrap a new optimizer, and register them with that"
-    )
+class _Refusal:
+    """Raises when a copy is set up, and before a pickle is written that could not be loaded."""
+
+    def __call__(self, copy: Optimizer | None = None) -> NoReturn:
+        raise TypeError(
+            "an optimizer with local variables cannot be copied, as its copy would average them; "
+            "wrap a new optimizer and register them with that, or save a .keras file"
+        )
+
+    __reduce__ = __call__
 
 
 class _Distributor(_optimizer.Distributor):
@@ -74,7 +79,7 @@ class _Distributor(_optimizer.Distributor):
 
     def _keep_local(self, variable: Any) -> None:
         self._recipe.keep_local(variable)
-        _copying.remember(self._optimizer, _copying.Setup(_refuse_copy, None))
+        _copying.remember(self._optimizer, _copying.Setup(_Refusal(), None))
 
     def update(
         self, outermost: Optimizer, apply: Apply, grads: Sequence[Any], variables: Any
