@@ -145,7 +145,7 @@ build/wheel/built: $(shell find tntcomm -name '*.py') $(CUDA_SOURCES) $(VENV)/bu
 	touch $@
 
 PACKAGES = $*
-.venv-old-tf/installed: PACKAGES = mpich 'tensorflow-cpu==2.17.*' 'keras==3.6.*' scikit-learn
+.venv-old-tf/installed: PACKAGES = mpich 'tensorflow-cpu==2.17.*' 'keras==3.6.*' pyyaml scikit-learn
 .venv-with-frameworks/installed: PACKAGES = mpich --group frameworks
 
 .venv-peer-gloo/installed: PACKAGES = mpich torch

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import importlib.util
 import logging
 import re
 import resource
@@ -152,6 +153,10 @@ def run_examples(page):
     assert examples
     for example in examples:
         exec(example, {})
+
+
+def needs(library):
+    return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
 
 
 def require_mpich():

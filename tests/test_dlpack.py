@@ -1,19 +1,14 @@
 """Arrays of other libraries, on the host."""
 
 import ctypes
-import importlib.util
 import itertools
 import sys
 
 import numpy as np
 import pytest
-from jobs import on_ranks
+from jobs import needs, on_ranks
 
 import tntcomm as tnt
-
-
-def needs(library):
-    return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
 
 
 class Wrapped:

@@ -17,8 +17,9 @@ def test_examples_run(page):
 
 def test_the_tutorial_prints_what_it_shows(tmp_path):
     page = DOCS / "tutorial.md"
-    job = command_line("run", "-n", 3, write_script(tmp_path, "".join(examples_in(page))))
-    (shown,) = examples_in(page, "text")
+    script = write_script(tmp_path, "".join(examples_in(page)))
+    job = command_line("run", "-n", 3, script)
+    (shown,) = [text.replace(".../fit.py", str(script)) for text in examples_in(page, "text")]
     assert (job.returncode, shown.strip() in job.stdout) == (0, True), job.stdout + job.stderr
 
 

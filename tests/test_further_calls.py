@@ -1,6 +1,7 @@
 """The rooted and cutting collectives, the object calls and `assert_identical`."""
 
 import collections
+import sys
 import threading
 
 import numpy as np
@@ -103,10 +104,12 @@ def test_assert_identical_compares_bits_and_nothing_else(group):
     tnt.assert_identical([*same, np.empty((0, 2))], group=group)
     tnt.assert_identical(None, group=group)
     differing = {"a": matrix, "b": [-0.0 if group.rank == 1 else 0.0], "c": group.rank}
+    line = sys._getframe().f_lineno + 2
     with pytest.raises(tnt.MismatchError) as caught:
         tnt.assert_identical(differing, group=group)
     assert str(caught.value) == (
         "x['b'][0] differs between the ranks at collective 3 of the group of ranks 0-2: it has one "
-        "value on ranks 0, 2, another on rank 1. So does 1 later leaf."
+        "value on ranks 0, 2, another on rank 1. So does 1 later leaf. "
+        f"Called at {__file__}:{line} on ranks 0-2."
     )
     assert tnt.allreduce(1, group=group) == 3

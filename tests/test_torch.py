@@ -6,8 +6,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
-from jobs import on_ranks
-from test_dlpack import needs
+from jobs import needs, on_ranks
 from values import check_that_it_moves
 
 import tntcomm as tnt

@@ -95,7 +95,9 @@ cdef tnt_progress _deliver(Agreement *agreement, int size, const Packet *packet)
     return TNT_DONE
 
 
-cdef void _post(Agreement *agreement, Link *link, const Step *step, Message *message) noexcept nogil:
+cdef void _post(
+    Agreement *agreement, Link *link, const Step *step, Message *message
+) noexcept nogil:
     if step.action == SEND:
         start_send(link, step.peer, AGREEMENT_LANE, agreement.own, agreement.packet_bytes, message)
     else:

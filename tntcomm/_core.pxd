@@ -33,7 +33,7 @@ cdef class Communicator:
     cdef object started
     cdef dict parcels  # the started sends and receives, and whether each is a send
     cdef Py_ssize_t parcels_at_sorting
-    cdef dict unheard  # its keys are failed requests that nobody has waited for; `close` reports one
+    cdef dict unheard  # its keys are failed requests that nobody waited for; `close` reports one
     cdef object untold  # the error of a call that had already returned, until one is raised
     cdef object __weakref__
 

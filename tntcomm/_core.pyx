@@ -118,9 +118,9 @@ cdef int64_t _nanoseconds(double seconds) noexcept:
 cdef class Communicator:
     """One rank's end of a group's channel.
 
-    `ranks` are the members' ranks in the job, and `blocks` those of the tags on which each receives;
-    a meeting has None. `segment` is memory that the members on this host map; None only if each of
-    several has a host of its own. All members hold `creation_tag`, unless it is 0, for this group.
+    `ranks` are the members' ranks in the job, and `blocks` has the block of tags on which each
+    receives; a meeting has None. `segment` is memory that the members on this host map; None only
+    if each of several has a host of its own. All members hold `creation_tag`, unless it is 0.
     """
 
     def __init__(

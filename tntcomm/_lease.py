@@ -48,7 +48,7 @@ class Lease:
             self.creation_tag = min(tags) if len(set(tags)) == 1 else 0
             if self.creation_tag or meeting.size == 1 or (attempt and NO_BLOCK in columns[0]):
                 break
-        return columns
+        return list(columns)
 
     def _take_block(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

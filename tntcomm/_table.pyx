@@ -397,5 +397,7 @@ cdef int _take(int64_t number, void *target, void *result, size_t length) noexce
 
 
 PROCESS = int.from_bytes(os.urandom(7))
-cdef tnt_table table = tnt_table(TNT_TABLE_VERSION, PROCESS, _start, _finish, _take, _is_done, _hold)
+cdef tnt_table table = tnt_table(
+    TNT_TABLE_VERSION, PROCESS, _start, _finish, _take, _is_done, _hold
+)
 ADDRESS = <intptr_t>&table

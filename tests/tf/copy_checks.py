@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import yaml
 from keras.optimizers import SGD, LossScaleOptimizer
 
 import tntcomm as tnt
@@ -106,6 +107,13 @@ def check_files_hold_plain_objects():
     assert not is_synchronized(loaded)
     assert descent(loaded.optimizer, loaded.trainable_weights) == RANK
     assert descent(SGD.from_config(json.loads(json.dumps(original.optimizer.get_config())))) == RANK
+
+
+def check_a_config_is_plain_data_and_its_optimizer_may_be_wrapped_anew():
+    config = DistributedOptimizer(SGD(1.0)).get_config()
+    for dump in (yaml.safe_dump, yaml.dump):
+        assert yaml.safe_load(dump(config)) == config
+    assert descent(DistributedOptimizer(SGD.from_config(config), op="sum")) == 3
 
 
 def check_tapes_and_callbacks():

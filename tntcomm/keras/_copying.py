@@ -5,6 +5,7 @@ it from a config. `copy` and `pickle` write a `.keras` file in memory, and load 
 """
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -46,6 +47,13 @@ class _Name(str):
         return str, (str(self),)
 
 
+def _teach_yaml() -> None:
+    """PyYAML, with which configs are often logged, refuses a subclass of str."""
+    if representers := sys.modules.get("yaml.representer"):
+        for kind in (representers.SafeRepresenter, representers.Representer):
+            kind.add_representer(_Name, lambda dumper, name: dumper.represent_str(str(name)))
+
+
 class _ConfigGetter:
     """Stands in for one object's `get_config`."""
 
@@ -57,6 +65,7 @@ class _ConfigGetter:
         if isinstance(config.get("name"), str):
             config["name"] = name = _Name(config["name"])
             name.setup = self.setup
+            _teach_yaml()
         return config
 
 

@@ -104,6 +104,7 @@ class Distributor:
     def __init__(self, optimizer: Optimizer, call: Call) -> None:
         self.call = call
         self.options: Any = None  # all that it was made from
+        self.is_of_copy = False  # so the user has not chosen these options for it, and may yet
         self._optimizer = optimizer
         self.is_applying = False  # the gradients are combined, perhaps by an outer optimizer
         with tf.init_scope(), tf.device("CPU"), _tf_private.plain_variables():
@@ -201,18 +202,22 @@ def optimizer_of(given: Any) -> Optimizer:
 
 
 def distribute(
-    optimizer: Optimizer, options: Any, make: Callable[[Optimizer], Distributor]
+    optimizer: Optimizer,
+    options: Any,
+    make: Callable[[Optimizer], Distributor],
+    is_copy: bool = False,
 ) -> None:
     """`make` also serves the optimizer's copies, and is pickled with them."""
-    if earlier := distributor_of(optimizer):
-        if earlier.options != options:
-            raise ValueError("this optimizer is already distributed, with other arguments")
+    earlier = distributor_of(optimizer)
+    if earlier and earlier.options == options:
         return
+    if earlier and not earlier.is_of_copy:
+        raise ValueError("this optimizer is already distributed, with other arguments")
     install()
     inner = _private.unscaled(optimizer)
     vars(inner)["apply"] = distributor = make(inner)
-    distributor.options = options
-    repeat = functools.partial(distribute, options=options, make=make)
+    distributor.options, distributor.is_of_copy = options, is_copy
+    repeat = functools.partial(distribute, options=options, make=make, is_copy=True)
     _copying.remember(inner, _copying.Setup(repeat, distributor.call.group))
 
 
