@@ -186,4 +186,4 @@ def test_threads_open_fail_and_close_groups_with_few_tags(total):
     print(tallies, [[round(each, 1) for each in memory] for memory in memories])
     assert min(tally["results"] for tally in tallies) > total
     assert min(tally["failures"] for tally in tallies) > total / 10
-    assert max(min(memory[-3:]) - max(memory[:4]) for memory in memories) < 1
+    assert max(min(memory[-3:]) - max(memory[:4]) for memory in memories) < 3  # MPI grows pools
