@@ -8,8 +8,8 @@ from tf_jobs import suite
 
 from tntcomm import testing
 
-ONE_JOB = ("leaf_checks", "optimizer_checks", "fit_checks")
-test_eager_leaves, test_optimizer, test_fit_on_2_ranks = (
+ONE_JOB = ("leaf_checks", "optimizer_checks", "fit_checks", "jit_checks")
+test_eager_leaves, test_optimizer, test_fit_on_2_ranks, test_jit = (
     suite(module, 2, along_with=ONE_JOB) for module in ONE_JOB
 )
 test_ops = suite("op_checks", 2)

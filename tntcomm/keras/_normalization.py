@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tntcomm._group import Group
-from tntcomm.keras import _copying, _hooks, _private
+from tntcomm.keras import _copying, _hooks, _jit, _private
 from tntcomm.keras._wrapping import expecting, is_keras_own, wrap
 from tntcomm.tf import allreduce
 
@@ -71,6 +71,7 @@ def install() -> None:
 def join(layer: keras.Layer, group: Group | None) -> None:
     """Have the synchronized normalisations in `layer` communicate whenever they train."""
     install()
+    _jit.install()
     for each in _private.all_layers(layer):
         if isinstance(each, keras.layers.BatchNormalization) and each.synchronized:
             _copying.remember(each, _copying.Setup(functools.partial(join, group=group), group))

@@ -13,7 +13,7 @@ from tntcomm import _tf_private
 from tntcomm._arrays import tensors
 from tntcomm._group import Group
 from tntcomm._names import Call
-from tntcomm.keras import _copying, _hooks, _normalization, _private
+from tntcomm.keras import _copying, _hooks, _jit, _normalization, _private
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._wrapping import definers, is_keras_own, wrap
 from tntcomm.tf import _gradients, broadcast_variables
@@ -214,6 +214,7 @@ def distribute(
     if earlier and not earlier.is_of_copy:
         raise ValueError("this optimizer is already distributed, with other arguments")
     install()
+    _jit.install()
     inner = _private.unscaled(optimizer)
     vars(inner)["apply"] = distributor = make(inner)
     distributor.options, distributor.is_of_copy = options, is_copy

@@ -56,8 +56,8 @@ def _is_on_gpu() -> bool:
 def run(site: int, inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
     if _is_on_gpu():
         raise ValueError(
-            f"tntcomm's collectives run under XLA on the CPU alone; {REMEDY}. Keras turns XLA on "
-            "by itself where it sees a GPU, so give that to compile()."
+            f"tntcomm's collectives run under XLA on the CPU alone; {REMEDY}. In Keras, give that "
+            "to compile(), which otherwise turns XLA on where it sees a GPU."
         )
     if problem := _problem():
         raise ValueError(
