@@ -11,6 +11,7 @@ cdef class Request(Turn):
     cdef object name
     cdef bytes location
     cdef object held  # whatever else the operation points into
+    cdef object stream  # the caller's, on a GPU
     cdef object result, error
 
     cdef int make_spans(self, size_t count) except -1

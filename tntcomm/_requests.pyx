@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
 from tntcomm._arrays.fusion cimport adopt_gathered, assemble_result
@@ -28,6 +28,7 @@ import warnings
 import numpy as np
 
 from tntcomm import _messages
+from tntcomm._arrays import gpu
 from tntcomm._arrays.description import materialise, read, texts
 from tntcomm._errors import MismatchError
 
@@ -103,7 +104,8 @@ cdef class Request(Turn):
 
     cdef int follow_stream(self) except -1:
         """Have the work on the GPU follow what the caller's stream has now."""
-        return depart(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
+        self.stream = gpu.current_stream(self.operation.visit.gpu.ordinal)
+        return depart(&self.operation.visit, <void *><uintptr_t>self.stream.ptr)
 
     cdef int locate_at(self, bytes location) except -1:
         self.location = location
@@ -147,7 +149,10 @@ cdef class Request(Turn):
             return 0
         try:
             self.result = self._conclude()
-            self.value = self.out = self.held = None
+            # CuPy's pool hands the memory that is dropped here to the stream that allocated it.
+            if self.stream is not None:
+                gpu.follow_current_stream(self.stream, self.operation.visit.gpu.ordinal)
+            self.value = self.out = self.held = self.stream = None
         except Exception as error:
             self.error = error
         self.concluded = True

@@ -1,10 +1,10 @@
 """Helpers for tests on a GPU or its stand-in. Only the ranks import CuPy."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import os
-import types
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import pytest
 from jobs import on_ranks
 
 import tntcomm as tnt
-from tntcomm._arrays import dlpack, gpu
+from tntcomm._arrays import gpu
 
 IS_REAL = os.environ.get("TEST_GPU") == "1"
 TRANSPORTS = ("nccl", "staging")
@@ -21,10 +21,13 @@ stand_in_only = pytest.mark.skipif(
 )
 
 _SPIN = """
-extern "C" __global__ void spin(long long cycles) {
-  for (long long start = clock64(); clock64() - start < cycles;) {}
+extern "C" __global__ void spin(long long cycles, const volatile int *is_released) {
+  for (long long start = clock64(); clock64() - start < cycles;)
+    if (is_released && *is_released) return;
 }
 """
+_CYCLES_A_SECOND = 1.5e9
+_LONGEST_HOLD = 60
 
 
 def nvidia_headers():
@@ -74,9 +77,28 @@ def delay(seconds):
     """Keep the current stream busy."""
     cuda = gpu.cupy().cuda
     if IS_REAL:
-        _spinner()((1,), (1,), (np.int64(seconds * 1.5e9),))
+        _spinner()((1,), (1,), (np.int64(seconds * _CYCLES_A_SECOND), np.uint64(0)))
     else:
         cuda.call("stand_in_sleep", cuda.get_current_stream().ptr, int(seconds * 1e6))
+
+
+@contextlib.contextmanager
+def stream_held():
+    """Keep the current stream busy until the block ends."""
+    cuda = gpu.cupy().cuda
+    pinned = cuda.alloc_pinned_memory(4)
+    is_released = ctypes.c_int.from_address(pinned.ptr)
+    is_released.value = False
+    if IS_REAL:
+        cycles = np.int64(_LONGEST_HOLD * _CYCLES_A_SECOND)
+        _spinner()((1,), (1,), (cycles, np.uint64(pinned.ptr)))
+    else:
+        cuda.call("stand_in_hold", cuda.get_current_stream().ptr, pinned.ptr)
+    try:
+        yield
+    finally:
+        is_released.value = True
+        cuda.get_current_stream().synchronize()
 
 
 def count(name):
@@ -91,39 +113,3 @@ def calls_during(function, *names):
     before = list(map(count, names))
     function()
     return [count(name) - earlier for name, earlier in zip(names, before, strict=True)]
-
-
-class Foreign:
-    """An array of a DLPack library that does all its work on a stream of its own."""
-
-    def __init__(self, data, is_bfloat16=False):
-        self.data, self.is_bfloat16 = data, is_bfloat16
-
-    @staticmethod
-    @functools.cache
-    def stream():
-        return gpu.cupy().cuda.Stream(non_blocking=True)
-
-    @classmethod
-    def from_dlpack(cls, source):
-        exported = dlpack.Relabelled(source)
-        capsule = exported.__dlpack__(stream=cls.stream().ptr)
-        taken = types.SimpleNamespace(
-            __dlpack__=lambda **_: capsule, __dlpack_device__=source.__dlpack_device__
-        )
-        return cls(gpu.cupy().from_dlpack(taken), exported.was_type == "bfloat16")
-
-    def __array_namespace__(self):
-        return Foreign
-
-    def __dlpack_device__(self):
-        return self.data.__dlpack_device__()
-
-    def __dlpack__(self, **options):
-        with self.stream():
-            as_type = "bfloat16" if self.is_bfloat16 else None
-            return dlpack.Relabelled(self.data, as_type=as_type).__dlpack__(**options)
-
-    def get(self):
-        with self.stream():
-            return self.data.get()

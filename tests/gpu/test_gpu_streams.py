@@ -1,21 +1,13 @@
 """Work on a GPU is ordered on the caller's stream, and its memory lives just long enough."""
 
+import contextlib
 import gc
 
 import numpy as np
 import pytest
-from gpu_jobs import (
-    Foreign,
-    calls_during,
-    count,
-    delay,
-    on_gpus,
-    plant,
-    stand_in_only,
-    to_gpu,
-    to_host,
-)
+from gpu_jobs import calls_during, count, delay, on_gpus, plant, stand_in_only, to_gpu, to_host
 from jobs import open_group, wait_until
+from other_libraries import Minimal, Standard, on_own_stream
 
 import tntcomm as tnt
 
@@ -42,16 +34,61 @@ def test_a_slow_fill_on_another_stream_needs_no_synchronisation(cupy):
             assert is_all(total[0], 3)
 
 
-@on_gpus(2)
-def test_another_librarys_stream_is_followed(cupy):
-    tnt.allreduce(to_gpu(1))
-    with Foreign.stream():
-        x, out = (Foreign(slowly_filled(cupy, number)) for number in (tnt.get_rank() + 1, 0))
+def check_the_librarys_stream_is_followed(cupy, library):
+    with on_own_stream():
+        x, out = (library(slowly_filled(cupy, number)) for number in (tnt.get_rank() + 1, 0))
     total = tnt.allreduce(x)
-    assert type(total) is Foreign
+    assert type(total) is library
     assert is_all(total, 3)
     assert tnt.allreduce(slowly_filled(cupy, 2), out=out) is out
     assert is_all(out, 4)
+
+
+@on_gpus(2)
+def test_another_librarys_stream_is_followed(cupy):
+    tnt.allreduce(to_gpu(1))
+    check_the_librarys_stream_is_followed(cupy, Minimal)
+    with cupy.cuda.Stream(ptds=True):
+        check_the_librarys_stream_is_followed(cupy, Standard)
+
+
+@stand_in_only
+@on_gpus(1, ["nccl"])
+def test_another_librarys_array_may_be_on_a_device_that_is_not_current(cupy):
+    for library in (Minimal, Standard):
+        with on_own_stream(1):
+            x = library(slowly_filled(cupy, 3))
+        total = tnt.allreduce(x)
+        assert (total.data.device.id, cupy.cuda.runtime.getDevice()) == (1, 0)
+        assert is_all(total, 3)
+
+
+@on_gpus(2, ["nccl"])
+def test_another_library_may_drop_a_result_that_its_stream_has_yet_to_read(cupy):
+    def waited_for_on_another_stream(x):
+        with cupy.cuda.Stream(non_blocking=True) as first:
+            request = tnt.TensorAllreducer(x).start(x)
+        wait_until(request.done)
+        with on_own_stream():
+            delay(0.1)
+        return request.wait(), first
+
+    calls = [
+        (lambda x: (tnt.allreduce(x), None), 2),
+        (lambda x: (tnt.allgather(x), None), 1),
+        (lambda x: (tnt.reduce_scatter(x), None), 2),
+        (waited_for_on_another_stream, 2),
+    ]
+    for library in (Minimal, Standard):
+        for call, expected in calls:
+            result, stream = call(library(to_gpu(np.ones(1000))))
+            with on_own_stream():
+                delay(0.1)
+            copied = result.copy_later()
+            del result
+            with stream or contextlib.nullcontext():
+                tnt.allreduce(to_gpu(np.zeros(1000))).get()
+            assert is_all(copied, expected)
 
 
 @stand_in_only
@@ -107,12 +144,16 @@ def test_memory_is_let_go_without_another_call(cupy):
         tnt.allreduce([x[:9], x[:5]], group=group, algorithm="tree")
         tnt.allreduce(to_gpu(np.ones(2**20)), group=group)
 
+    def bytes_in_use():
+        cupy.get_default_memory_pool().free_all_blocks()
+        return count("bytes")
+
     gc.disable()
     with open_group("shared") as group:
         use(group)
-        wait_until(lambda: count("bytes") < 2**20)
-    assert count("bytes") == 0
-    assert count("cuEventCreate") == count("cuEventDestroy_v2")
+        wait_until(lambda: bytes_in_use() < 2**20)
+    assert bytes_in_use() == 0
+    assert count("cuEventCreate") == count("cuEventDestroy_v2") + 1  # the GPU keeps one
     wait_until(lambda: count("cuMemHostAlloc") == count("cuMemFreeHost"))
     wait_until(lambda: count("ncclCommDestroy") == count("ncclCommInitRankConfig"))
 

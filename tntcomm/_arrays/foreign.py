@@ -33,7 +33,7 @@ def is_array(value: Any) -> bool:
 def _import(exported: dlpack.Relabelled) -> Any:
     device = exported.__dlpack_device__()[0]
     if device in (dlpack.CUDA, dlpack.CUDA_MANAGED):
-        return gpu.cupy().from_dlpack(exported)
+        return gpu.from_dlpack(exported)
     if device not in (dlpack.CPU, dlpack.CUDA_HOST):
         raise BufferError(f"its device, of DLPack's type {device}, is neither the host nor CUDA's")
     return exported.to_numpy()
@@ -55,11 +55,15 @@ def view(value: Any) -> tuple[Any, np.dtype[Any], Kind, bool]:
     return data, dtype, kind, not (kind == Kind.JAX or exported.was_read_only)
 
 
+def _namespace(like: Any) -> Any:
+    if hasattr(like, "__array_namespace__"):
+        return like.__array_namespace__()
+    return sys.modules[type(like).__module__.partition(".")[0]]
+
+
 def _importer(kind: Kind, like: Any) -> Any:
     if kind == Kind.DLPACK and like is not None:
-        if hasattr(like, "__array_namespace__"):
-            return getattr(like.__array_namespace__(), "from_dlpack", None)
-        return getattr(sys.modules[type(like).__module__.partition(".")[0]], "from_dlpack", None)
+        return getattr(_namespace(like), "from_dlpack", None)
     if kind not in _LIBRARIES or _LIBRARIES[kind][0] not in sys.modules:
         return None
     if kind == Kind.JAX:
@@ -67,22 +71,46 @@ def _importer(kind: Kind, like: Any) -> Any:
     return sys.modules["torch"].from_dlpack
 
 
+def _copier(kind: Kind, like: Any) -> Any:
+    if kind == Kind.TORCH:
+        return sys.modules["torch"].clone
+    if kind == Kind.JAX:
+        return jax_arrays.copy
+    if hasattr(like, "__array_namespace__"):
+        return functools.partial(_namespace(like).asarray, copy=True)
+    return None
+
+
+def _exportable(data: Any, dtype: np.dtype[Any]) -> Any:
+    if (name := dtype.type.__name__) in dlpack.ML_TYPES:
+        return dlpack.Relabelled(gpu.storage(data), as_type=name)
+    return data
+
+
 def wrap(data: Any, dtype: np.dtype[Any], kind: Kind, like: Any = None) -> Any:
-    """Return the NumPy or CuPy array as one of `kind`, if that library is there to take it."""
+    """Return the NumPy or CuPy array as one of `kind`, if that library is there to take it.
+
+    On a GPU it is a copy. CuPy's pool would reuse the memory as soon as the result is dropped,
+    whatever the other library's stream still has to do with it.
+    """
     importer = _importer(kind, like)
     if importer is None:
         return data.view(dtype)
-    if (name := dtype.type.__name__) in dlpack.ML_TYPES:
-        return importer(dlpack.Relabelled(gpu.storage(data), as_type=name))
-    return importer(data)
-
-
-def adopt(result: Any) -> Any:
-    """Return a PyTorch tensor that was made by `wrap`, in memory of PyTorch's own.
-
-    CuPy would reuse its memory as soon as the tensor is dropped, whatever PyTorch's stream still
-    has to do with it.
-    """
-    copied = result.clone()
+    if not gpu.is_cupy(data):
+        return importer(_exportable(data, dtype))
+    with data.device:  # CuPy exports on the current device's stream
+        copier = _copier(kind, like)
+        if copier is None:
+            return importer(_exportable(gpu.outside_pool(data), dtype))
+        copied = copier(importer(_exportable(data, dtype)))
     view(copied)  # makes CuPy's stream wait for the copy
     return copied
+
+
+def follow_cupy(data: Any, dtype: np.dtype[Any], kind: Kind, like: Any) -> None:
+    """Make the stream of `like`'s library wait for CuPy's, which writes `data`."""
+    with data.device:
+        if importer := _importer(kind, like):
+            importer(_exportable(data, dtype))
+        else:
+            gpu.current_stream(data.data.device_id).synchronize()

@@ -7,7 +7,7 @@
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport CUPY, NO_GPU, TENSOR, TORCH, Leaf, Slab, adopt, alignment
+from tntcomm._arrays.leaf cimport NO_GPU, TENSOR, TORCH, Leaf, Slab, adopt, alignment
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._arrays.ties cimport check_ties
 from tntcomm._native cimport (
@@ -296,8 +296,8 @@ cdef object assemble_result(Nest value, Nest out):
             given = <Leaf>out.leaves[index]
             if given.is_variable:
                 tensors.assign(given.value, leaf.result)
-            elif leaf.target is not None and given.gpu != NO_GPU and given.kind != CUPY:
-                given.in_kind(leaf.buffer)  # so that its library's stream waits for the result
+            elif leaf.target is not None:
+                given.follow_cupy(leaf.buffer)
             filled = leaf.target is not None or given.is_variable
             given.result = given.value if filled else leaf.result
     if out is None:

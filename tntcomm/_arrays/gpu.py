@@ -4,6 +4,7 @@ CuPy is imported only once a value is on a GPU. Here bfloat16 and float8 are hel
 integers, which every CuPy can copy.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from tntcomm._errors import CUDA_EXTRA, CommError
 
 _FIRST_USER_TYPE = 256
+_PER_THREAD_STREAM = 2
 
 
 def cupy() -> Any:
@@ -45,8 +47,34 @@ def current() -> int:
         raise CommError(f"this rank has no GPU, or no NVIDIA driver: {error}") from error
 
 
-def current_stream(ordinal: int) -> int:
-    return int(sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr)
+def current_stream(ordinal: int) -> Any:
+    return sys.modules["cupy"].cuda.get_current_stream(ordinal)
+
+
+def follow_current_stream(stream: Any, ordinal: int) -> None:
+    """Make `stream` wait for the work that the current one has now."""
+    if stream != (current := current_stream(ordinal)):
+        with cupy().cuda.Device(ordinal):
+            stream.wait_event(current.record())
+
+
+@functools.cache
+def _import_stream(ordinal: int) -> Any:
+    with cupy().cuda.Device(ordinal):
+        return cupy().cuda.Stream(non_blocking=True)
+
+
+def from_dlpack(source: Any) -> Any:
+    """Return an array on the source's memory. Its GPU's current stream waits for the source's."""
+    ordinal = source.__dlpack_device__()[1]
+    with cupy().cuda.Device(ordinal):
+        stream = current_stream(ordinal)
+        if stream.ptr != _PER_THREAD_STREAM:
+            return cupy().from_dlpack(source)
+        with _import_stream(ordinal):  # PyTorch refuses to order its work against the other
+            array = cupy().from_dlpack(source)
+            follow_current_stream(stream, ordinal)
+        return array
 
 
 def is_cupy(value: Any) -> bool:
@@ -80,6 +108,12 @@ def contiguous(array: Any) -> Any:
     copied = empty(array.shape, array.dtype, array.data.device_id)
     copy(copied, array)
     return copied
+
+
+def outside_pool(array: Any) -> Any:
+    """Return a copy whose memory, when it is freed, first waits for all of the GPU's work."""
+    with cupy().cuda.using_allocator(None):
+        return contiguous(array)
 
 
 def move_axis(array: Any, source: int, destination: int) -> Any:

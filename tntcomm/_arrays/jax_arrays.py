@@ -26,14 +26,24 @@ def readable(array: Any) -> Any:
     return array
 
 
+def _keeping_64_bits() -> Any:
+    """JAX would narrow 64-bit types in silence. Before 0.8 this switch was experimental."""
+    jax = sys.modules["jax"]
+    switches = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
+    return switches.enable_x64(True)
+
+
 def from_dlpack(source: Any, like: Any) -> Any:
     """Return an array of the source's dtype, on the device of `like` unless that is None."""
     jax = sys.modules["jax"]
-    # JAX would narrow 64-bit types in silence. Before 0.8 this switch was experimental.
-    switches = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
-    with switches.enable_x64(True):
+    with _keeping_64_bits():
         result = jax.numpy.from_dlpack(source)
         # DLPack does not tell the host's devices apart.
         if like is not None and like.sharding.device_set != result.sharding.device_set:
             return jax.device_put(result, *like.sharding.device_set)
         return result
+
+
+def copy(array: Any) -> Any:
+    with _keeping_64_bits():
+        return array.copy()

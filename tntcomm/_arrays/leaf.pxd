@@ -22,6 +22,7 @@ cdef class Slab:
 cdef class Leaf:
     cdef object value  # as the user passed it
     cdef cnp.ndarray array  # its data; None for text
+    cdef object copied_from  # on a GPU, kept until the copy has been made
     cdef Kind kind
     cdef tnt_type type
     cdef Tracing tracing
@@ -49,6 +50,7 @@ cdef class Leaf:
     ) except? NULL
     cdef cnp.ndarray moved(self, cnp.ndarray array, int source, int destination)
     cdef object in_kind(self, cnp.ndarray array)
+    cdef int follow_cupy(self, cnp.ndarray written) except -1
     cdef object finish(self)
     cdef object placeholder(self)
 

@@ -107,7 +107,7 @@ cdef inline object _real(object phantom):
 
 
 cdef void *current_stream(int ordinal) except? NULL:
-    return <void *><uintptr_t>gpu.current_stream(ordinal)
+    return <void *><uintptr_t>gpu.current_stream(ordinal).ptr
 
 
 cdef tnt_type plain_type(object value) noexcept:
@@ -194,7 +194,8 @@ cdef class Leaf:
         """Return the data in C order and native byte order, copying it if it is not."""
         if self.gpu != NO_GPU:
             if must_copy or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
-                self.array = _phantom(gpu.contiguous(_real(self.array)), self.array.descr)
+                self.copied_from = _real(self.array)
+                self.array = _phantom(gpu.contiguous(self.copied_from), self.array.descr)
                 self.private = True
         elif must_copy or self.swapped or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
             self.array = self.array.astype(self.native_dtype(), order="C")
@@ -238,6 +239,16 @@ cdef class Leaf:
             return data if data.dtype is array.descr else data.view(array.descr)
         return foreign.wrap(data, array.descr, self.kind, self.value)
 
+    cdef int follow_cupy(self, cnp.ndarray written) except -1:
+        """Make the stream of the value's library wait for the work that writes an array."""
+        if self.gpu == NO_GPU or self.kind == CUPY:
+            return 0
+        if self.kind == TENSOR:
+            gpu.current_stream(self.gpu).synchronize()
+        else:
+            foreign.follow_cupy(_real(written), written.descr, self.kind, self.value)
+        return 0
+
     cdef object finish(self):
         """Fill the target, or else return the result in the kind of the user's value."""
         if self.gpu != self.home:
@@ -248,8 +259,7 @@ cdef class Leaf:
                 np.copyto(self.target, self.buffer)
             elif self.buffer is not self.target:
                 gpu.copy(_real(self.target), _real(self.buffer))
-            if self.gpu != NO_GPU and self.kind != CUPY:
-                self.in_kind(self.buffer)  # or its stream could overwrite the input too soon
+            self.follow_cupy(self.buffer)  # or its stream could overwrite the input too soon
             return None
         result = self.buffer
         if self.axis > 0:
@@ -258,8 +268,6 @@ cdef class Leaf:
                 result = np.ascontiguousarray(result)
             else:
                 result = _phantom(gpu.contiguous(_real(result)), result.dtype)
-        if self.kind == TORCH and self.gpu != NO_GPU:
-            return foreign.adopt(self.in_kind(result))
         if self.kind >= TENSOR:
             return self.in_kind(result)
         if self.kind != ARRAY:

@@ -103,7 +103,7 @@ def _view_eagerly(value: Any) -> tuple[Any, np.dtype[Any], Tracing]:
     tracing = Tracing.RECORDED if _tf_private.is_recorded(tensor) else Tracing.EAGER
     if place := _place_on_gpu(tensor):
         exported = dlpack.Relabelled(_Exporter(tensor), (dlpack.CUDA, gpu_ordinal(place[1])))
-        return gpu.cupy().from_dlpack(exported), dtype, tracing
+        return gpu.from_dlpack(exported), dtype, tracing
     try:
         return _tf_private.host_view(tensor), dtype, tracing
     except tf.errors.UnimplementedError as error:
@@ -127,15 +127,26 @@ def view(value: Any) -> tuple[Any, np.dtype[Any], Tracing, bool]:
     return np.broadcast_to(np.zeros((), dtype), shape), dtype, tracing, is_variable
 
 
+def _copy_from_cupy(data: Any, dtype: np.dtype[Any], like: Any) -> Any:
+    """CuPy's pool would reuse the memory of a dropped tensor that queued kernels still read."""
+    import tensorflow as tf
+
+    gpu.current_stream(data.data.device_id).synchronize()
+    place = _place_on_gpu(tf.convert_to_tensor(backing(like)))
+    as_type = dtype.name if dtype.name in dlpack.ML_TYPES else None
+    exported = dlpack.Relabelled(data, place, as_type=as_type)
+    shared = tf.experimental.dlpack.from_dlpack(exported.__dlpack__(stream=-1))
+    with tf.device(shared.device):
+        copied = tf.raw_ops.Snapshot(input=shared)
+    _Exporter(copied).__dlpack__()  # waits for the copy
+    return copied
+
+
 def wrap(result: Any, dtype: np.dtype[Any], like: Any = None) -> Any:
     import tensorflow as tf
 
     if gpu.is_cupy(result):
-        gpu.cupy().cuda.get_current_stream(result.data.device_id).synchronize()
-        place = _place_on_gpu(tf.convert_to_tensor(backing(like)))
-        as_type = dtype.name if dtype.name in dlpack.ML_TYPES else None
-        exported = dlpack.Relabelled(result, place, as_type=as_type)
-        return tf.experimental.dlpack.from_dlpack(exported.__dlpack__(stream=-1))
+        return _copy_from_cupy(result, dtype, like)
     device = None if like is None else backing(like).device
     with tf.device(device or "CPU"):
         return tf.convert_to_tensor(result)

@@ -114,6 +114,11 @@ CUcontext primary(int ordinal) {
 }
 
 CUstream resolve(CUstream stream) {
+  static thread_local std::map<CUcontext, CUstream> per_thread;
+  if (stream == CU_STREAM_PER_THREAD) {
+    CUstream &own = per_thread[contexts.back()];
+    return own ? own : own = new_stream();
+  }
   return stream && stream != CU_STREAM_LEGACY ? stream : contexts.back()->default_stream;
 }
 
@@ -142,6 +147,14 @@ void stand_in_fail(int error) { fault = error; }
 void stand_in_capture(CUstream stream, bool capturing) { stream->is_capturing = capturing; }
 int stand_in_sleep(CUstream stream, int microseconds) {
   return ENQUEUE(stream, usleep(microseconds));
+}
+
+int stand_in_hold(CUstream stream, volatile int *is_released) {
+  return ENQUEUE(stream, while (!*is_released) usleep(200));
+}
+
+int stand_in_spoil(CUstream stream, char *memory, size_t bytes) {
+  return ENQUEUE(stream, memset(memory, 0xcd, bytes));
 }
 
 void stand_in_use(int ordinal) {
@@ -300,6 +313,7 @@ CUresult cuMemAllocAsync(CUdeviceptr *address, size_t bytes, CUstream stream) {
   if (memory == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
   if (key >= 0) pkey_mprotect(memory, bytes, PROT_READ | PROT_WRITE, key);
   stand_in_add("bytes", bytes);
+  stream = resolve(stream);
   std::lock_guard held(lock);
   *address = CUdeviceptr(memory);
   allocations[*address] = bytes;
@@ -308,6 +322,7 @@ CUresult cuMemAllocAsync(CUdeviceptr *address, size_t bytes, CUstream stream) {
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
   CALL;
+  stream = resolve(stream);
   std::lock_guard held(lock);
   size_t bytes = allocations.at(address);
   allocations.erase(address);

@@ -1,6 +1,7 @@
 """A stand-in for the little of CuPy that tntcomm and its tests use, on the driver's stand-in.
 
-As in CuPy, memory goes back to the stream that allocated it as soon as its last array is dropped.
+As in CuPy, each device has a current stream of its own, and `__dlpack__` uses that of the current
+device, wherever the array lies.
 """
 
 import ctypes
@@ -13,18 +14,13 @@ from tntcomm._arrays import dlpack
 
 from . import cuda
 from .cuda import call, get_current_stream
+from .cuda.memory import allocate, pool
 
 is_stand_in = True
 
 
-class _Allocation:
-    def __init__(self, length):
-        self.stream, address = get_current_stream(), ctypes.c_size_t()
-        call("cuMemAllocAsync", ctypes.byref(address), length, self.stream.ptr)
-        self.address = address.value
-
-    def __del__(self, call=call):
-        call("cuMemFreeAsync", self.address, self.stream.ptr, check=False)
+def get_default_memory_pool():
+    return pool
 
 
 class ndarray:
@@ -55,9 +51,10 @@ class ndarray:
         return dlpack.CUDA, self.device.id
 
     def __dlpack__(self, *, stream=None, **options):
-        with self.device:
-            if stream != -1:
-                cuda.wait_for(stream or 0, get_current_stream().ptr)
+        if stream != -1:
+            event = get_current_stream().record()
+            with self.device:
+                call("cuStreamWaitEvent", stream or 0, event.ptr, 0)
         return dlpack.Relabelled(self._view, self.__dlpack_device__()).__dlpack__(**options)
 
 
@@ -73,7 +70,7 @@ def _copy(target, source):
 
 def empty(shape, dtype=float):
     length = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
-    allocation = _Allocation(length)
+    allocation = allocate(length)
     memory = (ctypes.c_char * length).from_address(allocation.address)
     memory.allocation = allocation
     return ndarray(np.ndarray(shape, dtype, memory), cuda.runtime.getDevice())
@@ -100,7 +97,7 @@ def moveaxis(a, source, destination):
 def from_dlpack(array):
     kind, device_id = array.__dlpack_device__()
     assert kind == dlpack.CUDA
-    stream = get_current_stream(device_id).ptr or 1
+    stream = get_current_stream().ptr or 1
     capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=None)
     holder = types.SimpleNamespace(__dlpack__=lambda **_: capsule)
     return ndarray(dlpack.Relabelled(holder, (dlpack.CPU, 0)).to_numpy(), device_id)

@@ -1,5 +1,6 @@
 """A stand-in for `cupy.cuda`."""
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -12,6 +13,7 @@ nccl_library = ctypes.CDLL(Path(os.environ["STAND_IN_FOLDER"], "libnccl.so.2"))
 driver.stand_in_count.restype = ctypes.c_long
 
 _OUT_OF_MEMORY = 2
+_PER_THREAD = 2
 _current = threading.local()
 
 
@@ -21,14 +23,6 @@ def call(name, *arguments, check=True):
     error = getattr(driver, name)(*words)
     if error and check:
         raise (MemoryError if error == _OUT_OF_MEMORY else RuntimeError)(f"{name} returned {error}")
-
-
-def wait_for(waiter, awaited):
-    event = ctypes.c_void_p()
-    call("cuEventCreate", ctypes.byref(event), 0)
-    call("cuEventRecord", event, awaited)
-    call("cuStreamWaitEvent", waiter, event, 0)
-    call("cuEventDestroy_v2", event)
 
 
 def _device_count():
@@ -58,15 +52,28 @@ class Device:
         driver.stand_in_use(self._earlier.pop())
 
 
+class Event:
+    def __init__(self):
+        self.ptr = ctypes.c_void_p()
+        call("cuEventCreate", ctypes.byref(self.ptr), 0)
+
+    def __del__(self, call=call):
+        call("cuEventDestroy_v2", self.ptr, check=False)
+
+
 class Stream:
-    def __init__(self, null=False, non_blocking=False):
-        handle = ctypes.c_size_t()
-        if not null:
+    def __init__(self, null=False, non_blocking=False, ptds=False):
+        handle = ctypes.c_size_t(_PER_THREAD if ptds else 0)
+        if not (null or ptds):
             call("cuStreamCreateWithPriority", ctypes.byref(handle), 0, 0)
-        self.ptr = handle.value
+        self.ptr, self.device_id = handle.value, -1 if null or ptds else runtime.getDevice()
+
+    def __eq__(self, other):
+        return self.ptr == other.ptr
 
     def __enter__(self):
-        _current.streams = [*getattr(_current, "streams", ()), self]
+        assert self.device_id in (-1, runtime.getDevice()), "the stream is another device's"
+        _current.streams = [*getattr(_current, "streams", ()), (runtime.getDevice(), self)]
         return self
 
     def __exit__(self, *_):
@@ -75,7 +82,37 @@ class Stream:
     def synchronize(self):
         call("cuStreamSynchronize", self.ptr)
 
+    def record(self):
+        assert self.device_id in (-1, runtime.getDevice()), "the stream is another device's"
+        event = Event()
+        call("cuEventRecord", event.ptr, self.ptr)
+        return event
+
+    def wait_event(self, event):
+        call("cuStreamWaitEvent", self.ptr, event.ptr, 0)
+
 
 def get_current_stream(device_id=-1):
-    streams = getattr(_current, "streams", None)
-    return streams[-1] if streams else Stream(null=True)
+    device_id = runtime.getDevice() if device_id == -1 else device_id
+    streams = dict(getattr(_current, "streams", ()))
+    return streams.get(device_id) or Stream(null=True)
+
+
+@contextlib.contextmanager
+def using_allocator(allocator):
+    assert allocator is None
+    _current.is_unpooled = True
+    try:
+        yield
+    finally:
+        _current.is_unpooled = False
+
+
+def is_pooled():
+    return not getattr(_current, "is_unpooled", False)
+
+
+def alloc_pinned_memory(size):
+    memory = (ctypes.c_char * size)()
+    memory.ptr = ctypes.addressof(memory)
+    return memory
