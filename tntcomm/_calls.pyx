@@ -32,7 +32,7 @@ import numpy as np
 from tntcomm import _messages
 from tntcomm._arrays import gpu, literals, rows
 from tntcomm._arrays.description import TYPE_NAMES
-from tntcomm._names import CALLS, OPS, Call
+from tntcomm._names import ALGORITHMS, CALLS, OPS, Call
 
 cdef int LONGEST_REASON = 1000
 cdef tnt_type[3] NARROW_TYPES = [TNT_OPAQUE, TNT_FLOAT16, TNT_BFLOAT16]  # by compression
@@ -252,6 +252,10 @@ cdef int _send_to_gpu(Request request, const Options *options) except -1:
             options.collective, AUTO if algorithm == NCCL else algorithm, options.root,
             minds_hosts=False,
         )
+        if operation.visit.schedules.needs_host:
+            raise ValueError(
+                f'algorithm="{ALGORITHMS[algorithm]}" has steps that cannot run on a GPU'
+            )
     return request.follow_stream() if request.value.stand_in is None else 0
 
 

@@ -7,6 +7,7 @@ engine from `submit` until its status leaves PENDING, or on a GPU until it has l
 from tntcomm._cuda.device cimport (
     close_device, confirm_landing, has_landed, is_flying, watch, wind_down,
 )
+from tntcomm._cuda.stream cimport has_stalled
 from tntcomm._mail cimport (
     abandon_mail, advance_mail, check_mail, drop_mail, hand_in, has_mail, may_carry, say_farewell,
     stop_listening,
@@ -167,7 +168,7 @@ cdef Status _check_gpu(Channel *channel) noexcept nogil:
     confirm_landing(&wires.device)
     if not is_flying(&wires.device):
         on_landing()
-    elif timeout and tnt_now() - wires.device.stream.moved_at > timeout:
+    elif timeout and has_stalled(&wires.device.stream, timeout):
         return blame_gpu(&channel.roll, wires)
     return PENDING
 

@@ -32,6 +32,7 @@ cdef struct Route:
     bint shared, across_hosts, by_library
     bint may_ride  # in the agreement round, if small
     const Choice *choices
+    bint needs_host  # a schedule folds, or keeps chunks aside, which a GPU cannot
 
 cdef struct StepState:
     Message message

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from tntcomm import _abort, _exit, _lineage, _selection
+from tntcomm import _abort, _exit, _lineage, _selection, _settings
 from tntcomm._errors import CommError
 from tntcomm._lineage import Place
 from tntcomm._transport.startup import launched_size
@@ -38,7 +38,7 @@ def _leave_for_good() -> None:
     finally:
         _last_place = place
     _leaving.linger()
-    wait_for_disposals()
+    wait_for_disposals(_settings.timeout())
 
 
 def _finish_trace() -> None:

@@ -52,7 +52,7 @@ cdef Status _begin(
     # A route has schedules for its own collective alone.
     cdef const Route *route = operation.route
     cdef bint has_memory = True
-    if phase == SIZING_REPORTS or phase == REPORTING or transfer == &wires.device.joining.gathering:
+    if phase == SIZING_REPORTS or phase == REPORTING or transfer == &wires.device.gathering:
         route = wires.report_route
     elif transfer.collective != operation.transfer.collective:
         route = wires.report_route if transfer.collective == TNT_ALLGATHER else operation.form_route

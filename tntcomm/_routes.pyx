@@ -6,7 +6,7 @@ from libc.stdlib cimport calloc, free
 
 from tntcomm._agreement cimport Packet
 from tntcomm._hierarchy cimport Hosts
-from tntcomm._interpreter cimport Choice
+from tntcomm._interpreter cimport FOLD, Choice
 from tntcomm._native cimport TNT_ALLGATHER, TNT_BARRIER, tnt_cuts, tnt_shared_open
 from tntcomm._transport.leases cimport LANES
 
@@ -34,7 +34,11 @@ cdef class _ScheduledRoute:
         cdef Choice *listed = <Choice *>calloc(len(choices), sizeof(Choice))
         if listed == NULL:
             raise MemoryError
-        self.route = Route(False, across_hosts, False, may_ride, listed)
+        needs_host = any(
+            step.action == FOLD or step.aside
+            for _, schedule in choices for steps in schedule.rounds for step in steps
+        )
+        self.route = Route(False, across_hosts, False, may_ride, listed, needs_host)
         self.compiled = [compile(schedule) for _, schedule in choices]
         for index, (limit, _) in enumerate(choices):
             listed[index] = Choice(limit, &(<Compiled>self.compiled[index]).program)

@@ -47,7 +47,7 @@ def test_the_real_nccl_loads():
 
     path, version = libraries.find("nccl"), ctypes.c_int()
     ctypes.CDLL(path).ncclGetVersion(ctypes.byref(version))
-    assert nccl.bind(path) == version.value >= 21800
+    assert nccl.bind(path) == version.value >= 22700
 
 
 @pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.exhaustive), 90])
@@ -92,6 +92,8 @@ def test_the_real_cupy_has_what_its_stand_in_offers():
         ndarray.device ndarray.data ndarray.__dlpack__ cuda.MemoryPointer.device_id
         cuda.MemoryPointer.ptr cuda.Device.use cuda.Device.__enter__ cuda.get_current_stream
         cuda.Stream.synchronize cuda.runtime.getDevice cuda.runtime.getDeviceCount
+        cuda.Stream.record cuda.Stream.wait_event cuda.Stream.__eq__ cuda.using_allocator
+        cuda.alloc_pinned_memory cuda.PinnedMemoryPointer.ptr get_default_memory_pool
         cuda.nccl.get_unique_id cuda.nccl.groupStart cuda.nccl.groupEnd cuda.nccl.NCCL_FLOAT32
         cuda.nccl.NCCL_SUM cuda.nccl.NcclCommunicator.allReduce
     """

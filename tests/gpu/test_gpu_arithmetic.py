@@ -70,6 +70,20 @@ def test_auto_keeps_the_rules_that_nccl_would_break(cupy):
 
 
 @on_gpus(3, ["nccl"])
+def test_a_mean_is_a_sum_that_is_then_divided(cupy):
+    # The sums are exact, so the division is the only rounding.
+    for dtype in map(np.dtype, (ml_dtypes.bfloat16, "float32", "float64", "complex64")):
+        terms = [(np.arange(5) * 7 + rank**2).astype(dtype) for rank in range(3)]
+        expected = tnt.allreduce(terms[tnt.get_rank()], "mean", algorithm="ordered")
+        x = to_gpu(terms[tnt.get_rank()])
+        # Only a lone leaf travels where it lies.
+        for result in (tnt.allreduce(x, "mean"), tnt.allreduce([x, x], "mean")[0]):
+            assert to_host(result).tobytes() == expected.tobytes(), dtype
+    most = to_gpu(np.full(5, 60000, np.float16))
+    assert to_host(tnt.allreduce(most, "mean", algorithm="nccl")) == pytest.approx(60000, rel=2e-3)
+
+
+@on_gpus(3, ["nccl"])
 def test_nccls_own_collectives(cupy):
     rank = tnt.get_rank()
     large, small = np.arange(1_200_000, dtype=np.float32) % 251, np.arange(5.0)

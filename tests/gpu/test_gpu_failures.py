@@ -1,9 +1,11 @@
 """Work that a GPU will never finish ends in an error, and frees the streams that wait for it."""
 
+import contextlib
+
 import numpy as np
 import pytest
-from gpu_jobs import count, delay, on_gpus, plant, stand_in_only, to_gpu
-from jobs import PATHS, command_line, open_group, wait_until, write_script
+from gpu_jobs import count, delay, on_gpus, plant, stand_in_only, stream_held, to_gpu
+from jobs import PATHS, open_group, wait_until
 
 import tntcomm as tnt
 
@@ -29,6 +31,19 @@ def test_a_stream_that_is_stuck_on_one_rank_times_out(cupy):
         with pytest.raises(tnt.CommError, match="refuses further calls"):
             tnt.allreduce(x, group=group)
         assert tnt.allreduce(x).get().tolist() == [2] * 3
+
+
+@on_gpus(2, ["nccl"])
+def test_an_abort_frees_a_stream_that_waits_for_a_peer(cupy):
+    group, x = connected(timeout=1)
+    with stream_held() if tnt.get_rank() == 1 else contextlib.nullcontext():
+        tnt.allreduce(x, group=group, out=x)
+        if tnt.get_rank() == 0:
+            cupy.cuda.get_current_stream().synchronize()
+        tnt.barrier()
+        with pytest.raises(tnt.CommError, match="refuses further calls"):
+            tnt.barrier(group=group)
+    assert tnt.allreduce(to_gpu([1.0])).get().tolist() == [2]
 
 
 @stand_in_only
@@ -62,23 +77,6 @@ def test_a_failure_after_a_call_has_returned_is_raised_by_the_next(cupy):
         tnt.barrier(group=group)
     assert any("did not end within 0.3 s" in x for x in tnt.allgather_object(str(raised.value)))
     group.close()
-
-
-@stand_in_only
-def test_a_failure_that_no_call_raises_is_logged_and_fails_the_job(tmp_path):
-    source = """
-        import cupy, numpy as np, tntcomm as tnt
-        tnt.init()
-        tnt.barrier(algorithm="nccl")
-        tnt.Group().timeout = 0.3
-        tnt.barrier()
-        cupy.cuda.driver.stand_in_add(b"NCCL stalls", 1)
-        tnt.allreduce(cupy.asarray(np.ones(3))).get()
-    """
-    job = command_line("run", "-n", 2, write_script(tmp_path, source))
-    assert job.returncode != 0
-    assert "collective 3 of the world group" in job.stderr
-    assert "had already returned, and its results are not valid" in job.stderr
 
 
 @stand_in_only

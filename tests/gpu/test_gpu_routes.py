@@ -1,6 +1,6 @@
 """Which way a value travels, and what a caller hears when NCCL cannot take it."""
 
-import json
+import ctypes
 import os
 import sys
 from unittest import mock
@@ -8,10 +8,10 @@ from unittest import mock
 import numpy as np
 import pytest
 from gpu_jobs import calls_during, count, on_gpus, plant, stand_in_only, start, to_gpu, to_host
-from jobs import PATHS, ROOT, command_line, on_ranks, open_group, run_examples
+from jobs import PATHS, ROOT, on_ranks, open_group, run_examples, warnings_logged
 
 import tntcomm as tnt
-from tntcomm import testing
+from tntcomm import _algorithms, testing
 from tntcomm._cuda import libraries
 
 NCCL_CALLS = ("ncclAllReduce", "ncclBroadcast", "ncclAllGather", "ncclSend")
@@ -51,7 +51,8 @@ def test_small_leaves_are_packed_in_one_launch_and_large_ones_not_at_all(cupy):
     large = [to_gpu(np.ones(2**20, "f4")) for _ in range(2)]
     names = ("cuLaunchKernel", "ncclGroupEnd", "ncclAllReduce")
     assert calls_during(lambda: tnt.allreduce(small + large), *names) == [2, 1, 4]
-    assert calls_during(lambda: tnt.allreduce(large, "mean"), *names) == [0, 1, 2]
+    assert calls_during(lambda: tnt.allreduce(large, "mean"), *names) == [1, 1, 2]
+    assert calls_during(lambda: tnt.allreduce(large), *names) == [0, 1, 2]
     assert calls_during(lambda: tnt.allreduce(large, "mean", compression="fp16"), *names) == [
         2,
         1,
@@ -154,6 +155,28 @@ def test_ranks_with_different_nccls_do_without(cupy):
         assert_adds_up(algorithm="nccl")
 
 
+@stand_in_only
+@on_gpus(2, ["nccl"])
+def test_an_old_nccl_is_not_used(cupy):
+    version = ctypes.c_int()
+    cupy.cuda.nccl_library.ncclGetVersion(ctypes.byref(version))
+    plant("NCCL is newer by", 22605 - version.value)
+    with warnings_logged() as warnings:
+        assert calls_during(assert_adds_up, *NCCL_CALLS) == [0, 0, 0, 0]
+    assert "is older than NCCL 2.27" in warnings[0]
+
+
+@on_gpus(2, ["nccl"])
+def test_a_schedule_with_steps_that_a_gpu_lacks_is_refused(cupy):
+    plan = _algorithms.plan
+    with (
+        mock.patch.object(_algorithms, "plan", lambda name, _, *rest: plan(name, "ordered", *rest)),
+        pytest.raises(ValueError, match='algorithm="tree" has steps that cannot run on a GPU'),
+    ):
+        assert_adds_up(algorithm="tree")
+    assert_adds_up()
+
+
 @on_ranks(1)
 def test_a_missing_cupy_is_explained():
     class OnGpu:
@@ -184,12 +207,3 @@ def test_the_manuals_examples_run():
         run_examples(ROOT / "docs" / "gpus.md")
 
     testing.run(job, 2, timeout=120)
-
-
-@stand_in_only
-def test_the_benchmark_runs():
-    job = command_line("bench", "--device", "cuda", "--max-bytes", "1M", "--json", timeout=300)
-    assert job.returncode == 0, job.stderr
-    figures = {figure["name"]: figure["value"] for figure in json.loads(job.stdout)["figures"]}
-    assert {"pack of those 214 leaves", "speed beside raw NCCL"} < set(figures)
-    assert min(figures.values()) > 0

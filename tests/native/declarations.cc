@@ -44,7 +44,6 @@ SAME(ncclSum);
 SAME(ncclProd);
 SAME(ncclMax);
 SAME(ncclMin);
-SAME(ncclAvg);
 SAME(ncclInt8);
 SAME(ncclUint8);
 SAME(ncclInt32);

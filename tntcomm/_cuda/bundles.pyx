@@ -12,7 +12,7 @@ from tntcomm._cuda.stream cimport (
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_AND, TNT_BARRIER, TNT_BROADCAST, TNT_FLOAT16, TNT_MEAN,
     TNT_OPAQUE, TNT_SUM, TNT_TYPE_COUNT, TNT_UINT8, tnt_append_span, tnt_blocks, tnt_contributes,
-    tnt_new_parts, tnt_op, tnt_round_up, tnt_span, tnt_span_of, tnt_type_bytes,
+    tnt_new_parts, tnt_round_up, tnt_span, tnt_span_of, tnt_type_bytes,
 )
 from tntcomm._transport.nccl cimport allgather, allreduce, begin_batch, broadcast, end_batch
 
@@ -31,7 +31,7 @@ cdef inline bint _sums_for_mean(const Bundles *bundles) noexcept nogil:
 
 
 cdef float _divisor(const Bundles *bundles, int type, Visit visit) noexcept nogil:
-    """A packed mean is divided as it is unpacked.
+    """A mean is summed, and divided as it is unpacked.
 
     A float16 sum could overflow before that, so its terms are first divided by a power of two.
     """
@@ -172,7 +172,6 @@ cdef void _gather(const Bundles *bundles, const Bundle *blocks, Nccl *nccl) noex
 cdef void run_collectives(const Bundles *bundles, Nccl *nccl) noexcept nogil:
     cdef const tnt_transfer *whole = bundles.whole
     cdef const Bundle *bundle
-    cdef tnt_op op
     cdef size_t index
     begin_batch(nccl)
     if whole.collective == TNT_BARRIER:  # NCCL has none
@@ -180,8 +179,7 @@ cdef void run_collectives(const Bundles *bundles, Nccl *nccl) noexcept nogil:
     for index in range(bundles.count):
         bundle = &bundles.all[index * bundles.blocks]
         if whole.collective == TNT_ALLREDUCE:
-            op = TNT_SUM if bundle.is_packed and _sums_for_mean(bundles) else whole.op
-            allreduce(nccl, bundle.input, bundle.output, bundle.bytes, bundle.type, op)
+            allreduce(nccl, bundle.input, bundle.output, bundle.bytes, bundle.type, whole.op)
         elif whole.collective == TNT_BROADCAST:
             broadcast(nccl, bundle.input, bundle.output, bundle.bytes, whole.root)
         else:
@@ -206,7 +204,21 @@ cdef void run_alone(const Bundles *bundles, Stream *stream) noexcept nogil:
     launch_moves(stream)
 
 
+cdef void _divide_in_place(const Bundles *bundles, Stream *stream) noexcept nogil:
+    cdef Bundle bundle
+    cdef size_t index
+    for index in range(bundles.count):
+        bundle = bundles.all[index]
+        if not bundle.is_packed:
+            add_move(
+                stream, bundle.output, bundle.type, bundle.output, bundle.type,
+                bundle.bytes // tnt_type_bytes(bundle.type), bundles.size,
+            )
+
+
 cdef void unpack_bundles(Bundles *bundles, Stream *stream) noexcept nogil:
+    if _sums_for_mean(bundles):
+        _divide_in_place(bundles, stream)
     _visit_packed(bundles, stream, UNPACK)
     if bundles.scratch.bytes > KEPT_SCRATCH_BYTES:
         release(stream, &bundles.scratch)

@@ -1,27 +1,36 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._cuda.bundles cimport Bundles
 from tntcomm._cuda.joining cimport Joining
+from tntcomm._cuda.ordering cimport Ticket
 from tntcomm._cuda.rounds cimport Rounds
 from tntcomm._cuda.staging cimport Staging
 from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.visit cimport Visit
-from tntcomm._native cimport tnt_load, tnt_load_long, tnt_progress, tnt_store_long, tnt_transfer
+from tntcomm._native cimport (
+    tnt_load, tnt_load_long, tnt_progress, tnt_span, tnt_store_long, tnt_transfer,
+)
 from tntcomm._transport.nccl cimport Nccl
 
 cdef enum Task:
-    IDLE, CHOOSING, JOINING, OPENING_WINDOW, CLOSING_WINDOW, POSTING, SETTLING, UNPACKING, ENDING
+    IDLE, CHOOSING, JOINING, OPENING_WINDOW, CLOSING_WINDOW, ENDING
+    PROPOSING, DECIDING, QUEUEING, CONNECTING, POSTING, SETTLING, UNPACKING
 
 # A group's means of moving leaves that are on a GPU. Zeroed, it serves a rank that has none.
 cdef struct Device:
     int attached  # to a GPU, and not yet closed; any thread may load it
     int64_t landed  # the last mark passed before any peer failed; any thread may load it
+    int64_t checked  # the last mark passed before NCCL was found free of errors
     Stream stream
     Nccl nccl
     Joining joining
     Staging staging
     Bundles bundles
     Rounds rounds
+    Ticket ticket
+    uint64_t *proposals  # for the ticket, by rank
+    tnt_transfer gathering  # of those or of the cards
+    tnt_span gathered
 
     # The operation in hand.
     Visit *visit
@@ -55,4 +64,4 @@ cdef inline bint has_landed(const Device *device, const Visit *visit) noexcept n
 
 cdef inline void confirm_landing(Device *device) noexcept nogil:
     """Call after `watch`, and after then finding that no peer has failed."""
-    tnt_store_long(&device.landed, device.stream.passed)
+    tnt_store_long(&device.landed, device.checked)

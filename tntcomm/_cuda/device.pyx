@@ -1,19 +1,22 @@
 """Moves a value that has leaves on a GPU, on any rank, once the ranks have agreed on the call.
 
-    CHOOSING -+- JOINING, the first time -+-> POSTING <-> SETTLING -> UNPACKING -+-> ENDING
-              '---------------------------+-> OPENING_WINDOW <-> CLOSING_WINDOW -'
+    CHOOSING <-> JOINING, the first time
+     |   '-> OPENING_WINDOW <-> CLOSING_WINDOW ---------------------------------------> ENDING
+     '-> PROPOSING -> DECIDING -> QUEUEING -> CONNECTING -> POSTING <-> SETTLING -> UNPACKING -'
 
 All ranks choose from the same facts, so they take the same way. The operation ends when its work
 is on the stream. That work then *flies*, under watch, until it *lands*.
 """
 
-from libc.stdint cimport int64_t
-from libc.stdlib cimport free
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport calloc, free
 
 from tntcomm._cuda.bundles cimport pack_bundles, run_alone, run_collectives, unpack_bundles
 from tntcomm._cuda.disposal cimport dispose
 from tntcomm._cuda.driver cimport Gpu, check, cu, enter, explain_cuda, leave, open_gpu
-from tntcomm._cuda.joining cimport DECIDED, advance_joining
+from tntcomm._cuda.joining cimport DECIDED, Card, advance_joining
+from tntcomm._cuda.nccl_lock cimport try_lock_nccl, unlock_nccl
+from tntcomm._cuda.ordering cimport decide, is_first, propose, withdraw
 from tntcomm._cuda.rounds cimport begin_rounds, finish_round, has_rounds, post_round
 from tntcomm._cuda.staging cimport begin_staging, close_window, open_window
 from tntcomm._cuda.stream cimport (
@@ -24,10 +27,11 @@ from tntcomm._cuda.visit cimport (
 )
 from tntcomm._interpreter cimport choose_program
 from tntcomm._native cimport (
-    TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_MAX, TNT_MEAN, TNT_MIN, TNT_MOVED,
-    TNT_WAITING, tnt_longest, tnt_nap, tnt_now, tnt_op, tnt_span, tnt_store, tnt_type,
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_MAX, TNT_MEAN, TNT_MIN,
+    TNT_MOVED, TNT_WAITING, tnt_append_span, tnt_layout, tnt_longest, tnt_mix_words, tnt_nap,
+    tnt_now, tnt_op, tnt_store, tnt_type,
 )
-from tntcomm._transport.nccl cimport explain_nccl, is_ready, nccl_reduces
+from tntcomm._transport.nccl cimport connect, explain_nccl, is_ready, nccl_reduces
 
 cdef enum:
     PATIENCE_NS = 2_000_000_000
@@ -112,7 +116,7 @@ cdef tnt_progress _begin_bundles(Device *device) noexcept nogil:
         &device.bundles, &device.stream, device.transfer, device.rank, device.size, by_nccl
     ):
         return TNT_FAILED
-    device.task = POSTING
+    device.task = PROPOSING
     if device.size == 1:
         run_alone(&device.bundles, &device.stream)
         device.task = UNPACKING
@@ -149,12 +153,22 @@ cdef tnt_progress _choose(Device *device) noexcept nogil:
     return TNT_MOVED
 
 
+cdef void _gather_on_host(Device *device, void *items, size_t item_bytes) noexcept nogil:
+    """This rank's item is in its place already."""
+    device.gathering.collective, device.gathering.is_borrowed = TNT_ALLGATHER, True
+    device.gathering.layout = tnt_layout(&device.gathered, 0, 0, 0)
+    tnt_append_span(&device.gathering.layout, item_bytes, 1)
+    device.gathered.input = <char *>items + device.rank * item_bytes
+    device.gathered.output = <char *>items
+    device.for_host = &device.gathering
+
+
 cdef tnt_progress _join(Device *device) noexcept nogil:
     cdef tnt_progress progress = advance_joining(
         &device.joining, &device.nccl, device.stream.gpu, device.rank, device.size
     )
     if progress == TNT_MOVED:
-        device.for_host = &device.joining.gathering
+        _gather_on_host(device, device.joining.cards, sizeof(Card))
     if progress != TNT_DONE:
         return progress
     device.task = CHOOSING
@@ -175,6 +189,41 @@ cdef tnt_progress _stage(Device *device) noexcept nogil:
     return TNT_MOVED
 
 
+cdef tnt_progress _propose(Device *device) noexcept nogil:
+    cdef uint64_t key = tnt_mix_words(
+        0, <uint64_t *>&device.joining.id, sizeof(device.joining.id) // sizeof(uint64_t)
+    )
+    if device.proposals == NULL:
+        device.proposals = <uint64_t *>calloc(device.size, sizeof(uint64_t))
+    if device.proposals == NULL:
+        return TNT_FAILED
+    device.proposals[device.rank] = propose(&device.ticket, key)
+    _gather_on_host(device, device.proposals, sizeof(uint64_t))
+    device.task = DECIDING
+    return TNT_MOVED
+
+
+cdef tnt_progress _queue(Device *device) noexcept nogil:
+    if device.task == DECIDING:
+        decide(&device.ticket, device.proposals, device.size)
+        device.task = QUEUEING
+    if not is_first(&device.ticket):
+        return TNT_WAITING
+    # The groups' streams could otherwise run their kernels in another order than the host's.
+    note(&device.stream, cu.StreamWaitEvent(device.stream.handle, device.stream.gpu.launched, 0))
+    device.task = CONNECTING if device.nccl.comm == NULL else POSTING
+    return TNT_MOVED
+
+
+cdef tnt_progress _connect(Device *device) noexcept nogil:
+    if device.nccl.comm == NULL:
+        connect(&device.nccl, &device.joining.id, device.rank, device.size)
+    if not is_ready(&device.nccl):
+        return TNT_WAITING
+    device.task = POSTING
+    return TNT_MOVED
+
+
 cdef tnt_progress _exchange(Device *device) noexcept nogil:
     cdef bint by_nccl = device.bundles.by_nccl
     if device.task == POSTING:
@@ -189,19 +238,38 @@ cdef tnt_progress _exchange(Device *device) noexcept nogil:
     if not by_nccl:
         finish_round(&device.rounds, &device.stream)
         mark(&device.stream)
-    device.task = UNPACKING if by_nccl or not has_rounds(&device.rounds) else POSTING
+    if not by_nccl and has_rounds(&device.rounds):
+        device.task = POSTING
+        return TNT_MOVED
+    note(&device.stream, cu.EventRecord(device.stream.gpu.launched, device.stream.handle))
+    withdraw(&device.ticket)
+    device.task = UNPACKING
     return TNT_MOVED
+
+
+cdef tnt_progress _call_nccl(Device *device) noexcept nogil:
+    cdef tnt_progress progress
+    if not try_lock_nccl():
+        return TNT_WAITING
+    if device.task == JOINING:
+        progress = _join(device)
+    else:
+        progress = _connect(device) if device.task == CONNECTING else _exchange(device)
+    unlock_nccl()
+    return progress
 
 
 cdef tnt_progress _take_turn(Device *device) noexcept nogil:
     if device.task == CHOOSING:
         return _choose(device)
-    if device.task == JOINING:
-        return _join(device)
     if device.task == OPENING_WINDOW or device.task == CLOSING_WINDOW:
         return _stage(device)
-    if device.task == POSTING or device.task == SETTLING:
-        return _exchange(device)
+    if device.task == PROPOSING:
+        return _propose(device)
+    if device.task == DECIDING or device.task == QUEUEING:
+        return _queue(device)
+    if device.task in (JOINING, CONNECTING, POSTING, SETTLING):
+        return _call_nccl(device)
     if device.task == UNPACKING:
         unpack_bundles(&device.bundles, &device.stream)
         if tnt_longest(&device.bundles.on_host, device.size):
@@ -243,9 +311,14 @@ cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil:
 cdef bint watch(Device *device) noexcept nogil:
     """Learn what the GPU has passed. Return False after an error, when nothing more counts."""
     enter(device.stream.gpu)
-    is_ready(&device.nccl)
-    if not device.nccl.error:
-        catch_up(&device.stream)
+    catch_up(&device.stream)
+    if device.nccl.comm == NULL:
+        device.checked = device.stream.passed
+    elif try_lock_nccl():
+        is_ready(&device.nccl)
+        unlock_nccl()
+        if not device.nccl.error:
+            device.checked = device.stream.passed
     leave(device.stream.gpu)
     return not _has_failed(device)
 
@@ -253,9 +326,11 @@ cdef bint watch(Device *device) noexcept nogil:
 cdef bint wind_down(Device *device) noexcept nogil:
     """Give work that the peers have finished a while to end here too. Return whether it has."""
     cdef int64_t deadline = tnt_now() + PATIENCE_NS
-    while watch(device) and device.stream.passed < device.stream.marked and tnt_now() < deadline:
+    while watch(device) and device.checked < device.stream.marked:
+        if device.stream.passed < device.stream.marked and tnt_now() > deadline:
+            break
         tnt_nap(NAP_NS)
-    return device.stream.passed == device.stream.marked
+    return device.checked == device.stream.marked
 
 
 cdef void close_device(Device *device) noexcept nogil:
@@ -275,10 +350,12 @@ cdef void close_device(Device *device) noexcept nogil:
         device.stream.gpu, device.nccl.comm, device.staging.pinned if is_idle else NULL,
         is_idle and not _has_failed(device),
     )
+    withdraw(&device.ticket)  # last, as the next launch must wait for an abort
 
 
 cdef void free_device(Device *device) noexcept nogil:
     free(device.joining.cards)
+    free(device.proposals)
     free(device.staging.parts)
     free(device.bundles.all)
     free(device.bundles.host_parts)

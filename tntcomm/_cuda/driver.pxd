@@ -48,6 +48,7 @@ cdef struct Gpu:
     void *context
     void *move_kernel
     void *reduce_kernel
+    void *launched  # an event that follows the NCCL work of every group so far
 
 cdef const Gpu *open_gpu(int ordinal) except NULL
 cdef str explain_cuda(int error)

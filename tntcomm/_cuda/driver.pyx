@@ -77,6 +77,7 @@ cdef class _Opened:
             check(cu.ModuleLoadData(&module, <const char *>image))
             check(cu.ModuleGetFunction(&self.gpu.move_kernel, module, b"tnt_move_leaves"))
             check(cu.ModuleGetFunction(&self.gpu.reduce_kernel, module, b"tnt_reduce_pair"))
+            check(cu.EventCreate(&self.gpu.launched, TNT_CU_EVENT_DISABLE_TIMING))
         finally:
             leave(&self.gpu)
 

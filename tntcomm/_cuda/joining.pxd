@@ -2,11 +2,11 @@ from libc.stdint cimport uint64_t
 
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.visit cimport Refusal
-from tntcomm._native cimport tnt_progress, tnt_span, tnt_transfer
+from tntcomm._native cimport tnt_progress
 from tntcomm._transport.nccl cimport Nccl, tnt_nccl_id
 
 cdef enum Stage:
-    UNASKED, COMPARING, SHARING_ID, CONNECTING, DECIDED
+    UNASKED, COMPARING, SHARING_ID, DECIDED
 
 # What a rank tells the others before they use NCCL together.
 cdef struct Card:
@@ -17,9 +17,8 @@ cdef struct Card:
 cdef struct Joining:
     Stage stage
     Refusal refusal  # once decided
-    Card *cards
-    tnt_transfer gathering
-    tnt_span span
+    tnt_nccl_id id  # of the group's communicator, unless refused
+    Card *cards  # by rank
 
 cdef tnt_progress advance_joining(
     Joining *joining, Nccl *nccl, const Gpu *gpu, int rank, int size

@@ -1,12 +1,10 @@
-"""Decides, once for a group, whether its ranks can use NCCL together, and connects them if so."""
+"""Decides, once for a group, whether its ranks can use NCCL together, and under which id."""
 
 from libc.stdlib cimport calloc, free
 
 from tntcomm._cuda.visit cimport LACKS_NCCL, NO_OBSTACLE, OTHER_NCCL, SHARES_GPU
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_DONE, TNT_FAILED, TNT_MOVED, TNT_WAITING, tnt_append_span, tnt_layout,
-)
-from tntcomm._transport.nccl cimport connect, is_ready, make_id, nccl_version
+from tntcomm._native cimport TNT_DONE, TNT_FAILED, TNT_MOVED
+from tntcomm._transport.nccl cimport make_id, nccl_version
 
 
 cdef Refusal _compare(const Card *cards, int size) noexcept nogil:
@@ -28,17 +26,13 @@ cdef bint _write_card(Joining *joining, const Gpu *gpu, int rank, int size) noex
     if joining.cards == NULL:
         return False
     joining.cards[rank].gpu, joining.cards[rank].nccl_version = gpu.identity, nccl_version()
-    joining.gathering.collective = TNT_ALLGATHER
-    joining.gathering.layout = tnt_layout(&joining.span, 0, 0, 0)
-    tnt_append_span(&joining.gathering.layout, sizeof(Card), 1)
-    joining.span.input, joining.span.output = <char *>&joining.cards[rank], <char *>joining.cards
     return True
 
 
 cdef tnt_progress advance_joining(
     Joining *joining, Nccl *nccl, const Gpu *gpu, int rank, int size
 ) noexcept nogil:
-    """After TNT_MOVED the host must run `gathering`. TNT_FAILED says that it has no memory."""
+    """After TNT_MOVED the host must gather the cards. TNT_FAILED says that it has no memory."""
     if joining.stage == UNASKED:
         joining.stage = COMPARING
         return TNT_MOVED if _write_card(joining, gpu, rank, size) else TNT_FAILED
@@ -50,11 +44,7 @@ cdef tnt_progress advance_joining(
             if rank == 0:
                 make_id(nccl, &joining.cards[0].id)
             return TNT_MOVED
-    elif joining.stage == SHARING_ID:
-        joining.stage = CONNECTING
-        connect(nccl, &joining.cards[0].id, rank, size)
-    if not is_ready(nccl):
-        return TNT_WAITING
+    joining.id = joining.cards[0].id
     free(joining.cards)
     joining.cards, joining.stage = NULL, DECIDED
     return TNT_DONE

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 from tntcomm._cuda.driver cimport Gpu
-from tntcomm._native cimport tnt_type
+from tntcomm._native cimport tnt_now, tnt_type
 
 cdef extern from "arguments.h" nogil:
     enum:
@@ -59,6 +59,9 @@ cdef void launch_reduction(Stream *stream, tnt_pair pair) noexcept nogil
 cdef inline void note(Stream *stream, int error) noexcept nogil:
     if error and not stream.error:
         stream.error = error
+
+cdef inline bint has_stalled(const Stream *stream, int64_t nanoseconds) noexcept nogil:
+    return stream.passed < stream.marked and tnt_now() - stream.moved_at > nanoseconds
 
 cdef inline bint has_room(const Stream *stream) noexcept nogil:
     return stream.marked - stream.passed + MARKS_PER_TURN <= MOST_MARKS

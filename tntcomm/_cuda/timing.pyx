@@ -8,6 +8,16 @@ from tntcomm._cuda.stream cimport Stream, add_move, close_stream, launch_moves, 
 from tntcomm._native cimport TNT_OPAQUE, tnt_now
 
 
+cdef int _run(Stream *stream, list copies, int launches) except -1:
+    cdef uintptr_t target, source
+    cdef size_t length
+    for _ in range(launches):
+        for target, source, length in copies:
+            add_move(stream, <char *>target, TNT_OPAQUE, <char *>source, TNT_OPAQUE, length, 1)
+        launch_moves(stream)
+    return check(stream.error or cu.CtxSynchronize())
+
+
 def time_copies(int ordinal, list copies, int calls):
     """Return the seconds for one launch of the copies: (target, source, bytes) by address.
 
@@ -15,19 +25,14 @@ def time_copies(int ordinal, list copies, int calls):
     """
     cdef const Gpu *gpu = open_gpu(ordinal)
     cdef Stream stream
-    cdef uintptr_t target, source
-    cdef size_t length
     memset(&stream, 0, sizeof(stream))
     enter(gpu)
     try:
         open_stream(&stream, gpu)
         check(stream.error or cu.CtxSynchronize())
+        _run(&stream, copies, 1)  # which allocates the stream's table
         started = tnt_now()
-        for _ in range(calls):
-            for target, source, length in copies:
-                add_move(&stream, <char *>target, TNT_OPAQUE, <char *>source, TNT_OPAQUE, length, 1)
-            launch_moves(&stream)
-        check(stream.error or cu.CtxSynchronize())
+        _run(&stream, copies, calls)
         return (tnt_now() - started) / 1e9 / calls
     finally:
         close_stream(&stream)

@@ -8,8 +8,9 @@
 #include <stddef.h>
 
 #define TNT_NCCL_MAGIC 0xcafebeef
-enum { TNT_NCCL_OLDEST = 21800, TNT_ncclInProgress = 7 };
-enum { TNT_ncclSum, TNT_ncclProd, TNT_ncclMax, TNT_ncclMin, TNT_ncclAvg };
+// Before 2.27 a thread could have only one non-blocking batch in progress, of any communicator.
+enum { TNT_NCCL_OLDEST = 22700, TNT_ncclInProgress = 7 };
+enum { TNT_ncclSum, TNT_ncclProd, TNT_ncclMax, TNT_ncclMin };
 enum {
   TNT_ncclInt8,
   TNT_ncclUint8,

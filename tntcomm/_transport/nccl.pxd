@@ -16,7 +16,8 @@ cdef bint nccl_reduces(tnt_type type, tnt_op op) noexcept nogil
 cdef void make_id(Nccl *nccl, tnt_nccl_id *id) noexcept nogil
 cdef void connect(Nccl *nccl, const tnt_nccl_id *id, int rank, int size) noexcept nogil
 cdef bint is_ready(Nccl *nccl) noexcept nogil
-cdef void disconnect(void *comm, bint is_orderly) noexcept nogil
+cdef void destroy(void *comm) noexcept nogil
+cdef void abort(void *comm) noexcept nogil
 cdef str explain_nccl(const Nccl *nccl)
 
 cdef void begin_batch(Nccl *nccl) noexcept nogil

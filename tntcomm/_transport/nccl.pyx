@@ -18,7 +18,7 @@ import os
 cdef extern from "nccl_api.h" nogil:
     enum:
         TNT_NCCL_OLDEST, TNT_ncclInProgress
-        TNT_ncclSum, TNT_ncclProd, TNT_ncclMax, TNT_ncclMin, TNT_ncclAvg
+        TNT_ncclSum, TNT_ncclProd, TNT_ncclMax, TNT_ncclMin
         TNT_ncclInt8, TNT_ncclUint8, TNT_ncclInt32, TNT_ncclUint32, TNT_ncclInt64, TNT_ncclUint64
         TNT_ncclFloat16, TNT_ncclFloat32, TNT_ncclFloat64, TNT_ncclBfloat16
     ctypedef struct tnt_nccl_config:
@@ -84,7 +84,7 @@ cdef int _op_code(tnt_type type, tnt_op op) noexcept nogil:
     if type == TNT_BOOL:
         return TNT_ncclMin if op == TNT_MIN or op == TNT_AND else TNT_ncclMax
     if op == TNT_SUM or op == TNT_MEAN:
-        return TNT_ncclSum if op == TNT_SUM else TNT_ncclAvg
+        return TNT_ncclSum
     if type >= TNT_COMPLEX64:
         return -1
     if op == TNT_MIN or op == TNT_MAX:
@@ -128,12 +128,14 @@ cdef bint is_ready(Nccl *nccl) noexcept nogil:
     return not (state or nccl.error)
 
 
-cdef void disconnect(void *comm, bint is_orderly) noexcept nogil:
-    """May block. An orderly end first sends off what finished kernels left in NCCL's buffers."""
-    if comm != NULL and is_orderly:
-        api.CommDestroy(comm)
-    elif comm != NULL:
-        api.CommAbort(comm)
+cdef void destroy(void *comm) noexcept nogil:
+    """Send off what finished kernels left in NCCL's buffers. It may wait for the peers to do so."""
+    api.CommDestroy(comm)
+
+
+cdef void abort(void *comm) noexcept nogil:
+    """Stop the communicator's kernels. It may wait for the GPU's other work."""
+    api.CommAbort(comm)
 
 
 cdef void begin_batch(Nccl *nccl) noexcept nogil:
@@ -147,6 +149,7 @@ cdef void end_batch(Nccl *nccl) noexcept nogil:
 cdef void allreduce(
     Nccl *nccl, const char *source, char *target, size_t length, tnt_type type, tnt_op op
 ) noexcept nogil:
+    """The caller divides a mean, because ncclAvg multiplies by 1/n rounded to the data's type."""
     cdef tnt_type part = tnt_part_type(type)
     if length:
         _check(nccl, api.AllReduce(

@@ -2,15 +2,21 @@
 //
 // It is strict where NCCL would hang or corrupt in silence: a send ends only when it has been
 // received, ranks whose calls differ get an error, and a batch reaches its stream only after the
-// caller has polled. Like NCCL, it refuses ranks that share a GPU, and its min and max drop NaN.
+// caller has polled. A process runs one kernel at a time, as a full GPU would, so ranks that launch
+// in different orders hang. Calls in parallel, and an exit inside a call, end the process.
+//
+// Like NCCL, it refuses ranks that share a GPU, its min and max drop NaN, its average multiplies by
+// a rounded 1/n, and destroying a communicator waits for the peers to do so.
 #include <fcntl.h>
 #include <nccl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <cstring>
+#include <mutex>
 #include <random>
 #include <set>
 #include <string>
@@ -28,6 +34,7 @@ struct Mailbox {
 
 struct Segment {
   std::atomic<size_t> gpus[MOST_RANKS];
+  std::atomic<int> ended;
   Mailbox mailboxes[MOST_RANKS][MOST_RANKS];
 };
 
@@ -61,6 +68,30 @@ struct ncclComm {
 namespace {
 
 thread_local Batch *open_batch;
+std::mutex &kernel_running = *new std::mutex;
+std::atomic<int> calls, aborts, endings;
+std::atomic<ncclComm *> launching;
+
+void require(bool holds, const char *fault) {
+  if (holds) return;
+  fprintf(stderr, "NCCL's stand-in: %s\n", fault);
+  _exit(70);
+}
+
+void begin_call() {
+  require(!aborts, "a call came during an abort");
+  require(++calls == 1, "two threads called at once");
+}
+
+// A batch is one call from its start to its end.
+struct InCall {
+  InCall() { begin_call(), sched_yield(); }
+  ~InCall() { calls--; }
+};
+
+__attribute__((destructor)) void at_exit() {
+  require(!endings, "the process exits inside ncclCommDestroy or ncclCommAbort");
+}
 
 void exchange(ncclComm &comm, std::vector<Call> messages) {
   for (bool is_over = false; !is_over && !comm.is_aborted;) {
@@ -115,7 +146,7 @@ template <class T, class Wide> void reduce(const Call &call, const char *all, in
   for (size_t i = 0; i < count; i++) {
     auto operand = [&](int rank) {
       T given = ((const T *)all)[rank * count + i];
-      return call.op == ncclAvg ? T(Wide(given) / size) : given;
+      return call.op == ncclAvg ? T(Wide(given) * Wide(T(1.0 / size))) : given;
     };
     T total = operand(0);
     for (int rank = 1; rank < size; rank++) {
@@ -159,6 +190,8 @@ void run_collective(ncclComm &comm, const Call &call) {
 
 void run_batch(void *argument) {
   Batch *batch = (Batch *)argument;
+  std::unique_lock held(kernel_running, std::defer_lock);
+  while (!batch->comm->is_aborted && !held.try_lock()) usleep(50);
   if (batch->calls[0].kind <= Call::RECEIVE)
     exchange(*batch->comm, batch->calls);
   else
@@ -197,13 +230,16 @@ const char *ncclGetErrorString(ncclResult_t error) {
 const char *ncclGetLastError(ncclComm_t) { return "said the stand-in"; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+  InCall call;
   snprintf(id->internal, sizeof id->internal, "%u-%d", std::random_device()(), getpid());
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t *config) {
+  InCall call;
   stand_in_add(__func__, 1);
+  require(!launching.load(), "a communicator was made while another was launching");
   CUcontext context;
   cuCtxGetCurrent(&context);
   if (config->magic != 0xcafebeef || config->blocking || !context) return ncclInvalidArgument;
@@ -219,10 +255,11 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id,
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+  InCall call;
   if (stand_in_count("NCCL fails")) comm->error = ncclRemoteError;
   if (comm->unlaunched && ++comm->polls % 2 == 0) {
     cuLaunchHostFunc(comm->unlaunched->stream, run_batch, comm->unlaunched);
-    comm->unlaunched = nullptr;
+    launching = nullptr, comm->unlaunched = nullptr;
   }
   *state = comm->error          ? comm->error.load()
            : comm->unlaunched   ? ncclInProgress
@@ -231,21 +268,49 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t) { return stand_in_add(__func__, 1), ncclSuccess; }
-
-ncclResult_t ncclCommAbort(ncclComm_t comm) {
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  using Clock = std::chrono::steady_clock;
+  auto await_peers = [comm](Clock::time_point deadline) {
+    while (comm->segment->ended < comm->size && Clock::now() < deadline) usleep(200);
+  };
+  endings++;
+  {
+    InCall call; // after this much time it only waits, which disturbs no other call
+    comm->segment->ended++;
+    await_peers(Clock::now() + std::chrono::milliseconds(100));
+  }
+  await_peers(Clock::time_point::max());
+  usleep(1000 * stand_in_count("milliseconds in ncclCommDestroy"));
   stand_in_add(__func__, 1);
-  comm->is_aborted = true;
-  return cuCtxSynchronize(), ncclSuccess; // as the real one may, when it frees its memory
+  return endings--, ncclSuccess;
 }
 
-ncclResult_t ncclGroupStart() { return open_batch = new Batch, ncclSuccess; }
+// Aborts may overlap, as only another abort can end a kernel that one waits for.
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  endings++, aborts++;
+  require(!calls, "an abort came during a call");
+  stand_in_add(__func__, 1);
+  if (launching == comm) launching = nullptr;
+  comm->is_aborted = true;
+  comm->segment->ended++;
+  cuCtxSynchronize(); // as the real one may, when it frees its memory
+  usleep(1000 * stand_in_count("milliseconds in ncclCommAbort"));
+  return aborts--, endings--, ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  begin_call();
+  return open_batch = new Batch, ncclSuccess;
+}
 
 ncclResult_t ncclGroupEnd() {
   stand_in_add(__func__, 1);
   Batch *batch = open_batch;
   open_batch = nullptr;
+  sched_yield();
+  calls--;
   if (batch->calls.empty()) return delete batch, ncclSuccess;
+  require(!launching.exchange(batch->comm), "two communicators were launching at once");
   return batch->comm->unlaunched = batch, ncclInProgress;
 }
 

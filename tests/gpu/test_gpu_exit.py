@@ -1,0 +1,96 @@
+"""A job that has used NCCL ends, and its exit status says whether it went well."""
+
+import textwrap
+from pathlib import Path
+
+from gpu_jobs import stand_in_only
+from jobs import command_line, wait_until, write_script
+
+PRELUDE = f"""
+import contextlib, os, signal, sys, time
+sys.path[:0] = {[str(folder) for folder in Path(__file__).parents[:2]]}
+import numpy as np, tntcomm as tnt
+from gpu_jobs import delay, plant, start, stream_held, to_gpu
+cupy, rank = start(), tnt.get_rank()
+x = to_gpu(np.ones(3))
+tnt.allreduce(x).get()
+delay(0)
+"""
+
+
+def run(folder, source):
+    script = write_script(folder, PRELUDE + textwrap.dedent(source))
+    return command_line("run", "-n", 2, script, timeout=45)
+
+
+def test_open_groups_and_unfinished_work_end_well(tmp_path):
+    source = """
+        groups = [tnt.Group([0, 1]), tnt.Group([1, 0])]
+        delay(0.2)
+        results = [tnt.allreduce(x, group=group) for group in groups]
+        time.sleep(3 * rank)
+    """
+    job = run(tmp_path, source)
+    assert (job.returncode, job.stderr) == (0, "")
+
+
+def test_a_failure_that_no_call_raises_is_logged_and_fails_the_job(tmp_path):
+    source = """
+        other = tnt.Group([1, 0])
+        tnt.Group().timeout = 1
+        with stream_held() if rank == 1 else contextlib.nullcontext():
+            tnt.allreduce(x, out=x)
+            if rank == 0:
+                x.get()
+            tnt.barrier(group=other)
+    """
+    job = run(tmp_path, source)
+    assert job.returncode != 0
+    assert "collective 2 of the world group" in job.stderr
+    assert "had already returned, and its results are not valid" in job.stderr
+
+
+def end_rank_1_while_rank_0_waits(folder, statement):
+    source = f"""
+        open(f"{folder}/{{os.getpid()}}.pid", "w").close()
+        held = stream_held()
+        if rank == 1:
+            held.__enter__()
+        tnt.allreduce(x, out=x)
+        tnt.barrier()
+        if rank == 1:
+            {statement}
+        x.get()
+        tnt.barrier()
+        print("went on")
+    """
+    job = run(folder, source)
+    assert job.returncode != 0
+    assert "went on" not in job.stdout
+    processes = [path.stem for path in folder.glob("*.pid")]
+    assert len(processes) == 2
+    wait_until(lambda: not any(Path("/proc", each, "exe").exists() for each in processes))
+    return job
+
+
+def test_a_killed_peer_ends_the_job(tmp_path):
+    end_rank_1_while_rank_0_waits(tmp_path, "os.kill(os.getpid(), signal.SIGKILL)")
+
+
+def test_a_peers_exception_ends_the_job(tmp_path):
+    job = end_rank_1_while_rank_0_waits(tmp_path, "raise KeyError('the cause')")
+    assert "KeyError: 'the cause'" in job.stderr
+
+
+@stand_in_only
+def test_the_exit_waits_for_nccl(tmp_path):
+    job = run(tmp_path, 'plant("milliseconds in ncclCommDestroy", 2500)')
+    assert (job.returncode, job.stderr) == (0, "")
+
+
+@stand_in_only
+def test_the_job_fails_if_nccl_never_ends(tmp_path, monkeypatch):
+    monkeypatch.setenv("TNTCOMM_TIMEOUT", "4")
+    job = run(tmp_path, 'plant("milliseconds in ncclCommDestroy", 600_000)')
+    assert job.returncode != 0
+    assert "NCCL did not shut down within 4 s" in job.stderr
