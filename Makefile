@@ -72,8 +72,11 @@ test-address test-thread: test-%: build $(VENV)/group-test
 	$(BIN)/pytest $(SANITIZED_TESTS:%=tests/test_%.py) -k "not leave_no_memory"
 	! cat build/$*/report.* 2>/dev/null
 
+test-gpu: export EXAMPLES ?= 30
+test-gpu: export NCCL_DEBUG ?= WARN
+test-gpu: export TEST_GPU = $(if $(STAND_IN),0,1)
 test-gpu:
-	$(PYTHON) -c 'import cupy; cupy.cuda.Device().synchronize()'
+	$(if $(STAND_IN),,$(PYTHON) -c 'import cupy; cupy.cuda.Device().synchronize()')
 	$(PYTHON) -m venv --clear --without-pip .venv-gpu
 	$(PYTHON) -c 'import site; print(*site.getsitepackages(), "$(CURDIR)", sep="\n")' \
 		> "$$(echo .venv-gpu/lib/python*)/site-packages/installed.pth"
@@ -81,8 +84,7 @@ test-gpu:
 		.venv-gpu/lib/python*/site-packages/ || echo "NVIDIA's libraries must be the system's"
 	$(if $(WHEELS),$(PYTHON) -m pip --python .venv-gpu install --no-index --find-links $(WHEELS) mpich)
 	.venv-gpu/bin/python setup.py --quiet build_ext --inplace
-	TEST_GPU=1 .venv-gpu/bin/python -m pytest tests/gpu $(FRAMEWORK_TESTS:%=tests/test_%.py)
-	.venv-gpu/bin/python -m tntcomm bench --device cuda
+	.venv-gpu/bin/python tests/gpu/stages.py $(STAGES)
 
 bench: build $(VENV)/group-test $(patsubst %,.venv-peer-%/installed,$(OTHER_MPIS) gloo)
 	$(BIN)/python benchmarks/speed.py --plot docs/speed.png

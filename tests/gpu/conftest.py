@@ -1,5 +1,6 @@
 """These tests run on a stand-in in host memory, or with TEST_GPU=1 on a real GPU."""
 
+import fcntl
 import hashlib
 import importlib.util
 import os
@@ -44,9 +45,11 @@ def gpu_folder(request):
     sources = sorted([*ROOT.glob("cuda/*"), *STAND_IN.glob("*.[ch]*"), Path(__file__)])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     folder = request.config.cache.mkdir(f"gpu-{digest}")
-    if not IS_REAL and not (folder / "built").exists():
-        _build_stand_in(folder)
-        (folder / "built").touch()
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # pytest's other processes share the folder
+        if not IS_REAL and not (folder / "built").exists():
+            _build_stand_in(folder)
+            (folder / "built").touch()
     return folder
 
 

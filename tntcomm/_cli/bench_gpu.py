@@ -71,8 +71,7 @@ def _packing() -> list[Figure]:
 
 def _seconds(call: Callable[[], object], calls: int) -> float:
     stream = gpu.cupy().cuda.get_current_stream()
-    stream.synchronize()
-    tnt.barrier()
+    tnt.barrier(algorithm="nccl")  # tntcomm then leaves NCCL to the other communicator
     started = time.perf_counter()
     for _ in range(calls):
         call()
@@ -116,7 +115,7 @@ def measure(algorithm: str, large_bytes: int) -> list[Figure]:
         if tnt.is_master_rank():
             print("not compared with raw NCCL: that needs two ranks or more, and a GPU for each")
         return figures
-    tnt.barrier(algorithm="nccl")
+    tnt.barrier(algorithm="nccl")  # says why NCCL cannot run
     nccl = importlib.import_module("cupy.cuda.nccl")
     identity = tnt.broadcast(nccl.get_unique_id() if tnt.is_master_rank() else None)
     raw = nccl.NcclCommunicator(tnt.get_size(), identity, tnt.get_rank())
