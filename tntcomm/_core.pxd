@@ -34,7 +34,8 @@ cdef class Communicator:
     cdef dict parcels  # the started sends and receives, and whether each is a send
     cdef Py_ssize_t parcels_at_sorting
     cdef dict unheard  # its keys are failed requests that nobody waited for; `close` reports one
-    cdef object untold  # the error of a call that had already returned, until one is raised
+    cdef object late_error  # of a call that had already returned
+    cdef bint has_told  # a call has raised the group's failure, so `close` need not
     cdef object __weakref__
 
     cdef int check_process(self) except -1

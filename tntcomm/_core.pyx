@@ -242,14 +242,15 @@ cdef class Communicator:
             self.reap()
             self.channel.wires.shared.segment = NULL
             self.segment = None
+        untold = None if self.has_told else self.late_error  # `_explain` would set `has_told`
         for request in (*self.unheard, *unfinished):
             if _has_unheard_failure(request):
                 error = request._explain()
                 log.error("tntcomm: a request that nobody waited for failed: %s", error)
                 break
         self.unheard.clear()
-        if self.untold is not None:
-            raise self.untold
+        if untold is not None:
+            raise untold
 
     def abandon(self):
         """End the group, whose peers expect further calls."""
@@ -401,12 +402,12 @@ cdef class Communicator:
         return 0
 
     cdef int report_late(self, Turn request) except -1:
-        if self.untold is None:
+        if self.late_error is None:
             error = explain_failure(&self.channel, &request.operation, self.name, None)
-            self.untold = type(error)(
+            self.late_error = type(error)(
                 f"{error} That call had already returned, and its results are not valid."
             )
-            log.error("tntcomm: %s", self.untold)
+            log.error("tntcomm: %s", self.late_error)
         return 0
 
     cdef void interrupt(self) noexcept:
@@ -427,7 +428,7 @@ cdef class Communicator:
         """Return the error for an operation that did not succeed."""
         if operation.status >= PEER_LOST:
             self.reap()
-            self.untold = None
+            self.has_told |= self.channel.failure != PENDING
         return explain_failure(&self.channel, operation, self.name, parcel)
 
     cdef object explain_parcel(self, const Parcel *parcel, object mismatch):

@@ -35,7 +35,8 @@ def test_a_stream_that_is_stuck_on_one_rank_times_out(cupy):
 
 @on_gpus(2, ["nccl"])
 def test_an_abort_frees_a_stream_that_waits_for_a_peer(cupy):
-    group, x = connected(timeout=1)
+    # Rank 1 learns of the failure from rank 0, and then waits a while for its own stream.
+    group, x = connected(timeout=60 if tnt.get_rank() else 1)
     with stream_held() if tnt.get_rank() == 1 else contextlib.nullcontext():
         tnt.allreduce(x, group=group, out=x)
         if tnt.get_rank() == 0:
@@ -43,6 +44,7 @@ def test_an_abort_frees_a_stream_that_waits_for_a_peer(cupy):
         tnt.barrier()
         with pytest.raises(tnt.CommError, match="refuses further calls"):
             tnt.barrier(group=group)
+    group.close()  # which does not raise the error a second time
     assert tnt.allreduce(to_gpu([1.0])).get().tolist() == [2]
 
 
