@@ -9,6 +9,7 @@ from jobs import needs, on_ranks
 from values import check_that_it_moves
 
 import tntcomm as tnt
+from tntcomm._arrays import jax_arrays
 
 
 def check_arrays_that_are_not_one_block(jax):
@@ -63,6 +64,13 @@ def check_float8(jax):
         )
 
 
+def check_the_copy_that_a_gpus_result_gets(jax):
+    shared = jax_arrays.from_dlpack(np.array([2**40]), None)
+    copied = jax_arrays.copy(shared)
+    assert copied.tolist() == [2**40]
+    assert copied.unsafe_buffer_pointer() != shared.unsafe_buffer_pointer()
+
+
 @needs("jax")
 @on_ranks(2, 180)
 def test_jaxs_kinds():
@@ -73,3 +81,4 @@ def test_jaxs_kinds():
     check_layouts_and_devices(jax)
     check_64_bits_are_not_narrowed(jax)
     check_float8(jax)
+    check_the_copy_that_a_gpus_result_gets(jax)
