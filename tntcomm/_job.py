@@ -6,7 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from tntcomm import _abort, _exit, _lineage, _selection, _settings
+from tntcomm import _abort, _exit, _lineage, _selection
 from tntcomm._errors import CommError
 from tntcomm._lineage import Place
 from tntcomm._transport.startup import launched_size
@@ -20,6 +20,7 @@ _IMPORTED_AT = time.time_ns()
 
 running: "Job | None" = None
 _last_place: Place | None = None  # so that one rank may ask for it without starting a job again
+_last_timeout = 0.0  # for the exit, which may come after `finalize`
 _starting = threading.RLock()
 _importer = os.getpid()
 
@@ -38,7 +39,7 @@ def _leave_for_good() -> None:
     finally:
         _last_place = place
     _leaving.linger()
-    wait_for_disposals(_settings.timeout())
+    wait_for_disposals(_last_timeout)
 
 
 def _finish_trace() -> None:
@@ -52,7 +53,7 @@ def _hook_exit(mpi: Any) -> None:
 
 def current(comm: "Intracomm | None" = None) -> "Job":
     """Return the running job, starting it if need be."""
-    global running
+    global running, _last_timeout
     if running is None:
         with _starting:
             if running is None:
@@ -62,6 +63,7 @@ def current(comm: "Intracomm | None" = None) -> "Job":
                 from tntcomm._joining import Job
 
                 running = Job(comm, _IMPORTED_AT, _hook_exit)
+                _last_timeout = running.settings.timeout
     return running
 
 

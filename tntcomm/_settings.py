@@ -74,17 +74,13 @@ def _file(variable: str) -> Path | None:
     return writable_file(variable, text) if (text := _text(variable)) else None
 
 
-def timeout() -> float:
-    return _seconds("TNTCOMM_TIMEOUT", 1800)
-
-
 def tensorflow_uses_nccl() -> bool:
     return _choice("TNTCOMM_TF_NCCL", ("0", "1"), "0") == "1"
 
 
 def read_settings() -> Settings:
     return Settings(
-        timeout(),
+        _seconds("TNTCOMM_TIMEOUT", 1800),
         _seconds("TNTCOMM_STALL_WARNING", 60),
         _choice("TNTCOMM_ALGORITHM", ALGORITHMS, "auto"),
         _bytes("TNTCOMM_FUSION_BYTES", 16 << 20),

@@ -71,7 +71,7 @@ def from_dlpack(source: Any) -> Any:
         stream = current_stream(ordinal)
         if stream.ptr != _PER_THREAD_STREAM:
             return cupy().from_dlpack(source)
-        with _import_stream(ordinal):  # PyTorch refuses to order its work against the other
+        with _import_stream(ordinal):  # PyTorch refuses to export to the per-thread stream
             array = cupy().from_dlpack(source)
             follow_current_stream(stream, ordinal)
         return array

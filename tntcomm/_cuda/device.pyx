@@ -238,9 +238,9 @@ cdef tnt_progress _exchange(Device *device) noexcept nogil:
     if not by_nccl:
         finish_round(&device.rounds, &device.stream)
         mark(&device.stream)
-    if not by_nccl and has_rounds(&device.rounds):
-        device.task = POSTING
-        return TNT_MOVED
+        if has_rounds(&device.rounds):
+            device.task = POSTING
+            return TNT_MOVED
     note(&device.stream, cu.EventRecord(device.stream.gpu.launched, device.stream.handle))
     withdraw(&device.ticket)
     device.task = UNPACKING
@@ -253,8 +253,10 @@ cdef tnt_progress _call_nccl(Device *device) noexcept nogil:
         return TNT_WAITING
     if device.task == JOINING:
         progress = _join(device)
+    elif device.task == CONNECTING:
+        progress = _connect(device)
     else:
-        progress = _connect(device) if device.task == CONNECTING else _exchange(device)
+        progress = _exchange(device)
     unlock_nccl()
     return progress
 
