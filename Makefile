@@ -9,9 +9,8 @@ NATIVE_TESTS := $(wildcard benchmarks/*.c tests/native/*.c* tests/gpu/stand_in/*
 CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.pxd')
 WARNINGS := -Wall -Wextra -Werror -Itntcomm/_native -Icuda
 OTHER_MPIS := openmpi impi-rt
-SANITIZED_TESTS := algorithms arithmetic failures further_calls groups identity messages \
-	mismatches names properties requests single_copy soak stalls
-FRAMEWORK_TESTS := containers dlpack jax torch
+SANITIZED_TESTS := algorithms arithmetic failures groups identity mismatches names p2p properties \
+	requests rooted_and_objects single_copy soak stalls
 TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
 
 # Or each of the tests' hundreds of ranks would compile the Python sources again.
@@ -38,7 +37,7 @@ test: build $(TEST_PACKAGES)
 # PyTorch and JAX have an environment of their own, as TensorFlow would import JAX in every rank.
 test-frameworks: build .venv-with-frameworks/installed
 	.venv-with-frameworks/bin/python -c 'import jax, scipy, torch'  # or the tests would be skipped
-	.venv-with-frameworks/bin/pytest --numprocesses 2 $(FRAMEWORK_TESTS:%=tests/test_%.py)
+	.venv-with-frameworks/bin/pytest --numprocesses 2 tests/arrays
 
 test-openmpi: export EXAMPLES ?= 30
 test-openmpi: build .venv-with-openmpi/installed
@@ -69,7 +68,7 @@ test-address test-thread: test-%: build $(VENV)/group-test
 		TSAN_OPTIONS=ignore_noninstrumented_modules=1:log_path=$(CURDIR)/build/$*/report \
 		LD_PRELOAD=$$($(CC) -print-file-name=$(RUNTIME)) && \
 	$(BIN)/python -P -c 'import tntcomm; assert "/build/$*/" in tntcomm.__file__' && \
-	$(BIN)/pytest $(SANITIZED_TESTS:%=tests/test_%.py) -k "not leave_no_memory"
+	$(BIN)/pytest $(wildcard $(SANITIZED_TESTS:%=tests/*/test_%.py)) -k "not leave_no_memory"
 	! cat build/$*/report.* 2>/dev/null
 
 test-gpu: export EXAMPLES ?= 30

@@ -3,7 +3,7 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from tntcomm._collectives import (
+from tntcomm._api.collectives import (
     allgather,
     allreduce,
     alltoall,
@@ -14,9 +14,15 @@ from tntcomm._collectives import (
     reduce_scatter,
     scatter,
 )
+from tntcomm._api.group import Group
+from tntcomm._api.objects import allgather_object, assert_identical, broadcast_object
+from tntcomm._api.p2p import recv, recv_any, send, sendrecv, start_recv, start_send
+from tntcomm._api.plans import Barrier, TensorAllgatherer, TensorAllreducer, TensorBroadcaster
+from tntcomm._calls.request import Request
 from tntcomm._errors import CommError, CommTimeoutError, LaunchError, MismatchError, PeerLostError
-from tntcomm._group import Group
-from tntcomm._job import (
+from tntcomm._names import VERSION as _VERSION
+from tntcomm._names import ReductionOp
+from tntcomm._runtime.state import (
     finalize,
     get_local_rank,
     get_local_size,
@@ -25,12 +31,6 @@ from tntcomm._job import (
     init,
     is_master_rank,
 )
-from tntcomm._messaging import recv, recv_any, send, sendrecv, start_recv, start_send
-from tntcomm._names import VERSION as _VERSION
-from tntcomm._names import ReductionOp
-from tntcomm._objects import allgather_object, assert_identical, broadcast_object
-from tntcomm._plans import Barrier, TensorAllgatherer, TensorAllreducer, TensorBroadcaster
-from tntcomm._requests import Request
 
 __version__ = _VERSION
 

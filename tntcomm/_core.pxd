@@ -1,8 +1,8 @@
-from tntcomm._channel cimport Channel
-from tntcomm._mail cimport Parcel
-from tntcomm._operation cimport Operation
-from tntcomm._roll cimport Roster
-from tntcomm._routes cimport Router
+from tntcomm._engine.detector cimport Roster
+from tntcomm._engine.matching cimport Parcel
+from tntcomm._engine.operation cimport Operation
+from tntcomm._engine.router cimport Router
+from tntcomm._engine.work_queue cimport Channel
 from tntcomm._transport.mapping cimport Mapping
 
 

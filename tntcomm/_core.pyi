@@ -1,8 +1,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, final
 
-from tntcomm._algorithms.hierarchical import Hosts
-from tntcomm._timeline import Timeline
+from tntcomm._algorithms.topology import Hosts
+from tntcomm._engine.timeline import Timeline
 from tntcomm._transport.mapping import Mapping
 
 SIMD: str

@@ -5,28 +5,28 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
-from tntcomm._channel cimport call_on_landing, is_settled, submit
-from tntcomm._engine cimport announce_leaving, hurry, settle, shut_down, wait
-from tntcomm._failures cimport (
+from tntcomm._diagnostics.explain cimport (
     explain_failure, explain_stall, name_other_form, name_parcel, name_place,
 )
-from tntcomm._location cimport locate
-from tntcomm._mail cimport Correspondent
+from tntcomm._diagnostics.location cimport locate
+from tntcomm._engine.detector cimport roster_bytes
+from tntcomm._engine.matching cimport Correspondent
+from tntcomm._engine.operation cimport (
+    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, is_left_on_gpu,
+    release_wires,
+)
+from tntcomm._engine.progress cimport announce_leaving, hurry, settle, shut_down, wait
+from tntcomm._engine.timeline cimport Timeline
+from tntcomm._engine.work_queue cimport call_on_landing, is_settled, submit
 from tntcomm._native cimport (
     TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes, tnt_store,
     tnt_store_long, tnt_try_lock, tnt_unlock,
 )
-from tntcomm._operation cimport (
-    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, is_left_on_gpu,
-    release_wires,
-)
-from tntcomm._roll cimport roster_bytes
-from tntcomm._timeline cimport Timeline
+from tntcomm._transport.control cimport PostOffice
 from tntcomm._transport.leases cimport call_on_release
-from tntcomm._transport.library cimport close_library
 from tntcomm._transport.link cimport Peer, own_block
 from tntcomm._transport.mpi cimport allows_any_thread
-from tntcomm._transport.post cimport PostOffice
+from tntcomm._transport.mpi_collectives cimport close_library
 
 import collections
 import logging

@@ -1,71 +1,76 @@
 """Checks that imports point one way. It reads Cython too, which import linters do not."""
 
+import graphlib
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# A module may import from itself and from the lines below its own.
+# A package may import from itself and from the lines below its own.
 LAYERS = """
 __main__
 _cli
-testing _rank compat
+compat testing
 keras
 tf
-__init__ _launcher
-_plans _collectives _messaging _objects _table
-_sites
-_dispatch
-_group
-_job
-_joining
-_channels _direct _selection _exit _leaving _lineage _trace
-_lease
+__init__
+_api
+_runtime
 _calls
-_options _requests
 _core
-_failures _routes
-_engine _messages
-_channel
-_mail
-_roll
-_operation _arrays
-_agreement _cuda
-_hierarchy
-_interpreter
-_transport _algorithms _memory
-_settings _abort
-_timeline _watchdog _signals _location
-_native _errors _names _tf_private
+_diagnostics
+_engine _arrays
+_cuda
+_transport _algorithms
+_settings
+_native _errors _names
 """
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}
-STATEMENT = re.compile(
-    r"^\s*(?:from tntcomm(?:\.(\w+))?\S* c?import (\([^)]*\)|.*)|c?import tntcomm(?:\.(\w+))?)",
-    re.MULTILINE,
-)
+STATEMENT = re.compile(r"^ *from (tntcomm\S*) c?import (\([^)]*\)|.*)", re.MULTILINE)
+# A plain import, or a module's name in a string, as `import_module` and `python -m` take it.
+WHOLE_NAME = re.compile(r'^ *c?import (tntcomm[\w.]*)|"(tntcomm(?:\.\w+)+)"', re.MULTILINE)
 
 
-def imported_layers(source: str) -> Iterator[str]:
-    for module, names, plain in STATEMENT.findall(source):
-        if module or not names:
-            yield module or plain or "__init__"
-        else:
-            yield from (
-                name if name in DEPTHS else "__init__" for name in re.findall(r"\w+", names)
-            )
+def read_modules(package: Path) -> dict[str, str]:
+    """Return each module's source, with its .pxd and .pyi."""
+    sources: dict[str, str] = {}
+    for path in sorted(package.rglob("*")):
+        if path.suffix in (".py", ".pyi", ".pyx", ".pxd"):
+            name = ".".join(["tntcomm", *path.relative_to(package).with_suffix("").parts])
+            name = name.removesuffix(".__init__")
+            sources[name] = sources.get(name, "") + path.read_text()
+    return sources
+
+
+def imported(module: str, sources: dict[str, str]) -> set[str]:
+    source = sources[module]
+    found = {plain or quoted for plain, quoted in WHOLE_NAME.findall(source)}
+    for origin, names in STATEMENT.findall(source):
+        for name in re.findall(r"(?<! as )\b(?!as )\w+", re.sub("#.*", "", names)):
+            found.add(f"{origin}.{name}" if f"{origin}.{name}" in sources else origin)
+    return found & sources.keys() - {module}
+
+
+def layer_of(module: str) -> str:
+    return f"{module}.__init__".split(".")[1]
 
 
 def violations(package: Path) -> Iterator[str]:
-    for path in sorted(package.rglob("*")):
-        if path.suffix not in (".py", ".pyi", ".pyx", ".pxd"):
-            continue
-        own = path.relative_to(package).parts[0].partition(".")[0]
+    sources = read_modules(package)
+    graph = {module: imported(module, sources) for module in sources}
+    for module, others in graph.items():
+        own = layer_of(module)
         if own not in DEPTHS:
-            yield f"{path}: give {own} a place in LAYERS"
+            yield f"{module}: give {own} a place in LAYERS"
             continue
-        for other in imported_layers(path.read_text()):
-            if other != own and DEPTHS.get(other, -1) <= DEPTHS[own]:
-                yield f"{path}: {own} may not import {other}"
+        for other in sorted(others):
+            if layer_of(other) != own and DEPTHS.get(layer_of(other), -1) <= DEPTHS[own]:
+                yield f"{module} may not import {other}"
+        graph[module] = {other for other in others if layer_of(other) == own}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        yield f"these import one another: {', '.join(sorted(set(error.args[1])))}"
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def test_a_wrong_declaration_is_noticed(tmp_path, right, wrong):
 
 
 def test_the_real_nccl_loads():
-    from tntcomm._transport import nccl
+    from tntcomm._cuda import nccl
 
     path, version = libraries.find("nccl"), ctypes.c_int()
     ctypes.CDLL(path).ncclGetVersion(ctypes.byref(version))

@@ -5,8 +5,7 @@ from gpu_jobs import IS_REAL, on_gpus, to_gpu
 from jobs import on_ranks
 
 import tntcomm as tnt
-from tntcomm._cuda import libraries
-from tntcomm._transport import nccl
+from tntcomm._cuda import libraries, nccl
 
 
 @on_ranks(2)

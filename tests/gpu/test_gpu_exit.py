@@ -4,11 +4,11 @@ import textwrap
 from pathlib import Path
 
 from gpu_jobs import stand_in_only
-from jobs import command_line, wait_until, write_script
+from jobs import ROOT, command_line, wait_until, write_script
 
 PRELUDE = f"""
 import contextlib, os, signal, sys, time
-sys.path[:0] = {[str(folder) for folder in Path(__file__).parents[:2]]}
+sys.path[:0] = {[str(ROOT / "tests" / folder) for folder in ("gpu", "support")]}
 import numpy as np, tntcomm as tnt
 from gpu_jobs import delay, plant, start, stream_held, to_gpu
 cupy, rank = start(), tnt.get_rank()

@@ -1,8 +1,8 @@
 """The host's property tests, with leaves on a GPU."""
 
 import numpy as np
+import properties
 import pytest
-import test_properties
 import values
 from gpu_jobs import TRANSPORTS, start, to_gpu, to_host
 
@@ -44,11 +44,11 @@ class OnGpu(values.Holder):
 
 def check_on_gpu(transport):
     start(transport)
-    examples = test_properties.examples_for_job() // 2
-    for name in test_properties.PROPERTIES:
-        test_properties.check_property(name, OnGpu(), examples)
-    for name in test_properties.FURTHER_PROPERTIES if tnt.get_size() == 2 else ():
-        test_properties.check_property(name, OnGpu(), examples // 2)
+    examples = properties.examples_for_job() // 2
+    for name in properties.PROPERTIES:
+        properties.check_property(name, OnGpu(), examples)
+    for name in properties.FURTHER_PROPERTIES if tnt.get_size() == 2 else ():
+        properties.check_property(name, OnGpu(), examples // 2)
     if transport == "nccl":
         tnt.barrier(algorithm="nccl")  # or it was not NCCL that has been tested
 
@@ -57,6 +57,4 @@ def check_on_gpu(transport):
     ("transport", "ranks"), [("nccl", 1), *((name, n) for name in TRANSPORTS for n in (2, 3))]
 )
 def test_result_is_numpys(transport, ranks):
-    testing.run(
-        lambda: check_on_gpu(transport), ranks, timeout=max(2 * test_properties.EXAMPLES, 120)
-    )
+    testing.run(lambda: check_on_gpu(transport), ranks, timeout=max(2 * properties.EXAMPLES, 120))

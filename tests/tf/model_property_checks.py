@@ -3,13 +3,13 @@
 import functools
 
 import hypothesis
-import test_properties
+import properties
 from hypothesis import strategies as st
 from serial import assert_close, assert_same_fit, dense, pair, samples
 
 import tntcomm as tnt
 
-EXAMPLES = test_properties.EXAMPLES // 3
+EXAMPLES = properties.EXAMPLES // 3
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from serial import assert_close, assert_same_fit, assert_same_model, pair, sampl
 
 import tntcomm as tnt
 from tntcomm.keras.layers import SplitLayer
-from tntcomm.tf import _messages
+from tntcomm.tf import _p2p
 
 X, Y = samples(15)
 PLAIN = {"batch_size": 7, "shuffle": False}
@@ -135,8 +135,8 @@ def check_message_ops():
 
         @tf.function(input_signature=[spec])
         def trade(x):
-            sending = _messages.start_send_with_shapes([x, x > 0], rank ^ 1, group)
-            received = _messages.recv_with_shapes(
+            sending = _p2p.start_send_with_shapes([x, x > 0], rank ^ 1, group)
+            received = _p2p.recv_with_shapes(
                 [spec, tf.TensorSpec(spec.shape, tf.bool)], rank ^ 1, group
             )
             for finish in sending:
@@ -148,10 +148,10 @@ def check_message_ops():
             np.testing.assert_array_equal(values, np.full((rows * ((rank ^ 1) + 1), 2), rank ^ 1))
             np.testing.assert_array_equal(signs, values > 0)
         if rank == 0:
-            _messages.start_send([tf.zeros(3)], 1, group)()
+            _p2p.start_send([tf.zeros(3)], 1, group)()
         elif rank == 1:
             with pytest.raises(tf.errors.FailedPreconditionError, match=r"float32\[3\]"):
-                _messages.start_recv([[2]], [tf.float32], 0, group)()
+                _p2p.start_recv([[2]], [tf.float32], 0, group)()
             assert tnt.recv(0, group=group)[0].shape == (3,)
             with pytest.raises(tf.errors.AbortedError, match=r"rank 0 .*recv\(source=0"):
-                _messages.start_recv([[2]], [tf.float32], 0, group)()
+                _p2p.start_recv([[2]], [tf.float32], 0, group)()

@@ -1,8 +1,8 @@
 """Hypothesis over the ops, with the core's strategies and NumPy's answers."""
 
 import numpy as np
+import properties
 import tensorflow as tf
-import test_properties
 import values
 from hypothesis import strategies as st
 from tf_jobs import MODES, compiled
@@ -11,7 +11,7 @@ from values import data, map_leaves, pair_leaves
 import tntcomm as tnt
 import tntcomm.tf as ttf
 
-EXAMPLES = test_properties.EXAMPLES // 2
+EXAMPLES = properties.EXAMPLES // 2
 CALLS = {
     "mode": st.sampled_from(MODES),
     "started": st.booleans(),
@@ -37,7 +37,7 @@ def verify(form, mode, own, call, expect, tolerance=lambda leaf: 0):
 
 def allreduce(group, algorithm, mode, started, case):
     op, form = case
-    algorithm = test_properties.usable(algorithm, op, form)
+    algorithm = properties.usable(algorithm, op, form)
 
     def call(x):
         if started:
@@ -83,12 +83,12 @@ def allgather(group, algorithm, mode, started, form, axis):
 
 
 def search(check, **strategies):
-    strategies["route"] = test_properties.routes(check.__name__)
-    test_properties.check_together(check, st.fixed_dictionaries(CALLS | strategies), EXAMPLES)
+    strategies["route"] = properties.routes(check.__name__)
+    properties.check_together(check, st.fixed_dictionaries(CALLS | strategies), EXAMPLES)
 
 
 def check_allreduce():
-    search(allreduce, **test_properties.PROPERTIES["allreduce"][1])
+    search(allreduce, **properties.PROPERTIES["allreduce"][1])
 
 
 def check_broadcast():

@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 
 from tntcomm._algorithms import (
     cost,
-    direct,
     halving_doubling,
+    linear,
     ordered,
     recursive_doubling,
     ring,
     tree,
 )
-from tntcomm._algorithms.hierarchical import Hosts
 from tntcomm._algorithms.schedule import CUT_BY_RANK, Schedule, reseat
+from tntcomm._algorithms.topology import Hosts
 
 _MODULES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (direct, halving_doubling, ordered, recursive_doubling, ring, tree)
+    for module in (linear, halving_doubling, ordered, recursive_doubling, ring, tree)
 }
 CANDIDATES = {
     "allreduce": ("recursive_doubling", "halving_doubling", "ring", "tree"),
@@ -28,9 +28,9 @@ CANDIDATES = {
     "barrier": ("recursive_doubling",),
     "reduce": ("tree", "ring"),
     "reduce_scatter": ("ordered", "ring"),
-    "gather": ("direct",),
-    "scatter": ("direct",),
-    "alltoall": ("direct",),
+    "gather": ("linear",),
+    "scatter": ("linear",),
+    "alltoall": ("linear",),
 }
 _PRICED_LENGTHS = [1 << power for power in range(6, 36)]
 
@@ -80,7 +80,7 @@ def plan(collective: str, algorithm: str, rank: int, size: int, root: int) -> Pl
 def plan_by_host(collective: str, rank: int, hosts: Hosts, root: int) -> Plan:
     """As `plan` under "auto", with each host's ranks side by side, so that little leaves it."""
     seat, root_seat, size = hosts.ranks.index(rank), hosts.ranks.index(root), len(hosts.ranks)
-    if CANDIDATES[collective] == ("direct",):
+    if CANDIDATES[collective] == ("linear",):
         return plan(collective, "auto", rank, size, root)
     chosen = []
     for limit, name in choose(collective, tuple(hosts.starts)):

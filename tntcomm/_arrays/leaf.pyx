@@ -11,7 +11,7 @@ from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport free
 
-from tntcomm._memory cimport SMALLEST_POOLED_BYTES, pooled_array
+from tntcomm._arrays.pool cimport SMALLEST_POOLED_BYTES, pooled_array
 from tntcomm._native cimport TNT_BFLOAT16, TNT_OPAQUE
 
 import numpy as np

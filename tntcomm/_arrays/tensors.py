@@ -90,7 +90,7 @@ class _Exporter:
 def _view_eagerly(value: Any) -> tuple[Any, np.dtype[Any], Tracing]:
     import tensorflow as tf
 
-    from tntcomm import _tf_private
+    from tntcomm._arrays import tf_private
 
     # A variable's tensor shares its memory until the variable is next assigned.
     tensor = tf.convert_to_tensor(value)
@@ -100,12 +100,12 @@ def _view_eagerly(value: Any) -> tuple[Any, np.dtype[Any], Tracing]:
             "tf.function, and pass what that returns"
         )
     dtype = np.dtype(numpy_dtype(tensor.dtype))  # a variable that casts itself has another
-    tracing = Tracing.RECORDED if _tf_private.is_recorded(tensor) else Tracing.EAGER
+    tracing = Tracing.RECORDED if tf_private.is_recorded(tensor) else Tracing.EAGER
     if place := _place_on_gpu(tensor):
         exported = dlpack.Relabelled(_Exporter(tensor), (dlpack.CUDA, gpu_ordinal(place[1])))
         return gpu.from_dlpack(exported), dtype, tracing
     try:
-        return _tf_private.host_view(tensor), dtype, tracing
+        return tf_private.host_view(tensor), dtype, tracing
     except tf.errors.UnimplementedError as error:
         raise TypeError(
             "is a tensor that lies on several devices; pass the parts that dtensor.unpack() "

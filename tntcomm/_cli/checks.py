@@ -13,7 +13,7 @@ import tntcomm as tnt
 from tntcomm import _core, _settings
 from tntcomm._arrays import gpu
 from tntcomm._errors import CUDA_EXTRA
-from tntcomm._transport.startup import INSTALL_HINT as INSTALL_HINT
+from tntcomm._runtime.bootstrap import INSTALL_HINT as INSTALL_HINT
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 _EXTRA = f"To mend it, {CUDA_EXTRA}."
@@ -61,8 +61,7 @@ def mpi_library() -> Iterator[Verdict]:
 
 
 def _nccl() -> Verdict:
-    from tntcomm._cuda import libraries
-    from tntcomm._transport import nccl
+    from tntcomm._cuda import libraries, nccl
 
     try:
         version = nccl.bind(libraries.find("nccl"))

@@ -11,9 +11,10 @@ import sys
 from collections.abc import Callable, Iterator
 
 import tntcomm as tnt
-from tntcomm import _launcher, _settings
+from tntcomm import _settings
 from tntcomm._cli import checks
 from tntcomm._cli.checks import NOTE, OK, PROBLEM, Verdict
+from tntcomm._runtime.launcher import find_launcher
 
 _SECONDS = 180
 _MARK = "verdicts:"
@@ -64,7 +65,7 @@ def _settings_verdicts() -> Iterator[Verdict]:
 
 def _launcher_verdicts() -> Iterator[Verdict]:
     try:
-        launcher = _launcher.find_launcher()
+        launcher = find_launcher()
     except tnt.LaunchError as error:
         finding, _, remedy = str(error).partition(". ")
         yield Verdict(PROBLEM, "launcher", finding, remedy)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tntcomm import _settings
 from tntcomm._cli import hostfile, slurm
 from tntcomm._cli.arguments import UsageError, rank_count
-from tntcomm._launcher import find_launcher, find_library, inherited_environment
+from tntcomm._runtime.launcher import find_launcher, find_library, inherited_environment
 
 
 def _variable(text: str) -> tuple[str, str]:

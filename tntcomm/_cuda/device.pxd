@@ -1,16 +1,16 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from tntcomm._cuda.bundles cimport Bundles
-from tntcomm._cuda.joining cimport Joining
+from tntcomm._cuda.buckets cimport Bundles
+from tntcomm._cuda.executor cimport Rounds
+from tntcomm._cuda.nccl cimport Nccl
+from tntcomm._cuda.nccl_init cimport Joining
 from tntcomm._cuda.ordering cimport Ticket
-from tntcomm._cuda.rounds cimport Rounds
 from tntcomm._cuda.staging cimport Staging
 from tntcomm._cuda.stream cimport Stream
-from tntcomm._cuda.visit cimport Visit
+from tntcomm._cuda.stream_sync cimport Visit
 from tntcomm._native cimport (
     tnt_load, tnt_load_long, tnt_progress, tnt_span, tnt_store_long, tnt_transfer,
 )
-from tntcomm._transport.nccl cimport Nccl
 
 cdef enum Task:
     IDLE, CHOOSING, JOINING, OPENING_WINDOW, CLOSING_WINDOW, ENDING

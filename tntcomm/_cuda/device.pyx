@@ -11,27 +11,27 @@ is on the stream. That work then *flies*, under watch, until it *lands*.
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
-from tntcomm._cuda.bundles cimport pack_bundles, run_alone, run_collectives, unpack_bundles
-from tntcomm._cuda.disposal cimport dispose
+from tntcomm._cuda.buckets cimport pack_bundles, run_alone, run_collectives, unpack_bundles
 from tntcomm._cuda.driver cimport Gpu, check, cu, enter, explain_cuda, leave, open_gpu
-from tntcomm._cuda.joining cimport DECIDED, Card, advance_joining
+from tntcomm._cuda.executor cimport begin_rounds, finish_round, has_rounds, post_round
+from tntcomm._cuda.nccl cimport connect, explain_nccl, is_ready, nccl_reduces
+from tntcomm._cuda.nccl_init cimport DECIDED, Card, advance_joining
 from tntcomm._cuda.nccl_lock cimport try_lock_nccl, unlock_nccl
 from tntcomm._cuda.ordering cimport decide, is_first, propose, withdraw
-from tntcomm._cuda.rounds cimport begin_rounds, finish_round, has_rounds, post_round
 from tntcomm._cuda.staging cimport begin_staging, close_window, open_window
 from tntcomm._cuda.stream cimport (
     Buffer, catch_up, close_stream, has_room, mark, note, open_stream, release, reserve,
 )
-from tntcomm._cuda.visit cimport (
+from tntcomm._cuda.stream_sync cimport (
     BY_NCCL, BY_ROUNDS, BY_STAGING, NO_OBSTACLE, PLACED_APART, Refusal,
 )
-from tntcomm._interpreter cimport choose_program
+from tntcomm._cuda.teardown cimport dispose
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_MAX, TNT_MEAN, TNT_MIN,
     TNT_MOVED, TNT_WAITING, tnt_append_span, tnt_layout, tnt_longest, tnt_mix_words, tnt_nap,
     tnt_now, tnt_op, tnt_store, tnt_type,
 )
-from tntcomm._transport.nccl cimport connect, explain_nccl, is_ready, nccl_reduces
+from tntcomm._transport.executor cimport choose_program
 
 cdef enum:
     PATIENCE_NS = 2_000_000_000

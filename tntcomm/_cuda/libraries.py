@@ -7,8 +7,8 @@ import os
 import socket
 from pathlib import Path
 
+from tntcomm._cuda import nccl
 from tntcomm._errors import CUDA_EXTRA
-from tntcomm._transport import nccl
 
 
 def find(name: str) -> str:

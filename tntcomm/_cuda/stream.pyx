@@ -10,7 +10,7 @@ from tntcomm._cuda.driver cimport (
     TNT_CUDA_ERROR_OUT_OF_MEMORY, cu,
 )
 from tntcomm._native cimport (
-    TNT_OPAQUE, tnt_divide_up, tnt_now, tnt_part_type, tnt_store_long, tnt_type_bytes,
+    TNT_OPAQUE, tnt_divide_up, tnt_part_type, tnt_store_long, tnt_type_bytes,
 )
 
 cdef enum:

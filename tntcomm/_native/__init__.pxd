@@ -56,6 +56,7 @@ cdef extern from "layout.h" nogil:
     tnt_span *tnt_append_span(tnt_layout *layout, size_t bytes, size_t alignment)
     tnt_range tnt_piece(tnt_range whole, size_t bytes, size_t index)
     tnt_range tnt_share(tnt_range whole, size_t count, size_t index)
+    char *tnt_allocate_result(size_t bytes)
     void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range part, char *wire)
     void tnt_unpack(const tnt_layout *layout, tnt_range part, const char *wire)
     void tnt_copy_input(const tnt_layout *layout, tnt_range part)

@@ -1,8 +1,8 @@
 from libc.stdint cimport uint64_t
 
+from tntcomm._transport.control cimport Letter, Office, Purpose
 from tntcomm._transport.leases cimport Lease
 from tntcomm._transport.mpi cimport Ticket
-from tntcomm._transport.post cimport Letter, Office, Purpose
 
 cdef struct Peer:
     int rank  # in the job's communicator

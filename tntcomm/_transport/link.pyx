@@ -8,11 +8,11 @@ from libc.errno cimport ENOMEM
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from tntcomm._transport.leases cimport expect_markers, leave_memory, leave_request, tag_of
-from tntcomm._transport.mpi cimport is_complete, post_receive, post_send
-from tntcomm._transport.post cimport (
+from tntcomm._transport.control cimport (
     LETTER_TAG, MEETING, abandon_letter, collect_for_meeting, enclosed,
 )
+from tntcomm._transport.leases cimport expect_markers, leave_memory, leave_request, tag_of
+from tntcomm._transport.mpi cimport is_complete, post_receive, post_send
 
 
 cdef void address_letter(

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from tntcomm._group import Group
+from tntcomm._api.ffi.sites import refuse_call
+from tntcomm._api.group import Group
 from tntcomm._names import Call
-from tntcomm._sites import refuse_call
 
 
 class NotProvidedError(NotImplementedError, AttributeError):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import keras
 
-from tntcomm._group import Group
+from tntcomm._api.group import Group
 from tntcomm.keras import _private
 from tntcomm.keras._wrapping import wrap
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import keras
 
-from tntcomm._group import Group
-from tntcomm._tf_private import bypassed
+from tntcomm._api.group import Group
 from tntcomm.keras import _batches, _private
-from tntcomm.keras._channels import Channels
-from tntcomm.keras._dealer import Dealer, Share
+from tntcomm.keras._groups import Channels
+from tntcomm.keras._sharding import Dealer, Share
 from tntcomm.keras._together import check_alike, together
 from tntcomm.keras._wrapping import wrap
+from tntcomm.tf._tf_private import bypassed
 
 _DEFAULT_BATCH_SIZE = 32
 

@@ -16,10 +16,10 @@ import numpy as np
 import tensorflow as tf
 
 from tntcomm.keras import _batches, _private
-from tntcomm.keras._conductor import Conductor
-from tntcomm.keras._dealer import share_of
+from tntcomm.keras._callback_sync import Conductor
 from tntcomm.keras._feed import Feed, Source
 from tntcomm.keras._replica import Replica
+from tntcomm.keras._sharding import share_of
 from tntcomm.keras._together import check_alike, together
 
 

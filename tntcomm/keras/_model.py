@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import keras
 
-from tntcomm._group import Group, check_group
+from tntcomm._api.group import Group, check_group
 from tntcomm.keras import _private, _saving
 from tntcomm.keras._feed import Source, explaining_refusals
 from tntcomm.keras._loops import Run, twin

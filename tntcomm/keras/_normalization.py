@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm._group import Group
+from tntcomm._api.group import Group
 from tntcomm.keras import _copying, _hooks, _jit, _private
 from tntcomm.keras._wrapping import expecting, is_keras_own, wrap
 from tntcomm.tf import allreduce

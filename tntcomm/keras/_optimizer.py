@@ -9,14 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm import _tf_private
+from tntcomm._api.group import Group
 from tntcomm._arrays import tensors
-from tntcomm._group import Group
 from tntcomm._names import Call
 from tntcomm.keras import _copying, _hooks, _jit, _normalization, _private
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._wrapping import definers, is_keras_own, wrap
-from tntcomm.tf import _gradients, broadcast_variables
+from tntcomm.tf import _gradients, _tf_private, broadcast_variables
 from tntcomm.tf._gradients import Undecided
 
 Apply = Callable[[Sequence[Any], Sequence[Any]], Any]

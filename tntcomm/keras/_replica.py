@@ -8,13 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tntcomm._collectives import allgather, allreduce
+from tntcomm._api.collectives import allgather, allreduce
+from tntcomm._api.group import Group
+from tntcomm._api.objects import allgather_object
 from tntcomm._errors import CommTimeoutError, PeerLostError
-from tntcomm._group import Group
-from tntcomm._objects import allgather_object
 from tntcomm.keras import _batches, _hooks, _normalization, _private, _together
-from tntcomm.keras._channels import channels_of
-from tntcomm.keras._dealer import Share
+from tntcomm.keras._groups import channels_of
+from tntcomm.keras._sharding import Share
 from tntcomm.keras._state import State
 from tntcomm.keras._steps import Prediction, Step
 from tntcomm.keras._tally import metric_variables

@@ -5,16 +5,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm import _tf_private
-from tntcomm._group import Group
+from tntcomm._api.group import Group
 from tntcomm.keras import _batches, _hooks, _optimizer, _private
-from tntcomm.keras._dealer import Share
 from tntcomm.keras._private import Optimizer
+from tntcomm.keras._sharding import Share
 from tntcomm.keras._state import State
 from tntcomm.keras._tally import Tally, average
 from tntcomm.keras._weighing import StepWeights
 from tntcomm.keras._wrapping import expecting
-from tntcomm.tf import _gradients
+from tntcomm.tf import _gradients, _tf_private
 
 
 def uses_xla(model: keras.Model) -> bool:

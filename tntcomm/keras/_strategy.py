@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from tntcomm._group import Group
+from tntcomm._api.group import Group
 from tntcomm.keras._pipelining import partitioning
 from tntcomm.keras._pipelining.pipeline import Pipeline
 from tntcomm.keras._replica import Replica

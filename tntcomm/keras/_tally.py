@@ -8,12 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tntcomm import _tf_private
+from tntcomm._api.group import Group
 from tntcomm._arrays import tensors
-from tntcomm._group import Group
 from tntcomm.keras._weighing import Weights, weighted
 from tntcomm.keras._wrapping import note_call
-from tntcomm.tf import allreduce
+from tntcomm.tf import _tf_private, allreduce
 
 # In float64, counts stay exact, and a value on which the ranks agree keeps its bits.
 _WIDE = tf.float64

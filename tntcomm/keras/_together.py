@@ -4,10 +4,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tntcomm._collectives import allreduce
-from tntcomm._group import Group
-from tntcomm._messages import name_ranks
-from tntcomm._objects import allgather_object
+from tntcomm._api.collectives import allreduce
+from tntcomm._api.group import Group
+from tntcomm._api.objects import allgather_object
+from tntcomm._diagnostics.wording import name_ranks
 
 _Result = TypeVar("_Result")
 

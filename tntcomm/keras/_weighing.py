@@ -8,9 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tntcomm import _tf_private
-from tntcomm._group import Group
-from tntcomm.tf import allreduce
+from tntcomm._api.group import Group
+from tntcomm.tf import _tf_private, allreduce
 
 
 def weighted(x: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tntcomm._tf_private import bypassed
+from tntcomm.tf._tf_private import bypassed
 
 _calls = collections.Counter[str]()  # by the function's name
 

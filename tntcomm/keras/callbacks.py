@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from tntcomm._collectives import allreduce
-from tntcomm._group import Group
+from tntcomm._api.collectives import allreduce
+from tntcomm._api.group import Group
 from tntcomm.keras import _private
 from tntcomm.tf import broadcast_variables
 

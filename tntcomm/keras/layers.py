@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from tntcomm._group import Group, check_group
+from tntcomm._api.group import Group, check_group
 from tntcomm.keras import _normalization, _private
 
 __all__ = ["SplitLayer", "SyncBatchNormalization"]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tntcomm._api.ffi.sites import Traced
 from tntcomm._names import Call
-from tntcomm._sites import Traced
 
 ByLeaf = dict[int, tf.Tensor]
 

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tntcomm import _tf_private
+from tntcomm._api.ffi.sites import Traced, refuse_call
 from tntcomm._arrays import rows, tensors
 from tntcomm._names import Call
-from tntcomm._sites import Traced, refuse_call
-from tntcomm.tf import _adjoints, _graphs, _ops, _xla
+from tntcomm.tf import _adjoints, _graphs, _ops, _tf_private, _xla
 
 Tensors = list[tf.Tensor]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tntcomm import _tf_private
+from tntcomm._api.group import Group
 from tntcomm._arrays import tensors
-from tntcomm._group import Group
 from tntcomm._names import Call
+from tntcomm.tf import _tf_private
 from tntcomm.tf._collectives import exchange, run
 
 _SEED_STATE_NAMES = ("seed_generator_state", "StateVar")  # of Keras, and of tf.random.Generator

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tntcomm import _job, _options, _tf_private
+from tntcomm._api.group import Group, check_group
 from tntcomm._arrays import tensors
-from tntcomm._group import Group, check_group
+from tntcomm._calls import options
 from tntcomm._names import Call
-from tntcomm.tf import _adjoints, _xla
+from tntcomm._runtime import state
+from tntcomm.tf import _adjoints, _tf_private, _xla
 from tntcomm.tf._collectives import Collective, run
 
 _DENSE, _SPARSE, _NONE = range(3)
@@ -36,7 +37,7 @@ Combined: TypeAlias = tf.Tensor | tf.IndexedSlices | Undecided | None
 
 def reduction(op: str, compression: str | None, group: Group | None) -> Call:
     call = Call("allreduce", group, op=op, compression=compression)
-    _options.check(call)
+    options.check(call)
     if op not in ("mean", "sum"):
         raise ValueError(f"gradients are combined with op='mean' or op='sum', not {op!r}")
     check_group(group)
@@ -51,7 +52,7 @@ def _kind(gradient: Any) -> int:
 
 def _buckets(sources: dict[int, Any]) -> Iterator[list[int]]:
     """The last variables come first, as the backward pass reaches them first."""
-    limit = _job.current().settings.fusion_bytes
+    limit = state.current().settings.fusion_bytes
     bucket: list[int] = []
     filled = 0
     for index, source in reversed(sources.items()):

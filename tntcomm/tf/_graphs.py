@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tntcomm._location import LIBRARIES
+from tntcomm._diagnostics.location import LIBRARIES
 
 _ATTRIBUTE = "_tntcomm_kept"
 

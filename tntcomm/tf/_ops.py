@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tntcomm import _table, _tf_private
+from tntcomm._api.ffi import table
 from tntcomm._arrays import tensors
 from tntcomm._settings import tensorflow_uses_nccl
-from tntcomm.tf import _order
+from tntcomm.tf import _order, _tf_private
 
 _LEAVES_STAY_ON_GPU = tensorflow_uses_nccl()
 
@@ -22,7 +22,7 @@ def _load() -> ctypes.CDLL:
     loaded = ctypes.CDLL(spec.origin)
     loaded.tnt_register_ops.restype = loaded.tnt_register_xla.restype = ctypes.c_char_p
     direct = tensors.GPU.encode() if _LEAVES_STAY_ON_GPU else b""
-    if problem := loaded.tnt_register_ops(ctypes.c_void_p(_table.ADDRESS), direct):
+    if problem := loaded.tnt_register_ops(ctypes.c_void_p(table.ADDRESS), direct):
         raise ImportError(
             f"tntcomm's ops cannot load in TensorFlow {tf.__version__}: {problem.decode()}. "
             "They need TensorFlow 2.17 or later."
@@ -45,7 +45,7 @@ def gpu() -> int | None:
 
 
 def _apply(name: str, site: int, dtypes: Sequence[tf.DType], **inputs: Any) -> list[tf.Tensor]:
-    attributes = {"Tout": list(dtypes), "site": site, "process": _table.PROCESS}
+    attributes = {"Tout": list(dtypes), "site": site, "process": table.PROCESS}
     results = len(dtypes) + name.startswith("Start")
     with _order.next_turn() as token:
         return _tf_private.apply_op(

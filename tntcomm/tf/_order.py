@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from tntcomm import _tf_private
-from tntcomm.tf import _sessions
+from tntcomm.tf import _sessions, _tf_private
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tntcomm import _tf_private
+from tntcomm.tf import _tf_private
 
 _ATTRIBUTE = "_tntcomm_turns"
 

@@ -4,7 +4,7 @@ from typing import Any, NoReturn, Self
 
 import tensorflow as tf
 
-from tntcomm._group import Group
+from tntcomm._api.group import Group
 from tntcomm.tf import _gradients
 
 

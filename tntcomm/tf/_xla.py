@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tntcomm import _table
+from tntcomm._api.ffi import table
 from tntcomm.tf import _ops, _order
 
 REMEDY = "pass jit_compile=False"
@@ -34,7 +34,7 @@ def _problem() -> str | None:
     """Register the custom call, and make sure that its failures are heard. Sends nothing."""
     if problem := _ops.library.tnt_register_xla():
         return str(problem.decode())
-    another_process = [_table.PROCESS + 1, 0, 0]
+    another_process = [table.PROCESS + 1, 0, 0]
     probe = tf.function(
         lambda token: _custom_call(token, another_process, [], []),
         jit_compile=True,
@@ -63,7 +63,7 @@ def run(site: int, inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) 
         raise ValueError(
             f"tntcomm cannot use the XLA of TensorFlow {tf.__version__}: {problem}; {REMEDY}"
         )
-    numbers = [_table.PROCESS, site, len(inputs)]
+    numbers = [table.PROCESS, site, len(inputs)]
     for tensor in inputs:
         numbers += [tensor.shape.rank, *tensor.shape]
     # XLA neither orders side effects nor keeps unused ones, so each call feeds the next a token.

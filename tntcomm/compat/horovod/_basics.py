@@ -5,19 +5,19 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tntcomm import _job, _settings
+from tntcomm import _settings
+from tntcomm._api.collectives import allgather
 from tntcomm._arrays import gpu
-from tntcomm._collectives import allgather
 from tntcomm._cuda import libraries
-from tntcomm._job import get_local_rank as local_rank
-from tntcomm._job import get_local_size as local_size
-from tntcomm._job import get_rank as rank
-from tntcomm._job import get_size as size
-from tntcomm._transport import startup
+from tntcomm._runtime import bootstrap, state
+from tntcomm._runtime.state import get_local_rank as local_rank
+from tntcomm._runtime.state import get_local_size as local_size
+from tntcomm._runtime.state import get_rank as rank
+from tntcomm._runtime.state import get_size as size
 from tntcomm.compat.horovod import _environment, _process_sets
 
 if TYPE_CHECKING:
-    from tntcomm._joining import Job
+    from tntcomm._runtime.job import Job
 
 __all__ = [
     "ccl_built",
@@ -55,7 +55,7 @@ _session: _Session | None = None
 
 
 def _communicator_of(listed: Iterable[int]) -> Any:
-    ranks, mpi = list(map(operator.index, listed)), startup.load_mpi(_settings.read_settings())
+    ranks, mpi = list(map(operator.index, listed)), bootstrap.load_mpi(_settings.read_settings())
     own, count = (mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size) if mpi else (0, 1)
     if ranks in ([], list(range(count))):
         return None
@@ -80,7 +80,7 @@ def init(comm: Any = None, process_sets: Sequence[Any] | str | None = None) -> N
     if is_initialized():
         return
     with _environment.mapped():
-        job = _job.start(_communicator_of(comm) if isinstance(comm, Iterable) else comm)
+        job = state.start(_communicator_of(comm) if isinstance(comm, Iterable) else comm)
     if job is None:
         return
     ranks, sizes = allgather((local_rank(), local_size()))
@@ -94,12 +94,12 @@ def init(comm: Any = None, process_sets: Sequence[Any] | str | None = None) -> N
 def shutdown() -> None:
     """Finish open work and leave the job. `init` works again afterwards."""
     _process_sets.forget_all()
-    _job.finalize()
+    state.finalize()
 
 
 def is_initialized() -> bool:
     """Return whether `init` has been called since the last `shutdown`."""
-    return _session is not None and _session.job is _job.running
+    return _session is not None and _session.job is state.running
 
 
 def _current() -> _Session:

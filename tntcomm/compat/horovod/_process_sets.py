@@ -5,9 +5,9 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from tntcomm import _job
-from tntcomm._group import Group
-from tntcomm._objects import allgather_object
+from tntcomm._api.group import Group
+from tntcomm._api.objects import allgather_object
+from tntcomm._runtime import state
 from tntcomm.compat._support import checking
 
 NOT_INITIALIZED = "Horovod has not been initialized; call hvd.init() first"
@@ -68,7 +68,7 @@ def group_if_member(process_set: ProcessSet) -> Group | None:
 
 
 def not_a_member(process_set: ProcessSet) -> str:
-    return f"rank {_job.get_rank()} is not part of {process_set}; test included()"
+    return f"rank {state.get_rank()} is not part of {process_set}; test included()"
 
 
 def group_of(process_set: ProcessSet) -> Group:
@@ -94,8 +94,8 @@ def with_id(process_set_id: int) -> ProcessSet:
 
 
 def _ranks_of(process_set: ProcessSet) -> list[int]:
-    size, comm = _job.get_size(), process_set.mpi_comm
-    ranks = process_set.ranks or [] if comm is None else sorted(_job.current().ranks_of(comm))
+    size, comm = state.get_size(), process_set.mpi_comm
+    ranks = process_set.ranks or [] if comm is None else sorted(state.current().ranks_of(comm))
     if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
         raise ValueError(f"a process set needs distinct ranks from 0 to {size - 1}, not {ranks}")
     return ranks
@@ -117,7 +117,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
                 f"rank {rank} adds a process set of {listed}, but rank {others[0]} one of "
                 f"{given[others[0]][0]}; every rank must add the same sets in the same order"
             )
-    added._group = Group(ranks) if _job.get_rank() in ranks else None
+    added._group = Group(ranks) if state.get_rank() in ranks else None
     added.ranks, added.process_set_id = ranks, next(_ids)
     _added.append(added)
     return added

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import tntcomm as tnt
-from tntcomm import _job
 from tntcomm._arrays import tensors
+from tntcomm._runtime import state
 from tntcomm.compat._support import checking
 from tntcomm.compat.ml_comm._team import Team
 
@@ -25,7 +25,7 @@ def _check_counts(least: int, **counts: Any) -> None:
 
 
 def _team(number: int) -> Team:
-    teams = _teams.get(_job.running, []) if _job.running else []
+    teams = _teams.get(state.running, []) if state.running else []
     if not teams:
         raise ValueError("there are no teams yet; call init(threads_per_team, teams, max_elements)")
     if number not in range(len(teams)):
@@ -50,7 +50,7 @@ def _read(values: Iterable[Any]) -> tuple[list[Any], list[bool]]:
 
 def init_mpi() -> None:
     """Start the job, without selecting a GPU."""
-    _job.start()
+    state.start()
 
 
 def init(
@@ -61,7 +61,7 @@ def init(
     The other arguments have no effect.
     """
     _check_counts(1, teams=teams)
-    if job := _job.start():
+    if job := state.start():
         held = _teams.setdefault(job, [])
         held += map(Team, range(len(held), int(teams)))
 

@@ -6,10 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 import tntcomm.tf
-from tntcomm import _tf_private
 from tntcomm._arrays import tensors
 from tntcomm.compat.ml_comm._team import Team
-from tntcomm.tf import _order
+from tntcomm.tf import _order, _tf_private
 
 
 def read(value: Any) -> Any:

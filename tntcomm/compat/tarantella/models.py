@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import keras
 
 import tntcomm.keras
-from tntcomm._group import Group
+from tntcomm._api.group import Group
 from tntcomm.compat import _support
 from tntcomm.keras import ParallelStrategy
 from tntcomm.keras._optimizer import distributor_of

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm._group import Group
+from tntcomm._api.group import Group
 from tntcomm.keras import _optimizer, _private
-from tntcomm.keras._channels import Channels
+from tntcomm.keras._groups import Channels
 from tntcomm.keras._pipelining import private
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._wrapping import expecting

@@ -6,16 +6,16 @@ from typing import Any
 
 import keras
 
-from tntcomm._group import Group
-from tntcomm._objects import allgather_object
+from tntcomm._api.group import Group
+from tntcomm._api.objects import allgather_object
 from tntcomm.keras import _batches, _together
-from tntcomm.keras._dealer import Share
 from tntcomm.keras._pipelining import partitioning, private
-from tntcomm.keras._pipelining.rehearsal import Rehearsal
+from tntcomm.keras._pipelining.dry_run import Rehearsal
 from tntcomm.keras._pipelining.stage import Stage
 from tntcomm.keras._pipelining.state import NOTHING, PartedState
 from tntcomm.keras._pipelining.step import PipelineStep
 from tntcomm.keras._replica import Replica
+from tntcomm.keras._sharding import Share
 
 
 class Pipeline(Replica):

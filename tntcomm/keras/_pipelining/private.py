@@ -9,9 +9,9 @@ import tensorflow as tf
 from keras.src import backend
 from keras.src.models import functional
 
-from tntcomm._tf_private import bypassed
 from tntcomm.keras._private import Optimizer, Variable, built_variables, unscaled
 from tntcomm.keras._wrapping import note_call
+from tntcomm.tf._tf_private import bypassed
 
 GRAPH_MODELS = (functional.Functional, keras.Sequential)
 CLIP = "_clip_gradients"  # the method of an optimizer

@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm._group import Group
+from tntcomm._api.group import Group
 from tntcomm.keras._pipelining import private
+from tntcomm.keras._pipelining.dry_run import Rehearsal
 from tntcomm.keras._pipelining.nodes import Nodes, Values
 from tntcomm.keras._pipelining.partitioning import Partition
-from tntcomm.keras._pipelining.rehearsal import Rehearsal
-from tntcomm.tf import _messages
+from tntcomm.tf import _p2p
 
 _Symbols = Sequence[keras.KerasTensor]
 
@@ -28,8 +28,8 @@ class Pass:
     received: dict[int, list[tf.Tensor]] = dataclasses.field(default_factory=dict)
     sent: dict[int, list[tf.Tensor]] = dataclasses.field(default_factory=dict)
     objective: tf.Tensor | None = None
-    sending: list[_messages.Finish] = dataclasses.field(default_factory=list)
-    returning: list[_messages.Finish] = dataclasses.field(default_factory=list)
+    sending: list[_p2p.Finish] = dataclasses.field(default_factory=list)
+    returning: list[_p2p.Finish] = dataclasses.field(default_factory=list)
 
 
 def _floats(leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -56,7 +56,7 @@ class Stage:
         for source, symbols in self._partition.sources.items():
             specs = [self.rehearsal.specs[id(symbol)] for symbol in symbols]
             specs += [self.rehearsal.mask_specs[key] for key in self._masked(symbols)]
-            leaves = _messages.recv_with_shapes(specs, source, self._group)
+            leaves = _p2p.recv_with_shapes(specs, source, self._group)
             leaves, masks = leaves[: len(symbols)], leaves[len(symbols) :]
             begun.values.update(zip(map(id, symbols), leaves, strict=True))
             for key, mask in zip(self._masked(symbols), masks, strict=True):
@@ -81,13 +81,13 @@ class Stage:
     def send(self, current: Pass) -> None:
         for target, symbols in self._partition.targets.items():
             leaves = [*current.sent[target], *(current.masks[key] for key in self._masked(symbols))]
-            current.sending += _messages.start_send_with_shapes(leaves, target, self._group)
+            current.sending += _p2p.start_send_with_shapes(leaves, target, self._group)
 
     def backward(self, current: Pass, variables: Sequence[Any]) -> list[Any]:
         """Return the gradients of `variables`, and start to return those of the inputs."""
         sent = {peer: floats for peer, x in current.sent.items() if (floats := _floats(x))}
         arriving = [
-            _messages.start_recv([*map(tf.shape, x)], [leaf.dtype for leaf in x], peer, self._group)
+            _p2p.start_recv([*map(tf.shape, x)], [leaf.dtype for leaf in x], peer, self._group)
             for peer, x in sent.items()
         ]
         results = [leaf for leaves in sent.values() for leaf in leaves]
@@ -107,5 +107,5 @@ class Stage:
                 for leaf, gradient in zip(leaves, of_inputs[peer], strict=True)
             ]
             if gradients:
-                current.returning.append(_messages.start_send(gradients, peer, self._group))
+                current.returning.append(_p2p.start_send(gradients, peer, self._group))
         return list(of_variables)

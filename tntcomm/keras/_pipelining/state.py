@@ -12,11 +12,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tntcomm._collectives import allgather, broadcast
-from tntcomm._group import Group
-from tntcomm._messaging import recv, start_send
+from tntcomm._api.collectives import allgather, broadcast
+from tntcomm._api.group import Group
+from tntcomm._api.p2p import recv, start_send
 from tntcomm.keras import _hooks
-from tntcomm.keras._channels import Channels
+from tntcomm.keras._groups import Channels
 from tntcomm.keras._pipelining import absence, optimizers, private
 from tntcomm.keras._pipelining.partitioning import Partition
 from tntcomm.keras._private import Optimizer

@@ -7,19 +7,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm import _tf_private
 from tntcomm._arrays import tensors
 from tntcomm.keras import _batches, _hooks
-from tntcomm.keras._channels import Channels
-from tntcomm.keras._dealer import Share
+from tntcomm.keras._groups import Channels
 from tntcomm.keras._pipelining import private, schedule
 from tntcomm.keras._pipelining.optimizers import OwnPart
 from tntcomm.keras._pipelining.schedule import Action, Work
 from tntcomm.keras._pipelining.stage import Pass, Stage
 from tntcomm.keras._pipelining.weighing import Divisors, MicroWeights
+from tntcomm.keras._sharding import Share
 from tntcomm.keras._tally import Tally, average
 from tntcomm.keras._weighing import StepWeights, weighted
 from tntcomm.keras._wrapping import expecting
+from tntcomm.tf import _tf_private
 
 
 def _add(total: Any, gradient: Any) -> Any:

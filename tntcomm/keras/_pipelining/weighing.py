@@ -5,12 +5,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm import _tf_private
 from tntcomm.keras import _batches, _hooks
 from tntcomm.keras._pipelining import private
-from tntcomm.keras._pipelining.rehearsal import Rehearsal
+from tntcomm.keras._pipelining.dry_run import Rehearsal
 from tntcomm.keras._weighing import Weights, weighted
-from tntcomm.tf import allreduce
+from tntcomm.tf import _tf_private, allreduce
 
 
 class _Recorder(Weights):

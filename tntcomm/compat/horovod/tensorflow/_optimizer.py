@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from tntcomm import _tf_private
 from tntcomm._arrays.tensors import backing
 from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set
 from tntcomm.compat.horovod.tensorflow._options import Average, Compression, ReduceOp
@@ -15,6 +14,7 @@ from tntcomm.compat.horovod.tensorflow._recipe import Recipe
 from tntcomm.keras import _copying, _optimizer, _private
 from tntcomm.keras._optimizer import Apply
 from tntcomm.keras._private import Optimizer
+from tntcomm.tf import _tf_private
 
 
 def _zeros(shape: Any, dtype: tf.DType) -> tf.Variable:

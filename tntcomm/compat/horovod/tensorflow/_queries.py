@@ -2,13 +2,13 @@
 
 import tensorflow as tf
 
-from tntcomm import _job
+from tntcomm._runtime import state
 from tntcomm.compat.horovod import _process_sets
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:
     """Return `rank()` as a tensor."""
-    return tf.constant(_job.get_rank(), name=name)
+    return tf.constant(state.get_rank(), name=name)
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
@@ -23,9 +23,9 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
 
 def local_rank_op(name: str | None = None) -> tf.Tensor:
     """Return `local_rank()` as a tensor."""
-    return tf.constant(_job.get_local_rank(), name=name)
+    return tf.constant(state.get_local_rank(), name=name)
 
 
 def local_size_op(name: str | None = None) -> tf.Tensor:
     """Return `local_size()` as a tensor."""
-    return tf.constant(_job.get_local_size(), name=name)
+    return tf.constant(state.get_local_size(), name=name)

@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 import tntcomm as tnt
-from tntcomm import _tf_private
 from tntcomm.compat._support import checking
 from tntcomm.compat.horovod._process_sets import (
     ProcessSet,
@@ -28,6 +27,7 @@ from tntcomm.compat.horovod.tensorflow._options import (
     compression_name,
     op_name,
 )
+from tntcomm.tf import _tf_private
 
 
 def _reduced(

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
-from tntcomm import _job
 from tntcomm._arrays.tensors import backing
+from tntcomm._runtime import state
 from tntcomm.compat import _support
 from tntcomm.compat.horovod.tensorflow import _lacking
 from tntcomm.keras import _private
@@ -128,7 +128,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: int = 0,
     ) -> None:
         def multiplier(epoch: float) -> float:
-            size, done = _job.get_size(), min((epoch + 1 / self._steps) / warmup_epochs, 1)
+            size, done = state.get_size(), min((epoch + 1 / self._steps) / warmup_epochs, 1)
             return (1 + done * (size - 1)) / size
 
         super().__init__(
@@ -138,7 +138,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         super().on_epoch_end(epoch, logs)
-        if self.verbose and epoch < (self.end_epoch or 0) <= epoch + 1 and _job.is_master_rank():
+        if self.verbose and epoch < (self.end_epoch or 0) <= epoch + 1 and state.is_master_rank():
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self.initial_lr:g}.")
 
 

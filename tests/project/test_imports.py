@@ -1,0 +1,33 @@
+import subprocess
+import sys
+
+import pytest
+from jobs import ROOT
+
+UPWARD = "tntcomm._engine.a may not import tntcomm._core"
+CYCLE = "these import one another: tntcomm._engine.a, tntcomm._engine.b"
+
+
+def complaints(folder, sources):
+    for name, source in sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(source + "\n")
+    check = [sys.executable, ROOT / "tools" / "check_imports.py", folder]
+    return subprocess.run(check, capture_output=True, text=True, timeout=60).stderr.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("from tntcomm._names import OPS", []),
+        ("from tntcomm._core cimport Request", [UPWARD]),
+        ("from tntcomm import (\n    _core,\n    _names,\n)", [UPWARD]),
+        ("def late():\n    import tntcomm._core", [UPWARD]),
+        ('importlib.import_module("tntcomm._core")', [UPWARD]),
+        ("from tntcomm._engine import b", [CYCLE]),
+        ('importlib.import_module("tntcomm._engine.b")', [CYCLE]),
+    ],
+)
+def test_the_import_check(tmp_path, source, expected):
+    others = {"_core.py": "", "_names.py": "", "_engine/b.pxd": "from tntcomm._engine.a cimport x"}
+    assert complaints(tmp_path, {"_engine/a.pyx": source, **others}) == expected

@@ -1,0 +1,168 @@
+"""Helpers for tests that run on several ranks."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import importlib.util
+import logging
+import re
+import resource
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import tntcomm as tnt
+from tntcomm import testing
+from tntcomm._arrays import pool
+from tntcomm._names import SERVED_BY
+from tntcomm._runtime import comm_factory, launcher, state
+from tntcomm._transport import shm_segment
+
+ROOT = Path(__file__).parents[2]
+PATHS = ("shared", "mpi")
+# Each gives a rank's simulated host. On 7 ranks they hold 2, 2 and 3; or 4 and 3.
+PLACEMENTS = {"blocks": lambda rank: min(rank // 2, 2), "interleaved": lambda rank: rank % 2}
+
+
+def open_group(path, ranks=None, preferred=None):
+    """Open a group that is in shared memory, has none at all, or lies on simulated hosts.
+
+    `preferred` stands for TNTCOMM_ALGORITHM.
+    """
+    ranks = range(tnt.get_size()) if ranks is None else ranks
+    channels, host_of = state.current().channels, PLACEMENTS.get(path, lambda rank: 0)
+    surroundings = channels._surroundings
+    settings = surroundings.settings._replace(
+        algorithm=preferred or surroundings.settings.algorithm
+    )
+    with (
+        mock.patch.object(
+            shm_segment, "FILE_MAKERS", () if path == "mpi" else shm_segment.FILE_MAKERS
+        ),
+        mock.patch.object(comm_factory, "host_label", lambda member: host_of(member.rank)),
+        mock.patch.object(channels, "_surroundings", surroundings._replace(settings=settings)),
+    ):
+        group = tnt.Group(ranks)
+    hosts = len(ranks) if path == "mpi" else len(set(map(host_of, ranks)))
+    assert group._communicator.shares_memory == (hosts == 1)
+    return group
+
+
+def all_paths():
+    """Those that differ for this job."""
+    return [*PATHS, *PLACEMENTS] if tnt.get_size() > 2 else list(PATHS)
+
+
+def on_ranks(ranks, timeout=60):
+    """Make the decorated test run on every rank of a job."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**arguments):
+            testing.run(lambda: body(**arguments), ranks, timeout=timeout)
+
+        return test
+
+    return decorate
+
+
+def on_all_paths(ranks, timeout=60):
+    """Run the decorated test with a group on each path in turn, in the same job."""
+
+    def decorate(body):
+        def each():
+            for path in all_paths():
+                try:
+                    body(open_group(path))
+                except BaseException as error:
+                    error.add_note(f"on the {path} path")
+                    raise
+
+        def test():
+            testing.run(each, ranks, timeout=timeout)
+
+        return test
+
+    return decorate
+
+
+def algorithms(group, collective="broadcast"):
+    """Those of tntcomm's own that can run. What serves a broadcast serves all the core."""
+    unusable = {"nccl", "mpi", *(() if group._communicator.shares_memory else ["shared"])}
+    return [name for name in SERVED_BY if collective in SERVED_BY[name] and name not in unusable]
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.0002)
+
+
+@contextlib.contextmanager
+def warnings_logged():
+    messages = []
+    with mock.patch.object(logging.lastResort, "emit", lambda r: messages.append(r.getMessage())):
+        yield messages
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def allocated_mib():
+    """Unlike `resident_mib`, this leaves out memory that is only kept for reuse."""
+
+    class Totals(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    gc.collect()
+    pool.empty_pool()
+    mallinfo2 = ctypes.CFUNCTYPE(Totals)(("mallinfo2", ctypes.CDLL(None)))
+    counts = mallinfo2().counts
+    mapped, in_heaps, in_small_objects = counts[4], counts[7], 64 * sys.getallocatedblocks()
+    return (mapped + in_heaps + in_small_objects) / 2**20
+
+
+def command_line(*words, timeout=120, **options):
+    command = [sys.executable, "-P", "-m", "tntcomm", *map(str, words)]
+    return subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        stdin=subprocess.DEVNULL,
+        **options,
+    )
+
+
+def write_script(folder, source):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def examples_in(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_examples(page):
+    examples = examples_in(page)
+    assert examples
+    for example in examples:
+        exec(example, {})
+
+
+def needs(library):
+    return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
+
+
+def require_mpich():
+    if launcher.find_launcher().family is not launcher._MPICH:
+        pytest.skip("uses a feature of MPICH")

@@ -1,0 +1,388 @@
+"""Every rank draws the same example and compares its result with NumPy's."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import os
+import traceback
+
+import hypothesis
+import numpy as np
+import values
+from hypothesis import strategies as st
+from jobs import PATHS, PLACEMENTS, open_group, wait_until
+from values import assert_same, data, map_leaves, pair_leaves
+
+import tntcomm as tnt
+from tntcomm._names import OPS, SERVED_BY
+
+CALLS = {
+    "how": st.sampled_from(["function", "plan", "request"]),
+    "into": st.sampled_from(["fresh", "out", "in place"]),
+    "seed": st.integers(0, 999),
+}
+EXAMPLES = int(os.environ.get("EXAMPLES", "150"))
+
+
+def routes(collective, paths=(*PATHS, *PLACEMENTS)):
+    """Draw a path and an algorithm. `auto` is drawn most, as it has the most ways."""
+    names = ["auto"] + [name for name in SERVED_BY if collective in SERVED_BY[name]]
+    pairs = itertools.product(paths, [name for name in names if name != "nccl"])
+    return st.sampled_from([pair for pair in pairs if pair[1] != "shared" or pair[0] == "shared"])
+
+
+@functools.cache
+def group_on(path, preferred="auto"):
+    group = open_group(path, preferred=preferred)
+    group.timeout = 30
+    return group
+
+
+def digest(data):
+    return int.from_bytes(hashlib.sha256(data).digest()[:7])
+
+
+def share(numbers):
+    """Allgather without the library under test, and without spinning in a crowded job."""
+    from mpi4py import MPI
+
+    everyone = np.empty((tnt.get_size(), len(numbers)), np.int64)
+    wait_until(MPI.COMM_WORLD.Iallgather(np.array(numbers), everyone).Test, seconds=100)
+    return everyone
+
+
+def check_together(check, strategy, examples=EXAMPLES, takes_algorithm=True):
+    """All ranks pass or fail each example together, so they draw and shrink in step."""
+
+    @hypothesis.seed(tnt.get_size())
+    @hypothesis.settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        phases=["generate", "shrink"],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(strategy)
+    def together(example):
+        assert len(set(share([digest(repr(example).encode())]).flat)) == 1, "ranks drew differently"
+        arguments = dict(example)
+        path, algorithm = arguments.pop("route")
+        group = group_on(path, "auto" if takes_algorithm else algorithm)
+        if takes_algorithm:
+            arguments["algorithm"] = algorithm
+        try:
+            bits, problem = check(group=group, **arguments), ""
+        except Exception:
+            bits, problem = b"", traceback.format_exc()
+        failed, digests = share([bool(problem), digest(bits)]).T
+        agreed = not failed.any() and len(set(digests)) == 1
+        assert agreed, f"failed on {np.flatnonzero(failed)}, or the bits differ\n{problem}"
+
+    together()
+
+
+def dressed(holder, form, rank, seed, make, writable=False):
+    return map_leaves(
+        lambda leaf: holder.dress(make(leaf), leaf, seed, rank, writable),
+        form,
+        reverse_keys=(seed + rank) % 2,
+    )
+
+
+def blank_out(holder, form, rank, seed, expect):
+    return dressed(holder, form, rank, seed, lambda leaf: np.zeros_like(expect(leaf)), True)
+
+
+def verify(holder, form, x, out, call, expect, tolerance=lambda leaf: 0, keeps_kind=True):
+    """Return the result's bits."""
+
+    def native(value):
+        return values.native(holder.to_numpy(value))
+
+    def bits(value):
+        return b"".join(native(leaf).tobytes() for _, leaf in pair_leaves(value, value))
+
+    before = bits(x)
+    result = call(x, out)
+    for leaf, got in pair_leaves(form, result):
+        assert_same(native(got), expect(leaf), tolerance(leaf))
+    if out is not None:
+        assert all(got is given for given, got in pair_leaves(out, result))
+    elif x is not None:
+        assert not isinstance(x, dict) or list(result) == list(x)
+        for given, got in pair_leaves(x, result):
+            assert not holder.share_memory(given, got)
+            assert hasattr(got, "get") == hasattr(given, "get"), "it moved to or from the GPU"
+            if keeps_kind and native(given).dtype == native(got).dtype:
+                assert type(got) is type(given)
+                assert getattr(got, "dtype", None) == getattr(given, "dtype", None)
+    assert out is x or bits(x) == before
+    return b"".join(native(got).tobytes() for _, got in pair_leaves(form, result))
+
+
+def caller(how, blocking, plan, method):
+    if how == "request":
+        return lambda x, out: plan.start(x, out).wait()
+    return getattr(plan, method) if how == "plan" else blocking
+
+
+def usable(algorithm, op, form):
+    """MPI's own has fewer ops and its own rules for NaN; `test_algorithms.py` goes through them."""
+    dtypes = {leaf.dtype for leaf, _ in pair_leaves(form, form)}
+    is_plain = op in ("sum", "mean") and all(dtype.itemsize > 2 for dtype in dtypes)
+    return algorithm if algorithm != "mpi" or is_plain else "auto"
+
+
+def check_allreduce(holder, group, algorithm, how, into, seed, case):
+    op, form = case
+    algorithm = usable(algorithm, op, form)
+
+    def expect(leaf):
+        return values.reduced([data(leaf, rank) for rank in range(group.size)], op)
+
+    def tolerance(leaf):
+        return values.tolerance(leaf, op, group.size)
+
+    in_place = into == "in place" and op != "mean"
+    x = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
+    out = (
+        x
+        if in_place
+        else None
+        if into == "fresh"
+        else blank_out(holder, form, group.rank, seed, expect)
+    )
+    call = caller(
+        how,
+        lambda x, out: tnt.allreduce(x, op, out=out, group=group, algorithm=algorithm),
+        tnt.TensorAllreducer(x, group, op=op, algorithm=algorithm),
+        "allreduce",
+    )
+    bits = verify(holder, form, x, out, call, expect, tolerance)
+    return b"" if algorithm == "mpi" else bits
+
+
+def check_broadcast(holder, group, algorithm, how, into, seed, form, root, learners):
+    root %= group.size
+
+    def expect(leaf):
+        return data(leaf, root)
+
+    x = dressed(
+        holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), into == "in place"
+    )
+    out = {"fresh": None, "in place": x, "out": blank_out(holder, form, group.rank, seed, expect)}[
+        into
+    ]
+    plan = tnt.TensorBroadcaster(x, root, group, algorithm=algorithm)
+    if learners >> group.rank & 1 and group.rank != root:
+        x = None
+    call = caller(
+        how,
+        lambda x, out: tnt.broadcast(x, root, out=out, group=group, algorithm=algorithm),
+        plan,
+        "broadcast",
+    )
+    return verify(holder, form, x, out, call, expect)
+
+
+def check_allgather(holder, group, algorithm, how, into, seed, form, axis, uneven):
+    # Give the axis to each leaf that lacks it.
+    form = map_leaves(
+        lambda leaf: (
+            values.Leaf(leaf.dtype, (*leaf.shape, 2), leaf.seed)
+            if axis == 1 == len(leaf.shape)
+            else leaf
+        ),
+        form,
+    )
+
+    def piece(leaf, rank):
+        return values.piece(leaf, rank, axis, uneven)
+
+    def expect(leaf):
+        pieces = [piece(leaf, rank) for rank in range(group.size)]
+        return np.concatenate(pieces, axis if leaf.shape else None)
+
+    x = dressed(holder, form, group.rank, seed, lambda leaf: piece(leaf, group.rank))
+    # "in place" cannot be, and stands for a job in which only some ranks pass `out`.
+    has_out = into == "out" or (into == "in place" and group.rank % 2)
+    out = blank_out(holder, form, group.rank, seed, expect) if has_out else None
+    example = map_leaves(lambda leaf: piece(leaf, group.rank + 1), form)
+    call = caller(
+        how,
+        lambda x, out: tnt.allgather(x, axis, out=out, group=group, algorithm=algorithm),
+        tnt.TensorAllgatherer(example, group, axis=axis, algorithm=algorithm),
+        "allgather",
+    )
+    return verify(holder, form, x, out, call, expect, keeps_kind=False)
+
+
+def with_rows(form):
+    """Give each scalar an axis to be cut on."""
+    return map_leaves(lambda leaf: dataclasses.replace(leaf, shape=leaf.shape or (9,)), form)
+
+
+def own_data(holder, form, group, seed):
+    return dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank))
+
+
+def verify_reduction(holder, group, seed, op, form, call, cut=lambda whole: whole):
+    def expect(leaf):
+        return cut(values.reduced([data(leaf, rank) for rank in range(group.size)], op))
+
+    def tolerance(leaf):
+        return values.tolerance(leaf, op, group.size)
+
+    verify(holder, form, own_data(holder, form, group, seed), None, call, expect, tolerance)
+
+
+def check_reduce(holder, group, seed, case, root):
+    (op, form), root = case, root % group.size
+    if group.rank == root:
+        verify_reduction(
+            holder, group, seed, op, form, lambda x, _: tnt.reduce(x, op, root, group=group)
+        )
+    else:
+        assert tnt.reduce(own_data(holder, form, group, seed), op, root, group=group) is None
+
+
+def check_reduce_scatter(holder, group, seed, case):
+    verify_reduction(
+        holder,
+        group,
+        seed,
+        case[0],
+        with_rows(case[1]),
+        lambda x, _: tnt.reduce_scatter(x, case[0], group=group),
+        lambda whole: np.array_split(whole, group.size)[group.rank],
+    )
+
+
+def check_gather(holder, group, seed, form, root, uneven):
+    root %= group.size
+
+    def expect(leaf):
+        pieces = [values.piece(leaf, rank, 0, uneven) for rank in range(group.size)]
+        return np.concatenate(pieces, 0 if leaf.shape else None)
+
+    def call(x, _):
+        return tnt.gather(x, root, group=group)
+
+    x = dressed(
+        holder, form, group.rank, seed, lambda leaf: values.piece(leaf, group.rank, 0, uneven)
+    )
+    if group.rank == root:
+        verify(holder, form, x, None, call, expect, keeps_kind=False)
+    else:
+        assert call(x, None) is None
+
+
+def check_scatter(holder, group, seed, form, root, learners):
+    form, root = with_rows(form), root % group.size
+    learns = learners >> group.rank & 1 and group.rank != root
+    verify(
+        holder,
+        form,
+        None if learns else own_data(holder, form, group, seed),
+        None,
+        lambda x, _: tnt.scatter(x, root, group=group),
+        lambda leaf: np.array_split(data(leaf, root), group.size)[group.rank],
+    )
+
+
+def check_alltoall(holder, group, seed, form, most_rows, uneven, splitters):
+    form, ranks = with_rows(form), range(group.size)
+    random = np.random.default_rng(seed)
+    rows = random.integers(0, most_rows + 1, group.size) if uneven else [most_rows] * group.size
+    splits = [
+        random.multinomial(rows[rank], random.dirichlet([0.5] * group.size))
+        if splitters >> rank & 1
+        else np.array([len(piece) for piece in np.array_split(range(rows[rank]), group.size)])
+        for rank in ranks
+    ]
+
+    def table(leaf, rank):
+        return data(leaf, rank, (rows[rank], *leaf.shape[1:]))
+
+    def expect(leaf):
+        cuts = [np.split(table(leaf, rank), splits[rank].cumsum()) for rank in ranks]
+        return np.concatenate([pieces[group.rank] for pieces in cuts])
+
+    def call(x, _):
+        own = splits[group.rank] if splitters >> group.rank & 1 else None
+        received, counts = tnt.alltoall(x, own, group=group)
+        if any(pair_leaves(form, form)):
+            assert_same(counts, np.array([each[group.rank] for each in splits]))
+        return received
+
+    x = dressed(holder, form, group.rank, seed, lambda leaf: table(leaf, group.rank))
+    verify(holder, form, x, None, call, expect)
+
+
+def check_sendrecv(holder, group, seed, form, distance, into):
+    dest, source = (group.rank + distance) % group.size, (group.rank - distance) % group.size
+
+    def expect(leaf):
+        return data(leaf, source)
+
+    def call(x, out):
+        return tnt.sendrecv(own, dest, source, out=out, tag=seed, group=group)
+
+    own = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), True)
+    blank = blank_out(holder, form, group.rank, seed, expect)
+    verify(holder, form, None, {"out": blank, "in place": own}.get(into), call, expect)
+
+
+def reductions(op):
+    dtypes = values.NUMERIC[1:] if op in ("sum", "prod") else values.NUMERIC
+    return st.tuples(st.just(op), values.forms(values.leaves(dtypes)))
+
+
+ANY_FORM = values.forms(values.leaves(values.NUMERIC + values.MOVED_ONLY))
+REDUCTION = st.sampled_from(OPS).flatmap(reductions)
+ROOT, SOME_RANKS = st.integers(0, 6), st.sampled_from([0, 127]) | st.integers(0, 127)
+PROPERTIES = {
+    "allreduce": (check_allreduce, {"case": REDUCTION}),
+    "broadcast": (check_broadcast, {"form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS}),
+    "allgather": (
+        check_allgather,
+        {"form": ANY_FORM, "axis": st.sampled_from([0, 1, -1, None]), "uneven": st.booleans()},
+    ),
+}
+# These have no plans and take no algorithm, so their groups prefer one.
+FURTHER_PROPERTIES = {
+    "reduce": (check_reduce, {"case": REDUCTION, "root": ROOT}),
+    "reduce_scatter": (check_reduce_scatter, {"case": REDUCTION}),
+    "gather": (check_gather, {"form": ANY_FORM, "root": ROOT, "uneven": st.booleans()}),
+    "scatter": (check_scatter, {"form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS}),
+    "alltoall": (
+        check_alltoall,
+        {
+            "form": ANY_FORM,
+            "most_rows": st.sampled_from([0, 1, 5, 12, 30011]),
+            "uneven": st.booleans(),
+            "splitters": SOME_RANKS,
+        },
+    ),
+    "sendrecv": (check_sendrecv, {"form": ANY_FORM, "distance": ROOT, "into": CALLS["into"]}),
+}
+
+
+def examples_for_job():
+    """Every rank draws every example, so a large job takes fewer."""
+    return 2 * EXAMPLES // max(tnt.get_size(), 2)
+
+
+def check_property(name, holder, examples):
+    is_core = name in PROPERTIES
+    check, strategies = (PROPERTIES | FURTHER_PROPERTIES)[name]
+    calls = (CALLS if is_core else {"seed": CALLS["seed"]}) | {"route": routes(name)}
+    check_together(
+        lambda **example: check(holder, **example) or b"",
+        st.fixed_dictionaries(calls | strategies),
+        examples,
+        takes_algorithm=is_core,
+    )

@@ -1,0 +1,168 @@
+"""The collectives as functions."""
+
+from cpython.ref cimport PyObject
+
+from tntcomm._api.dispatch cimport perform, refuse_in
+from tntcomm._calls.options cimport (
+    Options, allgather_options, plain_options, reduce_options, reducing_options, rooted_options,
+)
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE,
+    TNT_REDUCE_SCATTER, TNT_SCATTER, tnt_collective,
+)
+
+
+cdef inline object _perform(group, Options *options, x, out, name):
+    options.name = <PyObject *>name
+    return perform(group, options, x, out, blocking=True, plan=None)
+
+
+cdef inline object _perform_reducing(
+    tnt_collective collective, x, op, group, out, algorithm, compression, name
+):
+    cdef Options options
+    try:
+        options = reducing_options(collective, op, algorithm, compression)
+    except BaseException as error:
+        refuse_in(group, collective, error)
+        raise
+    return _perform(group, &options, x, out, name)
+
+
+cdef inline object _perform_rooted(tnt_collective collective, x, root, group, out, algorithm, name):
+    cdef Options options
+    try:
+        options = rooted_options(collective, root, algorithm)
+    except BaseException as error:
+        refuse_in(group, collective, error)
+        raise
+    return _perform(group, &options, x, out, name)
+
+
+def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compression=None, name=None):
+    """Combine every rank's `x` element by element, and return the same bits on all of them.
+
+    Args:
+        x: An array, tensor or number, or any nesting of them in dicts, lists and tuples.
+        op: "sum", "mean", "prod", "min", "max", "and" or "or", or a `ReductionOp`.
+        out: A value of the result's structure to fill and return; `out=x` works in place.
+        group: The ranks that take part; by default, the whole job.
+        algorithm: "auto", "shared", "hierarchical", "ring", "tree", "recursive_doubling",
+            "halving_doubling", "ordered", "mpi" or "nccl".
+        compression: "fp16" or "bf16" narrows float32 and float64 leaves while they travel.
+        name: A label that every rank must give alike, to tell this call from others of its form.
+
+    Raises:
+        MismatchError: The ranks' calls differ. No output was touched.
+    """
+    return _perform_reducing(TNT_ALLREDUCE, x, op, group, out, algorithm, compression, name)
+
+
+def broadcast(x, root=0, *, out=None, group=None, algorithm="auto", name=None):
+    """Return the root's `x` on every rank.
+
+    Args:
+        x: On the root, the value; it may also hold str and bytes. On the other ranks, a value of
+            the same form, whose contents are ignored, or None to learn the form from the root.
+        root: The sender's rank in the group.
+        out: A value of the result's structure to fill and return; `out=x` works in place.
+        group: The ranks that take part; by default, the whole job.
+        algorithm: "auto", "shared", "hierarchical", "ring", "tree", "mpi" or "nccl".
+        name: As in `allreduce`.
+
+    Raises:
+        MismatchError: The ranks' calls differ. No output was touched.
+    """
+    return _perform_rooted(TNT_BROADCAST, x, root, group, out, algorithm, name)
+
+
+def allgather(x, axis=0, *, out=None, group=None, algorithm="auto", name=None):
+    """Join every rank's `x` in rank order, leaf by leaf, as `numpy.concatenate` does.
+
+    Args:
+        x: An array, tensor or number, or any nesting of them. A scalar gives shape (size,).
+        axis: The axis to join on, whose length may differ by rank; None flattens each leaf first.
+        out: A value of the result's structure to fill and return.
+        group: The ranks that take part; by default, the whole job.
+        algorithm: "auto", "shared", "hierarchical", "ring", "tree", "recursive_doubling", "mpi" or
+            "nccl".
+        name: As in `allreduce`.
+
+    Raises:
+        MismatchError: The ranks' calls differ. No output was touched.
+    """
+    cdef Options options
+    try:
+        options = allgather_options(axis, algorithm)
+    except BaseException as error:
+        refuse_in(group, TNT_ALLGATHER, error)
+        raise
+    return _perform(group, &options, x, out, name)
+
+
+def barrier(*, group=None, algorithm="auto", name=None):
+    """Return once every rank has called this.
+
+    Args:
+        group: The ranks that take part; by default, the whole job.
+        algorithm: "auto", "shared", "hierarchical", "ring", "tree", "recursive_doubling", "mpi" or
+            "nccl".
+        name: As in `allreduce`.
+    """
+    cdef Options options
+    try:
+        options = plain_options(TNT_BARRIER, algorithm)
+    except BaseException as error:
+        refuse_in(group, TNT_BARRIER, error)
+        raise
+    _perform(group, &options, None, None, name)
+
+
+def reduce(x, op="sum", root=0, *, group=None, name=None):
+    """As `allreduce`, but only `root` gets the result. The other ranks get None."""
+    cdef Options options
+    try:
+        options = reduce_options(op, root)
+    except BaseException as error:
+        refuse_in(group, TNT_REDUCE, error)
+        raise
+    return _perform(group, &options, x, None, name)
+
+
+def reduce_scatter(x, op="sum", *, group=None, name=None):
+    """As `allreduce`, but return only this rank's rows of each leaf.
+
+    Axis 0 is cut as `numpy.array_split` cuts it: the first ranks get one more row if need be.
+    """
+    return _perform_reducing(TNT_REDUCE_SCATTER, x, op, group, None, "auto", None, name)
+
+
+def gather(x, root=0, *, group=None, name=None):
+    """As `allgather` on axis 0, but only `root` gets the result. The other ranks get None."""
+    return _perform_rooted(TNT_GATHER, x, root, group, None, "auto", name)
+
+
+def scatter(x, root=0, *, group=None, name=None):
+    """Cut each leaf of the root's `x` on axis 0, as `numpy.array_split` does, and return one piece.
+
+    The other ranks pass None, and learn the form from the root.
+    """
+    return _perform_rooted(TNT_SCATTER, x, root, group, None, "auto", name)
+
+
+def alltoall(x, splits=None, *, group=None, name=None):
+    """Send the first `splits[0]` rows of `x` to rank 0, the next `splits[1]` to rank 1, and so on.
+
+    Args:
+        x: An array or tensor, or any nesting of ones that have equally many rows.
+        splits: A count for each rank; by default, as `numpy.array_split` cuts.
+        group: The ranks that take part; by default, the whole job.
+        name: As in `allreduce`.
+
+    Returns:
+        The rows that this rank was sent, in the order of their senders and in the structure of `x`;
+        and an int64 array of how many came from each rank.
+    """
+    cdef Options options = plain_options(TNT_ALLTOALL)
+    options.splits = NULL if splits is None else <PyObject *>splits
+    return _perform(group, &options, x, None, name)

@@ -1,0 +1,21 @@
+from libc.stdint cimport uint64_t
+
+from tntcomm._calls.options cimport Options
+from tntcomm._core cimport Communicator
+
+
+cdef class Plan:
+    cdef Options options
+    cdef object group, name
+    cdef uint64_t form  # 0 accepts any value
+    cdef bytes described
+    cdef object blank  # what a broadcast's receiver stands in for None
+
+    cdef int learn(self, object example, object group, object name) except -1
+    cdef object call(self, object x, object out, bint blocking)
+
+cdef Communicator communicator_of(object group)
+cdef int refuse_in(object group, int code, object error) except -1
+cdef object perform(
+    object group, const Options *options, object x, object out, bint blocking, Plan plan
+)

@@ -1,0 +1,135 @@
+"""Sends each call of a function or plan its way: direct, as a request, or to TensorFlow's ops."""
+
+cimport cython
+from cpython.ref cimport PyObject
+
+from tntcomm._arrays.leaf cimport EAGER, RECORDED, SHAPELESS, SYMBOLIC
+from tntcomm._arrays.nest cimport Nest, as_bytes
+from tntcomm._calls.fast_path cimport Direct, describe_plain, prepare_direct, run_direct
+from tntcomm._calls.options cimport as_call, encode_name
+from tntcomm._calls.prepare cimport flatten_for, prepare, refuse
+from tntcomm._calls.request cimport Request
+from tntcomm._native cimport (
+    TNT_ALLTOALL, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE, TNT_SCATTER, tnt_description, tnt_form,
+)
+
+import importlib
+import sys
+
+from tntcomm._api.group import Group, check_group
+from tntcomm._arrays import tensors
+from tntcomm._diagnostics import wording
+from tntcomm._names import CALLS
+from tntcomm._runtime import state
+
+cdef Communicator world = None  # saves a call into Python; stale once it is closed
+cdef dict modules = sys.modules
+
+
+cdef inline int _check_group(object group) except -1:
+    if group is not None and not isinstance(group, Group):  # saves a call into Python
+        check_group(group)
+    return 0
+
+
+cdef Communicator communicator_of(object group):
+    global world
+    cdef Communicator communicator
+    if group is None:
+        if world is None or world.closed:
+            world = state.current().world
+        communicator = world
+    else:
+        _check_group(group)
+        communicator = group._communicator
+    communicator.check_usable()
+    return communicator
+
+
+cdef inline bint _is_tracing() except -1:
+    return "tensorflow" in modules and tensors.is_tracing()
+
+
+cdef int refuse_in(object group, int code, object error) except -1:
+    cdef Communicator communicator = communicator_of(group)
+    # Ranks trace at different times, so a call that is only being traced has no turn to take.
+    return 0 if _is_tracing() else refuse(communicator, code, error)
+
+
+@cython.freelist(4)
+cdef class Plan:
+    def __cinit__(self):
+        self.options.name = <PyObject *>None
+
+    cdef int learn(self, object example, object group, object name) except -1:
+        cdef tnt_description plain
+        cdef tnt_description *description = &plain
+        cdef Nest nest = None
+        cdef Py_ssize_t length
+        _check_group(group)
+        if name is not None:
+            encode_name(name, &length)
+        self.name, self.options.name = name, <PyObject *>name
+        if not describe_plain(&plain, &self.options, example):
+            nest = flatten_for(&self.options, example, is_root=False)
+            description = &nest.description
+        self.group = group
+        self.form = 0 if nest is not None and nest.tracing == SHAPELESS else tnt_form(description)
+        self.described = as_bytes(description)
+        return 0
+
+    cdef object call(self, object x, object out, bint blocking):
+        return perform(self.group, &self.options, x, out, blocking, self)
+
+
+cdef bint _needs_op(const Options *options, Nest value, bint is_traced) except -1:
+    if options.collective in (TNT_REDUCE, TNT_GATHER, TNT_SCATTER):
+        if is_traced or value.tracing >= SYMBOLIC:
+            raise TypeError(
+                f"{CALLS[options.code]} cannot be used inside tf.function; allreduce, allgather "
+                "and broadcast can"
+            )
+        return False
+    if options.splits != NULL and _is_tracing():
+        return True
+    # The ops also have the gradient that a recording tape will ask for.
+    return is_traced or value.tracing != EAGER
+
+
+cdef object perform(
+    object group, const Options *options, object x, object out, bint blocking, Plan plan
+):
+    cdef Communicator communicator = communicator_of(group)
+    cdef bint is_root = communicator.rank == options.root
+    cdef bint traced = x is None and _is_tracing()  # there is no tensor to tell
+    cdef uint64_t form = 0 if plan is None else plan.form
+    cdef Direct direct
+    cdef Nest nest = None
+    cdef Request request = None
+    if x is None and options.collective == TNT_BROADCAST and not is_root:
+        x = plan.blank if out is None and plan is not None else out
+    try:
+        if not blocking:
+            communicator.check_room()
+        if traced or not blocking or not prepare_direct(
+            &direct, communicator, options, x, out, form
+        ):
+            nest = flatten_for(options, x, is_root)
+            if form and nest.tracing != SHAPELESS and tnt_form(&nest.description) != form:
+                described = as_bytes(&nest.description)
+                raise ValueError(wording.different_form(described, plan.described))
+            traced = _needs_op(options, nest, traced)
+            if out is not None or not traced or (nest.tracing == RECORDED and nest.texts):
+                request = prepare(communicator, options, nest, out)
+    except BaseException as error:
+        refuse_in(group, options.collective, error)
+        raise
+    if nest is None:
+        return run_direct(&direct, communicator, x, out)
+    if request is not None:
+        return request.run() if blocking else request.start()
+    ops = importlib.import_module("tntcomm.tf._collectives")
+    if options.collective == TNT_ALLTOALL:
+        splits = None if options.splits == NULL else <object>options.splits
+        return ops.exchange(as_call(options, group), x, splits)
+    return (ops.run if blocking else ops.start)(as_call(options, group), x)

@@ -1,0 +1,1 @@
+"""How a framework's native ops call the engine."""

@@ -1,0 +1,200 @@
+"""Makes sites: collectives whose leaves' shapes and data come later, from a framework's ops.
+
+A site is a request that was prepared for empty stand-ins and is never run. So it has passed the
+same checks, and sends the same header, as a call on NumPy arrays would.
+
+A site keeps its group open. It lasts while the `Group` object or a graph holds its handle, or an op
+runs it. A graph knows it by a number that is never reused, so a copy of the graph that outlives it
+gets an error.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdlib cimport calloc, free, realloc
+
+from tntcomm._api.dispatch cimport communicator_of, refuse_in
+from tntcomm._arrays.leaf cimport NO_GPU, Leaf
+from tntcomm._arrays.nest cimport Nest, as_bytes
+from tntcomm._calls.options cimport Options, options_of
+from tntcomm._calls.prepare cimport flatten_for, prepare
+from tntcomm._calls.request cimport Request
+from tntcomm._core cimport Communicator
+from tntcomm._diagnostics.location cimport locate
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_ALLTOALL, TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_lock, tnt_unlock,
+)
+
+import weakref
+
+from tntcomm._names import COLLECTIVES
+
+cdef struct Registry:
+    int lock  # also guards each site's count of users
+    Site **by_number  # NULL for one that has ended
+    int64_t count, capacity
+
+cdef Registry registry
+cdef object handles = weakref.WeakValueDictionary()  # so that equal calls share a site
+cdef set default_groups_handles = set()
+
+
+cdef int _register(Site *site) except -1:
+    cdef Site **grown = registry.by_number
+    tnt_lock(&registry.lock)
+    if registry.count == registry.capacity:
+        grown = <Site **>realloc(grown, (2 * registry.count + 64) * sizeof(Site *))
+        if grown != NULL:
+            registry.by_number, registry.capacity = grown, 2 * registry.count + 64
+    if grown != NULL:
+        site.number, site.users = registry.count, 1
+        registry.by_number[site.number] = site
+        registry.count += 1
+    tnt_unlock(&registry.lock)
+    if grown == NULL:
+        raise MemoryError
+    Py_INCREF(<object>site.owner)
+    return 0
+
+
+cdef Site *acquire_site(int64_t number) noexcept nogil:
+    """Return NULL for a site that has ended. Otherwise follow this with `release_site`."""
+    tnt_lock(&registry.lock)
+    cdef Site *site = registry.by_number[number] if 0 <= number < registry.count else NULL
+    if site != NULL:
+        site.users += 1
+    tnt_unlock(&registry.lock)
+    return site
+
+
+cdef void release_site(Site *site) noexcept nogil:
+    tnt_lock(&registry.lock)
+    site.users -= 1
+    cdef bint has_ended = not site.users
+    if has_ended:
+        registry.by_number[site.number] = NULL
+    tnt_unlock(&registry.lock)
+    if has_ended:
+        with gil:
+            Py_DECREF(<object>site.owner)
+
+
+def refuse_call(call, error):
+    """Take the turn of a call that raised `error`, unless it is only being traced."""
+    refuse_in(call.group, COLLECTIVES.index(call.collective), error)
+
+
+@cython.final
+cdef class _KeptSite:
+    cdef Site site
+    cdef Request request
+
+    def __cinit__(self, Request request, bint flatten, tuple address):
+        cdef Leaf leaf
+        self.request = request
+        self.site.owner = <PyObject *>self
+        self.site.channel = &request.communicator.channel
+        self.site.communicator = <PyObject *>request.communicator
+        self.site.model = &request.operation
+        if address is not None:
+            self.site.is_message = True
+            self.site.peer, self.site.tag = address
+            self.site.sends = request.operation.transfer.root == request.communicator.rank
+        if request.operation.transfer.collective not in (TNT_ALLGATHER, TNT_ALLTOALL):
+            self.site.axis_for_all = TNT_NO_AXIS
+        elif flatten:
+            self.site.axis_for_all = TNT_FLATTENED
+        self.site.slots = <Slot *>calloc(len(request.value.leaves) + 1, sizeof(Slot))
+        if self.site.slots == NULL:
+            raise MemoryError
+        for index, leaf in enumerate(request.value.leaves):
+            end_word = leaf.described_at + 1 + cnp.PyArray_NDIM(leaf.array)
+            self.site.slots[index] = Slot(leaf.described_at, end_word, leaf.type, leaf.axis)
+
+    def __dealloc__(self):
+        free(self.site.slots)
+
+
+@cython.final
+cdef class _Handle:
+    cdef Site *site
+    cdef object __weakref__
+
+    def __cinit__(self, _KeptSite kept):
+        _register(&kept.site)
+        self.site = &kept.site
+
+    def __dealloc__(self):
+        if self.site != NULL:
+            release_site(self.site)
+
+
+@cython.final
+cdef class Traced:
+    """One use of a site. `stand_in` is called on each leaf of `x` in turn.
+
+    It returns an empty array of the leaf's dtype and number of dimensions. `gpu` is where the
+    leaves will be if the op's kernel leaves them on a GPU. An `address`, of a peer and a tag, makes
+    a broadcast a message between its root and one other rank. `location` is the user's file and
+    line, if the stack does not show them.
+    """
+
+    cdef Nest value
+    cdef readonly int64_t site
+    cdef readonly _Handle handle
+    cdef readonly int rank, size
+    cdef readonly list axes, dtypes  # for each leaf: allgather's axis or -1; the result's dtype
+
+    def __init__(self, call, x, stand_in, gpu=None, address=None, location=None):
+        cdef Communicator communicator = communicator_of(call.group)
+        cdef Options options
+        cdef Request request
+        cdef Leaf leaf
+        try:
+            options = options_of(call)
+            self.value = flatten_for(&options, x, communicator.rank == options.root, stand_in)
+            for leaf in self.value.leaves:
+                if leaf.type == TNT_OPAQUE:
+                    name = self.value.name_of(leaf)
+                    raise TypeError(f"{name} has dtype {leaf.array.dtype}, which no op carries")
+            self.value.gpu = gpu if gpu is not None and self.value.leaves else NO_GPU
+            request = prepare(communicator, &options, self.value, None)
+            if request.operation.learns_form:
+                raise TypeError("a receiver must pass a value of the root's form to this broadcast")
+        except BaseException as error:
+            refuse_call(call, error)
+            raise
+        self.rank, self.size = communicator.rank, communicator.size
+        self.axes = [leaf.axis for leaf in self.value.leaves]
+        self.dtypes = [leaf.buffer.dtype for leaf in self.value.leaves]
+        request.locate_at(location.encode(errors="backslashreplace") if location else locate())
+        described = as_bytes(&self.value.description)
+        key = communicator, described, options.flatten, address, call.name, request.location
+        self.handle = handles.get(key)
+        if self.handle is None:
+            self.handle = handles[key] = _Handle(_KeptSite(request, options.flatten, address))
+        self.value = _detach(self.value)
+        is_default = call.group is None or call.group._is_default
+        (default_groups_handles if is_default else call.group._sites).add(self.handle)
+        self.site = self.handle.site.number
+
+    def assemble(self, results):
+        """Return one result for each leaf, in the structure of `x`, which is then let go."""
+        cdef Nest value = self.value
+        cdef Leaf leaf
+        self.value = None
+        for leaf, result in zip(value.leaves, results, strict=True):
+            leaf.result = result
+        return value.assemble(in_place=False)
+
+
+cdef Nest _detach(Nest value):
+    """Move the containers and leaves to a new nest, so that a site does not keep them alive.
+
+    The garbage collector cannot see into a nest, so none may stay in a cycle through its `stand_in`
+    or its tensors.
+    """
+    cdef Nest moved = Nest.__new__(Nest)
+    moved.name, moved.top, moved.leaves = value.name, value.top, value.leaves
+    value.top = value.leaves = value.stand_in = None
+    return moved

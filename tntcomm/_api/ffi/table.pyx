@@ -1,0 +1,402 @@
+"""Implements `_native/table.h`. Only a failure, or the end of a site, takes the GIL."""
+
+cimport cython
+from libc.stdint cimport INT64_MAX, int64_t, intptr_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport strdup
+
+from tntcomm._api.ffi.signals cimport (
+    borrow_signals, has_caught, raise_in_main_thread, return_signals, run_handlers,
+)
+from tntcomm._api.ffi.sites cimport Site, Slot, acquire_site, release_site
+from tntcomm._arrays.leaf cimport TENSOR, alignment
+from tntcomm._calls.prepare cimport describe_refusal
+from tntcomm._calls.request cimport explain_uneven
+from tntcomm._core cimport Communicator
+from tntcomm._cuda.driver cimport Gpu
+from tntcomm._cuda.stream_sync cimport drain, take_result
+from tntcomm._diagnostics.explain cimport warn_of_parcel
+from tntcomm._engine.matching cimport Parcel, release_parcel
+from tntcomm._engine.operation cimport (
+    GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation, is_abandoned,
+    release_operation,
+)
+from tntcomm._engine.progress cimport (
+    AWAITED, POLLED, STARTED, poll, run_in_background, settle, shut_down, tend, wait,
+)
+from tntcomm._engine.work_queue cimport submit, submit_parcel
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED,
+    TNT_GUESSED_BYTES, TNT_MISMATCH, TNT_NEEDS_NCCL, TNT_NO_AXIS, TNT_ON_GPU, TNT_RANKS_DISAGREE,
+    TNT_RANKS_LATE, TNT_SUCCESS, TNT_TABLE_VERSION, TNT_UNEVEN, tnt_allocate_result,
+    tnt_append_span, tnt_begin_description, tnt_collective, tnt_cuts, tnt_describe_array,
+    tnt_describe_on_gpu, tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout,
+    tnt_leaf, tnt_load, tnt_outcome, tnt_reduces, tnt_release, tnt_report, tnt_share_of_rows,
+    tnt_span, tnt_table, tnt_type, tnt_type_bytes, tnt_write_bytes,
+)
+
+import os
+
+from tntcomm._arrays import rows as row_checks
+from tntcomm._errors import MismatchError
+
+cdef enum:
+    MOST_DIMENSIONS = 255
+
+cdef enum:
+    SLICES_WITHOUT_GIL = 4
+
+cdef struct Started:  # followed in memory by its spans and extents
+    Operation operation
+    Parcel parcel  # of a message
+    tnt_description description
+    Site *site
+    bint on_gpu
+    int64_t *counts  # of an alltoall, if they are the engine's to allocate
+
+cdef Started without_site  # stands for a call whose site has ended
+cdef const char *NO_SITE = (
+    b"tntcomm.CommError: this op's group is gone, as the Group and the function that traced the op "
+    b"were both dropped; keep the Group for as long as a copy of its graph may run"
+)
+
+
+cdef void _describe_leaf(
+    tnt_description *description, const Site *site, const Slot *slot, const tnt_leaf *leaf
+) noexcept nogil:
+    """Describe the shape as the user has it, before the joined axis was moved to the front."""
+    cdef intptr_t shape[MOST_DIMENSIONS]
+    cdef int axis = site.axis_for_all, dimension
+    if not axis:
+        axis = max(slot.axis, 0) if leaf.ndim else TNT_NO_AXIS
+    for dimension in range(leaf.ndim):
+        shape[dimension] = leaf.shape[dimension]
+    if 0 < axis < TNT_FLATTENED:
+        for dimension in range(axis):
+            shape[dimension] = leaf.shape[dimension + 1]
+        shape[axis] = leaf.shape[0]
+    tnt_describe_array(description, <tnt_type>slot.type, TENSOR, leaf.ndim, shape, axis)
+
+
+cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
+    """Copy the site's description, with the real leaves in the stand-ins' places."""
+    cdef const Site *site = started.site
+    cdef const tnt_description *model = site.model.description
+    cdef tnt_description *description = &started.description
+    cdef size_t index, end, copied = 1, count = site.model.transfer.layout.count
+    tnt_begin_description(description)
+    description.words[0] = model.words[0]
+    for index in range(count + 1):
+        end = site.slots[index].first_word if index < count else model.count
+        tnt_write_bytes(
+            description, <const char *>(model.words + copied), (end - copied) * sizeof(uint64_t)
+        )
+        if index < count:
+            _describe_leaf(description, site, &site.slots[index], &leaves[index])
+            if started.on_gpu:
+                tnt_describe_on_gpu(description, index)
+            copied = site.slots[index].end_word
+    description.structure = model.structure
+
+
+cdef bint _make_room(
+    Operation *operation, tnt_span *span, tnt_extent *extent, int rank, int size
+) noexcept nogil:
+    cdef tnt_collective collective = operation.transfer.collective
+    extent.fixed = span.output != NULL
+    extent.room = extent.rows
+    if tnt_cuts(collective):
+        extent.room = tnt_share_of_rows(extent.rows, size, rank)
+    extent.room *= 1 if tnt_reduces(collective) else size
+    if extent.fixed:
+        return True
+    if collective == TNT_ALLTOALL:
+        extent.room = -1
+    elif collective == TNT_ALLGATHER and (span.on_gpu or span.bytes * size > TNT_GUESSED_BYTES):
+        extent.room = -1
+        operation.header.flags |= TNT_UNEVEN
+    else:
+        extent.allocated = True
+        span.output = tnt_allocate_result(extent.room * extent.row_bytes)
+    return span.output != NULL or not extent.allocated
+
+
+cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcept nogil:
+    """Return False if there is no memory for the result."""
+    cdef const Site *site = started.site
+    cdef Operation *operation = &started.operation
+    cdef const tnt_span *model = &site.model.transfer.layout.spans[index]
+    cdef tnt_collective collective = operation.transfer.collective
+    cdef int dimension
+    cdef size_t itemsize = tnt_type_bytes(
+        <tnt_type>(model.wire_type if tnt_reduces(collective) else site.slots[index].type)
+    )
+    cdef size_t rows = leaf.shape[0] if leaf.ndim else 1, row_bytes = itemsize
+    for dimension in range(1, leaf.ndim):
+        row_bytes *= leaf.shape[dimension]
+    cdef tnt_span *span = tnt_append_span(
+        &operation.transfer.layout, rows * row_bytes,
+        1 if collective == TNT_ALLGATHER else alignment(itemsize),
+    )
+    span.input_type, span.wire_type = model.input_type, model.wire_type
+    span.output_type, span.output = model.output_type, <char *>leaf.output
+    span.on_gpu = started.on_gpu
+    operation.transfer.is_borrowed = leaf.is_borrowed
+    if collective != TNT_BROADCAST or site.channel.wires.rank == operation.transfer.root:
+        span.input = <const char *>leaf.input
+    if operation.extents == NULL:
+        return True
+    cdef tnt_extent *extent = &operation.extents[index]
+    extent.rows, extent.row_bytes = rows, row_bytes
+    extent.alignment = itemsize if tnt_reduces(collective) else 1
+    return _make_room(operation, span, extent, site.channel.wires.rank, site.channel.wires.size)
+
+
+cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept with gil:
+    cdef const int64_t *splits = <const int64_t *>leaves[count].input
+    cdef uint64_t call = started.description.words[0]
+    cdef size_t index
+    rows = [leaves[index].shape[0] for index in range(count)]
+    try:
+        for index in range(count):
+            if rows[index] != rows[0]:
+                raise ValueError(
+                    row_checks.unequal(f"leaf {index}", rows[index], "leaf 0", rows[0])
+                )
+        listed = [splits[index] for index in range(<size_t>leaves[count].shape[0])]
+        row_checks.check_splits(listed, started.site.channel.wires.size, rows[0] if rows else None)
+    except ValueError as error:
+        tnt_free_description(&started.description)
+        describe_refusal(&started.description, error)
+        started.description.words[0] = call
+        started.operation.header.flags = TNT_MISMATCH
+        started.operation.transfer.collective = TNT_BARRIER
+
+
+cdef bint _take_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept nogil:
+    """Return False if there is no memory for the counts."""
+    cdef const tnt_leaf *splits = &leaves[count]
+    cdef int size = started.site.channel.wires.size
+    cdef bint is_sound = not splits.ndim or splits.shape[0] == size
+    cdef int64_t taken, left = leaves.shape[0] if count else INT64_MAX
+    cdef size_t index
+    for index in range(count):
+        is_sound = is_sound and leaves[index].shape[0] == left
+    if is_sound and splits.ndim:
+        started.operation.splits = <const int64_t *>splits.input
+        started.operation.header.flags |= TNT_UNEVEN
+        for taken in started.operation.splits[:size]:
+            is_sound = is_sound and 0 <= taken <= left
+            left -= taken if is_sound and count else 0
+        is_sound = is_sound and not (count and left)
+    if not is_sound:
+        _refuse_splits(started, leaves, count)
+    if splits.output == NULL:
+        started.counts = <int64_t *>tnt_allocate_result(size * sizeof(int64_t))
+    return splits.output != NULL or started.counts != NULL
+
+
+cdef void _give_counts(Started *started, tnt_leaf *counts) noexcept nogil:
+    cdef int rank, size = started.site.channel.wires.size
+    if started.counts != NULL:
+        counts.output, counts.rows, started.counts = started.counts, size, NULL
+    for rank in range(size):
+        (<int64_t *>counts.output)[rank] = started.operation.notices[size + rank].length
+
+
+cdef void _place(Started *started, bint on_gpu) noexcept nogil:
+    """A site that is ready for a GPU may yet be given leaves on the host."""
+    cdef Operation *operation = &started.operation
+    if operation.visit.gpu == NULL or not operation.transfer.layout.count:
+        return
+    started.on_gpu = on_gpu
+    if on_gpu and drain(operation.visit.gpu):
+        shut_down(started.site.channel, GPU_FAILED)
+    elif not on_gpu:
+        operation.visit.gpu = NULL
+        if not operation.header.flags & TNT_NEEDS_NCCL:
+            operation.header.flags &= ~TNT_ON_GPU
+
+
+cdef void _post(Started *started) noexcept nogil:
+    cdef const Site *site = started.site
+    cdef Parcel *parcel = &started.parcel
+    parcel.operation, parcel.sends = &started.operation, site.sends
+    parcel.peer, parcel.tag = site.peer, site.tag
+    submit_parcel(site.channel, parcel)
+    tend(site.channel, parcel, STARTED)
+
+
+cdef void *_start(
+    int64_t number, const tnt_leaf *leaves, int in_background, int on_gpu
+) noexcept nogil:
+    cdef Site *site = acquire_site(number)
+    if site == NULL:
+        return &without_site
+    cdef size_t index, count = site.model.transfer.layout.count
+    cdef Started *started = <Started *>calloc(
+        1, sizeof(Started) + count * (sizeof(tnt_span) + sizeof(tnt_extent))
+    )
+    if started == NULL:
+        shut_down(site.channel, OUT_OF_MEMORY)
+        release_site(site)
+        return NULL
+    cdef Operation *operation = &started.operation
+    cdef tnt_span *spans = <tnt_span *>(started + 1)
+    started.site = site
+    operation[0] = site.model[0]
+    _place(started, on_gpu)
+    operation.description = &started.description
+    operation.transfer.layout = tnt_layout(spans, 0, 0, 0)
+    if operation.extents != NULL:
+        operation.extents = <tnt_extent *>(spans + count)
+    _describe(started, leaves)
+    operation.header.form = tnt_form(&started.description)
+    if count:
+        operation.header.lengths = started.description.lengths
+    cdef bint has_memory = not started.description.out_of_memory
+    for index in range(count):
+        has_memory = has_memory and _lay_out(started, index, &leaves[index])
+    if has_memory and operation.transfer.collective == TNT_ALLTOALL:
+        has_memory = _take_splits(started, leaves, count)
+    if not has_memory:
+        shut_down(site.channel, OUT_OF_MEMORY)
+    if site.is_message:
+        _post(started)
+    else:
+        submit(site.channel, operation)
+    if in_background:
+        run_in_background(site.channel)
+    return started
+
+
+cdef char *_message(const Started *started) noexcept with gil:
+    cdef Communicator communicator = <Communicator>started.site.communicator
+    if started.operation.status == WRONG_ROOM:
+        error = explain_uneven(communicator, &started.operation)
+    elif started.site.is_message:
+        error = communicator.explain_parcel(&started.parcel, MismatchError)
+    else:
+        error = communicator.explain(&started.operation)
+    return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
+
+
+cdef void _attend(Started *started, bint *has_signals, int64_t *next_warning) noexcept with gil:
+    """Do for a long wait what `Communicator.block` does."""
+    cdef Communicator communicator = <Communicator>started.site.communicator
+    try:
+        has_signals[0] = has_signals[0] or borrow_signals()
+        if has_signals[0]:
+            run_handlers()
+        communicator.warn_of_stall()
+        warn_of_parcel(started.site.channel, communicator.name, &started.parcel, next_warning)
+    except BaseException as error:
+        communicator.interrupt()
+        raise_in_main_thread(error)
+
+
+cdef inline bint _wait_a_slice(Started *started) noexcept nogil:
+    if started.site.is_message:
+        return tend(started.site.channel, &started.parcel, AWAITED)
+    return wait(started.site.channel, &started.operation)
+
+
+cdef void _wait(Started *started) noexcept nogil:
+    cdef const Site *site = started.site
+    cdef int64_t next_warning = site.channel.roll.warning_after
+    cdef bint has_signals = False
+    cdef unsigned slices = 0
+    while not _wait_a_slice(started):
+        slices += 1
+        if (
+            slices % SLICES_WITHOUT_GIL == 0 or (has_signals and has_caught())
+            or tnt_load(&site.channel.roll.warning_is_due)
+        ):
+            _attend(started, &has_signals, &next_warning)
+    if has_signals:
+        with gil:
+            return_signals()
+
+
+cdef int _is_done(void *handle) noexcept nogil:
+    cdef Started *started = <Started *>handle
+    if started == NULL or started == &without_site:
+        return True
+    if started.site.is_message:
+        return tend(started.site.channel, &started.parcel, POLLED)
+    return poll(&started.operation) and settle(started.site.channel, &started.operation, False)
+
+
+cdef void _release(Started *started) noexcept nogil:
+    free(started.counts)
+    if started.site.is_message:
+        release_parcel(&started.parcel)
+    release_operation(&started.operation)
+    tnt_free_description(&started.description)
+    release_site(started.site)
+    free(started)
+
+
+@cython.final
+cdef class _Held:
+    cdef Started *started
+    cdef tnt_release release
+    cdef void *owner
+
+    def __dealloc__(self):
+        self.release(self.owner)
+        _release(self.started)
+
+
+cdef void _hold(void *handle, tnt_release release, void *owner) noexcept with gil:
+    cdef _Held held = _Held()
+    held.started, held.release, held.owner = <Started *>handle, release, owner
+    cdef Communicator communicator = <Communicator>held.started.site.communicator
+    communicator.keep_arrays(&held.started.operation, held)
+
+
+cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noexcept nogil:
+    cdef Started *started = <Started *>handle
+    report.message, report.buffers_in_use = NULL, False
+    if started == NULL or started == &without_site:
+        report.message = NULL if started == NULL else strdup(NO_SITE)
+        return TNT_GROUP_ENDED
+    cdef Operation *operation = &started.operation
+    _wait(started)
+    while not settle(started.site.channel, operation, True):
+        pass
+    cdef int status = operation.status
+    cdef size_t index
+    if status != SUCCEEDED:
+        report.message, report.buffers_in_use = _message(started), is_abandoned(operation)
+    elif operation.extents != NULL:
+        for index in range(operation.transfer.layout.count):
+            leaves[index].output = operation.transfer.layout.spans[index].output
+            leaves[index].rows = operation.extents[index].room
+            operation.extents[index].allocated = False
+        if operation.transfer.collective == TNT_ALLTOALL:
+            _give_counts(started, &leaves[operation.transfer.layout.count])
+    if not report.buffers_in_use:
+        _release(started)
+    if status < PEER_LOST:
+        return TNT_SUCCESS if status == SUCCEEDED else TNT_RANKS_DISAGREE
+    return TNT_RANKS_LATE if status == TIMED_OUT else TNT_GROUP_ENDED
+
+
+cdef int _take(int64_t number, void *target, void *result, size_t length) noexcept nogil:
+    cdef Site *site = acquire_site(number)
+    if site == NULL:
+        return True
+    cdef const Gpu *gpu = site.model.visit.gpu  # which lasts as long as the process
+    release_site(site)
+    # The framework may have earlier work on the target's memory, and later work on its contents.
+    return (
+        drain(gpu) or take_result(gpu, <char *>target, <char *>result, length, NULL) or drain(gpu)
+    )
+
+
+PROCESS = int.from_bytes(os.urandom(7))
+cdef tnt_table table = tnt_table(
+    TNT_TABLE_VERSION, PROCESS, _start, _finish, _take, _is_done, _hold
+)
+ADDRESS = <intptr_t>&table

@@ -1,0 +1,157 @@
+"""Groups: sets of ranks with a channel of their own."""
+
+import numbers
+import operator
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from tntcomm import _core
+from tntcomm._calls.prepare import decline, run_own
+from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._names import Call
+from tntcomm._runtime import bootstrap, state
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+
+def _check_members(ranks: Iterable[int], own: int, size: int) -> tuple[int, ...]:
+    try:
+        members = tuple(map(operator.index, ranks))
+    except TypeError:
+        raise TypeError(f"ranks must be a sequence of integers, not {ranks!r}") from None
+    outside = [rank for rank in members if not 0 <= rank < size]
+    if outside:
+        raise ValueError(f"the job has ranks 0 to {size - 1}, and no rank {outside[0]}")
+    if len(set(members)) != len(members):
+        raise ValueError(f"ranks lists a rank twice: {list(members)}")
+    if own not in members:
+        raise ValueError(f"rank {own} is not among {list(members)}; only members open a group")
+    return members
+
+
+def _name(members: Iterable[int]) -> str:
+    return f"the group of {name_ranks(members)}"
+
+
+def _open(ranks: Iterable[int], salt: int = 0) -> _core.Communicator:
+    job = state.current()
+    members = _check_members(ranks, job.membership.rank, job.membership.size)
+    return job.channels.open(_name(members), members, salt)
+
+
+class Group:
+    """Ranks that take part in collectives together.
+
+    Each group is a channel of its own: its collectives pair in the order they were started, and
+    never wait for another group's.
+
+    Args:
+        ranks: The members' ranks in the job, in the order of their ranks in the group. Every
+            member, and no other rank, makes this call with the same list. Without it, the group is
+            the whole job's default channel, and nothing is sent.
+    """
+
+    __module__ = "tntcomm"
+
+    def __init__(self, ranks: Iterable[int] | None = None) -> None:
+        self._is_default = ranks is None
+        self._communicator = state.current().world if ranks is None else _open(ranks)
+        self._sites: set[object] = set()  # of the TensorFlow ops that have used it
+
+    @classmethod
+    def from_mpi(cls, comm: "Intracomm") -> Self:
+        """Open a group of the members of an mpi4py communicator, in its order. All of them call."""
+        job = state.current()
+        ranks = job.ranks_of(comm)
+        if min(ranks) < 0:
+            raise ValueError("comm has members outside the communicator that was given to init()")
+        job.channels.await_members(_name(ranks), ranks)  # which names a missing one, as MPI cannot
+        return cls._open_apart(ranks, bootstrap.draw_number(comm, job.settings))
+
+    @classmethod
+    def _open_apart(cls, ranks: Iterable[int], salt: int) -> Self:
+        """A random salt keeps this opening apart from one that another thread has under way."""
+        group = cls.__new__(cls)
+        group._is_default, group._communicator, group._sites = False, _open(ranks, salt), set()
+        return group
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the group."""
+        return self._communicator.rank
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return self._communicator.size
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The members' ranks in the job."""
+        return self._communicator.ranks
+
+    @property
+    def timeout(self) -> float:
+        """Seconds that this rank waits without progress before it gives up; 0 for no limit."""
+        return self._communicator.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        if not isinstance(seconds, numbers.Real):
+            raise TypeError(f"timeout must be a number of seconds, or 0 for none, not {seconds!r}")
+        if not seconds >= 0:
+            raise ValueError(f"timeout must be 0 or more seconds, not {seconds}")
+        self._communicator.timeout = seconds
+
+    def to_global_rank(self, rank: int) -> int:
+        """Return the rank in the job of the member that has `rank` in the group."""
+        if not 0 <= operator.index(rank) < self.size:
+            raise ValueError(f"the group has ranks 0 to {self.size - 1}, and no rank {rank}")
+        return self.ranks[rank]
+
+    def split(self, color: int | None, key: int = 0) -> Self | None:
+        """Open a group for each color. Every member calls this.
+
+        Returns:
+            The group of the members that gave this color, ordered by `key` and then by their rank
+            here; None if `color` is None.
+        """
+        row = [color is not None, 0 if color is None else color, key, int.from_bytes(os.urandom(7))]
+        try:
+            own = np.array([[operator.index(entry) for entry in row]], np.int64)
+        except (TypeError, OverflowError):
+            error = TypeError(f"color and key must be 64-bit integers, not {color!r} and {key!r}")
+            decline(self._communicator, "allgather", error)
+            raise error from None
+        rows = run_own(self._communicator, Call("allgather"), own).tolist()
+        if color is None:
+            return None
+        alike = [rank for rank, row in enumerate(rows) if row[:2] == rows[self.rank][:2]]
+        alike.sort(key=lambda rank: rows[rank][2])
+        return self._open_apart([self.ranks[rank] for rank in alike], salt=rows[alike[0]][3])
+
+    def close(self) -> None:
+        """Finish this rank's open requests and leave the group. The default channel stays open."""
+        if not self._is_default:
+            self._communicator.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        # Waiting for open requests could hide the exception for as long as the timeout.
+        if kind and not self._is_default and self._communicator.has_open_requests:
+            self._communicator.abandon()
+        self.close()
+
+    def __repr__(self) -> str:
+        return "Group()" if self._is_default else f"Group({list(self.ranks)})"
+
+
+def check_group(group: object) -> None:
+    if group is not None and not isinstance(group, Group):
+        raise TypeError(f"group must be a tntcomm.Group or None, not {group!r}")

@@ -1,0 +1,104 @@
+"""Collectives on what stands for a value: its pickle, or the digests of its leaves."""
+
+from tntcomm._api.dispatch cimport communicator_of, refuse_in
+from tntcomm._arrays.leaf cimport SYMBOLIC, Leaf
+from tntcomm._arrays.nest cimport Nest
+from tntcomm._calls.options cimport Options, options_of
+from tntcomm._calls.prepare cimport address, flatten_for, prepare
+from tntcomm._calls.request cimport Request
+from tntcomm._core cimport Communicator
+
+import pickle
+
+import numpy as np
+
+from tntcomm._calls.prepare import gather_callers, run_own
+from tntcomm._diagnostics import wording
+from tntcomm._errors import MismatchError
+from tntcomm._names import CALLS, Call
+
+
+cdef object _dumps(object obj):
+    """cloudpickle would copy a script's own classes, and the copies would not equal them."""
+    try:
+        pickled = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        import cloudpickle
+
+        try:
+            pickled = cloudpickle.dumps(obj)
+        except (pickle.PicklingError, TypeError) as error:
+            raise TypeError(f"obj cannot be pickled: {error}") from error
+    return np.frombuffer(pickled, np.uint8)
+
+
+cdef Request _prepare(Communicator communicator, object call, object x):
+    cdef Options options = options_of(call)
+    cdef Nest value = flatten_for(&options, x, communicator.rank == options.root)
+    return prepare(communicator, &options, value, None)
+
+
+def broadcast_object(obj, root=0, *, group=None, name=None):
+    """Return the root's `obj` on every rank. It travels pickled; the other ranks' are ignored."""
+    cdef Communicator communicator = communicator_of(group)
+    cdef Request request
+    try:
+        is_root = communicator.rank == root
+        call = Call("broadcast_object", root=root, name=name)
+        request = _prepare(communicator, call, _dumps(obj) if is_root else None)
+    except BaseException as error:
+        refuse_in(group, CALLS.index("broadcast_object"), error)
+        raise
+    pickled = request.run()
+    return obj if is_root else pickle.loads(pickled)
+
+
+def allgather_object(obj, *, group=None, name=None):
+    """Return a list of every rank's `obj`, in rank order. They travel pickled."""
+    cdef Communicator communicator = communicator_of(group)
+    cdef Request request
+    try:
+        own = _dumps(obj)
+        request = _prepare(communicator, Call("allgather_object", name=name), (own.size, own))
+    except BaseException as error:
+        refuse_in(group, CALLS.index("allgather_object"), error)
+        raise
+    lengths, joined = request.run()
+    return [pickle.loads(pickled) for pickled in np.split(joined, lengths.cumsum()[:-1])]
+
+
+def assert_identical(x, *, group=None, name=None):
+    """Check that `x` has the same bits on every rank. Only 16 bytes travel for each leaf.
+
+    Raises:
+        MismatchError: On every rank, naming the first leaf that differs and the ranks that do.
+    """
+    from tntcomm._arrays.digest import digest  # hashlib is slow to import
+
+    cdef Communicator communicator = communicator_of(group)
+    call = Call("assert_identical", op="min", name=name)
+    cdef Options options = options_of(call)
+    cdef Request request
+    cdef Nest value
+    try:
+        value = flatten_for(&options, x, is_root=False)
+        if value.tracing >= SYMBOLIC:
+            raise TypeError("assert_identical cannot be used inside tf.function")
+        value.bring_to_host(with_data=True)
+        own = np.array([digest((<Leaf>leaf).array) for leaf in value.leaves], np.int64)
+        request = _prepare(communicator, call, np.stack([own, ~own]))
+        # So that the ranks compare the forms of their values, and not of the digests.
+        address(&request.operation, communicator, &options, &value.description)
+        request.held = value
+    except BaseException as error:
+        refuse_in(group, options.code, error)
+        raise
+    lowest, inverted_highest = request.run()
+    differing = np.flatnonzero(lowest != ~inverted_highest)
+    if differing.size:
+        by_rank = run_own(communicator, Call("allgather"), own[differing[0]])
+        text = wording.different_bits(
+            communicator.place(&request.operation), value.name_of(value.leaves[differing[0]]),
+            by_rank.tolist(), differing.size - 1,
+        )
+        raise MismatchError(text + gather_callers(communicator))

@@ -1,0 +1,99 @@
+"""The collectives as plans: built once from an example value, then run or started many times.
+
+A compiled class shows no signature, so each docstring opens with it.
+"""
+
+from tntcomm._api.dispatch cimport Plan
+from tntcomm._arrays.leaf cimport Leaf
+from tntcomm._arrays.nest cimport Nest
+from tntcomm._calls.options cimport (
+    allgather_options, plain_options, reducing_options, rooted_options,
+)
+from tntcomm._calls.prepare cimport flatten_for
+from tntcomm._native cimport TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST
+
+
+cdef class TensorAllreducer(Plan):
+    """TensorAllreducer(x, group=None, *, op="sum", algorithm="auto", compression=None, name=None)
+
+    An `allreduce` for values of the form of `x`. Building it sends nothing.
+    """
+
+    def __init__(self, x, group=None, *, op="sum", algorithm="auto", compression=None, name=None):
+        self.options = reducing_options(TNT_ALLREDUCE, op, algorithm, compression)
+        self.learn(x, group, name)
+
+    def allreduce(self, x, out=None):
+        """Run the collective and return its result."""
+        return self.call(x, out, blocking=True)
+
+    def start(self, x, out=None):
+        """Start the collective in the background and return a `Request`."""
+        return self.call(x, out, blocking=False)
+
+
+cdef class TensorBroadcaster(Plan):
+    """TensorBroadcaster(x, root_rank=0, group=None, *, algorithm="auto", name=None)
+
+    A `broadcast` for values of the form of `x`. Building it sends nothing.
+
+    A receiver may build it from None, and then learns the form from the root at each call.
+    """
+
+    def __init__(self, x, root_rank=0, group=None, *, algorithm="auto", name=None):
+        self.options = rooted_options(TNT_BROADCAST, root_rank, algorithm)
+        self.learn(x, group, name)
+        cdef Nest nest = flatten_for(&self.options, x, is_root=False)
+        for leaf in nest.leaves + (nest.texts or []):
+            (<Leaf>leaf).result = (<Leaf>leaf).placeholder()
+        self.blank = nest.assemble(in_place=False)
+        if x is None:
+            self.form = 0
+
+    def broadcast(self, x=None, out=None):
+        """Run the collective and return its result. Only the root need pass `x`."""
+        return self.call(x, out, blocking=True)
+
+    def start(self, x=None, out=None):
+        """Start the collective in the background and return a `Request`."""
+        return self.call(x, out, blocking=False)
+
+
+cdef class TensorAllgatherer(Plan):
+    """TensorAllgatherer(x, group=None, *, axis=None, algorithm="auto", name=None)
+
+    An `allgather` for values of the form of `x`, of any length on `axis`.
+
+    With `axis=None` each leaf is flattened. Building it sends nothing.
+    """
+
+    def __init__(self, x, group=None, *, axis=None, algorithm="auto", name=None):
+        self.options = allgather_options(axis, algorithm)
+        self.learn(x, group, name)
+
+    def allgather(self, x, out=None):
+        """Run the collective and return its result."""
+        return self.call(x, out, blocking=True)
+
+    def start(self, x, out=None):
+        """Start the collective in the background and return a `Request`."""
+        return self.call(x, out, blocking=False)
+
+
+cdef class Barrier(Plan):
+    """Barrier(group=None, *, algorithm="auto", name=None)
+
+    A `barrier` that can also run in the background. Building it sends nothing.
+    """
+
+    def __init__(self, group=None, *, algorithm="auto", name=None):
+        self.options = plain_options(TNT_BARRIER, algorithm)
+        self.learn(None, group, name)
+
+    def execute(self):
+        """Return once every rank has reached the barrier."""
+        self.call(None, None, blocking=True)
+
+    def start(self):
+        """Reach the barrier, and return a `Request` that is done once every rank has."""
+        return self.call(None, None, blocking=False)

@@ -1,0 +1,19 @@
+from libc.stdint cimport uint64_t
+
+from tntcomm._calls.options cimport Options
+from tntcomm._core cimport Communicator
+from tntcomm._engine.operation cimport Operation
+from tntcomm._native cimport tnt_description, tnt_extent, tnt_span
+
+cdef struct Direct:
+    Operation operation
+    tnt_description description
+    tnt_span span
+    tnt_extent extent
+
+cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept
+cdef bint prepare_direct(
+    Direct *call, Communicator communicator, const Options *options, object x, object out,
+    uint64_t form,
+) except -1
+cdef object run_direct(Direct *call, Communicator communicator, object x, object out)

@@ -1,0 +1,124 @@
+"""Runs any schedule over NCCL's send and receive, on each bundle in turn.
+
+A round is one batch of NCCL calls followed by its kernels. The stream keeps them in order, so the
+host does not wait for the data. There is one lane.
+"""
+
+from tntcomm._cuda.buckets cimport Bundle
+from tntcomm._cuda.nccl cimport begin_batch, end_batch, receive, send
+from tntcomm._cuda.stream cimport add_move, launch_moves, launch_reduction, reserve, tnt_pair
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_INPUT, TNT_LINE, TNT_OPAQUE, tnt_piece, tnt_range, tnt_round_up, tnt_share,
+    tnt_step_op,
+)
+from tntcomm._transport.executor cimport COPY, RECEIVE, REDUCE, SEND, Round, Step
+
+cdef enum:
+    MESSAGE_BYTES = 16 * 1024 * 1024  # bounds the memory for incoming data; not tuned on a GPU
+
+
+cdef Bundle _piece(const Rounds *rounds, int chunk, size_t segment) noexcept nogil:
+    """One segment of one chunk of the bundle in hand."""
+    cdef const Bundles *bundles = rounds.bundles
+    cdef bint gathers = bundles.whole.collective == TNT_ALLGATHER
+    cdef Bundle piece = bundles.all[rounds.bundle * bundles.blocks + (chunk if gathers else 0)]
+    cdef tnt_range part = tnt_range(0, piece.bytes)
+    if not gathers:
+        part = tnt_share(part, rounds.program.chunks, chunk)
+    part = tnt_piece(part, rounds.segment_bytes, segment)
+    piece.input += part.begin
+    piece.output += part.begin
+    piece.bytes = part.end - part.begin
+    return piece
+
+
+cdef void begin_rounds(
+    Rounds *rounds, const Program *program, const Bundles *bundles
+) noexcept nogil:
+    rounds.program, rounds.bundles = program, bundles
+    rounds.bundle = rounds.segment = rounds.round = 0
+    rounds.segment_bytes = tnt_round_up(MESSAGE_BYTES // program.widest, TNT_LINE)
+
+
+cdef size_t _incoming_bytes(const Rounds *rounds, Round now) noexcept nogil:
+    cdef size_t total = 0
+    cdef int i, chunk
+    for i in range(now.count):
+        for chunk in range(now.steps[i].first, now.steps[i].first + now.steps[i].width):
+            if now.steps[i].action == REDUCE:
+                total += tnt_round_up(_piece(rounds, chunk, rounds.segment).bytes, TNT_LINE)
+    return total
+
+
+cdef inline const char *_own(const Step *step, const Bundle *piece) noexcept nogil:
+    return piece.input if step.side == TNT_INPUT else piece.output
+
+
+cdef void post_round(Rounds *rounds, Stream *stream, Nccl *nccl) noexcept nogil:
+    cdef Round now = rounds.program.rounds[rounds.round]
+    cdef char *incoming = reserve(stream, &rounds.incoming, _incoming_bytes(rounds, now))
+    cdef const Step *step
+    cdef Bundle piece
+    cdef int i, chunk
+    if stream.error:
+        return
+    begin_batch(nccl)
+    for i in range(now.count):
+        step = &now.steps[i]
+        for chunk in range(step.first, step.first + step.width):
+            piece = _piece(rounds, chunk, rounds.segment)
+            if step.action == SEND:
+                send(nccl, _own(step, &piece), piece.bytes, step.peer)
+            elif step.action == RECEIVE:
+                receive(nccl, piece.output, piece.bytes, step.peer)
+            elif step.action == REDUCE:
+                receive(nccl, incoming, piece.bytes, step.peer)
+                incoming += tnt_round_up(piece.bytes, TNT_LINE)
+    end_batch(nccl)
+
+
+cdef void _reduce(
+    const Bundles *bundles, Stream *stream, const Step *step, const Bundle *piece,
+    const char *incoming,
+) noexcept nogil:
+    cdef int summed = step.own_weight + step.weight
+    cdef tnt_pair pair = tnt_pair(
+        _own(step, piece), incoming, piece.output, piece.bytes, step.own_weight, step.weight,
+        summed, piece.type, tnt_step_op(bundles.whole.op, piece.type, summed, bundles.size),
+    )
+    if step.peer < bundles.rank:
+        pair.first, pair.second = pair.second, pair.first
+        pair.first_weight, pair.second_weight = pair.second_weight, pair.first_weight
+    launch_reduction(stream, pair)
+
+
+cdef bint _has_segment(const Rounds *rounds) noexcept nogil:
+    cdef int chunk
+    for chunk in range(rounds.program.chunks):
+        if _piece(rounds, chunk, rounds.segment).bytes:
+            return True
+    return False
+
+
+cdef void finish_round(Rounds *rounds, Stream *stream) noexcept nogil:
+    """Call once the round's batch is on the stream."""
+    cdef Round now = rounds.program.rounds[rounds.round]
+    cdef const char *incoming = rounds.incoming.memory
+    cdef const Step *step
+    cdef Bundle piece
+    cdef int i, chunk
+    for i in range(now.count):
+        step = &now.steps[i]
+        for chunk in range(step.first, step.first + step.width):
+            piece = _piece(rounds, chunk, rounds.segment)
+            if step.action == COPY:
+                add_move(stream, piece.output, TNT_OPAQUE, piece.input, TNT_OPAQUE, piece.bytes, 1)
+            elif step.action == REDUCE:
+                _reduce(rounds.bundles, stream, step, &piece, incoming)
+                incoming += tnt_round_up(piece.bytes, TNT_LINE)
+    launch_moves(stream)
+    rounds.round += 1
+    if rounds.round == rounds.program.round_count:
+        rounds.round, rounds.segment = 0, rounds.segment + 1
+        if not _has_segment(rounds):
+            rounds.segment, rounds.bundle = 0, rounds.bundle + 1

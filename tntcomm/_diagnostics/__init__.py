@@ -1,0 +1,1 @@
+"""The text of errors and warnings, and traces."""

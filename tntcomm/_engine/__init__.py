@@ -1,0 +1,1 @@
+"""Queues operations and advances them, without Python."""

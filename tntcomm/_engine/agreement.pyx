@@ -1,0 +1,168 @@
+"""The agreement round of a group that spans hosts: all ranks merge their headers.
+
+Each host's first rank, its *leader*, merges its host's through shared memory, merges with the other
+leaders over MPI, and hands the result back. The pattern is the same whatever the call, and every
+receive has room for the largest packet, so ranks that disagree still meet. A small value rides
+along and needs no transfer of its own.
+"""
+
+from libc.string cimport memcpy, memset
+
+from tntcomm._native cimport (
+    TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_MOVED, TNT_WAITING, tnt_blocks, tnt_contributes,
+    tnt_divide_up, tnt_gathers, tnt_has_result, tnt_layout, tnt_merge_header, tnt_pack, tnt_part,
+    tnt_range, tnt_reduces, tnt_shared_have_arrived, tnt_shared_next_slot, tnt_shared_post,
+    tnt_shared_slot, tnt_unpack,
+)
+from tntcomm._transport.executor cimport RECEIVE, REDUCE, SEND, Round, Step, reduce_step
+from tntcomm._transport.leases cimport AGREEMENT_LANE
+from tntcomm._transport.link cimport (
+    abandon_memory, abandon_message, expect_strays, has_ended, start_receive, start_send,
+)
+
+RIDES_UP_TO = RIDE_BYTES
+
+cdef size_t HEAD_BYTES = sizeof(Packet) - RIDE_BYTES
+
+
+cdef void _post_to_host(Agreement *agreement, Hosts *hosts, Leg leg) noexcept nogil:
+    if (hosts.shared.rank == 0) == (leg == FROM_LEADER):
+        memcpy(tnt_shared_next_slot(&hosts.shared), agreement.own, agreement.packet_bytes)
+    tnt_shared_post(&hosts.shared)
+    agreement.leg = leg
+
+
+cdef void begin_agreement(
+    Agreement *agreement, Hosts *hosts, tnt_header *header, const tnt_transfer *transfer,
+    bint may_ride,
+) noexcept nogil:
+    cdef tnt_range stream = tnt_range(0, transfer.layout.bytes)
+    cdef size_t payload_bytes = stream.end * tnt_blocks(transfer, hosts.size)
+    cdef int block = agreement.rank if tnt_gathers(transfer.collective) else 0
+    cdef bint rides = may_ride and payload_bytes <= RIDE_BYTES
+    agreement.header = header
+    agreement.own.group, agreement.own.header = hosts.rail.group, header[0]
+    agreement.leg, agreement.round, agreement.is_posted = BETWEEN_HOSTS, 0, False
+    agreement.rider = transfer if rides else NULL
+    agreement.packet_bytes = HEAD_BYTES + payload_bytes * rides
+    if rides:
+        # Data that is only moved lies among zeros, so that a bitwise or merges it.
+        memset(agreement.own.payload, 0, payload_bytes)
+    if rides and tnt_contributes(transfer, agreement.rank, block):
+        tnt_pack(&transfer.layout, TNT_INPUT, stream, agreement.own.payload + block * stream.end)
+    if hosts.shared.size > 1:
+        _post_to_host(agreement, hosts, TO_LEADER)
+
+
+cdef void _merge(
+    Agreement *agreement, int size, const Step *step, int rank, const Packet *incoming
+) noexcept nogil:
+    cdef char *own = agreement.own.payload
+    cdef const tnt_transfer *rider = agreement.rider
+    cdef size_t i
+    tnt_merge_header(&agreement.own.header, &incoming.header)
+    if agreement.own.header.flags or rider == NULL:
+        return
+    if tnt_reduces(rider.collective):
+        reduce_step(
+            step, rank, size, rider.op, &rider.layout, tnt_range(0, rider.layout.bytes),
+            incoming.payload, own, own,
+        )
+    else:
+        for i in range(tnt_divide_up(agreement.packet_bytes - HEAD_BYTES, sizeof(size_t))):
+            (<size_t *>own)[i] |= (<const size_t *>incoming.payload)[i]
+
+
+cdef void _merge_host(Agreement *agreement, const Hosts *hosts) noexcept nogil:
+    cdef Step step
+    cdef int place
+    memset(&step, 0, sizeof(step))
+    for place in range(1, hosts.shared.size):
+        step.peer, step.weight, step.own_weight = place, 1, place
+        _merge(agreement, hosts.size, &step, 0, <Packet *>tnt_shared_slot(&hosts.shared, place))
+
+
+cdef tnt_progress _deliver(Agreement *agreement, int size, const Packet *packet) noexcept nogil:
+    cdef const tnt_transfer *rider = agreement.rider
+    cdef tnt_layout part
+    cdef int block
+    agreement.header[0] = packet.header
+    if packet.header.flags or rider == NULL or not tnt_has_result(rider, agreement.rank):
+        return TNT_DONE
+    for block in range(tnt_blocks(rider, size)):
+        part = tnt_part(rider, block)
+        tnt_unpack(&part, tnt_range(0, part.bytes), packet.payload + block * part.bytes)
+    return TNT_DONE
+
+
+cdef void _post(
+    Agreement *agreement, Link *link, const Step *step, Message *message
+) noexcept nogil:
+    if step.action == SEND:
+        start_send(link, step.peer, AGREEMENT_LANE, agreement.own, agreement.packet_bytes, message)
+    else:
+        start_receive(link, step.peer, AGREEMENT_LANE, agreement.incoming, sizeof(Packet), message)
+
+
+cdef tnt_progress _run_round(Agreement *agreement, Link *link, int size) noexcept nogil:
+    """Return TNT_DONE after the last."""
+    cdef Round now = agreement.pattern.rounds[agreement.round]
+    cdef int i
+    for i in range(0 if agreement.is_posted else now.count):
+        _post(agreement, link, &now.steps[i], &agreement.messages[i])
+    agreement.is_posted = True
+    for i in range(now.count):
+        if not has_ended(link, &agreement.messages[i]):
+            return TNT_FAILED if link.error else TNT_WAITING
+        # A peer may have gone on to use a group whose opening failed here, and was never drained.
+        if now.steps[i].action != SEND and agreement.incoming.group != link.group:
+            _post(agreement, link, &now.steps[i], &agreement.messages[i])
+            return TNT_MOVED
+
+    for i in range(now.count):
+        if now.steps[i].action == REDUCE:
+            _merge(agreement, size, &now.steps[i], link.rank, agreement.incoming)
+        elif now.steps[i].action == RECEIVE:
+            memcpy(agreement.own, agreement.incoming, agreement.packet_bytes)
+    agreement.is_posted = False
+    agreement.round += 1
+    return TNT_MOVED if agreement.round < agreement.pattern.round_count else TNT_DONE
+
+
+cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept nogil:
+    cdef const Packet *merged = agreement.own
+    cdef tnt_progress progress
+    if agreement.leg == BETWEEN_HOSTS:
+        progress = _run_round(agreement, &hosts.rail, hosts.size)
+        if progress != TNT_DONE:
+            return progress
+        if hosts.shared.size < 2:
+            return _deliver(agreement, hosts.size, merged)
+        _post_to_host(agreement, hosts, FROM_LEADER)
+        return TNT_MOVED
+    if not tnt_shared_have_arrived(&hosts.shared):
+        return TNT_WAITING
+    if agreement.leg == FROM_LEADER:
+        if hosts.shared.rank:
+            merged = <const Packet *>tnt_shared_slot(&hosts.shared, 0)
+        return _deliver(agreement, hosts.size, merged)
+    if hosts.shared.rank:
+        _post_to_host(agreement, hosts, FROM_LEADER)
+    else:
+        _merge_host(agreement, hosts)
+        agreement.leg = BETWEEN_HOSTS
+    return TNT_MOVED
+
+
+cdef void abandon_agreement(Agreement *agreement, Link *rail) noexcept nogil:
+    """For a leader whose group ends, even in order: its peers may begin one more collective."""
+    cdef const Round *rounds = agreement.pattern.rounds
+    cdef int number, i
+    for number in range(agreement.pattern.round_count):
+        for i in range(rounds[number].count):
+            if rounds[number].steps[i].action != SEND:
+                expect_strays(rail, rounds[number].steps[i].peer, AGREEMENT_LANE, 1)
+    for i in range(2):
+        abandon_message(rail, &agreement.messages[i])
+    abandon_memory(rail, agreement.own)
+    agreement.own = agreement.incoming = NULL

@@ -1,0 +1,27 @@
+from tntcomm._engine.operation cimport Wires
+from tntcomm._native cimport tnt_collective
+from tntcomm._transport.executor cimport Compiled, Route
+from tntcomm._transport.link cimport Peer
+
+cdef enum Algorithm:  # as in _names.ALGORITHMS
+    AUTO, SHARED, RING, TREE, NCCL, HIERARCHICAL, RECURSIVE_DOUBLING, HALVING_DOUBLING, ORDERED, MPI
+
+
+cdef class Router:
+    cdef str name
+    cdef int rank, size
+    cdef object hosts
+    cdef bint is_shared  # all ranks are on one host
+    cdef int preferred
+    cdef dict routes
+    cdef Compiled agreement_pattern
+    cdef bytes ranks, starts
+    cdef Peer *rail
+
+    cdef int connect(self, Wires *wires, char *segment, bint may_pull, bint crowded) except -1
+    cdef int resolve(self, tnt_collective collective, int algorithm) except -1
+    cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL
+    cdef const Route *schedules(
+        self, tnt_collective collective, int algorithm, int root, bint minds_hosts
+    ) except NULL
+    cdef Compiled between_hosts(self, object schedule)

@@ -1,0 +1,1 @@
+"""How a job starts and ends, and how its groups are opened."""

@@ -1,0 +1,118 @@
+"""Ends the whole job when one rank dies of an uncaught exception.
+
+Otherwise that rank would wait in MPI_Finalize, or its peers in MPI_Init or their next collective.
+"""
+
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from tntcomm._runtime import watchdog
+
+_EXIT_SECONDS = 4  # for threads to end and exit handlers to run
+
+is_aborting = False
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def _die() -> None:
+    """Some launchers overlook a rank that dies before MPI_Init, so this one first starts MPI."""
+    flush_output()
+    with contextlib.suppress(ImportError, RuntimeError):
+        from mpi4py import MPI
+
+        if MPI.Is_initialized() and not MPI.Is_finalized():
+            MPI.COMM_WORLD.Abort(1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def abort_at_exit(error: BaseException) -> None:
+    """Have the job end as a failure when this process exits."""
+    global is_aborting
+    is_aborting = True
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized():
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(error if isinstance(error, Exception | KeyboardInterrupt) else 1)
+    else:
+        atexit.register(_die)
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive or sys.flags.inspect)
+
+
+def uncaught_error() -> BaseException | None:
+    """At exit, return what the program died of. This also serves if its hook has replaced ours."""
+    trace = getattr(sys, "last_traceback", None)
+    # Tools such as pytest leave errors that they caught here too.
+    if _is_interactive() or trace is None or trace.tb_frame.f_back is not None:
+        return None
+    return sys.last_value
+
+
+@functools.cache
+def install_hook() -> None:
+    earlier_hook, process = sys.excepthook, os.getpid()
+
+    def abort_job(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        try:
+            earlier_hook(kind, error, trace)
+        finally:
+            # A program may call the hook itself, to show an error that it has caught.
+            if os.getpid() == process and uncaught_error() is error:
+                abort_at_exit(error)
+                flush_output()
+                watchdog.arm(0, "", _EXIT_SECONDS, "tntcomm: ending the job for the error above")
+
+    sys.excepthook = abort_job
+
+
+def _report(error: BaseException) -> None:
+    logging.getLogger("tntcomm").error("tntcomm: %s", str(error) or type(error).__name__)
+
+
+@functools.cache
+def hook_exit(mpi: Any, leave: Callable[[], None], before_abort: Callable[[], None]) -> None:
+    """Leave the job when Python exits or MPI ends, or else end the job as a failure."""
+    process, has_peers = os.getpid(), mpi is not None and mpi.COMM_WORLD.size > 1
+
+    def at_exit() -> None:
+        if os.getpid() != process:
+            return
+        if has_peers and (uncaught := uncaught_error()):
+            abort_at_exit(uncaught)
+            before_abort()
+            return
+        try:
+            leave()
+        except BaseException as error:
+            _report(error)
+            abort_at_exit(error)
+
+    def at_mpi_finalize(*_: object) -> None:
+        try:
+            leave()
+        except BaseException as error:
+            _report(error)
+            mpi.COMM_WORLD.Abort(1)
+
+    atexit.register(at_exit)
+    if mpi is not None:
+        # MPI_Finalize, should the user call it, first deletes the attributes of COMM_SELF.
+        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=at_mpi_finalize), None)

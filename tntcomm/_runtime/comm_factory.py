@@ -1,0 +1,247 @@
+"""Opens channels: the members exchange tags and those on each host map a segment together."""
+
+import collections
+import contextlib
+import hashlib
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tntcomm import _core
+from tntcomm._algorithms.topology import Hosts
+from tntcomm._calls.prepare import gather_callers, run_own
+from tntcomm._core import Communicator
+from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._engine.timeline import Timeline
+from tntcomm._errors import MismatchError
+from tntcomm._names import Call
+from tntcomm._runtime.bootstrap import Membership
+from tntcomm._runtime.tag_lease import NO_BLOCK, Lease
+from tntcomm._settings import Settings
+from tntcomm._transport import shm_segment
+from tntcomm._transport.control import PostOffice
+from tntcomm._transport.mapping import Mapping
+
+_MOST_CORES = 2048
+_MOST_GROUPS = 2048
+_log = logging.getLogger("tntcomm")
+
+
+class Surroundings(NamedTuple):
+    """What all of a rank's channels share."""
+
+    settings: Settings
+    office: PostOffice | None
+    crowded: bool = True  # the safe guess until the cores are counted
+
+
+class Channels:
+    """The channels that this rank has open.
+
+    To open one, its members *meet*: they run collectives in a group that has no tags yet. A
+    meeting's identity follows from its members, and from how often they have met.
+    """
+
+    def __init__(self, membership: Membership, surroundings: Surroundings) -> None:
+        self._membership = membership
+        self._surroundings = surroundings
+        self._lock = threading.RLock()
+        self._timeline: Timeline | None = None
+        self._meetings: collections.Counter[int] = collections.Counter()
+        self._by_identity: weakref.WeakValueDictionary[int, Communicator]
+        self._by_identity = weakref.WeakValueDictionary()
+        crowded = len(membership.local_ranks) > self._count_cores()
+        self._surroundings = surroundings._replace(crowded=crowded)
+
+    def open(self, name: str, ranks: Sequence[int], salt: int = 0) -> Communicator:
+        """Collective over `ranks`. Openings on the same ranks pair in order, or by `salt`."""
+        _core.reap_all()
+        identity = self._identify(sorted(ranks), salt)
+        office = self._surroundings.office if len(ranks) > 1 else None
+        with Lease(office, identity + 1, may_open=self._has_room()) as lease:
+            with self._meet(f"the opening of {name}", sorted(ranks), identity) as meeting:
+                blocks, labels, orders = lease.agree(
+                    meeting, host_label(self._membership), _digest(ranks)
+                )
+                block_of = dict(zip(meeting.ranks, blocks, strict=True))
+                refusal = self._refusal(meeting, name, ranks, block_of, orders)
+                memory, labels = (None, labels) if refusal else _share_memory(meeting, labels)
+            if refusal:
+                raise refusal
+            label_of = dict(zip(meeting.ranks, labels, strict=True))
+            hosts = Hosts(label_of[rank] for rank in ranks)
+            opened = Communicator(
+                name,
+                ranks,
+                ranks.index(self._membership.rank),
+                [block_of[rank] for rank in ranks],
+                hosts,
+                memory,
+                lease.group,
+                self._surroundings,
+                lease.creation_tag,
+            )
+        with self._lock:
+            self._by_identity[identity] = opened
+        if self._timeline:
+            opened.record_into(self._timeline)
+        if opened.rank == 0:
+            _log.info("tntcomm: %s uses %s", name, _name_means(hosts))
+        return opened
+
+    def record(self) -> Timeline:
+        """Have all channels, present and future, record their collectives from now on."""
+        self._timeline = self._timeline or Timeline()
+        for communicator in self._communicators():
+            communicator.record_into(self._timeline)
+        return self._timeline
+
+    def gather_at_start(self, value: Any) -> Any:
+        """Collective over the job."""
+        return self._run_at_start(range(self._membership.size), Call("allgather"), value)
+
+    def await_members(self, name: str, ranks: Sequence[int]) -> None:
+        """Collective over `ranks`. It pairs in order with openings on the same ranks."""
+        with self._meet(
+            f"the opening of {name}", sorted(ranks), self._identify(sorted(ranks))
+        ) as meeting:
+            run_own(meeting, Call("barrier"), None)
+
+    def close_all(self) -> None:
+        """All stop first: their peers may be the very ranks that an open request waits for."""
+        communicators = self._communicators()
+        with contextlib.ExitStack() as closing:  # all, though one raises
+            for communicator in communicators:
+                closing.callback(communicator.close)
+                communicator.stop()
+
+    def _communicators(self) -> list[Communicator]:
+        with self._lock:
+            return list(self._by_identity.values())
+
+    def _has_room(self) -> bool:
+        if len(self._by_identity) < _MOST_GROUPS:
+            return True
+        return sum(not each.closed for each in self._communicators()) < _MOST_GROUPS
+
+    def _refusal(
+        self,
+        meeting: Communicator,
+        name: str,
+        ranks: Sequence[int],
+        block_of: dict[int, int],
+        orders: list[int],
+    ) -> Exception | None:
+        if len(set(orders)) > 1:
+            return MismatchError(
+                f"the members of {name} list them in different orders; this rank has "
+                f"{list(ranks)}.{gather_callers(meeting)}"
+            )
+        if full := [rank for rank, block in block_of.items() if block == NO_BLOCK]:
+            office = self._surroundings.office
+            limit = min(_MOST_GROUPS, office.blocks) if office else _MOST_GROUPS
+            return ValueError(
+                f"the limit of {limit:,} open groups has been reached on {name_ranks(full)}; "
+                "close some, on all their members"
+            )
+        return None
+
+    def _identify(self, ranks: Sequence[int], salt: int = 0) -> int:
+        """Counting keeps a failed meeting's messages from the next one."""
+        if salt:
+            return _digest([*ranks, salt, 0])
+        with self._lock:
+            members = _digest(ranks)
+            self._meetings[members] += 1
+            return _digest([members, self._meetings[members]])
+
+    @contextlib.contextmanager
+    def _meet(self, name: str, ranks: Sequence[int], identity: int) -> Iterator[Communicator]:
+        meeting = Communicator(
+            name,
+            ranks,
+            ranks.index(self._membership.rank),
+            None,
+            Hosts(ranks),
+            _private_memory() if len(ranks) == 1 else None,
+            identity,
+            self._surroundings,
+        )
+        try:
+            yield meeting
+        except BaseException:
+            meeting.abandon()
+            raise
+        meeting.close()
+
+    def _run_at_start(self, ranks: Sequence[int], call: Call, value: Any) -> Any:
+        with self._meet("the start of the job", ranks, self._identify(ranks)) as meeting:
+            return run_own(meeting, call, value)
+
+    def _count_cores(self) -> int:
+        """Count the cores that this host's ranks may use; launchers often bind each to its own."""
+        allowed = np.zeros(_MOST_CORES, bool)
+        allowed[[core % _MOST_CORES for core in os.sched_getaffinity(0)]] = True
+        neighbours = self._membership.local_ranks
+        return int(self._run_at_start(neighbours, Call("allreduce", op="or"), allowed).sum())
+
+
+def _digest(numbers: Sequence[int]) -> int:
+    return int.from_bytes(hashlib.blake2b(np.array(numbers).tobytes(), digest_size=7).digest())
+
+
+def _private_memory() -> Mapping:
+    return Mapping(_core.segment_bytes(1))
+
+
+def host_label(membership: Membership) -> int:
+    return membership.local_ranks[0]
+
+
+def _name_means(hosts: Hosts) -> str:
+    if hosts.count == len(hosts.ranks) > 1:
+        return "MPI messages"
+    return "shared memory" + f" on {hosts.count} hosts, and MPI messages" * (hosts.count > 1)
+
+
+def _share_memory(meeting: Communicator, labels: list[int]) -> tuple[Mapping | None, list[int]]:
+    """Return this host's memory, and labels in which a host without any has fallen apart."""
+    hosts = Hosts(labels)
+    neighbours = hosts.members[hosts.of[meeting.rank]]
+    lacking = {host for host, members in enumerate(hosts.members) if len(members) > 1}
+    memory = None
+    for make_file in shm_segment.FILE_MAKERS:
+        if lacking:
+            seekers = neighbours if hosts.of[meeting.rank] in lacking else None
+            found, has_failed = _map_together(meeting, make_file, seekers)
+            lacking = {hosts.of[rank] for rank in np.flatnonzero(has_failed)}
+            memory = None if hosts.of[meeting.rank] in lacking else memory or found
+    if hosts.of[meeting.rank] in lacking and meeting.rank == neighbours[0]:
+        _log.warning(
+            "tntcomm: no shared memory was to be had at %s; it will use slower MPI messages",
+            meeting.name,
+        )
+    labels = [~rank if host in lacking else host for rank, host in enumerate(hosts.of)]
+    if memory is None and not len(set(labels)) == len(labels) > 1:
+        memory = _private_memory()
+    return memory, labels
+
+
+def _map_together(
+    meeting: Communicator, make_file: shm_segment.FileMaker, seekers: list[int] | None
+) -> tuple[Mapping | None, np.ndarray[Any, Any]]:
+    """The first of each host's seekers offers a file. Also return which ranks could not map one."""
+    with contextlib.ExitStack() as stack:
+        own = b""
+        if seekers and seekers[0] == meeting.rank:
+            own = stack.enter_context(
+                shm_segment.offer(make_file, _core.segment_bytes(len(seekers)))
+            )
+        offers = run_own(meeting, Call("allgather"), np.array([own], f"S{shm_segment.OFFER_BYTES}"))
+        memory = shm_segment.accept(offers[seekers[0]]) if seekers else None
+        return memory, run_own(meeting, Call("allgather"), bool(seekers) and memory is None)

@@ -1,0 +1,128 @@
+"""A running job: how a rank joins it and leaves it. It is imported only when one starts."""
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tntcomm import _settings
+from tntcomm._arrays import pool
+from tntcomm._core import ORDERLY_DEPARTURE
+from tntcomm._diagnostics.trace import Trace
+from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._engine import progress
+from tntcomm._errors import LaunchError
+from tntcomm._names import VERSION
+from tntcomm._runtime import abort, bootstrap, launch_env, shutdown
+from tntcomm._runtime.comm_factory import Channels, Surroundings
+from tntcomm._runtime.launch_env import Place
+from tntcomm._transport import mpi, mpi_collectives
+from tntcomm._transport.control import PostOffice
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_log = logging.getLogger("tntcomm")
+
+
+def _check_agreement(by_rank: list[dict[str, str]]) -> None:
+    for name in by_rank[0]:
+        ranks_by_value: dict[str | None, list[int]] = {}
+        for rank, values in enumerate(by_rank):
+            ranks_by_value.setdefault(values.get(name), []).append(rank)
+        if len(ranks_by_value) > 1:
+            found = [f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items()]
+            raise LaunchError(
+                f"{name} must be the same on every rank, but is {' and '.join(found)}. "
+                "`tntcomm run -x VAR=VALUE` sets a variable for all."
+            )
+
+
+class Job:
+    def __init__(
+        self, comm: "Intracomm | None", began: int, hook_exit: Callable[[Any], None]
+    ) -> None:
+        """`began` is when the program did, by the wall clock. `hook_exit` is given MPI."""
+        self.process = os.getpid()
+        self.settings = _settings.read_settings()
+        _settings.apply_log_level(self.settings.log_level)
+        self.devices_per_node: int | None = None
+        self.has_selected = False
+        self.mpi = bootstrap.load_mpi(self.settings)
+        hook_exit(self.mpi)
+        if comm is not None:
+            bootstrap.check_communicator(self.mpi, comm)
+        self.membership, self._office = bootstrap.ALONE, None
+        if self.mpi is not None:
+            self.membership = bootstrap.join(self.mpi, comm or self.mpi.COMM_WORLD, self.settings)
+            mpi.bind(self.mpi)
+            mpi_collectives.bind(self.mpi, self.membership.comm)
+            self._office = PostOffice(
+                self.membership.comm, self.membership.largest_tag, ORDERLY_DEPARTURE
+            )
+        rank, neighbours = self.membership.rank, self.membership.local_ranks
+        self.place = Place(rank, self.membership.size, neighbours.index(rank), len(neighbours))
+        launch_env.bequeath(self.place)
+        self.is_whole = comm is None or self.ranks_of(self.mpi.COMM_WORLD) == list(
+            range(self.mpi.COMM_WORLD.size)
+        )
+        if self.membership.size > 1:
+            abort.install_hook()
+        self._trace: Trace | None = None
+        self._trace_suffix = ""
+        if comm and comm.size < self.mpi.COMM_WORLD.size:  # one of several jobs
+            self._trace_suffix = f"-{bootstrap.translate_ranks(comm, self.mpi.COMM_WORLD)[0]}"
+        try:
+            self._open(began)
+        except BaseException:
+            self._leave()
+            raise
+
+    def _open(self, began: int) -> None:
+        self.channels = Channels(self.membership, Surroundings(self.settings, self._office))
+        own = json.dumps([{"tntcomm's version": VERSION} | self.settings.to_agree_on(), began])
+        gathered = self.channels.gather_at_start(np.frombuffer(f"{own}\n".encode(), np.uint8))
+        settings, times = zip(*map(json.loads, gathered.tobytes().splitlines()), strict=True)
+        _check_agreement(list(settings))
+        self._origins = itertools.count(min(times))  # one for each trace
+        if self.settings.trace:
+            self.start_trace(self.settings.trace)
+        if self.membership.rank == 0:
+            for complaint in _settings.unknown_variables():
+                _log.warning("tntcomm: %s", complaint)
+        _log.debug("tntcomm: rank %d is process %d", self.membership.rank, self.process)
+        self.world = self.channels.open("the world group", range(self.membership.size))
+
+    def ranks_of(self, comm: "Intracomm") -> list[int]:
+        """Return the job's rank for each member of `comm`; negative for one outside the job."""
+        bootstrap.check_communicator(self.mpi, comm)
+        return bootstrap.translate_ranks(comm, self.membership.comm)
+
+    def start_trace(self, path: Path) -> None:
+        self.finish_trace()
+        path = path.with_stem(path.stem + self._trace_suffix)
+        self._trace = Trace(self.channels.record(), path, next(self._origins))
+
+    def finish_trace(self) -> None:
+        trace, self._trace = self._trace, None
+        if trace:
+            trace.write(self.membership.rank)
+
+    def _leave(self) -> None:
+        progress.stop_progress_thread()
+        mpi.unbind()
+        pool.empty_pool()
+        if self._office:
+            shutdown.leave(self.mpi, self.membership.comm, self._office, self.settings)
+
+    def end(self) -> None:
+        try:
+            self.channels.close_all()
+        finally:
+            self._leave()
+            self.finish_trace()

@@ -1,0 +1,140 @@
+"""Finds the launcher that belongs to the MPI library that mpi4py loads, and words its command.
+
+Another library's launcher starts N jobs of one rank, so the first `mpiexec` on PATH will not do.
+"""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tntcomm._errors import LaunchError
+from tntcomm._runtime import launch_env
+from tntcomm._runtime.bootstrap import INSTALL_HINT
+
+# In a process of its own, because loading the library would change this one.
+_PROBE = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+print(MPI.get_vendor()[0])
+paths = [line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")]
+print(next((path for path in paths if path.rpartition("/")[2].startswith("libmpi")), "/"))
+print(any(path.rpartition("/")[2].startswith("libpmix") for path in paths))
+"""
+_PROBE_SECONDS = 120
+
+
+class _Family(NamedTuple):
+    names: tuple[str, ...]  # Debian installs several libraries side by side, with suffixes
+    banners: tuple[str, ...]  # one of these is in the answer to --version
+    tag_output: str
+    hosts: str | None  # takes HOST:RANKS,HOST:RANKS
+
+
+_OPEN_MPI = _Family(
+    ("mpiexec.openmpi", "mpiexec"), ("Open MPI", "OpenRTE"), "--tag-output", "--host"
+)
+_INTEL_MPI = _Family(("mpiexec.hydra", "mpiexec"), ("Intel(R) MPI",), "-prepend-rank", None)
+_MPICH = _Family(
+    ("mpiexec.mpich", "mpiexec.hydra", "mpiexec"), ("HYDRA",), "-prepend-rank", "-hosts"
+)
+_FAMILIES = {"Open MPI": _OPEN_MPI, "Intel MPI": _INTEL_MPI}
+
+
+class Library(NamedTuple):
+    vendor: str
+    path: Path
+    has_pmix: bool
+
+
+class Launcher(NamedTuple):
+    path: Path
+    family: _Family
+
+    def command(
+        self,
+        ranks: int,
+        program: Sequence[str],
+        variables: Mapping[str, str],
+        *,
+        hosts: Mapping[str, int] | None = None,
+        tag_output: bool = False,
+    ) -> list[str]:
+        words = [str(self.path)]
+        if hosts and self.family.hosts:
+            words += [self.family.hosts, ",".join(f"{host}:{n}" for host, n in hosts.items())]
+        if self.family is _OPEN_MPI:
+            # By default it binds a rank to one core, which the rank's threads would have to share.
+            words += ["--oversubscribe", "--bind-to", "none"]
+            words += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        for name, value in variables.items():
+            words += (
+                ["-x", f"{name}={value}"] if self.family is _OPEN_MPI else ["-genv", name, value]
+            )
+        words += [self.family.tag_output] * tag_output
+        if not hosts or self.family.hosts:
+            return [*words, "-n", str(ranks), *program]
+        for host, count in hosts.items():
+            words += ["-n", str(count), "-host", host, *program, ":"]
+        return words[:-1]
+
+    def strangers_on_path(self) -> list[Path]:
+        """Return the commands that a user might type, and that belong to another library."""
+        found = map(Path, filter(None, map(shutil.which, ("mpiexec", "mpirun"))))
+        return [path for path in found if not _belongs_to(path, self.family)]
+
+    def environment(self) -> dict[str, str]:
+        """Launchers look for their helper programs on PATH."""
+        path = [os.environ.get("PATH", os.defpath), str(self.path.parent)]
+        return inherited_environment() | {"PATH": os.pathsep.join(path)}
+
+
+def inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != launch_env.VARIABLE}
+
+
+def ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PROBE_SECONDS
+    )
+
+
+def _belongs_to(path: Path, family: _Family) -> bool:
+    if not os.access(path, os.X_OK):
+        return False
+    answer = ask(path, "--version")
+    return any(banner in answer.stdout + answer.stderr for banner in family.banners)
+
+
+def _candidates(library: Path, names: Sequence[str]) -> Iterator[Path]:
+    for prefix in library.parents[1:]:
+        yield from (prefix / "bin" / name for name in names)
+    yield from (Path(found) for name in names if (found := shutil.which(name)))
+
+
+@functools.cache
+def find_library() -> Library:
+    probe = ask(sys.executable, "-P", "-c", _PROBE)
+    if probe.returncode:
+        reason = probe.stderr.strip().rpartition("\n")[2]
+        raise LaunchError(f"no MPI library can be loaded ({reason}). {INSTALL_HINT}")
+    vendor, path, has_pmix = probe.stdout.splitlines()[-3:]
+    return Library(vendor, Path(path), has_pmix == "True")
+
+
+@functools.cache
+def find_launcher() -> Launcher:
+    vendor, library, _ = find_library()
+    family = _FAMILIES.get(vendor, _MPICH)
+    for path in _candidates(library, family.names):
+        if _belongs_to(path, family):
+            return Launcher(path, family)
+    raise LaunchError(
+        f"the MPI library is {vendor} ({library}), but its mpiexec is neither beside it nor on "
+        "PATH. Put it on PATH, or start the job with your cluster's own launcher."
+    )

@@ -1,0 +1,144 @@
+"""The job that this process is a rank of: its start, its end, and this rank's place in it."""
+
+import operator
+import os
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from tntcomm._errors import CommError
+from tntcomm._runtime import abort, gpu_selection, launch_env
+from tntcomm._runtime.launch_env import Place, launched_size
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+    from tntcomm._runtime.job import Job
+
+_IMPORTED_AT = time.time_ns()
+
+running: "Job | None" = None
+_last_place: Place | None = None  # so that one rank may ask for it without starting a job again
+_last_timeout = 0.0  # for the exit, which may come after `finalize`
+_starting = threading.RLock()
+_importer = os.getpid()
+
+if launched_size() > 1 and not launch_env.inherited():
+    abort.install_hook()
+
+
+def _leave_for_good() -> None:
+    from tntcomm._cuda.teardown import wait_for_disposals
+    from tntcomm._runtime import shutdown
+
+    global _last_place
+    place = running.place if running else _last_place
+    try:
+        finalize()
+    finally:
+        _last_place = place
+    shutdown.linger()
+    wait_for_disposals(_last_timeout)
+
+
+def _finish_trace() -> None:
+    if running:
+        running.finish_trace()
+
+
+def _hook_exit(mpi: Any) -> None:
+    abort.hook_exit(mpi, _leave_for_good, _finish_trace)
+
+
+def current(comm: "Intracomm | None" = None) -> "Job":
+    """Return the running job, starting it if need be."""
+    global running, _last_timeout
+    if running is None:
+        with _starting:
+            if running is None:
+                is_forked = os.getpid() != _importer and launched_size() > 1
+                if is_forked or launch_env.inherited():
+                    raise CommError("a rank's child process is not a rank, and cannot communicate")
+                from tntcomm._runtime.job import Job
+
+                running = Job(comm, _IMPORTED_AT, _hook_exit)
+                _last_timeout = running.settings.timeout
+    return running
+
+
+def start(comm: "Intracomm | None" = None) -> "Job | None":
+    """As `init`, but select no GPU. Return None in a rank's child process."""
+    if launch_env.inherited():  # a spawned worker runs its parent's top-level code again
+        return None
+    job = current(comm)
+    if comm is not None and job.ranks_of(comm) != list(range(job.membership.size)):
+        raise ValueError("the job already runs on other ranks than comm's; call finalize() first")
+    return job
+
+
+def init(devices_per_node: int | None = None, *, comm: "Intracomm | None" = None) -> None:
+    """Start the job. Optional: the first call that needs the job starts it.
+
+    Every rank must start it. A repeated call does nothing, or raises ValueError if its arguments
+    conflict with the running job.
+
+    Args:
+        devices_per_node: How many of each host's GPUs to use; by default, all that are visible.
+            CuPy and TensorFlow get number `get_local_rank() % devices_per_node`, unless you have
+            chosen one. With 0, they get none.
+        comm: An mpi4py communicator whose members make up the job; by default, all processes.
+    """
+    if devices_per_node is not None and operator.index(devices_per_node) < 0:
+        raise ValueError(f"devices_per_node must be 0 or more, not {devices_per_node}")
+    selection = gpu_selection.Selection()  # first, as starting MPI may use a GPU
+    job = start(comm)
+    if job is None:
+        return
+    if devices_per_node is not None and job.devices_per_node not in (None, devices_per_node):
+        raise ValueError(f"the job already runs with devices_per_node={job.devices_per_node}")
+    if not job.has_selected or devices_per_node not in (None, job.devices_per_node):
+        selection.make(get_local_rank(), devices_per_node)
+        job.devices_per_node, job.has_selected = devices_per_node, True
+
+
+def finalize() -> None:
+    """Finish open requests and close all groups. Optional: it also happens at exit.
+
+    MPI itself ends only at exit, so `init` works again afterwards.
+    """
+    global running, _last_place
+    with _starting:
+        if running:  # the next job, unless `init` says otherwise, is of all processes
+            _last_place = running.place if running.is_whole else None
+        job, running = running, None
+        if job is not None and job.process == os.getpid():
+            job.end()
+
+
+def _place() -> Place:
+    return running.place if running else _last_place or launch_env.inherited() or current().place
+
+
+def get_rank() -> int:
+    """Return this process's rank in the job, from 0."""
+    return _place().rank
+
+
+def get_size() -> int:
+    """Return the number of ranks in the job."""
+    return _place().size
+
+
+def get_local_rank() -> int:
+    """Return this process's rank among those on its host, from 0."""
+    return _place().local_rank
+
+
+def get_local_size() -> int:
+    """Return the number of ranks on this host."""
+    return _place().local_size
+
+
+def is_master_rank() -> bool:
+    """Return whether this is rank 0."""
+    return get_rank() == 0
