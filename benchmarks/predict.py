@@ -5,7 +5,7 @@ import functools
 from tntcomm import _algorithms
 from tntcomm._algorithms import cost
 from tntcomm._algorithms.cost import Network
-from tntcomm._engine.agreement import RIDES_UP_TO
+from tntcomm._engine.agreement import PIGGYBACKS_UP_TO
 from tntcomm._names import MESSAGE_BYTES
 
 RANKS = (8, 64, 512, 4096, 8192)
@@ -29,9 +29,11 @@ def _between(hosts: int, size: int, network: Network, algorithm: str | None = No
 
 def predict(algorithm: str, ranks: int, per_host: int, size: int, network: Network) -> float:
     """Return the seconds for a whole call, with its agreement."""
-    hosts, rides = ranks // per_host, algorithm == "auto" and size <= RIDES_UP_TO
-    agreement = _between(hosts, size * rides, network, "recursive_doubling") + 2 * network.message
-    if rides:
+    hosts, piggybacks = ranks // per_host, algorithm == "auto" and size <= PIGGYBACKS_UP_TO
+    agreement = (
+        _between(hosts, size * piggybacks, network, "recursive_doubling") + 2 * network.message
+    )
+    if piggybacks:
         return agreement
     if algorithm not in ("auto", "hierarchical"):
         return agreement + cost.seconds(_loads(algorithm, ranks, per_host), size, network)

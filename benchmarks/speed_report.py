@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tntcomm._cli.arguments import name_bytes
+from tntcomm._cli.arguments import format_bytes
 
 Pairs = list[tuple[float, float]]  # for each launch: tntcomm's seconds, and the peer's
 Samples = dict[str, dict[int, dict[str, Pairs]]]  # by case, size and peer
@@ -44,7 +44,8 @@ def print_tables(samples: Samples) -> None:
         for size, row in rows.items():
             times = f"{row.ours * 1e6:,.2f} | {row.peers * 1e6:,.2f}"
             print(
-                f"| {name_bytes(size)} | {times} | {row.peer} | {_spread(row.ratio, row.ratios)} |"
+                f"| {format_bytes(size)} | {times} | {row.peer} | "
+                f"{_spread(row.ratio, row.ratios)} |"
             )
         print()
         by_launch = list(
@@ -52,7 +53,7 @@ def print_tables(samples: Samples) -> None:
         )
         mean = _spread(geometric_mean(row.ratio for row in rows.values()), by_launch)
         worst = min(rows, key=lambda size: rows[size].ratio)
-        summary.append(f"| {case} | {mean} | {rows[worst].ratio:.2f}x at {name_bytes(worst)} |")
+        summary.append(f"| {case} | {mean} | {rows[worst].ratio:.2f}x at {format_bytes(worst)} |")
     print(*summary, "", sep="\n")
 
 
@@ -82,7 +83,7 @@ def plot(samples: Samples, path: Path) -> None:
     titles = ("allreduce on 2 ranks (µs)", "speed-up over the best MPI, with its range")
     for axes, title in zip((times, speedups), titles, strict=True):
         axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: name_bytes(int(size))))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_bytes(int(size))))
         axes.set_title(title)
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")

@@ -1,12 +1,12 @@
-from tntcomm._engine.detector cimport Roster
-from tntcomm._engine.matching cimport Parcel
+from tntcomm._engine.detector cimport PeerTable
+from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.router cimport Router
-from tntcomm._engine.work_queue cimport Channel
+from tntcomm._engine.work_queue cimport WorkQueue
 from tntcomm._transport.mapping cimport Mapping
 
 
-cdef class Turn:
+cdef class RequestBase:
     cdef Operation operation
     cdef bint concluded
     cdef bint has_returned  # from a blocking call, with its work still on the GPU
@@ -18,42 +18,42 @@ cdef class Turn:
 
 
 cdef class Communicator:
-    cdef Channel channel
+    cdef WorkQueue queue
     cdef readonly int rank, size
     cdef readonly tuple ranks
     cdef readonly str name
     cdef readonly bint closed
     cdef bint has_left
-    cdef Roster *own_roster  # unless it is in the segment
-    cdef int forks  # how many this process had been through when it opened the channel
+    cdef PeerTable *own_table  # unless it is in the segment
+    cdef int forks  # how many this process had been through when it opened the work queue
     cdef Router router
     cdef Mapping segment
-    cdef object surroundings  # keeps the post office alive
+    cdef object context  # keeps the control plane alive
     cdef object timeline
     cdef object started
-    cdef dict parcels  # the started sends and receives, and whether each is a send
-    cdef Py_ssize_t parcels_at_sorting
-    cdef dict unheard  # its keys are failed requests that nobody waited for; `close` reports one
+    cdef dict p2p_requests  # the started sends and receives, and whether each is a send
+    cdef Py_ssize_t p2p_count_at_reaping
+    cdef dict unreported  # its keys are failed requests that nobody waited for; `close` reports one
     cdef object late_error  # of a call that had already returned
-    cdef bint has_told  # a call has raised the group's failure, so `close` need not
+    cdef bint has_raised  # a call has raised the group's failure, so `close` need not
     cdef object __weakref__
 
     cdef int check_process(self) except -1
     cdef int check_usable(self) except -1
-    cdef int check_room(self) except -1
-    cdef int check_founding(self) except -1
+    cdef int check_request_limit(self) except -1
+    cdef int check_offload(self) except -1
     cdef int reap(self) except -1
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
     cdef int keep_arrays(self, const Operation *abandoned, object owner) except -1
     cdef int block(self, Operation *operation) except -1
-    cdef int land(self, Operation *operation) except -1
-    cdef int hold(self, Turn request) except -1
-    cdef int hold_parcel(self, Turn request, bint sends) except -1
-    cdef int sort_parcels(self) except -1
-    cdef int note_failure(self, Turn request) except -1
-    cdef int report_late(self, Turn request) except -1
+    cdef int block_on_gpu(self, Operation *operation) except -1
+    cdef int hold(self, RequestBase request) except -1
+    cdef int hold_p2p(self, RequestBase request, bint sends) except -1
+    cdef int reap_p2p(self) except -1
+    cdef int note_failure(self, RequestBase request) except -1
+    cdef int report_late(self, RequestBase request) except -1
     cdef void interrupt(self) noexcept
     cdef int warn_of_stall(self) except -1
     cdef str place(self, const Operation *operation)
-    cdef object explain(self, const Operation *operation, str parcel=*)
-    cdef object explain_parcel(self, const Parcel *parcel, object mismatch)
+    cdef object explain(self, const Operation *operation, str p2p=*)
+    cdef object explain_p2p(self, const P2pOp *p2p, object mismatch)

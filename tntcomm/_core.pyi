@@ -23,7 +23,7 @@ class Communicator:
         hosts: Hosts,
         segment: Mapping | None,
         identity: int,
-        surroundings: Any,
+        context: Any,
         creation_tag: int = 0,
     ) -> None: ...
     @property

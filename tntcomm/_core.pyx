@@ -6,23 +6,23 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 from tntcomm._diagnostics.explain cimport (
-    explain_failure, explain_stall, name_other_form, name_parcel, name_place,
+    explain_failure, explain_stall, format_other_form, format_p2p, format_place,
 )
 from tntcomm._diagnostics.location cimport locate
-from tntcomm._engine.detector cimport roster_bytes
-from tntcomm._engine.matching cimport Correspondent
+from tntcomm._engine.detector cimport peer_table_bytes
+from tntcomm._engine.matching cimport P2pPeer
 from tntcomm._engine.operation cimport (
     CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, is_left_on_gpu,
-    release_wires,
+    release_paths,
 )
-from tntcomm._engine.progress cimport announce_leaving, hurry, settle, shut_down, wait
+from tntcomm._engine.progress cimport announce_leaving, shut_down, try_inline, wait, wait_device
 from tntcomm._engine.timeline cimport Timeline
-from tntcomm._engine.work_queue cimport call_on_landing, is_settled, submit
+from tntcomm._engine.work_queue cimport call_on_completion, is_finished, submit
 from tntcomm._native cimport (
-    TNT_CROWDED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes, tnt_store,
+    TNT_OVERSUBSCRIBED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes, tnt_store,
     tnt_store_long, tnt_try_lock, tnt_unlock,
 )
-from tntcomm._transport.control cimport PostOffice
+from tntcomm._transport.control cimport ControlPlane
 from tntcomm._transport.leases cimport call_on_release
 from tntcomm._transport.link cimport Peer, own_block
 from tntcomm._transport.mpi cimport allows_any_thread
@@ -62,7 +62,7 @@ def _count_fork():
 os.register_at_fork(after_in_child=_count_fork)
 
 
-cdef class Turn:
+cdef class RequestBase:
     """What a communicator knows of a request."""
 
     cdef int await_end(self) except -1:
@@ -75,7 +75,7 @@ cdef class Turn:
         return False
 
 
-cdef bint _has_unheard_failure(Turn request) noexcept:
+cdef bint _has_unreported_failure(RequestBase request) noexcept:
     if request.concluded or request.operation.status == SUCCEEDED:
         return False
     return request.is_the_users and not request._is_cancelled()
@@ -84,9 +84,9 @@ cdef bint _has_unheard_failure(Turn request) noexcept:
 def reap_all():
     for communicator in list(busy):
         (<Communicator>communicator).reap()
-    for office, block, group in list(with_mpi):
-        if not office.has_buffers(block, group):
-            with_mpi.pop((office, block, group), None)
+    for control, block, group in list(with_mpi):
+        if not control.has_buffers(block, group):
+            with_mpi.pop((control, block, group), None)
 
 
 cdef int _reap_when_due(void *unused) noexcept:
@@ -101,12 +101,12 @@ cdef void _ask_for_reaping() noexcept nogil:
         tnt_unlock(&reaping_is_due)
 
 
-call_on_landing(_ask_for_reaping)
+call_on_completion(_ask_for_reaping)
 call_on_release(_ask_for_reaping)
 
 
 def segment_bytes(int size):
-    return tnt_shared_bytes(size) + roster_bytes(size)
+    return tnt_shared_bytes(size) + peer_table_bytes(size)
 
 
 cdef int64_t _nanoseconds(double seconds) noexcept:
@@ -116,79 +116,82 @@ cdef int64_t _nanoseconds(double seconds) noexcept:
 @cython.final
 @cython.no_gc_clear
 cdef class Communicator:
-    """One rank's end of a group's channel.
+    """One rank's end of a group's work queue.
 
     `ranks` are the members' ranks in the job, and `blocks` has the block of tags on which each
-    receives; a meeting has None. `segment` is memory that the members on this host map; None only
-    if each of several has a host of its own. All members hold `creation_tag`, unless it is 0.
+    receives; a setup communicator has None. `segment` is memory that the members on this host map;
+    None only if each of several has a host of its own. All members hold `creation_tag`, unless it
+    is 0.
     """
 
     def __init__(
         self, str name, ranks, int rank, blocks, hosts, Mapping segment, uint64_t identity,
-        surroundings, int creation_tag=0,
+        context, int creation_tag=0,
     ):
-        cdef bint is_meeting = blocks is None
-        cdef Channel *channel = &self.channel
-        channel.has_ended = True  # until it is whole, so that there is nothing to shut down
+        cdef bint is_setup = blocks is None
+        cdef WorkQueue *queue = &self.queue
+        queue.has_ended = True  # until it is whole, so that there is nothing to shut down
         self.name = name
         self.forks = forks
         self.ranks = tuple(ranks)
-        self.rank = channel.wires.rank = channel.wires.link.rank = rank
-        self.size = channel.wires.size = len(self.ranks)
-        self.started, self.parcels, self.unheard = collections.deque(), {}, {}
-        preferred = "auto" if is_meeting else surroundings.settings.algorithm
+        self.rank = queue.paths.rank = queue.paths.link.rank = rank
+        self.size = queue.paths.size = len(self.ranks)
+        self.started, self.p2p_requests, self.unreported = collections.deque(), {}, {}
+        preferred = "auto" if is_setup else context.settings.algorithm
         self.router = Router(name, rank, hosts, preferred)
         self.segment = segment
-        channel.manner = TNT_CROWDED if surroundings.crowded else TNT_OWN_CORE
-        channel.wires.link.peers = <Peer *>calloc(self.size, sizeof(Peer))
-        channel.roll.finding.blamed = <char *>calloc(self.size, 1)
-        channel.roll.askers = <char *>calloc(self.size, 1)
-        channel.mail.peers = <Correspondent *>calloc(self.size, sizeof(Correspondent))
+        queue.policy = TNT_OVERSUBSCRIBED if context.oversubscribed else TNT_OWN_CORE
+        queue.paths.link.peers = <Peer *>calloc(self.size, sizeof(Peer))
+        queue.detector.diagnosis.suspected = <char *>calloc(self.size, 1)
+        queue.detector.askers = <char *>calloc(self.size, 1)
+        queue.matcher.peers = <P2pPeer *>calloc(self.size, sizeof(P2pPeer))
         if not self.router.is_shared:
-            channel.roll.roster = self.own_roster = <Roster *>calloc(1, roster_bytes(self.size))
+            queue.detector.table = self.own_table = <PeerTable *>calloc(
+                1, peer_table_bytes(self.size)
+            )
         else:
-            channel.roll.roster = <Roster *>(segment.memory + tnt_shared_bytes(self.size))
+            queue.detector.table = <PeerTable *>(segment.memory + tnt_shared_bytes(self.size))
         if not (
-            channel.wires.link.peers and channel.roll.finding.blamed and channel.roll.askers
-            and channel.roll.roster and channel.mail.peers
+            queue.paths.link.peers and queue.detector.diagnosis.suspected and queue.detector.askers
+            and queue.detector.table and queue.matcher.peers
         ):
             raise MemoryError
         for member, in_job in enumerate(self.ranks):
-            channel.wires.link.peers[member] = Peer(in_job, 0 if is_meeting else blocks[member])
-        channel.wires.link.group, channel.roll.is_meeting = identity, is_meeting
-        channel.wires.library.tag = creation_tag
-        self._join(surroundings)
+            queue.paths.link.peers[member] = Peer(in_job, 0 if is_setup else blocks[member])
+        queue.paths.link.group, queue.detector.is_setup = identity, is_setup
+        queue.paths.library.tag = creation_tag
+        self._join(context)
         self.router.connect(
-            &channel.wires, NULL if segment is None else segment.memory,
-            surroundings.settings.single_copy, surroundings.crowded,
+            &queue.paths, NULL if segment is None else segment.memory,
+            context.settings.single_copy, context.oversubscribed,
         )
-        channel.has_ended = False
+        queue.has_ended = False
 
-    def _join(self, surroundings):
-        cdef PostOffice office = surroundings.office
-        self.surroundings = surroundings
-        self.timeout = surroundings.settings.timeout
-        self.channel.roll.warning_after = _nanoseconds(surroundings.settings.stall_warning)
-        if office is not None:
-            self.channel.wires.link.office = &office.office
+    def _join(self, context):
+        cdef ControlPlane control = context.control
+        self.context = context
+        self.timeout = context.settings.timeout
+        self.queue.detector.warning_after = _nanoseconds(context.settings.stall_warning)
+        if control is not None:
+            self.queue.paths.link.control = &control.control
 
     def record_into(self, Timeline timeline not None):
         """For good, as another thread may be recording at any time."""
         if self.timeline is None:
-            self.timeline, self.channel.event.group = timeline, len(timeline.groups)
+            self.timeline, self.queue.event.group = timeline, len(timeline.groups)
             timeline.groups.append(self.name)
-            self.channel.events = &timeline.events
+            self.queue.events = &timeline.events
 
     def __dealloc__(self):
         if self.forks == forks and not self.has_left:
-            shut_down(&self.channel, CLOSED)
-            close_library(&self.channel.wires.library)
-        free(self.own_roster)
-        free(self.channel.roll.finding.blamed)
-        free(self.channel.roll.askers)
-        free(self.channel.wires.link.peers)
-        free(self.channel.mail.peers)
-        release_wires(&self.channel.wires)
+            shut_down(&self.queue, CLOSED)
+            close_library(&self.queue.paths.library)
+        free(self.own_table)
+        free(self.queue.detector.diagnosis.suspected)
+        free(self.queue.detector.askers)
+        free(self.queue.paths.link.peers)
+        free(self.queue.matcher.peers)
+        release_paths(&self.queue.paths)
 
     @property
     def shares_memory(self):
@@ -197,16 +200,18 @@ cdef class Communicator:
     @property
     def has_open_requests(self):
         self.reap()
-        self.sort_parcels()
-        return any([(<Turn>each).is_the_users for each in (*self.started, *self.parcels)])
+        self.reap_p2p()
+        return any(
+            [(<RequestBase>each).is_the_users for each in (*self.started, *self.p2p_requests)]
+        )
 
     @property
     def timeout(self):
-        return self.channel.roll.timeout / 1e9
+        return self.queue.detector.timeout / 1e9
 
     @timeout.setter
     def timeout(self, double seconds):
-        tnt_store_long(&self.channel.roll.timeout, _nanoseconds(seconds))
+        tnt_store_long(&self.queue.detector.timeout, _nanoseconds(seconds))
 
     def stop(self):
         """Take no more calls, and tell the peers. Follow this with `close`."""
@@ -214,43 +219,43 @@ cdef class Communicator:
             return
         self.closed = True
         with nogil:
-            announce_leaving(&self.channel)
+            announce_leaving(&self.queue)
 
     def close(self):
         """Finish the requests that were started, then leave the group."""
-        cdef Turn request
+        cdef RequestBase request
         if self.has_left or self.forks != forks:
             return
         self.stop()
         self.has_left = True
-        self.sort_parcels()
-        receives = [request for request, sends in self.parcels.items() if not sends]
-        unfinished = [*self.started, *self.parcels]
+        self.reap_p2p()
+        receives = [request for request, sends in self.p2p_requests.items() if not sends]
+        unfinished = [*self.started, *self.p2p_requests]
         try:
             for request in receives:
                 request.await_end()
             if receives:  # so that no peer goes on waiting to send
                 with nogil:
-                    announce_leaving(&self.channel)
+                    announce_leaving(&self.queue)
             for request in unfinished:
                 request.await_end()
         finally:
             with nogil:
-                shut_down(&self.channel, CLOSED)
-                close_library(&self.channel.wires.library)
-            self.parcels.clear()
+                shut_down(&self.queue, CLOSED)
+                close_library(&self.queue.paths.library)
+            self.p2p_requests.clear()
             self.reap()
-            self.channel.wires.shared.segment = NULL
+            self.queue.paths.shared.segment = NULL
             self.segment = None
-        untold = None if self.has_told else self.late_error  # `_explain` would set `has_told`
-        for request in (*self.unheard, *unfinished):
-            if _has_unheard_failure(request):
+        unraised = None if self.has_raised else self.late_error  # `_explain` would set `has_raised`
+        for request in (*self.unreported, *unfinished):
+            if _has_unreported_failure(request):
                 error = request._explain()
                 log.error("tntcomm: a request that nobody waited for failed: %s", error)
                 break
-        self.unheard.clear()
-        if untold is not None:
-            raise untold
+        self.unreported.clear()
+        if unraised is not None:
+            raise unraised
 
     def abandon(self):
         """End the group, whose peers expect further calls."""
@@ -267,32 +272,32 @@ cdef class Communicator:
             raise ValueError(f"{self.name} is closed")
         return 0
 
-    cdef int check_room(self) except -1:
+    cdef int check_request_limit(self) except -1:
         """For one more request."""
         self.reap()
-        if len(self.started) + len(self.parcels) >= MOST_OPEN_REQUESTS:
-            self.sort_parcels()
-        if len(self.started) + len(self.parcels) >= MOST_OPEN_REQUESTS:
+        if len(self.started) + len(self.p2p_requests) >= MOST_OPEN_REQUESTS:
+            self.reap_p2p()
+        if len(self.started) + len(self.p2p_requests) >= MOST_OPEN_REQUESTS:
             raise ValueError(
                 f"{self.name} has {MOST_OPEN_REQUESTS:,} unfinished requests, which is the limit; "
                 "wait for some before starting more"
             )
         return 0
 
-    cdef int check_founding(self) except -1:
+    cdef int check_offload(self) except -1:
         """Below MPI_THREAD_MULTIPLE, ranks could block for good in making two MPI communicators."""
         cdef Communicator other
-        cdef Turn request
-        if self.size > 1 and not self.channel.wires.library.tag:
+        cdef RequestBase request
+        if self.size > 1 and not self.queue.paths.library.tag:
             raise ValueError(
                 f'{self.name} cannot use algorithm "mpi", as its members have so many groups open '
                 'that they found no MPI tag in common; close some first, or use "auto"'
             )
-        if allows_any_thread() or self.channel.wires.library.founding != NULL:
+        if allows_any_thread() or self.queue.paths.library.creation != NULL:
             return 0
         for other in list(busy):
             for request in list(other.started) if other is not self else ():
-                if request.operation.route.by_library and not other.channel.wires.library.founding:
+                if request.operation.route.offloaded and not other.queue.paths.library.creation:
                     raise ValueError(
                         'below MPI_THREAD_MULTIPLE, one group at a time may begin to use algorithm '
                         f'"mpi"; first wait for the request of {other.name}'
@@ -301,12 +306,12 @@ cdef class Communicator:
 
     cdef int reap(self) except -1:
         """Let go of the started requests that the engine has done with."""
-        cdef Turn oldest
+        cdef RequestBase oldest
         while self.started:
             oldest = self.started[0]
             if tnt_load(&oldest.operation.status) == PENDING:
                 return 0
-            if not is_settled(&self.channel, &oldest.operation):
+            if not is_finished(&self.queue, &oldest.operation):
                 return 0
             self.started.popleft()
             self.note_failure(oldest)
@@ -315,19 +320,19 @@ cdef class Communicator:
             if oldest.has_returned and oldest.operation.status != SUCCEEDED:
                 self.report_late(oldest)
             oldest = None  # here, as freeing its arrays may run Python, which may reap too
-        if not self.parcels:
+        if not self.p2p_requests:
             busy.discard(self)
         return 0
 
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1:
-        """Take the group's next turn and see it to its end."""
+        """Take the group's next sequence number and see it to its end."""
         cdef bint ended
         # Queued under the GIL, so that calls pair in the order Python made them.
-        submit(&self.channel, operation)
-        if hurry(&self.channel, operation):
+        submit(&self.queue, operation)
+        if try_inline(&self.queue, operation):
             return 0
         with nogil:
-            ended = wait(&self.channel, operation)
+            ended = wait(&self.queue, operation)
         try:
             return 0 if ended else self.block(operation)
         finally:
@@ -339,10 +344,10 @@ cdef class Communicator:
         if is_left_on_gpu(abandoned):
             with_gpu.append((self, owner))
             return 0
-        link = self.channel.wires.link
-        lease = self.surroundings.office, own_block(&link), link.group
+        link = self.queue.paths.link
+        lease = self.context.control, own_block(&link), link.group
         with_mpi[lease] = owner
-        if not self.surroundings.office.has_buffers(*lease[1:]):
+        if not self.context.control.has_buffers(*lease[1:]):
             with_mpi.pop(lease, None)
         return 0
 
@@ -357,53 +362,53 @@ cdef class Communicator:
                 PyErr_CheckSignals()
                 self.warn_of_stall()
                 with nogil:
-                    wait(&self.channel, operation)
+                    wait(&self.queue, operation)
         except BaseException:
             self.interrupt()
             raise
         return 0
 
-    cdef int land(self, Operation *operation) except -1:
+    cdef int block_on_gpu(self, Operation *operation) except -1:
         """As `block`, and then wait for its work on the GPU."""
         self.block(operation)
-        while not is_settled(&self.channel, operation):
+        while not is_finished(&self.queue, operation):
             PyErr_CheckSignals()
             with nogil:
-                settle(&self.channel, operation, True)
+                wait_device(&self.queue, operation, True)
         return 0
 
-    cdef int hold(self, Turn request) except -1:
+    cdef int hold(self, RequestBase request) except -1:
         """Keep the request's memory alive until `reap` finds that the engine has done with it."""
         self.reap()
         busy.add(self)
         self.started.append(request)
         return 0
 
-    cdef int hold_parcel(self, Turn request, bint sends) except -1:
+    cdef int hold_p2p(self, RequestBase request, bint sends) except -1:
         """These end in any order, and a `wait` lets go of its own."""
-        if len(self.parcels) > 2 * self.parcels_at_sorting:
-            self.sort_parcels()
+        if len(self.p2p_requests) > 2 * self.p2p_count_at_reaping:
+            self.reap_p2p()
         busy.add(self)
-        self.parcels[request] = sends
+        self.p2p_requests[request] = sends
         return 0
 
-    cdef int sort_parcels(self) except -1:
-        cdef Turn request
-        for request in list(self.parcels):
+    cdef int reap_p2p(self) except -1:
+        cdef RequestBase request
+        for request in list(self.p2p_requests):
             if tnt_load(&request.operation.status) != PENDING:
-                self.parcels.pop(request, None)
+                self.p2p_requests.pop(request, None)
                 self.note_failure(request)
-        self.parcels_at_sorting = len(self.parcels)
+        self.p2p_count_at_reaping = len(self.p2p_requests)
         return 0
 
-    cdef int note_failure(self, Turn request) except -1:
-        if _has_unheard_failure(request):
-            self.unheard[request] = None
+    cdef int note_failure(self, RequestBase request) except -1:
+        if _has_unreported_failure(request):
+            self.unreported[request] = None
         return 0
 
-    cdef int report_late(self, Turn request) except -1:
+    cdef int report_late(self, RequestBase request) except -1:
         if self.late_error is None:
-            error = explain_failure(&self.channel, &request.operation, self.name, None)
+            error = explain_failure(&self.queue, &request.operation, self.name, None)
             self.late_error = type(error)(
                 f"{error} That call had already returned, and its results are not valid."
             )
@@ -413,26 +418,26 @@ cdef class Communicator:
     cdef void interrupt(self) noexcept:
         """End the group: its peers are in a collective that this rank will never complete."""
         with nogil:
-            shut_down(&self.channel, INTERRUPTED)
+            shut_down(&self.queue, INTERRUPTED)
 
     cdef int warn_of_stall(self) except -1:
-        if tnt_load(&self.channel.roll.warning_is_due):
-            tnt_store(&self.channel.roll.warning_is_due, False)
-            log.warning("tntcomm: %s", explain_stall(&self.channel, self.name))
+        if tnt_load(&self.queue.detector.warning_is_due):
+            tnt_store(&self.queue.detector.warning_is_due, False)
+            log.warning("tntcomm: %s", explain_stall(&self.queue, self.name))
         return 0
 
     cdef str place(self, const Operation *operation):
-        return name_place(&self.channel, self.name, operation.sequence)
+        return format_place(&self.queue, self.name, operation.sequence)
 
-    cdef object explain(self, const Operation *operation, str parcel=None):
+    cdef object explain(self, const Operation *operation, str p2p=None):
         """Return the error for an operation that did not succeed."""
         if operation.status >= PEER_LOST:
             self.reap()
-            self.has_told |= self.channel.failure != PENDING
-        return explain_failure(&self.channel, operation, self.name, parcel)
+            self.has_raised |= self.queue.failure != PENDING
+        return explain_failure(&self.queue, operation, self.name, p2p)
 
-    cdef object explain_parcel(self, const Parcel *parcel, object mismatch):
+    cdef object explain_p2p(self, const P2pOp *p2p, object mismatch):
         """As `explain`. `mismatch` is the type of error for a message of another form."""
-        if parcel.operation.status == MISMATCHED:
-            return mismatch(name_other_form(parcel))
-        return self.explain(parcel.operation, name_parcel(self.name, parcel))
+        if p2p.operation.status == MISMATCHED:
+            return mismatch(format_other_form(p2p))
+        return self.explain(p2p.operation, format_p2p(self.name, p2p))

@@ -103,7 +103,7 @@ def test_a_named_segment_serves_where_the_nameless_one_cannot():
 def test_all_fall_back_if_one_lacks_shared_memory():
     tnt.init()
     failures = [mock.patch("os.posix_fallocate", side_effect=OSError(28, "No space left"))]
-    failures.append(mock.patch.object(shm_segment, "accept", return_value=None))
+    failures.append(mock.patch.object(shm_segment, "attach", return_value=None))
     for failing_rank, failure in enumerate(failures):
         if tnt.get_rank() == failing_rank:
             with failure:

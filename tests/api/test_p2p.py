@@ -148,10 +148,8 @@ def test_a_peer_that_has_left_is_named():
 
 @on_ranks(2)
 def test_only_a_wait_times_out_and_a_warning_comes_first():
-    job = state.current().channels
-    job._surroundings = job._surroundings._replace(
-        settings=job._surroundings.settings._replace(stall_warning=0.2)
-    )
+    job = state.current().factory
+    job._context = job._context._replace(settings=job._context.settings._replace(stall_warning=0.2))
     for path in PATHS:
         group = open_group(path)
         group.timeout = 0.5

@@ -21,7 +21,7 @@ def test_the_first_failure_is_reported():
         tnt.barrier()
 
     with pytest.raises(
-        RuntimeError, match=r"(?s)^rank 2 raised:.*test_harness.py.*KeyError: 'missing'"
+        RuntimeError, match=r"(?s)^rank 2 raised:.*test_testing.py.*KeyError: 'missing'"
     ):
         testing.run(job, 3)
 

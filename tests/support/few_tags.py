@@ -20,10 +20,10 @@ def start_with_few_tags(path="shared"):
 
 
 def _count_free_blocks():
-    office = state.current()._office
-    blocks = list(iter(lambda: office.lease(1), 0))
+    control = state.current()._control
+    blocks = list(iter(lambda: control.lease(1), 0))
     for block in blocks:
-        office.give_back(block)
+        control.give_back(block)
     return len(blocks)
 
 

@@ -36,17 +36,15 @@ def open_group(path, ranks=None, preferred=None):
     `preferred` stands for TNTCOMM_ALGORITHM.
     """
     ranks = range(tnt.get_size()) if ranks is None else ranks
-    channels, host_of = state.current().channels, PLACEMENTS.get(path, lambda rank: 0)
-    surroundings = channels._surroundings
-    settings = surroundings.settings._replace(
-        algorithm=preferred or surroundings.settings.algorithm
-    )
+    factory, host_of = state.current().factory, PLACEMENTS.get(path, lambda rank: 0)
+    context = factory._context
+    settings = context.settings._replace(algorithm=preferred or context.settings.algorithm)
     with (
         mock.patch.object(
             shm_segment, "FILE_MAKERS", () if path == "mpi" else shm_segment.FILE_MAKERS
         ),
         mock.patch.object(comm_factory, "host_label", lambda member: host_of(member.rank)),
-        mock.patch.object(channels, "_surroundings", surroundings._replace(settings=settings)),
+        mock.patch.object(factory, "_context", context._replace(settings=settings)),
     ):
         group = tnt.Group(ranks)
     hosts = len(ranks) if path == "mpi" else len(set(map(host_of, ranks)))

@@ -1,7 +1,7 @@
 """Recursive halving, then doubling (Rabenseifner's algorithm): a ring's traffic in few rounds.
 
-Ranks meet as in recursive doubling. At each meeting a rank gives away half of the chunks that it
-still has, and reduces the other half. Then the meetings run backwards to share the results.
+Ranks pair up as in recursive doubling. In each round a rank gives away half of the chunks that it
+still has, and reduces the other half. Then the rounds run backwards to share the results.
 
     rank      0     1     2     3
     reduces   ab    cd    ab    cd     with its neighbour

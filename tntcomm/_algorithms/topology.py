@@ -1,19 +1,4 @@
-"""Shared memory within each host, and any other algorithm between the hosts.
-
-The first ranks of each host are its *rails*: as many as the smallest host has ranks. The value is
-cut into *windows*, and each window into a slice for each rail. For allreduce:
-
-    host A   0  1  2          1. each rail reduces its slice of its host's inputs
-             |  |             2. it runs the schedule with the same rail of the other hosts
-    host B   3  4             3. it hands the result to all ranks of its host
-
-While one window is between the hosts, the next is in step 1 and the last in step 3. Broadcast and
-allgather take the same three steps. `_hierarchy.pyx` runs them.
-
-Restrictions: none. On one host only shared memory is left, and with a rank on each host only the
-schedule.
-Cost: that of the schedule on H ranks, for H hosts; and two copies of a window.
-"""
+"""Where a group's ranks are, for the hierarchical algorithm."""
 
 import itertools
 from collections.abc import Hashable, Iterable

@@ -5,7 +5,7 @@ from cpython.ref cimport PyObject
 
 from tntcomm._arrays.leaf cimport EAGER, RECORDED, SHAPELESS, SYMBOLIC
 from tntcomm._arrays.nest cimport Nest, as_bytes
-from tntcomm._calls.fast_path cimport Direct, describe_plain, prepare_direct, run_direct
+from tntcomm._calls.fast_path cimport FastCall, describe_plain, prepare_fast, run_fast
 from tntcomm._calls.options cimport as_call, encode_name
 from tntcomm._calls.prepare cimport flatten_for, prepare, refuse
 from tntcomm._calls.request cimport Request
@@ -52,7 +52,7 @@ cdef inline bint _is_tracing() except -1:
 
 cdef int refuse_in(object group, int code, object error) except -1:
     cdef Communicator communicator = communicator_of(group)
-    # Ranks trace at different times, so a call that is only being traced has no turn to take.
+    # Ranks trace at different times, so a call that is only being traced takes no sequence number.
     return 0 if _is_tracing() else refuse(communicator, code, error)
 
 
@@ -103,17 +103,15 @@ cdef object perform(
     cdef bint is_root = communicator.rank == options.root
     cdef bint traced = x is None and _is_tracing()  # there is no tensor to tell
     cdef uint64_t form = 0 if plan is None else plan.form
-    cdef Direct direct
+    cdef FastCall fast
     cdef Nest nest = None
     cdef Request request = None
     if x is None and options.collective == TNT_BROADCAST and not is_root:
         x = plan.blank if out is None and plan is not None else out
     try:
         if not blocking:
-            communicator.check_room()
-        if traced or not blocking or not prepare_direct(
-            &direct, communicator, options, x, out, form
-        ):
+            communicator.check_request_limit()
+        if traced or not blocking or not prepare_fast(&fast, communicator, options, x, out, form):
             nest = flatten_for(options, x, is_root)
             if form and nest.tracing != SHAPELESS and tnt_form(&nest.description) != form:
                 described = as_bytes(&nest.description)
@@ -125,7 +123,7 @@ cdef object perform(
         refuse_in(group, options.collective, error)
         raise
     if nest is None:
-        return run_direct(&direct, communicator, x, out)
+        return run_fast(&fast, communicator, x, out)
     if request is not None:
         return request.run() if blocking else request.start()
     ops = importlib.import_module("tntcomm.tf._collectives")

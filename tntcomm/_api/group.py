@@ -1,4 +1,4 @@
-"""Groups: sets of ranks with a channel of their own."""
+"""Groups: sets of ranks with a communicator of their own."""
 
 import numbers
 import operator
@@ -10,7 +10,7 @@ import numpy as np
 
 from tntcomm import _core
 from tntcomm._calls.prepare import decline, run_own
-from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._names import Call
 from tntcomm._runtime import bootstrap, state
 
@@ -34,25 +34,25 @@ def _check_members(ranks: Iterable[int], own: int, size: int) -> tuple[int, ...]
 
 
 def _name(members: Iterable[int]) -> str:
-    return f"the group of {name_ranks(members)}"
+    return f"the group of {format_ranks(members)}"
 
 
 def _open(ranks: Iterable[int], salt: int = 0) -> _core.Communicator:
     job = state.current()
     members = _check_members(ranks, job.membership.rank, job.membership.size)
-    return job.channels.open(_name(members), members, salt)
+    return job.factory.open(_name(members), members, salt)
 
 
 class Group:
     """Ranks that take part in collectives together.
 
-    Each group is a channel of its own: its collectives pair in the order they were started, and
+    Each group has a queue of its own: its collectives pair in the order they were started, and
     never wait for another group's.
 
     Args:
         ranks: The members' ranks in the job, in the order of their ranks in the group. Every
             member, and no other rank, makes this call with the same list. Without it, the group is
-            the whole job's default channel, and nothing is sent.
+            the whole job's default one, and nothing is sent.
     """
 
     __module__ = "tntcomm"
@@ -69,7 +69,7 @@ class Group:
         ranks = job.ranks_of(comm)
         if min(ranks) < 0:
             raise ValueError("comm has members outside the communicator that was given to init()")
-        job.channels.await_members(_name(ranks), ranks)  # which names a missing one, as MPI cannot
+        job.factory.await_members(_name(ranks), ranks)  # which names a missing one, as MPI cannot
         return cls._open_apart(ranks, bootstrap.draw_number(comm, job.settings))
 
     @classmethod
@@ -135,7 +135,7 @@ class Group:
         return self._open_apart([self.ranks[rank] for rank in alike], salt=rows[alike[0]][3])
 
     def close(self) -> None:
-        """Finish this rank's open requests and leave the group. The default channel stays open."""
+        """Finish this rank's open requests and leave the group. The default group stays open."""
         if not self._is_default:
             self._communicator.close()
 

@@ -12,11 +12,13 @@ from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, Use, flatten
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
-from tntcomm._diagnostics.explain cimport offered, warn_of_parcel
-from tntcomm._engine.matching cimport ANYONE, LISTENING, Parcel, release_parcel
+from tntcomm._diagnostics.explain cimport sent_description, warn_of_p2p
+from tntcomm._engine.matching cimport ANY_SOURCE, POSTED, P2pOp, release_p2p
 from tntcomm._engine.operation cimport CLOSED
-from tntcomm._engine.progress cimport AWAITED, POLLED, STARTED, Care, run_in_background, tend
-from tntcomm._engine.work_queue cimport Channel, submit_parcel
+from tntcomm._engine.progress cimport (
+    AWAITED, POLLED, STARTED, P2pMode, progress_p2p, run_in_background,
+)
+from tntcomm._engine.work_queue cimport WorkQueue, submit_p2p
 from tntcomm._native cimport TNT_BROADCAST, tnt_form
 
 import functools
@@ -32,57 +34,57 @@ cdef object read_again = functools.lru_cache(256)(read)
 
 
 @cython.final
-cdef class _Delivery(Request):
-    cdef Parcel parcel
+cdef class _P2pRequest(Request):
+    cdef P2pOp p2p
 
     def __dealloc__(self):
-        release_parcel(&self.parcel)
+        release_p2p(&self.p2p)
 
-    cdef bint _tend(self, Care care) noexcept:
+    cdef bint _progress(self, P2pMode mode) noexcept:
         with nogil:
-            return tend(&self.communicator.channel, &self.parcel, care)
+            return progress_p2p(&self.communicator.queue, &self.p2p, mode)
 
-    cdef _Delivery hand_in(self):
-        submit_parcel(&self.communicator.channel, &self.parcel)
+    cdef _P2pRequest submit(self):
+        submit_p2p(&self.communicator.queue, &self.p2p)
         return self
 
     cdef int enqueue(self) except -1:
-        self.communicator.hold_parcel(self, self.parcel.sends)
-        if not self.hand_in()._tend(STARTED):
-            run_in_background(&self.communicator.channel)
+        self.communicator.hold_p2p(self, self.p2p.sends)
+        if not self.submit()._progress(STARTED):
+            run_in_background(&self.communicator.queue)
         return 0
 
     cdef bint _has_ended(self) except -1:
-        return self._tend(POLLED)
+        return self._progress(POLLED)
 
     cdef int await_end(self) except -1:
-        cdef Channel *channel = &self.communicator.channel
-        cdef int64_t next_warning = channel.roll.warning_after
+        cdef WorkQueue *queue = &self.communicator.queue
+        cdef int64_t next_warning = queue.detector.warning_after
         try:
-            while not self._tend(AWAITED):
+            while not self._progress(AWAITED):
                 PyErr_CheckSignals()
-                warn_of_parcel(channel, self.communicator.name, &self.parcel, &next_warning)
+                warn_of_p2p(queue, self.communicator.name, &self.p2p, &next_warning)
         except BaseException:
             self.communicator.interrupt()
             raise
-        self.communicator.parcels.pop(self, None)
+        self.communicator.p2p_requests.pop(self, None)
         return 0
 
     cdef object _collect(self):
-        if self.parcel.sends or self.out is not None:
-            return None if self.parcel.sends else assemble_result(self.value, self.out)
+        if self.p2p.sends or self.out is not None:
+            return None if self.p2p.sends else assemble_result(self.value, self.out)
         cdef cnp.npy_intp length = self.operation.transfer.layout.bytes
-        cdef char *stream = self.operation.received
-        cdef bytes form = offered(&self.parcel)
+        cdef char *packed = self.operation.received
+        cdef bytes form = sent_description(&self.p2p)
         sent = (read_again if len(form) <= LONGEST_REMEMBERED_BYTES else read)(form)
         self.operation.received = NULL
-        return materialise(sent.value, adopt(stream, BYTE, 1, &length))
+        return materialise(sent.value, adopt(packed, BYTE, 1, &length))
 
     cdef bint _is_cancelled(self) noexcept:
-        return self.operation.status == CLOSED and self.parcel.stage == LISTENING
+        return self.operation.status == CLOSED and self.p2p.stage == POSTED
 
     cdef object _explain(self):
-        return self.communicator.explain_parcel(&self.parcel, ValueError)
+        return self.communicator.explain_p2p(&self.p2p, ValueError)
 
 
 cdef int _peer(Communicator communicator, str argument, object given) except -1:
@@ -99,51 +101,51 @@ cdef int _peer(Communicator communicator, str argument, object given) except -1:
     return peer
 
 
-cdef _Delivery _new_delivery(Communicator communicator, int peer, object tag):
-    cdef _Delivery delivery = _Delivery.__new__(_Delivery)
-    delivery.communicator, delivery.parcel.operation = communicator, &delivery.operation
-    delivery.operation.transfer.collective, delivery.parcel.peer = TNT_BROADCAST, peer
+cdef _P2pRequest _new_request(Communicator communicator, int peer, object tag):
+    cdef _P2pRequest request = _P2pRequest.__new__(_P2pRequest)
+    request.communicator, request.p2p.operation = communicator, &request.operation
+    request.operation.transfer.collective, request.p2p.peer = TNT_BROADCAST, peer
     try:
-        delivery.parcel.tag = operator.index(tag)
+        request.p2p.tag = operator.index(tag)
     except TypeError:
         raise TypeError(f"tag must be an integer, not {tag!r}") from None
     except OverflowError:
-        delivery.parcel.tag = -1
-    if delivery.parcel.tag < 0:
+        request.p2p.tag = -1
+    if request.p2p.tag < 0:
         raise ValueError(f"tag must be from 0 to 2**63 - 1, not {tag}")
-    return delivery
+    return request
 
 
-cdef int _lay_out(_Delivery delivery, object value, str name, Use use) except -1:
+cdef int _lay_out(_P2pRequest request, object value, str name, Use use) except -1:
     cdef Nest nest = flatten(value, name, use, 0)
     if nest.tracing >= SYMBOLIC:
         raise TypeError("point-to-point messages cannot be used inside tf.function")
-    nest.bring_to_host(with_data=delivery.parcel.sends)
-    delivery.value, delivery.operation.description = nest, &nest.description
-    delivery.operation.header.form = tnt_form(&nest.description)
-    delivery.make_spans(len(nest.leaves))
+    nest.bring_to_host(with_data=request.p2p.sends)
+    request.value, request.operation.description = nest, &nest.description
+    request.operation.header.form = tnt_form(&nest.description)
+    request.make_spans(len(nest.leaves))
     return fuse_for_moving(
-        nest, delivery.out, has_input=delivery.parcel.sends, has_result=not delivery.parcel.sends,
-        layout=&delivery.operation.transfer.layout,
+        nest, request.out, has_input=request.p2p.sends, has_result=not request.p2p.sends,
+        layout=&request.operation.transfer.layout,
     )
 
 
-cdef _Delivery _sending(Communicator communicator, object x, object dest, object tag):
-    cdef _Delivery delivery = _new_delivery(communicator, _peer(communicator, "dest", dest), tag)
-    delivery.parcel.sends = True
-    _lay_out(delivery, x, "x", FOR_SENDING)
-    return delivery
+cdef _P2pRequest _sending(Communicator communicator, object x, object dest, object tag):
+    cdef _P2pRequest request = _new_request(communicator, _peer(communicator, "dest", dest), tag)
+    request.p2p.sends = True
+    _lay_out(request, x, "x", FOR_SENDING)
+    return request
 
 
-cdef _Delivery _receiving(Communicator communicator, int source, object out, object tag):
-    cdef _Delivery delivery = _new_delivery(communicator, source, tag)
-    delivery.operation.learns_form = out is None
+cdef _P2pRequest _receiving(Communicator communicator, int source, object out, object tag):
+    cdef _P2pRequest request = _new_request(communicator, source, tag)
+    request.operation.learns_form = out is None
     if out is None:
-        delivery.make_spans(1)
+        request.make_spans(1)
     else:
-        delivery.out = flatten(out, "out", FOR_REDUCTION, 0)
-        _lay_out(delivery, out, "out", FOR_REDUCTION)
-    return delivery
+        request.out = flatten(out, "out", FOR_REDUCTION, 0)
+        _lay_out(request, out, "out", FOR_REDUCTION)
+    return request
 
 
 def send(x, dest, *, tag=0, group=None):
@@ -158,7 +160,7 @@ def send(x, dest, *, tag=0, group=None):
         tag: Any integer from 0; only a receive with the same tag takes the message.
         group: By default, the whole job.
     """
-    _sending(communicator_of(group), x, dest, tag).hand_in().wait()
+    _sending(communicator_of(group), x, dest, tag).submit().wait()
 
 
 def recv(source, *, out=None, tag=0, group=None):
@@ -176,7 +178,7 @@ def recv(source, *, out=None, tag=0, group=None):
     """
     cdef Communicator communicator = communicator_of(group)
     cdef int peer = _peer(communicator, "source", source)
-    return _receiving(communicator, peer, out, tag).hand_in().wait()
+    return _receiving(communicator, peer, out, tag).submit().wait()
 
 
 def recv_any(*, tag=0, group=None):
@@ -185,15 +187,15 @@ def recv_any(*, tag=0, group=None):
     Raises:
         PeerLostError: All other ranks have left.
     """
-    cdef _Delivery delivery = _receiving(communicator_of(group), ANYONE, None, tag)
-    value = delivery.hand_in().wait()
-    return value, delivery.parcel.peer
+    cdef _P2pRequest request = _receiving(communicator_of(group), ANY_SOURCE, None, tag)
+    value = request.submit().wait()
+    return value, request.p2p.peer
 
 
 def start_send(x, dest, *, tag=0, group=None):
     """Start a `send` in the background and return a `Request`. Leave `x` alone until its `wait`."""
     cdef Communicator communicator = communicator_of(group)
-    communicator.check_room()
+    communicator.check_request_limit()
     return _sending(communicator, x, dest, tag).start()
 
 
@@ -204,7 +206,7 @@ def start_recv(source, *, out=None, tag=0, group=None):
     is closed, it is cancelled.
     """
     cdef Communicator communicator = communicator_of(group)
-    communicator.check_room()
+    communicator.check_request_limit()
     return _receiving(communicator, _peer(communicator, "source", source), out, tag).start()
 
 
@@ -217,19 +219,19 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
         The message, or None if `source` is None.
     """
     cdef Communicator communicator = communicator_of(group)
-    cdef _Delivery sending = None, receiving = None
+    cdef _P2pRequest sending = None, receiving = None
     if dest is not None:
         sending = _sending(communicator, x, dest, tag)
     if source is not None:
         receiving = _receiving(communicator, _peer(communicator, "source", source), out, tag)
     if sending is None or receiving is None:
         only = sending or receiving
-        return None if only is None else (<_Delivery>only).hand_in().wait()
+        return None if only is None else (<_P2pRequest>only).submit().wait()
     if out is not None:
         separate(sending.value, receiving.value, receiving.out, &sending.operation.transfer.layout)
-    receiving.parcel.unblocks_sender = True  # as it may be waiting here too
-    sending.hand_in()
-    receiving.hand_in()
+    receiving.p2p.unblocks_sender = True  # as it may be waiting here too
+    sending.submit()
+    receiving.submit()
     sending.await_end()
     receiving.await_end()
     sending.wait()

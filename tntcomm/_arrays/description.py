@@ -181,14 +181,14 @@ def _build(node: Node, make_leaf: Callable[[Array], Any]) -> Any:
 
 
 def alignment(itemsize: int) -> int:
-    """Of a leaf in a broadcast's stream."""
+    """Of a leaf in a broadcast's packed buffer."""
     return min(itemsize & -itemsize, 16) or 1
 
 
 def materialise(
-    node: Node, stream: np.ndarray[Any, Any], share: Callable[[int], int] | None = None
+    node: Node, packed: np.ndarray[Any, Any], share: Callable[[int], int] | None = None
 ) -> Any:
-    """Build the described value. Its arrays are views of `stream`, which holds their bytes.
+    """Build the described value. Its arrays are views of `packed`, which holds their bytes.
 
     `share` says how many of a leaf's rows are there, if not all.
     """
@@ -200,9 +200,9 @@ def materialise(
             leaf = leaf._replace(shape=(share(leaf.shape[0]), *leaf.shape[1:]))
         offset += -offset % alignment(leaf.dtype.itemsize)
         start, offset = offset, offset + math.prod(leaf.shape) * leaf.dtype.itemsize
-        if offset > stream.size or max(leaf.shape, default=0) > sys.maxsize:
+        if offset > packed.size or max(leaf.shape, default=0) > sys.maxsize:
             raise ValueError("the description has more data than was sent")
-        array = np.ndarray(leaf.shape, leaf.dtype, stream, start)
+        array = np.ndarray(leaf.shape, leaf.dtype, packed, start)
         if leaf.kind == Kind.ARRAY:
             return array.astype(leaf.own_dtype, copy=False)
         if leaf.kind == Kind.TENSOR:

@@ -1,4 +1,4 @@
-"""Lays a value's leaves out as one stream, each with room for its result.
+"""Lays a value's leaves out as one packed buffer, each with room for its result.
 
 `out` is None or has the value's structure. The layout has room for a span for each leaf. Without
 `has_result` this rank gets nothing, or something of another shape.
@@ -29,7 +29,7 @@ cdef enum:
 cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
 
 
-cdef str _name_place(Leaf leaf):
+cdef str _format_device(Leaf leaf):
     return "the host" if leaf.home == NO_GPU else f"GPU {leaf.home}"
 
 
@@ -60,8 +60,8 @@ cdef int _aim(
     if given.is_mutable:
         if given.home != leaf.home:
             raise ValueError(
-                f"{out.name_of(given)} is on {_name_place(given)}, but the result is on "
-                f"{_name_place(leaf)}, as its input is"
+                f"{out.name_of(given)} is on {_format_device(given)}, but the result is on "
+                f"{_format_device(leaf)}, as its input is"
             )
         if not cnp.PyArray_ISWRITEABLE(given.array):
             raise ValueError(f"{out.name_of(given)} is read-only")
@@ -115,7 +115,7 @@ cdef int fuse_for_reduction(
 ) except -1:
     """float32 and float64 leaves travel as `narrow`, unless that is TNT_OPAQUE.
 
-    `reordered_ranks` is the rank count if their order in a sum may vary along the stream.
+    `reordered_ranks` is the rank count if their order in a sum may vary along the packed buffer.
     """
     cdef Py_ssize_t index
     cdef Leaf leaf
@@ -195,7 +195,7 @@ cdef bint fuse_for_gathering(
 
         ndim = _gathered_shape(leaf, shape)
         extent[0] = tnt_extent(
-            rows=shape[0], row_bytes=cnp.PyArray_ITEMSIZE(leaf.array), room=-1, alignment=1,
+            rows=shape[0], row_bytes=cnp.PyArray_ITEMSIZE(leaf.array), capacity=-1, alignment=1,
             fixed=leaf.target is not None, allocated=False,
         )
         for axis in range(1, ndim):
@@ -207,11 +207,11 @@ cdef bint fuse_for_gathering(
             shape[0] = cnp.PyArray_DIM(leaf.target, 0) if extent.fixed else extent.rows * size
             try:
                 span.output = leaf.reserve(leaf.array.descr, ndim, shape, slab)
-                extent.room = shape[0]
+                extent.capacity = shape[0]
             except MemoryError:  # the other ranks' parts may be shorter
                 if extent.fixed:
                     raise
-        must_measure |= extent.room != extent.rows * size
+        must_measure |= extent.capacity != extent.rows * size
     if out is not None:
         separate(value, value, out, layout)
     return must_measure
@@ -232,7 +232,7 @@ cdef int measure_rows(
             raise ValueError(f"{value.name_of(leaf)} is a scalar, which has no rows to cut")
         itemsize = _result_dtype(leaf, span).itemsize
         extents[index] = tnt_extent(
-            rows=cnp.PyArray_DIM(leaf.array, 0), row_bytes=itemsize, room=-1,
+            rows=cnp.PyArray_DIM(leaf.array, 0), row_bytes=itemsize, capacity=-1,
             alignment=alignment(itemsize) if aligns else 1, fixed=False, allocated=False,
         )
         for axis in range(1, cnp.PyArray_NDIM(leaf.array)):
@@ -253,7 +253,7 @@ cdef int reserve_shares(
     for index in range(len(value.leaves)):
         leaf, span = <Leaf>value.leaves[index], &layout.spans[index]
         ndim = _gathered_shape(leaf, shape)
-        shape[0] = extents[index].room = shares * tnt_share_of_rows(shape[0], size, rank)
+        shape[0] = extents[index].capacity = shares * tnt_share_of_rows(shape[0], size, rank)
         span.output = leaf.reserve(_result_dtype(leaf, span), ndim, shape, slab)
     return 0
 
@@ -272,7 +272,7 @@ cdef int adopt_gathered(Nest value, const tnt_layout *layout, tnt_extent *extent
             continue
         leaf = <Leaf>value.leaves[index]
         ndim = _gathered_shape(leaf, shape)
-        shape[0] = extents[index].room
+        shape[0] = extents[index].capacity
         if leaf.gpu != NO_GPU:
             leaf.reserve(leaf.array.descr, ndim, shape, None)
         else:

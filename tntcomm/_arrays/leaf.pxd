@@ -30,7 +30,7 @@ cdef class Leaf:
     cdef bint is_mutable  # so that in `out` it is filled
     cdef bint is_tied  # its place in `out` is another leaf's too; see ties.pyx
     cdef int lazy_flags  # of a PyTorch tensor in `out`, and of the leaf whose target that is
-    cdef int gpu  # unless NO_GPU, its arrays are phantoms
+    cdef int gpu  # unless NO_GPU, its arrays are device views
     cdef int home  # its GPU, also while it is on the host for a call that runs only there
     cdef size_t described_at  # its first word in the description
     cdef bint swapped  # not in native byte order
@@ -45,9 +45,7 @@ cdef class Leaf:
     cdef cnp.ndarray on_host(self, cnp.ndarray array)
     cdef int prepare_to_fill(self) except -1
     cdef const char *read(self, bint must_copy) except? NULL
-    cdef char *reserve(
-        self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab
-    ) except? NULL
+    cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab) except? NULL
     cdef cnp.ndarray moved(self, cnp.ndarray array, int source, int destination)
     cdef object in_kind(self, cnp.ndarray array)
     cdef int follow_cupy(self, cnp.ndarray written) except -1

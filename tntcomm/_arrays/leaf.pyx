@@ -1,7 +1,7 @@
 """The one place where arrays enter. Each is seen as a NumPy array.
 
-For data on a GPU that is a *phantom*: it has the right address, shape, strides and dtype, and must
-never be read. Its base is the CuPy array, through which any copying is done.
+For data on a GPU that is a *device view*: it has the right address, shape, strides and dtype, and
+must never be read. Its base is the CuPy array, through which any copying is done.
 """
 
 cimport cython
@@ -84,7 +84,7 @@ cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
     return _new(dtype, ndim, shape, NULL)
 
 
-cdef cnp.ndarray _phantom(object on_gpu, cnp.dtype dtype):
+cdef cnp.ndarray _device_view(object on_gpu, cnp.dtype dtype):
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     cdef cnp.npy_intp strides[MOST_DIMENSIONS]
     cdef tuple lengths = on_gpu.shape, steps = on_gpu.strides
@@ -102,8 +102,8 @@ cdef cnp.ndarray _phantom(object on_gpu, cnp.dtype dtype):
     return array
 
 
-cdef inline object _real(object phantom):
-    return phantom.base
+cdef inline object _real(object view):
+    return view.base
 
 
 cdef void *current_stream(int ordinal) except? NULL:
@@ -138,12 +138,12 @@ cdef class Slab:
     """Memory that the small results of one call share, because malloc costs more than they do."""
 
     cdef cnp.ndarray carve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
-        cdef cnp.npy_intp room = SLAB_BYTES
+        cdef cnp.npy_intp slab_bytes = SLAB_BYTES
         cdef size_t length = _bytes(dtype, ndim, shape)
         if not 0 < length <= LARGEST_CARVED_BYTES:
             return new_array(dtype, ndim, shape)
         if self.memory is None or self.used + length > SLAB_BYTES:
-            self.memory, self.used = cnp.PyArray_EMPTY(1, &room, cnp.NPY_UINT8, 0), 0
+            self.memory, self.used = cnp.PyArray_EMPTY(1, &slab_bytes, cnp.NPY_UINT8, 0), 0
         cdef char *start = cnp.PyArray_BYTES(self.memory) + self.used
         cdef cnp.ndarray array = _new(dtype, ndim, shape, start)
         cnp.set_array_base(array, self.memory)
@@ -195,7 +195,7 @@ cdef class Leaf:
         if self.gpu != NO_GPU:
             if must_copy or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
                 self.copied_from = _real(self.array)
-                self.array = _phantom(gpu.contiguous(self.copied_from), self.array.descr)
+                self.array = _device_view(gpu.contiguous(self.copied_from), self.array.descr)
                 self.private = True
         elif must_copy or self.swapped or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
             self.array = self.array.astype(self.native_dtype(), order="C")
@@ -205,7 +205,7 @@ cdef class Leaf:
     cdef char *reserve(
         self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab
     ) except? NULL:
-        """Return room for the result: the target itself, if the engine can write to it as it is."""
+        """Return memory for the result: the target itself, if the engine can write to it."""
         if (
             self.target is not None
             and self.gpu == self.home
@@ -217,7 +217,7 @@ cdef class Leaf:
             self.buffer = self.target
         elif self.gpu != NO_GPU:
             lengths = tuple([shape[axis] for axis in range(ndim)])
-            self.buffer = _phantom(gpu.empty(lengths, dtype, self.gpu), dtype)
+            self.buffer = _device_view(gpu.empty(lengths, dtype, self.gpu), dtype)
         elif slab is not None:
             self.buffer = slab.carve(dtype, ndim, shape)
         else:
@@ -228,7 +228,7 @@ cdef class Leaf:
         """As numpy.moveaxis, for one of this leaf's arrays."""
         if self.gpu == NO_GPU:
             return np.moveaxis(array, source, destination)
-        return _phantom(gpu.move_axis(_real(array), source, destination), array.descr)
+        return _device_view(gpu.move_axis(_real(array), source, destination), array.descr)
 
     cdef object in_kind(self, cnp.ndarray array):
         """Wrap the array as the user's is. On a GPU, that library's stream then waits for it."""
@@ -252,7 +252,7 @@ cdef class Leaf:
     cdef object finish(self):
         """Fill the target, or else return the result in the kind of the user's value."""
         if self.gpu != self.home:
-            self.buffer = _phantom(gpu.upload(self.buffer, self.home), self.buffer.descr)
+            self.buffer = _device_view(gpu.upload(self.buffer, self.home), self.buffer.descr)
             self.gpu = self.home
         if self.target is not None:
             if self.buffer is not self.target and self.gpu == NO_GPU:
@@ -267,7 +267,7 @@ cdef class Leaf:
             if self.gpu == NO_GPU:
                 result = np.ascontiguousarray(result)
             else:
-                result = _phantom(gpu.contiguous(_real(result)), result.dtype)
+                result = _device_view(gpu.contiguous(_real(result)), result.dtype)
         if self.kind >= TENSOR:
             return self.in_kind(result)
         if self.kind != ARRAY:
@@ -316,7 +316,7 @@ cdef _see(Leaf leaf, object data, cnp.dtype dtype):
         leaf.array = data if data.dtype is dtype else data.view(dtype)
         return
     leaf.gpu = leaf.home = data.data.device_id
-    leaf.array = _phantom(data, dtype)
+    leaf.array = _device_view(data, dtype)
     if not cnp.PyArray_ISALIGNED(leaf.array):
         raise ValueError("is not aligned for its dtype, as a GPU requires")
 

@@ -8,7 +8,7 @@ cdef enum Use:
     FOR_SENDING  # the order of each dict's keys is described
     FOR_BROADCAST  # text is allowed
     FOR_BROADCAST_ROOT  # both
-    FOR_ALLGATHER  # lengths along the axis are signed apart
+    FOR_ALLGATHER  # lengths along the axis are hashed apart
     FOR_FLAT_ALLGATHER
 
 
@@ -37,7 +37,7 @@ cdef class Nest:
     cdef int _describe_leaf(self, Leaf leaf) except -1
     cdef int _write(self, object literal) except -1
     cdef inline void _mark(self, uint64_t word) noexcept
-    cdef int _sign(self, object literal, uint64_t *signature) except -1
+    cdef int _hash(self, object literal, uint64_t *signature) except -1
     cdef int bring_to_host(self, bint with_data) except -1
     cdef str name_of(self, Leaf leaf)
     cdef list repeated_leaves(self)

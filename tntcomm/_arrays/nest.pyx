@@ -11,7 +11,7 @@ from libc.stdint cimport INT64_MIN, intptr_t
 from tntcomm._arrays.leaf cimport NO_GPU, TENSOR, TEXT, as_leaf
 from tntcomm._native cimport (
     TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_begin_description, tnt_describe_array,
-    tnt_describe_none, tnt_describe_on_gpu, tnt_free_description, tnt_mix, tnt_sign,
+    tnt_describe_none, tnt_describe_on_gpu, tnt_free_description, tnt_hash, tnt_mix,
     tnt_write_bytes, tnt_write_word,
 )
 
@@ -234,12 +234,12 @@ cdef class Nest:
         tnt_write_word(&self.description, (ORDERED_DICT if ordered else branch.tag) | count << 8)
         self._mark(branch.tag | count << 8)
         if branch.tag == NAMEDTUPLE:
-            self._sign(tuple(value._fields), &self.description.structure)
+            self._hash(tuple(value._fields), &self.description.structure)
             self._write(literals.class_name(type(value)))
         try:
             for item in items:
                 if branch.tag == DICT:
-                    self._sign(branch.keys[len(branch.children)], &self.description.structure)
+                    self._hash(branch.keys[len(branch.children)], &self.description.structure)
                 branch.children.append(self._walk(item, depth + 1))
         except (TypeError, ValueError, _Fault) as error:
             fault = error if isinstance(error, _Fault) else _Fault(error)
@@ -279,7 +279,7 @@ cdef class Nest:
             self.gpu = leaf.gpu
             tnt_describe_on_gpu(&self.description, len(self.leaves))
         if leaf.type == TNT_OPAQUE:
-            self._sign(literals.spell_dtype(leaf.native_dtype()), &self.description.contents)
+            self._hash(literals.spell_dtype(leaf.native_dtype()), &self.description.contents)
         return 0
 
     cdef int _write(self, object literal) except -1:
@@ -306,11 +306,11 @@ cdef class Nest:
     cdef inline void _mark(self, uint64_t word) noexcept:
         self.description.structure = tnt_mix(self.description.structure, word)
 
-    cdef int _sign(self, object literal, uint64_t *signature) except -1:
+    cdef int _hash(self, object literal, uint64_t *signature) except -1:
         """Write a literal that the ranks must agree on."""
         cdef size_t start = self.description.count
         self._write(literal)
-        tnt_sign(&self.description, signature, start)
+        tnt_hash(&self.description, signature, start)
         return 0
 
     cdef int bring_to_host(self, bint with_data) except -1:

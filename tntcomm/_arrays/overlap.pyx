@@ -123,13 +123,13 @@ cdef int _check_targets(Nest value, Nest out, const Bounds *targets, Py_ssize_t 
 cdef int _set_ties_aside(Nest value, tnt_layout *layout) except -1:
     """Give each tied leaf a buffer that is neither its target nor its input."""
     cdef Py_ssize_t index
-    cdef cnp.ndarray room
+    cdef cnp.ndarray buffer
     cdef Leaf leaf
     for index, leaf in enumerate(value.leaves):
-        room = leaf.buffer
-        if leaf.is_tied and room is not None and (room is leaf.target or room is leaf.array):
+        buffer = leaf.buffer
+        if leaf.is_tied and buffer is not None and (buffer is leaf.target or buffer is leaf.array):
             layout.spans[index].output = leaf.reserve(
-                room.descr, cnp.PyArray_NDIM(room), cnp.PyArray_DIMS(room), None
+                buffer.descr, cnp.PyArray_NDIM(buffer), cnp.PyArray_DIMS(buffer), None
             )
     return 0
 

@@ -1,4 +1,4 @@
-"""A short cut for a blocking call on one plain array, or none: it creates no object but the result.
+"""A fast path for a blocking call on one plain array, or none: it creates no object but the result.
 
 It halves the latency of a small call. It sends what `_calls.pyx` would, so ranks may take either
 way, and it leaves every unusual or wrong value to that module.
@@ -10,8 +10,8 @@ from libc.string cimport memcpy
 
 from tntcomm._arrays.leaf cimport ARRAY, adopt, new_array, plain_type
 from tntcomm._calls.prepare cimport address, refuse
-from tntcomm._calls.request cimport explain_room
-from tntcomm._engine.operation cimport SUCCEEDED, WRONG_ROOM, release_operation
+from tntcomm._calls.request cimport explain_length
+from tntcomm._engine.operation cimport SUCCEEDED, WRONG_LENGTH, release_operation
 from tntcomm._engine.router cimport MPI, NCCL
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_BROADCAST, TNT_FLATTENED, TNT_FLOAT16,
@@ -28,7 +28,7 @@ cdef Operation blank  # copying it is quicker than the string instruction that m
 
 
 cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept:
-    """Return False if the call is not one for the short cut."""
+    """Return False if the call is not one for the fast path."""
     tnt_begin_description(description)
     if options.collective == TNT_BARRIER:
         tnt_describe_none(description)
@@ -73,7 +73,7 @@ cdef inline cnp.npy_intp _bytes(cnp.ndarray array) noexcept:
     return length
 
 
-cdef inline bint _measure(Direct *call, cnp.ndarray x, int size, bint has_out) noexcept:
+cdef inline bint _measure(FastCall *call, cnp.ndarray x, int size, bint has_out) noexcept:
     """Guess that all ranks have this one's rows. Return False where a wrong guess would be dear."""
     cdef cnp.npy_intp rows = cnp.PyArray_DIM(x, 0), length = _bytes(x)
     if rows == 0 or not (has_out or length * size <= TNT_GUESSED_BYTES):
@@ -84,20 +84,20 @@ cdef inline bint _measure(Direct *call, cnp.ndarray x, int size, bint has_out) n
 
 
 cdef inline cnp.npy_intp *_result_shape(
-    const Direct *call, cnp.ndarray x, cnp.npy_intp *room
+    const FastCall *call, cnp.ndarray x, cnp.npy_intp *shape
 ) noexcept:
     if call.operation.extents == NULL:
         return cnp.PyArray_DIMS(x)
-    memcpy(room, cnp.PyArray_DIMS(x), cnp.PyArray_NDIM(x) * sizeof(cnp.npy_intp))
-    room[0] = call.extent.room
-    return room
+    memcpy(shape, cnp.PyArray_DIMS(x), cnp.PyArray_NDIM(x) * sizeof(cnp.npy_intp))
+    shape[0] = call.extent.capacity
+    return shape
 
 
-cdef bint prepare_direct(
-    Direct *call, Communicator communicator, const Options *options, object x, object out,
+cdef bint prepare_fast(
+    FastCall *call, Communicator communicator, const Options *options, object x, object out,
     uint64_t form,
 ) except -1:
-    """Return False if the call is not one for the short cut, or `x` lacks a nonzero `form`."""
+    """Return False if the call is not one for the fast path, or `x` lacks a nonzero `form`."""
     if options.algorithm in (NCCL, MPI) or not describe_plain(&call.description, options, x):
         return False
     if form and tnt_form(&call.description) != form:
@@ -122,10 +122,10 @@ cdef bint prepare_direct(
             span.input = cnp.PyArray_BYTES(<cnp.ndarray>x)
         span.input_type = span.wire_type = span.output_type = type
     address(&call.operation, communicator, options, &call.description)
-    return not call.operation.route.by_library
+    return not call.operation.route.offloaded
 
 
-cdef object run_direct(Direct *call, Communicator communicator, object x, object out):
+cdef object run_fast(FastCall *call, Communicator communicator, object x, object out):
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     if x is not None:
@@ -140,8 +140,8 @@ cdef object run_direct(Direct *call, Communicator communicator, object x, object
         call.span.output = cnp.PyArray_BYTES(<cnp.ndarray>out)
     try:
         communicator.run(&call.operation, x, out)
-        if call.operation.status == WRONG_ROOM:
-            raise explain_room(communicator, &call.operation, None)
+        if call.operation.status == WRONG_LENGTH:
+            raise explain_length(communicator, &call.operation, None)
         if call.operation.status != SUCCEEDED:
             raise communicator.explain(&call.operation)
         if call.operation.extents != NULL and call.extent.allocated:

@@ -49,14 +49,14 @@ cdef Nest flatten_for(const Options *options, object value, bint is_root, object
     return flatten(value, "x", use, options.axis, stand_in)
 
 
-cdef int _sign_name(Operation *operation, object name) except -1:
+cdef int _hash_name(Operation *operation, object name) except -1:
     cdef Py_ssize_t length
-    cdef char letter
+    cdef char character
     operation.name = encode_name(name, &length)
     operation.name_bytes = length
     operation.header.call = tnt_mix(tnt_mix(0, operation.header.call), length)
-    for letter in operation.name[:length]:
-        operation.header.call = tnt_mix(operation.header.call, letter)
+    for character in operation.name[:length]:
+        operation.header.call = tnt_mix(operation.header.call, character)
     return 0
 
 
@@ -81,7 +81,7 @@ cdef int address(
         | options.op << 8 | options.code
     )
     if <object>options.name is not None:
-        _sign_name(operation, <object>options.name)
+        _hash_name(operation, <object>options.name)
     operation.header.form = tnt_form(description)
     operation.header.lengths = description.lengths
     return 0
@@ -158,11 +158,11 @@ cdef int _lay_out(Request request, const Options *options) except -1:
     return _cut(request, options) if tnt_cuts(collective) else 0
 
 
-cdef int _check_for_library(Request request, const Options *options) except -1:
+cdef int _check_for_offload(Request request, const Options *options) except -1:
     """Where MPI is only preferred, what it cannot reduce by our rules takes another route."""
     cdef Operation *operation = &request.operation
     cdef tnt_type type
-    request.communicator.check_founding()
+    request.communicator.check_offload()
     for index, leaf in enumerate(
         request.value.leaves if options.collective == TNT_ALLREDUCE else ()
     ):
@@ -196,8 +196,8 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
     if options.collective > TNT_BARRIER:
         value.bring_to_host(options.collective != TNT_SCATTER or communicator.rank == options.root)
     _lay_out(request, options)
-    if options.algorithm == MPI or request.operation.route.by_library:
-        _check_for_library(request, options)
+    if options.algorithm == MPI or request.operation.route.offloaded:
+        _check_for_offload(request, options)
     if value.gpu != NO_GPU or options.algorithm == NCCL:
         _send_to_gpu(request, options)
     return request
@@ -238,21 +238,21 @@ cdef int _send_to_gpu(Request request, const Options *options) except -1:
     if ordinal == NO_GPU:  # a barrier, which a rank that does not name NCCL must not pass for
         ordinal = gpu.current()
         operation.header.lengths += 1
-    attach(&communicator.channel.wires.device, ordinal, communicator.size, communicator.name)
+    attach(&communicator.queue.paths.device, ordinal, communicator.size, communicator.name)
     operation.header.flags |= TNT_ON_GPU
-    operation.visit.gpu = communicator.channel.wires.device.stream.gpu
+    operation.sync.gpu = communicator.queue.paths.device.stream.gpu
     if algorithm == AUTO or algorithm == NCCL:
-        operation.visit.way = BY_NCCL if algorithm == NCCL else BY_NCCL_IF_EXACT
+        operation.sync.method = BY_NCCL if algorithm == NCCL else BY_NCCL_IF_EXACT
     elif algorithm in (SHARED, HIERARCHICAL, ORDERED, MPI):
-        operation.visit.way = BY_STAGING
+        operation.sync.method = BY_STAGING
     else:
-        operation.visit.way = BY_ROUNDS
-    if communicator.size > 1 and operation.visit.way != BY_STAGING:
-        operation.visit.schedules = communicator.router.schedules(
+        operation.sync.method = BY_ROUNDS
+    if communicator.size > 1 and operation.sync.method != BY_STAGING:
+        operation.sync.schedules = communicator.router.schedules(
             options.collective, AUTO if algorithm == NCCL else algorithm, options.root,
             minds_hosts=False,
         )
-        if operation.visit.schedules.needs_host:
+        if operation.sync.schedules.needs_host:
             raise ValueError(
                 f'algorithm="{ALGORITHMS[algorithm]}" has steps that cannot run on a GPU'
             )
@@ -269,7 +269,7 @@ cdef int describe_refusal(tnt_description *description, object error) except -1:
 
 
 cdef int refuse(Communicator communicator, int code, object error) except -1:
-    """Take the turn of a call that raised `error`, so that later calls stay paired."""
+    """Take the sequence number of a call that raised `error`, so that later calls stay paired."""
     if not isinstance(error, Exception):
         communicator.interrupt()
         return 0
@@ -294,8 +294,8 @@ def gather_callers(Communicator communicator):
     """Collective. Return a sentence that gives each rank's file and line."""
     own = np.frombuffer(locate() + b"\0", np.uint8)
     locations = run_own(communicator, Call("allgather"), own).tobytes().decode().split("\0")
-    ranks = communicator.ranks if communicator.channel.roll.is_meeting else range(communicator.size)
-    return wording.name_callers(dict(zip(ranks, locations)))
+    ranks = communicator.ranks if communicator.queue.detector.is_setup else range(communicator.size)
+    return wording.format_callers(dict(zip(ranks, locations)))
 
 
 def decline(Communicator communicator, str collective, error):

@@ -1,10 +1,10 @@
 from tntcomm._arrays.nest cimport Nest
-from tntcomm._core cimport Communicator, Turn
+from tntcomm._core cimport Communicator, RequestBase
 from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport tnt_collective, tnt_span
 
 
-cdef class Request(Turn):
+cdef class Request(RequestBase):
     cdef tnt_span only_span
     cdef Communicator communicator
     cdef Nest value, out
@@ -26,6 +26,6 @@ cdef class Request(Turn):
     cdef object _collect(self)
 
 
-cdef object explain_room(Communicator communicator, const Operation *operation, Nest value)
+cdef object explain_length(Communicator communicator, const Operation *operation, Nest value)
 cdef object explain_uneven(Communicator communicator, const Operation *operation)
 cdef Request new_request(tnt_collective collective)

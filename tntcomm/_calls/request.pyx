@@ -8,12 +8,12 @@ from libc.stdlib cimport free, malloc
 from tntcomm._arrays.fusion cimport adopt_gathered, assemble_result
 from tntcomm._arrays.leaf cimport JAX, Leaf, adopt, current_stream
 from tntcomm._cuda.driver cimport check
-from tntcomm._cuda.stream_sync cimport depart, rejoin, take_result
-from tntcomm._diagnostics.explain cimport name_callers
+from tntcomm._cuda.stream_sync cimport record_ready_event, take_result, wait_done_event
+from tntcomm._diagnostics.explain cimport format_callers
 from tntcomm._diagnostics.location cimport locate
-from tntcomm._engine.operation cimport SUCCEEDED, WRONG_ROOM, release_operation
+from tntcomm._engine.operation cimport SUCCEEDED, WRONG_LENGTH, release_operation
 from tntcomm._engine.progress cimport (
-    lacks_progress_thread, poll, run_in_background, runs_in_background, settle,
+    lacks_progress_thread, poll, run_in_background, runs_in_background, wait_device,
 )
 from tntcomm._engine.work_queue cimport submit
 from tntcomm._native cimport (
@@ -44,7 +44,7 @@ cdef int _warn_once(str text) except -1:
     return 0
 
 
-cdef class Request(Turn):
+cdef class Request(RequestBase):
     """A call that proceeds in the background: from a plan's `start`, `start_send` or `start_recv`.
 
     Leave the input and `out` alone until `wait` has returned.
@@ -71,7 +71,7 @@ cdef class Request(Turn):
             self.communicator.reap()
             with concluding:  # several threads may wait for one request
                 self._conclude_once()
-                self.communicator.unheard.pop(self, None)
+                self.communicator.unreported.pop(self, None)
         if self.error is not None:
             raise self.error
         return self.result
@@ -86,26 +86,26 @@ cdef class Request(Turn):
         return 0
 
     cdef object run(self):
-        """Take the group's next turn, and return the result."""
+        """Take the group's next sequence number, and return the result."""
         cdef Communicator communicator = self.communicator
         communicator.run(&self.operation, self, None)
-        if not self.operation.visit.mark:
+        if not self.operation.sync.mark:
             return self._conclude()
         communicator.hold(self)
-        run_in_background(&communicator.channel)
+        run_in_background(&communicator.queue)
         # JAX refuses to donate an array that is still held here.
         if self.operation.transfer.collective == TNT_BARRIER or any(
             [(<Leaf>leaf).kind == JAX for leaf in self.value.leaves]
         ):
-            communicator.land(&self.operation)
+            communicator.block_on_gpu(&self.operation)
             communicator.reap()
         self.has_returned = self.operation.status == SUCCEEDED
         return self._conclude()
 
     cdef int follow_stream(self) except -1:
         """Have the work on the GPU follow what the caller's stream has now."""
-        self.stream = gpu.current_stream(self.operation.visit.gpu.ordinal)
-        return depart(&self.operation.visit, <void *><uintptr_t>self.stream.ptr)
+        self.stream = gpu.current_stream(self.operation.sync.gpu.ordinal)
+        return record_ready_event(&self.operation.sync, <void *><uintptr_t>self.stream.ptr)
 
     cdef int locate_at(self, bytes location) except -1:
         self.location = location
@@ -113,12 +113,12 @@ cdef class Request(Turn):
         return 0
 
     cdef int enqueue(self) except -1:
-        """Take the group's next turn without waiting for it."""
+        """Take the group's next sequence number without waiting for it."""
         cdef Communicator communicator = self.communicator
         self.locate_at(locate())
         communicator.hold(self)
-        submit(&communicator.channel, &self.operation)
-        run_in_background(&communicator.channel)
+        submit(&communicator.queue, &self.operation)
+        run_in_background(&communicator.queue)
         return 0
 
     cdef Request start(self):
@@ -135,14 +135,14 @@ cdef class Request(Turn):
     cdef bint _has_ended(self) except -1:
         cdef bint ended
         with nogil:
-            ended = poll(&self.operation) and settle(
-                &self.communicator.channel, &self.operation, False
+            ended = poll(&self.operation) and wait_device(
+                &self.communicator.queue, &self.operation, False
             )
         self.communicator.warn_of_stall()
         return ended
 
     cdef int await_end(self) except -1:
-        return self.communicator.land(&self.operation)
+        return self.communicator.block_on_gpu(&self.operation)
 
     cdef int _conclude_once(self) except -1:
         if self.concluded:
@@ -151,7 +151,7 @@ cdef class Request(Turn):
             self.result = self._conclude()
             # CuPy's pool hands the memory that is dropped here to the stream that allocated it.
             if self.stream is not None:
-                gpu.follow_current_stream(self.stream, self.operation.visit.gpu.ordinal)
+                gpu.follow_current_stream(self.stream, self.operation.sync.gpu.ordinal)
             self.value = self.out = self.held = self.stream = None
         except Exception as error:
             self.error = error
@@ -161,8 +161,8 @@ cdef class Request(Turn):
     cdef object _conclude(self):
         if self.operation.status != SUCCEEDED:
             raise self._explain()
-        if self.operation.visit.gpu != NULL:
-            rejoin(&self.operation.visit, current_stream(self.operation.visit.gpu.ordinal))
+        if self.operation.sync.gpu != NULL:
+            wait_done_event(&self.operation.sync, current_stream(self.operation.sync.gpu.ordinal))
         return self._collect()
 
     cdef object _collect(self):
@@ -176,7 +176,7 @@ def _share(int rank, int size, rows):
     return tnt_share_of_rows(rows, size, rank)
 
 
-cdef object explain_room(Communicator communicator, const Operation *operation, Nest value):
+cdef object explain_length(Communicator communicator, const Operation *operation, Nest value):
     """For an allgather in which some rank's `out` is wrong. `value` is None for a lone array."""
     cdef size_t index = 0, count = operation.transfer.layout.count
     cdef const tnt_notice *notices = operation.notices
@@ -184,25 +184,25 @@ cdef object explain_room(Communicator communicator, const Operation *operation, 
     cdef int rank
     for index in range(count):
         total = tnt_total_length(notices + index, count, communicator.size)
-        rooms = [notices[rank * count + index].detail for rank in range(communicator.size)]
-        wrong = [rank for rank in range(communicator.size) if rooms[rank] not in (-1, total)]
+        capacities = [notices[rank * count + index].detail for rank in range(communicator.size)]
+        wrong = [rank for rank in range(communicator.size) if capacities[rank] not in (-1, total)]
         if wrong:
             break
     name = "out" if value is None else "out" + value.name_of(value.leaves[index]).removeprefix("x")
     if communicator.rank in wrong:
-        room = rooms[communicator.rank]
-        return ValueError(f"{name} has length {room} on the axis, but the result has {total}")
+        capacity = capacities[communicator.rank]
+        return ValueError(f"{name} has length {capacity} on the axis, but the result has {total}")
     return MismatchError(
-        f"{wording.name_ranks(wrong)} refused {communicator.place(operation)}: "
+        f"{wording.format_ranks(wrong)} refused {communicator.place(operation)}: "
         f"there {name} does not have the result's length, {total}. No output was touched."
-        + name_callers(operation, communicator.size)
+        + format_callers(operation, communicator.size)
     )
 
 
 cdef object explain_uneven(Communicator communicator, const Operation *operation):
     """For a call in which some rank runs under XLA, where the result's length is fixed."""
     text = wording.uneven_under_xla(communicator.place(operation))
-    return MismatchError(text + name_callers(operation, communicator.size))
+    return MismatchError(text + format_callers(operation, communicator.size))
 
 
 @cython.final
@@ -213,13 +213,13 @@ cdef class _FromRoot(Request):
             return assemble_result(self.value, self.out)
         sent = read(operation.descriptions[:operation.notices.length]).value
         cdef cnp.npy_intp length = operation.notices.detail
-        cdef char *stream = operation.received
+        cdef char *packed = operation.received
         if operation.learns_form:
             operation.received = NULL
             share = None
             if operation.transfer.collective == TNT_SCATTER:
                 share = functools.partial(_share, self.communicator.rank, self.communicator.size)
-            return materialise(sent, adopt(stream, BYTE, 1, &length), share)
+            return materialise(sent, adopt(packed, BYTE, 1, &length), share)
         holder = self.value if self.out is None else self.out
         for leaf, text in zip((<Nest>holder).texts, texts(sent)):
             (<Leaf>leaf).result = text
@@ -245,16 +245,16 @@ cdef class _Gathering(Request):
             if operation.extents[index].allocated:
                 operation.extents[index].allocated = False
                 check(take_result(
-                    operation.visit.gpu, cnp.PyArray_BYTES(leaf.buffer),
+                    operation.sync.gpu, cnp.PyArray_BYTES(leaf.buffer),
                     operation.transfer.layout.spans[index].output, cnp.PyArray_NBYTES(leaf.buffer),
                     current_stream(leaf.gpu),
                 ))
         return 0
 
     cdef object _explain(self):
-        if self.operation.status != WRONG_ROOM:
+        if self.operation.status != WRONG_LENGTH:
             return Request._explain(self)
-        return explain_room(self.communicator, &self.operation, self.value)
+        return explain_length(self.communicator, &self.operation, self.value)
 
 
 @cython.final
@@ -276,7 +276,7 @@ cdef class _Alltoall(Request):
         return assemble_result(self.value, None), counts
 
     cdef object _explain(self):
-        if self.operation.status != WRONG_ROOM:
+        if self.operation.status != WRONG_LENGTH:
             return Request._explain(self)
         return explain_uneven(self.communicator, &self.operation)
 

@@ -23,6 +23,6 @@ def byte_count(text: str) -> int:
     return int(match[1]) * _UNITS[match[2] or ""]
 
 
-def name_bytes(count: int) -> str:
+def format_bytes(count: int) -> str:
     unit = max((unit for unit, size in _UNITS.items() if count % size == 0), key=_UNITS.__getitem__)
     return f"{count // _UNITS[unit]} {unit}iB" if unit and count else f"{count} B"

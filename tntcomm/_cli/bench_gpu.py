@@ -103,8 +103,8 @@ def _beside_nccl(name: str, sizes: list[int], algorithm: str, raw: Any) -> Itera
 
 def _have_a_gpu_each() -> bool:
     """Ranks that share a GPU take turns on it, so their times would say nothing."""
-    is_crowded = tnt.allreduce(tnt.get_local_size() > gpu.count(), "or")
-    return tnt.get_size() > 1 and not is_crowded
+    is_oversubscribed = tnt.allreduce(tnt.get_local_size() > gpu.count(), "or")
+    return tnt.get_size() > 1 and not is_oversubscribed
 
 
 def measure(algorithm: str, large_bytes: int) -> list[Figure]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tntcomm._cli.arguments import name_bytes
+from tntcomm._cli.arguments import format_bytes
 from tntcomm._cli.bench_speed import DICT_LEAVES, Timing
 
 Report = dict[str, Any]
@@ -72,7 +72,7 @@ def print_tables(report: Report) -> None:
         table = Table(*(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
         for row in rows:
             table.add_row(
-                name_bytes(row["bytes"]),
+                format_bytes(row["bytes"]),
                 *(f"{row[f'{who}_seconds'] * 1e6:,.2f}" for who in ("tntcomm", "mpi4py")),
                 *(
                     f"{row[f'{who}_bus_bytes_per_second'] / 1e9:.2f}"
@@ -108,7 +108,7 @@ def plot(report: Report, path: Path) -> None:
     labels = ("latency (µs)", "bus bandwidth (GB/s)", "speed-up over mpi4py")
     for axes, label in zip((latency, bandwidth, speedup), labels, strict=True):
         axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: name_bytes(int(size))))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_bytes(int(size))))
         axes.set(xlabel="size", ylabel=label)
         axes.tick_params("x", labelrotation=45)
         axes.grid(alpha=0.3)

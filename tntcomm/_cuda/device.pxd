@@ -1,48 +1,48 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from tntcomm._cuda.buckets cimport Bundles
+from tntcomm._cuda.buckets cimport Buckets
 from tntcomm._cuda.executor cimport Rounds
 from tntcomm._cuda.nccl cimport Nccl
-from tntcomm._cuda.nccl_init cimport Joining
-from tntcomm._cuda.ordering cimport Ticket
+from tntcomm._cuda.nccl_init cimport NcclInit
+from tntcomm._cuda.ordering cimport LaunchStamp
 from tntcomm._cuda.staging cimport Staging
 from tntcomm._cuda.stream cimport Stream
-from tntcomm._cuda.stream_sync cimport Visit
+from tntcomm._cuda.stream_sync cimport StreamSync
 from tntcomm._native cimport (
     tnt_load, tnt_load_long, tnt_progress, tnt_span, tnt_store_long, tnt_transfer,
 )
 
 cdef enum Task:
-    IDLE, CHOOSING, JOINING, OPENING_WINDOW, CLOSING_WINDOW, ENDING
+    IDLE, CHOOSING, INITIALIZING, OPENING_WINDOW, CLOSING_WINDOW, ENDING
     PROPOSING, DECIDING, QUEUEING, CONNECTING, POSTING, SETTLING, UNPACKING
 
 # A group's means of moving leaves that are on a GPU. Zeroed, it serves a rank that has none.
 cdef struct Device:
     int attached  # to a GPU, and not yet closed; any thread may load it
-    int64_t landed  # the last mark passed before any peer failed; any thread may load it
+    int64_t completed  # the last mark passed before any peer failed; any thread may load it
     int64_t checked  # the last mark passed before NCCL was found free of errors
     Stream stream
     Nccl nccl
-    Joining joining
+    NcclInit init
     Staging staging
-    Bundles bundles
+    Buckets buckets
     Rounds rounds
-    Ticket ticket
-    uint64_t *proposals  # for the ticket, by rank
-    tnt_transfer gathering  # of those or of the cards
+    LaunchStamp launch
+    uint64_t *proposals  # for the stamp, by rank
+    tnt_transfer gathering  # of those or of the RankInfos
     tnt_span gathered
 
     # The operation in hand.
-    Visit *visit
+    StreamSync *sync
     const tnt_transfer *transfer
     int rank, size
     bint placed_alike, insists
     Task task
-    const tnt_transfer *for_host  # to be run before the next turn, or NULL
+    const tnt_transfer *for_host  # to be run before the next call, or NULL
 
 cdef int attach(Device *device, int ordinal, int size, str name) except -1
 cdef void begin_on_device(
-    Device *device, Visit *visit, const tnt_transfer *transfer, int rank, int size,
+    Device *device, StreamSync *sync, const tnt_transfer *transfer, int rank, int size,
     bint placed_alike, bint insists,
 ) noexcept nogil
 cdef tnt_progress advance_device(Device *device) noexcept nogil
@@ -53,15 +53,15 @@ cdef void close_device(Device *device) noexcept nogil
 cdef void free_device(Device *device) noexcept nogil
 cdef str explain_device(const Device *device)
 
-cdef inline bint is_flying(const Device *device) noexcept nogil:
+cdef inline bint is_in_flight(const Device *device) noexcept nogil:
     """Whether the GPU has work of this group that is not known to have ended."""
     return tnt_load(&device.attached) and (
-        tnt_load_long(&device.landed) < tnt_load_long(&device.stream.marked)
+        tnt_load_long(&device.completed) < tnt_load_long(&device.stream.marked)
     )
 
-cdef inline bint has_landed(const Device *device, const Visit *visit) noexcept nogil:
-    return visit.mark <= tnt_load_long(&device.landed)
+cdef inline bint is_done_on_gpu(const Device *device, const StreamSync *sync) noexcept nogil:
+    return sync.mark <= tnt_load_long(&device.completed)
 
-cdef inline void confirm_landing(Device *device) noexcept nogil:
+cdef inline void confirm_completion(Device *device) noexcept nogil:
     """Call after `watch`, and after then finding that no peer has failed."""
-    tnt_store_long(&device.landed, device.checked)
+    tnt_store_long(&device.completed, device.checked)

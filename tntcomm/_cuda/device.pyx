@@ -1,31 +1,31 @@
 """Moves a value that has leaves on a GPU, on any rank, once the ranks have agreed on the call.
 
-    CHOOSING <-> JOINING, the first time
+    CHOOSING <-> INITIALIZING, the first time
      |   '-> OPENING_WINDOW <-> CLOSING_WINDOW ---------------------------------------> ENDING
      '-> PROPOSING -> DECIDING -> QUEUEING -> CONNECTING -> POSTING <-> SETTLING -> UNPACKING -'
 
 All ranks choose from the same facts, so they take the same way. The operation ends when its work
-is on the stream. That work then *flies*, under watch, until it *lands*.
+is on the stream. That work is then *in flight*, and is watched until it completes.
 """
 
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 
-from tntcomm._cuda.buckets cimport pack_bundles, run_alone, run_collectives, unpack_bundles
-from tntcomm._cuda.driver cimport Gpu, check, cu, enter, explain_cuda, leave, open_gpu
+from tntcomm._cuda.buckets cimport pack_buckets, run_alone, run_collectives, unpack_buckets
+from tntcomm._cuda.driver cimport Gpu, check, cu, explain_cuda, open_gpu, pop_context, push_context
 from tntcomm._cuda.executor cimport begin_rounds, finish_round, has_rounds, post_round
 from tntcomm._cuda.nccl cimport connect, explain_nccl, is_ready, nccl_reduces
-from tntcomm._cuda.nccl_init cimport DECIDED, Card, advance_joining
+from tntcomm._cuda.nccl_init cimport DECIDED, RankInfo, advance_nccl_init
 from tntcomm._cuda.nccl_lock cimport try_lock_nccl, unlock_nccl
 from tntcomm._cuda.ordering cimport decide, is_first, propose, withdraw
 from tntcomm._cuda.staging cimport begin_staging, close_window, open_window
 from tntcomm._cuda.stream cimport (
-    Buffer, catch_up, close_stream, has_room, mark, note, open_stream, release, reserve,
+    Buffer, can_mark, catch_up, close_stream, mark, note, open_stream, release, reserve,
 )
 from tntcomm._cuda.stream_sync cimport (
-    BY_NCCL, BY_ROUNDS, BY_STAGING, NO_OBSTACLE, PLACED_APART, Refusal,
+    BY_NCCL, BY_ROUNDS, BY_STAGING, NO_OBSTACLE, PLACED_APART, NcclCheck,
 )
-from tntcomm._cuda.teardown cimport dispose
+from tntcomm._cuda.teardown cimport tear_down
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_MAX, TNT_MEAN, TNT_MIN,
     TNT_MOVED, TNT_WAITING, tnt_append_span, tnt_layout, tnt_longest, tnt_mix_words, tnt_nap,
@@ -34,7 +34,7 @@ from tntcomm._native cimport (
 from tntcomm._transport.executor cimport choose_program
 
 cdef enum:
-    PATIENCE_NS = 2_000_000_000
+    WIND_DOWN_NS = 2_000_000_000
     NAP_NS = 100_000
 
 
@@ -48,9 +48,9 @@ cdef int attach(Device *device, int ordinal, int size, str name) except -1:
         if size > 1:
             libraries.load_nccl()
     if device.stream.gpu == NULL:  # another thread may have been quicker
-        enter(gpu)
+        push_context(gpu)
         open_stream(&device.stream, gpu)
-        leave(gpu)
+        pop_context(gpu)
         check(device.stream.error)
         device.nccl.stream = device.stream.handle
         tnt_store(&device.attached, True)
@@ -71,16 +71,16 @@ cdef str explain_device(const Device *device):
 
 
 cdef void begin_on_device(
-    Device *device, Visit *visit, const tnt_transfer *transfer, int rank, int size,
+    Device *device, StreamSync *sync, const tnt_transfer *transfer, int rank, int size,
     bint placed_alike, bint insists,
 ) noexcept nogil:
     """With `insists`, a value that NCCL cannot take is refused and not staged."""
-    device.visit, device.transfer, device.rank, device.size = visit, transfer, rank, size
+    device.sync, device.transfer, device.rank, device.size = sync, transfer, rank, size
     device.placed_alike, device.insists, device.task = placed_alike, insists, CHOOSING
 
 
 cdef inline Stream *_stream(Device *device) noexcept nogil:
-    return &device.stream if device.visit.gpu != NULL else NULL
+    return &device.stream if device.sync.gpu != NULL else NULL
 
 
 cdef inline bint _has_failed(const Device *device) noexcept nogil:
@@ -98,53 +98,53 @@ cdef bint _takes_nccls_own(const Device *device) noexcept nogil:
     cdef const tnt_transfer *transfer = device.transfer
     cdef const tnt_span *span
     cdef size_t leaf
-    if device.size == 1 or device.visit.way == BY_ROUNDS:
+    if device.size == 1 or device.sync.method == BY_ROUNDS:
         return False
     for leaf in range(transfer.layout.count if transfer.collective == TNT_ALLREDUCE else 0):
         span = &transfer.layout.spans[leaf]
         if span.on_gpu and not (
             nccl_reduces(<tnt_type>span.wire_type, transfer.op)
-            and (device.visit.way == BY_NCCL or _keeps_our_rules(span, transfer.op))
+            and (device.sync.method == BY_NCCL or _keeps_our_rules(span, transfer.op))
         ):
             return False
     return True
 
 
-cdef tnt_progress _begin_bundles(Device *device) noexcept nogil:
+cdef tnt_progress _begin_buckets(Device *device) noexcept nogil:
     cdef bint by_nccl = _takes_nccls_own(device)
-    if not pack_bundles(
-        &device.bundles, &device.stream, device.transfer, device.rank, device.size, by_nccl
+    if not pack_buckets(
+        &device.buckets, &device.stream, device.transfer, device.rank, device.size, by_nccl
     ):
         return TNT_FAILED
     device.task = PROPOSING
     if device.size == 1:
-        run_alone(&device.bundles, &device.stream)
+        run_alone(&device.buckets, &device.stream)
         device.task = UNPACKING
     elif not by_nccl:
         begin_rounds(
             &device.rounds,
-            choose_program(device.visit.schedules, tnt_longest(device.transfer, device.size)),
-            &device.bundles,
+            choose_program(device.sync.schedules, tnt_longest(device.transfer, device.size)),
+            &device.buckets,
         )
     return TNT_MOVED
 
 
 cdef tnt_progress _choose(Device *device) noexcept nogil:
-    cdef Visit *visit = device.visit
-    cdef Refusal refusal = device.joining.refusal
-    cdef bint staged = not device.placed_alike or (visit.way == BY_STAGING and device.size > 1)
-    if not staged and device.size > 1 and device.joining.stage != DECIDED:
-        device.task = JOINING
+    cdef StreamSync *sync = device.sync
+    cdef NcclCheck nccl_check = device.init.nccl_check
+    cdef bint staged = not device.placed_alike or (sync.method == BY_STAGING and device.size > 1)
+    if not staged and device.size > 1 and device.init.stage != DECIDED:
+        device.task = INITIALIZING
         return TNT_MOVED
     if not device.placed_alike:
-        refusal.obstacle = PLACED_APART
-    if device.insists and refusal.obstacle != NO_OBSTACLE:
-        visit.refusal, device.task = refusal, IDLE
+        nccl_check.obstacle = PLACED_APART
+    if device.insists and nccl_check.obstacle != NO_OBSTACLE:
+        sync.nccl_check, device.task = nccl_check, IDLE
         return TNT_DONE
-    if visit.event != NULL:
-        note(&device.stream, cu.StreamWaitEvent(device.stream.handle, visit.event, 0))
-    if not staged and refusal.obstacle == NO_OBSTACLE:
-        return _begin_bundles(device)
+    if sync.event != NULL:
+        note(&device.stream, cu.StreamWaitEvent(device.stream.handle, sync.event, 0))
+    if not staged and nccl_check.obstacle == NO_OBSTACLE:
+        return _begin_buckets(device)
     device.task = OPENING_WINDOW
     if not begin_staging(
         &device.staging, _stream(device), device.transfer, device.rank, device.size
@@ -164,11 +164,11 @@ cdef void _gather_on_host(Device *device, void *items, size_t item_bytes) noexce
 
 
 cdef tnt_progress _join(Device *device) noexcept nogil:
-    cdef tnt_progress progress = advance_joining(
-        &device.joining, &device.nccl, device.stream.gpu, device.rank, device.size
+    cdef tnt_progress progress = advance_nccl_init(
+        &device.init, &device.nccl, device.stream.gpu, device.rank, device.size
     )
     if progress == TNT_MOVED:
-        _gather_on_host(device, device.joining.cards, sizeof(Card))
+        _gather_on_host(device, device.init.infos, sizeof(RankInfo))
     if progress != TNT_DONE:
         return progress
     device.task = CHOOSING
@@ -191,13 +191,13 @@ cdef tnt_progress _stage(Device *device) noexcept nogil:
 
 cdef tnt_progress _propose(Device *device) noexcept nogil:
     cdef uint64_t key = tnt_mix_words(
-        0, <uint64_t *>&device.joining.id, sizeof(device.joining.id) // sizeof(uint64_t)
+        0, <uint64_t *>&device.init.id, sizeof(device.init.id) // sizeof(uint64_t)
     )
     if device.proposals == NULL:
         device.proposals = <uint64_t *>calloc(device.size, sizeof(uint64_t))
     if device.proposals == NULL:
         return TNT_FAILED
-    device.proposals[device.rank] = propose(&device.ticket, key)
+    device.proposals[device.rank] = propose(&device.launch, key)
     _gather_on_host(device, device.proposals, sizeof(uint64_t))
     device.task = DECIDING
     return TNT_MOVED
@@ -205,9 +205,9 @@ cdef tnt_progress _propose(Device *device) noexcept nogil:
 
 cdef tnt_progress _queue(Device *device) noexcept nogil:
     if device.task == DECIDING:
-        decide(&device.ticket, device.proposals, device.size)
+        decide(&device.launch, device.proposals, device.size)
         device.task = QUEUEING
-    if not is_first(&device.ticket):
+    if not is_first(&device.launch):
         return TNT_WAITING
     # The groups' streams could otherwise run their kernels in another order than the host's.
     note(&device.stream, cu.StreamWaitEvent(device.stream.handle, device.stream.gpu.launched, 0))
@@ -217,7 +217,7 @@ cdef tnt_progress _queue(Device *device) noexcept nogil:
 
 cdef tnt_progress _connect(Device *device) noexcept nogil:
     if device.nccl.comm == NULL:
-        connect(&device.nccl, &device.joining.id, device.rank, device.size)
+        connect(&device.nccl, &device.init.id, device.rank, device.size)
     if not is_ready(&device.nccl):
         return TNT_WAITING
     device.task = POSTING
@@ -225,10 +225,10 @@ cdef tnt_progress _connect(Device *device) noexcept nogil:
 
 
 cdef tnt_progress _exchange(Device *device) noexcept nogil:
-    cdef bint by_nccl = device.bundles.by_nccl
+    cdef bint by_nccl = device.buckets.by_nccl
     if device.task == POSTING:
         if by_nccl:
-            run_collectives(&device.bundles, &device.nccl)
+            run_collectives(&device.buckets, &device.nccl)
         else:
             post_round(&device.rounds, &device.stream, &device.nccl)
         device.task = SETTLING
@@ -242,7 +242,7 @@ cdef tnt_progress _exchange(Device *device) noexcept nogil:
             device.task = POSTING
             return TNT_MOVED
     note(&device.stream, cu.EventRecord(device.stream.gpu.launched, device.stream.handle))
-    withdraw(&device.ticket)
+    withdraw(&device.launch)
     device.task = UNPACKING
     return TNT_MOVED
 
@@ -251,7 +251,7 @@ cdef tnt_progress _call_nccl(Device *device) noexcept nogil:
     cdef tnt_progress progress
     if not try_lock_nccl():
         return TNT_WAITING
-    if device.task == JOINING:
+    if device.task == INITIALIZING:
         progress = _join(device)
     elif device.task == CONNECTING:
         progress = _connect(device)
@@ -261,7 +261,7 @@ cdef tnt_progress _call_nccl(Device *device) noexcept nogil:
     return progress
 
 
-cdef tnt_progress _take_turn(Device *device) noexcept nogil:
+cdef tnt_progress _advance_task(Device *device) noexcept nogil:
     if device.task == CHOOSING:
         return _choose(device)
     if device.task == OPENING_WINDOW or device.task == CLOSING_WINDOW:
@@ -270,33 +270,33 @@ cdef tnt_progress _take_turn(Device *device) noexcept nogil:
         return _propose(device)
     if device.task == DECIDING or device.task == QUEUEING:
         return _queue(device)
-    if device.task in (JOINING, CONNECTING, POSTING, SETTLING):
+    if device.task in (INITIALIZING, CONNECTING, POSTING, SETTLING):
         return _call_nccl(device)
     if device.task == UNPACKING:
-        unpack_bundles(&device.bundles, &device.stream)
-        if tnt_longest(&device.bundles.on_host, device.size):
-            device.for_host = &device.bundles.on_host
+        unpack_buckets(&device.buckets, &device.stream)
+        if tnt_longest(&device.buckets.on_host, device.size):
+            device.for_host = &device.buckets.on_host
         device.task = ENDING
         return TNT_MOVED
-    if device.visit.event != NULL:
-        note(&device.stream, cu.EventRecord(device.visit.event, device.stream.handle))
-    if device.visit.gpu != NULL:
-        device.visit.mark = mark(&device.stream)
+    if device.sync.event != NULL:
+        note(&device.stream, cu.EventRecord(device.sync.event, device.stream.handle))
+    if device.sync.gpu != NULL:
+        device.sync.mark = mark(&device.stream)
     device.task = IDLE
     return TNT_DONE
 
 
 cdef tnt_progress advance_device(Device *device) noexcept nogil:
     """If TNT_DONE comes with a transfer in `for_host`, run that and call again."""
-    cdef const Gpu *gpu = device.visit.gpu
+    cdef const Gpu *gpu = device.sync.gpu
     cdef tnt_progress progress = TNT_WAITING
     device.for_host = NULL
-    if gpu != NULL and (device.task == OPENING_WINDOW or not has_room(&device.stream)):
+    if gpu != NULL and (device.task == OPENING_WINDOW or not can_mark(&device.stream)):
         watch(device)
-    enter(gpu)
-    if not _has_failed(device) and (gpu == NULL or has_room(&device.stream)):
-        progress = _take_turn(device)
-    leave(gpu)
+    push_context(gpu)
+    if not _has_failed(device) and (gpu == NULL or can_mark(&device.stream)):
+        progress = _advance_task(device)
+    pop_context(gpu)
     if _has_failed(device) or progress == TNT_FAILED:
         return TNT_FAILED
     return TNT_DONE if device.for_host != NULL else progress
@@ -304,15 +304,15 @@ cdef tnt_progress advance_device(Device *device) noexcept nogil:
 
 cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil:
     cdef Buffer buffer = Buffer(NULL, 0)
-    enter(device.stream.gpu)
+    push_context(device.stream.gpu)
     reserve(&device.stream, &buffer, max(length, 1u))
-    leave(device.stream.gpu)
+    pop_context(device.stream.gpu)
     return buffer.memory
 
 
 cdef bint watch(Device *device) noexcept nogil:
     """Learn what the GPU has passed. Return False after an error, when nothing more counts."""
-    enter(device.stream.gpu)
+    push_context(device.stream.gpu)
     catch_up(&device.stream)
     if device.nccl.comm == NULL:
         device.checked = device.stream.passed
@@ -321,13 +321,13 @@ cdef bint watch(Device *device) noexcept nogil:
         unlock_nccl()
         if not device.nccl.error:
             device.checked = device.stream.passed
-    leave(device.stream.gpu)
+    pop_context(device.stream.gpu)
     return not _has_failed(device)
 
 
 cdef bint wind_down(Device *device) noexcept nogil:
     """Give work that the peers have finished a while to end here too. Return whether it has."""
-    cdef int64_t deadline = tnt_now() + PATIENCE_NS
+    cdef int64_t deadline = tnt_now() + WIND_DOWN_NS
     while watch(device) and device.checked < device.stream.marked:
         if device.stream.passed < device.stream.marked and tnt_now() > deadline:
             break
@@ -341,23 +341,23 @@ cdef void close_device(Device *device) noexcept nogil:
         return
     tnt_store(&device.attached, False)
     # Otherwise MPI or the GPU may still be using the memory.
-    cdef bint is_idle = device.landed == device.stream.marked and device.task == IDLE
+    cdef bint is_idle = device.completed == device.stream.marked and device.task == IDLE
     if is_idle:
-        enter(device.stream.gpu)
-        release(&device.stream, &device.bundles.scratch)
+        push_context(device.stream.gpu)
+        release(&device.stream, &device.buckets.scratch)
         release(&device.stream, &device.rounds.incoming)
         close_stream(&device.stream)
-        leave(device.stream.gpu)
-    dispose(
+        pop_context(device.stream.gpu)
+    tear_down(
         device.stream.gpu, device.nccl.comm, device.staging.pinned if is_idle else NULL,
         is_idle and not _has_failed(device),
     )
-    withdraw(&device.ticket)  # last, as the next launch must wait for an abort
+    withdraw(&device.launch)  # last, as the next launch must wait for an abort
 
 
 cdef void free_device(Device *device) noexcept nogil:
-    free(device.joining.cards)
+    free(device.init.infos)
     free(device.proposals)
     free(device.staging.parts)
-    free(device.bundles.all)
-    free(device.bundles.host_parts)
+    free(device.buckets.all)
+    free(device.buckets.host_parts)

@@ -55,11 +55,11 @@ cdef str explain_cuda(int error)
 cdef int check(int error) except -1
 
 # Every driver call that follows needs this, as any thread may drive a group.
-cdef inline void enter(const Gpu *gpu) noexcept nogil:
+cdef inline void push_context(const Gpu *gpu) noexcept nogil:
     if gpu != NULL:
         cu.CtxPushCurrent(gpu.context)
 
-cdef inline void leave(const Gpu *gpu) noexcept nogil:
+cdef inline void pop_context(const Gpu *gpu) noexcept nogil:
     cdef void *context
     if gpu != NULL:
         cu.CtxPopCurrent(&context)

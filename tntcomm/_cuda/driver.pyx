@@ -72,14 +72,14 @@ cdef class _Opened:
             10 * _attribute(device, TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
             + _attribute(device, TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
         )
-        enter(&self.gpu)
+        push_context(&self.gpu)
         try:
             check(cu.ModuleLoadData(&module, <const char *>image))
             check(cu.ModuleGetFunction(&self.gpu.move_kernel, module, b"tnt_move_leaves"))
             check(cu.ModuleGetFunction(&self.gpu.reduce_kernel, module, b"tnt_reduce_pair"))
             check(cu.EventCreate(&self.gpu.launched, TNT_CU_EVENT_DISABLE_TIMING))
         finally:
-            leave(&self.gpu)
+            pop_context(&self.gpu)
 
 
 cdef const Gpu *open_gpu(int ordinal) except NULL:

@@ -1,10 +1,10 @@
-"""Runs any schedule over NCCL's send and receive, on each bundle in turn.
+"""Runs any schedule over NCCL's send and receive, on each bucket in turn.
 
 A round is one batch of NCCL calls followed by its kernels. The stream keeps them in order, so the
 host does not wait for the data. There is one lane.
 """
 
-from tntcomm._cuda.buckets cimport Bundle
+from tntcomm._cuda.buckets cimport Bucket
 from tntcomm._cuda.nccl cimport begin_batch, end_batch, receive, send
 from tntcomm._cuda.stream cimport add_move, launch_moves, launch_reduction, reserve, tnt_pair
 from tntcomm._native cimport (
@@ -17,11 +17,11 @@ cdef enum:
     MESSAGE_BYTES = 16 * 1024 * 1024  # bounds the memory for incoming data; not tuned on a GPU
 
 
-cdef Bundle _piece(const Rounds *rounds, int chunk, size_t segment) noexcept nogil:
-    """One segment of one chunk of the bundle in hand."""
-    cdef const Bundles *bundles = rounds.bundles
-    cdef bint gathers = bundles.whole.collective == TNT_ALLGATHER
-    cdef Bundle piece = bundles.all[rounds.bundle * bundles.blocks + (chunk if gathers else 0)]
+cdef Bucket _piece(const Rounds *rounds, int chunk, size_t segment) noexcept nogil:
+    """One segment of one chunk of the bucket in hand."""
+    cdef const Buckets *buckets = rounds.buckets
+    cdef bint gathers = buckets.whole.collective == TNT_ALLGATHER
+    cdef Bucket piece = buckets.all[rounds.bucket * buckets.blocks + (chunk if gathers else 0)]
     cdef tnt_range part = tnt_range(0, piece.bytes)
     if not gathers:
         part = tnt_share(part, rounds.program.chunks, chunk)
@@ -33,10 +33,10 @@ cdef Bundle _piece(const Rounds *rounds, int chunk, size_t segment) noexcept nog
 
 
 cdef void begin_rounds(
-    Rounds *rounds, const Program *program, const Bundles *bundles
+    Rounds *rounds, const Program *program, const Buckets *buckets
 ) noexcept nogil:
-    rounds.program, rounds.bundles = program, bundles
-    rounds.bundle = rounds.segment = rounds.round = 0
+    rounds.program, rounds.buckets = program, buckets
+    rounds.bucket = rounds.segment = rounds.round = 0
     rounds.segment_bytes = tnt_round_up(MESSAGE_BYTES // program.widest, TNT_LINE)
 
 
@@ -50,7 +50,7 @@ cdef size_t _incoming_bytes(const Rounds *rounds, Round now) noexcept nogil:
     return total
 
 
-cdef inline const char *_own(const Step *step, const Bundle *piece) noexcept nogil:
+cdef inline const char *_own(const Step *step, const Bucket *piece) noexcept nogil:
     return piece.input if step.side == TNT_INPUT else piece.output
 
 
@@ -58,7 +58,7 @@ cdef void post_round(Rounds *rounds, Stream *stream, Nccl *nccl) noexcept nogil:
     cdef Round now = rounds.program.rounds[rounds.round]
     cdef char *incoming = reserve(stream, &rounds.incoming, _incoming_bytes(rounds, now))
     cdef const Step *step
-    cdef Bundle piece
+    cdef Bucket piece
     cdef int i, chunk
     if stream.error:
         return
@@ -78,15 +78,15 @@ cdef void post_round(Rounds *rounds, Stream *stream, Nccl *nccl) noexcept nogil:
 
 
 cdef void _reduce(
-    const Bundles *bundles, Stream *stream, const Step *step, const Bundle *piece,
+    const Buckets *buckets, Stream *stream, const Step *step, const Bucket *piece,
     const char *incoming,
 ) noexcept nogil:
     cdef int summed = step.own_weight + step.weight
     cdef tnt_pair pair = tnt_pair(
         _own(step, piece), incoming, piece.output, piece.bytes, step.own_weight, step.weight,
-        summed, piece.type, tnt_step_op(bundles.whole.op, piece.type, summed, bundles.size),
+        summed, piece.type, tnt_step_op(buckets.whole.op, piece.type, summed, buckets.size),
     )
-    if step.peer < bundles.rank:
+    if step.peer < buckets.rank:
         pair.first, pair.second = pair.second, pair.first
         pair.first_weight, pair.second_weight = pair.second_weight, pair.first_weight
     launch_reduction(stream, pair)
@@ -105,7 +105,7 @@ cdef void finish_round(Rounds *rounds, Stream *stream) noexcept nogil:
     cdef Round now = rounds.program.rounds[rounds.round]
     cdef const char *incoming = rounds.incoming.memory
     cdef const Step *step
-    cdef Bundle piece
+    cdef Bucket piece
     cdef int i, chunk
     for i in range(now.count):
         step = &now.steps[i]
@@ -114,11 +114,11 @@ cdef void finish_round(Rounds *rounds, Stream *stream) noexcept nogil:
             if step.action == COPY:
                 add_move(stream, piece.output, TNT_OPAQUE, piece.input, TNT_OPAQUE, piece.bytes, 1)
             elif step.action == REDUCE:
-                _reduce(rounds.bundles, stream, step, &piece, incoming)
+                _reduce(rounds.buckets, stream, step, &piece, incoming)
                 incoming += tnt_round_up(piece.bytes, TNT_LINE)
     launch_moves(stream)
     rounds.round += 1
     if rounds.round == rounds.program.round_count:
         rounds.round, rounds.segment = 0, rounds.segment + 1
         if not _has_segment(rounds):
-            rounds.segment, rounds.bundle = 0, rounds.bundle + 1
+            rounds.segment, rounds.bucket = 0, rounds.bucket + 1

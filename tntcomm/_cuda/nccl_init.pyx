@@ -7,44 +7,44 @@ from tntcomm._cuda.stream_sync cimport LACKS_NCCL, NO_OBSTACLE, OTHER_NCCL, SHAR
 from tntcomm._native cimport TNT_DONE, TNT_FAILED, TNT_MOVED
 
 
-cdef Refusal _compare(const Card *cards, int size) noexcept nogil:
+cdef NcclCheck _compare(const RankInfo *infos, int size) noexcept nogil:
     cdef int rank, other
     for rank in range(size):
-        if not cards[rank].nccl_version:
-            return Refusal(LACKS_NCCL, rank, rank)
+        if not infos[rank].nccl_version:
+            return NcclCheck(LACKS_NCCL, rank, rank)
     for rank in range(size):
-        if cards[rank].nccl_version != cards[0].nccl_version:
-            return Refusal(OTHER_NCCL, 0, rank)
+        if infos[rank].nccl_version != infos[0].nccl_version:
+            return NcclCheck(OTHER_NCCL, 0, rank)
         for other in range(rank):
-            if cards[other].gpu == cards[rank].gpu:
-                return Refusal(SHARES_GPU, other, rank)
-    return Refusal(NO_OBSTACLE, 0, 0)
+            if infos[other].gpu == infos[rank].gpu:
+                return NcclCheck(SHARES_GPU, other, rank)
+    return NcclCheck(NO_OBSTACLE, 0, 0)
 
 
-cdef bint _write_card(Joining *joining, const Gpu *gpu, int rank, int size) noexcept nogil:
-    joining.cards = <Card *>calloc(size, sizeof(Card))
-    if joining.cards == NULL:
+cdef bint _write_info(NcclInit *init, const Gpu *gpu, int rank, int size) noexcept nogil:
+    init.infos = <RankInfo *>calloc(size, sizeof(RankInfo))
+    if init.infos == NULL:
         return False
-    joining.cards[rank].gpu, joining.cards[rank].nccl_version = gpu.identity, nccl_version()
+    init.infos[rank].gpu, init.infos[rank].nccl_version = gpu.identity, nccl_version()
     return True
 
 
-cdef tnt_progress advance_joining(
-    Joining *joining, Nccl *nccl, const Gpu *gpu, int rank, int size
+cdef tnt_progress advance_nccl_init(
+    NcclInit *init, Nccl *nccl, const Gpu *gpu, int rank, int size
 ) noexcept nogil:
-    """After TNT_MOVED the host must gather the cards. TNT_FAILED says that it has no memory."""
-    if joining.stage == UNASKED:
-        joining.stage = COMPARING
-        return TNT_MOVED if _write_card(joining, gpu, rank, size) else TNT_FAILED
-    if joining.stage == COMPARING:
-        joining.refusal = _compare(joining.cards, size)
+    """After TNT_MOVED the host must gather `infos`. TNT_FAILED says that it has no memory."""
+    if init.stage == UNASKED:
+        init.stage = COMPARING
+        return TNT_MOVED if _write_info(init, gpu, rank, size) else TNT_FAILED
+    if init.stage == COMPARING:
+        init.nccl_check = _compare(init.infos, size)
         # The id comes second, because making one starts a server.
-        if joining.refusal.obstacle == NO_OBSTACLE:
-            joining.stage = SHARING_ID
+        if init.nccl_check.obstacle == NO_OBSTACLE:
+            init.stage = SHARING_ID
             if rank == 0:
-                make_id(nccl, &joining.cards[0].id)
+                make_id(nccl, &init.infos[0].id)
             return TNT_MOVED
-    joining.id = joining.cards[0].id
-    free(joining.cards)
-    joining.cards, joining.stage = NULL, DECIDED
+    init.id = init.infos[0].id
+    free(init.infos)
+    init.infos, init.stage = NULL, DECIDED
     return TNT_DONE

@@ -9,51 +9,51 @@ from tntcomm._native cimport tnt_lock, tnt_unlock
 
 cdef int lock = 0
 cdef uint64_t clock = 0
-cdef Ticket *listed = NULL
+cdef LaunchStamp *listed = NULL
 
 
-cdef uint64_t propose(Ticket *ticket, uint64_t key) noexcept nogil:
-    """List the ticket, and return this rank's proposal."""
+cdef uint64_t propose(LaunchStamp *launch, uint64_t key) noexcept nogil:
+    """List the stamp, and return this rank's proposal."""
     global clock, listed
     tnt_lock(&lock)
     clock += 1
-    ticket[0] = Ticket(clock, key, True, listed)
-    listed = ticket
+    launch[0] = LaunchStamp(clock, key, True, listed)
+    listed = launch
     tnt_unlock(&lock)
-    return ticket.stamp
+    return launch.stamp
 
 
-cdef void decide(Ticket *ticket, const uint64_t *proposals, int size) noexcept nogil:
+cdef void decide(LaunchStamp *launch, const uint64_t *proposals, int size) noexcept nogil:
     global clock
     cdef int rank
     tnt_lock(&lock)
     for rank in range(size):
-        ticket.stamp = max(ticket.stamp, proposals[rank])
-    clock = max(clock, ticket.stamp)
+        launch.stamp = max(launch.stamp, proposals[rank])
+    clock = max(clock, launch.stamp)
     tnt_unlock(&lock)
 
 
-cdef inline bint _precedes(const Ticket *one, const Ticket *other) noexcept nogil:
+cdef inline bint _precedes(const LaunchStamp *one, const LaunchStamp *other) noexcept nogil:
     return one.stamp < other.stamp or (one.stamp == other.stamp and one.key < other.key)
 
 
-cdef bint is_first(const Ticket *ticket) noexcept nogil:
-    """Ask after `decide`. The ticket then stays first, because other stamps can only grow."""
+cdef bint is_first(const LaunchStamp *launch) noexcept nogil:
+    """Ask after `decide`. The stamp then stays first, because other stamps can only grow."""
     tnt_lock(&lock)
-    cdef const Ticket *other = listed
-    while other != NULL and not _precedes(other, ticket):
+    cdef const LaunchStamp *other = listed
+    while other != NULL and not _precedes(other, launch):
         other = other.next
     tnt_unlock(&lock)
     return other == NULL
 
 
-cdef void withdraw(Ticket *ticket) noexcept nogil:
+cdef void withdraw(LaunchStamp *launch) noexcept nogil:
     """Let the next operation launch."""
-    cdef Ticket **link = &listed
-    if not ticket.is_listed:
+    cdef LaunchStamp **link = &listed
+    if not launch.is_listed:
         return
     tnt_lock(&lock)
-    while link[0] != ticket:
+    while link[0] != launch:
         link = &link[0].next
-    link[0], ticket.is_listed = ticket.next, False
+    link[0], launch.is_listed = launch.next, False
     tnt_unlock(&lock)

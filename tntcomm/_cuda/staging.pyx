@@ -1,6 +1,6 @@
 """Sends leaves that are on a GPU by the host's transports, through pinned memory.
 
-The value's stream is cut into *windows*, each a transfer of its own. The GPU unpacks the last
+The packed buffer is cut into *windows*, each a transfer of its own. The GPU unpacks the last
 window and packs the next while the host moves this one. Leaves on the host stay where they are,
 and a rank with no others, whose `stream` is NULL, takes part all the same.
 """

@@ -23,7 +23,7 @@ cdef extern from "arguments.h" nogil:
 cdef enum:
     # The driver blocks once about a thousand launches are queued, and then nothing could time out.
     MOST_MARKS = 64
-    MARKS_PER_TURN = 2
+    MARKS_PER_STEP = 2
 
 # Device memory that is reused in the stream's order.
 cdef struct Buffer:
@@ -40,7 +40,7 @@ cdef struct Stream:
     int64_t moved_at
 
     tnt_move *moves  # for the next launch
-    size_t move_count, move_room, tiles
+    size_t move_count, move_capacity, tiles
     Buffer table
 
 cdef void open_stream(Stream *stream, const Gpu *gpu) noexcept nogil
@@ -63,5 +63,5 @@ cdef inline void note(Stream *stream, int error) noexcept nogil:
 cdef inline bint has_stalled(const Stream *stream, int64_t nanoseconds) noexcept nogil:
     return stream.passed < stream.marked and tnt_now() - stream.moved_at > nanoseconds
 
-cdef inline bint has_room(const Stream *stream) noexcept nogil:
-    return stream.marked - stream.passed + MARKS_PER_TURN <= MOST_MARKS
+cdef inline bint can_mark(const Stream *stream) noexcept nogil:
+    return stream.marked - stream.passed + MARKS_PER_STEP <= MOST_MARKS

@@ -38,7 +38,7 @@ cdef void close_stream(Stream *stream) noexcept nogil:
 
 
 cdef int64_t mark(Stream *stream) noexcept nogil:
-    """Mark the end of the work so far. Ask `has_room` first."""
+    """Mark the end of the work so far. Ask `can_mark` first."""
     cdef void **event = &stream.events[stream.marked % MOST_MARKS]
     if event[0] == NULL:
         note(stream, cu.EventCreate(event, TNT_CU_EVENT_DISABLE_TIMING))
@@ -78,13 +78,13 @@ cdef void release(Stream *stream, Buffer *buffer) noexcept nogil:
     buffer[0] = Buffer(NULL, 0)
 
 
-cdef bint _make_room(Stream *stream) noexcept nogil:
-    cdef size_t room = 2 * stream.move_room + 64
-    cdef void *grown = realloc(stream.moves, room * sizeof(tnt_move))
+cdef bint _reserve_moves(Stream *stream) noexcept nogil:
+    cdef size_t capacity = 2 * stream.move_capacity + 64
+    cdef void *grown = realloc(stream.moves, capacity * sizeof(tnt_move))
     if grown == NULL:
         note(stream, TNT_CUDA_ERROR_OUT_OF_MEMORY)
         return False
-    stream.moves, stream.move_room = <tnt_move *>grown, room
+    stream.moves, stream.move_capacity = <tnt_move *>grown, capacity
     return True
 
 
@@ -96,7 +96,7 @@ cdef void add_move(
     cdef bint is_plain = source_type == target_type and divisor == 1
     if not count or (is_plain and source == target):
         return
-    if stream.move_count == stream.move_room and not _make_room(stream):
+    if stream.move_count == stream.move_capacity and not _reserve_moves(stream):
         return
     count *= tnt_type_bytes(source_type)
     source_type = TNT_OPAQUE if is_plain else tnt_part_type(source_type)
@@ -119,7 +119,7 @@ cdef void _launch(Stream *stream, void *kernel, size_t tiles, void **arguments) 
 
 cdef char *_upload_moves(Stream *stream) noexcept nogil:
     cdef size_t done = 0, length = stream.move_count * sizeof(tnt_move)
-    cdef char *table = reserve(stream, &stream.table, stream.move_room * sizeof(tnt_move))
+    cdef char *table = reserve(stream, &stream.table, stream.move_capacity * sizeof(tnt_move))
     while done < length and not stream.error:
         note(stream, cu.MemcpyHtoDAsync(
             table + done, <char *>stream.moves + done, min(length - done, <size_t>UPLOAD_BYTES),

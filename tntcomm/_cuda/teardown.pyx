@@ -7,7 +7,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 
-from tntcomm._cuda.driver cimport cu, enter, leave
+from tntcomm._cuda.driver cimport cu, pop_context, push_context
 from tntcomm._cuda.nccl cimport abort, destroy
 from tntcomm._cuda.nccl_lock cimport (
     announce_abort, announce_destroy, begin_abort, begin_destroy, end_abort, end_destroy,
@@ -19,11 +19,11 @@ from tntcomm._native cimport (
 from tntcomm._errors import CommTimeoutError
 
 cdef enum:
-    # An abort lets the peers' kernels end on garbage, so the news of it must reach them first.
-    NOTICE_NS = 100_000_000
+    # An abort lets the peers' kernels end on garbage, so they must be told of it first.
+    ABORT_DELAY_NS = 100_000_000
     NAP_NS = 1_000_000
 
-cdef struct Remains:
+cdef struct Teardown:
     const Gpu *gpu
     void *comm
     char *pinned
@@ -33,50 +33,50 @@ cdef struct Remains:
 cdef int under_way = 0
 
 
-cdef void _end(const Remains *remains) noexcept nogil:
+cdef void _end(const Teardown *teardown) noexcept nogil:
     cdef int64_t until
-    enter(remains.gpu)
-    if remains.comm != NULL and remains.is_orderly:
-        until = begin_destroy(remains.number)
-        destroy(remains.comm)
+    push_context(teardown.gpu)
+    if teardown.comm != NULL and teardown.is_orderly:
+        until = begin_destroy(teardown.number)
+        destroy(teardown.comm)
         end_destroy(until)
-    elif remains.comm != NULL:
-        tnt_nap(NOTICE_NS)
+    elif teardown.comm != NULL:
+        tnt_nap(ABORT_DELAY_NS)
         begin_abort()
-        abort(remains.comm)
+        abort(teardown.comm)
         end_abort()
-    if remains.pinned != NULL:
-        cu.MemFreeHost(remains.pinned)
-    leave(remains.gpu)
+    if teardown.pinned != NULL:
+        cu.MemFreeHost(teardown.pinned)
+    pop_context(teardown.gpu)
 
 
-cdef void *_end_in_thread(void *remains) noexcept nogil:
-    _end(<Remains *>remains)
-    free(remains)
+cdef void *_end_in_thread(void *teardown) noexcept nogil:
+    _end(<Teardown *>teardown)
+    free(teardown)
     tnt_add(&under_way, -1)
     return NULL
 
 
-cdef void dispose(const Gpu *gpu, void *comm, char *pinned, bint is_orderly) noexcept nogil:
-    cdef Remains here = Remains(gpu, comm, pinned, is_orderly, 0)
-    cdef Remains *remains = <Remains *>malloc(sizeof(Remains))
+cdef void tear_down(const Gpu *gpu, void *comm, char *pinned, bint is_orderly) noexcept nogil:
+    cdef Teardown here = Teardown(gpu, comm, pinned, is_orderly, 0)
+    cdef Teardown *teardown = <Teardown *>malloc(sizeof(Teardown))
     cdef pthread_t thread
     if comm != NULL and is_orderly:
         here.number = announce_destroy()
     elif comm != NULL:
         announce_abort()
-    if remains != NULL:
-        remains[0] = here
+    if teardown != NULL:
+        teardown[0] = here
         tnt_add(&under_way, 1)
-        if pthread_create(&thread, NULL, _end_in_thread, remains) == 0:
+        if pthread_create(&thread, NULL, _end_in_thread, teardown) == 0:
             pthread_detach(thread)
             return
         tnt_add(&under_way, -1)
-        free(remains)
+        free(teardown)
     _end(&here)
 
 
-def wait_for_disposals(double timeout):
+def wait_for_teardowns(double timeout):
     """For the exit, which ends CUDA and would crash a thread that is still inside NCCL."""
     cdef int64_t started = tnt_now()
     while tnt_load(&under_way):

@@ -3,7 +3,7 @@
 from libc.stdint cimport uintptr_t
 from libc.string cimport memset
 
-from tntcomm._cuda.driver cimport Gpu, check, cu, enter, leave, open_gpu
+from tntcomm._cuda.driver cimport Gpu, check, cu, open_gpu, pop_context, push_context
 from tntcomm._cuda.stream cimport Stream, add_move, close_stream, launch_moves, open_stream
 from tntcomm._native cimport TNT_OPAQUE, tnt_now
 
@@ -26,7 +26,7 @@ def time_copies(int ordinal, list copies, int calls):
     cdef const Gpu *gpu = open_gpu(ordinal)
     cdef Stream stream
     memset(&stream, 0, sizeof(stream))
-    enter(gpu)
+    push_context(gpu)
     try:
         open_stream(&stream, gpu)
         check(stream.error or cu.CtxSynchronize())
@@ -36,4 +36,4 @@ def time_copies(int ordinal, list copies, int calls):
         return (tnt_now() - started) / 1e9 / calls
     finally:
         close_stream(&stream)
-        leave(gpu)
+        pop_context(gpu)

@@ -1,17 +1,15 @@
 from libc.stdint cimport int64_t
 
-from tntcomm._engine.matching cimport Parcel
+from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation
-from tntcomm._engine.work_queue cimport Channel
+from tntcomm._engine.work_queue cimport WorkQueue
 
-cdef str name_place(const Channel *channel, str name, int64_t sequence)
-cdef str name_callers(const Operation *operation, int size)
-cdef str explain_stall(const Channel *channel, str name)
-cdef str name_members(const Channel *channel, list members, int unnamed)
-cdef object explain_failure(
-    const Channel *channel, const Operation *operation, str name, str parcel
-)
-cdef str name_parcel(str group, const Parcel *parcel)
-cdef int warn_of_parcel(Channel *channel, str group, Parcel *parcel, int64_t *due) except -1
-cdef bytes offered(const Parcel *parcel)
-cdef str name_other_form(const Parcel *parcel)
+cdef str format_place(const WorkQueue *queue, str name, int64_t sequence)
+cdef str format_callers(const Operation *operation, int size)
+cdef str explain_stall(const WorkQueue *queue, str name)
+cdef str format_members(const WorkQueue *queue, list members, int unnamed)
+cdef object explain_failure(const WorkQueue *queue, const Operation *operation, str name, str p2p)
+cdef str format_p2p(str group, const P2pOp *p2p)
+cdef int warn_of_p2p(WorkQueue *queue, str group, P2pOp *p2p, int64_t *due) except -1
+cdef bytes sent_description(const P2pOp *p2p)
+cdef str format_other_form(const P2pOp *p2p)

@@ -24,7 +24,7 @@ _ENDING = b"\n]}\n"
 def _events(events: Any, groups: list[str], rank: int, origin: int, lost: int) -> Iterator[Any]:
     # The wall clock is the one that hosts keep in step.
     shift = time.time_ns() - time.monotonic_ns() - origin
-    names = {call: wording.name_call(read_call(call)) for call in set(events["call"].tolist())}
+    names = {call: wording.format_call(read_call(call)) for call in set(events["call"].tolist())}
 
     def label(kind: str, name: str, **ids: int) -> dict[str, Any]:
         return {"ph": "M", "name": kind, "pid": rank + 1, **ids, "args": {"name": name}}

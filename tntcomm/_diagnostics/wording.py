@@ -23,7 +23,7 @@ class Report(NamedTuple):
     ranks: list[int]
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     """Return, for example, "rank 3" or "ranks 0-2, 5"."""
     ordered = sorted(ranks)
     runs = []
@@ -38,16 +38,16 @@ def source_line() -> str:
     return f" at {found}" if (found := location()) else ""
 
 
-def name_callers(locations: Mapping[int, str]) -> str:
+def format_callers(locations: Mapping[int, str]) -> str:
     """Return a sentence to append that gives each rank's file and line."""
     ranks_by_location: dict[str, list[int]] = {}
     for rank, found in locations.items():
         ranks_by_location.setdefault(found, []).append(rank)
-    named = [f"{at} on {name_ranks(ranks)}" for at, ranks in ranks_by_location.items() if at]
+    named = [f"{at} on {format_ranks(ranks)}" for at, ranks in ranks_by_location.items() if at]
     return f" Called at {'; '.join(named)}." if named else ""
 
 
-def name_call(call: Description, name: str | None = None) -> str:
+def format_call(call: Description, name: str | None = None) -> str:
     arguments = [call.op] if "reduce" in call.collective else []
     if call.collective in _ROOTED:
         arguments.append(f"root={call.root}")
@@ -60,7 +60,7 @@ def name_call(call: Description, name: str | None = None) -> str:
     return f"{call.collective}({', '.join(arguments)})"
 
 
-def name_deadline(timeout: float) -> str:
+def format_deadline(timeout: float) -> str:
     return f"It fails after {timeout:g} s." if timeout else "It has no timeout."
 
 
@@ -74,7 +74,7 @@ def _essence(node: Node) -> Hashable:
     return type(node).__name__
 
 
-def _name_dict(node: Container, others: Sequence[Node]) -> str:
+def _format_dict(node: Container, others: Sequence[Node]) -> str:
     key_sets = [
         dict.fromkeys(map(repr, other.keys))
         for other in others
@@ -91,14 +91,14 @@ def _name_dict(node: Container, others: Sequence[Node]) -> str:
     return f"a dict {' and '.join(remarks) or f'of {len(own)}'}"
 
 
-def _name_node(node: Node, others: Sequence[Node]) -> str:
+def _format_node(node: Node, others: Sequence[Node]) -> str:
     if isinstance(node, Array):
         joined = {NO_AXIS: "", FLATTENED: ", flattened"}.get(node.axis, f", on axis {node.axis}")
         return f"{node.dtype}[{', '.join(map(str, node.shape))}]{joined}"
     if not isinstance(node, Container):
         return "None" if node is None else f"a {type(node).__name__}"
     if node.tag == Tag.DICT:
-        return _name_dict(node, others)
+        return _format_dict(node, others)
     if node.tag == Tag.NAMEDTUPLE:
         return f"a namedtuple of {', '.join(node.keys)}"
     return f"a {node.tag.name.lower()} of {len(node.children)}"
@@ -111,7 +111,7 @@ def _first_difference(
     for entries in zip(*map(description.walk, values), strict=False):
         nodes = [node for _, node in entries]
         if len(set(map(same, nodes))) > 1:
-            return entries[0][0], [_name_node(node, nodes) for node in nodes]
+            return entries[0][0], [_format_node(node, nodes) for node in nodes]
     return None
 
 
@@ -140,7 +140,7 @@ def _value_remarks(calls: Sequence[Description], spelled: Sequence[str]) -> list
 
 def mismatch(place: str, reports: Sequence[Report]) -> str:
     calls = [description.read(report.description) for report in reports]
-    spelled = [name_call(call, report.name) for call, report in zip(calls, reports, strict=True)]
+    spelled = [format_call(call, report.name) for call, report in zip(calls, reports, strict=True)]
     remarks = _value_remarks(calls, spelled)
     ranks_by_line: dict[str, list[int]] = {}
     for call, text, remark, report in zip(calls, spelled, remarks, reports, strict=True):
@@ -150,7 +150,7 @@ def mismatch(place: str, reports: Sequence[Report]) -> str:
             line = text + remark
         line += f", at {report.location}" if report.location else ""
         ranks_by_line.setdefault(line, []).extend(report.ranks)
-    labels = {line: name_ranks(ranks) + ":" for line, ranks in ranks_by_line.items()}
+    labels = {line: format_ranks(ranks) + ":" for line, ranks in ranks_by_line.items()}
     width = max(map(len, labels.values()))
     return "\n".join(
         [
@@ -185,7 +185,7 @@ def different_bits(place: str, leaf: str, digests: Sequence[int], more_leaves: i
     ranks_by_digest: dict[int, list[int]] = {}
     for rank, digest in enumerate(digests):
         ranks_by_digest.setdefault(digest, []).append(rank)
-    first, *others = map(name_ranks, ranks_by_digest.values())
+    first, *others = map(format_ranks, ranks_by_digest.values())
     shown = [f"another on {ranks}" for ranks in others[:_MOST_KEYS_SHOWN]]
     if len(others) > len(shown):
         shown.append(f"and {len(others) - len(shown)} more")

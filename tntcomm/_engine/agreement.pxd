@@ -3,34 +3,34 @@ from libc.stdint cimport uint64_t
 from tntcomm._native cimport tnt_header, tnt_progress, tnt_transfer
 from tntcomm._transport.executor cimport Program
 from tntcomm._transport.hierarchical cimport Hosts
-from tntcomm._transport.link cimport Link, Message
+from tntcomm._transport.link cimport Link, LinkRequest
 
 cdef enum:
-    RIDE_BYTES = 32 * 1024  # about what a network carries in the time of a message's latency
+    PIGGYBACK_BYTES = 32 * 1024  # about what a network carries in the time of a message's latency
 
 cdef struct Packet:
     uint64_t group
     tnt_header header
-    char payload[RIDE_BYTES]
+    char payload[PIGGYBACK_BYTES]
 
 cdef enum Leg:
     TO_LEADER, BETWEEN_HOSTS, FROM_LEADER
 
 cdef struct Agreement:
     const Program *pattern  # between the hosts
-    const tnt_transfer *rider  # the transfer whose data travels with the header, or NULL
+    const tnt_transfer *piggybacked  # the transfer whose data travels with the header, or NULL
     tnt_header *header
     size_t packet_bytes
     int rank, round
     Leg leg
     bint is_posted
-    Message messages[2]
+    LinkRequest requests[2]
     Packet *own  # owns the memory of both
     Packet *incoming
 
 cdef void begin_agreement(
     Agreement *agreement, Hosts *hosts, tnt_header *header, const tnt_transfer *transfer,
-    bint may_ride,
+    bint may_piggyback,
 ) noexcept nogil
 cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept nogil
 cdef void abandon_agreement(Agreement *agreement, Link *rail) noexcept nogil

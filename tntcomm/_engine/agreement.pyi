@@ -1,1 +1,1 @@
-RIDES_UP_TO: int
+PIGGYBACKS_UP_TO: int

@@ -2,8 +2,8 @@
 
 Each host's first rank, its *leader*, merges its host's through shared memory, merges with the other
 leaders over MPI, and hands the result back. The pattern is the same whatever the call, and every
-receive has room for the largest packet, so ranks that disagree still meet. A small value rides
-along and needs no transfer of its own.
+receive has room for the largest packet, so ranks that disagree still meet. A small value is
+piggybacked on the header, and needs no transfer of its own.
 """
 
 from libc.string cimport memcpy, memset
@@ -17,12 +17,12 @@ from tntcomm._native cimport (
 from tntcomm._transport.executor cimport RECEIVE, REDUCE, SEND, Round, Step, reduce_step
 from tntcomm._transport.leases cimport AGREEMENT_LANE
 from tntcomm._transport.link cimport (
-    abandon_memory, abandon_message, expect_strays, has_ended, start_receive, start_send,
+    abandon_memory, abandon_request, expect_unmatched, has_ended, start_receive, start_send,
 )
 
-RIDES_UP_TO = RIDE_BYTES
+PIGGYBACKS_UP_TO = PIGGYBACK_BYTES
 
-cdef size_t HEAD_BYTES = sizeof(Packet) - RIDE_BYTES
+cdef size_t HEAD_BYTES = sizeof(Packet) - PIGGYBACK_BYTES
 
 
 cdef void _post_to_host(Agreement *agreement, Hosts *hosts, Leg leg) noexcept nogil:
@@ -34,22 +34,22 @@ cdef void _post_to_host(Agreement *agreement, Hosts *hosts, Leg leg) noexcept no
 
 cdef void begin_agreement(
     Agreement *agreement, Hosts *hosts, tnt_header *header, const tnt_transfer *transfer,
-    bint may_ride,
+    bint may_piggyback,
 ) noexcept nogil:
-    cdef tnt_range stream = tnt_range(0, transfer.layout.bytes)
-    cdef size_t payload_bytes = stream.end * tnt_blocks(transfer, hosts.size)
+    cdef tnt_range packed = tnt_range(0, transfer.layout.bytes)
+    cdef size_t payload_bytes = packed.end * tnt_blocks(transfer, hosts.size)
     cdef int block = agreement.rank if tnt_gathers(transfer.collective) else 0
-    cdef bint rides = may_ride and payload_bytes <= RIDE_BYTES
+    cdef bint piggybacks = may_piggyback and payload_bytes <= PIGGYBACK_BYTES
     agreement.header = header
     agreement.own.group, agreement.own.header = hosts.rail.group, header[0]
     agreement.leg, agreement.round, agreement.is_posted = BETWEEN_HOSTS, 0, False
-    agreement.rider = transfer if rides else NULL
-    agreement.packet_bytes = HEAD_BYTES + payload_bytes * rides
-    if rides:
+    agreement.piggybacked = transfer if piggybacks else NULL
+    agreement.packet_bytes = HEAD_BYTES + payload_bytes * piggybacks
+    if piggybacks:
         # Data that is only moved lies among zeros, so that a bitwise or merges it.
         memset(agreement.own.payload, 0, payload_bytes)
-    if rides and tnt_contributes(transfer, agreement.rank, block):
-        tnt_pack(&transfer.layout, TNT_INPUT, stream, agreement.own.payload + block * stream.end)
+    if piggybacks and tnt_contributes(transfer, agreement.rank, block):
+        tnt_pack(&transfer.layout, TNT_INPUT, packed, agreement.own.payload + block * packed.end)
     if hosts.shared.size > 1:
         _post_to_host(agreement, hosts, TO_LEADER)
 
@@ -58,15 +58,15 @@ cdef void _merge(
     Agreement *agreement, int size, const Step *step, int rank, const Packet *incoming
 ) noexcept nogil:
     cdef char *own = agreement.own.payload
-    cdef const tnt_transfer *rider = agreement.rider
+    cdef const tnt_transfer *piggybacked = agreement.piggybacked
     cdef size_t i
     tnt_merge_header(&agreement.own.header, &incoming.header)
-    if agreement.own.header.flags or rider == NULL:
+    if agreement.own.header.flags or piggybacked == NULL:
         return
-    if tnt_reduces(rider.collective):
+    if tnt_reduces(piggybacked.collective):
         reduce_step(
-            step, rank, size, rider.op, &rider.layout, tnt_range(0, rider.layout.bytes),
-            incoming.payload, own, own,
+            step, rank, size, piggybacked.op, &piggybacked.layout,
+            tnt_range(0, piggybacked.layout.bytes), incoming.payload, own, own,
         )
     else:
         for i in range(tnt_divide_up(agreement.packet_bytes - HEAD_BYTES, sizeof(size_t))):
@@ -83,25 +83,28 @@ cdef void _merge_host(Agreement *agreement, const Hosts *hosts) noexcept nogil:
 
 
 cdef tnt_progress _deliver(Agreement *agreement, int size, const Packet *packet) noexcept nogil:
-    cdef const tnt_transfer *rider = agreement.rider
+    cdef const tnt_transfer *piggybacked = agreement.piggybacked
     cdef tnt_layout part
     cdef int block
     agreement.header[0] = packet.header
-    if packet.header.flags or rider == NULL or not tnt_has_result(rider, agreement.rank):
+    if (
+        packet.header.flags or piggybacked == NULL
+        or not tnt_has_result(piggybacked, agreement.rank)
+    ):
         return TNT_DONE
-    for block in range(tnt_blocks(rider, size)):
-        part = tnt_part(rider, block)
+    for block in range(tnt_blocks(piggybacked, size)):
+        part = tnt_part(piggybacked, block)
         tnt_unpack(&part, tnt_range(0, part.bytes), packet.payload + block * part.bytes)
     return TNT_DONE
 
 
 cdef void _post(
-    Agreement *agreement, Link *link, const Step *step, Message *message
+    Agreement *agreement, Link *link, const Step *step, LinkRequest *request
 ) noexcept nogil:
     if step.action == SEND:
-        start_send(link, step.peer, AGREEMENT_LANE, agreement.own, agreement.packet_bytes, message)
+        start_send(link, step.peer, AGREEMENT_LANE, agreement.own, agreement.packet_bytes, request)
     else:
-        start_receive(link, step.peer, AGREEMENT_LANE, agreement.incoming, sizeof(Packet), message)
+        start_receive(link, step.peer, AGREEMENT_LANE, agreement.incoming, sizeof(Packet), request)
 
 
 cdef tnt_progress _run_round(Agreement *agreement, Link *link, int size) noexcept nogil:
@@ -109,14 +112,14 @@ cdef tnt_progress _run_round(Agreement *agreement, Link *link, int size) noexcep
     cdef Round now = agreement.pattern.rounds[agreement.round]
     cdef int i
     for i in range(0 if agreement.is_posted else now.count):
-        _post(agreement, link, &now.steps[i], &agreement.messages[i])
+        _post(agreement, link, &now.steps[i], &agreement.requests[i])
     agreement.is_posted = True
     for i in range(now.count):
-        if not has_ended(link, &agreement.messages[i]):
+        if not has_ended(link, &agreement.requests[i]):
             return TNT_FAILED if link.error else TNT_WAITING
         # A peer may have gone on to use a group whose opening failed here, and was never drained.
         if now.steps[i].action != SEND and agreement.incoming.group != link.group:
-            _post(agreement, link, &now.steps[i], &agreement.messages[i])
+            _post(agreement, link, &now.steps[i], &agreement.requests[i])
             return TNT_MOVED
 
     for i in range(now.count):
@@ -161,8 +164,8 @@ cdef void abandon_agreement(Agreement *agreement, Link *rail) noexcept nogil:
     for number in range(agreement.pattern.round_count):
         for i in range(rounds[number].count):
             if rounds[number].steps[i].action != SEND:
-                expect_strays(rail, rounds[number].steps[i].peer, AGREEMENT_LANE, 1)
+                expect_unmatched(rail, rounds[number].steps[i].peer, AGREEMENT_LANE, 1)
     for i in range(2):
-        abandon_message(rail, &agreement.messages[i])
+        abandon_request(rail, &agreement.requests[i])
     abandon_memory(rail, agreement.own)
     agreement.own = agreement.incoming = NULL

@@ -1,17 +1,17 @@
 """Point-to-point messages. They pass by the group's queue, so no collective holds them up.
 
-A sender writes an *offer*: a letter with the tag and the value's description, and with its data if
-that is small. Offers pair with receives in the order of both. For larger data the receiver answers
-with a *clearance*, for one message from each sender at a time, and the data streams.
+A sender writes an *offer*: a control message with the tag and the value's description, and with its
+data if that is small. Offers pair with receives in the order of both. For larger data the receiver
+answers with a *clearance*, for one message from each sender at a time, and the data packed buffers.
 
-A member that leaves sends a *farewell*, which cannot overtake its offers, to those it has dealt
+A member that leaves sends a *FIN*, which cannot overtake its offers, to those it has dealt
 with. Any other rank that has to wait for it makes an *enquiry*, to be told too.
 """
 
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from tntcomm._engine.detector cimport begin_finding, blame_leaver, read_news, standing_of
+from tntcomm._engine.detector cimport begin_diagnosis, read_states, state_of, suspect_leaver
 from tntcomm._engine.operation cimport (
     CLOSED, MISMATCHED, MPI_FAILED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT,
 )
@@ -21,415 +21,431 @@ from tntcomm._native cimport (
     tnt_range, tnt_store, tnt_store_long, tnt_take_after, tnt_unlock, tnt_unpack,
 )
 from tntcomm._transport.control cimport (
-    CLEARANCE, ENQUIRY, FAREWELL, LETTER_TAG, OFFER, Label, Purpose, abandon_letter, collect_mail,
-    enclosed, return_mail, send_letter, send_off,
+    CONTROL_TAG, CTS, FIN, FIN_QUERY, RTS, Envelope, MessageKind, abandon_message, collect_p2p,
+    discard_all, payload_of, progress_control, send_control,
 )
 from tntcomm._transport.executor cimport RECEIVE, SEND, abandon_run, advance_run, begin_run
-from tntcomm._transport.leases cimport FIRST_PARCEL_LANE, PARCEL_LANES
-from tntcomm._transport.link cimport address_letter, expect_strays
+from tntcomm._transport.leases cimport FIRST_P2P_LANE, P2P_LANES
+from tntcomm._transport.link cimport address_message, expect_unmatched
 from tntcomm._transport.mpi cimport is_complete, post_send
 
 from tntcomm._names import MESSAGE_BYTES
 
 cdef enum:
-    WHOLE_BYTES = 32 * 1024
+    EAGER_BYTES = 32 * 1024
     CHECK_NS = 10_000_000
     LAST_SEGMENTS_NS = 1_000_000_000  # for those that a peer sent before it failed
 
 cdef size_t SEGMENT_BYTES = MESSAGE_BYTES
 
 
-cdef void hand_in(Mail *mail, Parcel *parcel) noexcept nogil:
-    tnt_lock(&mail.lock)
-    tnt_push(&mail.fresh, parcel)
-    tnt_add(&mail.open_parcels, 1)
-    tnt_unlock(&mail.lock)
+cdef void add_p2p(Matcher *matcher, P2pOp *p2p) noexcept nogil:
+    tnt_lock(&matcher.lock)
+    tnt_push(&matcher.fresh, p2p)
+    tnt_add(&matcher.open_count, 1)
+    tnt_unlock(&matcher.lock)
 
 
-cdef Parcel *_take_fresh(Mail *mail) noexcept nogil:
-    tnt_lock(&mail.lock)
-    cdef Parcel *parcel = <Parcel *>tnt_pop(&mail.fresh)
-    tnt_unlock(&mail.lock)
-    if parcel != NULL:
-        mail.is_used = True
-        mail.receives += not parcel.sends
-    return parcel
+cdef P2pOp *_take_fresh(Matcher *matcher) noexcept nogil:
+    tnt_lock(&matcher.lock)
+    cdef P2pOp *p2p = <P2pOp *>tnt_pop(&matcher.fresh)
+    tnt_unlock(&matcher.lock)
+    if p2p != NULL:
+        matcher.is_used = True
+        matcher.receives += not p2p.sends
+    return p2p
 
 
-cdef void _end(Mail *mail, Parcel *parcel, Status status) noexcept nogil:
-    mail.receives -= not parcel.sends
-    tnt_add(&mail.open_parcels, -1)
-    tnt_store(&parcel.operation.status, status)
+cdef void _end(Matcher *matcher, P2pOp *p2p, Status status) noexcept nogil:
+    matcher.receives -= not p2p.sends
+    tnt_add(&matcher.open_count, -1)
+    tnt_store(&p2p.operation.status, status)
 
 
-cdef void _run_out_of_memory(Mail *mail, Parcel *parcel, Status *failure) noexcept nogil:
+cdef void _run_out_of_memory(Matcher *matcher, P2pOp *p2p, Status *failure) noexcept nogil:
     failure[0] = OUT_OF_MEMORY
-    _end(mail, parcel, OUT_OF_MEMORY)
+    _end(matcher, p2p, OUT_OF_MEMORY)
 
 
-cdef void _write(
-    Mail *mail, Roll *roll, const Wires *wires, int peer, Purpose purpose, uint64_t number
+cdef void _send_control(
+    Matcher *matcher, Detector *detector, const Paths *paths, int peer, MessageKind kind,
+    uint64_t number,
 ) noexcept nogil:
-    cdef Letter letter
-    address_letter(&letter, &wires.link, peer, purpose)
-    letter.label.number = number
-    if purpose == FAREWELL:
-        letter.standing = standing_of(roll, wires.rank)[0]
-    mail.peers[peer].is_told = True
-    send_letter(wires.link.office, wires.link.peers[peer].rank, &letter)
+    cdef ControlMessage message
+    address_message(&message, &paths.link, peer, kind)
+    message.envelope.number = number
+    if kind == FIN:
+        message.state = state_of(detector, paths.rank)[0]
+    matcher.peers[peer].gets_fin = True
+    send_control(paths.link.control, paths.link.peers[peer].rank, &message)
 
 
 cdef bint _rules_out(
-    const Mail *mail, const Standing *standing, const Parcel *parcel
+    const Matcher *matcher, const PeerState *state, const P2pOp *p2p
 ) noexcept nogil:
-    cdef int departure = tnt_load(&standing.departure)
+    cdef int departure = tnt_load(&state.departure)
     if departure != CLOSED:
         return departure and (
-            parcel.stage != STREAMING
-            or mail.checked_at - mail.peers[parcel.peer].moved_at > LAST_SEGMENTS_NS
+            p2p.stage != MOVING_DATA
+            or matcher.checked_at - matcher.peers[p2p.peer].moved_at > LAST_SEGMENTS_NS
         )
-    if parcel.sends:
-        return parcel.stage == UNCLEARED and not tnt_load(&standing.is_listening)
-    return parcel.stage == LISTENING
+    if p2p.sends:
+        return p2p.stage == AWAITING_CTS and not tnt_load(&state.is_receiving)
+    return p2p.stage == POSTED
 
 
-cdef const Standing *_absence(
-    const Mail *mail, const Roll *roll, const Wires *wires, const Parcel *parcel, int peer
+cdef const PeerState *_absence(
+    const Matcher *matcher, const Detector *detector, const Paths *paths, const P2pOp *p2p, int peer
 ) noexcept nogil:
-    """Return the standing by which the peer will never do its part, or NULL."""
-    cdef const Standing *standing = standing_of(roll, peer)
-    if _rules_out(mail, &mail.peers[peer].farewell, parcel):
-        return &mail.peers[peer].farewell
-    if not _rules_out(mail, standing, parcel):
+    """Return the state by which the peer will never do its part, or NULL."""
+    cdef const PeerState *state = state_of(detector, peer)
+    if _rules_out(matcher, &matcher.peers[peer].fin, p2p):
+        return &matcher.peers[peer].fin
+    if not _rules_out(matcher, state, p2p):
         return NULL
-    # What shared memory says may have overtaken the peer's letters.
-    if wires.shared.segment != NULL and peer != wires.rank and tnt_load(&standing.uses_mail):
+    # What shared memory says may have overtaken the peer's control messages.
+    if paths.shared.segment != NULL and peer != paths.rank and tnt_load(&state.uses_p2p):
         return NULL
-    return standing
+    return state
 
 
-cdef Letter *_copy(const Letter *offer, size_t data_bytes) noexcept nogil:
+cdef ControlMessage *_copy(const ControlMessage *rts, size_t data_bytes) noexcept nogil:
     """With its description, and room for data."""
-    cdef size_t head = sizeof(Letter) + offer.label.description_bytes
+    cdef size_t head = sizeof(ControlMessage) + rts.envelope.description_bytes
     cdef void *copy = malloc(head + data_bytes)
-    return <Letter *>memcpy(copy, offer, head) if copy != NULL else NULL
+    return <ControlMessage *>memcpy(copy, rts, head) if copy != NULL else NULL
 
 
-cdef bint _accept(Mail *mail, Parcel *parcel, Letter *offer, Status *failure) noexcept nogil:
+cdef bint _accept(
+    Matcher *matcher, P2pOp *p2p, ControlMessage *rts, Status *failure
+) noexcept nogil:
     """Return whether the receive has taken the offer. If not, it has ended, and the offer stays."""
-    cdef Operation *operation = parcel.operation
+    cdef Operation *operation = p2p.operation
     cdef tnt_layout *layout = &operation.transfer.layout
-    cdef size_t length = offer.label.data_bytes
-    cdef char *stream = NULL
-    parcel.peer = offer.member
+    cdef size_t length = rts.envelope.data_bytes
+    cdef char *packed = NULL
+    p2p.peer = rts.member
     if operation.learns_form:
-        stream = operation.received = tnt_allocate_result(length)
-    elif operation.header.form == offer.label.form:
+        packed = operation.received = tnt_allocate_result(length)
+    elif operation.header.form == rts.envelope.form:
         pass
-    elif parcel.unblocks_sender and not offer.label.is_whole:
-        parcel.refused = _copy(offer, length)
-        if parcel.refused != NULL:
-            stream = enclosed(parcel.refused) + offer.label.description_bytes
+    elif p2p.unblocks_sender and not rts.envelope.is_eager:
+        p2p.refused = _copy(rts, length)
+        if p2p.refused != NULL:
+            packed = payload_of(p2p.refused) + rts.envelope.description_bytes
     else:
-        parcel.offer = _copy(offer, 0)
-        if parcel.offer != NULL:
-            _end(mail, parcel, MISMATCHED)
+        p2p.rts = _copy(rts, 0)
+        if p2p.rts != NULL:
+            _end(matcher, p2p, MISMATCHED)
             return False
-    if stream != NULL:
+    if packed != NULL:
         layout.count = layout.bytes = 0
-        tnt_append_span(layout, length, 1).output = stream
-    elif operation.header.form != offer.label.form:
-        _run_out_of_memory(mail, parcel, failure)
+        tnt_append_span(layout, length, 1).output = packed
+    elif operation.header.form != rts.envelope.form:
+        _run_out_of_memory(matcher, p2p, failure)
         return False
-    parcel.offer, parcel.stage = offer, MATCHED
-    tnt_push(&mail.moving, parcel)
+    p2p.rts, p2p.stage = rts, MATCHED
+    tnt_push(&matcher.moving, p2p)
     return True
 
 
-cdef inline bint _fits(const Parcel *parcel, const Letter *offer) noexcept nogil:
-    return parcel.tag == offer.label.tag and (parcel.peer == ANYONE or parcel.peer == offer.member)
+cdef inline bint _matches(const P2pOp *p2p, const ControlMessage *rts) noexcept nogil:
+    return p2p.tag == rts.envelope.tag and (p2p.peer == ANY_SOURCE or p2p.peer == rts.member)
 
 
-cdef bint _find_receive(Mail *mail, Letter *offer, Status *failure) noexcept nogil:
+cdef bint _match_arrived(Matcher *matcher, ControlMessage *rts, Status *failure) noexcept nogil:
     """Return whether one has taken the offer."""
-    cdef Parcel *earlier = NULL
-    cdef Parcel *parcel
-    while (parcel := <Parcel *>tnt_after(&mail.listening, earlier)) != NULL:
-        if not _fits(parcel, offer):
-            earlier = parcel
-        elif _accept(mail, <Parcel *>tnt_take_after(&mail.listening, earlier), offer, failure):
+    cdef P2pOp *earlier = NULL
+    cdef P2pOp *p2p
+    while (p2p := <P2pOp *>tnt_after(&matcher.posted, earlier)) != NULL:
+        if not _matches(p2p, rts):
+            earlier = p2p
+        elif _accept(matcher, <P2pOp *>tnt_take_after(&matcher.posted, earlier), rts, failure):
             return True
     return False
 
 
-cdef void _find_offer(Mail *mail, Parcel *parcel, Status *failure) noexcept nogil:
-    cdef Letter *earlier = NULL
-    cdef Letter *offer
-    while (offer := <Letter *>tnt_after(&mail.unclaimed, earlier)) != NULL:
-        if _fits(parcel, offer):
-            if _accept(mail, parcel, offer, failure):
-                tnt_take_after(&mail.unclaimed, earlier)
+cdef void _match_posted(Matcher *matcher, P2pOp *p2p, Status *failure) noexcept nogil:
+    cdef ControlMessage *earlier = NULL
+    cdef ControlMessage *rts
+    while (rts := <ControlMessage *>tnt_after(&matcher.unexpected, earlier)) != NULL:
+        if _matches(p2p, rts):
+            if _accept(matcher, p2p, rts, failure):
+                tnt_take_after(&matcher.unexpected, earlier)
             return
-        earlier = offer
-    parcel.stage = LISTENING
-    tnt_push(&mail.listening, parcel)
+        earlier = rts
+    p2p.stage = POSTED
+    tnt_push(&matcher.posted, p2p)
 
 
-cdef void _offer(
-    Mail *mail, Roll *roll, Wires *wires, Parcel *parcel, Status *failure
+cdef void _send_rts(
+    Matcher *matcher, Detector *detector, Paths *paths, P2pOp *p2p, Status *failure
 ) noexcept nogil:
-    cdef const Operation *operation = parcel.operation
+    cdef const Operation *operation = p2p.operation
     cdef const tnt_layout *layout = &operation.transfer.layout
-    cdef bint to_self = parcel.peer == wires.rank
-    cdef Label label = Label(
-        parcel.tag, mail.sent, operation.header.form,
+    cdef bint to_self = p2p.peer == paths.rank
+    cdef Envelope envelope = Envelope(
+        p2p.tag, matcher.sent, operation.header.form,
         operation.description.count * sizeof(uint64_t), layout.bytes,
-        to_self or layout.bytes <= WHOLE_BYTES,
+        to_self or layout.bytes <= EAGER_BYTES,
     )
-    cdef size_t length = sizeof(Letter) + label.description_bytes + label.is_whole * layout.bytes
-    parcel.stage = UNCLEARED
-    if not to_self and _absence(mail, roll, wires, parcel, parcel.peer) != NULL:
-        tnt_push(&mail.moving, parcel)
+    cdef size_t length = sizeof(
+        ControlMessage
+    ) + envelope.description_bytes + envelope.is_eager * layout.bytes
+    p2p.stage = AWAITING_CTS
+    if not to_self and _absence(matcher, detector, paths, p2p, p2p.peer) != NULL:
+        tnt_push(&matcher.moving, p2p)
         return
-    cdef Letter *offer = <Letter *>malloc(length)
-    if offer == NULL:
-        _run_out_of_memory(mail, parcel, failure)
+    cdef ControlMessage *rts = <ControlMessage *>malloc(length)
+    if rts == NULL:
+        _run_out_of_memory(matcher, p2p, failure)
         return
-    address_letter(offer, &wires.link, parcel.peer, OFFER)
-    offer.label = label
-    mail.sent += 1
-    memcpy(enclosed(offer), operation.description.words, label.description_bytes)
-    if label.is_whole:
+    address_message(rts, &paths.link, p2p.peer, RTS)
+    rts.envelope = envelope
+    matcher.sent += 1
+    memcpy(payload_of(rts), operation.description.words, envelope.description_bytes)
+    if envelope.is_eager:
         tnt_pack(
-            layout, TNT_INPUT, tnt_range(0, layout.bytes), enclosed(offer) + label.description_bytes
+            layout, TNT_INPUT, tnt_range(0, layout.bytes),
+            payload_of(rts) + envelope.description_bytes,
         )
     if to_self:
-        if not _find_receive(mail, offer, failure):
-            tnt_push(&mail.unclaimed, offer)
-        _end(mail, parcel, SUCCEEDED)
+        if not _match_arrived(matcher, rts, failure):
+            tnt_push(&matcher.unexpected, rts)
+        _end(matcher, p2p, SUCCEEDED)
         return
-    parcel.offer, parcel.stage, mail.peers[parcel.peer].is_told = offer, OFFERING, True
+    p2p.rts, p2p.stage, matcher.peers[p2p.peer].gets_fin = rts, SENDING_RTS, True
     post_send(
-        &wires.link.error, wires.link.office.comm, wires.link.peers[parcel.peer].rank, LETTER_TAG,
-        offer, length, False, &parcel.ticket,
+        &paths.link.error, paths.link.control.comm, paths.link.peers[p2p.peer].rank, CONTROL_TAG,
+        rts, length, False, &p2p.handle,
     )
-    tnt_push(&mail.moving, parcel)
+    tnt_push(&matcher.moving, p2p)
 
 
-cdef void _read(
-    Mail *mail, Roll *roll, const Wires *wires, Letter *letter, Status *failure
+cdef void _handle_message(
+    Matcher *matcher, Detector *detector, const Paths *paths, ControlMessage *message,
+    Status *failure,
 ) noexcept nogil:
-    cdef Parcel *parcel = NULL
-    mail.peers[letter.member].is_told |= letter.purpose != FAREWELL
-    if letter.purpose == OFFER:
-        if not _find_receive(mail, letter, failure):
-            tnt_push(&mail.unclaimed, letter)
+    cdef P2pOp *p2p = NULL
+    matcher.peers[message.member].gets_fin |= message.kind != FIN
+    if message.kind == RTS:
+        if not _match_arrived(matcher, message, failure):
+            tnt_push(&matcher.unexpected, message)
         return
-    if letter.purpose == FAREWELL:
-        mail.peers[letter.member].farewell = letter.standing
-    elif letter.purpose == ENQUIRY and standing_of(roll, wires.rank).departure:
-        _write(mail, roll, wires, letter.member, FAREWELL, 0)
-    elif letter.purpose == CLEARANCE:
-        while (parcel := <Parcel *>tnt_after(&mail.moving, parcel)) != NULL:
-            if parcel.sends and parcel.offer and parcel.offer.label.number == letter.label.number:
-                parcel.is_cleared = True
+    if message.kind == FIN:
+        matcher.peers[message.member].fin = message.state
+    elif message.kind == FIN_QUERY and state_of(detector, paths.rank).departure:
+        _send_control(matcher, detector, paths, message.member, FIN, 0)
+    elif message.kind == CTS:
+        while (p2p := <P2pOp *>tnt_after(&matcher.moving, p2p)) != NULL:
+            if p2p.sends and p2p.rts and p2p.rts.envelope.number == message.envelope.number:
+                p2p.has_cts = True
                 break
-    free(letter)
+    free(message)
 
 
-cdef bint _begin_stream(Parcel *parcel) noexcept nogil:
+cdef bint _begin_data(P2pOp *p2p) noexcept nogil:
     """Segments are sent from copies, so a send that has failed is done with the leaves."""
-    parcel.step.action = SEND if parcel.sends else RECEIVE
-    parcel.step.peer, parcel.step.width = parcel.peer, 1
-    parcel.round = Round(&parcel.step, 1)
-    parcel.program = Program(
-        &parcel.round, round_count=1, chunks=1, lanes=PARCEL_LANES, widest=1, most_steps=1,
+    p2p.step.action = SEND if p2p.sends else RECEIVE
+    p2p.step.peer, p2p.step.width = p2p.peer, 1
+    p2p.round = Round(&p2p.step, 1)
+    p2p.program = Program(
+        &p2p.round, round_count=1, chunks=1, lanes=P2P_LANES, widest=1, most_steps=1,
         most_places=1, segment_bytes=SEGMENT_BYTES,
     )
-    parcel.run.first_lane, parcel.run.most_lanes = FIRST_PARCEL_LANE, PARCEL_LANES
-    parcel.stage, parcel.operation.transfer.is_borrowed = STREAMING, True
-    return begin_run(&parcel.run, &parcel.program, &parcel.operation.transfer, 2)
+    p2p.run.first_lane, p2p.run.most_lanes = FIRST_P2P_LANE, P2P_LANES
+    p2p.stage, p2p.operation.transfer.is_borrowed = MOVING_DATA, True
+    return begin_run(&p2p.run, &p2p.program, &p2p.operation.transfer, 2)
 
 
-cdef Status _move(Mail *mail, Roll *roll, Wires *wires, Parcel *parcel, bint *moved) noexcept nogil:
-    cdef Correspondent *peer = &mail.peers[parcel.peer]
-    cdef const tnt_layout *layout = &parcel.operation.transfer.layout
-    cdef const Letter *offer = parcel.offer
-    if parcel.stage == OFFERING and is_complete(&wires.link.error, &parcel.ticket):
-        if offer.label.is_whole:
+cdef Status _move(
+    Matcher *matcher, Detector *detector, Paths *paths, P2pOp *p2p, bint *moved
+) noexcept nogil:
+    cdef P2pPeer *peer = &matcher.peers[p2p.peer]
+    cdef const tnt_layout *layout = &p2p.operation.transfer.layout
+    cdef const ControlMessage *rts = p2p.rts
+    if p2p.stage == SENDING_RTS and is_complete(&paths.link.error, &p2p.handle):
+        if rts.envelope.is_eager:
             return SUCCEEDED
-        parcel.stage = UNCLEARED
-    if parcel.stage == MATCHED and offer.label.is_whole:
+        p2p.stage = AWAITING_CTS
+    if p2p.stage == MATCHED and rts.envelope.is_eager:
         tnt_unpack(
-            layout, tnt_range(0, layout.bytes), enclosed(offer) + offer.label.description_bytes
+            layout, tnt_range(0, layout.bytes), payload_of(rts) + rts.envelope.description_bytes
         )
         return SUCCEEDED
-    if parcel.stage == MATCHED and not peer.is_streaming:
-        peer.is_streaming = parcel.is_cleared = True
-        _write(mail, roll, wires, parcel.peer, CLEARANCE, offer.label.number)
-        send_off(wires.link.office)
-    if parcel.is_cleared and parcel.stage in (UNCLEARED, MATCHED) and not _begin_stream(parcel):
+    if p2p.stage == MATCHED and not peer.is_moving_data:
+        peer.is_moving_data = p2p.has_cts = True
+        _send_control(matcher, detector, paths, p2p.peer, CTS, rts.envelope.number)
+        progress_control(paths.link.control)
+    if p2p.has_cts and p2p.stage in (AWAITING_CTS, MATCHED) and not _begin_data(p2p):
         return OUT_OF_MEMORY
-    if parcel.stage != STREAMING:
+    if p2p.stage != MOVING_DATA:
         return PENDING
-    progress = advance_run(&parcel.run, &wires.link)
+    progress = advance_run(&p2p.run, &paths.link)
     if progress != TNT_WAITING:
         moved[0], peer.moved_at = True, tnt_now()
     if progress != TNT_DONE:
         return PENDING
-    peer.is_streaming &= parcel.sends
-    return SUCCEEDED if parcel.refused == NULL else MISMATCHED
+    peer.is_moving_data &= p2p.sends
+    return SUCCEEDED if p2p.refused == NULL else MISMATCHED
 
 
-cdef void _put_back(Mail *mail, Parcel *parcel, Status *failure) noexcept nogil:
-    parcel.refused.label.is_whole = True
-    if not _find_receive(mail, parcel.refused, failure):
-        tnt_push_front(&mail.unclaimed, parcel.refused)
-    parcel.refused = NULL
+cdef void _put_back(Matcher *matcher, P2pOp *p2p, Status *failure) noexcept nogil:
+    p2p.refused.envelope.is_eager = True
+    if not _match_arrived(matcher, p2p.refused, failure):
+        tnt_push_front(&matcher.unexpected, p2p.refused)
+    p2p.refused = NULL
 
 
-cdef bint advance_mail(Mail *mail, Roll *roll, Wires *wires, Status *failure) noexcept nogil:
+cdef bint advance_matcher(
+    Matcher *matcher, Detector *detector, Paths *paths, Status *failure
+) noexcept nogil:
     """Return whether anything moved. `failure` is set if the group must end."""
-    cdef tnt_queue letters
-    cdef Parcel *earlier = NULL
-    cdef Parcel *parcel
+    cdef tnt_queue messages
+    cdef P2pOp *earlier = NULL
+    cdef P2pOp *p2p
     cdef Status status
-    letters.first = NULL
-    if wires.size > 1:
-        collect_mail(wires.link.office, wires.link.group, &letters)
-    cdef bint moved = letters.first != NULL
-    while letters.first != NULL:
-        _read(mail, roll, wires, <Letter *>tnt_pop(&letters), failure)
-    while (parcel := _take_fresh(mail)) != NULL:
+    messages.first = NULL
+    if paths.size > 1:
+        collect_p2p(paths.link.control, paths.link.group, &messages)
+    cdef bint moved = messages.first != NULL
+    while messages.first != NULL:
+        _handle_message(matcher, detector, paths, <ControlMessage *>tnt_pop(&messages), failure)
+    while (p2p := _take_fresh(matcher)) != NULL:
         moved = True
-        if parcel.sends:
-            _offer(mail, roll, wires, parcel, failure)
+        if p2p.sends:
+            _send_rts(matcher, detector, paths, p2p, failure)
         else:
-            _find_offer(mail, parcel, failure)
-    while (parcel := <Parcel *>tnt_after(&mail.moving, earlier)) != NULL:
-        status = _move(mail, roll, wires, parcel, &moved)
+            _match_posted(matcher, p2p, failure)
+    while (p2p := <P2pOp *>tnt_after(&matcher.moving, earlier)) != NULL:
+        status = _move(matcher, detector, paths, p2p, &moved)
         if status == PENDING:
-            earlier = parcel
+            earlier = p2p
             continue
         if status == MISMATCHED:
-            _put_back(mail, parcel, failure)
+            _put_back(matcher, p2p, failure)
         elif status != SUCCEEDED:
             failure[0] = status
-        _end(mail, <Parcel *>tnt_take_after(&mail.moving, earlier), status)
+        _end(matcher, <P2pOp *>tnt_take_after(&matcher.moving, earlier), status)
         moved = True
-    if wires.link.error:
+    if paths.link.error:
         failure[0] = MPI_FAILED
     return moved
 
 
-cdef inline bint _awaits(const Parcel *parcel, const Wires *wires, int peer) noexcept nogil:
-    return peer != wires.rank or parcel.peer != ANYONE or wires.size == 1
+cdef inline bint _awaits(const P2pOp *p2p, const Paths *paths, int peer) noexcept nogil:
+    return peer != paths.rank or p2p.peer != ANY_SOURCE or paths.size == 1
 
 
 cdef Status _check(
-    Mail *mail, Roll *roll, const Wires *wires, Parcel *parcel, int64_t now
+    Matcher *matcher, Detector *detector, const Paths *paths, P2pOp *p2p, int64_t now
 ) noexcept nogil:
-    cdef int first = max(parcel.peer, 0), peer
-    cdef int end = wires.size if parcel.peer == ANYONE else first + 1
-    cdef int64_t since = tnt_load_long(&parcel.awaited_since)
-    cdef int64_t timeout = tnt_load_long(&roll.timeout)
+    cdef int first = max(p2p.peer, 0), peer
+    cdef int end = paths.size if p2p.peer == ANY_SOURCE else first + 1
+    cdef int64_t since = tnt_load_long(&p2p.awaited_since)
+    cdef int64_t timeout = tnt_load_long(&detector.timeout)
     cdef bint has_hope = False
-    cdef const Standing *absence
-    if parcel.peer != ANYONE and parcel.stage != LISTENING:
-        since = since and max(since, mail.peers[first].moved_at)
-    tnt_store_long(&parcel.stalled_for, now - since if since else 0)
+    cdef const PeerState *absence
+    if p2p.peer != ANY_SOURCE and p2p.stage != POSTED:
+        since = since and max(since, matcher.peers[first].moved_at)
+    tnt_store_long(&p2p.stalled_for, now - since if since else 0)
     for peer in range(first, end):
-        if not _awaits(parcel, wires, peer) or _absence(mail, roll, wires, parcel, peer) != NULL:
+        if not _awaits(p2p, paths, peer) or _absence(matcher, detector, paths, p2p, peer) != NULL:
             continue
         has_hope = True
-        if wires.shared.segment == NULL and peer != wires.rank and not mail.peers[peer].was_asked:
-            mail.peers[peer].was_asked = True
-            _write(mail, roll, wires, peer, ENQUIRY, 0)
-    if has_hope and not (timeout and parcel.stalled_for > timeout):
+        if (
+            paths.shared.segment == NULL and peer != paths.rank
+            and not matcher.peers[peer].was_asked
+        ):
+            matcher.peers[peer].was_asked = True
+            _send_control(matcher, detector, paths, peer, FIN_QUERY, 0)
+    if has_hope and not (timeout and p2p.stalled_for > timeout):
         return PENDING
 
-    begin_finding(roll, wires, NULL)
-    roll.finding.waited, roll.finding.has_agreed = timeout, parcel.stage in (MATCHED, STREAMING)
+    begin_diagnosis(detector, paths, NULL)
+    detector.diagnosis.waited, detector.diagnosis.has_agreed = timeout, p2p.stage in (
+        MATCHED, MOVING_DATA
+    )
     for peer in range(first, end):
-        absence = _absence(mail, roll, wires, parcel, peer)
-        if _awaits(parcel, wires, peer) and absence == NULL:
-            roll.finding.blamed[peer] = True
-        elif _awaits(parcel, wires, peer) and not has_hope:
-            blame_leaver(roll, peer, absence)
+        absence = _absence(matcher, detector, paths, p2p, peer)
+        if _awaits(p2p, paths, peer) and absence == NULL:
+            detector.diagnosis.suspected[peer] = True
+        elif _awaits(p2p, paths, peer) and not has_hope:
+            suspect_leaver(detector, peer, absence)
     return TIMED_OUT if has_hope else PEER_LOST
 
 
-cdef Status _check_all(Mail *mail, Roll *roll, const Wires *wires) noexcept nogil:
+cdef Status _check_all(Matcher *matcher, Detector *detector, const Paths *paths) noexcept nogil:
     cdef Status reason = PENDING
-    cdef Parcel *parcel
+    cdef P2pOp *p2p
     cdef int moving
     for moving in range(2):
-        parcel = <Parcel *>(mail.moving if moving else mail.listening).first
-        while parcel != NULL and reason == PENDING:
-            if tnt_load(&parcel.is_watched):
-                reason = _check(mail, roll, wires, parcel, mail.checked_at)
-            parcel = <Parcel *>tnt_after(NULL, parcel)
+        p2p = <P2pOp *>(matcher.moving if moving else matcher.posted).first
+        while p2p != NULL and reason == PENDING:
+            if tnt_load(&p2p.is_watched):
+                reason = _check(matcher, detector, paths, p2p, matcher.checked_at)
+            p2p = <P2pOp *>tnt_after(NULL, p2p)
     return reason
 
 
-cdef Status check_mail(Mail *mail, Roll *roll, Wires *wires) noexcept nogil:
-    """Return why a parcel that is watched will never end, or PENDING.
+cdef Status check_matcher(Matcher *matcher, Detector *detector, Paths *paths) noexcept nogil:
+    """Return why a send or receive that is watched will never end, or PENDING.
 
     Others may stay open for as long as they like, as a receive for a message that may never come.
     """
     cdef int64_t now = tnt_now()
     cdef Status failure = PENDING
-    if now - mail.checked_at < CHECK_NS:
+    if now - matcher.checked_at < CHECK_NS:
         return PENDING
-    mail.checked_at = now
-    read_news(roll, wires)
-    advance_mail(mail, roll, wires, &failure)  # for the offers that came before the news
-    return failure or _check_all(mail, roll, wires)
+    matcher.checked_at = now
+    read_states(detector, paths)
+    advance_matcher(matcher, detector, paths, &failure)  # for the offers that came before the news
+    return failure or _check_all(matcher, detector, paths)
 
 
-cdef void stop_listening(Mail *mail) noexcept nogil:
+cdef void cancel_posted(Matcher *matcher) noexcept nogil:
     """Cancel the receives that no offer has reached, as one may never come."""
-    while mail.listening.first != NULL:
-        _end(mail, <Parcel *>tnt_pop(&mail.listening), CLOSED)
+    while matcher.posted.first != NULL:
+        _end(matcher, <P2pOp *>tnt_pop(&matcher.posted), CLOSED)
 
 
-cdef void say_farewell(Mail *mail, Roll *roll, const Wires *wires) noexcept nogil:
+cdef void send_fins(Matcher *matcher, Detector *detector, const Paths *paths) noexcept nogil:
     """Call once the roll has this rank's departure."""
     cdef int peer
-    if not mail.is_used or wires.size == 1:
+    if not matcher.is_used or paths.size == 1:
         return
-    for peer in range(wires.size):
-        if peer != wires.rank and (mail.peers[peer].is_told or wires.shared.segment != NULL):
-            _write(mail, roll, wires, peer, FAREWELL, 0)
-    send_off(wires.link.office)
+    for peer in range(paths.size):
+        if peer != paths.rank and (matcher.peers[peer].gets_fin or paths.shared.segment != NULL):
+            _send_control(matcher, detector, paths, peer, FIN, 0)
+    progress_control(paths.link.control)
 
 
-cdef void abandon_mail(Mail *mail, Wires *wires) noexcept nogil:
-    """As `abandon_wires`. After an error of MPI a ticket may be void, so an offer is only left."""
-    cdef Parcel *parcel = NULL
-    while (parcel := <Parcel *>tnt_after(&mail.moving, parcel)) != NULL:
-        if parcel.stage == OFFERING:
-            if not wires.link.error:
-                abandon_letter(wires.link.office, parcel.offer, parcel.ticket)
-            parcel.offer = NULL
-        elif parcel.stage == STREAMING:
-            abandon_run(&parcel.run, &wires.link)
+cdef void abandon_matcher(Matcher *matcher, Paths *paths) noexcept nogil:
+    """As `abandon_paths`. After an error of MPI a handle may be void, so an offer is only left."""
+    cdef P2pOp *p2p = NULL
+    while (p2p := <P2pOp *>tnt_after(&matcher.moving, p2p)) != NULL:
+        if p2p.stage == SENDING_RTS:
+            if not paths.link.error:
+                abandon_message(paths.link.control, p2p.rts, p2p.handle)
+            p2p.rts = NULL
+        elif p2p.stage == MOVING_DATA:
+            abandon_run(&p2p.run, &paths.link)
     cdef int peer
-    for peer in range(wires.size if mail.is_used else 0):
-        if mail.peers[peer].is_streaming:
-            expect_strays(&wires.link, peer, FIRST_PARCEL_LANE, PARCEL_LANES)
+    for peer in range(paths.size if matcher.is_used else 0):
+        if matcher.peers[peer].is_moving_data:
+            expect_unmatched(&paths.link, peer, FIRST_P2P_LANE, P2P_LANES)
 
 
-cdef void drop_mail(Mail *mail, const Wires *wires, Status reason) noexcept nogil:
-    cdef Parcel *parcel
-    while (parcel := <Parcel *>(tnt_pop(&mail.moving) or tnt_pop(&mail.listening))) != NULL:
-        _end(mail, parcel, reason)
-    while (parcel := _take_fresh(mail)) != NULL:
-        _end(mail, parcel, reason)
-    return_mail(wires.link.office, &mail.unclaimed)
+cdef void fail_matcher(Matcher *matcher, const Paths *paths, Status reason) noexcept nogil:
+    cdef P2pOp *p2p
+    while (p2p := <P2pOp *>(tnt_pop(&matcher.moving) or tnt_pop(&matcher.posted))) != NULL:
+        _end(matcher, p2p, reason)
+    while (p2p := _take_fresh(matcher)) != NULL:
+        _end(matcher, p2p, reason)
+    discard_all(paths.link.control, &matcher.unexpected)
 
 
-cdef void release_parcel(Parcel *parcel) noexcept nogil:
-    free(parcel.refused)
-    free(parcel.offer)
-    free(parcel.run.memory)
+cdef void release_p2p(P2pOp *p2p) noexcept nogil:
+    free(p2p.refused)
+    free(p2p.rts)
+    free(p2p.run.memory)

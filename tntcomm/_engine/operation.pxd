@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._cuda.device cimport Device
-from tntcomm._cuda.stream_sync cimport Visit
+from tntcomm._cuda.stream_sync cimport StreamSync
 from tntcomm._engine.agreement cimport BETWEEN_HOSTS, Agreement
 from tntcomm._native cimport (
     tnt_description, tnt_extent, tnt_header, tnt_notice, tnt_progress, tnt_shared, tnt_span,
@@ -17,7 +17,7 @@ cdef enum Status:
     SUCCEEDED
     # All ranks learn these together, and the group works on.
     MISMATCHED
-    WRONG_ROOM  # the given output of an allgather or alltoall has the wrong length on some rank
+    WRONG_LENGTH  # the given output of an allgather or alltoall has the wrong length on some rank
     NO_NCCL  # it was named, and cannot run
     # These end the group.
     PEER_LOST
@@ -41,8 +41,8 @@ cdef enum Phase:
     ON_DEVICE
     HELPING_DEVICE
 
-cdef enum Mover:
-    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_HIERARCHY, BY_LIBRARY, BY_DEVICE, BY_CALLER
+cdef enum Path:
+    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_HIERARCHY, BY_OFFLOAD, BY_DEVICE, BY_CALLER
 
 cdef struct Operation:
     # Set by the caller, who zeroes the rest.
@@ -57,7 +57,7 @@ cdef struct Operation:
     const char *name  # the user's, in UTF-8; or NULL
     size_t name_bytes
     const char *location  # its file and line; NULL if the thread that waits gives it when asked
-    Visit visit
+    StreamSync sync
 
     Operation *next
     int status
@@ -67,10 +67,10 @@ cdef struct Operation:
     tnt_notice *notices
     tnt_notice *report_sizes  # by rank: its bytes, its signature, and the bytes of its description
     char *descriptions  # the root's; after a mismatch, each distinct report
-    char *received  # the stream of a receiver that had no value
+    char *received  # the packed buffer of a receiver that had no value
 
 # One group's means of transport. They serve one operation at a time.
-cdef struct Wires:
+cdef struct Paths:
     int rank, size
     tnt_shared shared  # no segment: the ranks share no memory
     Link link
@@ -80,47 +80,47 @@ cdef struct Wires:
     Library library
     Device device
     const Route *report_route
-    Mover mover
+    Path active
     # The operation's own small transfers.
-    tnt_transfer errand
-    tnt_span errand_span
+    tnt_transfer meta
+    tnt_span meta_span
     # After a mismatch.
     Status verdict
     int64_t locate_by
     char *report
 
 cdef tnt_progress advance_operation(
-    Wires *wires, Operation *operation, Status *outcome
+    Paths *paths, Operation *operation, Status *outcome
 ) noexcept nogil
 cdef void release_operation(Operation *operation) noexcept nogil
-cdef void abandon_wires(Wires *wires, Operation *head) noexcept nogil
-cdef void release_wires(Wires *wires) noexcept nogil
+cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil
+cdef void release_paths(Paths *paths) noexcept nogil
 
-cdef inline tnt_shared *awaited_memory(Wires *wires) noexcept nogil:
+cdef inline tnt_shared *awaited_memory(Paths *paths) noexcept nogil:
     """That of the step which the operation in hand waits for, or NULL."""
-    cdef Hierarchy *hierarchy = &wires.hierarchy
-    if wires.mover == BY_SHARED:
-        return &wires.shared
-    if wires.mover == BY_AGREEMENT and wires.agreement.leg != BETWEEN_HOSTS:
+    cdef Hierarchy *hierarchy = &paths.hierarchy
+    if paths.active == BY_SHARED:
+        return &paths.shared
+    if paths.active == BY_AGREEMENT and paths.agreement.leg != BETWEEN_HOSTS:
         return &hierarchy.hosts.shared
-    if wires.mover == BY_HIERARCHY and (hierarchy.is_collecting or hierarchy.is_spreading):
+    if paths.active == BY_HIERARCHY and (hierarchy.is_collecting or hierarchy.is_spreading):
         return &hierarchy.hosts.shared
     return NULL
 
 cdef inline bint is_left_on_gpu(const Operation *operation) noexcept nogil:
     """Whether it failed half way, so that the GPU may use its buffers at any later time."""
-    return operation.status >= PEER_LOST and operation.phase != NEW and operation.visit.gpu != NULL
+    return operation.status >= PEER_LOST and operation.phase != NEW and operation.sync.gpu != NULL
 
 cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:
     """Whether it failed half way, so that MPI or the GPU may yet use its leaves."""
     if operation.status < PEER_LOST or operation.phase == NEW:
         return False
-    return operation.visit.gpu != NULL or not (
-        operation.route.shared or operation.route.by_library or operation.transfer.is_borrowed
+    return operation.sync.gpu != NULL or not (
+        operation.route.shared or operation.route.offloaded or operation.transfer.is_borrowed
     )
 
-cdef inline bint has_agreed(const Wires *wires, const Operation *operation) noexcept nogil:
+cdef inline bint has_agreed(const Paths *paths, const Operation *operation) noexcept nogil:
     """Whether every rank is known to have arrived at the operation in hand."""
-    if operation.phase == AGREEING and wires.mover == BY_SHARED:
-        return wires.shared.header == NULL
+    if operation.phase == AGREEING and paths.active == BY_SHARED:
+        return paths.shared.header == NULL
     return operation.phase > AGREEING

@@ -19,7 +19,7 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, strlen
 
 from tntcomm._cuda.device cimport advance_device, allocate_on_device, begin_on_device, free_device
-from tntcomm._cuda.stream_sync cimport NO_OBSTACLE, drop_result, end_visit
+from tntcomm._cuda.stream_sync cimport NO_OBSTACLE, drop_result, end_sync
 from tntcomm._engine.agreement cimport abandon_agreement, advance_agreement, begin_agreement
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_MISMATCH,
@@ -34,7 +34,7 @@ from tntcomm._transport.hierarchical cimport (
     Hosts, abandon_hierarchy, advance_hierarchy, begin_hierarchy, free_hierarchy,
 )
 from tntcomm._transport.leases cimport LANES
-from tntcomm._transport.link cimport abandon_memory, expect_strays
+from tntcomm._transport.link cimport abandon_memory, expect_unmatched
 from tntcomm._transport.mpi_collectives cimport abandon_library, advance_library, begin_in_library
 
 cdef enum:
@@ -46,79 +46,79 @@ nothing.collective = TNT_BARRIER
 
 
 cdef Status _begin(
-    Wires *wires, Operation *operation, Phase phase, const tnt_transfer *transfer
+    Paths *paths, Operation *operation, Phase phase, const tnt_transfer *transfer
 ) noexcept nogil:
     # A route has schedules for its own collective alone.
     cdef const Route *route = operation.route
     cdef bint has_memory = True
-    if phase == SIZING_REPORTS or phase == REPORTING or transfer == &wires.device.gathering:
-        route = wires.report_route
+    if phase == SIZING_REPORTS or phase == REPORTING or transfer == &paths.device.gathering:
+        route = paths.report_route
     elif transfer.collective != operation.transfer.collective:
-        route = wires.report_route if transfer.collective == TNT_ALLGATHER else operation.form_route
+        route = paths.report_route if transfer.collective == TNT_ALLGATHER else operation.form_route
     operation.phase = phase
     if route.shared:
-        wires.mover = BY_SHARED
-        tnt_shared_begin(&wires.shared, transfer, NULL)
+        paths.active = BY_SHARED
+        tnt_shared_begin(&paths.shared, transfer, NULL)
     elif route.across_hosts:
-        wires.mover = BY_HIERARCHY
-        has_memory = begin_hierarchy(&wires.hierarchy, route, transfer)
-    elif route.by_library:
-        wires.mover = BY_LIBRARY
-        has_memory = begin_in_library(&wires.library, &wires.link, transfer, wires.size)
+        paths.active = BY_HIERARCHY
+        has_memory = begin_hierarchy(&paths.hierarchy, route, transfer)
+    elif route.offloaded:
+        paths.active = BY_OFFLOAD
+        has_memory = begin_in_library(&paths.library, &paths.link, transfer, paths.size)
     else:
-        wires.mover = BY_SCHEDULE
+        paths.active = BY_SCHEDULE
         has_memory = begin_run(
-            &wires.run, choose_program(route, tnt_longest(transfer, wires.size)), transfer,
-            wires.size,
+            &paths.run, choose_program(route, tnt_longest(transfer, paths.size)), transfer,
+            paths.size,
         )
     return PENDING if has_memory else OUT_OF_MEMORY
 
 
-cdef bint _are_placed_alike(const Wires *wires, const Operation *operation) noexcept nogil:
+cdef bint _are_placed_alike(const Paths *paths, const Operation *operation) noexcept nogil:
     cdef size_t index, count = operation.transfer.layout.count
-    if operation.visit.gpu == NULL:
+    if operation.sync.gpu == NULL:
         return False
     if operation.phase != MEASURING:
         return not operation.header.flags & TNT_UNEVEN
-    for index in range(count, wires.size * count):
+    for index in range(count, paths.size * count):
         if operation.notices[index].extra != operation.notices[index - count].extra:
             return False
     return True
 
 
-cdef Status _move(Wires *wires, Operation *operation, const tnt_transfer *transfer) noexcept nogil:
+cdef Status _move(Paths *paths, Operation *operation, const tnt_transfer *transfer) noexcept nogil:
     if not operation.header.flags & TNT_ON_GPU:
-        return _begin(wires, operation, MOVING, transfer)
+        return _begin(paths, operation, MOVING, transfer)
     begin_on_device(
-        &wires.device, &operation.visit, transfer, wires.rank, wires.size,
-        _are_placed_alike(wires, operation), operation.header.flags & TNT_NEEDS_NCCL,
+        &paths.device, &operation.sync, transfer, paths.rank, paths.size,
+        _are_placed_alike(paths, operation), operation.header.flags & TNT_NEEDS_NCCL,
     )
-    operation.phase, wires.mover = ON_DEVICE, BY_DEVICE
+    operation.phase, paths.active = ON_DEVICE, BY_DEVICE
     return PENDING
 
 
-cdef tnt_transfer *_errand(
-    Wires *wires, tnt_collective collective, int root, const void *source, void *target,
+cdef tnt_transfer *_meta_transfer(
+    Paths *paths, tnt_collective collective, int root, const void *source, void *target,
     size_t length,
 ) noexcept nogil:
-    wires.errand.collective = collective
-    wires.errand.root = root
-    wires.errand.is_borrowed = True
-    free(wires.errand.parts)
-    wires.errand.parts, wires.errand.longest = NULL, 0
-    wires.errand.layout = tnt_layout(&wires.errand_span, 0, 0, 0)
-    cdef tnt_span *span = tnt_append_span(&wires.errand.layout, length, 1)
+    paths.meta.collective = collective
+    paths.meta.root = root
+    paths.meta.is_borrowed = True
+    free(paths.meta.parts)
+    paths.meta.parts, paths.meta.longest = NULL, 0
+    paths.meta.layout = tnt_layout(&paths.meta_span, 0, 0, 0)
+    cdef tnt_span *span = tnt_append_span(&paths.meta.layout, length, 1)
     span.input = <const char *>source
     span.output = <char *>target
-    return &wires.errand
+    return &paths.meta
 
 
 cdef Status _gather_notices(
-    Wires *wires, Operation *operation, Phase phase, tnt_notice *notices, size_t count
+    Paths *paths, Operation *operation, Phase phase, tnt_notice *notices, size_t count
 ) noexcept nogil:
     """There is room for `count` from each rank, and this rank has filled in its own."""
-    return _begin(wires, operation, phase, _errand(
-        wires, TNT_ALLGATHER, 0, notices + wires.rank * count, notices, count * sizeof(tnt_notice)
+    return _begin(paths, operation, phase, _meta_transfer(
+        paths, TNT_ALLGATHER, 0, notices + paths.rank * count, notices, count * sizeof(tnt_notice)
     ))
 
 
@@ -126,15 +126,15 @@ cdef inline size_t _description_bytes(const Operation *operation) noexcept nogil
     return operation.description.count * sizeof(uint64_t)
 
 
-cdef Status _disagree(Wires *wires, Operation *operation, Status verdict) noexcept nogil:
+cdef Status _disagree(Paths *paths, Operation *operation, Status verdict) noexcept nogil:
     """End with `verdict` once all ranks know what each passed, and where."""
-    operation.phase, wires.mover, wires.verdict = LOCATING, BY_CALLER, verdict
-    wires.locate_by = tnt_now() + LOCATING_NS
+    operation.phase, paths.active, paths.verdict = LOCATING, BY_CALLER, verdict
+    paths.locate_by = tnt_now() + LOCATING_NS
     tnt_store(&operation.wants_location, operation.location == NULL)
     return PENDING
 
 
-cdef Status _size_reports(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _size_reports(Paths *paths, Operation *operation) noexcept nogil:
     cdef const char *location = b""
     if not tnt_load(&operation.wants_location):
         location = operation.location
@@ -142,46 +142,46 @@ cdef Status _size_reports(Wires *wires, Operation *operation) noexcept nogil:
     cdef size_t located = described + strlen(location) + 1
     cdef size_t length = located + (1 + operation.name_bytes if operation.name != NULL else 0)
     cdef size_t words = tnt_round_up(length, sizeof(uint64_t)) // sizeof(uint64_t)
-    free(wires.report)
-    wires.report = <char *>calloc(words, sizeof(uint64_t))
-    operation.report_sizes = <tnt_notice *>malloc(wires.size * sizeof(tnt_notice))
-    if wires.report == NULL or operation.report_sizes == NULL:
+    free(paths.report)
+    paths.report = <char *>calloc(words, sizeof(uint64_t))
+    operation.report_sizes = <tnt_notice *>malloc(paths.size * sizeof(tnt_notice))
+    if paths.report == NULL or operation.report_sizes == NULL:
         return OUT_OF_MEMORY
-    memcpy(wires.report, operation.description.words, described)
-    memcpy(wires.report + described, location, located - described)
+    memcpy(paths.report, operation.description.words, described)
+    memcpy(paths.report + described, location, located - described)
     if operation.name != NULL:
-        wires.report[located] = b"="
-        memcpy(wires.report + located + 1, operation.name, operation.name_bytes)
-    operation.report_sizes[wires.rank] = tnt_notice(
-        length, tnt_mix_words(length, <const uint64_t *>wires.report, words), described
+        paths.report[located] = b"="
+        memcpy(paths.report + located + 1, operation.name, operation.name_bytes)
+    operation.report_sizes[paths.rank] = tnt_notice(
+        length, tnt_mix_words(length, <const uint64_t *>paths.report, words), described
     )
-    return _gather_notices(wires, operation, SIZING_REPORTS, operation.report_sizes, 1)
+    return _gather_notices(paths, operation, SIZING_REPORTS, operation.report_sizes, 1)
 
 
-cdef Status _report(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _report(Paths *paths, Operation *operation) noexcept nogil:
     """Gather the reports. Of ranks that have the same, only the first sends its own."""
     cdef tnt_notice *notices = operation.report_sizes
     cdef size_t total = 0
     cdef int rank, earlier
-    for rank in range(wires.size):
+    for rank in range(paths.size):
         for earlier in range(rank):
             if notices[earlier].detail == notices[rank].detail:
                 notices[rank].length = 0
                 break
         total += notices[rank].length
     operation.descriptions = <char *>malloc(total)
-    cdef tnt_transfer *errand = _errand(
-        wires, TNT_ALLGATHER, 0, wires.report, operation.descriptions, notices[wires.rank].length
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, TNT_ALLGATHER, 0, paths.report, operation.descriptions, notices[paths.rank].length
     )
-    if operation.descriptions == NULL or not tnt_join_parts(errand, NULL, notices, wires.size):
+    if operation.descriptions == NULL or not tnt_join_parts(meta, NULL, notices, paths.size):
         return OUT_OF_MEMORY
-    return _begin(wires, operation, REPORTING, errand)
+    return _begin(paths, operation, REPORTING, meta)
 
 
-cdef Status _size_form(Wires *wires, Operation *operation) noexcept nogil:
-    """Tell each rank the bytes of the description, of its own stream, and of the longest."""
+cdef Status _size_form(Paths *paths, Operation *operation) noexcept nogil:
+    """Tell each rank the bytes of the description, of its own packed buffer, and of the longest."""
     cdef const tnt_transfer *transfer = &operation.transfer
-    cdef int rank, count = wires.size if transfer.collective == TNT_SCATTER else 1
+    cdef int rank, count = paths.size if transfer.collective == TNT_SCATTER else 1
     cdef tnt_notice *sizes = <tnt_notice *>malloc((1 + count) * sizeof(tnt_notice))
     cdef tnt_extent extent = tnt_extent(count, sizeof(tnt_notice), 1, 1, True, False)
     if sizes == NULL:
@@ -191,71 +191,71 @@ cdef Status _size_form(Wires *wires, Operation *operation) noexcept nogil:
         sizes[1 + rank] = tnt_notice(
             _description_bytes(operation), tnt_part(transfer, rank).bytes, transfer.longest
         )
-    cdef tnt_transfer *errand = _errand(
-        wires, transfer.collective, transfer.root, sizes + 1, sizes, count * sizeof(tnt_notice)
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, transfer.collective, transfer.root, sizes + 1, sizes, count * sizeof(tnt_notice)
     )
-    if errand.collective == TNT_SCATTER and not tnt_cut_parts(errand, &extent, wires.rank, count):
+    if meta.collective == TNT_SCATTER and not tnt_cut_parts(meta, &extent, paths.rank, count):
         return OUT_OF_MEMORY
-    return _begin(wires, operation, SIZING_FORM, errand)
+    return _begin(paths, operation, SIZING_FORM, meta)
 
 
-cdef Status _share_form(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _share_form(Paths *paths, Operation *operation) noexcept nogil:
     operation.descriptions = <char *>malloc(operation.notices.length)
     if operation.descriptions == NULL:
         return OUT_OF_MEMORY
-    return _begin(wires, operation, SHARING_FORM, _errand(
-        wires, TNT_BROADCAST, operation.transfer.root, operation.description.words,
+    return _begin(paths, operation, SHARING_FORM, _meta_transfer(
+        paths, TNT_BROADCAST, operation.transfer.root, operation.description.words,
         operation.descriptions, operation.notices.length,
     ))
 
 
-cdef Status _move_with_form(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _move_with_form(Paths *paths, Operation *operation) noexcept nogil:
     if not operation.learns_form:
-        return _move(wires, operation, &operation.transfer)
+        return _move(paths, operation, &operation.transfer)
     operation.received = tnt_allocate_result(operation.notices.detail)
     if operation.received == NULL:
         return OUT_OF_MEMORY
-    cdef tnt_transfer *errand = _errand(
-        wires, operation.transfer.collective, operation.transfer.root, NULL, operation.received,
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, operation.transfer.collective, operation.transfer.root, NULL, operation.received,
         operation.notices.detail,
     )
-    errand.is_borrowed = False
-    if errand.collective == TNT_SCATTER:
-        errand.parts, errand.longest = tnt_new_parts(wires.size, 0), operation.notices.extra
-        if errand.parts == NULL:
+    meta.is_borrowed = False
+    if meta.collective == TNT_SCATTER:
+        meta.parts, meta.longest = tnt_new_parts(paths.size, 0), operation.notices.extra
+        if meta.parts == NULL:
             return OUT_OF_MEMORY
-        errand.parts[wires.rank] = errand.layout
-    return _move(wires, operation, errand)
+        meta.parts[paths.rank] = meta.layout
+    return _move(paths, operation, meta)
 
 
-cdef Status _measure(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _measure(Paths *paths, Operation *operation) noexcept nogil:
     """Tell all ranks each leaf's rows, and how many its `out` demands in all."""
     cdef size_t leaf, count = operation.transfer.layout.count
     cdef tnt_extent *extent
-    operation.notices = <tnt_notice *>malloc(wires.size * count * sizeof(tnt_notice))
+    operation.notices = <tnt_notice *>malloc(paths.size * count * sizeof(tnt_notice))
     if operation.notices == NULL:
         return OUT_OF_MEMORY
     for leaf in range(count):
         extent = &operation.extents[leaf]
-        operation.notices[wires.rank * count + leaf] = tnt_notice(
-            extent.rows, extent.room if extent.fixed else -1,
+        operation.notices[paths.rank * count + leaf] = tnt_notice(
+            extent.rows, extent.capacity if extent.fixed else -1,
             operation.transfer.layout.spans[leaf].on_gpu,
         )
-    return _gather_notices(wires, operation, MEASURING, operation.notices, count)
+    return _gather_notices(paths, operation, MEASURING, operation.notices, count)
 
 
-cdef Status _make_room(
-    Wires *wires, Operation *operation, size_t leaf, int64_t rows
+cdef Status _allocate_output(
+    Paths *paths, Operation *operation, size_t leaf, int64_t rows
 ) noexcept nogil:
     cdef tnt_extent *extent = &operation.extents[leaf]
     cdef tnt_span *span = &operation.transfer.layout.spans[leaf]
-    if extent.room == rows:
+    if extent.capacity == rows:
         return PENDING
     if extent.allocated:
         free(span.output)
-    extent.room, extent.allocated = rows, True
+    extent.capacity, extent.allocated = rows, True
     if span.on_gpu:
-        span.output = allocate_on_device(&wires.device, rows * extent.row_bytes)
+        span.output = allocate_on_device(&paths.device, rows * extent.row_bytes)
     else:
         span.output = tnt_allocate_result(rows * extent.row_bytes)
     if span.output == NULL:
@@ -263,30 +263,30 @@ cdef Status _make_room(
     return PENDING
 
 
-cdef Status _move_uneven(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _move_uneven(Paths *paths, Operation *operation) noexcept nogil:
     cdef tnt_transfer *transfer = &operation.transfer
     cdef size_t leaf, count = transfer.layout.count
     cdef int64_t total, demanded
     cdef Status status
     cdef int rank
     for leaf in range(count):
-        total = tnt_total_length(operation.notices + leaf, count, wires.size)
-        for rank in range(wires.size):
+        total = tnt_total_length(operation.notices + leaf, count, paths.size)
+        for rank in range(paths.size):
             demanded = operation.notices[rank * count + leaf].detail
             if demanded >= 0 and demanded != total:
-                return _disagree(wires, operation, WRONG_ROOM)
-    for leaf in range(count if tnt_has_result(transfer, wires.rank) else 0):
-        total = tnt_total_length(operation.notices + leaf, count, wires.size)
-        if (status := _make_room(wires, operation, leaf, total)) != PENDING:
+                return _disagree(paths, operation, WRONG_LENGTH)
+    for leaf in range(count if tnt_has_result(transfer, paths.rank) else 0):
+        total = tnt_total_length(operation.notices + leaf, count, paths.size)
+        if (status := _allocate_output(paths, operation, leaf, total)) != PENDING:
             return status
-    if not tnt_join_parts(transfer, operation.extents, operation.notices, wires.size):
+    if not tnt_join_parts(transfer, operation.extents, operation.notices, paths.size):
         return OUT_OF_MEMORY
-    return _move(wires, operation, transfer)
+    return _move(paths, operation, transfer)
 
 
-cdef Status _count_rows(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _count_rows(Paths *paths, Operation *operation) noexcept nogil:
     """Fill in an alltoall's notices. The extra says whether the writer's outputs are given."""
-    cdef int rank, size = wires.size
+    cdef int rank, size = paths.size
     cdef bint has_leaves = operation.transfer.layout.count > 0
     cdef int64_t most = 0, rows = operation.extents.rows if has_leaves else 0
     cdef tnt_notice *notices = <tnt_notice *>malloc(2 * size * sizeof(tnt_notice))
@@ -304,35 +304,35 @@ cdef Status _count_rows(Wires *wires, Operation *operation) noexcept nogil:
         notices[rank].detail, notices[rank].extra = most, has_leaves and operation.extents.fixed
     if not operation.header.flags & TNT_UNEVEN:  # so every rank has written the same
         for rank in range(size):
-            notices[size + rank] = tnt_notice(notices[wires.rank].length, most, False)
-        return _exchange(wires, operation)
+            notices[size + rank] = tnt_notice(notices[paths.rank].length, most, False)
+        return _exchange(paths, operation)
 
-    cdef tnt_transfer *errand = _errand(
-        wires, TNT_ALLTOALL, 0, notices, notices + size, size * sizeof(tnt_notice)
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, TNT_ALLTOALL, 0, notices, notices + size, size * sizeof(tnt_notice)
     )
-    if not tnt_exchange_parts(errand, &extent, NULL, wires.rank, size):
+    if not tnt_exchange_parts(meta, &extent, NULL, paths.rank, size):
         return OUT_OF_MEMORY
-    return _begin(wires, operation, MEASURING, errand)
+    return _begin(paths, operation, MEASURING, meta)
 
 
-cdef Status _exchange(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _exchange(Paths *paths, Operation *operation) noexcept nogil:
     cdef tnt_transfer *transfer = &operation.transfer
-    cdef const tnt_notice *incoming = operation.notices + wires.size
-    cdef int64_t total = tnt_total_length(incoming, 1, wires.size)
+    cdef const tnt_notice *incoming = operation.notices + paths.size
+    cdef int64_t total = tnt_total_length(incoming, 1, paths.size)
     cdef Status status
     cdef size_t leaf
     cdef int rank
-    for rank in range(wires.size):
+    for rank in range(paths.size):
         if incoming[rank].extra:
-            return _disagree(wires, operation, WRONG_ROOM)
+            return _disagree(paths, operation, WRONG_LENGTH)
     for leaf in range(transfer.layout.count):
-        if (status := _make_room(wires, operation, leaf, total)) != PENDING:
+        if (status := _allocate_output(paths, operation, leaf, total)) != PENDING:
             return status
     if not tnt_exchange_parts(
-        transfer, operation.extents, operation.notices, wires.rank, wires.size
+        transfer, operation.extents, operation.notices, paths.rank, paths.size
     ):
         return OUT_OF_MEMORY
-    return _move(wires, operation, transfer)
+    return _move(paths, operation, transfer)
 
 
 cdef inline bint _moves_as_agreed(const Operation *operation) noexcept nogil:
@@ -340,100 +340,101 @@ cdef inline bint _moves_as_agreed(const Operation *operation) noexcept nogil:
     return not operation.header.flags and operation.transfer.collective != TNT_ALLTOALL
 
 
-cdef Status _agree(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _agree(Paths *paths, Operation *operation) noexcept nogil:
     cdef tnt_transfer *own = &operation.transfer
     cdef const tnt_transfer *transfer = own if _moves_as_agreed(operation) else &nothing
     operation.phase = AGREEING
     if tnt_cuts(own.collective) and own.collective != TNT_ALLTOALL:
-        if not tnt_cut_parts(own, operation.extents, wires.rank, wires.size):
+        if not tnt_cut_parts(own, operation.extents, paths.rank, paths.size):
             return OUT_OF_MEMORY
-    if wires.shared.segment != NULL:
-        wires.mover = BY_SHARED
+    if paths.shared.segment != NULL:
+        paths.active = BY_SHARED
         tnt_shared_begin(
-            &wires.shared, transfer if operation.route.shared else &nothing, &operation.header
+            &paths.shared, transfer if operation.route.shared else &nothing, &operation.header
         )
     else:
-        wires.mover = BY_AGREEMENT
+        paths.active = BY_AGREEMENT
         begin_agreement(
-            &wires.agreement, &wires.hierarchy.hosts, &operation.header, transfer,
-            operation.route.may_ride,
+            &paths.agreement, &paths.hierarchy.hosts, &operation.header, transfer,
+            operation.route.may_piggyback,
         )
     return PENDING
 
 
-cdef Status _after_agreement(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _after_agreement(Paths *paths, Operation *operation) noexcept nogil:
     if _moves_as_agreed(operation) and (
-        operation.route.shared or (wires.mover == BY_AGREEMENT and wires.agreement.rider != NULL)
+        operation.route.shared
+        or (paths.active == BY_AGREEMENT and paths.agreement.piggybacked != NULL)
     ):
         return SUCCEEDED
     if operation.header.flags & TNT_MISMATCH:
-        return _disagree(wires, operation, MISMATCHED)
+        return _disagree(paths, operation, MISMATCHED)
     if operation.header.flags & TNT_NEEDS_FORM:
-        return _size_form(wires, operation)
+        return _size_form(paths, operation)
     if operation.transfer.collective == TNT_ALLTOALL:
-        return _count_rows(wires, operation)
+        return _count_rows(paths, operation)
     if operation.header.flags & TNT_UNEVEN and tnt_gathers(operation.transfer.collective):
-        return _measure(wires, operation)
-    return _move(wires, operation, &operation.transfer)
+        return _measure(paths, operation)
+    return _move(paths, operation, &operation.transfer)
 
 
-cdef Status _next_phase(Wires *wires, Operation *operation) noexcept nogil:
+cdef Status _next_phase(Paths *paths, Operation *operation) noexcept nogil:
     if operation.phase == AGREEING:
-        return _after_agreement(wires, operation)
+        return _after_agreement(paths, operation)
     if operation.phase == LOCATING:
-        return _size_reports(wires, operation)
+        return _size_reports(paths, operation)
     if operation.phase == SIZING_REPORTS:
-        return _report(wires, operation)
+        return _report(paths, operation)
     if operation.phase == REPORTING:
-        return wires.verdict
+        return paths.verdict
     if operation.phase == SIZING_FORM:
-        return _share_form(wires, operation)
+        return _share_form(paths, operation)
     if operation.phase == SHARING_FORM:
-        return _move_with_form(wires, operation)
+        return _move_with_form(paths, operation)
     if operation.phase == MEASURING and operation.transfer.collective == TNT_ALLTOALL:
-        return _exchange(wires, operation)
+        return _exchange(paths, operation)
     if operation.phase == MEASURING:
-        return _move_uneven(wires, operation)
+        return _move_uneven(paths, operation)
     if operation.phase == HELPING_DEVICE:
-        operation.phase, wires.mover = ON_DEVICE, BY_DEVICE
+        operation.phase, paths.active = ON_DEVICE, BY_DEVICE
         return PENDING
-    if operation.phase == ON_DEVICE and wires.device.for_host != NULL:
-        return _begin(wires, operation, HELPING_DEVICE, wires.device.for_host)
-    return SUCCEEDED if operation.visit.refusal.obstacle == NO_OBSTACLE else NO_NCCL
+    if operation.phase == ON_DEVICE and paths.device.for_host != NULL:
+        return _begin(paths, operation, HELPING_DEVICE, paths.device.for_host)
+    return SUCCEEDED if operation.sync.nccl_check.obstacle == NO_OBSTACLE else NO_NCCL
 
 
 cdef tnt_progress advance_operation(
-    Wires *wires, Operation *operation, Status *outcome
+    Paths *paths, Operation *operation, Status *outcome
 ) noexcept nogil:
     """Do a bounded amount of work. `outcome` is set when the result is TNT_DONE."""
     cdef tnt_progress progress
     cdef bint is_out_of_memory = False
-    if operation.phase == NEW and _agree(wires, operation) != PENDING:
+    if operation.phase == NEW and _agree(paths, operation) != PENDING:
         outcome[0] = OUT_OF_MEMORY
         return TNT_DONE
-    if wires.mover == BY_SHARED:
-        progress = tnt_shared_advance(&wires.shared)
-    elif wires.mover == BY_AGREEMENT:
-        progress = advance_agreement(&wires.agreement, &wires.hierarchy.hosts)
-    elif wires.mover == BY_SCHEDULE:
-        progress = advance_run(&wires.run, &wires.link)
-    elif wires.mover == BY_HIERARCHY:
-        progress = advance_hierarchy(&wires.hierarchy, &is_out_of_memory)
-    elif wires.mover == BY_LIBRARY:
-        progress = advance_library(&wires.library, &wires.link)
-    elif wires.mover == BY_DEVICE:
-        progress = advance_device(&wires.device)
-    elif tnt_load(&operation.wants_location) and tnt_now() < wires.locate_by:
+    if paths.active == BY_SHARED:
+        progress = tnt_shared_advance(&paths.shared)
+    elif paths.active == BY_AGREEMENT:
+        progress = advance_agreement(&paths.agreement, &paths.hierarchy.hosts)
+    elif paths.active == BY_SCHEDULE:
+        progress = advance_run(&paths.run, &paths.link)
+    elif paths.active == BY_HIERARCHY:
+        progress = advance_hierarchy(&paths.hierarchy, &is_out_of_memory)
+    elif paths.active == BY_OFFLOAD:
+        progress = advance_library(&paths.library, &paths.link)
+    elif paths.active == BY_DEVICE:
+        progress = advance_device(&paths.device)
+    elif tnt_load(&operation.wants_location) and tnt_now() < paths.locate_by:
         progress = TNT_WAITING
     else:
         progress = TNT_DONE
     if is_out_of_memory:
         outcome[0] = OUT_OF_MEMORY
     elif progress == TNT_FAILED:
-        wires.link.error = wires.link.error or wires.hierarchy.hosts.rail.error
-        outcome[0] = GPU_FAILED if wires.mover == BY_DEVICE else MPI_FAILED
+        paths.link.error = paths.link.error or paths.hierarchy.hosts.rail.error
+        outcome[0] = GPU_FAILED if paths.active == BY_DEVICE else MPI_FAILED
     elif progress == TNT_DONE:
-        outcome[0] = _next_phase(wires, operation)
+        outcome[0] = _next_phase(paths, operation)
     else:
         return progress
     return TNT_MOVED if outcome[0] == PENDING else TNT_DONE
@@ -443,8 +444,8 @@ cdef void release_operation(Operation *operation) noexcept nogil:
     """Free what the operation allocated and nobody adopted."""
     cdef size_t leaf
     cdef const tnt_span *span
-    if operation.visit.event != NULL:
-        end_visit(&operation.visit)
+    if operation.sync.event != NULL:
+        end_sync(&operation.sync)
     if not (operation.notices or operation.extents or operation.received or operation.report_sizes):
         return
     if is_left_on_gpu(operation):
@@ -452,7 +453,7 @@ cdef void release_operation(Operation *operation) noexcept nogil:
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
         span = &operation.transfer.layout.spans[leaf]
         if operation.extents[leaf].allocated and span.on_gpu:
-            drop_result(operation.visit.gpu, span.output)
+            drop_result(operation.sync.gpu, span.output)
         elif operation.extents[leaf].allocated:
             free(span.output)
     free(operation.notices)
@@ -473,28 +474,28 @@ cdef void _abandon_results(Link *link, Operation *operation) noexcept nogil:
     operation.received = NULL
 
 
-cdef void abandon_wires(Wires *wires, Operation *head) noexcept nogil:
+cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil:
     """Leave what MPI may still use, or deliver, to the lease of a group that ends."""
-    cdef Hosts *hosts = &wires.hierarchy.hosts
+    cdef Hosts *hosts = &paths.hierarchy.hosts
     cdef int peer
-    if wires.shared.segment == NULL and hosts.shared.rank == 0:
-        abandon_agreement(&wires.agreement, &hosts.rail)
+    if paths.shared.segment == NULL and hosts.shared.rank == 0:
+        abandon_agreement(&paths.agreement, &hosts.rail)
     # No peer sends a collective's data before this rank has taken part in its agreement.
     if head == NULL or head.phase == NEW or head.route.shared:
         return
-    for peer in range(wires.size):
-        expect_strays(&wires.link, peer, 0, LANES)
-    abandon_run(&wires.run, &wires.link)
-    abandon_hierarchy(&wires.hierarchy)
-    if head.route.by_library:
-        abandon_library(&wires.library, &wires.link)
-    _abandon_results(&wires.link, head)
+    for peer in range(paths.size):
+        expect_unmatched(&paths.link, peer, 0, LANES)
+    abandon_run(&paths.run, &paths.link)
+    abandon_hierarchy(&paths.hierarchy)
+    if head.route.offloaded:
+        abandon_library(&paths.library, &paths.link)
+    _abandon_results(&paths.link, head)
 
 
-cdef void release_wires(Wires *wires) noexcept nogil:
-    free(wires.agreement.own)
-    free(wires.report)
-    free(wires.errand.parts)
-    free(wires.run.memory)
-    free_hierarchy(&wires.hierarchy)
-    free_device(&wires.device)
+cdef void release_paths(Paths *paths) noexcept nogil:
+    free(paths.agreement.own)
+    free(paths.report)
+    free(paths.meta.parts)
+    free(paths.run.memory)
+    free_hierarchy(&paths.hierarchy)
+    free_device(&paths.device)

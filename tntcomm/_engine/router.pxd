@@ -1,4 +1,4 @@
-from tntcomm._engine.operation cimport Wires
+from tntcomm._engine.operation cimport Paths
 from tntcomm._native cimport tnt_collective
 from tntcomm._transport.executor cimport Compiled, Route
 from tntcomm._transport.link cimport Peer
@@ -18,7 +18,9 @@ cdef class Router:
     cdef bytes ranks, starts
     cdef Peer *rail
 
-    cdef int connect(self, Wires *wires, char *segment, bint may_pull, bint crowded) except -1
+    cdef int connect(
+        self, Paths *paths, char *segment, bint may_use_cma, bint oversubscribed
+    ) except -1
     cdef int resolve(self, tnt_collective collective, int algorithm) except -1
     cdef const Route *route(self, tnt_collective collective, int algorithm, int root) except NULL
     cdef const Route *schedules(

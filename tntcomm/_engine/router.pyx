@@ -14,8 +14,8 @@ import array
 
 from tntcomm._names import ALGORITHMS, COLLECTIVES, SERVED_BY
 
-cdef Route through_shared_memory, through_library
-through_shared_memory.shared = through_library.by_library = True
+cdef Route through_shared_memory, through_offload
+through_shared_memory.shared = through_offload.offloaded = True
 
 
 cdef object _algorithms():
@@ -30,7 +30,7 @@ cdef class _ScheduledRoute:
     cdef Route route
     cdef list compiled
 
-    def __cinit__(self, choices, compile, bint across_hosts, bint may_ride):
+    def __cinit__(self, choices, compile, bint across_hosts, bint may_piggyback):
         cdef Choice *listed = <Choice *>calloc(len(choices), sizeof(Choice))
         if listed == NULL:
             raise MemoryError
@@ -38,7 +38,7 @@ cdef class _ScheduledRoute:
             step.action == FOLD or step.aside
             for _, schedule in choices for steps in schedule.rounds for step in steps
         )
-        self.route = Route(False, across_hosts, False, may_ride, listed, needs_host)
+        self.route = Route(False, across_hosts, False, may_piggyback, listed, needs_host)
         self.compiled = [compile(schedule) for _, schedule in choices]
         for index, (limit, _) in enumerate(choices):
             listed[index] = Choice(limit, &(<Compiled>self.compiled[index]).program)
@@ -62,37 +62,41 @@ cdef class Router:
     def __dealloc__(self):
         free(self.rail)
 
-    cdef int connect(self, Wires *wires, char *segment, bint may_pull, bint crowded) except -1:
-        """Set up wires that have their link. `segment` is this host's, or NULL."""
-        wires.run.most_lanes = LANES
-        wires.report_route = self.route(TNT_ALLGATHER, AUTO, 0)
+    cdef int connect(
+        self, Paths *paths, char *segment, bint may_use_cma, bint oversubscribed
+    ) except -1:
+        """Set up paths that have their link. `segment` is this host's, or NULL."""
+        paths.run.most_lanes = LANES
+        paths.report_route = self.route(TNT_ALLGATHER, AUTO, 0)
         if self.is_shared:
-            tnt_shared_open(&wires.shared, segment, self.rank, self.size, crowded)
-            wires.shared.may_pull = may_pull
+            tnt_shared_open(&paths.shared, segment, self.rank, self.size, oversubscribed)
+            paths.shared.may_use_cma = may_use_cma
             return 0
-        cdef Hosts *placed = &wires.hierarchy.hosts
+        cdef Hosts *placed = &paths.hierarchy.hosts
         hosts = self.hosts
         cdef int host = hosts.of[self.rank], place = hosts.members[host].index(self.rank)
         self.ranks = array.array("i", hosts.ranks).tobytes()
         self.starts = array.array("i", hosts.starts).tobytes()
         self.rail = <Peer *>calloc(hosts.count, sizeof(Peer))
-        wires.agreement.own = <Packet *>calloc(2, sizeof(Packet))
-        if self.rail == NULL or wires.agreement.own == NULL:
+        paths.agreement.own = <Packet *>calloc(2, sizeof(Packet))
+        if self.rail == NULL or paths.agreement.own == NULL:
             raise MemoryError
         for other, members in enumerate(hosts.members if place < hosts.rails else ()):
-            self.rail[<int>other] = wires.link.peers[<int>members[place]]
+            self.rail[<int>other] = paths.link.peers[<int>members[place]]
         placed.count, placed.size, placed.most_rails = hosts.count, self.size, hosts.rails
         placed.most_ranks = max(map(len, hosts.members))
         placed.ranks = <const int *><const char *>self.ranks
         placed.starts = <const int *><const char *>self.starts
-        placed.rail = wires.link
+        placed.rail = paths.link
         placed.rail.peers, placed.rail.rank = self.rail, host
         if segment != NULL:
-            tnt_shared_open(&placed.shared, segment, place, len(hosts.members[host]), crowded)
+            tnt_shared_open(
+                &placed.shared, segment, place, len(hosts.members[host]), oversubscribed
+            )
         (_, pattern), = _algorithms().plan("allreduce", "recursive_doubling", host, hosts.count, 0)
         self.agreement_pattern = self.between_hosts(pattern)
-        wires.agreement.pattern, wires.agreement.rank = &self.agreement_pattern.program, self.rank
-        wires.agreement.incoming = wires.agreement.own + 1
+        paths.agreement.pattern, paths.agreement.rank = &self.agreement_pattern.program, self.rank
+        paths.agreement.incoming = paths.agreement.own + 1
         return 0
 
     cdef int resolve(self, tnt_collective collective, int algorithm) except -1:
@@ -115,7 +119,7 @@ cdef class Router:
         ):
             return &through_shared_memory
         if algorithm == MPI:
-            return &through_library
+            return &through_offload
         return self.schedules(collective, algorithm, root, minds_hosts=True)
 
     cdef const Route *schedules(
@@ -133,7 +137,7 @@ cdef class Router:
         hosts, name = self.hosts, COLLECTIVES[collective]
         cdef bint chooses = algorithm == AUTO or algorithm == HIERARCHICAL
         # The agreement is a hierarchical barrier already.
-        cdef bint may_ride = not tnt_cuts(collective) if algorithm == AUTO else (
+        cdef bint may_piggyback = not tnt_cuts(collective) if algorithm == AUTO else (
             chooses and collective == TNT_BARRIER
         )
         if not (chooses and minds_hosts) or hosts.count == self.size or collective == TNT_BARRIER:
@@ -143,10 +147,12 @@ cdef class Router:
             choices = _algorithms().plan(
                 name, "auto", hosts.of[self.rank], hosts.count, hosts.of[root]
             )
-            return _ScheduledRoute(choices, lambda each: self.between_hosts(each), True, may_ride)
+            return _ScheduledRoute(
+                choices, lambda each: self.between_hosts(each), True, may_piggyback
+            )
         else:
             choices = _algorithms().plan_by_host(name, self.rank, hosts, root)
-        return _ScheduledRoute(choices, Compiled, False, may_ride)
+        return _ScheduledRoute(choices, Compiled, False, may_piggyback)
 
     cdef Compiled between_hosts(self, object schedule):
         neighbours = self.hosts.members[self.hosts.of[self.rank]]

@@ -1,4 +1,4 @@
-"""Records when this rank's collectives began, were agreed and ended. `_trace.py` writes them."""
+"""Records when this rank's collectives began, were agreed and ended."""
 
 cimport cython
 from libc.stdlib cimport free, malloc

@@ -1,78 +1,79 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from tntcomm._engine.detector cimport Roll
-from tntcomm._engine.matching cimport Mail, Parcel
-from tntcomm._engine.operation cimport PENDING, Operation, Status, Wires
+from tntcomm._engine.detector cimport Detector
+from tntcomm._engine.matching cimport Matcher, P2pOp
+from tntcomm._engine.operation cimport PENDING, Operation, Paths, Status
 from tntcomm._engine.timeline cimport Event, Events
 from tntcomm._native cimport (
-    tnt_bell, tnt_lock, tnt_manner, tnt_mix, tnt_progress, tnt_ring, tnt_unlock,
+    tnt_doorbell, tnt_lock, tnt_mix, tnt_progress, tnt_ring, tnt_unlock, tnt_wait_policy,
 )
 from tntcomm._transport.leases cimport Callback
 
-# A group's queue of operations, and its mail. Zeroed, and with its wires set, it is ready for use.
-cdef struct Channel:
-    Wires wires  # for the driver alone
-    tnt_manner manner
-    Roll roll  # for the driver too
-    Mail mail
+# A group's queue of operations, and its mail. Zeroed, and with its paths set, it is ready for use.
+cdef struct WorkQueue:
+    Paths paths  # for the driver alone
+    tnt_wait_policy policy
+    Detector detector  # for the driver too
+    Matcher matcher
     Events *events  # NULL unless the job is traced
     Event event  # of the operation in hand
     uint64_t completed  # the last operation that did not fail the group
     bint has_ended
     int is_leaving  # it takes no more operations, and the driver is to say so
 
-    int queue_lock  # guards the next four
+    int lock  # guards the next four
     Operation *head
     Operation *tail
     uint64_t submitted
     Status failure  # what ended the group, else PENDING
 
-    int driver  # held by the one thread that is advancing the channel
+    int driver  # held by the one thread that is advancing the queue
     int waiters  # threads to whom the progress thread leaves the driving
-    tnt_bell turn  # rings when an operation ends or the driver steps down
+    tnt_doorbell doorbell  # rings when an operation ends or the driver steps down
 
-    bint listed  # among the channels that have work for the progress thread
-    Channel *next
+    bint listed  # among the queues that have work for the progress thread
+    WorkQueue *next
 
 # For any thread.
-cdef void call_on_landing(Callback callback) noexcept nogil
-cdef void submit_parcel(Channel *channel, Parcel *parcel) noexcept nogil
-cdef void condemn(Channel *channel, Status reason) noexcept nogil
-cdef bint is_settled(Channel *channel, Operation *operation) noexcept nogil
+cdef void call_on_completion(Callback callback) noexcept nogil
+cdef void submit_p2p(WorkQueue *queue, P2pOp *p2p) noexcept nogil
+cdef void revoke(WorkQueue *queue, Status reason) noexcept nogil
+cdef bint is_finished(WorkQueue *queue, Operation *operation) noexcept nogil
 
 # For the driver.
-cdef tnt_progress advance(Channel *channel, Operation *head) noexcept nogil
-cdef bint carry_mail(Channel *channel) noexcept nogil
-cdef bint watch_gpu(Channel *channel) noexcept nogil
-cdef void say_if_leaving(Channel *channel) noexcept nogil
-cdef bint gave_up(Channel *channel, const Operation *head) noexcept nogil
-cdef void rest(Channel *channel, int64_t nanoseconds) noexcept nogil
-cdef void fail(Channel *channel, Status reason) noexcept nogil
+cdef tnt_progress advance(WorkQueue *queue, Operation *head) noexcept nogil
+cdef bint advance_p2p(WorkQueue *queue) noexcept nogil
+cdef bint watch_gpu(WorkQueue *queue) noexcept nogil
+cdef void announce_if_leaving(WorkQueue *queue) noexcept nogil
+cdef bint has_given_up(WorkQueue *queue, const Operation *head) noexcept nogil
+cdef void rest(WorkQueue *queue, int64_t nanoseconds) noexcept nogil
+cdef void fail(WorkQueue *queue, Status reason) noexcept nogil
 
-cdef inline void submit(Channel *channel, Operation *operation) noexcept nogil:
+cdef inline void submit(WorkQueue *queue, Operation *operation) noexcept nogil:
     """Queue the operation. Follow this with the engine's `wait` or `run_in_background`."""
-    tnt_lock(&channel.queue_lock)
-    channel.submitted += 1
-    operation.sequence = channel.submitted
+    tnt_lock(&queue.lock)
+    queue.submitted += 1
+    operation.sequence = queue.submitted
     operation.header.call = tnt_mix(operation.header.call, operation.sequence)
-    if channel.failure != PENDING:
-        operation.status = channel.failure
-    elif channel.head == NULL:
-        channel.head = channel.tail = operation
+    if queue.failure != PENDING:
+        operation.status = queue.failure
+    elif queue.head == NULL:
+        queue.head = queue.tail = operation
     else:
-        channel.tail.next = operation
-        channel.tail = operation
-    tnt_unlock(&channel.queue_lock)
+        queue.tail.next = operation
+        queue.tail = operation
+    tnt_unlock(&queue.lock)
 
-cdef inline Operation *head_of(Channel *channel) noexcept nogil:
-    tnt_lock(&channel.queue_lock)
-    cdef Operation *head = channel.head
-    tnt_unlock(&channel.queue_lock)
+cdef inline Operation *head_of(WorkQueue *queue) noexcept nogil:
+    tnt_lock(&queue.lock)
+    cdef Operation *head = queue.head
+    tnt_unlock(&queue.lock)
     return head
 
-cdef inline void step_down(Channel *channel) noexcept nogil:
-    # Under the queue's lock, so that `shut_down` cannot let the channel be freed before the ring.
-    tnt_lock(&channel.queue_lock)
-    tnt_unlock(&channel.driver)
-    tnt_ring(&channel.turn)
-    tnt_unlock(&channel.queue_lock)
+cdef inline void release_driver(WorkQueue *queue) noexcept nogil:
+    # Under the queue's lock, so that `shut_down` cannot let the queue be freed before the
+    # ring.
+    tnt_lock(&queue.lock)
+    tnt_unlock(&queue.driver)
+    tnt_ring(&queue.doorbell)
+    tnt_unlock(&queue.lock)

@@ -80,7 +80,7 @@ cdef extern from "transfer.h" nogil:
         int summands
         bint is_borrowed
     ctypedef struct tnt_extent:
-        int64_t rows, row_bytes, room
+        int64_t rows, row_bytes, capacity
         size_t alignment
         bint fixed, allocated
     void tnt_merge_header(tnt_header *into, const tnt_header *other)
@@ -129,9 +129,9 @@ cdef extern from "shared.h" nogil:
         tnt_header *header  # until the ranks have agreed
         char *segment
         int rank, size
-        bint may_pull
+        bint may_use_cma
     size_t tnt_shared_bytes(int size)
-    void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size, bint is_crowded)
+    void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size, bint oversubscribed)
     void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header)
     tnt_progress tnt_shared_advance(tnt_shared *shared)
     char *tnt_shared_next_slot(const tnt_shared *shared)
@@ -143,20 +143,20 @@ cdef extern from "shared.h" nogil:
     bint tnt_shared_is_missing(const tnt_shared *shared, int rank)
 
 cdef extern from "wait.h" nogil:
-    ctypedef struct tnt_bell:
+    ctypedef struct tnt_doorbell:
         pass
-    ctypedef enum tnt_manner:
-        TNT_OWN_CORE, TNT_CROWDED, TNT_BACKGROUND
+    ctypedef enum tnt_wait_policy:
+        TNT_OWN_CORE, TNT_OVERSUBSCRIBED, TNT_BACKGROUND
     enum:
         TNT_MANY_POLLS
     ctypedef struct tnt_backoff:
         unsigned polls
         int64_t since
     int64_t tnt_now()
-    uint32_t tnt_listen(tnt_bell *bell)
-    void tnt_sleep(tnt_bell *bell, uint32_t heard, int64_t nanoseconds)
-    void tnt_ring(tnt_bell *bell)
-    int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner, bint has_bell)
+    uint32_t tnt_listen(tnt_doorbell *doorbell)
+    void tnt_sleep(tnt_doorbell *doorbell, uint32_t heard, int64_t nanoseconds)
+    void tnt_ring(tnt_doorbell *doorbell)
+    int64_t tnt_back_off(tnt_backoff *backoff, tnt_wait_policy policy, bint has_doorbell)
     void tnt_pause()
     void tnt_nap(int64_t nanoseconds)
     int tnt_load(const int *word)
@@ -177,7 +177,7 @@ cdef extern from "description.h" nogil:
     enum:
         TNT_INLINE_WORDS, TNT_FLATTENED, TNT_NO_AXIS
     void tnt_begin_description(tnt_description *description)
-    void tnt_sign(const tnt_description *description, uint64_t *signature, size_t start)
+    void tnt_hash(const tnt_description *description, uint64_t *signature, size_t start)
     void tnt_describe_none(tnt_description *description)
     void tnt_describe_array(
         tnt_description *description, tnt_type type, unsigned kind, int ndim,

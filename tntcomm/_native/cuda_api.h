@@ -23,7 +23,7 @@ enum {
   X(GetErrorString, , (int error, const char **text)) \
   X(DeviceGet, , (int *device, int ordinal)) \
   X(DeviceGetAttribute, , (int *value, int attribute, int device)) \
-  X(DeviceGetPCIBusId, , (char *text, int room, int device)) \
+  X(DeviceGetPCIBusId, , (char *text, int capacity, int device)) \
   X(DevicePrimaryCtxRetain, , (void **context, int device)) \
   X(CtxGetCurrent, , (void **context)) \
   X(CtxPushCurrent, _v2, (void *context)) \

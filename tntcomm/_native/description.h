@@ -49,7 +49,7 @@ static inline void tnt_free_description(tnt_description *d) {
   if (d->words != d->inline_words) free(d->words);
 }
 
-static inline bool tnt_make_room(tnt_description *d, size_t words) {
+static inline bool tnt_reserve_words(tnt_description *d, size_t words) {
   if (d->count + words <= d->capacity) return true;
   size_t capacity = tnt_max(2 * (d->count + words), 128);
   uint64_t *grown = malloc(capacity * sizeof *grown);
@@ -65,20 +65,20 @@ static inline bool tnt_make_room(tnt_description *d, size_t words) {
 }
 
 static inline void tnt_write_word(tnt_description *d, uint64_t word) {
-  if (tnt_make_room(d, 1)) d->words[d->count++] = word;
+  if (tnt_reserve_words(d, 1)) d->words[d->count++] = word;
 }
 
 // Pads with zeros to a whole word.
 static inline void tnt_write_bytes(tnt_description *d, const char *bytes, size_t length) {
   size_t words = tnt_divide_up(length, sizeof(uint64_t));
-  if (!words || !tnt_make_room(d, words)) return;
+  if (!words || !tnt_reserve_words(d, words)) return;
   d->words[d->count + words - 1] = 0;
   memcpy(d->words + d->count, bytes, length);
   d->count += words;
 }
 
 // Folds the words from `start` on into a signature.
-static inline void tnt_sign(const tnt_description *d, uint64_t *signature, size_t start) {
+static inline void tnt_hash(const tnt_description *d, uint64_t *signature, size_t start) {
   *signature = tnt_mix_words(*signature, d->words + start, d->count - start);
 }
 

@@ -10,7 +10,7 @@
 
 enum {
   // A result this large pushes itself out of the cache anyway. Measured with `tntcomm bench`.
-  BYPASS_STREAM_BYTES = 8 << 20,
+  BYPASS_PACKED_BYTES = 8 << 20,
   BYPASS_PART_BYTES = 2 << 10,
   HUGE_PAGE_BYTES = 4 << 20, // NumPy asks for huge pages from this size too
 };
@@ -69,7 +69,7 @@ static inline char *leaf_address(const tnt_layout *layout, const overlap *part, 
 }
 
 static inline bool bypasses(const tnt_layout *layout, const overlap *part) {
-  return layout->bytes >= BYPASS_STREAM_BYTES && part->bytes >= BYPASS_PART_BYTES &&
+  return layout->bytes >= BYPASS_PACKED_BYTES && part->bytes >= BYPASS_PART_BYTES &&
          part->span->input != part->span->output &&
          (uintptr_t)leaf_address(layout, part, TNT_OUTPUT) % TNT_BYPASS_ALIGNMENT == 0;
 }

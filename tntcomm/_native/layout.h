@@ -1,4 +1,4 @@
-// A nested value travels as one *stream* of bytes, in which each leaf has a *span*. The stream is
+// A nested value travels as one *packed buffer*, in which each leaf has a *span*. That is
 // never built whole: these functions move a range of it between the leaves and a wire buffer.
 #ifndef TNT_LAYOUT_H
 #define TNT_LAYOUT_H
@@ -8,7 +8,7 @@
 typedef struct {
   const char *input;
   char *output;
-  size_t offset, bytes; // in the stream, where elements have wire_type
+  size_t offset, bytes; // in the packed buffer, where elements have wire_type
   uint8_t input_type, wire_type, output_type;
   bool on_gpu; // then only `_cuda` may follow the pointers
 } tnt_span;
@@ -66,8 +66,8 @@ void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire);
 void tnt_copy_input(const tnt_layout *layout, tnt_range range);
 void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *operands);
 
-// Appends the range to the stream of `clipped`, which has room for its spans. Its inputs are the
-// leaves of `side`.
+// Appends the range to the packed buffer of `clipped`, which has room for its spans. Its inputs are
+// the leaves of `side`.
 void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range range, tnt_layout *clipped);
 
 // The range's address where one leaf holds it exactly as it travels, else NULL.

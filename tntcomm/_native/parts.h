@@ -1,5 +1,6 @@
-// Where data belongs to ranks, each rank's rows of all leaves make a stream of their own: a *part*.
-// These lay the parts out. Each sets `transfer->parts`, for the caller to free, or returns false.
+// Where data belongs to ranks, each rank's rows of all leaves make a packed buffer of their own: a
+// *part*. These lay the parts out. Each sets `transfer->parts`, for the caller to free, or returns
+// false.
 #ifndef TNT_PARTS_H
 #define TNT_PARTS_H
 

@@ -3,17 +3,17 @@
 #ifndef TNT_PATTERNS_H
 #define TNT_PATTERNS_H
 
-#include "pull.h"
+#include "cma.h"
 #include "slots.h"
 
-static tnt_range chunk(const tnt_shared *s, const tnt_layout *layout, size_t turn) {
-  return tnt_piece((tnt_range){0, layout->bytes}, s->chunk_bytes, turn);
+static tnt_range chunk(const tnt_shared *s, const tnt_layout *layout, size_t step_index) {
+  return tnt_piece((tnt_range){0, layout->bytes}, s->chunk_bytes, step_index);
 }
 
 // In a large allreduce each rank owns one *slice* of every chunk. Its slot carries its input for
 // the other owners' slices and, in its own place, the slice that it reduced one step earlier.
-static tnt_range slice(const tnt_shared *s, size_t turn, int owner) {
-  return tnt_share(chunk(s, &s->transfer->layout, turn), (size_t)s->size, (size_t)owner);
+static tnt_range slice(const tnt_shared *s, size_t step_index, int owner) {
+  return tnt_share(chunk(s, &s->transfer->layout, step_index), (size_t)s->size, (size_t)owner);
 }
 
 static char *slice_place(const tnt_shared *s, int rank, uint32_t step, int owner) {
@@ -57,40 +57,41 @@ static bool is_read(const tnt_shared *s) {
   }
 }
 
-static tnt_offer *offer(const tnt_shared *s, int rank) {
-  return (tnt_offer *)payload(s, rank, s->step);
+static tnt_cma_descriptor *descriptor(const tnt_shared *s, int rank) {
+  return (tnt_cma_descriptor *)payload(s, rank, s->step);
 }
 
-static void make_offer(tnt_shared *s) {
+static void post_descriptor(tnt_shared *s) {
   const tnt_layout *layout = &s->transfer->layout;
-  tnt_offer *own = offer(s, s->rank);
-  tnt_make_offer(own, s->capacity, is_read(s) ? layout : NULL, chunk(s, layout, s->turn));
-  own->is_forbidden = s->has_pulled_wrongly;
-  s->refuses_pull = own->is_refused; // a peer may fill this slot before this rank looks again
+  tnt_cma_descriptor *own = descriptor(s, s->rank);
+  tnt_cma_describe(own, s->capacity, is_read(s) ? layout : NULL, chunk(s, layout, s->step_index));
+  own->is_forbidden = s->has_cma_failed;
+  s->refuses_cma = own->is_refused; // a peer may fill this slot before this rank looks again
 }
 
 // Returns false, on all ranks alike, if the data must go through the slots after all.
-static bool take_offers(tnt_shared *s) {
+static bool read_by_cma(tnt_shared *s) {
   const tnt_transfer *transfer = s->transfer;
-  bool is_refused = s->refuses_pull;
-  s->may_pull = !s->has_pulled_wrongly;
+  bool is_refused = s->refuses_cma;
+  s->may_use_cma = !s->has_cma_failed;
   for (int n = 1; n < s->size; n++) {
-    s->may_pull &= !offer(s, nth_peer(s, n))->is_forbidden;
-    is_refused |= offer(s, nth_peer(s, n))->is_refused;
+    s->may_use_cma &= !descriptor(s, nth_peer(s, n))->is_forbidden;
+    is_refused |= descriptor(s, nth_peer(s, n))->is_refused;
   }
-  if (is_refused || !s->may_pull) return false;
+  if (is_refused || !s->may_use_cma) return false;
   for (int n = 0; n < s->size && tnt_has_result(transfer, s->rank); n++) {
     int source = nth_peer(s, n), block = tnt_gathers(transfer->collective) ? source : 0;
     if (!tnt_contributes(transfer, source, block)) continue;
     tnt_layout part = tnt_part(transfer, block);
-    tnt_range range = chunk(s, &part, s->turn);
+    tnt_range range = chunk(s, &part, s->step_index);
     if (source == s->rank) {
       tnt_copy_input(&part, range);
       continue;
     }
-    if (!(s->readable >> source & 1) && tnt_can_pull(offer(s, source))) s->readable |= 1u << source;
-    s->has_pulled_wrongly |=
-        !(s->readable >> source & 1) || !tnt_pull(offer(s, source), &part, range);
+    if (!(s->readable >> source & 1) && tnt_cma_can_read(descriptor(s, source)))
+      s->readable |= 1u << source;
+    s->has_cma_failed |=
+        !(s->readable >> source & 1) || !tnt_cma_read(descriptor(s, source), &part, range);
   }
   return true;
 }
@@ -101,32 +102,32 @@ static void fill_slot(const tnt_shared *s) {
   if (!is_read(s)) return;
   if (!s->sliced && !tnt_cuts(transfer->collective)) {
     const tnt_layout *layout = &transfer->layout;
-    tnt_pack(layout, TNT_INPUT, chunk(s, layout, s->turn), payload(s, s->rank, s->step));
+    tnt_pack(layout, TNT_INPUT, chunk(s, layout, s->step_index), payload(s, s->rank, s->step));
     return;
   }
   for (int n = 1; n < s->size; n++) {
     int owner = nth_peer(s, n);
     const tnt_layout *layout = s->sliced ? &transfer->layout : &transfer->parts[owner];
-    tnt_range range = s->sliced ? slice(s, s->turn, owner) : chunk(s, layout, s->turn);
+    tnt_range range = s->sliced ? slice(s, s->step_index, owner) : chunk(s, layout, s->step_index);
     tnt_pack(layout, TNT_INPUT, range, slice_place(s, s->rank, s->step, owner));
   }
 }
 
 static void read_slices(const tnt_shared *s) {
   const tnt_layout *layout = &s->transfer->layout;
-  for (int n = 1; s->turn && tnt_has_result(s->transfer, s->rank) && n < s->size; n++) {
+  for (int n = 1; s->step_index && tnt_has_result(s->transfer, s->rank) && n < s->size; n++) {
     int owner = nth_peer(s, n);
-    tnt_unpack(layout, slice(s, s->turn - 1, owner), slice_place(s, owner, s->step, owner));
+    tnt_unpack(layout, slice(s, s->step_index - 1, owner), slice_place(s, owner, s->step, owner));
   }
-  reduce_in_rank_order(s, layout, slice(s, s->turn, s->rank), s->rank,
+  reduce_in_rank_order(s, layout, slice(s, s->step_index, s->rank), s->rank,
                        slice_place(s, s->rank, s->step + 1, s->rank));
 }
 
 static void read_chunk(const tnt_shared *s, const tnt_layout *layout, int source, int place) {
   if (source == s->rank)
-    tnt_copy_input(layout, chunk(s, layout, s->turn));
+    tnt_copy_input(layout, chunk(s, layout, s->step_index));
   else
-    tnt_unpack(layout, chunk(s, layout, s->turn), slice_place(s, source, s->step, place));
+    tnt_unpack(layout, chunk(s, layout, s->step_index), slice_place(s, source, s->step, place));
 }
 
 static void read_slots(const tnt_shared *s) {
@@ -139,7 +140,7 @@ static void read_slots(const tnt_shared *s) {
   if (!tnt_has_result(transfer, s->rank)) return;
   switch (transfer->collective) {
   case TNT_ALLREDUCE:
-  case TNT_REDUCE: reduce_in_rank_order(s, layout, chunk(s, layout, s->turn), 0, NULL); break;
+  case TNT_REDUCE: reduce_in_rank_order(s, layout, chunk(s, layout, s->step_index), 0, NULL); break;
   case TNT_BROADCAST: read_chunk(s, layout, transfer->root, 0); break;
   case TNT_ALLGATHER:
   case TNT_GATHER:
@@ -149,7 +150,8 @@ static void read_slots(const tnt_shared *s) {
     }
     break;
   case TNT_REDUCE_SCATTER:
-    reduce_in_rank_order(s, &parts[s->rank], chunk(s, &parts[s->rank], s->turn), s->rank, NULL);
+    reduce_in_rank_order(s, &parts[s->rank], chunk(s, &parts[s->rank], s->step_index), s->rank,
+                         NULL);
     break;
   case TNT_SCATTER: read_chunk(s, &parts[s->rank], transfer->root, s->rank); break;
   case TNT_ALLTOALL:

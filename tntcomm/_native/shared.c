@@ -9,13 +9,13 @@ enum {
   ALL_CHUNKS_BYTES = 1 << 20, // few ranks share little cache, and do better with longer slots
   MIN_SLICE_BYTES = 1 << 10,
   // Slicing takes a further step, and where ranks share cores, a step is a round of task switches.
-  CROWDED_UNSLICED_BYTES = 64 << 10,
+  OVERSUBSCRIBED_UNSLICED_BYTES = 64 << 10,
   MIN_ROTATED_BYTES = 4 << 10,
   MIN_BROADCAST_CHUNK_BYTES = 16 << 10,
-  MIN_PULLED_BYTES = 64 << 10,
-  PULLED_CHUNK_BYTES = 1 << 20,
+  MIN_CMA_BYTES = 64 << 10,
+  CMA_CHUNK_BYTES = 1 << 20,
   // Readers of one process queue for its page tables. Not measured beyond two ranks.
-  MOST_PULLING_RANKS = 4,
+  MOST_CMA_RANKS = 4,
 };
 
 static size_t capacity(int size) {
@@ -27,7 +27,7 @@ static size_t slot_count(int size) { return size == 2 ? 2 : 2 * (size_t)size; }
 
 size_t tnt_shared_bytes(int size) { return APART + slot_count(size) * (APART + capacity(size)); }
 
-void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size, bool is_crowded) {
+void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size, bool oversubscribed) {
   *s = (tnt_shared){
       .segment = segment,
       .slots = segment + APART,
@@ -36,14 +36,14 @@ void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size, bool is_c
       .capacity = capacity(size),
       .slot_bytes = APART + capacity(size),
       .slice_bytes = capacity(size) / (size_t)size / TNT_LINE * TNT_LINE,
-      .unsliced_bytes = is_crowded ? CROWDED_UNSLICED_BYTES : UNSLICED_BYTES,
+      .unsliced_bytes = oversubscribed ? OVERSUBSCRIBED_UNSLICED_BYTES : UNSLICED_BYTES,
   };
 }
 
 static size_t chunk_bytes(const tnt_shared *s, size_t bytes) {
-  if (s->pulls) return PULLED_CHUNK_BYTES;
+  if (s->uses_cma) return CMA_CHUNK_BYTES;
   if (s->rotates) {
-    // Receivers idle while the root writes the first chunk, so a short stream gets short chunks.
+    // Receivers idle while the root writes the first chunk, so a small value gets short chunks.
     size_t half = tnt_max(tnt_round_up(bytes / 2, TNT_LINE), MIN_BROADCAST_CHUNK_BYTES);
     return tnt_min(half, s->capacity / 2);
   }
@@ -52,40 +52,40 @@ static size_t chunk_bytes(const tnt_shared *s, size_t bytes) {
   return s->sliced ? s->slice_bytes * (size_t)s->size : s->capacity;
 }
 
-static void plan(tnt_shared *s, bool pulls) {
+static void plan(tnt_shared *s, bool uses_cma) {
   size_t bytes = s->longest;
   tnt_collective collective = s->transfer->collective;
   s->payload_offset = bytes <= TNT_LINE - sizeof(slot_head) ? sizeof(slot_head) : TNT_LINE;
   s->sliced = tnt_reduces(collective) && !tnt_cuts(collective) && bytes > TNT_LINE &&
               bytes * (size_t)(s->size - 1) > s->unsliced_bytes;
-  s->pulls = pulls;
-  s->rotates = collective == TNT_BROADCAST && !pulls && bytes >= MIN_ROTATED_BYTES;
+  s->uses_cma = uses_cma;
+  s->rotates = collective == TNT_BROADCAST && !uses_cma && bytes >= MIN_ROTATED_BYTES;
   s->chunk_bytes = chunk_bytes(s, bytes);
-  s->turn = 0;
-  // A further step hands out the last slices, or says that the last chunk has been pulled.
-  s->turns = bytes <= s->chunk_bytes ? 1 : tnt_divide_up(bytes, s->chunk_bytes);
-  s->turns += s->sliced || pulls;
+  s->step_index = 0;
+  // A further step hands out the last slices, or says that the last chunk has been read by CMA.
+  s->step_count = bytes <= s->chunk_bytes ? 1 : tnt_divide_up(bytes, s->chunk_bytes);
+  s->step_count += s->sliced || uses_cma;
 }
 
-// Returns NULL for a transfer that is never pulled.
-static tnt_pace *pace_of(tnt_shared *s, size_t bytes) {
+// Returns NULL for a transfer that never uses CMA.
+static tnt_tuner *tuner_of(tnt_shared *s, size_t bytes) {
   bool gathers = tnt_gathers(s->transfer->collective);
-  if (bytes < MIN_PULLED_BYTES || !s->may_pull || s->size == 1 || s->size > MOST_PULLING_RANKS ||
+  if (bytes < MIN_CMA_BYTES || !s->may_use_cma || s->size == 1 || s->size > MOST_CMA_RANKS ||
       !(gathers || s->transfer->collective == TNT_BROADCAST))
     return NULL;
-  size_t doublings = (size_t)(63 - __builtin_clzl(bytes / MIN_PULLED_BYTES));
-  return &s->paces[gathers][tnt_min(doublings, TNT_PACED_SIZES - 1)];
+  size_t doublings = (size_t)(63 - __builtin_clzl(bytes / MIN_CMA_BYTES));
+  return &s->tuners[gathers][tnt_min(doublings, TNT_TUNED_SIZES - 1)];
 }
 
 void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *header) {
   s->longest = tnt_longest(transfer, s->size);
   s->transfer = transfer;
   s->header = header;
-  s->pace = pace_of(s, s->longest);
-  s->way = s->pace && s->pace->way;
-  if (s->pace && s->rank == 0) s->advice = tnt_advise(s->pace);
+  s->tuner = tuner_of(s, s->longest);
+  s->choice = s->tuner && s->tuner->choice;
+  if (s->tuner && s->rank == 0) s->next_choice = tnt_next_choice(s->tuner);
   s->clock = 0;
-  plan(s, s->way);
+  plan(s, s->choice);
 }
 
 bool tnt_shared_is_missing(const tnt_shared *s, int rank) {
@@ -104,17 +104,17 @@ static void publish(tnt_shared *s) {
   // A first look lets the peers' lines travel while this rank's store does.
   all_arrived(s);
   // Only the last to arrive rings, so a sleeper wakes once a step.
-  if (tnt_has_listeners(bell(s)) && all_arrived(s)) tnt_wake_listeners(bell(s));
+  if (tnt_has_listeners(doorbell(s)) && all_arrived(s)) tnt_wake_listeners(doorbell(s));
 }
 
 static void post(tnt_shared *s) {
   s->step++;
-  if (s->pulls)
-    make_offer(s);
+  if (s->uses_cma)
+    post_descriptor(s);
   else
     fill_slot(s);
   slot_head *head = slot(s, s->rank, s->step);
-  head->advice = s->advice;
+  head->next_choice = s->next_choice;
   if (s->header) {
     head->flags = (uint16_t)s->header->flags;
     head->call = s->header->call;
@@ -141,29 +141,30 @@ static void time_transfer(tnt_shared *s, int sign) {
 }
 
 tnt_progress tnt_shared_advance(tnt_shared *s) {
-  bool was_posted = s->posted, is_paced = s->pace && s->turn == 0 && s->pulls == s->way;
+  bool was_posted = s->posted,
+       is_timed = s->tuner && s->step_index == 0 && s->uses_cma == s->choice;
   if (!was_posted) {
-    if (is_paced) time_transfer(s, -1);
+    if (is_timed) time_transfer(s, -1);
     post(s);
-    if (is_paced) time_transfer(s, +1);
+    if (is_timed) time_transfer(s, +1);
   }
   if (!all_arrived(s)) return was_posted ? TNT_WAITING : TNT_MOVED;
   s->posted = false;
   if (s->header && !agree(s)) return TNT_DONE;
-  if (is_paced) {
-    s->pace->way = s->rank ? slot(s, 0, s->step)->advice : s->advice;
+  if (is_timed) {
+    s->tuner->choice = s->rank ? slot(s, 0, s->step)->next_choice : s->next_choice;
     time_transfer(s, -1);
   }
-  if (!s->pulls) {
+  if (!s->uses_cma) {
     read_slots(s);
-  } else if (!take_offers(s)) {
+  } else if (!read_by_cma(s)) {
     plan(s, false);
     return TNT_MOVED;
   }
-  if (++s->turn < s->turns) return TNT_MOVED;
-  if (s->pace && s->rank == 0) {
+  if (++s->step_index < s->step_count) return TNT_MOVED;
+  if (s->tuner && s->rank == 0) {
     time_transfer(s, +1);
-    tnt_note_pace(s->pace, s->way, s->clock, s->longest);
+    tnt_note_time(s->tuner, s->choice, s->clock, s->longest);
   }
   return TNT_DONE;
 }
@@ -184,8 +185,8 @@ const char *tnt_shared_slot(const tnt_shared *s, int rank) {
 }
 
 void tnt_shared_sleep(tnt_shared *s, int64_t nanoseconds) {
-  uint32_t heard = tnt_listen(bell(s));
-  tnt_sleep(bell(s), heard, all_arrived(s) ? 0 : nanoseconds);
+  uint32_t heard = tnt_listen(doorbell(s));
+  tnt_sleep(doorbell(s), heard, all_arrived(s) ? 0 : nanoseconds);
 }
 
-void tnt_shared_wake(const tnt_shared *s) { tnt_ring(bell(s)); }
+void tnt_shared_wake(const tnt_shared *s) { tnt_ring(doorbell(s)); }

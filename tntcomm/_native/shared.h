@@ -11,10 +11,10 @@
 #ifndef TNT_SHARED_H
 #define TNT_SHARED_H
 
-#include "pace.h"
 #include "transfer.h"
+#include "tuner.h"
 
-enum { TNT_PACED_SIZES = 12 };
+enum { TNT_TUNED_SIZES = 12 };
 
 typedef struct {
   char *segment, *slots;
@@ -28,26 +28,26 @@ typedef struct {
 
   const tnt_transfer *transfer;
   tnt_header *header;
-  size_t longest;        // of the transfer's streams
-  size_t chunk_bytes;    // how much of a stream one step carries
-  size_t payload_offset; // in a slot
-  size_t turn, turns;    // this transfer's steps
+  size_t longest;                // of the transfer's packed buffers
+  size_t chunk_bytes;            // how much of a packed buffer one step carries
+  size_t payload_offset;         // in a slot
+  size_t step_index, step_count; // this transfer's steps
   bool sliced, rotates;
 
-  bool may_pull; // its owner sets this; see pull.h
-  bool pulls, refuses_pull, has_pulled_wrongly;
+  bool may_use_cma; // its owner sets this; see cma.h
+  bool uses_cma, refuses_cma, has_cma_failed;
   unsigned readable; // a bit for each rank that is known to be
-  // For broadcasts and gathers, by size. Rank 0 times them, and advises the others.
-  tnt_pace paces[2][TNT_PACED_SIZES], *pace;
-  bool way, advice; // true for pulling
-  int64_t clock;    // less the wait for the first step
+  // For broadcasts and gathers, by size. Rank 0 times them, and chooses for the others.
+  tnt_tuner tuners[2][TNT_TUNED_SIZES], *tuner;
+  bool choice, next_choice; // true for CMA
+  int64_t clock;            // less the wait for the first step
 } tnt_shared;
 
 size_t tnt_shared_bytes(int size);
 
 // `segment` holds tnt_shared_bytes(size) zeroed bytes and starts at a page. All ranks must agree
-// on `is_crowded`, which says that they outnumber the cores.
-void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size, bool is_crowded);
+// on `oversubscribed`, which says that they outnumber the cores.
+void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size, bool oversubscribed);
 
 // With a header, the first step merges all ranks' headers into it, and is the last if a flag is
 // set.

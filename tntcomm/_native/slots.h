@@ -12,12 +12,12 @@ enum { APART = 2 * TNT_LINE };
 typedef struct {
   _Atomic uint32_t step;
   uint16_t flags;
-  bool advice;
+  bool next_choice;
   uint64_t call, form, lengths;
 } slot_head;
 
-// The segment: a bell, then the slots.
-static tnt_bell *bell(const tnt_shared *s) { return (tnt_bell *)s->segment; }
+// The segment: a doorbell, then the slots.
+static tnt_doorbell *doorbell(const tnt_shared *s) { return (tnt_doorbell *)s->segment; }
 
 static slot_head *slot(const tnt_shared *s, int rank, uint32_t step) {
   size_t index = s->size == 2 ? (size_t)rank ^ step % 2 : 2 * (size_t)rank + step % 2;

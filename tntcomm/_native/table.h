@@ -39,8 +39,9 @@ typedef void (*tnt_release)(void *owner);
 typedef struct {
   uint32_t version;
   int64_t process; // random; a site's number means nothing in a process with another
-  // Takes the group's next turn, and returns what to pass to `finish`. With `on_gpu` the leaves are
-  // in the memory of the site's GPU, and as their stream is unknown this first waits for that GPU.
+  // Takes the group's next sequence number, and returns what to pass to `finish`. With `on_gpu` the
+  // leaves are in the memory of the site's GPU, and as their stream is unknown this first waits for
+  // that GPU.
   void *(*start)(int64_t site, const tnt_leaf *leaves, int in_background, int on_gpu);
   // Waits. Call it exactly once. Unless it returns TNT_SUCCESS, it fills in the report.
   tnt_outcome (*finish)(void *started, tnt_leaf *leaves, tnt_report *report);

@@ -49,13 +49,13 @@ enum { TNT_GUESSED_BYTES = 16 << 20 };
 // One leaf that is joined or cut, counted in rows along the axis.
 typedef struct {
   int64_t rows, row_bytes;
-  int64_t room;     // of the output; -1 where there is none yet
+  int64_t capacity; // of the output; -1 where there is none yet
   size_t alignment; // of its span in a part that is cut
   bool fixed;       // the output is the user's
   bool allocated;   // the output is the engine's, to be freed or adopted
 } tnt_extent;
 
-// Where an allgather puts the stream of `rank`.
+// Where an allgather puts the packed buffer of `rank`.
 static inline tnt_layout tnt_part(const tnt_transfer *transfer, int rank) {
   if (transfer->parts) return transfer->parts[rank];
   tnt_layout part = transfer->layout;
@@ -94,7 +94,7 @@ static inline tnt_layout *tnt_new_parts(int count, size_t spans) {
   return parts;
 }
 
-// The longest stream of any rank.
+// The longest packed buffer of any rank.
 static inline size_t tnt_longest(const tnt_transfer *transfer, int size) {
   if (transfer->longest) return transfer->longest;
   size_t longest = transfer->layout.bytes;

@@ -57,10 +57,10 @@ static inline bool tnt_gathers(tnt_collective c) { return c == TNT_ALLGATHER || 
 // Whether it cuts the input, and sends each rank rows of its own.
 static inline bool tnt_cuts(tnt_collective c) { return c >= TNT_REDUCE_SCATTER; }
 
-// What one turn of a state machine achieved.
+// What one step of a state machine achieved.
 typedef enum { TNT_WAITING, TNT_MOVED, TNT_DONE, TNT_FAILED } tnt_progress;
 
-// Streams are cut at multiples of a cache line, which never splits an element.
+// Packed buffers are cut at multiples of a cache line, which never splits an element.
 enum { TNT_LINE = 64 };
 
 static inline size_t tnt_type_bytes(tnt_type type) {

@@ -19,7 +19,7 @@ enum {
   YIELDS = 20,
   // Measured with `benchmarks/cluster_speed.py`.
   POLL_NS = 2000000,
-  // A yield this slow gave a whole time slice to a busy stranger, where a sleeper is woken at once.
+  // A yield this slow gave a whole time slice to another process. A sleeper is woken at once.
   SLOW_YIELD_NS = 1000000,
   // A yield this slow let another process run: ranks in other containers may share these cores.
   TAKEN_YIELD_NS = 6000,
@@ -50,21 +50,21 @@ int64_t tnt_now(void) {
   return (int64_t)now.tv_sec * SECOND + now.tv_nsec;
 }
 
-uint32_t tnt_listen(tnt_bell *bell) {
-  atomic_fetch_add(&bell->listeners, 1);
+uint32_t tnt_listen(tnt_doorbell *doorbell) {
+  atomic_fetch_add(&doorbell->listeners, 1);
   atomic_thread_fence(memory_order_seq_cst);
-  return atomic_load(&bell->rings);
+  return atomic_load(&doorbell->rings);
 }
 
-void tnt_sleep(tnt_bell *bell, uint32_t heard, int64_t nanoseconds) {
+void tnt_sleep(tnt_doorbell *doorbell, uint32_t heard, int64_t nanoseconds) {
   struct timespec timeout = duration(nanoseconds);
-  if (nanoseconds) syscall(SYS_futex, &bell->rings, FUTEX_WAIT, heard, &timeout, NULL, 0);
-  atomic_fetch_sub(&bell->listeners, 1);
+  if (nanoseconds) syscall(SYS_futex, &doorbell->rings, FUTEX_WAIT, heard, &timeout, NULL, 0);
+  atomic_fetch_sub(&doorbell->listeners, 1);
 }
 
-void tnt_wake_listeners(tnt_bell *bell) {
-  atomic_fetch_add(&bell->rings, 1);
-  syscall(SYS_futex, &bell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+void tnt_wake_listeners(tnt_doorbell *doorbell) {
+  atomic_fetch_add(&doorbell->rings, 1);
+  syscall(SYS_futex, &doorbell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 void tnt_nap(int64_t nanoseconds) {
@@ -102,17 +102,17 @@ static bool try_yield(int64_t now) {
   return true;
 }
 
-int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner, bool has_bell) {
+int64_t tnt_back_off(tnt_backoff *backoff, tnt_wait_policy policy, bool has_doorbell) {
   unsigned polls = backoff->polls++;
   bool is_alone = !PEEK(&yields_until_alone);
-  if (manner == TNT_OWN_CORE && is_alone && polls < UNTIMED_POLLS) return spin();
+  if (policy == TNT_OWN_CORE && is_alone && polls < UNTIMED_POLLS) return spin();
   int64_t now = tnt_now();
   if (!backoff->since) backoff->since = now;
   int64_t waited = now - backoff->since;
-  bool yields = has_bell ? polls < YIELDS : waited < POLL_NS;
-  if (manner == TNT_CROWDED && yields && try_yield(now)) return 0;
-  if (manner == TNT_BACKGROUND && waited < BACKGROUND_SPIN_NS) return spin();
-  if (manner == TNT_OWN_CORE && waited < (has_bell ? SPIN_NS : POLL_NS)) {
+  bool yields = has_doorbell ? polls < YIELDS : waited < POLL_NS;
+  if (policy == TNT_OVERSUBSCRIBED && yields && try_yield(now)) return 0;
+  if (policy == TNT_BACKGROUND && waited < BACKGROUND_SPIN_NS) return spin();
+  if (policy == TNT_OWN_CORE && waited < (has_doorbell ? SPIN_NS : POLL_NS)) {
     // The scheduler may have put the awaited rank on this very core.
     if ((is_alone && polls % UNTIMED_POLLS) || try_yield(now)) return spin();
   }

@@ -8,30 +8,30 @@
 
 int64_t tnt_now(void); // monotonic nanoseconds
 
-// A bell wakes sleepers in any process that maps it. To miss no ring: listen, test the condition,
-// then sleep, for no time if it holds. A zeroed bell is ready for use.
+// A doorbell wakes sleepers in any process that maps it. To miss no ring: listen, test the
+// condition, then sleep, for no time if it holds. A zeroed doorbell is ready for use.
 typedef struct {
   _Atomic uint32_t rings, listeners;
-} tnt_bell;
+} tnt_doorbell;
 
-uint32_t tnt_listen(tnt_bell *bell);
-void tnt_sleep(tnt_bell *bell, uint32_t heard, int64_t nanoseconds);
-void tnt_wake_listeners(tnt_bell *bell);
+uint32_t tnt_listen(tnt_doorbell *doorbell);
+void tnt_sleep(tnt_doorbell *doorbell, uint32_t heard, int64_t nanoseconds);
+void tnt_wake_listeners(tnt_doorbell *doorbell);
 
-static inline bool tnt_has_listeners(tnt_bell *bell) {
+static inline bool tnt_has_listeners(tnt_doorbell *doorbell) {
   atomic_thread_fence(memory_order_seq_cst);
-  return atomic_load_explicit(&bell->listeners, memory_order_relaxed) != 0;
+  return atomic_load_explicit(&doorbell->listeners, memory_order_relaxed) != 0;
 }
 
-static inline void tnt_ring(tnt_bell *bell) {
-  if (tnt_has_listeners(bell)) tnt_wake_listeners(bell);
+static inline void tnt_ring(tnt_doorbell *doorbell) {
+  if (tnt_has_listeners(doorbell)) tnt_wake_listeners(doorbell);
 }
 
 typedef enum {
-  TNT_OWN_CORE,   // spin, then sleep
-  TNT_CROWDED,    // more ranks than cores: yield, then sleep
-  TNT_BACKGROUND, // the core belongs to the user's computation: sleep almost at once
-} tnt_manner;
+  TNT_OWN_CORE,       // spin, then sleep
+  TNT_OVERSUBSCRIBED, // more ranks than cores: yield, then sleep
+  TNT_BACKGROUND,     // the core belongs to the user's computation: sleep almost at once
+} tnt_wait_policy;
 
 // One stretch of waiting. Zero it when something has moved.
 typedef struct {
@@ -42,8 +42,8 @@ typedef struct {
 enum { TNT_MANY_POLLS = 1000 }; // beyond which only the time counts
 
 // Call after a poll that found nothing. Returns 0 to poll again, else the nanoseconds to sleep.
-// Where no bell will ring, it polls for longer.
-int64_t tnt_back_off(tnt_backoff *backoff, tnt_manner manner, bool has_bell);
+// Where no doorbell will ring, it polls for longer.
+int64_t tnt_back_off(tnt_backoff *backoff, tnt_wait_policy policy, bool has_doorbell);
 void tnt_nap(int64_t nanoseconds);
 
 static inline void tnt_pause(void) {

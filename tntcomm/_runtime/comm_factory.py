@@ -1,4 +1,4 @@
-"""Opens channels: the members exchange tags and those on each host map a segment together."""
+"""Opens communicators: the members exchange tags and those on each host map a segment together."""
 
 import collections
 import contextlib
@@ -16,7 +16,7 @@ from tntcomm import _core
 from tntcomm._algorithms.topology import Hosts
 from tntcomm._calls.prepare import gather_callers, run_own
 from tntcomm._core import Communicator
-from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._engine.timeline import Timeline
 from tntcomm._errors import MismatchError
 from tntcomm._names import Call
@@ -24,7 +24,7 @@ from tntcomm._runtime.bootstrap import Membership
 from tntcomm._runtime.tag_lease import NO_BLOCK, Lease
 from tntcomm._settings import Settings
 from tntcomm._transport import shm_segment
-from tntcomm._transport.control import PostOffice
+from tntcomm._transport.control import ControlPlane
 from tntcomm._transport.mapping import Mapping
 
 _MOST_CORES = 2048
@@ -32,48 +32,50 @@ _MOST_GROUPS = 2048
 _log = logging.getLogger("tntcomm")
 
 
-class Surroundings(NamedTuple):
-    """What all of a rank's channels share."""
+class Context(NamedTuple):
+    """What all of a rank's communicators share."""
 
     settings: Settings
-    office: PostOffice | None
-    crowded: bool = True  # the safe guess until the cores are counted
+    control: ControlPlane | None
+    oversubscribed: bool = True  # the safe guess until the cores are counted
 
 
-class Channels:
-    """The channels that this rank has open.
+class CommFactory:
+    """The communicators that this rank has open.
 
-    To open one, its members *meet*: they run collectives in a group that has no tags yet. A
-    meeting's identity follows from its members, and from how often they have met.
+    To open one, its members run collectives in a *setup communicator*, which has no tags yet. Its
+    identity follows from its members, and from how many groups they have opened before.
     """
 
-    def __init__(self, membership: Membership, surroundings: Surroundings) -> None:
+    def __init__(self, membership: Membership, context: Context) -> None:
         self._membership = membership
-        self._surroundings = surroundings
+        self._context = context
         self._lock = threading.RLock()
         self._timeline: Timeline | None = None
-        self._meetings: collections.Counter[int] = collections.Counter()
+        self._setups: collections.Counter[int] = collections.Counter()
         self._by_identity: weakref.WeakValueDictionary[int, Communicator]
         self._by_identity = weakref.WeakValueDictionary()
-        crowded = len(membership.local_ranks) > self._count_cores()
-        self._surroundings = surroundings._replace(crowded=crowded)
+        oversubscribed = len(membership.local_ranks) > self._count_cores()
+        self._context = context._replace(oversubscribed=oversubscribed)
 
     def open(self, name: str, ranks: Sequence[int], salt: int = 0) -> Communicator:
         """Collective over `ranks`. Openings on the same ranks pair in order, or by `salt`."""
         _core.reap_all()
         identity = self._identify(sorted(ranks), salt)
-        office = self._surroundings.office if len(ranks) > 1 else None
-        with Lease(office, identity + 1, may_open=self._has_room()) as lease:
-            with self._meet(f"the opening of {name}", sorted(ranks), identity) as meeting:
+        control = self._context.control if len(ranks) > 1 else None
+        with Lease(control, identity + 1, may_open=self._is_below_limit()) as lease:
+            with self._setup_communicator(
+                f"the opening of {name}", sorted(ranks), identity
+            ) as setup:
                 blocks, labels, orders = lease.agree(
-                    meeting, host_label(self._membership), _digest(ranks)
+                    setup, host_label(self._membership), _digest(ranks)
                 )
-                block_of = dict(zip(meeting.ranks, blocks, strict=True))
-                refusal = self._refusal(meeting, name, ranks, block_of, orders)
-                memory, labels = (None, labels) if refusal else _share_memory(meeting, labels)
+                block_of = dict(zip(setup.ranks, blocks, strict=True))
+                refusal = self._refusal(setup, name, ranks, block_of, orders)
+                memory, labels = (None, labels) if refusal else _share_memory(setup, labels)
             if refusal:
                 raise refusal
-            label_of = dict(zip(meeting.ranks, labels, strict=True))
+            label_of = dict(zip(setup.ranks, labels, strict=True))
             hosts = Hosts(label_of[rank] for rank in ranks)
             opened = Communicator(
                 name,
@@ -83,7 +85,7 @@ class Channels:
                 hosts,
                 memory,
                 lease.group,
-                self._surroundings,
+                self._context,
                 lease.creation_tag,
             )
         with self._lock:
@@ -91,11 +93,11 @@ class Channels:
         if self._timeline:
             opened.record_into(self._timeline)
         if opened.rank == 0:
-            _log.info("tntcomm: %s uses %s", name, _name_means(hosts))
+            _log.info("tntcomm: %s uses %s", name, _format_means(hosts))
         return opened
 
     def record(self) -> Timeline:
-        """Have all channels, present and future, record their collectives from now on."""
+        """Have all communicators, present and future, record their collectives from now on."""
         self._timeline = self._timeline or Timeline()
         for communicator in self._communicators():
             communicator.record_into(self._timeline)
@@ -107,10 +109,10 @@ class Channels:
 
     def await_members(self, name: str, ranks: Sequence[int]) -> None:
         """Collective over `ranks`. It pairs in order with openings on the same ranks."""
-        with self._meet(
+        with self._setup_communicator(
             f"the opening of {name}", sorted(ranks), self._identify(sorted(ranks))
-        ) as meeting:
-            run_own(meeting, Call("barrier"), None)
+        ) as setup:
+            run_own(setup, Call("barrier"), None)
 
     def close_all(self) -> None:
         """All stop first: their peers may be the very ranks that an open request waits for."""
@@ -124,14 +126,14 @@ class Channels:
         with self._lock:
             return list(self._by_identity.values())
 
-    def _has_room(self) -> bool:
+    def _is_below_limit(self) -> bool:
         if len(self._by_identity) < _MOST_GROUPS:
             return True
         return sum(not each.closed for each in self._communicators()) < _MOST_GROUPS
 
     def _refusal(
         self,
-        meeting: Communicator,
+        setup: Communicator,
         name: str,
         ranks: Sequence[int],
         block_of: dict[int, int],
@@ -140,29 +142,31 @@ class Channels:
         if len(set(orders)) > 1:
             return MismatchError(
                 f"the members of {name} list them in different orders; this rank has "
-                f"{list(ranks)}.{gather_callers(meeting)}"
+                f"{list(ranks)}.{gather_callers(setup)}"
             )
         if full := [rank for rank, block in block_of.items() if block == NO_BLOCK]:
-            office = self._surroundings.office
-            limit = min(_MOST_GROUPS, office.blocks) if office else _MOST_GROUPS
+            control = self._context.control
+            limit = min(_MOST_GROUPS, control.blocks) if control else _MOST_GROUPS
             return ValueError(
-                f"the limit of {limit:,} open groups has been reached on {name_ranks(full)}; "
+                f"the limit of {limit:,} open groups has been reached on {format_ranks(full)}; "
                 "close some, on all their members"
             )
         return None
 
     def _identify(self, ranks: Sequence[int], salt: int = 0) -> int:
-        """Counting keeps a failed meeting's messages from the next one."""
+        """Counting keeps a failed setup's messages from the next one."""
         if salt:
             return _digest([*ranks, salt, 0])
         with self._lock:
             members = _digest(ranks)
-            self._meetings[members] += 1
-            return _digest([members, self._meetings[members]])
+            self._setups[members] += 1
+            return _digest([members, self._setups[members]])
 
     @contextlib.contextmanager
-    def _meet(self, name: str, ranks: Sequence[int], identity: int) -> Iterator[Communicator]:
-        meeting = Communicator(
+    def _setup_communicator(
+        self, name: str, ranks: Sequence[int], identity: int
+    ) -> Iterator[Communicator]:
+        setup = Communicator(
             name,
             ranks,
             ranks.index(self._membership.rank),
@@ -170,18 +174,20 @@ class Channels:
             Hosts(ranks),
             _private_memory() if len(ranks) == 1 else None,
             identity,
-            self._surroundings,
+            self._context,
         )
         try:
-            yield meeting
+            yield setup
         except BaseException:
-            meeting.abandon()
+            setup.abandon()
             raise
-        meeting.close()
+        setup.close()
 
     def _run_at_start(self, ranks: Sequence[int], call: Call, value: Any) -> Any:
-        with self._meet("the start of the job", ranks, self._identify(ranks)) as meeting:
-            return run_own(meeting, call, value)
+        with self._setup_communicator(
+            "the start of the job", ranks, self._identify(ranks)
+        ) as setup:
+            return run_own(setup, call, value)
 
     def _count_cores(self) -> int:
         """Count the cores that this host's ranks may use; launchers often bind each to its own."""
@@ -203,28 +209,28 @@ def host_label(membership: Membership) -> int:
     return membership.local_ranks[0]
 
 
-def _name_means(hosts: Hosts) -> str:
+def _format_means(hosts: Hosts) -> str:
     if hosts.count == len(hosts.ranks) > 1:
         return "MPI messages"
     return "shared memory" + f" on {hosts.count} hosts, and MPI messages" * (hosts.count > 1)
 
 
-def _share_memory(meeting: Communicator, labels: list[int]) -> tuple[Mapping | None, list[int]]:
+def _share_memory(setup: Communicator, labels: list[int]) -> tuple[Mapping | None, list[int]]:
     """Return this host's memory, and labels in which a host without any has fallen apart."""
     hosts = Hosts(labels)
-    neighbours = hosts.members[hosts.of[meeting.rank]]
+    neighbours = hosts.members[hosts.of[setup.rank]]
     lacking = {host for host, members in enumerate(hosts.members) if len(members) > 1}
     memory = None
     for make_file in shm_segment.FILE_MAKERS:
         if lacking:
-            seekers = neighbours if hosts.of[meeting.rank] in lacking else None
-            found, has_failed = _map_together(meeting, make_file, seekers)
+            seekers = neighbours if hosts.of[setup.rank] in lacking else None
+            found, has_failed = _map_together(setup, make_file, seekers)
             lacking = {hosts.of[rank] for rank in np.flatnonzero(has_failed)}
-            memory = None if hosts.of[meeting.rank] in lacking else memory or found
-    if hosts.of[meeting.rank] in lacking and meeting.rank == neighbours[0]:
+            memory = None if hosts.of[setup.rank] in lacking else memory or found
+    if hosts.of[setup.rank] in lacking and setup.rank == neighbours[0]:
         _log.warning(
             "tntcomm: no shared memory was to be had at %s; it will use slower MPI messages",
-            meeting.name,
+            setup.name,
         )
     labels = [~rank if host in lacking else host for rank, host in enumerate(hosts.of)]
     if memory is None and not len(set(labels)) == len(labels) > 1:
@@ -233,15 +239,15 @@ def _share_memory(meeting: Communicator, labels: list[int]) -> tuple[Mapping | N
 
 
 def _map_together(
-    meeting: Communicator, make_file: shm_segment.FileMaker, seekers: list[int] | None
+    setup: Communicator, make_file: shm_segment.FileMaker, seekers: list[int] | None
 ) -> tuple[Mapping | None, np.ndarray[Any, Any]]:
-    """The first of each host's seekers offers a file. Also return which ranks could not map one."""
+    """The first of each host's seekers exports a file. Also return which ranks failed to map."""
     with contextlib.ExitStack() as stack:
         own = b""
-        if seekers and seekers[0] == meeting.rank:
+        if seekers and seekers[0] == setup.rank:
             own = stack.enter_context(
-                shm_segment.offer(make_file, _core.segment_bytes(len(seekers)))
+                shm_segment.export(make_file, _core.segment_bytes(len(seekers)))
             )
-        offers = run_own(meeting, Call("allgather"), np.array([own], f"S{shm_segment.OFFER_BYTES}"))
-        memory = shm_segment.accept(offers[seekers[0]]) if seekers else None
-        return memory, run_own(meeting, Call("allgather"), bool(seekers) and memory is None)
+        handles = run_own(setup, Call("allgather"), np.array([own], f"S{shm_segment.HANDLE_BYTES}"))
+        memory = shm_segment.attach(handles[seekers[0]]) if seekers else None
+        return memory, run_own(setup, Call("allgather"), bool(seekers) and memory is None)

@@ -14,15 +14,15 @@ from tntcomm import _settings
 from tntcomm._arrays import pool
 from tntcomm._core import ORDERLY_DEPARTURE
 from tntcomm._diagnostics.trace import Trace
-from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._engine import progress
 from tntcomm._errors import LaunchError
 from tntcomm._names import VERSION
 from tntcomm._runtime import abort, bootstrap, launch_env, shutdown
-from tntcomm._runtime.comm_factory import Channels, Surroundings
+from tntcomm._runtime.comm_factory import CommFactory, Context
 from tntcomm._runtime.launch_env import Place
 from tntcomm._transport import mpi, mpi_collectives
-from tntcomm._transport.control import PostOffice
+from tntcomm._transport.control import ControlPlane
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -36,7 +36,7 @@ def _check_agreement(by_rank: list[dict[str, str]]) -> None:
         for rank, values in enumerate(by_rank):
             ranks_by_value.setdefault(values.get(name), []).append(rank)
         if len(ranks_by_value) > 1:
-            found = [f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items()]
+            found = [f"{value} on {format_ranks(ranks)}" for value, ranks in ranks_by_value.items()]
             raise LaunchError(
                 f"{name} must be the same on every rank, but is {' and '.join(found)}. "
                 "`tntcomm run -x VAR=VALUE` sets a variable for all."
@@ -57,17 +57,17 @@ class Job:
         hook_exit(self.mpi)
         if comm is not None:
             bootstrap.check_communicator(self.mpi, comm)
-        self.membership, self._office = bootstrap.ALONE, None
+        self.membership, self._control = bootstrap.ALONE, None
         if self.mpi is not None:
             self.membership = bootstrap.join(self.mpi, comm or self.mpi.COMM_WORLD, self.settings)
             mpi.bind(self.mpi)
             mpi_collectives.bind(self.mpi, self.membership.comm)
-            self._office = PostOffice(
+            self._control = ControlPlane(
                 self.membership.comm, self.membership.largest_tag, ORDERLY_DEPARTURE
             )
         rank, neighbours = self.membership.rank, self.membership.local_ranks
         self.place = Place(rank, self.membership.size, neighbours.index(rank), len(neighbours))
-        launch_env.bequeath(self.place)
+        launch_env.export_parent_rank(self.place)
         self.is_whole = comm is None or self.ranks_of(self.mpi.COMM_WORLD) == list(
             range(self.mpi.COMM_WORLD.size)
         )
@@ -84,9 +84,9 @@ class Job:
             raise
 
     def _open(self, began: int) -> None:
-        self.channels = Channels(self.membership, Surroundings(self.settings, self._office))
+        self.factory = CommFactory(self.membership, Context(self.settings, self._control))
         own = json.dumps([{"tntcomm's version": VERSION} | self.settings.to_agree_on(), began])
-        gathered = self.channels.gather_at_start(np.frombuffer(f"{own}\n".encode(), np.uint8))
+        gathered = self.factory.gather_at_start(np.frombuffer(f"{own}\n".encode(), np.uint8))
         settings, times = zip(*map(json.loads, gathered.tobytes().splitlines()), strict=True)
         _check_agreement(list(settings))
         self._origins = itertools.count(min(times))  # one for each trace
@@ -96,7 +96,7 @@ class Job:
             for complaint in _settings.unknown_variables():
                 _log.warning("tntcomm: %s", complaint)
         _log.debug("tntcomm: rank %d is process %d", self.membership.rank, self.process)
-        self.world = self.channels.open("the world group", range(self.membership.size))
+        self.world = self.factory.open("the world group", range(self.membership.size))
 
     def ranks_of(self, comm: "Intracomm") -> list[int]:
         """Return the job's rank for each member of `comm`; negative for one outside the job."""
@@ -106,7 +106,7 @@ class Job:
     def start_trace(self, path: Path) -> None:
         self.finish_trace()
         path = path.with_stem(path.stem + self._trace_suffix)
-        self._trace = Trace(self.channels.record(), path, next(self._origins))
+        self._trace = Trace(self.factory.record(), path, next(self._origins))
 
     def finish_trace(self) -> None:
         trace, self._trace = self._trace, None
@@ -117,12 +117,12 @@ class Job:
         progress.stop_progress_thread()
         mpi.unbind()
         pool.empty_pool()
-        if self._office:
-            shutdown.leave(self.mpi, self.membership.comm, self._office, self.settings)
+        if self._control:
+            shutdown.leave(self.mpi, self.membership.comm, self._control, self.settings)
 
     def end(self) -> None:
         try:
-            self.channels.close_all()
+            self.factory.close_all()
         finally:
             self._leave()
             self.finish_trace()

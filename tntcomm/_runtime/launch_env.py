@@ -30,12 +30,12 @@ def launched_rank() -> int:
     return _from_launcher(("OMPI_COMM_WORLD_RANK", "PMI_RANK"), 0)
 
 
-def bequeath(place: Place) -> None:
+def export_parent_rank(place: Place) -> None:
     if launched_size() > 1:
         os.environ[VARIABLE] = " ".join(map(str, [os.getpid(), *place]))
 
 
-def inherited() -> Place | None:
+def parent_rank() -> Place | None:
     """Return the place of the rank that this process descends from, if it does."""
     if VARIABLE not in os.environ or launched_size() == 1:
         return None

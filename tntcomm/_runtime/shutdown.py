@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._errors import CommTimeoutError
 from tntcomm._runtime import abort
 from tntcomm._settings import Settings
-from tntcomm._transport.control import PostOffice
+from tntcomm._transport.control import ControlPlane
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0002, 0.02
 _QUIET_SECONDS = 6
@@ -24,9 +24,9 @@ _log = logging.getLogger("tntcomm")
 
 
 class _Leaver:
-    def __init__(self, mpi: Any, comm: Any, office: PostOffice, settings: Settings) -> None:
-        self._mpi, self._comm, self._office = mpi, comm, office
-        self._failures = np.array([office.has_failure], np.int32)
+    def __init__(self, mpi: Any, comm: Any, control: ControlPlane, settings: Settings) -> None:
+        self._mpi, self._comm, self._control = mpi, comm, control
+        self._failures = np.array([control.has_failure], np.int32)
         self._barrier: Any = None
         self._warning_after = settings.stall_warning or math.inf
         self._asked_after = math.inf
@@ -36,7 +36,7 @@ class _Leaver:
     def all_have_left(self) -> bool:
         if self._is_over:
             return True
-        if self._office.answer_for_absence() and self._barrier is None:
+        if self._control.answer_for_absence() and self._barrier is None:
             self._barrier = self._comm.Iallreduce(self._mpi.IN_PLACE, self._failures)
         if self._barrier is None or not self._barrier.Test():
             return False
@@ -47,42 +47,42 @@ class _Leaver:
         return True
 
     def _report_unreceived(self) -> None:
-        if count := self._office.unreceived:
+        if count := self._control.unreceived:
             messages = "a message that was" if count == 1 else f"{count:,} messages that were"
             _log.warning("tntcomm: rank %d never received %s sent to it", self._comm.rank, messages)
 
     def has_suspects(self) -> bool:
-        return bool(self._office.suspects())
+        return bool(self._control.suspects())
 
     def watch(self, lingered: float) -> None:
         if self._asked_after == math.inf and (
             self.has_suspects() or lingered > self._warning_after
         ):
             self._asked_after = lingered
-            self._office.ask_who_has_left()
+            self._control.ask_who_has_left()
         if self._asked_after == math.inf:
             return
-        absent = set(range(self._comm.size)) - self._office.leavers
-        suspects = self._office.others_suspects | self._office.suspects()
+        absent = set(range(self._comm.size)) - self._control.leavers
+        suspects = self._control.others_suspects | self._control.suspects()
         if absent and self.has_suspects() and absent <= suspects.keys():
-            self._check_patience(absent, max(suspects[rank] for rank in absent))
+            self._check_grace(absent, max(suspects[rank] for rank in absent))
         elif absent and lingered > max(self._warning_after, self._asked_after) + _ANSWER_SECONDS:
-            self._warn(f"the job cannot end until it is left by {name_ranks(absent)}")
+            self._warn(f"the job cannot end until it is left by {format_ranks(absent)}")
 
     def _warn(self, text: str) -> None:
-        if not self._has_warned and self._comm.rank == min(self._office.leavers):
+        if not self._has_warned and self._comm.rank == min(self._control.leavers):
             self._has_warned = True
             _log.warning("tntcomm: %s", text)
 
-    def _check_patience(self, absent: set[int], patience: float) -> None:
+    def _check_grace(self, absent: set[int], grace: float) -> None:
         """The clock starts once all others have left, as they may be saving their work."""
         self._last_to_wait_since = self._last_to_wait_since or time.monotonic()
         waited = time.monotonic() - self._last_to_wait_since
-        silence = f"nothing has been heard from {name_ranks(absent)} since a collective failed"
-        if waited > patience:
+        silence = f"nothing has been heard from {format_ranks(absent)} since a collective failed"
+        if waited > grace:
             raise CommTimeoutError(f"{silence}, and all other ranks have left; ending the job")
         if waited > _QUIET_SECONDS:
-            self._warn(f"{silence}; the job will be ended after {patience:g} s, or by an interrupt")
+            self._warn(f"{silence}; the job will be ended after {grace:g} s, or by an interrupt")
 
 
 _leavers: list[_Leaver] = []
@@ -92,9 +92,9 @@ def _forget_ended_jobs() -> None:
     _leavers[:] = [leaver for leaver in _leavers if not leaver.all_have_left()]
 
 
-def leave(mpi: Any, comm: Any, office: PostOffice, settings: Settings) -> None:
+def leave(mpi: Any, comm: Any, control: ControlPlane, settings: Settings) -> None:
     """Does not wait, as the program may have more to do with the other ranks."""
-    _leavers.append(_Leaver(mpi, comm, office, settings))
+    _leavers.append(_Leaver(mpi, comm, control, settings))
     _forget_ended_jobs()
 
 

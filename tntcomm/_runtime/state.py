@@ -23,12 +23,12 @@ _last_timeout = 0.0  # for the exit, which may come after `finalize`
 _starting = threading.RLock()
 _importer = os.getpid()
 
-if launched_size() > 1 and not launch_env.inherited():
+if launched_size() > 1 and not launch_env.parent_rank():
     abort.install_hook()
 
 
 def _leave_for_good() -> None:
-    from tntcomm._cuda.teardown import wait_for_disposals
+    from tntcomm._cuda.teardown import wait_for_teardowns
     from tntcomm._runtime import shutdown
 
     global _last_place
@@ -38,7 +38,7 @@ def _leave_for_good() -> None:
     finally:
         _last_place = place
     shutdown.linger()
-    wait_for_disposals(_last_timeout)
+    wait_for_teardowns(_last_timeout)
 
 
 def _finish_trace() -> None:
@@ -57,7 +57,7 @@ def current(comm: "Intracomm | None" = None) -> "Job":
         with _starting:
             if running is None:
                 is_forked = os.getpid() != _importer and launched_size() > 1
-                if is_forked or launch_env.inherited():
+                if is_forked or launch_env.parent_rank():
                     raise CommError("a rank's child process is not a rank, and cannot communicate")
                 from tntcomm._runtime.job import Job
 
@@ -68,7 +68,7 @@ def current(comm: "Intracomm | None" = None) -> "Job":
 
 def start(comm: "Intracomm | None" = None) -> "Job | None":
     """As `init`, but select no GPU. Return None in a rank's child process."""
-    if launch_env.inherited():  # a spawned worker runs its parent's top-level code again
+    if launch_env.parent_rank():  # a spawned worker runs its parent's top-level code again
         return None
     job = current(comm)
     if comm is not None and job.ranks_of(comm) != list(range(job.membership.size)):
@@ -116,7 +116,7 @@ def finalize() -> None:
 
 
 def _place() -> Place:
-    return running.place if running else _last_place or launch_env.inherited() or current().place
+    return running.place if running else _last_place or launch_env.parent_rank() or current().place
 
 
 def get_rank() -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from tntcomm._calls.prepare import run_own
 from tntcomm._core import Communicator
 from tntcomm._names import Call
-from tntcomm._transport.control import PostOffice
+from tntcomm._transport.control import ControlPlane
 
 NO_BLOCK = -1
 _ATTEMPTS = 16
@@ -21,22 +21,22 @@ class Lease:
 
     Each member picks the block on which it receives alone. MPI needs one more tag to create a
     communicator, which must be the same on all members and in use on none. A group of one rank
-    sends nothing, and passes no `office`.
+    sends nothing, and passes no `control`.
     """
 
-    def __init__(self, office: PostOffice | None, group: int, *, may_open: bool) -> None:
+    def __init__(self, control: ControlPlane | None, group: int, *, may_open: bool) -> None:
         self.group, self.creation_tag = group, 0
-        self._office = office if may_open else None
-        self._block = 0 if may_open and office is None else NO_BLOCK
+        self._control = control if may_open else None
+        self._block = 0 if may_open and control is None else NO_BLOCK
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind and self._office and self._block != NO_BLOCK:
-            self._office.give_back(self._block)
+        if kind and self._control and self._block != NO_BLOCK:
+            self._control.give_back(self._block)
 
-    def agree(self, meeting: Communicator, *numbers: int) -> list[list[int]]:
+    def agree(self, setup: Communicator, *numbers: int) -> list[list[int]]:
         """Return every member's block or NO_BLOCK, and then every member's of each of `numbers`."""
         draws = random.Random(self.group)
         for attempt in range(_ATTEMPTS):
@@ -44,24 +44,24 @@ class Lease:
             self._take_block(_DRAIN_SECONDS if attempt else 0)
             tag = self._take_creation_tag(draws.random())
             own = np.array([[tag, self._block, *numbers]])
-            tags, *columns = run_own(meeting, Call("allgather"), own).T.tolist()
+            tags, *columns = run_own(setup, Call("allgather"), own).T.tolist()
             self.creation_tag = min(tags) if len(set(tags)) == 1 else 0
-            if self.creation_tag or meeting.size == 1 or (attempt and NO_BLOCK in columns[0]):
+            if self.creation_tag or setup.size == 1 or (attempt and NO_BLOCK in columns[0]):
                 break
         return list(columns)
 
     def _take_block(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self._office and self._block == NO_BLOCK:
-            self._block = self._office.lease(self.group) or NO_BLOCK
+        while self._control and self._block == NO_BLOCK:
+            self._block = self._control.lease(self.group) or NO_BLOCK
             if self._block != NO_BLOCK or time.monotonic() >= deadline:
                 return
             time.sleep(_NAP_SECONDS)
 
     def _take_creation_tag(self, fraction: float) -> int:
         """Return 0 if this rank cannot have the one that all members try."""
-        if not self._office or self._block == NO_BLOCK:
+        if not self._control or self._block == NO_BLOCK:
             return 0
-        tags = self._office.creation_tags
+        tags = self._control.creation_tags
         tag = tags[int(fraction * len(tags))]
-        return tag if self._office.lease_creation_tag(self._block, tag) else 0
+        return tag if self._control.lease_creation_tag(self._block, tag) else 0

@@ -10,7 +10,7 @@ from posix.signal cimport kill
 from posix.unistd cimport getpid, write
 
 from tntcomm._native cimport (
-    pthread_create, pthread_join, pthread_t, tnt_bell, tnt_listen, tnt_load, tnt_now, tnt_ring,
+    pthread_create, pthread_join, pthread_t, tnt_doorbell, tnt_listen, tnt_load, tnt_now, tnt_ring,
     tnt_sleep, tnt_store,
 )
 
@@ -20,7 +20,7 @@ cdef struct Alarm:
     size_t length
 
 cdef Alarm first, last
-cdef tnt_bell bell
+cdef tnt_doorbell doorbell
 cdef pthread_t thread
 cdef int armed = False
 
@@ -30,8 +30,8 @@ cdef bint _sounds(const Alarm *alarm) noexcept nogil:
     while alarm.at and tnt_load(&armed):
         if tnt_now() >= alarm.at:
             return write(2, alarm.text, alarm.length) >= -1
-        heard = tnt_listen(&bell)
-        tnt_sleep(&bell, heard, max(alarm.at - tnt_now(), 0) if tnt_load(&armed) else 0)
+        heard = tnt_listen(&doorbell)
+        tnt_sleep(&doorbell, heard, max(alarm.at - tnt_now(), 0) if tnt_load(&armed) else 0)
     return False
 
 
@@ -63,5 +63,5 @@ def arm(double warning_after, str warning, double timeout, str last_words):
 def disarm():
     if tnt_load(&armed):
         tnt_store(&armed, False)
-        tnt_ring(&bell)
+        tnt_ring(&doorbell)
         pthread_join(thread, NULL)

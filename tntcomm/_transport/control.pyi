@@ -3,7 +3,7 @@ from typing import Self, final
 from mpi4py.MPI import Intracomm
 
 @final
-class PostOffice:
+class ControlPlane:
     def __new__(cls, comm: Intracomm, largest_tag: int, orderly_departure: int) -> Self: ...
     @property
     def blocks(self) -> int: ...

@@ -1,6 +1,6 @@
 from tntcomm._native cimport tnt_layout, tnt_op, tnt_progress, tnt_range, tnt_side, tnt_transfer
 from tntcomm._transport.leases cimport LANES
-from tntcomm._transport.link cimport Link, Message
+from tntcomm._transport.link cimport Link, LinkRequest
 
 cdef enum Action:  # as in _algorithms/schedule.py
     SEND, RECEIVE, REDUCE, COPY, FOLD
@@ -24,18 +24,18 @@ cdef struct Program:
     size_t segment_bytes  # at most
 
 cdef struct Choice:
-    size_t limit  # the first whose limit holds the stream runs
+    size_t limit  # the first whose limit holds the packed buffer runs
     const Program *program
 
 # How a collective's data travels: by one of these three, or else by a schedule over all ranks.
 cdef struct Route:
-    bint shared, across_hosts, by_library
-    bint may_ride  # in the agreement round, if small
+    bint shared, across_hosts, offloaded
+    bint may_piggyback  # in the agreement round, if small
     const Choice *choices
     bint needs_host  # a schedule folds, or keeps chunks aside, which a GPU cannot
 
 cdef struct StepState:
-    Message message
+    LinkRequest request
     char *staged  # where what it receives waits to be unpacked or reduced, or NULL
 
 cdef struct Lane:

@@ -9,12 +9,13 @@ from tntcomm._native cimport (
     tnt_part, tnt_piece, tnt_reduce, tnt_round_up, tnt_share, tnt_unpack,
 )
 from tntcomm._transport.link cimport (
-    abandon_memory, abandon_message, has_ended, start_receive, start_send,
+    abandon_memory, abandon_request, has_ended, start_receive, start_send,
 )
 
 from tntcomm._names import MESSAGE_BYTES
 
-# What a step moves of one segment: a range of the stream, or else one of each of its ranks' parts.
+# What a step moves of one segment: a range of the packed buffer, or one of each of its ranks'
+# parts.
 cdef struct Piece:
     tnt_layout layout
     tnt_range range
@@ -78,7 +79,7 @@ cdef inline int _count_pieces(const Run *run, const Step *step) noexcept nogil:
 
 
 cdef Piece _piece(const Run *run, const Step *step, int index, size_t segment) noexcept nogil:
-    """A segment's chunks lie side by side in the stream, so that a wide step is one range."""
+    """A segment's chunks are packed side by side, so that a wide step is one range."""
     cdef Piece piece
     cdef size_t chunks = run.program.chunks
     cdef tnt_range window
@@ -158,11 +159,11 @@ cdef void _post(
         data = scratch
     # Both ends know that a piece is empty and skip it. A bare signal always travels.
     if length == 0 and step.width:
-        state.message.is_pending = False
+        state.request.is_pending = False
     elif step.action == SEND:
-        start_send(link, step.peer, run.first_lane + number, data, length, &state.message)
+        start_send(link, step.peer, run.first_lane + number, data, length, &state.request)
     else:
-        start_receive(link, step.peer, run.first_lane + number, data, length, &state.message)
+        start_receive(link, step.peer, run.first_lane + number, data, length, &state.request)
 
 
 cdef void reduce_step(
@@ -222,7 +223,7 @@ cdef void _post_round(Run *run, Link *link, int number) noexcept nogil:
     cdef int i
     for i in range(now.count):
         if now.steps[i].action == COPY:
-            lane.steps[i].message.is_pending, lane.steps[i].staged = False, NULL
+            lane.steps[i].request.is_pending, lane.steps[i].staged = False, NULL
             _apply(run, link.rank, lane, &now.steps[i], NULL)
         else:
             _post(run, link, number, &now.steps[i], &lane.steps[i])
@@ -235,7 +236,7 @@ cdef bint _finish_round(Run *run, Link *link, Lane *lane) noexcept nogil:
     cdef const Step *fold = NULL
     cdef int i
     for i in range(now.count):
-        if not has_ended(link, &lane.steps[i].message):
+        if not has_ended(link, &lane.steps[i].request):
             return False
     for i in range(now.count):
         if now.steps[i].action == FOLD:
@@ -279,6 +280,6 @@ cdef void abandon_run(Run *run, Link *link) noexcept nogil:
     for number in range(run.lane_count):
         lane = &run.lanes[number]
         for i in range(run.program.rounds[lane.round].count if lane.posted else 0):
-            abandon_message(link, &lane.steps[i].message)
+            abandon_request(link, &lane.steps[i].request)
     abandon_memory(link, run.memory)
     run.memory, run.memory_bytes, run.lane_count = NULL, 0, 0

@@ -6,13 +6,13 @@ cdef enum:
     RUNS = 2  # windows between the hosts at once, so that the link never falls idle
 
 # A transfer that is put together from ranges of another.
-cdef struct Draft:
+cdef struct SubTransfer:
     tnt_transfer transfer
     tnt_layout *parts  # followed in memory by their spans
-    size_t room
+    size_t capacity
     int count  # of the parts so far
 
-# How the ranks of a group that spans hosts are placed, as in `_algorithms/hierarchical.py`.
+# How the ranks of a group that spans hosts are placed, as in `_algorithms/topology.py`.
 cdef struct Hosts:
     int count, size, most_rails, most_ranks  # hosts; ranks; of the smallest and the largest host
     const int *ranks  # host after host
@@ -29,8 +29,8 @@ cdef struct Hierarchy:
     size_t collected, launched, spread  # counts of windows
     bint is_collecting, is_spreading
     bint is_running[RUNS]
-    Draft local
-    Draft far[RUNS]
+    SubTransfer local
+    SubTransfer far[RUNS]
     Run runs[RUNS]
 
 cdef bint begin_hierarchy(

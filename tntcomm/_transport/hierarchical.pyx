@@ -1,8 +1,16 @@
-"""Runs a collective across hosts, window by window. `_algorithms/hierarchical.py` has the picture.
+"""The hierarchical algorithm: shared memory within each host, and a schedule between the hosts.
 
-A window is *collected* within the host, runs between the hosts, and is *spread* within the host.
-Each of the three is an ordinary transfer of ranges of the leaves. All ranks of a host collect and
-spread in the same order, and meanwhile its rails keep two windows between the hosts.
+The first ranks of each host are its *rails*: as many as the smallest host has ranks. The value is
+cut into *windows*, and each window into a slice for each rail. For allreduce:
+
+    host A   0  1  2          1. collect: each rail reduces its slice of its host's inputs
+             |  |             2. cross: it runs the schedule with the same rail of the other hosts
+    host B   3  4             3. spread: it hands the result to all ranks of its host
+
+Each step is an ordinary transfer of ranges of the leaves, and broadcast and allgather take the same
+three. A host's ranks collect and spread in the same order, while two other windows cross.
+
+Cost: that of the schedule on H ranks, for H hosts; and two copies of a window.
 """
 
 from libc.stdlib cimport free, malloc
@@ -21,38 +29,38 @@ cdef enum:
     AHEAD = RUNS + 1  # windows that are collected before the first of them is spread
 
 
-cdef bint _make_room(Draft *draft, size_t parts, size_t spans) noexcept nogil:
+cdef bint _reserve_parts(SubTransfer *sub, size_t parts, size_t spans) noexcept nogil:
     cdef size_t needed = parts * sizeof(tnt_layout) + spans * sizeof(tnt_span)
-    if needed > draft.room:
-        free(draft.parts)
-        draft.parts = <tnt_layout *>malloc(needed)
-        draft.room = needed if draft.parts != NULL else 0
-    if draft.parts != NULL:
-        draft.parts[0].spans = <tnt_span *>(draft.parts + parts)
-    return draft.parts != NULL
+    if needed > sub.capacity:
+        free(sub.parts)
+        sub.parts = <tnt_layout *>malloc(needed)
+        sub.capacity = needed if sub.parts != NULL else 0
+    if sub.parts != NULL:
+        sub.parts[0].spans = <tnt_span *>(sub.parts + parts)
+    return sub.parts != NULL
 
 
-cdef tnt_layout *_next_part(Draft *draft) noexcept nogil:
-    cdef tnt_layout *part = &draft.parts[draft.count]
-    if draft.count:
+cdef tnt_layout *_next_part(SubTransfer *sub) noexcept nogil:
+    cdef tnt_layout *part = &sub.parts[sub.count]
+    if sub.count:
         part.spans = part[-1].spans + part[-1].count
     part.count = part.bytes = part.block = 0
-    draft.count += 1
+    sub.count += 1
     return part
 
 
 cdef const tnt_transfer *_finish(
-    const Hierarchy *hierarchy, Draft *draft, tnt_collective collective, int root, int own_part
+    const Hierarchy *hierarchy, SubTransfer *sub, tnt_collective collective, int root, int own_part
 ) noexcept nogil:
-    draft.transfer = tnt_transfer(
-        collective=collective, op=hierarchy.whole.op, root=root, layout=draft.parts[own_part],
+    sub.transfer = tnt_transfer(
+        collective=collective, op=hierarchy.whole.op, root=root, layout=sub.parts[own_part],
         parts=NULL, longest=0, summands=hierarchy.hosts.size,
         is_borrowed=hierarchy.whole.is_borrowed,
     )
     if collective == TNT_ALLGATHER or collective == TNT_REDUCE_SCATTER:
-        draft.transfer.parts = draft.parts
-    draft.count = 0
-    return &draft.transfer
+        sub.transfer.parts = sub.parts
+    sub.count = 0
+    return &sub.transfer
 
 
 cdef void _add(
@@ -60,9 +68,9 @@ cdef void _add(
 ) noexcept nogil:
     """Add a rail's slice of a window; all of it for rail -1. In an allgather, of a rank's part."""
     cdef const tnt_transfer *whole = hierarchy.whole
-    cdef tnt_layout stream = tnt_part(whole, rank if whole.collective == TNT_ALLGATHER else 0)
-    cdef tnt_range wanted = tnt_piece(tnt_range(0, stream.bytes), hierarchy.window_bytes, window)
-    tnt_clip(&stream, side, wanted if rail < 0 else tnt_share(wanted, hierarchy.rails, rail), onto)
+    cdef tnt_layout packed = tnt_part(whole, rank if whole.collective == TNT_ALLGATHER else 0)
+    cdef tnt_range wanted = tnt_piece(tnt_range(0, packed.bytes), hierarchy.window_bytes, window)
+    tnt_clip(&packed, side, wanted if rail < 0 else tnt_share(wanted, hierarchy.rails, rail), onto)
 
 
 cdef void _add_host(
@@ -82,33 +90,33 @@ cdef const tnt_transfer *_collection(Hierarchy *hierarchy, size_t window) noexce
     cdef const Hosts *hosts = &hierarchy.hosts
     cdef const int *neighbours = hosts.ranks + hosts.starts[hosts.rail.rank]
     cdef tnt_collective collective = hierarchy.whole.collective
-    cdef Draft *draft = &hierarchy.local
+    cdef SubTransfer *sub = &hierarchy.local
     cdef int place
     if collective == TNT_BROADCAST:
         if not _has_root(hierarchy):
             return NULL
-        _add(hierarchy, _next_part(draft), 0, TNT_INPUT, window, -1)
-        return _finish(hierarchy, draft, TNT_BROADCAST, hierarchy.root_place, 0)
+        _add(hierarchy, _next_part(sub), 0, TNT_INPUT, window, -1)
+        return _finish(hierarchy, sub, TNT_BROADCAST, hierarchy.root_place, 0)
     for place in range(hosts.shared.size):
         _add(
-            hierarchy, _next_part(draft), neighbours[place], TNT_INPUT, window,
+            hierarchy, _next_part(sub), neighbours[place], TNT_INPUT, window,
             place if collective == TNT_ALLREDUCE else -1,
         )
     if collective == TNT_ALLREDUCE:
         collective = TNT_REDUCE_SCATTER
-    return _finish(hierarchy, draft, collective, 0, hosts.shared.rank)
+    return _finish(hierarchy, sub, collective, 0, hosts.shared.rank)
 
 
 cdef const tnt_transfer *_crossing(Hierarchy *hierarchy, size_t window) noexcept nogil:
     cdef const Hosts *hosts = &hierarchy.hosts
-    cdef Draft *draft = &hierarchy.far[window % RUNS]
+    cdef SubTransfer *sub = &hierarchy.far[window % RUNS]
     cdef int host
     if hierarchy.whole.collective != TNT_ALLGATHER:
-        _add(hierarchy, _next_part(draft), 0, TNT_OUTPUT, window, hosts.shared.rank)
-        return _finish(hierarchy, draft, hierarchy.whole.collective, hierarchy.root_host, 0)
+        _add(hierarchy, _next_part(sub), 0, TNT_OUTPUT, window, hosts.shared.rank)
+        return _finish(hierarchy, sub, hierarchy.whole.collective, hierarchy.root_host, 0)
     for host in range(hosts.count):
-        _add_host(hierarchy, _next_part(draft), host, window, hosts.shared.rank)
-    return _finish(hierarchy, draft, TNT_ALLGATHER, 0, hosts.rail.rank)
+        _add_host(hierarchy, _next_part(sub), host, window, hosts.shared.rank)
+    return _finish(hierarchy, sub, TNT_ALLGATHER, 0, hosts.rail.rank)
 
 
 cdef const tnt_transfer *_spreading(Hierarchy *hierarchy, size_t window) noexcept nogil:
@@ -162,13 +170,13 @@ cdef bint begin_hierarchy(
     _find_root(hierarchy)
 
     cdef size_t spans = blocks * (transfer.layout.count + hierarchy.rails)
-    cdef bint has_room = _make_room(&hierarchy.local, hosts.shared.size, spans)
+    cdef bint has_memory = _reserve_parts(&hierarchy.local, hosts.shared.size, spans)
     cdef int run
     for run in range(RUNS if hosts.shared.rank < hierarchy.rails else 0):
         hierarchy.runs[run].most_lanes = LANES // RUNS
         hierarchy.runs[run].first_lane = run * (LANES // RUNS)
-        has_room = has_room and _make_room(&hierarchy.far[run], hosts.count, spans)
-    return has_room
+        has_memory = has_memory and _reserve_parts(&hierarchy.far[run], hosts.count, spans)
+    return has_memory
 
 
 cdef inline bint _has_crossed(const Hierarchy *hierarchy, size_t window) noexcept nogil:

@@ -1,20 +1,20 @@
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 from tntcomm._native cimport tnt_node, tnt_queue
-from tntcomm._transport.mpi cimport Ticket
+from tntcomm._transport.mpi cimport Handle
 
 cdef enum:
     LANES = 16  # of a collective's data; messages on different lanes never mix
     AGREEMENT_LANE = 16
-    FIRST_PARCEL_LANE = 17
-    PARCEL_LANES = 4
+    FIRST_P2P_LANE = 17
+    P2P_LANES = 4
     TAGS_PER_BLOCK = 21  # one for each lane
 
 cdef enum LeaseState:
     FREE, OPEN, DRAINING
     RETIRED  # for good, as nothing can tell when MPI has done with it
 
-# While a lease is OPEN, its group's driver may add to the queues without the office's lock.
+# While a lease is OPEN, its group's driver may add to the queues without the control plane's lock.
 cdef struct Lease:
     tnt_node node
     uint64_t group
@@ -25,7 +25,7 @@ cdef struct Lease:
     tnt_queue requests, memory, senders
     int markers_due[<int>TAGS_PER_BLOCK]
 
-# The post office's lock guards these, and every call below that takes them.
+# The control plane's lock guards these, and every call below that takes them.
 cdef struct Leases:
     Lease *by_block  # block 0 is no group's
     int blocks
@@ -51,7 +51,7 @@ cdef void drain(Leases *leases, uintptr_t comm, Asker ask, void *context) noexce
 cdef bint awaits_markers(const Leases *leases) noexcept nogil
 
 # For a group that is about to end its lease.
-cdef void leave_request(Lease *lease, Ticket ticket, bint is_receive) noexcept nogil
+cdef void leave_request(Lease *lease, Handle handle, bint is_receive) noexcept nogil
 cdef void leave_memory(Lease *lease, void *memory) noexcept nogil
 cdef void expect_markers(Lease *lease, int rank, int block, unsigned lanes) noexcept nogil
 

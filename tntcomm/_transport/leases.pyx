@@ -13,7 +13,7 @@ When a group ends, its block is *drained*:
 from libc.stdlib cimport free, malloc
 
 from tntcomm._native cimport tnt_after, tnt_now, tnt_pop, tnt_push, tnt_take_after
-from tntcomm._transport.mpi cimport cancel, claim, fetch, is_complete
+from tntcomm._transport.mpi cimport cancel, is_complete, probe, receive_probed
 
 cdef enum:
     # A member may keep its end open for hours, so draining gets a small share of the time.
@@ -25,7 +25,7 @@ cdef enum RequestKind:
 cdef struct Leftover:
     tnt_node node
     RequestKind kind
-    Ticket ticket
+    Handle handle
     void *memory
 
 cdef Callback on_release = NULL
@@ -67,11 +67,11 @@ cdef void *_append(Lease *lease, tnt_queue *queue, size_t length) noexcept nogil
     return item
 
 
-cdef void leave_request(Lease *lease, Ticket ticket, bint is_receive) noexcept nogil:
+cdef void leave_request(Lease *lease, Handle handle, bint is_receive) noexcept nogil:
     cdef Leftover *left = <Leftover *>_append(lease, &lease.requests, sizeof(Leftover))
     lease.has_buffers = True
     if left != NULL:
-        left.kind, left.ticket = TO_CANCEL if is_receive else TO_COMPLETE, ticket
+        left.kind, left.handle = TO_CANCEL if is_receive else TO_COMPLETE, handle
 
 
 cdef void leave_memory(Lease *lease, void *memory) noexcept nogil:
@@ -99,7 +99,7 @@ cdef bint _awaits_markers(const Lease *lease) noexcept nogil:
     return False
 
 
-cdef bint _settle(Lease *lease) noexcept nogil:
+cdef bint _release_unused(Lease *lease) noexcept nogil:
     """Release what is no longer in use. Return whether that includes the block."""
     cdef Leftover *left
     if lease.must_retire:
@@ -121,7 +121,7 @@ cdef bint _settle(Lease *lease) noexcept nogil:
 cdef void end_lease(Leases *leases, int block) noexcept nogil:
     cdef Lease *lease = &leases.by_block[block]
     lease.state = DRAINING
-    if not _settle(lease):
+    if not _release_unused(lease):
         tnt_push(&leases.draining, lease)
         leases.next_drain = 0
 
@@ -133,9 +133,9 @@ cdef bint _test_requests(Lease *lease, int *error) noexcept nogil:
     cdef bint is_receiving = False
     while (left := <Leftover *>tnt_after(&lease.requests, earlier)) != NULL:
         if left.kind == TO_CANCEL:
-            cancel(error, &left.ticket)
+            cancel(error, &left.handle)
             left.kind = CANCELLED
-        if is_complete(error, &left.ticket):
+        if is_complete(error, &left.handle):
             free(tnt_take_after(&lease.requests, earlier))
         else:
             is_receiving |= left.kind == CANCELLED
@@ -145,17 +145,17 @@ cdef bint _test_requests(Lease *lease, int *error) noexcept nogil:
 
 cdef void _drop_messages(Lease *lease, int block, uintptr_t comm, int *error) noexcept nogil:
     cdef Leftover *left
-    cdef Ticket message
+    cdef Handle probed
     cdef int lane, length
     for lane in range(TAGS_PER_BLOCK):
         while lease.markers_due[lane]:
-            if (length := claim(error, comm, tag_of(block, lane), &message)) < 0:
+            if (length := probe(error, comm, tag_of(block, lane), &probed)) < 0:
                 break
             left = <Leftover *>_append(lease, &lease.requests, sizeof(Leftover) + length)
             if left == NULL:
                 return
             left.kind = TO_COMPLETE
-            fetch(error, &message, left + 1, length, &left.ticket)
+            receive_probed(error, &probed, left + 1, length, &left.handle)
             lease.markers_due[lane] -= length == 0
 
 
@@ -178,7 +178,7 @@ cdef void drain(Leases *leases, uintptr_t comm, Asker ask, void *context) noexce
             _drop_messages(lease, block, comm, &error)
             _test_requests(lease, &error)
         lease.must_retire |= error != 0
-        if _settle(lease):
+        if _release_unused(lease):
             tnt_take_after(&leases.draining, earlier)
         else:
             earlier = lease

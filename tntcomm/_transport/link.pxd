@@ -1,47 +1,49 @@
 from libc.stdint cimport uint64_t
 
-from tntcomm._transport.control cimport Letter, Office, Purpose
+from tntcomm._transport.control cimport Control, ControlMessage, MessageKind
 from tntcomm._transport.leases cimport Lease
-from tntcomm._transport.mpi cimport Ticket
+from tntcomm._transport.mpi cimport Handle
 
 cdef struct Peer:
     int rank  # in the job's communicator
-    int block  # of tags, on which it receives the group's messages; 0 in a meeting
+    int block  # of tags, on which it receives the group's messages; 0 in a setup communicator
 
 cdef struct Link:
-    Office *office  # NULL in a job without MPI
+    Control *control  # NULL in a job without MPI
     uint64_t group  # the same on every member, and in no other group or opening
     Peer *peers  # by rank in the group
     int rank
     int error  # the first MPI error code; a caller checks it after a batch of calls
 
 # A send or receive in flight. Zeroed, it is complete.
-cdef struct Message:
-    Ticket ticket
+cdef struct LinkRequest:
+    Handle handle
     bint is_pending, is_receive
     char filler  # stands for no data, as an empty message is a marker
-    # The rest is for a meeting.
-    Letter *letter  # of a send
+    # The rest is for a setup communicator.
+    ControlMessage *message  # of a send
     void *target
-    size_t room
+    size_t capacity
     int sender, lane
 
-cdef void address_letter(Letter *letter, const Link *link, int peer, Purpose purpose) noexcept nogil
+cdef void address_message(
+    ControlMessage *message, const Link *link, int peer, MessageKind kind
+) noexcept nogil
 cdef void start_send(
-    Link *link, int peer, int lane, const void *data, size_t length, Message *message
+    Link *link, int peer, int lane, const void *data, size_t length, LinkRequest *request
 ) noexcept nogil
 cdef void start_receive(
-    Link *link, int peer, int lane, void *data, size_t length, Message *message
+    Link *link, int peer, int lane, void *data, size_t length, LinkRequest *request
 ) noexcept nogil
-cdef bint has_ended(Link *link, Message *message) noexcept nogil
+cdef bint has_ended(Link *link, LinkRequest *request) noexcept nogil
 
 # For a group that is ending.
-cdef void abandon_message(Link *link, Message *message) noexcept nogil
+cdef void abandon_request(Link *link, LinkRequest *request) noexcept nogil
 cdef void abandon_memory(Link *link, void *memory) noexcept nogil
-cdef void expect_strays(Link *link, int peer, int first_lane, int lanes) noexcept nogil
+cdef void expect_unmatched(Link *link, int peer, int first_lane, int lanes) noexcept nogil
 
 cdef inline int own_block(const Link *link) noexcept nogil:
     return link.peers[link.rank].block
 
 cdef inline Lease *lease_of(const Link *link) noexcept nogil:
-    return &link.office.leases.by_block[own_block(link)]
+    return &link.control.leases.by_block[own_block(link)]

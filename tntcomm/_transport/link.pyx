@@ -1,7 +1,8 @@
 """Sends a group's messages on the blocks of tags that its members have leased.
 
-The members of a *meeting*, which opens a group, do not know each other's blocks yet. Their messages
-travel as letters, each of which names its meeting, so any number of meetings may run at once.
+The members of a *setup communicator*, which opens a group, do not know each other's blocks yet.
+Their messages travel as control messages, each of which names its communicator, so any number of
+groups may be opened at once.
 """
 
 from libc.errno cimport ENOMEM
@@ -9,91 +10,95 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from tntcomm._transport.control cimport (
-    LETTER_TAG, MEETING, abandon_letter, collect_for_meeting, enclosed,
+    CONTROL_TAG, SETUP, abandon_message, collect_for_setup, payload_of,
 )
 from tntcomm._transport.leases cimport expect_markers, leave_memory, leave_request, tag_of
 from tntcomm._transport.mpi cimport is_complete, post_receive, post_send
 
 
-cdef void address_letter(
-    Letter *letter, const Link *link, int peer, Purpose purpose
+cdef void address_message(
+    ControlMessage *message, const Link *link, int peer, MessageKind kind
 ) noexcept nogil:
-    memset(letter, 0, sizeof(Letter))
-    letter.group, letter.member, letter.addressee = link.group, link.rank, peer
-    letter.sender, letter.purpose = link.peers[link.rank].rank, purpose
-    letter.block, letter.senders_block = link.peers[peer].block, own_block(link)
+    memset(message, 0, sizeof(ControlMessage))
+    message.group, message.member, message.addressee = link.group, link.rank, peer
+    message.sender, message.kind = link.peers[link.rank].rank, kind
+    message.block, message.senders_block = link.peers[peer].block, own_block(link)
 
 
-cdef Letter *_enclose(
+cdef ControlMessage *_enclose(
     const Link *link, int peer, int lane, const void *data, size_t length
 ) noexcept nogil:
-    cdef Letter *letter = <Letter *>malloc(sizeof(Letter) + length)
-    if letter != NULL:
-        address_letter(letter, link, peer, MEETING)
-        letter.label.tag, letter.label.data_bytes = lane, length
-        memcpy(enclosed(letter), data, length)
-    return letter
+    cdef ControlMessage *message = <ControlMessage *>malloc(sizeof(ControlMessage) + length)
+    if message != NULL:
+        address_message(message, link, peer, SETUP)
+        message.envelope.tag, message.envelope.data_bytes = lane, length
+        memcpy(payload_of(message), data, length)
+    return message
 
 
 cdef void start_send(
-    Link *link, int peer, int lane, const void *data, size_t length, Message *message
+    Link *link, int peer, int lane, const void *data, size_t length, LinkRequest *request
 ) noexcept nogil:
     cdef Peer to = link.peers[peer]
     cdef int tag = tag_of(to.block, lane)
-    message.is_receive, message.letter = False, NULL
+    request.is_receive, request.message = False, NULL
     if not to.block:
-        message.letter = _enclose(link, peer, lane, data, length)
-        if message.letter == NULL:
+        request.message = _enclose(link, peer, lane, data, length)
+        if request.message == NULL:
             link.error = link.error or ENOMEM
-        data, length, tag = message.letter, sizeof(Letter) + length, LETTER_TAG
+        data, length, tag = request.message, sizeof(ControlMessage) + length, CONTROL_TAG
     elif not length:
-        data, length = &message.filler, 1
+        data, length = &request.filler, 1
     if not link.error:
-        post_send(&link.error, link.office.comm, to.rank, tag, data, length, False, &message.ticket)
-    message.is_pending = not link.error
+        post_send(
+            &link.error, link.control.comm, to.rank, tag, data, length, False, &request.handle
+        )
+    request.is_pending = not link.error
 
 
 cdef void start_receive(
-    Link *link, int peer, int lane, void *data, size_t length, Message *message
+    Link *link, int peer, int lane, void *data, size_t length, LinkRequest *request
 ) noexcept nogil:
-    message.is_receive, message.letter = True, NULL
+    request.is_receive, request.message = True, NULL
     if not own_block(link):
-        message.target, message.room = data, length
-        message.sender, message.lane = link.peers[peer].rank, lane
+        request.target, request.capacity = data, length
+        request.sender, request.lane = link.peers[peer].rank, lane
     elif not link.error:
         post_receive(
-            &link.error, link.office.comm, link.peers[peer].rank, tag_of(own_block(link), lane),
-            data if length else &message.filler, max(length, 1u), &message.ticket,
+            &link.error, link.control.comm, link.peers[peer].rank, tag_of(own_block(link), lane),
+            data if length else &request.filler, max(length, 1u), &request.handle,
         )
-    message.is_pending = not link.error
+    request.is_pending = not link.error
 
 
-cdef bint has_ended(Link *link, Message *message) noexcept nogil:
+cdef bint has_ended(Link *link, LinkRequest *request) noexcept nogil:
     """Return False for good once the link has an error."""
-    cdef Letter *letter
-    if link.error or not message.is_pending:
+    cdef ControlMessage *message
+    if link.error or not request.is_pending:
         return not link.error
-    if message.is_receive and not own_block(link):
-        letter = collect_for_meeting(link.office, link.group, message.sender, message.lane)
-        if letter == NULL:
+    if request.is_receive and not own_block(link):
+        message = collect_for_setup(link.control, link.group, request.sender, request.lane)
+        if message == NULL:
             return False
-        memcpy(message.target, enclosed(letter), min(letter.label.data_bytes, message.room))
-        free(letter)
-    elif is_complete(&link.error, &message.ticket):
-        free(message.letter)
+        memcpy(
+            request.target, payload_of(message), min(message.envelope.data_bytes, request.capacity)
+        )
+        free(message)
+    elif is_complete(&link.error, &request.handle):
+        free(request.message)
     else:
         return False
-    message.is_pending = False
+    request.is_pending = False
     return True
 
 
-cdef void abandon_message(Link *link, Message *message) noexcept nogil:
-    if message.is_pending and own_block(link):
-        lease_of(link).must_retire |= link.error != 0  # the ticket may be void
-        leave_request(lease_of(link), message.ticket, message.is_receive)
-    elif message.is_pending and not message.is_receive and not link.error:
-        abandon_letter(link.office, message.letter, message.ticket)
-    message.is_pending = False
+cdef void abandon_request(Link *link, LinkRequest *request) noexcept nogil:
+    if request.is_pending and own_block(link):
+        lease_of(link).must_retire |= link.error != 0  # the handle may be void
+        leave_request(lease_of(link), request.handle, request.is_receive)
+    elif request.is_pending and not request.is_receive and not link.error:
+        abandon_message(link.control, request.message, request.handle)
+    request.is_pending = False
 
 
 cdef void abandon_memory(Link *link, void *memory) noexcept nogil:
@@ -104,7 +109,7 @@ cdef void abandon_memory(Link *link, void *memory) noexcept nogil:
         free(memory)
 
 
-cdef void expect_strays(Link *link, int peer, int first_lane, int lanes) noexcept nogil:
+cdef void expect_unmatched(Link *link, int peer, int first_lane, int lanes) noexcept nogil:
     """Note that the peer may have sent, or may yet send, messages that no receive will take."""
     cdef Peer sender = link.peers[peer]
     if own_block(link) and peer != link.rank:

@@ -11,24 +11,24 @@ cdef extern from * nogil:
     "static _Thread_local int in_background;"
     bint in_background
 
-ctypedef int (*Post)(const void *, int, uintptr_t, int, int, uintptr_t, Ticket *) noexcept nogil
-ctypedef int (*Test)(Ticket *, int *, void *) noexcept nogil
-ctypedef int (*Cancel)(Ticket *) noexcept nogil
+ctypedef int (*Post)(const void *, int, uintptr_t, int, int, uintptr_t, Handle *) noexcept nogil
+ctypedef int (*Test)(Handle *, int *, void *) noexcept nogil
+ctypedef int (*Cancel)(Handle *) noexcept nogil
 ctypedef int (*Count)(const void *, uintptr_t, int *) noexcept nogil
-ctypedef int (*Claim)(int, int, uintptr_t, int *, Ticket *, void *) noexcept nogil
-ctypedef int (*Fetch)(void *, int, uintptr_t, Ticket *, Ticket *) noexcept nogil
+ctypedef int (*Claim)(int, int, uintptr_t, int *, Handle *, void *) noexcept nogil
+ctypedef int (*Fetch)(void *, int, uintptr_t, Handle *, Handle *) noexcept nogil
 
 # Larger than any library's MPI_Status, whose layout and "ignore" constant both vary.
-cdef struct Status:
-    uintptr_t room[16]
+cdef struct MpiStatus:
+    uintptr_t words[16]
 
 cdef struct Binding:
     Post send, send_synchronously, receive
     Test test
     Cancel cancel
     Count count
-    Claim claim
-    Fetch fetch
+    Claim probe
+    Fetch receive_probed
     uintptr_t byte
     int any_source
     bint bound, any_thread
@@ -56,8 +56,8 @@ def bind(module):
     mpi.test = <Test>find(module, "MPI_Test")
     mpi.cancel = <Cancel>find(module, "MPI_Cancel")
     mpi.count = <Count>find(module, "MPI_Get_count")
-    mpi.claim = <Claim>find(module, "MPI_Improbe")
-    mpi.fetch = <Fetch>find(module, "MPI_Imrecv")
+    mpi.probe = <Claim>find(module, "MPI_Improbe")
+    mpi.receive_probed = <Fetch>find(module, "MPI_Imrecv")
     mpi.byte = module.BYTE.handle
     mpi.any_source = module.ANY_SOURCE
     mpi.any_thread = module.Query_thread() == module.THREAD_MULTIPLE
@@ -83,12 +83,12 @@ cdef bint may_call_mpi() noexcept nogil:
     return mpi.any_thread or not in_background
 
 
-cdef void enter() noexcept nogil:
+cdef void lock_mpi() noexcept nogil:
     if not mpi.any_thread:
         tnt_lock(&mpi.lock)
 
 
-cdef void leave(int *error, int code) noexcept nogil:
+cdef void unlock_mpi(int *error, int code) noexcept nogil:
     if not mpi.any_thread:
         tnt_unlock(&mpi.lock)
     if code and error != NULL and not error[0]:
@@ -97,53 +97,56 @@ cdef void leave(int *error, int code) noexcept nogil:
 
 cdef void post_send(
     int *error, uintptr_t comm, int rank, int tag, const void *data, size_t length,
-    bint is_synchronous, Ticket *ticket,
+    bint is_synchronous, Handle *handle,
 ) noexcept nogil:
     """A synchronous one is complete only once it has been received, and with it all before it."""
     cdef Post post = mpi.send_synchronously if is_synchronous else mpi.send
-    enter()
-    leave(error, post(data, <int>length, mpi.byte, rank, tag, comm, ticket))
+    lock_mpi()
+    unlock_mpi(error, post(data, <int>length, mpi.byte, rank, tag, comm, handle))
 
 
 cdef void post_receive(
-    int *error, uintptr_t comm, int rank, int tag, void *data, size_t length, Ticket *ticket
+    int *error, uintptr_t comm, int rank, int tag, void *data, size_t length, Handle *handle
 ) noexcept nogil:
-    enter()
-    leave(error, mpi.receive(data, <int>length, mpi.byte, rank, tag, comm, ticket))
+    lock_mpi()
+    unlock_mpi(error, mpi.receive(data, <int>length, mpi.byte, rank, tag, comm, handle))
 
 
-cdef int claim(int *error, uintptr_t comm, int tag, Ticket *message) noexcept nogil:
-    """Return the length of a message that has come from any rank, or -1. Follow it with `fetch`.
+cdef int probe(int *error, uintptr_t comm, int tag, Handle *probed) noexcept nogil:
+    """Return the length of a message that has come from any rank, or -1. Follow it with
+    `receive_probed`.
 
     A plain receive from any source can miss a message that has already arrived, in MPICH 5.0.
     """
     cdef int found = False, length = -1
-    cdef Status status
-    message[0] = 0
-    enter()
-    cdef int code = mpi.claim(mpi.any_source, tag, comm, &found, message, &status)
-    leave(error, code or (found and mpi.count(&status, mpi.byte, &length)))
+    cdef MpiStatus status
+    probed[0] = 0
+    lock_mpi()
+    cdef int code = mpi.probe(mpi.any_source, tag, comm, &found, probed, &status)
+    unlock_mpi(error, code or (found and mpi.count(&status, mpi.byte, &length)))
     return length
 
 
-cdef void fetch(int *error, Ticket *message, void *data, int length, Ticket *ticket) noexcept nogil:
-    enter()
-    leave(error, mpi.fetch(data, length, mpi.byte, message, ticket))
+cdef void receive_probed(
+    int *error, Handle *probed, void *data, int length, Handle *handle
+) noexcept nogil:
+    lock_mpi()
+    unlock_mpi(error, mpi.receive_probed(data, length, mpi.byte, probed, handle))
 
 
-cdef void cancel(int *error, Ticket *ticket) noexcept nogil:
+cdef void cancel(int *error, Handle *handle) noexcept nogil:
     """For receives alone, as MPI libraries cannot be relied on to cancel a send."""
-    enter()
-    leave(error, mpi.cancel(ticket))
+    lock_mpi()
+    unlock_mpi(error, mpi.cancel(handle))
 
 
-cdef bint is_complete(int *error, Ticket *ticket) noexcept nogil:
+cdef bint is_complete(int *error, Handle *handle) noexcept nogil:
     cdef int complete = False
-    cdef Status status
+    cdef MpiStatus status
     if error[0]:
         return False
-    enter()
-    leave(error, mpi.test(ticket, &complete, &status))
+    lock_mpi()
+    unlock_mpi(error, mpi.test(handle, &complete, &status))
     return complete and not error[0]
 
 

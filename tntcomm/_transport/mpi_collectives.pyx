@@ -14,30 +14,33 @@ from tntcomm._native cimport (
 )
 from tntcomm._transport.leases cimport leave_request
 from tntcomm._transport.link cimport abandon_memory, lease_of
-from tntcomm._transport.mpi cimport allows_any_thread, enter, find, is_complete, leave
+from tntcomm._transport.mpi cimport allows_any_thread, find, is_complete, lock_mpi, unlock_mpi
 
 cdef enum:
     BUFFER_BYTES = 16 * 1024 * 1024
 
-ctypedef uintptr_t Handle
+ctypedef uintptr_t MpiHandle
 
 cdef struct Functions:
-    int (*allreduce)(const void *, void *, int, Handle, Handle, Handle, Ticket *) noexcept nogil
-    int (*broadcast)(void *, int, Handle, int, Handle, Ticket *) noexcept nogil
-    int (*allgather)(
-        const void *, int, Handle, void *, const int *, const int *, Handle, Handle, Ticket *
+    int (*allreduce)(
+        const void *, void *, int, MpiHandle, MpiHandle, MpiHandle, Handle *
     ) noexcept nogil
-    int (*barrier)(Handle, Ticket *) noexcept nogil
-    int (*group_of)(Handle, Handle *) noexcept nogil
-    int (*select)(Handle, int, const int *, Handle *) noexcept nogil
-    int (*create)(Handle, Handle, int, Handle *) noexcept nogil
-    int (*free_group)(Handle *) noexcept nogil
-    int (*free_comm)(Handle *) noexcept nogil
+    int (*broadcast)(void *, int, MpiHandle, int, MpiHandle, Handle *) noexcept nogil
+    int (*allgather)(
+        const void *, int, MpiHandle, void *, const int *, const int *, MpiHandle, MpiHandle,
+        Handle *,
+    ) noexcept nogil
+    int (*barrier)(MpiHandle, Handle *) noexcept nogil
+    int (*group_of)(MpiHandle, MpiHandle *) noexcept nogil
+    int (*select)(MpiHandle, int, const int *, MpiHandle *) noexcept nogil
+    int (*create)(MpiHandle, MpiHandle, int, MpiHandle *) noexcept nogil
+    int (*free_group)(MpiHandle *) noexcept nogil
+    int (*free_comm)(MpiHandle *) noexcept nogil
 
 cdef Functions mpi
-cdef Handle job
-cdef Handle types[<int>TNT_TYPE_COUNT]
-cdef Handle ops[<int>TNT_OR + 1]
+cdef MpiHandle job
+cdef MpiHandle types[<int>TNT_TYPE_COUNT]
+cdef MpiHandle ops[<int>TNT_OR + 1]
 
 # In the order of tnt_type and of tnt_op.
 _TYPES = (
@@ -70,36 +73,38 @@ cdef bint library_reduces(tnt_type type, tnt_op op) noexcept nogil:
     return tnt_type_bytes(type) > 2 and op != TNT_AND and op != TNT_OR
 
 
-cdef void *_found(void *argument) noexcept nogil:
-    cdef Founding *founding = <Founding *>argument
-    cdef Handle everyone = 0, members = 0
-    enter()
-    founding.error = (
+cdef void *_create(void *argument) noexcept nogil:
+    cdef CommCreate *creation = <CommCreate *>argument
+    cdef MpiHandle everyone = 0, members = 0
+    lock_mpi()
+    creation.error = (
         mpi.group_of(job, &everyone)
-        or mpi.select(everyone, founding.size, founding.ranks, &members)
-        or mpi.create(job, members, founding.tag, &founding.comm)
+        or mpi.select(everyone, creation.size, creation.ranks, &members)
+        or mpi.create(job, members, creation.tag, &creation.comm)
         or mpi.free_group(&members)
         or mpi.free_group(&everyone)
     )
-    leave(NULL, 0)
-    tnt_store(&founding.is_over, True)
+    unlock_mpi(NULL, 0)
+    tnt_store(&creation.is_over, True)
     return NULL
 
 
-cdef bint _begin_founding(Library *library, const Link *link) noexcept nogil:
+cdef bint _begin_creation(Library *library, const Link *link) noexcept nogil:
     """MPI has no way to do this that does not block, so a thread does it where MPI allows one."""
-    cdef Founding *founding = <Founding *>calloc(1, sizeof(Founding) + library.size * sizeof(int))
+    cdef CommCreate *creation = <CommCreate *>calloc(
+        1, sizeof(CommCreate) + library.size * sizeof(int)
+    )
     cdef pthread_t thread
     cdef int rank
-    if founding == NULL:
+    if creation == NULL:
         return False
-    library.founding, founding.size, founding.tag = founding, library.size, library.tag
+    library.creation, creation.size, creation.tag = creation, library.size, library.tag
     for rank in range(library.size):
-        (<int *>founding.ranks)[rank] = link.peers[rank].rank
-    if allows_any_thread() and pthread_create(&thread, NULL, _found, founding) == 0:
+        (<int *>creation.ranks)[rank] = link.peers[rank].rank
+    if allows_any_thread() and pthread_create(&thread, NULL, _create, creation) == 0:
         pthread_detach(thread)
     else:
-        _found(founding)
+        _create(creation)
     return True
 
 
@@ -122,7 +127,7 @@ cdef bint begin_in_library(
         free(library.memory)
         library.memory = <char *>malloc(needed)
         library.memory_bytes = needed if library.memory != NULL else 0
-    return library.memory != NULL and (library.founding != NULL or _begin_founding(library, link))
+    return library.memory != NULL and (library.creation != NULL or _begin_creation(library, link))
 
 
 cdef bint _next_window(Library *library) noexcept nogil:
@@ -147,34 +152,34 @@ cdef bint _next_window(Library *library) noexcept nogil:
     return begin < end
 
 
-cdef inline tnt_range _within(const Library *library, const tnt_layout *stream) noexcept nogil:
-    return tnt_range(min(library.window.begin, stream.bytes), min(library.window.end, stream.bytes))
+cdef inline tnt_range _within(const Library *library, const tnt_layout *packed) noexcept nogil:
+    return tnt_range(min(library.window.begin, packed.bytes), min(library.window.end, packed.bytes))
 
 
 cdef int _start(Library *library, int rank, char *sent, char *received) noexcept nogil:
     cdef const tnt_transfer *transfer = library.transfer
     cdef int length = <int>(library.window.end - library.window.begin), block
-    cdef Handle comm = library.founding.comm, byte = types[<int>TNT_OPAQUE]
+    cdef MpiHandle comm = library.creation.comm, byte = types[<int>TNT_OPAQUE]
     cdef int *counts = <int *>library.memory
     cdef int *places = counts + library.size
     cdef tnt_layout part
     cdef tnt_type type
     if transfer.collective == TNT_BARRIER:
-        return mpi.barrier(comm, &library.ticket)
+        return mpi.barrier(comm, &library.handle)
     if transfer.collective == TNT_BROADCAST:
-        return mpi.broadcast(received, length, byte, transfer.root, comm, &library.ticket)
+        return mpi.broadcast(received, length, byte, transfer.root, comm, &library.handle)
     if transfer.collective == TNT_ALLREDUCE:
         type = <tnt_type>transfer.layout.spans[library.leaf].wire_type
         return mpi.allreduce(
             sent, received, length // <int>tnt_type_bytes(type), types[<int>type],
-            ops[<int>transfer.op], comm, &library.ticket,
+            ops[<int>transfer.op], comm, &library.handle,
         )
     for block in range(library.size):
         part = tnt_part(transfer, block)
         counts[block] = <int>(_within(library, &part).end - _within(library, &part).begin)
         places[block] = <int>(block * library.window_bytes)
     return mpi.allgather(
-        sent, counts[rank], byte, received, counts, places, byte, comm, &library.ticket
+        sent, counts[rank], byte, received, counts, places, byte, comm, &library.handle
     )
 
 
@@ -198,13 +203,13 @@ cdef tnt_progress advance_library(Library *library, Link *link) noexcept nogil:
     cdef const tnt_transfer *transfer = library.transfer
     cdef char *sent = library.memory + _table_bytes(library)
     cdef char *received = sent + library.window_bytes
-    if not tnt_load(&library.founding.is_over):
+    if not tnt_load(&library.creation.is_over):
         return TNT_WAITING
-    link.error = link.error or library.founding.error
+    link.error = link.error or library.creation.error
     if link.error:
         return TNT_FAILED
     if library.is_posted:
-        if not is_complete(&link.error, &library.ticket):
+        if not is_complete(&link.error, &library.handle):
             return TNT_FAILED if link.error else TNT_WAITING
         library.is_posted = False
         _deliver(library, received)
@@ -215,8 +220,8 @@ cdef tnt_progress advance_library(Library *library, Link *link) noexcept nogil:
         tnt_pack(&transfer.layout, TNT_INPUT, _within(library, &transfer.layout), sent)
     elif link.rank == transfer.root:
         tnt_pack(&transfer.layout, TNT_INPUT, library.window, received)
-    enter()
-    leave(&link.error, _start(library, link.rank, sent, received))
+    lock_mpi()
+    unlock_mpi(&link.error, _start(library, link.rank, sent, received))
     library.is_posted = True
     return TNT_MOVED
 
@@ -227,25 +232,25 @@ cdef void abandon_library(Library *library, Link *link) noexcept nogil:
     MPI can neither cancel it nor drop its messages. They could reach the next communicator that
     takes this one's place, so this one is never freed.
     """
-    if library.founding == NULL:
+    if library.creation == NULL:
         return
     if library.is_posted:
-        leave_request(lease_of(link), library.ticket, False)
+        leave_request(lease_of(link), library.handle, False)
     abandon_memory(link, library.memory)
-    if tnt_load(&library.founding.is_over):
-        free(library.founding)
+    if tnt_load(&library.creation.is_over):
+        free(library.creation)
     else:  # its thread goes on using the tag
         lease_of(link).must_retire = True
-    library.founding, library.memory, library.memory_bytes = NULL, NULL, 0
+    library.creation, library.memory, library.memory_bytes = NULL, NULL, 0
 
 
 cdef void close_library(Library *library) noexcept nogil:
-    cdef Founding *founding = library.founding
-    if founding == NULL:
+    cdef CommCreate *creation = library.creation
+    if creation == NULL:
         return
-    if not founding.error:
-        enter()
-        leave(NULL, mpi.free_comm(&founding.comm))
-    free(founding)
+    if not creation.error:
+        lock_mpi()
+        unlock_mpi(NULL, mpi.free_comm(&creation.comm))
+    free(creation)
     free(library.memory)
-    library.founding, library.memory, library.memory_bytes = NULL, NULL, 0
+    library.creation, library.memory, library.memory_bytes = NULL, NULL, 0

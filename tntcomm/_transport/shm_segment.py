@@ -1,4 +1,4 @@
-"""Memory that the ranks of a group map together: one rank offers a file, the others accept it."""
+"""Memory that the ranks of a group map together: one exports a file, and the others attach it."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tntcomm._transport.mapping import Mapping
 
-OFFER_BYTES = 128  # at most
+HANDLE_BYTES = 128  # at most
 
 
 @contextlib.contextmanager
@@ -42,22 +42,22 @@ def _identity(status: os.stat_result) -> str:
 
 
 @contextlib.contextmanager
-def offer(make_file: FileMaker, size: int) -> Iterator[bytes]:
-    """Yield an offer that holds until the block ends, or b"" if the memory cannot be had."""
+def export(make_file: FileMaker, size: int) -> Iterator[bytes]:
+    """Yield a handle that holds until the block ends, or b"" if the memory cannot be had."""
     with contextlib.ExitStack() as stack:
         try:
             descriptor, path = stack.enter_context(make_file())
             # Reserving the pages now turns a full file system into an error, not a later SIGBUS.
             os.posix_fallocate(descriptor, 0, size)
-            offered = f"{_identity(os.fstat(descriptor))} {path}".encode()
+            handle = f"{_identity(os.fstat(descriptor))} {path}".encode()
         except (OSError, AttributeError):  # some Python builds lack memfd_create
-            offered = b""
-        yield offered
+            handle = b""
+        yield handle
 
 
-def accept(offered: bytes) -> Mapping | None:
-    """Map the offered file, or return None if it is out of this process's reach."""
-    identity, _, path = offered.decode().partition(" ")
+def attach(handle: bytes) -> Mapping | None:
+    """Map the exported file, or return None if it is out of this process's reach."""
+    identity, _, path = handle.decode().partition(" ")
     try:
         # In another process namespace, the same path leads to some other file.
         if _identity(Path(path).stat()) != identity:

@@ -21,7 +21,7 @@ def missing(module: str, name: str, alternatives: Mapping[str, str]) -> Attribut
 
 @contextlib.contextmanager
 def checking(collective: str, group: Group | None = None) -> Iterator[None]:
-    """A call whose arguments fail here still takes its turn, so that later calls stay paired."""
+    """A call whose arguments fail here still counts, so that later calls stay paired."""
     try:
         yield
     except Exception as error:

@@ -72,7 +72,7 @@ def _silence() -> Iterator[None]:
             keras.config.enable_interactive_logging()
 
 
-class Conductor(keras.callbacks.Callback):  # type: ignore[misc]
+class CallbackSync(keras.callbacks.Callback):  # type: ignore[misc]
     """The one callback that Keras's loop sees. Building it is collective."""
 
     def __init__(self, replica: Replica, callbacks: Any, verbose: Any) -> None:

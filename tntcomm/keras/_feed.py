@@ -11,8 +11,8 @@ import keras
 
 from tntcomm._api.group import Group
 from tntcomm.keras import _batches, _private
-from tntcomm.keras._groups import Channels
-from tntcomm.keras._sharding import Dealer, Share
+from tntcomm.keras._groups import StepGroups
+from tntcomm.keras._sharding import BatchSharder, Share
 from tntcomm.keras._together import check_alike, together
 from tntcomm.keras._wrapping import wrap
 from tntcomm.tf._tf_private import bypassed
@@ -87,23 +87,23 @@ def explaining_refusals() -> Iterator[None]:
 class Feed(_private.DataAdapter):  # type: ignore[misc]
     """Building one, and taking each share from it, are collective."""
 
-    def __init__(self, group: Group, channels: Channels, source: Source) -> None:
+    def __init__(self, group: Group, groups: StepGroups, source: Source) -> None:
         wrap(_private.adapters, "get_data_adapter", _accept_feeds)
         self._adapter: Any = None
         self._dataset: Any = ()
-        offers = together(group, lambda: self._open(group, channels, source))
-        if not offers:
+        opened = together(group, lambda: self._open(group, groups, source))
+        if not opened:
             raise ValueError("no rank was given any data")
-        check_alike(group, {r: {"whether the data is sharded": o[0]} for r, o in offers.items()})
-        self.is_sharded, self.steps, self._length, self._micro_batch_size = offers[min(offers)]
+        check_alike(group, {r: {"whether the data is sharded": o[0]} for r, o in opened.items()})
+        self.is_sharded, self.steps, self._length, self._micro_batch_size = opened[min(opened)]
         if self.is_sharded:
-            check_alike(group, {r: {"the number of steps": o[1]} for r, o in offers.items()})
-            lengths = [offer[2] for offer in offers.values()]
+            check_alike(group, {r: {"the number of steps": o[1]} for r, o in opened.items()})
+            lengths = [each[2] for each in opened.values()]
             self._length = None if None in lengths else max(lengths)
-        self._dealer = Dealer(group, channels, list(offers), is_sharded=self.is_sharded)
+        self._sharder = BatchSharder(group, groups, list(opened), is_sharded=self.is_sharded)
         together(group, self._prepare)
 
-    def _open(self, group: Group, channels: Channels, source: Source) -> tuple[Any, ...] | None:
+    def _open(self, group: Group, groups: StepGroups, source: Source) -> tuple[Any, ...] | None:
         x = _unless_empty(source.x)
         if x is None:
             return None
@@ -111,7 +111,7 @@ class Feed(_private.DataAdapter):  # type: ignore[misc]
             x,
             source.y,
             sample_weight=source.sample_weight,
-            batch_size=_own_batch_size(source, group if source.is_sharded else channels.peers),
+            batch_size=_own_batch_size(source, group if source.is_sharded else groups.peers),
             steps_per_epoch=source.steps,
             shuffle=source.shuffle,
             class_weight=source.class_weight,
@@ -121,11 +121,11 @@ class Feed(_private.DataAdapter):  # type: ignore[misc]
     def _prepare(self) -> None:
         if self._adapter is not None:
             dataset = self._adapter.get_tf_dataset()
-            self._dataset = dataset.map(_batches.on_elements(dataset, self._dealer.examine))
+            self._dataset = dataset.map(_batches.on_elements(dataset, self._sharder.examine))
 
     def __iter__(self) -> Iterator[Share]:
         # At once, as each new iterator of a dataset moves its shuffling on.
-        return map(self._checked, self._dealer.shares(iter(self._dataset)))
+        return map(self._checked, self._sharder.shares(iter(self._dataset)))
 
     def _checked(self, share: Share) -> Share:
         micro, self._micro_batch_size = self._micro_batch_size, None

@@ -10,7 +10,7 @@ from typing import Any
 from tntcomm._api.group import Group
 
 
-class Channels:
+class StepGroups:
     whole: Group
     pipeline: Group  # this replica's ranks, one for each partition
     peers: Group  # the ranks that have this partition, one for each replica
@@ -37,11 +37,11 @@ class Channels:
 
 
 # They take memory and last as long as the job, so the models of one group share them.
-_known: weakref.WeakKeyDictionary[Any, dict[int, Channels]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Any, dict[int, StepGroups]] = weakref.WeakKeyDictionary()
 
 
-def channels_of(group: Group, partitions: int) -> Channels:
+def step_groups_of(group: Group, partitions: int) -> StepGroups:
     known = _known.setdefault(group._communicator, {})
     if partitions not in known:
-        known[partitions] = Channels(group, partitions)
+        known[partitions] = StepGroups(group, partitions)
     return known[partitions]

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tntcomm.keras import _batches, _private
-from tntcomm.keras._callback_sync import Conductor
+from tntcomm.keras._callback_sync import CallbackSync
 from tntcomm.keras._feed import Feed, Source
 from tntcomm.keras._replica import Replica
 from tntcomm.keras._sharding import share_of
@@ -92,16 +92,16 @@ class Loops(keras.Model):  # type: ignore[misc]
             return {"the method": name, "steps_per_execution": self.steps_per_execution} | loop
 
         check_alike(group, together(group, read))
-        feed = Feed(group, run.replica.channels, run.data)
-        conductor = Conductor(run.replica, given["callbacks"], given["verbose"])
-        return feed, given | {"callbacks": [conductor], "verbose": 0}
+        feed = Feed(group, run.replica.groups, run.data)
+        sync = CallbackSync(run.replica, given["callbacks"], given["verbose"])
+        return feed, given | {"callbacks": [sync], "verbose": 0}
 
     def fit(self, *arguments: Any, **keywords: Any) -> Any:
         feed, given = self._tnt_prepare("fit", arguments, keywords)
         replica, validation = self._tnt_run.replica, self._tnt_run.validation
         own_frequency = None if validation.x is None else given["validation_freq"]
         if frequencies := together(replica.group, lambda: own_frequency):
-            held_out = Feed(replica.group, replica.channels, validation)
+            held_out = Feed(replica.group, replica.groups, validation)
             given["validation_data"], given["validation_steps"] = held_out, held_out.steps
             given["validation_freq"] = frequencies[min(frequencies)]
         history = super().fit(feed, steps_per_epoch=feed.steps, **given)
@@ -124,16 +124,14 @@ class Loops(keras.Model):  # type: ignore[misc]
     def _tnt_execute(self, name: str, iterator: Iterator[Any]) -> Any:
         replica = self._tnt_run.replica
         items = itertools.islice(iterator, self.steps_per_execution)
-        logs = [
-            replica.run(name, share_of(replica.group, replica.channels, item)) for item in items
-        ]
+        logs = [replica.run(name, share_of(replica.group, replica.groups, item)) for item in items]
         if not logs:
             raise StopIteration
         return logs[-1]
 
     def _tnt_predict(self, items: list[Any]) -> Any:
         run = self._tnt_run
-        shares = [share_of(run.replica.group, run.replica.channels, item) for item in items]
+        shares = [share_of(run.replica.group, run.replica.groups, item) for item in items]
         run.predicted_rows += [share.read_rows for share in shares]
         return _batches.join(list(map(run.replica.predict, shares)))
 

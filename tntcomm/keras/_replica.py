@@ -13,7 +13,7 @@ from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object
 from tntcomm._errors import CommTimeoutError, PeerLostError
 from tntcomm.keras import _batches, _hooks, _normalization, _private, _together
-from tntcomm.keras._groups import channels_of
+from tntcomm.keras._groups import step_groups_of
 from tntcomm.keras._sharding import Share
 from tntcomm.keras._state import State
 from tntcomm.keras._steps import Prediction, Step
@@ -31,7 +31,7 @@ class Replica:
     """Its steps are named "train_step", "test_step" and "predict_step"."""
 
     def __init__(self, model: keras.Model, group: Group, partitions: int = 1) -> None:
-        self.model, self.group, self.channels = model, group, channels_of(group, partitions)
+        self.model, self.group, self.groups = model, group, step_groups_of(group, partitions)
         self.state = self._new_state()
         self._steps: dict[str, Any] = {}
         self._traced_for: tuple[Any, ...] = ()
@@ -50,12 +50,12 @@ class Replica:
     def _new_step(self, name: str, share: Share) -> Any:
         if name == "predict_step":
             return Prediction(self.model)
-        return Step(self.model, name, self.channels.peers, self.state)
+        return Step(self.model, name, self.groups.peers, self.state)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around each of the user's collective calls."""
-        self.channels.follow_timeout(self.group)
+        self.groups.follow_timeout(self.group)
         yield
 
     def together(self, action: Callable[[], Any]) -> dict[int, Any]:
@@ -81,7 +81,7 @@ class Replica:
 
     def _prepare(self, name: str, share: Share) -> None:
         model, state = self.model, self.state
-        traced_for = (_private.compilation(model), model.run_eagerly, self.channels.whole)
+        traced_for = (_private.compilation(model), model.run_eagerly, self.groups.whole)
         if traced_for != self._traced_for:
             self._traced_for = traced_for
             self._steps.clear()
@@ -108,12 +108,12 @@ class Replica:
         """If the step fails on any rank, all raise its error, and may then go on."""
         result, error = _together.attempt(lambda: self._step(name, share)(share))
         if error is not None:
-            self.channels.leave()
+            self.groups.leave()
             if stands_for(error, CommTimeoutError):
                 raise error
         if allreduce(error is not None, "or", group=self.group):
-            self.channels.leave()
-            self.channels.open(self.group)
+            self.groups.leave()
+            self.groups.open(self.group)
             is_echo = stands_for(error, PeerLostError)
             _together.report(self.group, None, None if is_echo else error)
             _together.report(self.group, None, error)

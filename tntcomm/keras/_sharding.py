@@ -10,10 +10,10 @@ import numpy as np
 from tntcomm._api.collectives import allgather, alltoall
 from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object, broadcast_object
-from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._diagnostics.wording import format_ranks
 from tntcomm.keras import _batches
 from tntcomm.keras._batches import Batch
-from tntcomm.keras._groups import Channels
+from tntcomm.keras._groups import StepGroups
 from tntcomm.keras._together import attempt, report
 
 _log = logging.getLogger("tntcomm")
@@ -29,18 +29,18 @@ class Share(NamedTuple):
     read_rows: list[int]  # of each rank's shard
 
 
-class Dealer:
+class BatchSharder:
     """Unless the data is sharded, its first reader's is the truth, which the others must match.
 
     The ranks of a pipeline all get their replica's share: if they have shards, these joined.
     """
 
     def __init__(
-        self, group: Group, channels: Channels, readers: list[int], *, is_sharded: bool
+        self, group: Group, groups: StepGroups, readers: list[int], *, is_sharded: bool
     ) -> None:
-        self._group, self._channels = group, channels
+        self._group, self._groups = group, groups
         self._readers, self._is_sharded = readers, is_sharded
-        self._replica, self._replicas = channels.peers.rank, channels.peers.size
+        self._replica, self._replicas = groups.peers.rank, groups.peers.size
 
     def examine(self, data: Any) -> Batch:
         index, count = (0, 1) if self._is_sharded else (self._replica, self._replicas)
@@ -83,8 +83,8 @@ class Dealer:
 
     def _join(self, batch: Batch | None, read: np.ndarray[Any, Any]) -> Share:
         data = batch.own if batch and read[self._group.rank] else None
-        if self._channels.partitions > 1:
-            shards = allgather_object(data, group=self._channels.pipeline)
+        if self._groups.partitions > 1:
+            shards = allgather_object(data, group=self._groups.pipeline)
             data = _batches.join([shard for shard in shards if shard is not None])
         rows = read.reshape(self._replicas, -1).sum(axis=1).tolist()
         return Share(data, rows, rows[self._replica], read.tolist())
@@ -102,7 +102,7 @@ class Dealer:
                 "for all. If each rank has data of its own, pass tnt_distribute_dataset=False, or "
                 "tnt_distribute_validation_dataset=False. If they only shuffle differently, the "
                 "result is right, and a seed makes it quicker.",
-                name_ranks([self._group.to_global_rank(rank) for rank in strays]),
+                format_ranks([self._group.to_global_rank(rank) for rank in strays]),
                 self._group.to_global_rank(first),
             )
 
@@ -112,7 +112,7 @@ class Dealer:
         if batch is not None and self._group.rank == self._readers[0]:
             count = self._replicas
             pieces = [pickle.dumps(_batches.piece(batch.whole, i, count)) for i in range(count)]
-        pieces = [piece for piece in pieces for _ in range(self._channels.partitions)]
+        pieces = [piece for piece in pieces for _ in range(self._groups.partitions)]
         joined = np.frombuffer(b"".join(pieces), np.uint8)
         received, _ = alltoall(joined, list(map(len, pieces)), group=self._group)
         return pickle.loads(received)
@@ -121,15 +121,15 @@ class Dealer:
         if all(share.rows):
             return share
         lender = next(replica for replica, rows in enumerate(share.rows) if rows)
-        lent = broadcast_object(share.data, lender * self._channels.partitions, group=self._group)
+        lent = broadcast_object(share.data, lender * self._groups.partitions, group=self._group)
         return share if share.own_rows else share._replace(data=lent)
 
 
-def share_of(group: Group, channels: Channels, item: Any) -> Share:
+def share_of(group: Group, groups: StepGroups, item: Any) -> Share:
     """`train_on_batch` and its like hand over a whole batch."""
     if isinstance(item, Share):
         return item
-    dealer = Dealer(group, channels, list(range(group.size)), is_sharded=False)
-    for share in dealer.shares(map(dealer.examine, [item])):
+    sharder = BatchSharder(group, groups, list(range(group.size)), is_sharded=False)
+    for share in sharder.shares(map(sharder.examine, [item])):
         return share
     raise ValueError("the batch is empty")

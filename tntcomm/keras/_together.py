@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from tntcomm._api.collectives import allreduce
 from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object
-from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._diagnostics.wording import format_ranks
 
 _Result = TypeVar("_Result")
 
@@ -67,5 +67,5 @@ def check_alike(group: Group, settings: dict[int, dict[str, Any]]) -> None:
         for rank, own in settings.items():
             holders.setdefault(own.get(name), []).append(group.to_global_rank(rank))
         if len(holders) > 1:
-            shown = " and ".join(f"{x} on {name_ranks(ranks)}" for x, ranks in holders.items())
+            shown = " and ".join(f"{x} on {format_ranks(ranks)}" for x, ranks in holders.items())
             raise _shared(ValueError(f"{name} must be the same on every rank, but is {shown}"))

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import cloudpickle
 
-from tntcomm._diagnostics.wording import name_ranks
+from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._runtime.launcher import find_launcher
 
 __all__ = ["run"]
@@ -68,7 +68,7 @@ def run(function: Callable[[], _T], ranks: int, *, timeout: float = 60) -> list[
             raise RuntimeError(failures[0].read_text())
         results = [folder / f"result-{rank}" for rank in range(ranks)]
         unfinished = [rank for rank, path in enumerate(results) if not path.exists()]
-        who = name_ranks(unfinished) if unfinished else "the job"
+        who = format_ranks(unfinished) if unfinished else "the job"
         if status is None:
             raise TimeoutError(
                 f"{who} did not finish within {timeout:g} s\n{_stacks(folder, ranks)}"

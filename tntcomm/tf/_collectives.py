@@ -84,7 +84,7 @@ class Collective:
         ]
 
     def launch(self, inputs: Tensors, *, in_background: bool) -> Callable[[], Tensors]:
-        """Take the group's next turn. Return a function, to be called once, for the results."""
+        """Submit the collective. Return a function, to be called once, for the results."""
         name, site, sent = self.call.collective, self.traced.site, self._with_axis_first(inputs)
         if self.in_xla:
             shapes = map(self._result_shape, sent)

@@ -54,7 +54,7 @@ def _check_order(users: list[tf.Operation], unmarked: Iterable[tf.Operation], cu
                 )
 
 
-class _Turns:
+class _Order:
     """Of one graph. Its token is in no collection, so checkpoints do not hold it."""
 
     def __init__(self) -> None:
@@ -84,13 +84,13 @@ class _Turns:
 
 
 def _unneeded_marks(graph: tf.Graph, ends: list[Any], fed: list[tf.Tensor]) -> list[tf.Tensor]:
-    turns: _Turns | None = getattr(graph, _ATTRIBUTE, None)
-    return turns.unneeded_marks(ends, fed) if turns else []
+    order: _Order | None = getattr(graph, _ATTRIBUTE, None)
+    return order.unneeded_marks(ends, fed) if order else []
 
 
 def _harmless_op(graph: tf.Graph) -> tf.Operation | None:
-    turns: _Turns | None = getattr(graph, _ATTRIBUTE, None)
-    return turns.token.op if turns else None
+    order: _Order | None = getattr(graph, _ATTRIBUTE, None)
+    return order.token.op if order else None
 
 
 @functools.cache
@@ -104,21 +104,21 @@ def next_turn() -> Iterator[tf.Tensor]:
     _hook_sessions()
     with tf.init_scope(), tf.device("CPU"):
         graph = tf.compat.v1.get_default_graph()
-        turns = getattr(graph, _ATTRIBUTE, None) or _Turns()
-        setattr(graph, _ATTRIBUTE, turns)
+        order = getattr(graph, _ATTRIBUTE, None) or _Order()
+        setattr(graph, _ATTRIBUTE, order)
     if tf.inside_function() or _tf_private.is_in_v1_control_flow(graph):
         bodies = _tf_private.unordered_bodies()
-        turns.inner_tokens |= {body: body.capture(turns.token) for body in bodies}
-        own = turns.inner_tokens.get(tf.compat.v1.get_default_graph())
+        order.inner_tokens |= {body: body.capture(order.token) for body in bodies}
+        own = order.inner_tokens.get(tf.compat.v1.get_default_graph())
         with tf.control_dependencies([] if own is None else own.consumers()):
-            yield _tf_private.capture(turns.token) if own is None else own
+            yield _tf_private.capture(order.token) if own is None else own
         return
     with tf.device("CPU"):
         # Stateful, or the optimizer would turn its inputs into control edges, which no feed cuts.
-        gate = tf.raw_ops.Assert(condition=True, data=[tf.zeros([]), *turns.marks.values()])
-    earlier = set(turns.token.consumers())
+        gate = tf.raw_ops.Assert(condition=True, data=[tf.zeros([]), *order.marks.values()])
+    earlier = set(order.token.consumers())
     with tf.control_dependencies([gate]):
-        yield turns.token
-    (op,) = set(turns.token.consumers()) - earlier
+        yield order.token
+    (op,) = set(order.token.consumers()) - earlier
     with tf.device("CPU"), tf.control_dependencies([op]):
-        turns.marks[op] = tf.identity(0.0, name="tntcomm_mark")
+        order.marks[op] = tf.identity(0.0, name="tntcomm_mark")

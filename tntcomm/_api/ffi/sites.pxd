@@ -2,9 +2,9 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 from tntcomm._engine.operation cimport Operation
-from tntcomm._engine.work_queue cimport Channel
+from tntcomm._engine.work_queue cimport WorkQueue
 
-cdef struct Slot:  # a leaf whose shape and data are still to come
+cdef struct Placeholder:  # a leaf whose shape and data are still to come
     size_t first_word, end_word  # of its stand-in, in the description
     int type
     int axis  # of an allgather; -1 to flatten
@@ -13,10 +13,10 @@ cdef struct Site:
     int64_t number
     int users  # its handle, and the ops that are running it
     PyObject *owner
-    Channel *channel
+    WorkQueue *queue
     PyObject *communicator
     const Operation *model  # as prepared for the stand-ins
-    Slot *slots
+    Placeholder *placeholders
     int axis_for_all  # TNT_FLATTENED or TNT_NO_AXIS; else each slot has its own
     # A message is laid out as a broadcast from its sender.
     bint is_message, sends

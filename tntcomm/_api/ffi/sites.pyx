@@ -80,7 +80,7 @@ cdef void release_site(Site *site) noexcept nogil:
 
 
 def refuse_call(call, error):
-    """Take the turn of a call that raised `error`, unless it is only being traced."""
+    """Take the sequence number of a call that raised `error`, unless it is only being traced."""
     refuse_in(call.group, COLLECTIVES.index(call.collective), error)
 
 
@@ -93,7 +93,7 @@ cdef class _KeptSite:
         cdef Leaf leaf
         self.request = request
         self.site.owner = <PyObject *>self
-        self.site.channel = &request.communicator.channel
+        self.site.queue = &request.communicator.queue
         self.site.communicator = <PyObject *>request.communicator
         self.site.model = &request.operation
         if address is not None:
@@ -104,15 +104,19 @@ cdef class _KeptSite:
             self.site.axis_for_all = TNT_NO_AXIS
         elif flatten:
             self.site.axis_for_all = TNT_FLATTENED
-        self.site.slots = <Slot *>calloc(len(request.value.leaves) + 1, sizeof(Slot))
-        if self.site.slots == NULL:
+        self.site.placeholders = <Placeholder *>calloc(
+            len(request.value.leaves) + 1, sizeof(Placeholder)
+        )
+        if self.site.placeholders == NULL:
             raise MemoryError
         for index, leaf in enumerate(request.value.leaves):
             end_word = leaf.described_at + 1 + cnp.PyArray_NDIM(leaf.array)
-            self.site.slots[index] = Slot(leaf.described_at, end_word, leaf.type, leaf.axis)
+            self.site.placeholders[index] = Placeholder(
+                leaf.described_at, end_word, leaf.type, leaf.axis
+            )
 
     def __dealloc__(self):
-        free(self.site.slots)
+        free(self.site.placeholders)
 
 
 @cython.final

@@ -8,23 +8,23 @@ from libc.string cimport strdup
 from tntcomm._api.ffi.signals cimport (
     borrow_signals, has_caught, raise_in_main_thread, return_signals, run_handlers,
 )
-from tntcomm._api.ffi.sites cimport Site, Slot, acquire_site, release_site
+from tntcomm._api.ffi.sites cimport Placeholder, Site, acquire_site, release_site
 from tntcomm._arrays.leaf cimport TENSOR, alignment
 from tntcomm._calls.prepare cimport describe_refusal
 from tntcomm._calls.request cimport explain_uneven
 from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.stream_sync cimport drain, take_result
-from tntcomm._diagnostics.explain cimport warn_of_parcel
-from tntcomm._engine.matching cimport Parcel, release_parcel
+from tntcomm._diagnostics.explain cimport warn_of_p2p
+from tntcomm._engine.matching cimport P2pOp, release_p2p
 from tntcomm._engine.operation cimport (
-    GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_ROOM, Operation, is_abandoned,
-    release_operation,
+    GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_LENGTH, Operation,
+    is_abandoned, release_operation,
 )
 from tntcomm._engine.progress cimport (
-    AWAITED, POLLED, STARTED, poll, run_in_background, settle, shut_down, tend, wait,
+    AWAITED, POLLED, STARTED, poll, progress_p2p, run_in_background, shut_down, wait, wait_device,
 )
-from tntcomm._engine.work_queue cimport submit, submit_parcel
+from tntcomm._engine.work_queue cimport submit, submit_p2p
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED,
     TNT_GUESSED_BYTES, TNT_MISMATCH, TNT_NEEDS_NCCL, TNT_NO_AXIS, TNT_ON_GPU, TNT_RANKS_DISAGREE,
@@ -48,7 +48,7 @@ cdef enum:
 
 cdef struct Started:  # followed in memory by its spans and extents
     Operation operation
-    Parcel parcel  # of a message
+    P2pOp p2p  # of a message
     tnt_description description
     Site *site
     bint on_gpu
@@ -62,20 +62,21 @@ cdef const char *NO_SITE = (
 
 
 cdef void _describe_leaf(
-    tnt_description *description, const Site *site, const Slot *slot, const tnt_leaf *leaf
+    tnt_description *description, const Site *site, const Placeholder *placeholder,
+    const tnt_leaf *leaf,
 ) noexcept nogil:
     """Describe the shape as the user has it, before the joined axis was moved to the front."""
     cdef intptr_t shape[MOST_DIMENSIONS]
     cdef int axis = site.axis_for_all, dimension
     if not axis:
-        axis = max(slot.axis, 0) if leaf.ndim else TNT_NO_AXIS
+        axis = max(placeholder.axis, 0) if leaf.ndim else TNT_NO_AXIS
     for dimension in range(leaf.ndim):
         shape[dimension] = leaf.shape[dimension]
     if 0 < axis < TNT_FLATTENED:
         for dimension in range(axis):
             shape[dimension] = leaf.shape[dimension + 1]
         shape[axis] = leaf.shape[0]
-    tnt_describe_array(description, <tnt_type>slot.type, TENSOR, leaf.ndim, shape, axis)
+    tnt_describe_array(description, <tnt_type>placeholder.type, TENSOR, leaf.ndim, shape, axis)
 
 
 cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
@@ -87,37 +88,37 @@ cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
     tnt_begin_description(description)
     description.words[0] = model.words[0]
     for index in range(count + 1):
-        end = site.slots[index].first_word if index < count else model.count
+        end = site.placeholders[index].first_word if index < count else model.count
         tnt_write_bytes(
             description, <const char *>(model.words + copied), (end - copied) * sizeof(uint64_t)
         )
         if index < count:
-            _describe_leaf(description, site, &site.slots[index], &leaves[index])
+            _describe_leaf(description, site, &site.placeholders[index], &leaves[index])
             if started.on_gpu:
                 tnt_describe_on_gpu(description, index)
-            copied = site.slots[index].end_word
+            copied = site.placeholders[index].end_word
     description.structure = model.structure
 
 
-cdef bint _make_room(
+cdef bint _allocate_output(
     Operation *operation, tnt_span *span, tnt_extent *extent, int rank, int size
 ) noexcept nogil:
     cdef tnt_collective collective = operation.transfer.collective
     extent.fixed = span.output != NULL
-    extent.room = extent.rows
+    extent.capacity = extent.rows
     if tnt_cuts(collective):
-        extent.room = tnt_share_of_rows(extent.rows, size, rank)
-    extent.room *= 1 if tnt_reduces(collective) else size
+        extent.capacity = tnt_share_of_rows(extent.rows, size, rank)
+    extent.capacity *= 1 if tnt_reduces(collective) else size
     if extent.fixed:
         return True
     if collective == TNT_ALLTOALL:
-        extent.room = -1
+        extent.capacity = -1
     elif collective == TNT_ALLGATHER and (span.on_gpu or span.bytes * size > TNT_GUESSED_BYTES):
-        extent.room = -1
+        extent.capacity = -1
         operation.header.flags |= TNT_UNEVEN
     else:
         extent.allocated = True
-        span.output = tnt_allocate_result(extent.room * extent.row_bytes)
+        span.output = tnt_allocate_result(extent.capacity * extent.row_bytes)
     return span.output != NULL or not extent.allocated
 
 
@@ -129,7 +130,7 @@ cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcep
     cdef tnt_collective collective = operation.transfer.collective
     cdef int dimension
     cdef size_t itemsize = tnt_type_bytes(
-        <tnt_type>(model.wire_type if tnt_reduces(collective) else site.slots[index].type)
+        <tnt_type>(model.wire_type if tnt_reduces(collective) else site.placeholders[index].type)
     )
     cdef size_t rows = leaf.shape[0] if leaf.ndim else 1, row_bytes = itemsize
     for dimension in range(1, leaf.ndim):
@@ -142,14 +143,14 @@ cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcep
     span.output_type, span.output = model.output_type, <char *>leaf.output
     span.on_gpu = started.on_gpu
     operation.transfer.is_borrowed = leaf.is_borrowed
-    if collective != TNT_BROADCAST or site.channel.wires.rank == operation.transfer.root:
+    if collective != TNT_BROADCAST or site.queue.paths.rank == operation.transfer.root:
         span.input = <const char *>leaf.input
     if operation.extents == NULL:
         return True
     cdef tnt_extent *extent = &operation.extents[index]
     extent.rows, extent.row_bytes = rows, row_bytes
     extent.alignment = itemsize if tnt_reduces(collective) else 1
-    return _make_room(operation, span, extent, site.channel.wires.rank, site.channel.wires.size)
+    return _allocate_output(operation, span, extent, site.queue.paths.rank, site.queue.paths.size)
 
 
 cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept with gil:
@@ -164,7 +165,7 @@ cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count)
                     row_checks.unequal(f"leaf {index}", rows[index], "leaf 0", rows[0])
                 )
         listed = [splits[index] for index in range(<size_t>leaves[count].shape[0])]
-        row_checks.check_splits(listed, started.site.channel.wires.size, rows[0] if rows else None)
+        row_checks.check_splits(listed, started.site.queue.paths.size, rows[0] if rows else None)
     except ValueError as error:
         tnt_free_description(&started.description)
         describe_refusal(&started.description, error)
@@ -176,7 +177,7 @@ cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count)
 cdef bint _take_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept nogil:
     """Return False if there is no memory for the counts."""
     cdef const tnt_leaf *splits = &leaves[count]
-    cdef int size = started.site.channel.wires.size
+    cdef int size = started.site.queue.paths.size
     cdef bint is_sound = not splits.ndim or splits.shape[0] == size
     cdef int64_t taken, left = leaves.shape[0] if count else INT64_MAX
     cdef size_t index
@@ -197,7 +198,7 @@ cdef bint _take_splits(Started *started, const tnt_leaf *leaves, size_t count) n
 
 
 cdef void _give_counts(Started *started, tnt_leaf *counts) noexcept nogil:
-    cdef int rank, size = started.site.channel.wires.size
+    cdef int rank, size = started.site.queue.paths.size
     if started.counts != NULL:
         counts.output, counts.rows, started.counts = started.counts, size, NULL
     for rank in range(size):
@@ -207,24 +208,24 @@ cdef void _give_counts(Started *started, tnt_leaf *counts) noexcept nogil:
 cdef void _place(Started *started, bint on_gpu) noexcept nogil:
     """A site that is ready for a GPU may yet be given leaves on the host."""
     cdef Operation *operation = &started.operation
-    if operation.visit.gpu == NULL or not operation.transfer.layout.count:
+    if operation.sync.gpu == NULL or not operation.transfer.layout.count:
         return
     started.on_gpu = on_gpu
-    if on_gpu and drain(operation.visit.gpu):
-        shut_down(started.site.channel, GPU_FAILED)
+    if on_gpu and drain(operation.sync.gpu):
+        shut_down(started.site.queue, GPU_FAILED)
     elif not on_gpu:
-        operation.visit.gpu = NULL
+        operation.sync.gpu = NULL
         if not operation.header.flags & TNT_NEEDS_NCCL:
             operation.header.flags &= ~TNT_ON_GPU
 
 
 cdef void _post(Started *started) noexcept nogil:
     cdef const Site *site = started.site
-    cdef Parcel *parcel = &started.parcel
-    parcel.operation, parcel.sends = &started.operation, site.sends
-    parcel.peer, parcel.tag = site.peer, site.tag
-    submit_parcel(site.channel, parcel)
-    tend(site.channel, parcel, STARTED)
+    cdef P2pOp *p2p = &started.p2p
+    p2p.operation, p2p.sends = &started.operation, site.sends
+    p2p.peer, p2p.tag = site.peer, site.tag
+    submit_p2p(site.queue, p2p)
+    progress_p2p(site.queue, p2p, STARTED)
 
 
 cdef void *_start(
@@ -238,7 +239,7 @@ cdef void *_start(
         1, sizeof(Started) + count * (sizeof(tnt_span) + sizeof(tnt_extent))
     )
     if started == NULL:
-        shut_down(site.channel, OUT_OF_MEMORY)
+        shut_down(site.queue, OUT_OF_MEMORY)
         release_site(site)
         return NULL
     cdef Operation *operation = &started.operation
@@ -260,22 +261,22 @@ cdef void *_start(
     if has_memory and operation.transfer.collective == TNT_ALLTOALL:
         has_memory = _take_splits(started, leaves, count)
     if not has_memory:
-        shut_down(site.channel, OUT_OF_MEMORY)
+        shut_down(site.queue, OUT_OF_MEMORY)
     if site.is_message:
         _post(started)
     else:
-        submit(site.channel, operation)
+        submit(site.queue, operation)
     if in_background:
-        run_in_background(site.channel)
+        run_in_background(site.queue)
     return started
 
 
 cdef char *_message(const Started *started) noexcept with gil:
     cdef Communicator communicator = <Communicator>started.site.communicator
-    if started.operation.status == WRONG_ROOM:
+    if started.operation.status == WRONG_LENGTH:
         error = explain_uneven(communicator, &started.operation)
     elif started.site.is_message:
-        error = communicator.explain_parcel(&started.parcel, MismatchError)
+        error = communicator.explain_p2p(&started.p2p, MismatchError)
     else:
         error = communicator.explain(&started.operation)
     return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
@@ -289,7 +290,7 @@ cdef void _attend(Started *started, bint *has_signals, int64_t *next_warning) no
         if has_signals[0]:
             run_handlers()
         communicator.warn_of_stall()
-        warn_of_parcel(started.site.channel, communicator.name, &started.parcel, next_warning)
+        warn_of_p2p(started.site.queue, communicator.name, &started.p2p, next_warning)
     except BaseException as error:
         communicator.interrupt()
         raise_in_main_thread(error)
@@ -297,20 +298,20 @@ cdef void _attend(Started *started, bint *has_signals, int64_t *next_warning) no
 
 cdef inline bint _wait_a_slice(Started *started) noexcept nogil:
     if started.site.is_message:
-        return tend(started.site.channel, &started.parcel, AWAITED)
-    return wait(started.site.channel, &started.operation)
+        return progress_p2p(started.site.queue, &started.p2p, AWAITED)
+    return wait(started.site.queue, &started.operation)
 
 
 cdef void _wait(Started *started) noexcept nogil:
     cdef const Site *site = started.site
-    cdef int64_t next_warning = site.channel.roll.warning_after
+    cdef int64_t next_warning = site.queue.detector.warning_after
     cdef bint has_signals = False
     cdef unsigned slices = 0
     while not _wait_a_slice(started):
         slices += 1
         if (
             slices % SLICES_WITHOUT_GIL == 0 or (has_signals and has_caught())
-            or tnt_load(&site.channel.roll.warning_is_due)
+            or tnt_load(&site.queue.detector.warning_is_due)
         ):
             _attend(started, &has_signals, &next_warning)
     if has_signals:
@@ -323,14 +324,14 @@ cdef int _is_done(void *handle) noexcept nogil:
     if started == NULL or started == &without_site:
         return True
     if started.site.is_message:
-        return tend(started.site.channel, &started.parcel, POLLED)
-    return poll(&started.operation) and settle(started.site.channel, &started.operation, False)
+        return progress_p2p(started.site.queue, &started.p2p, POLLED)
+    return poll(&started.operation) and wait_device(started.site.queue, &started.operation, False)
 
 
 cdef void _release(Started *started) noexcept nogil:
     free(started.counts)
     if started.site.is_message:
-        release_parcel(&started.parcel)
+        release_p2p(&started.p2p)
     release_operation(&started.operation)
     tnt_free_description(&started.description)
     release_site(started.site)
@@ -363,7 +364,7 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
         return TNT_GROUP_ENDED
     cdef Operation *operation = &started.operation
     _wait(started)
-    while not settle(started.site.channel, operation, True):
+    while not wait_device(started.site.queue, operation, True):
         pass
     cdef int status = operation.status
     cdef size_t index
@@ -372,7 +373,7 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
     elif operation.extents != NULL:
         for index in range(operation.transfer.layout.count):
             leaves[index].output = operation.transfer.layout.spans[index].output
-            leaves[index].rows = operation.extents[index].room
+            leaves[index].rows = operation.extents[index].capacity
             operation.extents[index].allocated = False
         if operation.transfer.collective == TNT_ALLTOALL:
             _give_counts(started, &leaves[operation.transfer.layout.count])
@@ -387,7 +388,7 @@ cdef int _take(int64_t number, void *target, void *result, size_t length) noexce
     cdef Site *site = acquire_site(number)
     if site == NULL:
         return True
-    cdef const Gpu *gpu = site.model.visit.gpu  # which lasts as long as the process
+    cdef const Gpu *gpu = site.model.sync.gpu  # which lasts as long as the process
     release_site(site)
     # The framework may have earlier work on the target's memory, and later work on its contents.
     return (

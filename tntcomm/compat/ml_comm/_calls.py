@@ -56,7 +56,7 @@ def init_mpi() -> None:
 def init(
     threads_per_team: int, teams: int, max_elements: int, framework: str | None = None
 ) -> None:
-    """Start the job, with `teams` independent channels. A repeated call keeps those it has.
+    """Start the job, with `teams` independent groups. A repeated call keeps those it has.
 
     The other arguments have no effect.
     """

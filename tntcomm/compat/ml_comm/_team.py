@@ -1,4 +1,4 @@
-"""A team: a channel that averages gradients, and may answer one step late."""
+"""A team: a group that averages gradients, and may answer one step late."""
 
 import copy
 import logging

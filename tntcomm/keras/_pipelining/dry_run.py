@@ -30,7 +30,7 @@ def _specs(values: Values) -> dict[int, tf.TensorSpec]:
     return {key: tf.TensorSpec(x.shape, x.dtype) for key, x in dense.items()}
 
 
-class Rehearsal:
+class DryRun:
     """Make it while this rank has all the weights. Symbolic tensors are known by their ids."""
 
     def __init__(self, model: keras.Model, x: Any, training: bool) -> None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tntcomm._api.group import Group
 from tntcomm.keras import _optimizer, _private
-from tntcomm.keras._groups import Channels
+from tntcomm.keras._groups import StepGroups
 from tntcomm.keras._pipelining import private
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._wrapping import expecting
@@ -55,9 +55,9 @@ class OwnPart:
     still counts steps and joins the clipping, and can be told of another's overflow.
     """
 
-    def __init__(self, optimizer: Optimizer, own: Collection[int], channels: Channels) -> None:
+    def __init__(self, optimizer: Optimizer, own: Collection[int], groups: StepGroups) -> None:
         _check_divisible(optimizer)
-        self._pipeline, self._peers = channels.pipeline, channels.peers
+        self._pipeline, self._peers = groups.pipeline, groups.peers
         self._compression = _optimizer.compression_for_model(optimizer)
         self._spare = _private.Variable("zeros", (), name="spare")
         self._view = private.view_of(optimizer, own, self._spare)

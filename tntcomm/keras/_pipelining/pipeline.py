@@ -10,7 +10,7 @@ from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object
 from tntcomm.keras import _batches, _together
 from tntcomm.keras._pipelining import partitioning, private
-from tntcomm.keras._pipelining.dry_run import Rehearsal
+from tntcomm.keras._pipelining.dry_run import DryRun
 from tntcomm.keras._pipelining.stage import Stage
 from tntcomm.keras._pipelining.state import NOTHING, PartedState
 from tntcomm.keras._pipelining.step import PipelineStep
@@ -26,29 +26,29 @@ class Pipeline(Replica):
     ) -> None:
         super().__init__(model, group, partitions)
         self._micro_batches = micro_batches
-        self._rehearsals: list[Rehearsal] = []  # for inference, and for training
+        self._dry_runs: list[DryRun] = []  # for inference, and for training
 
     def _new_state(self) -> PartedState:
-        return PartedState(self.model, self.group, self.channels)
+        return PartedState(self.model, self.group, self.groups)
 
     def _new_step(self, name: str, share: Share) -> PipelineStep:
-        model, state, pipeline = self.model, self.state, self.channels.pipeline
+        model, state, pipeline = self.model, self.state, self.groups.pipeline
         if not model.built:
             model.build((None, *_batches.leaves(share.data)[0].shape[1:]))
         partitions = partitioning.partition(model)
         state.settle(partitions)
-        if not self._rehearsals:
+        if not self._dry_runs:
             x = keras.utils.unpack_x_y_sample_weight(share.data)[0]
-            self._rehearsals = [Rehearsal(model, x, training) for training in (False, True)]
+            self._dry_runs = [DryRun(model, x, training) for training in (False, True)]
         if name != "predict_step":
             private.build_metrics(model, share.data)
         trained = []
         if name == "train_step":
             state.build_optimizer(model.optimizer, model.trainable_variables)
             trained = list(filter(state.is_own, model.trainable_weights))
-        rehearsal = self._rehearsals[name == "train_step"]
-        stage = Stage(model, partitions[pipeline.rank], rehearsal, pipeline)
-        return PipelineStep(model, name, stage, self.channels, self._micro_batches, trained)
+        dry_run = self._dry_runs[name == "train_step"]
+        stage = Stage(model, partitions[pipeline.rank], dry_run, pipeline)
+        return PipelineStep(model, name, stage, self.groups, self._micro_batches, trained)
 
     def run(self, name: str, share: Share) -> Any:
         if self.state.is_parted:
@@ -64,7 +64,7 @@ class Pipeline(Replica):
     def predict(self, share: Share) -> Any:
         outputs = self.run("predict_step", share)
         everyones = allgather_object(outputs if share.own_rows else None, group=self.group)
-        partitions = self.channels.partitions
+        partitions = self.groups.partitions
         return _batches.join([x for x in everyones[partitions - 1 :: partitions] if x is not None])
 
     def together(self, action: Callable[[], Any]) -> dict[int, Any]:

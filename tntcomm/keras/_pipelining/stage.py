@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tntcomm._api.group import Group
 from tntcomm.keras._pipelining import private
-from tntcomm.keras._pipelining.dry_run import Rehearsal
+from tntcomm.keras._pipelining.dry_run import DryRun
 from tntcomm.keras._pipelining.nodes import Nodes, Values
 from tntcomm.keras._pipelining.partitioning import Partition
 from tntcomm.tf import _p2p
@@ -40,22 +40,22 @@ class Stage:
     """`group` has one rank for each partition."""
 
     def __init__(
-        self, model: keras.Model, partition: Partition, rehearsal: Rehearsal, group: Group
+        self, model: keras.Model, partition: Partition, dry_run: DryRun, group: Group
     ) -> None:
         self._functional, self._partition, self._group = private.graph_of(model), partition, group
-        self._nodes, self.rehearsal = Nodes(partition), rehearsal
+        self._nodes, self.dry_run = Nodes(partition), dry_run
         self.place = group.rank, group.size
         self.is_last = group.rank == group.size - 1
 
     def _masked(self, symbols: _Symbols) -> list[int]:
-        return [key for key in map(id, symbols) if key in self.rehearsal.mask_specs]
+        return [key for key in map(id, symbols) if key in self.dry_run.mask_specs]
 
     def begin(self, x: Any) -> Pass:
         inputs = private.standardized_inputs(self._functional, x)
         begun = Pass(dict(zip(map(id, self._functional.inputs), inputs, strict=True)))
         for source, symbols in self._partition.sources.items():
-            specs = [self.rehearsal.specs[id(symbol)] for symbol in symbols]
-            specs += [self.rehearsal.mask_specs[key] for key in self._masked(symbols)]
+            specs = [self.dry_run.specs[id(symbol)] for symbol in symbols]
+            specs += [self.dry_run.mask_specs[key] for key in self._masked(symbols)]
             leaves = _p2p.recv_with_shapes(specs, source, self._group)
             leaves, masks = leaves[: len(symbols)], leaves[len(symbols) :]
             begun.values.update(zip(map(id, symbols), leaves, strict=True))
@@ -66,7 +66,7 @@ class Stage:
 
     def compute(self, current: Pass, training: bool) -> list[tf.Tensor]:
         """Return the losses that the layers add. In training, call it under the pass's tape."""
-        strip_masks = functools.partial(self.rehearsal.strip_masks, current.values)
+        strip_masks = functools.partial(self.dry_run.strip_masks, current.values)
         current.masks = self._nodes.run(current.values, training, strip_masks)
         for target, symbols in self._partition.targets.items():
             # Copies, so that a tensor for two partitions gets two gradients.
@@ -74,7 +74,7 @@ class Stage:
         return list(self._nodes.losses)
 
     def outputs(self, current: Pass) -> Any:
-        self.rehearsal.strip_masks(current.values, None)
+        self.dry_run.strip_masks(current.values, None)
         flat = [current.values[id(symbol)] for symbol in self._functional.outputs]
         return private.packed_outputs(self._functional, flat)
 

@@ -16,7 +16,7 @@ from tntcomm._api.collectives import allgather, broadcast
 from tntcomm._api.group import Group
 from tntcomm._api.p2p import recv, start_send
 from tntcomm.keras import _hooks
-from tntcomm.keras._groups import Channels
+from tntcomm.keras._groups import StepGroups
 from tntcomm.keras._pipelining import absence, optimizers, private
 from tntcomm.keras._pipelining.partitioning import Partition
 from tntcomm.keras._private import Optimizer
@@ -33,9 +33,9 @@ def _assign(variable: Any, value: Any) -> None:
 
 
 class PartedState(State):
-    def __init__(self, model: keras.Model, group: Group, channels: Channels) -> None:
+    def __init__(self, model: keras.Model, group: Group, groups: StepGroups) -> None:
         super().__init__(model, group)
-        self._channels = channels
+        self._groups = groups
         self._homes: dict[int, int] = {}  # the partition of each weight, by id
         self.may_fetch = False  # the other ranks are within a call of the model too
         self.is_parted = False  # on all ranks alike; some may hold more for the moment
@@ -45,7 +45,7 @@ class PartedState(State):
         self._homes = {id(x): index for index, each in enumerate(partitions) for x in each.weights}
 
     def is_own(self, weight: Any) -> bool:
-        return self._homes[id(weight)] == self._channels.pipeline.rank
+        return self._homes[id(weight)] == self._groups.pipeline.rank
 
     def _slots(self) -> list[tuple[Any, Any]]:
         built = [each for each in self._optimizers() if each.built and self._homes]
@@ -102,7 +102,7 @@ class PartedState(State):
         """Return whether any rank asked for something."""
         with tf.init_scope():
             wishes = allgather(np.int8(wanted), group=self._group).tolist()
-            pipeline, own = self._channels.pipeline, self._channels.pipeline.rank
+            pipeline, own = self._groups.pipeline, self._groups.pipeline.rank
             others = [partition for partition in range(pipeline.size) if partition != own]
             replicas = wishes[self._group.rank - own :]
             sends = [
@@ -133,11 +133,11 @@ class PartedState(State):
         self._holds_others = self._holds_others or any(variable.ndim for variable in listed)
 
     def _copy_from_first_replica(self, variables: list[Any]) -> None:
-        broadcast(variables, out=variables, group=self._channels.peers)
+        broadcast(variables, out=variables, group=self._groups.peers)
 
     def align_weights(self) -> None:
         if self.is_parted:
-            self._copy_from_first_replica(self._held_by(self._channels.pipeline.rank, WEIGHTS))
+            self._copy_from_first_replica(self._held_by(self._groups.pipeline.rank, WEIGHTS))
         else:
             super().align_weights()
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tntcomm._arrays import tensors
 from tntcomm.keras import _batches, _hooks
-from tntcomm.keras._groups import Channels
+from tntcomm.keras._groups import StepGroups
 from tntcomm.keras._pipelining import private, schedule
 from tntcomm.keras._pipelining.optimizers import OwnPart
 from tntcomm.keras._pipelining.schedule import Action, Work
@@ -37,7 +37,7 @@ class _Sweep:
 
     def __init__(self, step: "PipelineStep", data: Any, count: int) -> None:
         self._step, self._data, self._count = step, data, count
-        divisors = Divisors(step.model, step.stage.rehearsal, step.weights, data)
+        divisors = Divisors(step.model, step.stage.dry_run, step.weights, data)
         self._divisors = divisors if count > 1 else None
         self._passes: dict[int, Pass] = {}
         self.gradients: list[Any] = [None] * len(step.variables)
@@ -121,16 +121,16 @@ class PipelineStep:
         model: keras.Model,
         name: str,
         stage: Stage,
-        channels: Channels,
+        groups: StepGroups,
         micro_batches: int,
         variables: list[Any],
     ) -> None:
         """`variables` are those that this partition trains."""
         self.model, self.name, self.stage, self.variables = model, name, stage, variables
-        self.weights, self._group = StepWeights(channels.peers), channels.whole
+        self.weights, self._group = StepWeights(groups.peers), groups.whole
         self._micro_batches, self.optimizer = micro_batches, None
         if name == "train_step":
-            self.optimizer = OwnPart(model.optimizer, set(map(id, variables)), channels)
+            self.optimizer = OwnPart(model.optimizer, set(map(id, variables)), groups)
         self._function: Any = self._run
         if not model.run_eagerly:
             self._function = tf.function(self._run, autograph=False, reduce_retracing=True)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tntcomm.keras import _batches, _hooks
 from tntcomm.keras._pipelining import private
-from tntcomm.keras._pipelining.dry_run import Rehearsal
+from tntcomm.keras._pipelining.dry_run import DryRun
 from tntcomm.keras._weighing import Weights, weighted
 from tntcomm.tf import _tf_private, allreduce
 
@@ -29,8 +29,8 @@ class Divisors:
     the predictions, so they come from the loss of zeros, of which a graph computes nothing else.
     """
 
-    def __init__(self, model: keras.Model, rehearsal: Rehearsal, whole: Weights, data: Any) -> None:
-        self._model, self._rehearsal, self._whole, self._data = model, rehearsal, whole, data
+    def __init__(self, model: keras.Model, dry_run: DryRun, whole: Weights, data: Any) -> None:
+        self._model, self._dry_run, self._whole, self._data = model, dry_run, whole, data
         self._known: list[tf.Tensor] = []
 
     def get(self, predictions: Any, index: int) -> tf.Tensor:
@@ -51,7 +51,7 @@ class Divisors:
         for leaf in keras.tree.flatten(predictions):
             shape = tf.concat([[rows], tf.shape(leaf, tf.int64)[1:]], 0)
             zeros.append(tf.ensure_shape(tf.zeros(shape, leaf.dtype), [None, *leaf.shape[1:]]))
-        self._rehearsal.mask_outputs(zeros, x)
+        self._dry_run.mask_outputs(zeros, x)
         return keras.tree.pack_sequence_as(predictions, zeros)
 
 

@@ -1,0 +1,53 @@
+#define _GNU_SOURCE
+#include "cma.h"
+
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "wait.h"
+
+// Each leaf costs a system call, which takes as long as copying this much.
+enum { SHORTEST_MEAN_SPAN_BYTES = 16 << 10 };
+
+static int own_process;
+static uint64_t own_mark;
+
+// A forked child is no rank, so these need not be renewed.
+__attribute__((constructor)) static void identify(void) {
+  own_process = getpid();
+  own_mark = (uint64_t)tnt_now() << 20 ^ (uint64_t)own_process;
+}
+
+void tnt_cma_describe(tnt_cma_descriptor *descriptor, size_t capacity, const tnt_layout *layout,
+                      tnt_range range) {
+  *descriptor = (tnt_cma_descriptor){false, false, own_process, &own_mark, own_mark, 0};
+  if (!layout) return;
+  descriptor->is_refused =
+      sizeof *descriptor + layout->count * sizeof(tnt_span) > capacity ||
+      (layout->count > 1 && layout->bytes / layout->count < SHORTEST_MEAN_SPAN_BYTES);
+  tnt_layout clipped = {.spans = descriptor->spans};
+  if (!descriptor->is_refused) tnt_clip(layout, TNT_INPUT, range, &clipped);
+  descriptor->count = clipped.count;
+}
+
+static bool read_from(int process, void *target, const void *source, size_t bytes) {
+  struct iovec local = {target, bytes}, remote = {(void *)source, bytes};
+  return process_vm_readv(process, &local, 1, &remote, 1, 0) == (ssize_t)bytes;
+}
+
+bool tnt_cma_can_read(const tnt_cma_descriptor *descriptor) {
+  uint64_t mark;
+  return read_from(descriptor->process, &mark, descriptor->mark_address, sizeof mark) &&
+         mark == descriptor->mark;
+}
+
+bool tnt_cma_read(const tnt_cma_descriptor *descriptor, const tnt_layout *layout, tnt_range range) {
+  for (const tnt_span *span = descriptor->spans; span < descriptor->spans + descriptor->count;
+       span++) {
+    size_t begin = range.begin + span->offset;
+    char *target = tnt_in_place(layout, TNT_OUTPUT, (tnt_range){begin, begin + span->bytes});
+    if (span->bytes && !read_from(descriptor->process, target, span->input, span->bytes))
+      return false;
+  }
+  return true;
+}
