@@ -3,17 +3,9 @@
 #pragma once
 
 #include "arguments.h"
+#include "codes.h"
 
 namespace tnt {
-
-// As tnt_type and tnt_op in the host's types.h.
-// clang-format off
-enum Type {
-  BOOL, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64,
-  FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128, OPAQUE
-};
-// clang-format on
-enum Op { SUM, MEAN, PROD, MIN, MAX, AND, OR };
 
 using i8 = signed char;
 using u8 = unsigned char;

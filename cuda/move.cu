@@ -64,10 +64,10 @@ template <class From, class To> __device__ inline void convert(const tnt_move &m
 
 template <class From> __device__ inline void convert_float(const tnt_move &move, u64 tile) {
   switch (move.target_type) {
-  case FLOAT16: return convert<From, Half>(move, tile);
-  case BFLOAT16: return convert<From, Bfloat>(move, tile);
-  case FLOAT32: return convert<From, float>(move, tile);
-  case FLOAT64: return convert<From, double>(move, tile);
+  case TNT_FLOAT16: return convert<From, Half>(move, tile);
+  case TNT_BFLOAT16: return convert<From, Bfloat>(move, tile);
+  case TNT_FLOAT32: return convert<From, float>(move, tile);
+  case TNT_FLOAT64: return convert<From, double>(move, tile);
   }
 }
 
@@ -85,19 +85,19 @@ extern "C" __global__ void __launch_bounds__(TNT_BLOCK_THREADS, 4)
   const tnt_move move = moves[low];
   const u64 tile = blockIdx.x - move.first_tile;
   switch (move.source_type) {
-  case OPAQUE: return copy(move, tile);
-  case BOOL: return convert<Bool, double>(move, tile);
-  case INT8: return convert<i8, double>(move, tile);
-  case UINT8: return convert<u8, double>(move, tile);
-  case INT16: return convert<i16, double>(move, tile);
-  case UINT16: return convert<u16, double>(move, tile);
-  case INT32: return convert<i32, double>(move, tile);
-  case UINT32: return convert<u32, double>(move, tile);
-  case INT64: return convert<i64, double>(move, tile);
-  case UINT64: return convert<u64, double>(move, tile);
-  case FLOAT16: return convert_float<Half>(move, tile);
-  case BFLOAT16: return convert_float<Bfloat>(move, tile);
-  case FLOAT32: return convert_float<float>(move, tile);
-  case FLOAT64: return convert_float<double>(move, tile);
+  case TNT_OPAQUE: return copy(move, tile);
+  case TNT_BOOL: return convert<Bool, double>(move, tile);
+  case TNT_INT8: return convert<i8, double>(move, tile);
+  case TNT_UINT8: return convert<u8, double>(move, tile);
+  case TNT_INT16: return convert<i16, double>(move, tile);
+  case TNT_UINT16: return convert<u16, double>(move, tile);
+  case TNT_INT32: return convert<i32, double>(move, tile);
+  case TNT_UINT32: return convert<u32, double>(move, tile);
+  case TNT_INT64: return convert<i64, double>(move, tile);
+  case TNT_UINT64: return convert<u64, double>(move, tile);
+  case TNT_FLOAT16: return convert_float<Half>(move, tile);
+  case TNT_BFLOAT16: return convert_float<Bfloat>(move, tile);
+  case TNT_FLOAT32: return convert_float<float>(move, tile);
+  case TNT_FLOAT64: return convert_float<double>(move, tile);
   }
 }

@@ -28,15 +28,15 @@ __device__ inline void combine_tile(const tnt_pair &pair, Combine combine) {
     output[i] = combine(first[i], second[i]);
 }
 
-__device__ inline bool logical(int op, bool a, bool b) { return op == AND ? a && b : a || b; }
+__device__ inline bool logical(int op, bool a, bool b) { return op == TNT_AND ? a && b : a || b; }
 
 template <class T> __device__ inline void reduce_integers(const tnt_pair &pair) {
   const int op = pair.op;
   combine_tile<T>(pair, [op](T a, T b) {
     // Unsigned arithmetic wraps, and gives signed integers their bits too.
-    if (op == SUM) return static_cast<T>(static_cast<u64>(a) + static_cast<u64>(b));
-    if (op == PROD) return static_cast<T>(static_cast<u64>(a) * static_cast<u64>(b));
-    if (op == MIN || op == MAX) return (op == MIN ? b < a : b > a) ? b : a;
+    if (op == TNT_SUM) return static_cast<T>(static_cast<u64>(a) + static_cast<u64>(b));
+    if (op == TNT_PROD) return static_cast<T>(static_cast<u64>(a) * static_cast<u64>(b));
+    if (op == TNT_MIN || op == TNT_MAX) return (op == TNT_MIN ? b < a : b > a) ? b : a;
     return static_cast<T>(logical(op, a != 0, b != 0));
   });
 }
@@ -45,13 +45,13 @@ template <class T> __device__ inline void reduce_floats(const tnt_pair &pair) {
   combine_tile<T>(pair, [pair](T first, T second) {
     auto a = widen(first), b = widen(second);
     switch (pair.op) {
-    case SUM: a = a + b; break;
-    case MEAN:
+    case TNT_SUM: a = a + b; break;
+    case TNT_MEAN:
       a = (sizeof(T) == 2 ? a * pair.first_weight + b * pair.second_weight : a + b) / pair.divisor;
       break;
-    case PROD: a = a * b; break;
-    case MIN: a = b < a || b != b ? b : a; break;
-    case MAX: a = b > a || b != b ? b : a; break;
+    case TNT_PROD: a = a * b; break;
+    case TNT_MIN: a = b < a || b != b ? b : a; break;
+    case TNT_MAX: a = b > a || b != b ? b : a; break;
     default: a = logical(pair.op, a != 0, b != 0);
     }
     narrow(a, first);
@@ -70,13 +70,13 @@ template <class Real> __device__ inline bool is_below(Complex<Real> a, Complex<R
 template <class Real> __device__ inline void reduce_complex(const tnt_pair &pair) {
   using T = Complex<Real>;
   const int op = pair.op;
-  if (op == SUM || op == MEAN) return reduce_floats<Real>(pair);
+  if (op == TNT_SUM || op == TNT_MEAN) return reduce_floats<Real>(pair);
   combine_tile<T>(pair, [op](T a, T b) {
-    if (op == PROD)
+    if (op == TNT_PROD)
       return T{canonical(a.re * b.re - a.im * b.im), canonical(a.re * b.im + a.im * b.re)};
-    if (op == AND || op == OR)
+    if (op == TNT_AND || op == TNT_OR)
       return T{static_cast<Real>(logical(op, a.re != 0 || a.im != 0, b.re != 0 || b.im != 0)), 0};
-    const bool b_wins = op == MIN ? is_below(b, a) : is_below(a, b);
+    const bool b_wins = op == TNT_MIN ? is_below(b, a) : is_below(a, b);
     return !has_nan(a) && (has_nan(b) || b_wins) ? b : a;
   });
 }
@@ -86,24 +86,24 @@ template <class Real> __device__ inline void reduce_complex(const tnt_pair &pair
 // One block for each tile.
 extern "C" __global__ void __launch_bounds__(TNT_BLOCK_THREADS) tnt_reduce_pair(tnt_pair pair) {
   using namespace tnt;
-  if (pair.type == BOOL) {
-    pair.op = pair.op == MIN || pair.op == AND ? AND : OR;
-    pair.type = UINT8;
+  if (pair.type == TNT_BOOL) {
+    pair.op = pair.op == TNT_MIN || pair.op == TNT_AND ? TNT_AND : TNT_OR;
+    pair.type = TNT_UINT8;
   }
   switch (pair.type) {
-  case INT8: return reduce_integers<i8>(pair);
-  case UINT8: return reduce_integers<u8>(pair);
-  case INT16: return reduce_integers<i16>(pair);
-  case UINT16: return reduce_integers<u16>(pair);
-  case INT32: return reduce_integers<i32>(pair);
-  case UINT32: return reduce_integers<u32>(pair);
-  case INT64: return reduce_integers<i64>(pair);
-  case UINT64: return reduce_integers<u64>(pair);
-  case FLOAT16: return reduce_floats<Half>(pair);
-  case BFLOAT16: return reduce_floats<Bfloat>(pair);
-  case FLOAT32: return reduce_floats<float>(pair);
-  case FLOAT64: return reduce_floats<double>(pair);
-  case COMPLEX64: return reduce_complex<float>(pair);
-  case COMPLEX128: return reduce_complex<double>(pair);
+  case TNT_INT8: return reduce_integers<i8>(pair);
+  case TNT_UINT8: return reduce_integers<u8>(pair);
+  case TNT_INT16: return reduce_integers<i16>(pair);
+  case TNT_UINT16: return reduce_integers<u16>(pair);
+  case TNT_INT32: return reduce_integers<i32>(pair);
+  case TNT_UINT32: return reduce_integers<u32>(pair);
+  case TNT_INT64: return reduce_integers<i64>(pair);
+  case TNT_UINT64: return reduce_integers<u64>(pair);
+  case TNT_FLOAT16: return reduce_floats<Half>(pair);
+  case TNT_BFLOAT16: return reduce_floats<Bfloat>(pair);
+  case TNT_FLOAT32: return reduce_floats<float>(pair);
+  case TNT_FLOAT64: return reduce_floats<double>(pair);
+  case TNT_COMPLEX64: return reduce_complex<float>(pair);
+  case TNT_COMPLEX128: return reduce_complex<double>(pair);
   }
 }

@@ -4,6 +4,8 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tntcomm._native import codes
+
 VERSION = "0.1.0"
 
 
@@ -19,8 +21,23 @@ class ReductionOp(enum.StrEnum):
     OR = "or"
 
 
-CORE = ("allreduce", "broadcast", "allgather", "barrier")
-COLLECTIVES = (*CORE, "reduce", "gather", "reduce_scatter", "scatter", "alltoall")
+class Action(enum.IntEnum):
+    """What a step of a schedule does."""
+
+    SEND = 0
+    RECEIVE = 1  # into the output
+    REDUCE = 2  # receive, then combine with this rank's chunks; the lower rank's operand is first
+    COPY = 3  # from the input to the output
+    FOLD = 4  # a round has one from each other rank; all inputs combine in rank order, in one pass
+
+
+def having(*traits: str) -> tuple[str, ...]:
+    """Return the collectives that have any of these traits of `_native/types.h`."""
+    return tuple(name for name, has in codes.TRAITS.items() if any(has[each] for each in traits))
+
+
+COLLECTIVES, OPS = tuple(codes.TRAITS), codes.OPS
+CORE = having("has_gpu_path")
 # These run as the collective beside them, but pair only with their own kind.
 DERIVED = {
     "broadcast_object": "broadcast",
@@ -28,7 +45,6 @@ DERIVED = {
     "assert_identical": "allreduce",
 }
 CALLS = (*COLLECTIVES, *DERIVED)
-OPS = tuple(op.value for op in ReductionOp)
 SERVED_BY = {
     "auto": COLLECTIVES,
     "shared": CORE,

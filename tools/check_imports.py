@@ -23,7 +23,8 @@ _engine _arrays
 _cuda
 _transport _algorithms
 _settings
-_native _errors _names
+_errors _names
+_native
 """
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}
 STATEMENT = re.compile(r"^ *from (tntcomm\S*) c?import (\([^)]*\)|.*)", re.MULTILINE)

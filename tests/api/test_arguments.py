@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 from values import Pair
 
 import tntcomm as tnt
+from tntcomm._names import OPS
 
 X = np.ones(4)
 LOOP = [1]
@@ -121,3 +122,7 @@ def test_bad_out(x, out, message):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_every_op_of_the_engine_has_a_public_name():
+    assert {op.value for op in tnt.ReductionOp} == set(OPS)

@@ -12,6 +12,7 @@ from gpu_jobs import IS_REAL, nvidia_headers
 from jobs import ROOT
 
 STAND_IN = Path(__file__).with_name("stand_in")
+CODES = ROOT / "tntcomm" / "_native" / "codes.h"
 
 
 def _is_installed():
@@ -42,7 +43,7 @@ def _build_stand_in(folder):
 @pytest.fixture(scope="session")
 def gpu_folder(request):
     """Holds the compiled kernels and stand-in from run to run, while their sources are the same."""
-    sources = sorted([*ROOT.glob("cuda/*"), *STAND_IN.glob("*.[ch]*"), Path(__file__)])
+    sources = sorted([*ROOT.glob("cuda/*"), CODES, *STAND_IN.glob("*.[ch]*"), Path(__file__)])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     folder = request.config.cache.mkdir(f"gpu-{digest}")
     with (folder / "lock").open("w") as lock:

@@ -24,6 +24,7 @@ USE = """
     own = 1 + tnt.get_rank()
     total = tnt.allreduce({"x": np.full(3, own)})["x"].sum()
     op = tf.function(lambda x: tnt.tf.allreduce(x, "max"))(tf.constant(own))
+    assert importlib.resources.files("tntcomm._native").joinpath("codes.h").is_file()
     kernels = importlib.resources.files("tntcomm._cuda").joinpath("kernels").iterdir()
     sizes = sorted((file.name, len(file.read_bytes())) for file in kernels)
     if tnt.is_master_rank():

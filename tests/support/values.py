@@ -13,7 +13,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import tntcomm as tnt
-from tntcomm._arrays.description import TYPE_NAMES
+from tntcomm._native.codes import TYPE_NAMES
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -16,21 +16,23 @@ from tntcomm._algorithms import (
 )
 from tntcomm._algorithms.schedule import CUT_BY_RANK, Schedule, reseat
 from tntcomm._algorithms.topology import Hosts
+from tntcomm._names import COLLECTIVES
 
 _MODULES = {
     module.__name__.rpartition(".")[2]: module
     for module in (linear, halving_doubling, ordered, recursive_doubling, ring, tree)
 }
+# What "auto" chooses from: by default, every algorithm that has a schedule for the collective.
 CANDIDATES = {
+    collective: tuple(name for name, module in _MODULES.items() if hasattr(module, collective))
+    for collective in COLLECTIVES
+} | {
     "allreduce": ("recursive_doubling", "halving_doubling", "ring", "tree"),
     "broadcast": ("tree", "ring"),
     "allgather": ("recursive_doubling", "ring"),
     "barrier": ("recursive_doubling",),
     "reduce": ("tree", "ring"),
     "reduce_scatter": ("ordered", "ring"),
-    "gather": ("linear",),
-    "scatter": ("linear",),
-    "alltoall": ("linear",),
 }
 _PRICED_LENGTHS = [1 << power for power in range(6, 36)]
 
@@ -80,7 +82,7 @@ def plan(collective: str, algorithm: str, rank: int, size: int, root: int) -> Pl
 def plan_by_host(collective: str, rank: int, hosts: Hosts, root: int) -> Plan:
     """As `plan` under "auto", with each host's ranks side by side, so that little leaves it."""
     seat, root_seat, size = hosts.ranks.index(rank), hosts.ranks.index(root), len(hosts.ranks)
-    if CANDIDATES[collective] == ("linear",):
+    if len(CANDIDATES[collective]) == 1:
         return plan(collective, "auto", rank, size, root)
     chosen = []
     for limit, name in choose(collective, tuple(hosts.starts)):

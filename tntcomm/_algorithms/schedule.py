@@ -15,20 +15,14 @@ message, b for the time to move a byte, and c for the time to reduce one.
 """
 
 from collections.abc import Iterable, Sequence
-from enum import IntEnum
 from typing import NamedTuple
+
+from tntcomm._names import Action as Action
+from tntcomm._names import having
 
 # How many peers a rank serves at once, where it has to serve them all.
 FAN = 8
-CUT_BY_RANK = ("allgather", "gather", "reduce_scatter", "scatter", "alltoall")
-
-
-class Action(IntEnum):
-    SEND = 0
-    RECEIVE = 1  # into the output
-    REDUCE = 2  # receive, then combine with this rank's chunks; the lower rank's operand is first
-    COPY = 3  # from the input to the output
-    FOLD = 4  # a round has one from each other rank; all inputs combine in rank order, in one pass
+CUT_BY_RANK = having("gathers", "cuts")
 
 
 class Step(NamedTuple):

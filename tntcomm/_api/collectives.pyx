@@ -3,40 +3,25 @@
 from cpython.ref cimport PyObject
 
 from tntcomm._api.dispatch cimport perform, refuse_in
-from tntcomm._calls.options cimport (
-    Options, allgather_options, plain_options, reduce_options, reducing_options, rooted_options,
-)
+from tntcomm._calls.options cimport Options, check_options
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE,
     TNT_REDUCE_SCATTER, TNT_SCATTER, tnt_collective,
 )
 
 
-cdef inline object _perform(group, Options *options, x, out, name):
-    options.name = <PyObject *>name
-    return perform(group, options, x, out, blocking=True, plan=None)
-
-
-cdef inline object _perform_reducing(
-    tnt_collective collective, x, op, group, out, algorithm, compression, name
+cdef inline object _perform(
+    tnt_collective collective, x, out, group, name, op, root, axis, algorithm="auto",
+    compression=None, splits=None,
 ):
     cdef Options options
     try:
-        options = reducing_options(collective, op, algorithm, compression)
+        options = check_options(collective, op, root, axis, algorithm, compression)
     except BaseException as error:
         refuse_in(group, collective, error)
         raise
-    return _perform(group, &options, x, out, name)
-
-
-cdef inline object _perform_rooted(tnt_collective collective, x, root, group, out, algorithm, name):
-    cdef Options options
-    try:
-        options = rooted_options(collective, root, algorithm)
-    except BaseException as error:
-        refuse_in(group, collective, error)
-        raise
-    return _perform(group, &options, x, out, name)
+    options.name, options.splits = <PyObject *>name, NULL if splits is None else <PyObject *>splits
+    return perform(group, &options, x, out, blocking=True, plan=None)
 
 
 def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compression=None, name=None):
@@ -55,7 +40,7 @@ def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compressio
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
     """
-    return _perform_reducing(TNT_ALLREDUCE, x, op, group, out, algorithm, compression, name)
+    return _perform(TNT_ALLREDUCE, x, out, group, name, op, 0, 0, algorithm, compression)
 
 
 def broadcast(x, root=0, *, out=None, group=None, algorithm="auto", name=None):
@@ -73,7 +58,7 @@ def broadcast(x, root=0, *, out=None, group=None, algorithm="auto", name=None):
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
     """
-    return _perform_rooted(TNT_BROADCAST, x, root, group, out, algorithm, name)
+    return _perform(TNT_BROADCAST, x, out, group, name, None, root, 0, algorithm)
 
 
 def allgather(x, axis=0, *, out=None, group=None, algorithm="auto", name=None):
@@ -91,13 +76,7 @@ def allgather(x, axis=0, *, out=None, group=None, algorithm="auto", name=None):
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
     """
-    cdef Options options
-    try:
-        options = allgather_options(axis, algorithm)
-    except BaseException as error:
-        refuse_in(group, TNT_ALLGATHER, error)
-        raise
-    return _perform(group, &options, x, out, name)
+    return _perform(TNT_ALLGATHER, x, out, group, name, None, 0, axis, algorithm)
 
 
 def barrier(*, group=None, algorithm="auto", name=None):
@@ -109,24 +88,12 @@ def barrier(*, group=None, algorithm="auto", name=None):
             "nccl".
         name: As in `allreduce`.
     """
-    cdef Options options
-    try:
-        options = plain_options(TNT_BARRIER, algorithm)
-    except BaseException as error:
-        refuse_in(group, TNT_BARRIER, error)
-        raise
-    _perform(group, &options, None, None, name)
+    _perform(TNT_BARRIER, None, None, group, name, None, 0, 0, algorithm)
 
 
 def reduce(x, op="sum", root=0, *, group=None, name=None):
     """As `allreduce`, but only `root` gets the result. The other ranks get None."""
-    cdef Options options
-    try:
-        options = reduce_options(op, root)
-    except BaseException as error:
-        refuse_in(group, TNT_REDUCE, error)
-        raise
-    return _perform(group, &options, x, None, name)
+    return _perform(TNT_REDUCE, x, None, group, name, op, root, 0)
 
 
 def reduce_scatter(x, op="sum", *, group=None, name=None):
@@ -134,12 +101,12 @@ def reduce_scatter(x, op="sum", *, group=None, name=None):
 
     Axis 0 is cut as `numpy.array_split` cuts it: the first ranks get one more row if need be.
     """
-    return _perform_reducing(TNT_REDUCE_SCATTER, x, op, group, None, "auto", None, name)
+    return _perform(TNT_REDUCE_SCATTER, x, None, group, name, op, 0, 0)
 
 
 def gather(x, root=0, *, group=None, name=None):
     """As `allgather` on axis 0, but only `root` gets the result. The other ranks get None."""
-    return _perform_rooted(TNT_GATHER, x, root, group, None, "auto", name)
+    return _perform(TNT_GATHER, x, None, group, name, None, root, 0)
 
 
 def scatter(x, root=0, *, group=None, name=None):
@@ -147,7 +114,7 @@ def scatter(x, root=0, *, group=None, name=None):
 
     The other ranks pass None, and learn the form from the root.
     """
-    return _perform_rooted(TNT_SCATTER, x, root, group, None, "auto", name)
+    return _perform(TNT_SCATTER, x, None, group, name, None, root, 0)
 
 
 def alltoall(x, splits=None, *, group=None, name=None):
@@ -163,6 +130,4 @@ def alltoall(x, splits=None, *, group=None, name=None):
         The rows that this rank was sent, in the order of their senders and in the structure of `x`;
         and an int64 array of how many came from each rank.
     """
-    cdef Options options = plain_options(TNT_ALLTOALL)
-    options.splits = NULL if splits is None else <PyObject *>splits
-    return _perform(group, &options, x, None, name)
+    return _perform(TNT_ALLTOALL, x, None, group, name, None, 0, 0, "auto", None, splits)

@@ -6,11 +6,9 @@ A compiled class shows no signature, so each docstring opens with it.
 from tntcomm._api.dispatch cimport Plan
 from tntcomm._arrays.leaf cimport Leaf
 from tntcomm._arrays.nest cimport Nest
-from tntcomm._calls.options cimport (
-    allgather_options, plain_options, reducing_options, rooted_options,
-)
+from tntcomm._calls.options cimport check_options
 from tntcomm._calls.prepare cimport flatten_for
-from tntcomm._native cimport TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST
+from tntcomm._native cimport TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST
 
 
 cdef class TensorAllreducer(Plan):
@@ -20,7 +18,7 @@ cdef class TensorAllreducer(Plan):
     """
 
     def __init__(self, x, group=None, *, op="sum", algorithm="auto", compression=None, name=None):
-        self.options = reducing_options(TNT_ALLREDUCE, op, algorithm, compression)
+        self.options = check_options(TNT_ALLREDUCE, op, 0, 0, algorithm, compression)
         self.learn(x, group, name)
 
     def allreduce(self, x, out=None):
@@ -41,7 +39,7 @@ cdef class TensorBroadcaster(Plan):
     """
 
     def __init__(self, x, root_rank=0, group=None, *, algorithm="auto", name=None):
-        self.options = rooted_options(TNT_BROADCAST, root_rank, algorithm)
+        self.options = check_options(TNT_BROADCAST, None, root_rank, 0, algorithm, None)
         self.learn(x, group, name)
         cdef Nest nest = flatten_for(&self.options, x, is_root=False)
         for leaf in nest.leaves + (nest.texts or []):
@@ -68,7 +66,7 @@ cdef class TensorAllgatherer(Plan):
     """
 
     def __init__(self, x, group=None, *, axis=None, algorithm="auto", name=None):
-        self.options = allgather_options(axis, algorithm)
+        self.options = check_options(TNT_ALLGATHER, None, 0, axis, algorithm, None)
         self.learn(x, group, name)
 
     def allgather(self, x, out=None):
@@ -87,7 +85,7 @@ cdef class Barrier(Plan):
     """
 
     def __init__(self, group=None, *, algorithm="auto", name=None):
-        self.options = plain_options(TNT_BARRIER, algorithm)
+        self.options = check_options(TNT_BARRIER, None, 0, 0, algorithm, None)
         self.learn(None, group, name)
 
     def execute(self):

@@ -25,14 +25,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tntcomm._arrays import foreign, gpu, tensors
-from tntcomm._arrays.kinds import TYPE_NAMES as TYPE_NAMES
 from tntcomm._arrays.kinds import Kind
 from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype, strings
 from tntcomm._names import ALGORITHMS, CALLS, COMPRESSIONS, OPS
-
-# The axis along which lengths may differ: none, or all because the leaf is flattened.
-NO_AXIS = 255
-FLATTENED = 254
+from tntcomm._native.codes import TYPE_NAMES
 
 
 class Array(NamedTuple):

@@ -7,7 +7,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 import numpy as np
 
-from tntcomm._arrays.kinds import TYPE_NAMES
+from tntcomm._native.codes import TYPE_NAMES
 
 cnp.import_array()
 

@@ -11,14 +11,14 @@ from tntcomm._arrays.leaf cimport NO_GPU, TENSOR, TORCH, Leaf, Slab, adopt, alig
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._arrays.ties cimport check_ties
 from tntcomm._native cimport (
-    TNT_BOOL, TNT_FLOAT16, TNT_FLOAT32, TNT_FLOAT64, TNT_GUESSED_BYTES, TNT_MEAN, TNT_OPAQUE,
-    TNT_PROD, TNT_SUM, tnt_append_span, tnt_share_of_rows, tnt_span, tnt_type_bytes,
+    TNT_BOOL, TNT_FLOAT32, TNT_FLOAT64, TNT_GUESSED_BYTES, TNT_MEAN, TNT_OPAQUE, TNT_PROD, TNT_SUM,
+    tnt_append_span, tnt_is_integer, tnt_share_of_rows, tnt_span, tnt_type_bytes,
 )
 
 import numpy as np
 
 from tntcomm._arrays import pytorch, tensors
-from tntcomm._arrays.kinds import TYPE_NAMES
+from tntcomm._native.codes import TYPE_NAMES
 
 cnp.import_array()
 
@@ -102,7 +102,7 @@ cdef tnt_type _reduced_type(Nest value, Leaf leaf, tnt_op op) except *:
             f"{value.name_of(leaf)} is bool, which has no {'sum' if op == TNT_SUM else 'product'}; "
             'use op="or" or op="and", or cast it to an integer type to count'
         )
-    return TNT_FLOAT64 if op == TNT_MEAN and leaf.type < TNT_FLOAT16 else leaf.type
+    return TNT_FLOAT64 if op == TNT_MEAN and tnt_is_integer(leaf.type) else leaf.type
 
 
 cdef inline cnp.dtype _result_dtype(Leaf leaf, const tnt_span *span):

@@ -1,12 +1,6 @@
-"""The types and kinds of leaf. Ranks need not agree on kinds; each result has its input's."""
+"""The kinds of leaf. Ranks need not agree on kinds; each result has its input's."""
 
 import enum
-
-# In the order of tnt_type; the code after the last is opaque.
-TYPE_NAMES = (
-    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
-    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
-)
 
 
 class Kind(enum.IntEnum):

@@ -17,7 +17,7 @@ from tntcomm._native cimport TNT_BFLOAT16, TNT_OPAQUE
 import numpy as np
 
 from tntcomm._arrays import foreign, gpu, pytorch, remedies, tensors
-from tntcomm._arrays.kinds import TYPE_NAMES
+from tntcomm._native.codes import TYPE_NAMES
 
 cnp.import_array()
 

@@ -17,14 +17,17 @@ from typing import Any
 
 import numpy as np
 
+from tntcomm._native.codes import ARRAY_TAG, NONE_TAG
+
 MAX_DEPTH = 100
 MOST_ENTRIES = 2_000_000  # of all a value's containers together
 _MAX_KEY_DEPTH = 50
 _SIMPLE_DTYPE = re.compile(r"[<>|][biufcSUVMm]\d{1,10}(\[\d{0,10}[A-Za-z]{1,2}\])?")
 
 
+@enum.unique
 class Tag(enum.IntEnum):
-    NONE = 0
+    NONE = NONE_TAG
     STR = 1
     BYTES = 2
     INT = 3
@@ -38,7 +41,7 @@ class Tag(enum.IntEnum):
     NAMEDTUPLE = 9
     DICT = 10
     ORDERED_DICT = 11
-    ARRAY = 12
+    ARRAY = ARRAY_TAG
     SWAPPED = 13
     REFUSED = 14
 

@@ -14,9 +14,10 @@ from tntcomm._calls.request cimport explain_length
 from tntcomm._engine.operation cimport SUCCEEDED, WRONG_LENGTH, release_operation
 from tntcomm._engine.router cimport MPI, NCCL
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_BROADCAST, TNT_FLATTENED, TNT_FLOAT16,
+    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_BROADCAST, TNT_FLATTENED,
     TNT_GUESSED_BYTES, TNT_INLINE_WORDS, TNT_MEAN, TNT_NO_AXIS, TNT_OPAQUE, tnt_append_span,
-    tnt_begin_description, tnt_describe_array, tnt_describe_none, tnt_form, tnt_type,
+    tnt_begin_description, tnt_describe_array, tnt_describe_none, tnt_form, tnt_is_integer,
+    tnt_traits, tnt_type,
 )
 
 cnp.import_array()
@@ -34,7 +35,7 @@ cdef bint describe_plain(tnt_description *description, const Options *options, o
         tnt_describe_none(description)
         return True
     cdef tnt_type type = plain_type(x)
-    if type == TNT_OPAQUE or options.collective > TNT_BARRIER:
+    if type == TNT_OPAQUE or not tnt_traits(options.collective).has_gpu_path:
         return False
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef int ndim = cnp.PyArray_NDIM(array)
@@ -109,7 +110,7 @@ cdef bint prepare_fast(
     if options.collective != TNT_BARRIER:
         if options.collective == TNT_ALLREDUCE and (
             options.compression or type == TNT_BOOL
-            or (options.op == TNT_MEAN and type < TNT_FLOAT16)
+            or (options.op == TNT_MEAN and tnt_is_integer(type))
         ):
             return False
         if out is not None and not _can_take_result(out, <cnp.ndarray>x, type, blocks):

@@ -10,13 +10,9 @@ cdef struct Options:
     PyObject *splits  # the caller's, not yet checked; or NULL
     PyObject *name  # the caller's, not yet checked; or None
 
-cdef Options plain_options(tnt_collective collective, object algorithm=*) except *
-cdef Options reducing_options(
-    tnt_collective collective, object op, object algorithm=*, object compression=*
+cdef Options check_options(
+    tnt_collective collective, op, root, axis, algorithm, compression
 ) except *
-cdef Options rooted_options(tnt_collective collective, object root, object algorithm=*) except *
-cdef Options reduce_options(object op, object root) except *
-cdef Options allgather_options(object axis, object algorithm) except *
 cdef const char *encode_name(object name, Py_ssize_t *length) except NULL
 cdef Options options_of(object call) except *
 cdef object as_call(const Options *options, object group)

@@ -3,7 +3,7 @@
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 
 from tntcomm._engine.router cimport AUTO
-from tntcomm._native cimport TNT_ALLGATHER, TNT_BROADCAST, TNT_REDUCE, TNT_SUM, tnt_reduces
+from tntcomm._native cimport TNT_SUM, tnt_collective_traits, tnt_traits
 
 import operator
 
@@ -43,42 +43,25 @@ cdef int _algorithm(tnt_collective collective, object algorithm) except -1:
     return code
 
 
-cdef Options plain_options(tnt_collective collective, object algorithm="auto") except *:
-    return Options(
+cdef Options check_options(
+    tnt_collective collective, op, root, axis, algorithm, compression
+) except *:
+    """Arguments for which the collective has no use are ignored."""
+    cdef const tnt_collective_traits *traits = tnt_traits(collective)
+    cdef Options options = Options(
         collective, code=collective,
-        algorithm=AUTO if algorithm is "auto" else _algorithm(collective, algorithm), op=0,
+        algorithm=AUTO if algorithm is "auto" else _algorithm(collective, algorithm), op=TNT_SUM,
         compression=0, root=0, axis=0, flatten=False, splits=NULL, name=<PyObject *>None,
     )
-
-
-cdef Options reducing_options(
-    tnt_collective collective, object op, object algorithm="auto", object compression=None
-) except *:
-    cdef Options options = plain_options(collective, algorithm)
-    options.op = TNT_SUM if op is "sum" else _code("op", op, OP_CODES)
-    if compression is not None:
+    if traits.reduces and op is not "sum":
+        options.op = _code("op", op, OP_CODES)
+    if traits.reduces and compression is not None:
         options.compression = _code("compression", compression, COMPRESSION_CODES)
-    return options
-
-
-cdef Options rooted_options(
-    tnt_collective collective, object root, object algorithm="auto"
-) except *:
-    cdef Options options = plain_options(collective, algorithm)
-    options.root = _integer("root", root)
-    return options
-
-
-cdef Options reduce_options(object op, object root) except *:
-    cdef Options options = reducing_options(TNT_REDUCE, op)
-    options.root = _integer("root", root)
-    return options
-
-
-cdef Options allgather_options(object axis, object algorithm) except *:
-    cdef Options options = plain_options(TNT_ALLGATHER, algorithm)
-    options.flatten = axis is None
-    options.axis = 0 if options.flatten else _integer("axis", axis)
+    if traits.from_root or traits.to_root:
+        options.root = _integer("root", root)
+    if traits.gathers:
+        options.flatten = axis is None
+        options.axis = 0 if options.flatten else _integer("axis", axis)
     return options
 
 
@@ -93,19 +76,11 @@ cdef const char *encode_name(object name, Py_ssize_t *length) except NULL:
 
 
 cdef Options options_of(object call) except *:
-    """For the collectives that have ops, and those derived from them. Keep `call` alive."""
-    cdef tnt_collective collective = COLLECTIVES.index(
-        DERIVED.get(call.collective, call.collective)
+    """Keep `call` alive."""
+    cdef Options options = check_options(
+        COLLECTIVES.index(DERIVED.get(call.collective, call.collective)), call.op, call.root,
+        call.axis, call.algorithm, call.compression,
     )
-    cdef Options options
-    if tnt_reduces(collective):
-        options = reducing_options(collective, call.op, call.algorithm, call.compression)
-    elif collective == TNT_BROADCAST:
-        options = rooted_options(collective, call.root, call.algorithm)
-    elif collective == TNT_ALLGATHER:
-        options = allgather_options(call.axis, call.algorithm)
-    else:
-        options = plain_options(collective, call.algorithm)
     name = call.name
     options.code, options.name = CALLS.index(call.collective), <PyObject *>name
     return options

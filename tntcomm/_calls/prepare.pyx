@@ -12,7 +12,7 @@ from tntcomm._arrays.nest cimport (
     FOR_ALLGATHER, FOR_BROADCAST, FOR_BROADCAST_ROOT, FOR_FLAT_ALLGATHER, FOR_REDUCTION,
     FOR_SENDING, Use, as_bytes, flatten,
 )
-from tntcomm._calls.options cimport encode_name, options_of, plain_options
+from tntcomm._calls.options cimport check_options, encode_name, options_of
 from tntcomm._calls.request cimport new_request
 from tntcomm._cuda.device cimport attach
 from tntcomm._cuda.nccl cimport nccl_reduces
@@ -22,17 +22,17 @@ from tntcomm._engine.router cimport AUTO, HIERARCHICAL, MPI, NCCL, ORDERED, SHAR
 from tntcomm._native cimport (
     TNT_ALLREDUCE, TNT_ALLTOALL, TNT_BARRIER, TNT_BFLOAT16, TNT_BROADCAST, TNT_FLOAT16, TNT_MAX,
     TNT_MIN, TNT_MISMATCH, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_OPAQUE, TNT_SCATTER,
-    TNT_UNEVEN, tnt_begin_description, tnt_collective, tnt_cuts, tnt_extent, tnt_form, tnt_gathers,
-    tnt_has_result, tnt_layout, tnt_mix, tnt_op, tnt_reduces, tnt_span, tnt_type, tnt_write_bytes,
+    TNT_UNEVEN, tnt_begin_description, tnt_collective, tnt_extent, tnt_form, tnt_has_result,
+    tnt_is_integer, tnt_layout, tnt_mix, tnt_op, tnt_span, tnt_traits, tnt_type, tnt_write_bytes,
 )
 from tntcomm._transport.mpi_collectives cimport library_reduces
 
 import numpy as np
 
 from tntcomm._arrays import gpu, literals, rows
-from tntcomm._arrays.description import TYPE_NAMES
 from tntcomm._diagnostics import wording
 from tntcomm._names import ALGORITHMS, CALLS, OPS, Call
+from tntcomm._native.codes import TYPE_NAMES
 
 cdef int LONGEST_REASON = 1000
 cdef tnt_type[3] NARROW_TYPES = [TNT_OPAQUE, TNT_FLOAT16, TNT_BFLOAT16]  # by compression
@@ -44,7 +44,7 @@ cdef Nest flatten_for(const Options *options, object value, bint is_root, object
         use = FOR_BROADCAST_ROOT if is_root else FOR_BROADCAST
     elif options.collective == TNT_SCATTER:
         use = FOR_SENDING
-    elif tnt_gathers(options.collective) or options.collective == TNT_ALLTOALL:
+    elif tnt_traits(options.collective).gathers or options.collective == TNT_ALLTOALL:
         use = FOR_FLAT_ALLGATHER if options.flatten else FOR_ALLGATHER
     return flatten(value, "x", use, options.axis, stand_in)
 
@@ -129,15 +129,17 @@ cdef int _lay_out(Request request, const Options *options) except -1:
     cdef tnt_collective collective = options.collective
     cdef Nest value = request.value, out = request.out
     cdef int rank = request.communicator.rank, size = request.communicator.size
-    cdef bint has_result = tnt_has_result(&operation.transfer, rank) and not tnt_cuts(collective)
+    cdef bint has_result = (
+        tnt_has_result(&operation.transfer, rank) and not tnt_traits(collective).cuts
+    )
     cdef bint has_input = collective == TNT_ALLTOALL or rank == options.root
     request.make_spans(len(value.leaves))
-    if tnt_gathers(collective) or tnt_cuts(collective):
+    if tnt_traits(collective).gathers or tnt_traits(collective).cuts:
         operation.extents = <tnt_extent *>calloc(len(value.leaves) + 1, sizeof(tnt_extent))
         if operation.extents == NULL:
             raise MemoryError
 
-    if tnt_reduces(collective):
+    if tnt_traits(collective).reduces:
         in_rank_order = options.algorithm == ORDERED or (
             operation.route.shared and value.gpu == NO_GPU
         )
@@ -145,7 +147,7 @@ cdef int _lay_out(Request request, const Options *options) except -1:
             value, out, operation.transfer.op, NARROW_TYPES[options.compression], has_result,
             layout, reordered_ranks=0 if in_rank_order else size,
         )
-    elif tnt_gathers(collective):
+    elif tnt_traits(collective).gathers:
         if fuse_for_gathering(value, out, size, has_result, layout, operation.extents):
             operation.header.flags = TNT_UNEVEN
     elif collective != TNT_BARRIER:
@@ -155,7 +157,7 @@ cdef int _lay_out(Request request, const Options *options) except -1:
             operation.header.form = 0
         if operation.learns_form or value.texts is not None:
             operation.header.flags = TNT_NEEDS_FORM
-    return _cut(request, options) if tnt_cuts(collective) else 0
+    return _cut(request, options) if tnt_traits(collective).cuts else 0
 
 
 cdef int _check_for_offload(Request request, const Options *options) except -1:
@@ -167,7 +169,7 @@ cdef int _check_for_offload(Request request, const Options *options) except -1:
         request.value.leaves if options.collective == TNT_ALLREDUCE else ()
     ):
         type = <tnt_type>operation.transfer.layout.spans[index].wire_type
-        drops_nan = type >= TNT_FLOAT16 and operation.transfer.op in (TNT_MIN, TNT_MAX)
+        drops_nan = not tnt_is_integer(type) and operation.transfer.op in (TNT_MIN, TNT_MAX)
         if library_reduces(type, operation.transfer.op) and (
             options.algorithm == MPI or not drops_nan
         ):
@@ -193,7 +195,7 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
             raise ValueError(wording.different_structure(
                 as_bytes(&request.out.description), as_bytes(&value.description)
             ))
-    if options.collective > TNT_BARRIER:
+    if not tnt_traits(options.collective).has_gpu_path:
         value.bring_to_host(options.collective != TNT_SCATTER or communicator.rank == options.root)
     _lay_out(request, options)
     if options.algorithm == MPI or request.operation.route.offloaded:
@@ -273,7 +275,7 @@ cdef int refuse(Communicator communicator, int code, object error) except -1:
     if not isinstance(error, Exception):
         communicator.interrupt()
         return 0
-    cdef Options options = plain_options(TNT_BARRIER)
+    cdef Options options = check_options(TNT_BARRIER, None, 0, 0, "auto", None)
     options.code = code
     cdef Nest nothing = flatten(None, "x", FOR_REDUCTION, 0)
     describe_refusal(&nothing.description, error)

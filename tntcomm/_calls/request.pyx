@@ -17,8 +17,8 @@ from tntcomm._engine.progress cimport (
 )
 from tntcomm._engine.work_queue cimport submit
 from tntcomm._native cimport (
-    TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_REDUCE, TNT_SCATTER, tnt_gathers, tnt_has_result,
-    tnt_notice, tnt_share_of_rows, tnt_total_length,
+    TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_REDUCE, TNT_SCATTER, tnt_has_result, tnt_notice,
+    tnt_share_of_rows, tnt_total_length, tnt_traits,
 )
 
 import functools
@@ -284,7 +284,7 @@ cdef class _Alltoall(Request):
 cdef Request new_request(tnt_collective collective):
     if collective == TNT_BROADCAST or collective == TNT_SCATTER:
         return _FromRoot.__new__(_FromRoot)
-    if tnt_gathers(collective):
+    if tnt_traits(collective).gathers:
         return _Gathering.__new__(_Gathering)
     if collective == TNT_ALLTOALL:
         return _Alltoall.__new__(_Alltoall)

@@ -12,8 +12,8 @@ from tntcomm._cuda.stream cimport (
 )
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_AND, TNT_BARRIER, TNT_BROADCAST, TNT_FLOAT16, TNT_MEAN,
-    TNT_OPAQUE, TNT_SUM, TNT_TYPE_COUNT, TNT_UINT8, tnt_append_span, tnt_blocks, tnt_contributes,
-    tnt_new_parts, tnt_round_up, tnt_span, tnt_span_of, tnt_type_bytes,
+    TNT_OPAQUE, TNT_OR, TNT_SUM, TNT_TYPE_COUNT, TNT_UINT8, tnt_append_span, tnt_blocks,
+    tnt_contributes, tnt_new_parts, tnt_round_up, tnt_span, tnt_span_of, tnt_type_bytes,
 )
 
 cdef enum:
@@ -189,7 +189,7 @@ cdef void run_collectives(const Buckets *buckets, Nccl *nccl) noexcept nogil:
 
 cdef void run_alone(const Buckets *buckets, Stream *stream) noexcept nogil:
     """In a group of one, only a logical op changes anything."""
-    cdef bint is_logical = buckets.whole.collective == TNT_ALLREDUCE and buckets.whole.op >= TNT_AND
+    cdef bint is_logical = buckets.whole.op in (TNT_AND, TNT_OR)
     cdef Bucket bucket
     cdef size_t index
     for index in range(buckets.count):

@@ -15,6 +15,7 @@ from tntcomm._cuda import libraries
 from tntcomm._errors import CUDA_EXTRA, CommError
 
 _SOURCES = Path(__file__).with_name("kernels")
+_CODES = Path(__file__).parents[1] / "_native" / "codes.h"
 _PROGRAM = b'#include "move.cu"\n#include "reduce.cu"\n'
 # A fused multiply-add would round otherwise than the host's kernels.
 _OPTIONS = (b"--std=c++17", b"--fmad=false")
@@ -35,7 +36,8 @@ def _nvrtc() -> ctypes.CDLL:
 
 
 def _sources() -> dict[bytes, bytes]:
-    return {path.name.encode(): path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]*"))}
+    paths = [_CODES, *sorted(_SOURCES.glob("*.[ch]*"))]
+    return {path.name.encode(): path.read_bytes() for path in paths}
 
 
 def _strings(*texts: bytes) -> "ctypes.Array[ctypes.c_char_p]":

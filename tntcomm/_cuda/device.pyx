@@ -28,8 +28,8 @@ from tntcomm._cuda.stream_sync cimport (
 from tntcomm._cuda.teardown cimport tear_down
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_MAX, TNT_MEAN, TNT_MIN,
-    TNT_MOVED, TNT_WAITING, tnt_append_span, tnt_layout, tnt_longest, tnt_mix_words, tnt_nap,
-    tnt_now, tnt_op, tnt_store, tnt_type,
+    TNT_MOVED, TNT_WAITING, tnt_append_span, tnt_is_integer, tnt_layout, tnt_longest, tnt_mix_words,
+    tnt_nap, tnt_now, tnt_op, tnt_store, tnt_type,
 )
 from tntcomm._transport.executor cimport choose_program
 
@@ -90,7 +90,7 @@ cdef inline bint _has_failed(const Device *device) noexcept nogil:
 cdef bint _keeps_our_rules(const tnt_span *span, tnt_op op) noexcept nogil:
     """NCCL's min and max drop NaN, and its float16 sum has less range than a running mean."""
     if op == TNT_MIN or op == TNT_MAX:
-        return span.wire_type < TNT_FLOAT16
+        return tnt_is_integer(<tnt_type>span.wire_type)
     return op != TNT_MEAN or span.input_type != TNT_FLOAT16
 
 

@@ -8,9 +8,9 @@ from libc.string cimport strncpy
 from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
 
 from tntcomm._native cimport (
-    TNT_AND, TNT_BFLOAT16, TNT_BOOL, TNT_COMPLEX64, TNT_FLOAT16, TNT_FLOAT32, TNT_FLOAT64, TNT_INT8,
-    TNT_INT32, TNT_INT64, TNT_MAX, TNT_MEAN, TNT_MIN, TNT_PROD, TNT_SUM, TNT_UINT8, TNT_UINT32,
-    TNT_UINT64, tnt_part_type, tnt_type_bytes,
+    TNT_AND, TNT_BFLOAT16, TNT_BOOL, TNT_FLOAT16, TNT_FLOAT32, TNT_FLOAT64, TNT_INT8, TNT_INT32,
+    TNT_INT64, TNT_MAX, TNT_MEAN, TNT_MIN, TNT_PROD, TNT_SUM, TNT_UINT8, TNT_UINT32, TNT_UINT64,
+    tnt_part_type, tnt_type_bytes,
 )
 
 import os
@@ -85,7 +85,7 @@ cdef int _op_code(tnt_type type, tnt_op op) noexcept nogil:
         return TNT_ncclMin if op == TNT_MIN or op == TNT_AND else TNT_ncclMax
     if op == TNT_SUM or op == TNT_MEAN:
         return TNT_ncclSum
-    if type >= TNT_COMPLEX64:
+    if tnt_part_type(type) != type:
         return -1
     if op == TNT_MIN or op == TNT_MAX:
         return TNT_ncclMin if op == TNT_MIN else TNT_ncclMax

@@ -5,13 +5,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tntcomm._arrays import description
-from tntcomm._arrays.description import FLATTENED, NO_AXIS, Array, Container, Description, Node
+from tntcomm._arrays.description import Array, Container, Description, Node
 from tntcomm._arrays.literals import Tag
 from tntcomm._diagnostics.location import location
+from tntcomm._names import DERIVED, having
+from tntcomm._native.codes import FLATTENED, NO_AXIS, TRAITS
 
 _MOST_KEYS_SHOWN = 5
-_ROOTED = ("broadcast", "broadcast_object", "reduce", "gather", "scatter")
-_LEARNED = ("broadcast", "broadcast_object", "scatter")
 
 
 class Report(NamedTuple):
@@ -47,9 +47,13 @@ def format_callers(locations: Mapping[int, str]) -> str:
     return f" Called at {'; '.join(named)}." if named else ""
 
 
+def _has(call: Description, trait: str) -> bool:
+    return TRAITS[DERIVED.get(call.collective, call.collective)][trait]
+
+
 def format_call(call: Description, name: str | None = None) -> str:
-    arguments = [call.op] if "reduce" in call.collective else []
-    if call.collective in _ROOTED:
+    arguments = [call.op] if call.collective in having("reduces") else []
+    if _has(call, "from_root") or _has(call, "to_root"):
         arguments.append(f"root={call.root}")
     if call.algorithm != "auto":
         arguments.append(f"algorithm={call.algorithm!r}")
@@ -121,7 +125,7 @@ def _value_remarks(calls: Sequence[Description], spelled: Sequence[str]) -> list
     # Receivers may pass None. It counts only where nothing else differs, as it must then be the
     # root's.
     with_values = [
-        i for i in compared if calls[i].collective not in _LEARNED or calls[i].value is not None
+        i for i in compared if not _has(calls[i], "from_root") or calls[i].value is not None
     ]
     difference = _first_difference([calls[i].value for i in with_values])
     if difference or len(made) < len(calls) or len(set(spelled)) > 1:

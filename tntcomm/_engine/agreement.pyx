@@ -10,9 +10,9 @@ from libc.string cimport memcpy, memset
 
 from tntcomm._native cimport (
     TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_MOVED, TNT_WAITING, tnt_blocks, tnt_contributes,
-    tnt_divide_up, tnt_gathers, tnt_has_result, tnt_layout, tnt_merge_header, tnt_pack, tnt_part,
-    tnt_range, tnt_reduces, tnt_shared_have_arrived, tnt_shared_next_slot, tnt_shared_post,
-    tnt_shared_slot, tnt_unpack,
+    tnt_divide_up, tnt_has_result, tnt_layout, tnt_merge_header, tnt_pack, tnt_part, tnt_range,
+    tnt_shared_have_arrived, tnt_shared_next_slot, tnt_shared_post, tnt_shared_slot, tnt_traits,
+    tnt_unpack,
 )
 from tntcomm._transport.executor cimport RECEIVE, REDUCE, SEND, Round, Step, reduce_step
 from tntcomm._transport.leases cimport AGREEMENT_LANE
@@ -38,7 +38,7 @@ cdef void begin_agreement(
 ) noexcept nogil:
     cdef tnt_range packed = tnt_range(0, transfer.layout.bytes)
     cdef size_t payload_bytes = packed.end * tnt_blocks(transfer, hosts.size)
-    cdef int block = agreement.rank if tnt_gathers(transfer.collective) else 0
+    cdef int block = agreement.rank if tnt_traits(transfer.collective).gathers else 0
     cdef bint piggybacks = may_piggyback and payload_bytes <= PIGGYBACK_BYTES
     agreement.header = header
     agreement.own.group, agreement.own.header = hosts.rail.group, header[0]
@@ -63,7 +63,7 @@ cdef void _merge(
     tnt_merge_header(&agreement.own.header, &incoming.header)
     if agreement.own.header.flags or piggybacked == NULL:
         return
-    if tnt_reduces(piggybacked.collective):
+    if tnt_traits(piggybacked.collective).reduces:
         reduce_step(
             step, rank, size, piggybacked.op, &piggybacked.layout,
             tnt_range(0, piggybacked.layout.bytes), incoming.payload, own, own,

@@ -24,10 +24,10 @@ from tntcomm._engine.agreement cimport abandon_agreement, advance_agreement, beg
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_MISMATCH,
     TNT_MOVED, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_SCATTER, TNT_UNEVEN, TNT_WAITING,
-    tnt_allocate_result, tnt_append_span, tnt_collective, tnt_cut_parts, tnt_cuts,
-    tnt_exchange_parts, tnt_gathers, tnt_has_result, tnt_join_parts, tnt_layout, tnt_load,
-    tnt_longest, tnt_mix_words, tnt_new_parts, tnt_now, tnt_part, tnt_round_up, tnt_share_of_rows,
-    tnt_shared_advance, tnt_shared_begin, tnt_store, tnt_total_length,
+    tnt_allocate_result, tnt_append_span, tnt_collective, tnt_cut_parts, tnt_exchange_parts,
+    tnt_has_result, tnt_join_parts, tnt_layout, tnt_load, tnt_longest, tnt_mix_words, tnt_new_parts,
+    tnt_now, tnt_part, tnt_round_up, tnt_share_of_rows, tnt_shared_advance, tnt_shared_begin,
+    tnt_store, tnt_total_length, tnt_traits,
 )
 from tntcomm._transport.executor cimport abandon_run, advance_run, begin_run, choose_program
 from tntcomm._transport.hierarchical cimport (
@@ -344,7 +344,7 @@ cdef Status _agree(Paths *paths, Operation *operation) noexcept nogil:
     cdef tnt_transfer *own = &operation.transfer
     cdef const tnt_transfer *transfer = own if _moves_as_agreed(operation) else &nothing
     operation.phase = AGREEING
-    if tnt_cuts(own.collective) and own.collective != TNT_ALLTOALL:
+    if tnt_traits(own.collective).cuts and own.collective != TNT_ALLTOALL:
         if not tnt_cut_parts(own, operation.extents, paths.rank, paths.size):
             return OUT_OF_MEMORY
     if paths.shared.segment != NULL:
@@ -373,7 +373,7 @@ cdef Status _after_agreement(Paths *paths, Operation *operation) noexcept nogil:
         return _size_form(paths, operation)
     if operation.transfer.collective == TNT_ALLTOALL:
         return _count_rows(paths, operation)
-    if operation.header.flags & TNT_UNEVEN and tnt_gathers(operation.transfer.collective):
+    if operation.header.flags & TNT_UNEVEN and tnt_traits(operation.transfer.collective).gathers:
         return _measure(paths, operation)
     return _move(paths, operation, &operation.transfer)
 

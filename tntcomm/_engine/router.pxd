@@ -3,8 +3,7 @@ from tntcomm._native cimport tnt_collective
 from tntcomm._transport.executor cimport Compiled, Route
 from tntcomm._transport.link cimport Peer
 
-cdef enum Algorithm:  # as in _names.ALGORITHMS
-    AUTO, SHARED, RING, TREE, NCCL, HIERARCHICAL, RECURSIVE_DOUBLING, HALVING_DOUBLING, ORDERED, MPI
+cdef int AUTO, SHARED, NCCL, HIERARCHICAL, ORDERED, MPI  # the codes of these algorithms
 
 
 cdef class Router:

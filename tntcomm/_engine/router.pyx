@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 
 from tntcomm._engine.agreement cimport Packet
-from tntcomm._native cimport TNT_ALLGATHER, TNT_BARRIER, tnt_cuts, tnt_shared_open
+from tntcomm._native cimport TNT_ALLGATHER, TNT_BARRIER, tnt_shared_open, tnt_traits
 from tntcomm._transport.executor cimport FOLD, Choice
 from tntcomm._transport.hierarchical cimport Hosts
 from tntcomm._transport.leases cimport LANES
@@ -13,6 +13,10 @@ from tntcomm._transport.leases cimport LANES
 import array
 
 from tntcomm._names import ALGORITHMS, COLLECTIVES, SERVED_BY
+
+AUTO, SHARED, NCCL, HIERARCHICAL, ORDERED, MPI = map(
+    ALGORITHMS.index, ("auto", "shared", "nccl", "hierarchical", "ordered", "mpi")
+)
 
 cdef Route through_shared_memory, through_offload
 through_shared_memory.shared = through_offload.offloaded = True
@@ -137,7 +141,7 @@ cdef class Router:
         hosts, name = self.hosts, COLLECTIVES[collective]
         cdef bint chooses = algorithm == AUTO or algorithm == HIERARCHICAL
         # The agreement is a hierarchical barrier already.
-        cdef bint may_piggyback = not tnt_cuts(collective) if algorithm == AUTO else (
+        cdef bint may_piggyback = tnt_traits(collective).may_piggyback if algorithm == AUTO else (
             chooses and collective == TNT_BARRIER
         )
         if not (chooses and minds_hosts) or hosts.count == self.size or collective == TNT_BARRIER:

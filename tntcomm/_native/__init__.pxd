@@ -9,17 +9,18 @@ cdef extern from "types.h" nogil:
         TNT_INT64, TNT_UINT64, TNT_FLOAT16, TNT_BFLOAT16, TNT_FLOAT32, TNT_FLOAT64
         TNT_COMPLEX64, TNT_COMPLEX128, TNT_OPAQUE, TNT_TYPE_COUNT
     ctypedef enum tnt_op:
-        TNT_SUM, TNT_MEAN, TNT_PROD, TNT_MIN, TNT_MAX, TNT_AND, TNT_OR
+        TNT_SUM, TNT_MEAN, TNT_PROD, TNT_MIN, TNT_MAX, TNT_AND, TNT_OR, TNT_OP_COUNT
     ctypedef enum tnt_collective:
         TNT_ALLREDUCE, TNT_BROADCAST, TNT_ALLGATHER, TNT_BARRIER
-        TNT_REDUCE, TNT_GATHER, TNT_REDUCE_SCATTER, TNT_SCATTER, TNT_ALLTOALL
+        TNT_REDUCE, TNT_GATHER, TNT_REDUCE_SCATTER, TNT_SCATTER, TNT_ALLTOALL, TNT_COLLECTIVE_COUNT
     ctypedef enum tnt_progress:
         TNT_WAITING, TNT_MOVED, TNT_DONE, TNT_FAILED
     enum:
         TNT_LINE
-    bint tnt_reduces(tnt_collective collective)
-    bint tnt_gathers(tnt_collective collective)
-    bint tnt_cuts(tnt_collective collective)
+    ctypedef struct tnt_collective_traits:
+        bint reduces, from_root, to_root, gathers, cuts, exchanges, may_piggyback, has_gpu_path
+    const tnt_collective_traits *tnt_traits(tnt_collective collective)
+    bint tnt_is_integer(tnt_type type)
     size_t tnt_type_bytes(tnt_type type)
     tnt_type tnt_part_type(tnt_type type)
     tnt_op tnt_step_op(tnt_op op, tnt_type type, int summed, int size)
@@ -175,7 +176,7 @@ cdef extern from "description.h" nogil:
         bint out_of_memory
         uint64_t structure, contents, lengths
     enum:
-        TNT_INLINE_WORDS, TNT_FLATTENED, TNT_NO_AXIS
+        TNT_INLINE_WORDS, TNT_NONE_TAG, TNT_ARRAY_TAG, TNT_FLATTENED, TNT_NO_AXIS
     void tnt_begin_description(tnt_description *description)
     void tnt_hash(const tnt_description *description, uint64_t *signature, size_t start)
     void tnt_describe_none(tnt_description *description)

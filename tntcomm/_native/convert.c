@@ -53,7 +53,7 @@ static void convert_float64(char *to, tnt_type to_type, const char *from, tnt_ty
 
 void tnt_convert(char *to, tnt_type to_type, const char *from, tnt_type from_type, size_t count) {
   uint64_t mode = tnt_enter_default_float_mode();
-  if (from_type < TNT_FLOAT16)
+  if (tnt_is_integer(from_type))
     to_float64(to, from, from_type, count);
   else if (from_type == TNT_FLOAT32)
     tnt_best_kernels->narrow[to_type](to, from, count);

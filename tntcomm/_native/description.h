@@ -11,7 +11,7 @@
 
 enum { TNT_INLINE_WORDS = 8 };
 
-// As in literals.py and description.py.
+// The tags of two kinds of node, and the two axes that are no number.
 enum { TNT_NONE_TAG = 0, TNT_ARRAY_TAG = 12, TNT_FLATTENED = 254, TNT_NO_AXIS = 255 };
 
 // Its words may lie within it, so it must not be moved.

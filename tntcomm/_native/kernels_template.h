@@ -200,11 +200,17 @@ LOGICAL(f64, u64v, INT64_MAX, 0x3ff0000000000000)
 COMPLEX(c64, float)
 COMPLEX(c128, double)
 
-// Rows follow tnt_op. Integers reach a mean as float64, and complex numbers add as pairs of reals.
+// Integers reach a mean as float64, and complex numbers add as pairs of reals.
+#define LOGICAL_OPS(name) [TNT_AND] = and_##name, [TNT_OR] = or_##name
 #define INTEGER_ROW(sign, bits)                                                                    \
-  {sum_u##bits, NULL, prod_u##bits, min_##sign##bits, max_##sign##bits, and_u##bits, or_u##bits}
+  {[TNT_SUM] = sum_u##bits,                                                                        \
+   [TNT_PROD] = prod_u##bits,                                                                      \
+   [TNT_MIN] = min_##sign##bits,                                                                   \
+   [TNT_MAX] = max_##sign##bits,                                                                   \
+   LOGICAL_OPS(u##bits)}
 #define FLOAT_ROW(part, name)                                                                      \
-  {sum_##part, mean_##part, prod_##name, min_##name, max_##name, and_##name, or_##name}
+  {[TNT_SUM] = sum_##part, [TNT_MEAN] = mean_##part, [TNT_PROD] = prod_##name,                     \
+   [TNT_MIN] = min_##name, [TNT_MAX] = max_##name,   LOGICAL_OPS(name)}
 
 const tnt_kernels KERNELS = {
     .name = KERNELS_NAME,
@@ -213,7 +219,7 @@ const tnt_kernels KERNELS = {
     .widen = {[TNT_FLOAT16] = widen_f16_all, [TNT_BFLOAT16] = widen_bf16_all},
     .reduce =
         {
-            [TNT_BOOL] = {NULL, NULL, NULL, and_u8, or_u8, and_u8, or_u8},
+            [TNT_BOOL] = {[TNT_MIN] = and_u8, [TNT_MAX] = or_u8, LOGICAL_OPS(u8)},
             [TNT_INT8] = INTEGER_ROW(i, 8),
             [TNT_UINT8] = INTEGER_ROW(u, 8),
             [TNT_INT16] = INTEGER_ROW(i, 16),

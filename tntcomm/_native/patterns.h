@@ -48,13 +48,8 @@ static void reduce_in_rank_order(const tnt_shared *s, const tnt_layout *layout, 
 // Whether any other rank reads this one's slot.
 static bool is_read(const tnt_shared *s) {
   const tnt_transfer *transfer = s->transfer;
-  switch (transfer->collective) {
-  case TNT_BROADCAST:
-  case TNT_SCATTER: return s->size > 1 && s->rank == transfer->root;
-  case TNT_REDUCE:
-  case TNT_GATHER: return s->sliced || s->rank != transfer->root;
-  default: return s->size > 1;
-  }
+  if (tnt_traits(transfer->collective)->to_root) return s->sliced || s->rank != transfer->root;
+  return s->size > 1 && (!tnt_traits(transfer->collective)->from_root || s->rank == transfer->root);
 }
 
 static tnt_cma_descriptor *descriptor(const tnt_shared *s, int rank) {
@@ -80,7 +75,7 @@ static bool read_by_cma(tnt_shared *s) {
   }
   if (is_refused || !s->may_use_cma) return false;
   for (int n = 0; n < s->size && tnt_has_result(transfer, s->rank); n++) {
-    int source = nth_peer(s, n), block = tnt_gathers(transfer->collective) ? source : 0;
+    int source = nth_peer(s, n), block = tnt_traits(transfer->collective)->gathers ? source : 0;
     if (!tnt_contributes(transfer, source, block)) continue;
     tnt_layout part = tnt_part(transfer, block);
     tnt_range range = chunk(s, &part, s->step_index);
@@ -100,7 +95,7 @@ static bool read_by_cma(tnt_shared *s) {
 static void fill_slot(const tnt_shared *s) {
   const tnt_transfer *transfer = s->transfer;
   if (!is_read(s)) return;
-  if (!s->sliced && !tnt_cuts(transfer->collective)) {
+  if (!s->sliced && !tnt_traits(transfer->collective)->cuts) {
     const tnt_layout *layout = &transfer->layout;
     tnt_pack(layout, TNT_INPUT, chunk(s, layout, s->step_index), payload(s, s->rank, s->step));
     return;
@@ -158,7 +153,8 @@ static void read_slots(const tnt_shared *s) {
     for (int n = 0; n < s->size; n++)
       read_chunk(s, &parts[nth_peer(s, n) + (n ? s->size : 0)], nth_peer(s, n), s->rank);
     break;
-  case TNT_BARRIER: break;
+  case TNT_BARRIER:
+  case TNT_COLLECTIVE_COUNT: break;
   }
 }
 

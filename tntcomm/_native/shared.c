@@ -47,7 +47,7 @@ static size_t chunk_bytes(const tnt_shared *s, size_t bytes) {
     size_t half = tnt_max(tnt_round_up(bytes / 2, TNT_LINE), MIN_BROADCAST_CHUNK_BYTES);
     return tnt_min(half, s->capacity / 2);
   }
-  if (tnt_cuts(s->transfer->collective)) return s->slice_bytes;
+  if (tnt_traits(s->transfer->collective)->cuts) return s->slice_bytes;
   if (s->size == 2) return CHUNK_BYTES;
   return s->sliced ? s->slice_bytes * (size_t)s->size : s->capacity;
 }
@@ -56,7 +56,7 @@ static void plan(tnt_shared *s, bool uses_cma) {
   size_t bytes = s->longest;
   tnt_collective collective = s->transfer->collective;
   s->payload_offset = bytes <= TNT_LINE - sizeof(slot_head) ? sizeof(slot_head) : TNT_LINE;
-  s->sliced = tnt_reduces(collective) && !tnt_cuts(collective) && bytes > TNT_LINE &&
+  s->sliced = tnt_traits(collective)->may_slice && bytes > TNT_LINE &&
               bytes * (size_t)(s->size - 1) > s->unsliced_bytes;
   s->uses_cma = uses_cma;
   s->rotates = collective == TNT_BROADCAST && !uses_cma && bytes >= MIN_ROTATED_BYTES;
@@ -69,9 +69,9 @@ static void plan(tnt_shared *s, bool uses_cma) {
 
 // Returns NULL for a transfer that never uses CMA.
 static tnt_tuner *tuner_of(tnt_shared *s, size_t bytes) {
-  bool gathers = tnt_gathers(s->transfer->collective);
+  bool gathers = tnt_traits(s->transfer->collective)->gathers;
   if (bytes < MIN_CMA_BYTES || !s->may_use_cma || s->size == 1 || s->size > MOST_CMA_RANKS ||
-      !(gathers || s->transfer->collective == TNT_BROADCAST))
+      !tnt_traits(s->transfer->collective)->may_use_cma)
     return NULL;
   size_t doublings = (size_t)(63 - __builtin_clzl(bytes / MIN_CMA_BYTES));
   return &s->tuners[gathers][tnt_min(doublings, TNT_TUNED_SIZES - 1)];

@@ -1,4 +1,4 @@
-// What the ranks agree on, and what they then move. Both transports take these.
+// What the ranks agree on, and what they then move, on any path.
 #ifndef TNT_TRANSFER_H
 #define TNT_TRANSFER_H
 
@@ -65,17 +65,16 @@ static inline tnt_layout tnt_part(const tnt_transfer *transfer, int rank) {
 
 // A gather's result has a *block* from each rank; any other has one.
 static inline int tnt_blocks(const tnt_transfer *transfer, int size) {
-  return tnt_gathers(transfer->collective) ? size : 1;
+  return tnt_traits(transfer->collective)->gathers ? size : 1;
 }
 
 static inline bool tnt_contributes(const tnt_transfer *transfer, int rank, int block) {
-  if (tnt_reduces(transfer->collective)) return true;
-  return rank == (tnt_gathers(transfer->collective) ? block : transfer->root);
+  if (tnt_traits(transfer->collective)->reduces) return true;
+  return rank == (tnt_traits(transfer->collective)->gathers ? block : transfer->root);
 }
 
 static inline bool tnt_has_result(const tnt_transfer *transfer, int rank) {
-  tnt_collective collective = transfer->collective;
-  return (collective != TNT_REDUCE && collective != TNT_GATHER) || rank == transfer->root;
+  return !tnt_traits(transfer->collective)->to_root || rank == transfer->root;
 }
 
 // A leaf's span in one block, with the address of its own part of the output.

@@ -6,56 +6,28 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// Integers and bool come before TNT_FLOAT16. TNT_OPAQUE elements are moved, never reduced.
-typedef enum {
-  TNT_BOOL,
-  TNT_INT8,
-  TNT_UINT8,
-  TNT_INT16,
-  TNT_UINT16,
-  TNT_INT32,
-  TNT_UINT32,
-  TNT_INT64,
-  TNT_UINT64,
-  TNT_FLOAT16,
-  TNT_BFLOAT16,
-  TNT_FLOAT32,
-  TNT_FLOAT64,
-  TNT_COMPLEX64,
-  TNT_COMPLEX128,
-  TNT_OPAQUE,
-  TNT_TYPE_COUNT
-} tnt_type;
+#include "codes.h"
 
-typedef enum {
-  TNT_SUM,
-  TNT_MEAN,
-  TNT_PROD,
-  TNT_MIN,
-  TNT_MAX,
-  TNT_AND,
-  TNT_OR,
-  TNT_OP_COUNT
-} tnt_op;
+typedef struct {
+  bool reduces;       // it combines the ranks' values with an op
+  bool from_root;     // only the root has an input; the others may learn its form
+  bool to_root;       // only the root has a result
+  bool gathers;       // the result joins the ranks' rows
+  bool cuts;          // each rank is sent its own rows of an input
+  bool exchanges;     // the ranks tell each other how many rows those are
+  bool may_slice;     // in shared memory, each rank may reduce one slice for all
+  bool may_use_cma;   // a rank may read a peer's input in place
+  bool may_piggyback; // between hosts, small data may travel in the agreement
+  bool has_gpu_path;  // without one, leaves on a GPU are copied to the host first
+} tnt_collective_traits;
 
-typedef enum {
-  TNT_ALLREDUCE,
-  TNT_BROADCAST,
-  TNT_ALLGATHER,
-  TNT_BARRIER,
-  TNT_REDUCE,
-  TNT_GATHER,
-  TNT_REDUCE_SCATTER,
-  TNT_SCATTER,
-  TNT_ALLTOALL
-} tnt_collective;
+#define TNT_TRAITS(code, name, ...) {__VA_ARGS__},
+#define TNT_BYTES(code, name, bytes) bytes,
 
-static inline bool tnt_reduces(tnt_collective c) {
-  return c == TNT_ALLREDUCE || c == TNT_REDUCE || c == TNT_REDUCE_SCATTER;
+static inline const tnt_collective_traits *tnt_traits(tnt_collective collective) {
+  static const tnt_collective_traits traits[] = {TNT_COLLECTIVES(TNT_TRAITS)};
+  return &traits[collective];
 }
-static inline bool tnt_gathers(tnt_collective c) { return c == TNT_ALLGATHER || c == TNT_GATHER; }
-// Whether it cuts the input, and sends each rank rows of its own.
-static inline bool tnt_cuts(tnt_collective c) { return c >= TNT_REDUCE_SCATTER; }
 
 // What one step of a state machine achieved.
 typedef enum { TNT_WAITING, TNT_MOVED, TNT_DONE, TNT_FAILED } tnt_progress;
@@ -64,9 +36,11 @@ typedef enum { TNT_WAITING, TNT_MOVED, TNT_DONE, TNT_FAILED } tnt_progress;
 enum { TNT_LINE = 64 };
 
 static inline size_t tnt_type_bytes(tnt_type type) {
-  static const uint8_t bytes[TNT_TYPE_COUNT] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 8, 16, 1};
+  static const uint8_t bytes[TNT_TYPE_COUNT] = {TNT_TYPES(TNT_BYTES)};
   return bytes[type];
 }
+
+static inline bool tnt_is_integer(tnt_type type) { return type < TNT_FLOAT16; } // or bool
 
 // A complex number's parts have this type; any other type is its own.
 static inline tnt_type tnt_part_type(tnt_type type) {
@@ -76,7 +50,7 @@ static inline tnt_type tnt_part_type(tnt_type type) {
 // The op for a step that has `summed` of `size` ranks. A partial mean is a sum until its last step.
 // In 16 bits that sum could overflow, so there it is the mean of the ranks so far.
 static inline tnt_op tnt_step_op(tnt_op op, tnt_type type, int summed, int size) {
-  return op == TNT_MEAN && summed < size && type >= TNT_FLOAT32 ? TNT_SUM : op;
+  return op == TNT_MEAN && summed < size && tnt_type_bytes(type) > 2 ? TNT_SUM : op;
 }
 
 // Fetches a line for writing, ahead of the store.

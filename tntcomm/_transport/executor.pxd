@@ -2,12 +2,10 @@ from tntcomm._native cimport tnt_layout, tnt_op, tnt_progress, tnt_range, tnt_si
 from tntcomm._transport.leases cimport LANES
 from tntcomm._transport.link cimport Link, LinkRequest
 
-cdef enum Action:  # as in _algorithms/schedule.py
-    SEND, RECEIVE, REDUCE, COPY, FOLD
+cdef int SEND, RECEIVE, REDUCE, COPY, FOLD  # the codes of `Action`
 
 cdef struct Step:
-    Action action
-    int peer, first, width, weight
+    int action, peer, first, width, weight
     int own_weight  # how many ranks' inputs this rank's chunks sum up so far
     tnt_side side  # where this rank's chunks are so far
     bint from_aside, aside  # whether they are in the lane's own buffer instead, before and after

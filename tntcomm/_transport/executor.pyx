@@ -5,14 +5,17 @@ from libc.stdlib cimport calloc, free, malloc
 
 from tntcomm._native cimport (
     TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_LINE, TNT_MOVED, TNT_OUTPUT, TNT_WAITING, tnt_copy_input,
-    tnt_cuts, tnt_divide_up, tnt_gathers, tnt_in_place, tnt_longest, tnt_operands, tnt_pack,
-    tnt_part, tnt_piece, tnt_reduce, tnt_round_up, tnt_share, tnt_unpack,
+    tnt_divide_up, tnt_in_place, tnt_longest, tnt_operands, tnt_pack, tnt_part, tnt_piece,
+    tnt_reduce, tnt_round_up, tnt_share, tnt_traits, tnt_unpack,
 )
 from tntcomm._transport.link cimport (
     abandon_memory, abandon_request, has_ended, start_receive, start_send,
 )
 
-from tntcomm._names import MESSAGE_BYTES
+from tntcomm._names import MESSAGE_BYTES, Action
+
+SEND, RECEIVE, REDUCE = Action.SEND, Action.RECEIVE, Action.REDUCE
+COPY, FOLD = Action.COPY, Action.FOLD
 
 # What a step moves of one segment: a range of the packed buffer, or one of each of its ranks'
 # parts.
@@ -71,7 +74,7 @@ cdef inline size_t _length(tnt_range part) noexcept nogil:
 
 
 cdef inline bint _has_parts(const tnt_transfer *transfer) noexcept nogil:
-    return tnt_gathers(transfer.collective) or tnt_cuts(transfer.collective)
+    return tnt_traits(transfer.collective).gathers or tnt_traits(transfer.collective).cuts
 
 
 cdef inline int _count_pieces(const Run *run, const Step *step) noexcept nogil:

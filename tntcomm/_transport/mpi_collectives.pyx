@@ -6,15 +6,17 @@ They run on copies, a window at a time: MPI must not write to the leaves, and kn
 from libc.stdlib cimport calloc, free, malloc
 
 from tntcomm._native cimport (
-    TNT_ALLREDUCE, TNT_AND, TNT_BARRIER, TNT_BROADCAST, TNT_COMPLEX64, TNT_DONE, TNT_FAILED,
-    TNT_FLOAT16, TNT_INPUT, TNT_LINE, TNT_MEAN, TNT_MOVED, TNT_OPAQUE, TNT_OR, TNT_PROD, TNT_SUM,
-    TNT_TYPE_COUNT, TNT_WAITING, pthread_create, pthread_detach, pthread_t, tnt_blocks, tnt_layout,
-    tnt_load, tnt_longest, tnt_operands, tnt_pack, tnt_part, tnt_reduce, tnt_round_up, tnt_span,
-    tnt_store, tnt_type_bytes, tnt_unpack,
+    TNT_ALLREDUCE, TNT_AND, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_LINE,
+    TNT_MEAN, TNT_MOVED, TNT_OP_COUNT, TNT_OPAQUE, TNT_OR, TNT_PROD, TNT_SUM, TNT_TYPE_COUNT,
+    TNT_WAITING, pthread_create, pthread_detach, pthread_t, tnt_blocks, tnt_is_integer, tnt_layout,
+    tnt_load, tnt_longest, tnt_operands, tnt_pack, tnt_part, tnt_part_type, tnt_reduce,
+    tnt_round_up, tnt_span, tnt_store, tnt_type_bytes, tnt_unpack,
 )
 from tntcomm._transport.leases cimport leave_request
 from tntcomm._transport.link cimport abandon_memory, lease_of
 from tntcomm._transport.mpi cimport allows_any_thread, find, is_complete, lock_mpi, unlock_mpi
+
+from tntcomm._native.codes import OPS, TYPE_NAMES
 
 cdef enum:
     BUFFER_BYTES = 16 * 1024 * 1024
@@ -40,14 +42,14 @@ cdef struct Functions:
 cdef Functions mpi
 cdef MpiHandle job
 cdef MpiHandle types[<int>TNT_TYPE_COUNT]
-cdef MpiHandle ops[<int>TNT_OR + 1]
+cdef MpiHandle ops[<int>TNT_OP_COUNT]
 
-# In the order of tnt_type and of tnt_op.
-_TYPES = (
-    "UINT8_T", "INT8_T", "UINT8_T", "INT16_T", "UINT16_T", "INT32_T", "UINT32_T", "INT64_T",
-    "UINT64_T", None, None, "FLOAT", "DOUBLE", "C_FLOAT_COMPLEX", "C_DOUBLE_COMPLEX", "BYTE",
-)
-_OPS = ("SUM", "SUM", "PROD", "MIN", "MAX", "LAND", "LOR")
+# MPI's names, where they are not ours in capitals. It reduces no 16-bit floats.
+_TYPES = {
+    "bool": "UINT8_T", "float16": "BYTE", "bfloat16": "BYTE", "float32": "FLOAT",
+    "float64": "DOUBLE", "complex64": "C_FLOAT_COMPLEX", "complex128": "C_DOUBLE_COMPLEX",
+}
+_OPS = {"mean": "SUM", "and": "LAND", "or": "LOR"}
 _FUNCTIONS = (
     "Iallreduce", "Ibcast", "Iallgatherv", "Ibarrier", "Comm_group", "Group_incl",
     "Comm_create_group", "Group_free", "Comm_free",
@@ -58,17 +60,18 @@ def bind(module, comm):
     global job
     for index, name in enumerate(_FUNCTIONS):
         (<void **>&mpi)[index] = find(module, f"MPI_{name}")
-    for index, name in enumerate(_TYPES):
-        types[index] = getattr(module, name).handle if name else 0
-    for index, name in enumerate(_OPS):
-        ops[index] = getattr(module, name).handle
+    for index, name in enumerate(TYPE_NAMES):
+        types[index] = getattr(module, _TYPES.get(name, f"{name.upper()}_T")).handle
+    types[<int>TNT_OPAQUE] = module.BYTE.handle
+    for index, name in enumerate(OPS):
+        ops[index] = getattr(module, _OPS.get(name, name.upper())).handle
     job = comm.handle
 
 
 cdef bint library_reduces(tnt_type type, tnt_op op) noexcept nogil:
-    if type < TNT_FLOAT16:  # Open MPI 5's sums of 8 and 16 bits saturate, and should wrap
+    if tnt_is_integer(type):  # Open MPI 5's sums of 8 and 16 bits saturate, and should wrap
         return op != TNT_SUM or tnt_type_bytes(type) > 2
-    if type >= TNT_COMPLEX64:
+    if tnt_part_type(type) != type:
         return op == TNT_SUM or op == TNT_MEAN or op == TNT_PROD
     return tnt_type_bytes(type) > 2 and op != TNT_AND and op != TNT_OR
 

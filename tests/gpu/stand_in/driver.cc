@@ -22,7 +22,6 @@
 #include <vector>
 
 #include "stand_in.h"
-#include "types.h"
 
 #define __device__
 #define __global__
@@ -32,9 +31,6 @@ static thread_local struct {
 } blockIdx, threadIdx;
 #include "move.cu"
 #include "reduce.cu"
-
-static_assert(+tnt::BFLOAT16 == +TNT_BFLOAT16 && +tnt::OPAQUE == +TNT_OPAQUE &&
-              +tnt::OR == +TNT_OR);
 
 namespace {
 

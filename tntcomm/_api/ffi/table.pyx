@@ -29,10 +29,10 @@ from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED,
     TNT_GUESSED_BYTES, TNT_MISMATCH, TNT_NEEDS_NCCL, TNT_NO_AXIS, TNT_ON_GPU, TNT_RANKS_DISAGREE,
     TNT_RANKS_LATE, TNT_SUCCESS, TNT_TABLE_VERSION, TNT_UNEVEN, tnt_allocate_result,
-    tnt_append_span, tnt_begin_description, tnt_collective, tnt_cuts, tnt_describe_array,
-    tnt_describe_on_gpu, tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout,
-    tnt_leaf, tnt_load, tnt_outcome, tnt_reduces, tnt_release, tnt_report, tnt_share_of_rows,
-    tnt_span, tnt_table, tnt_type, tnt_type_bytes, tnt_write_bytes,
+    tnt_append_span, tnt_begin_description, tnt_collective, tnt_describe_array, tnt_describe_on_gpu,
+    tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout, tnt_leaf, tnt_load,
+    tnt_outcome, tnt_release, tnt_report, tnt_share_of_rows, tnt_span, tnt_table, tnt_traits,
+    tnt_type, tnt_type_bytes, tnt_write_bytes,
 )
 
 import os
@@ -106,9 +106,9 @@ cdef bint _allocate_output(
     cdef tnt_collective collective = operation.transfer.collective
     extent.fixed = span.output != NULL
     extent.capacity = extent.rows
-    if tnt_cuts(collective):
+    if tnt_traits(collective).cuts:
         extent.capacity = tnt_share_of_rows(extent.rows, size, rank)
-    extent.capacity *= 1 if tnt_reduces(collective) else size
+    extent.capacity *= 1 if tnt_traits(collective).reduces else size
     if extent.fixed:
         return True
     if collective == TNT_ALLTOALL:
@@ -130,7 +130,7 @@ cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcep
     cdef tnt_collective collective = operation.transfer.collective
     cdef int dimension
     cdef size_t itemsize = tnt_type_bytes(
-        <tnt_type>(model.wire_type if tnt_reduces(collective) else site.placeholders[index].type)
+        <tnt_type>(model.wire_type if tnt_traits(collective).reduces else site.placeholders[index].type)
     )
     cdef size_t rows = leaf.shape[0] if leaf.ndim else 1, row_bytes = itemsize
     for dimension in range(1, leaf.ndim):
@@ -149,7 +149,7 @@ cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcep
         return True
     cdef tnt_extent *extent = &operation.extents[index]
     extent.rows, extent.row_bytes = rows, row_bytes
-    extent.alignment = itemsize if tnt_reduces(collective) else 1
+    extent.alignment = itemsize if tnt_traits(collective).reduces else 1
     return _allocate_output(operation, span, extent, site.queue.paths.rank, site.queue.paths.size)
 
 

@@ -1,0 +1,1 @@
+"""The C library: kernels, layouts, shared memory and waiting."""
