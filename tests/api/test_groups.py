@@ -115,12 +115,12 @@ def test_all_fall_back_if_one_lacks_shared_memory():
         assert tnt.allreduce(1, group=group) == 2
 
 
-def test_an_offer_of_another_file_is_not_accepted(tmp_path):
+def test_a_handle_that_leads_to_another_file_is_refused(tmp_path):
     (tmp_path / "other").write_bytes(bytes(4096))
-    with shm_segment.offer(shm_segment.FILE_MAKERS[0], 4096) as offered:
-        assert shm_segment.accept(offered).length == 4096
+    with shm_segment.export(shm_segment.FILE_MAKERS[0], 4096) as handle:
+        assert shm_segment.attach(handle).length == 4096
         assert (
-            shm_segment.accept(offered.split()[0] + b" " + os.fsencode(tmp_path / "other")) is None
+            shm_segment.attach(handle.split()[0] + b" " + os.fsencode(tmp_path / "other")) is None
         )
 
 
