@@ -1,6 +1,7 @@
 """Builds the C library and the Cython extensions. The metadata is in pyproject.toml."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +10,38 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("tntcomm/_native")
-NATIVE_SOURCES = sorted(map(str, NATIVE.glob("*.c")))
 NATIVE_HEADERS = sorted(map(str, NATIVE.glob("*.h")))
-
-# A fused multiply-add rounds differently, and only some processors have one.
-NATIVE_FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]
 EXTENSION_FLAGS = ["-O2", "-g0", "-fno-plt", "-fvisibility=hidden"]
 JOBS = min(len(os.sched_getaffinity(0)), 8)
 
+# A shared library, so that the extensions have one copy of its code and state between them.
+LIBRARY = Extension(
+    "tntcomm._native.libtntcomm",
+    sorted(map(str, NATIVE.glob("*.c"))),
+    # A fused multiply-add rounds differently, and only some processors have one.
+    extra_compile_args=[
+        "-std=c11",
+        "-O3",
+        "-g0",
+        "-ffp-contract=off",
+        "-fno-semantic-interposition",
+    ],
+    depends=NATIVE_HEADERS,
+)
+
 
 class BuildExtensions(build_ext):
-    def run(self) -> None:
-        self.parallel = self.parallel or JOBS
-        self.run_command("build_clib")  # an in-place build would skip it
-        super().run()
+    def build_extensions(self) -> None:
+        library = Path(self.get_ext_fullpath(LIBRARY.name))
+        LIBRARY.extra_link_args = [f"-Wl,-Bsymbolic,-soname,{library.name}"]
+        self.check_extensions_list(self.extensions)
+        self.build_extension(LIBRARY)
+        others = [each for each in self.extensions if each is not LIBRARY]
+        for each in others:
+            folder = os.path.relpath(library.parent, Path(self.get_ext_fullpath(each.name)).parent)
+            each.extra_link_args = [f"-Wl,--as-needed,-rpath,$ORIGIN/{folder}", str(library)]
+        with ThreadPoolExecutor(JOBS) as pool:
+            list(pool.map(self.build_extension, others))
 
 
 def extension(source: Path) -> Extension:
@@ -36,7 +55,7 @@ def extension(source: Path) -> Extension:
         ],
         libraries=["dl", "pthread"],
         extra_compile_args=EXTENSION_FLAGS,
-        depends=[*NATIVE_SOURCES, *NATIVE_HEADERS, "cuda/arguments.h"],
+        depends=[*NATIVE_HEADERS, "cuda/arguments.h"],
     )
 
 
@@ -70,9 +89,7 @@ def cython_extensions() -> list[Extension]:
 
 
 if __name__ == "__main__":  # Cython's worker processes may import this file
-    library = {"sources": NATIVE_SOURCES, "obj_deps": {"": NATIVE_HEADERS}, "cflags": NATIVE_FLAGS}
     setup(
-        libraries=[("tntcomm", library)],
-        ext_modules=[TF_OPS, *cython_extensions()],
+        ext_modules=[LIBRARY, TF_OPS, *cython_extensions()],
         cmdclass={"build_ext": BuildExtensions},
     )

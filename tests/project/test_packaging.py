@@ -14,7 +14,7 @@ from jobs import ROOT, write_script
 pytestmark = pytest.mark.exhaustive
 elffile = pytest.importorskip("elftools.elf.elffile", reason="needs the packaging group")
 
-SYSTEM_LIBRARIES = r"(libc|libm|libdl|libpthread|librt|libgcc_s|ld-linux[\w-]*)\.so\.\d"
+LINKED = r"(libc|libm|libdl|libpthread|librt|libgcc_s|ld-linux[\w-]*)\.so\.\d|libtntcomm\..*\.so"
 USE = """
     import importlib.resources, sys
     import numpy as np, tensorflow as tf
@@ -100,12 +100,12 @@ def test_the_wheel_links_only_the_c_library(sources):
         libraries = [
             elffile.ELFFile(io.BytesIO(archive.read(x))) for x in names if x.endswith(".so")
         ]
-    assert len(libraries) == len([*ROOT.glob("tntcomm/**/*.pyx")]) + 1
+    assert len(libraries) == len([*ROOT.glob("tntcomm/**/*.pyx")]) + 2
     for library in libraries:
         needs = [
             tag.needed for tag in library.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")
         ]
-        assert all(re.fullmatch(SYSTEM_LIBRARIES, name) for name in needs), needs
+        assert all(re.fullmatch(LINKED, name) for name in needs), needs
         symbols = library.get_section_by_name(".dynsym").iter_symbols()
         assert not [x.name for x in symbols if re.match(r"P?MPI_|cu[A-Z]|nccl|nvrtc|TF_", x.name)]
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"tntcomm"}
