@@ -29,7 +29,7 @@ cdef class Communicator:
     cdef Router router
     cdef Mapping segment
     cdef object context  # keeps the control plane alive
-    cdef object timeline
+    cdef object offload, timeline
     cdef object started
     cdef dict p2p_requests  # the started sends and receives, and whether each is a send
     cdef Py_ssize_t p2p_count_at_reaping

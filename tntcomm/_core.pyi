@@ -6,7 +6,6 @@ from tntcomm._engine.timeline import Timeline
 from tntcomm._transport.mapping import Mapping
 
 SIMD: str
-ORDERLY_DEPARTURE: int
 
 def reap_all() -> None: ...
 def segment_bytes(size: int) -> int: ...
@@ -24,7 +23,7 @@ class Communicator:
         segment: Mapping | None,
         identity: int,
         context: Any,
-        creation_tag: int = 0,
+        offload: object = None,
     ) -> None: ...
     @property
     def name(self) -> str: ...

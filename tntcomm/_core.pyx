@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
 from tntcomm._diagnostics.explain cimport (
@@ -11,10 +11,7 @@ from tntcomm._diagnostics.explain cimport (
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.detector cimport peer_table_bytes
 from tntcomm._engine.matching cimport P2pPeer
-from tntcomm._engine.operation cimport (
-    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, is_abandoned, is_left_on_gpu,
-    release_paths,
-)
+from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu, release_paths
 from tntcomm._engine.progress cimport announce_leaving, shut_down, try_inline, wait, wait_device
 from tntcomm._engine.timeline cimport Timeline
 from tntcomm._engine.work_queue cimport call_on_completion, is_finished, submit
@@ -25,8 +22,11 @@ from tntcomm._native cimport (
 from tntcomm._transport.control cimport ControlPlane
 from tntcomm._transport.leases cimport call_on_release
 from tntcomm._transport.link cimport Peer, own_block
-from tntcomm._transport.mpi cimport allows_any_thread
-from tntcomm._transport.mpi_collectives cimport close_library
+from tntcomm._transport.offload cimport Offload
+from tntcomm._transport.status cimport (
+    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED,
+)
+from tntcomm._transport.transport cimport allows_any_thread
 
 import collections
 import logging
@@ -38,7 +38,6 @@ cdef extern from "Python.h":
     int Py_AddPendingCall(int (*function)(void *) noexcept, void *argument) nogil
 
 SIMD = tnt_best_kernels.name.decode()
-ORDERLY_DEPARTURE = CLOSED
 
 cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
 cdef Py_ssize_t MOST_OPEN_REQUESTS = 100_000
@@ -46,9 +45,9 @@ cdef object log = logging.getLogger("tntcomm")
 
 # Communicators with started requests, whose memory the engine uses though the user may drop both.
 cdef set busy = set()
-# The arrays of calls that failed half way. MPI may read those in `with_mpi` until it has drained
-# their lease, which is their key. Nothing tells when a GPU has done with the others.
-cdef dict with_mpi = {}
+# The arrays of calls that failed half way. MPI may read those in `with_transport` until it has
+# drained their lease, which is their key. Nothing tells when a GPU has done with the others.
+cdef dict with_transport = {}
 cdef list with_gpu = []
 cdef int forks = 0
 cdef int reaping_is_due = False
@@ -84,9 +83,9 @@ cdef bint _has_unreported_failure(RequestBase request) noexcept:
 def reap_all():
     for communicator in list(busy):
         (<Communicator>communicator).reap()
-    for control, block, group in list(with_mpi):
+    for control, block, group in list(with_transport):
         if not control.has_buffers(block, group):
-            with_mpi.pop((control, block, group), None)
+            with_transport.pop((control, block, group), None)
 
 
 cdef int _reap_when_due(void *unused) noexcept:
@@ -105,6 +104,11 @@ call_on_completion(_ask_for_reaping)
 call_on_release(_ask_for_reaping)
 
 
+cdef void _close_offload(Offload *offload) noexcept nogil:
+    if offload != NULL:
+        offload.close(offload)
+
+
 def segment_bytes(int size):
     return tnt_shared_bytes(size) + peer_table_bytes(size)
 
@@ -120,13 +124,12 @@ cdef class Communicator:
 
     `ranks` are the members' ranks in the job, and `blocks` has the block of tags on which each
     receives; a setup communicator has None. `segment` is memory that the members on this host map;
-    None only if each of several has a host of its own. All members hold `creation_tag`, unless it
-    is 0.
+    None only if each of several has a host of its own. `offload` serves algorithm="mpi".
     """
 
     def __init__(
         self, str name, ranks, int rank, blocks, hosts, Mapping segment, uint64_t identity,
-        context, int creation_tag=0,
+        context, offload=None,
     ):
         cdef bint is_setup = blocks is None
         cdef WorkQueue *queue = &self.queue
@@ -159,7 +162,13 @@ cdef class Communicator:
         for member, in_job in enumerate(self.ranks):
             queue.paths.link.peers[member] = Peer(in_job, 0 if is_setup else blocks[member])
         queue.paths.link.group, queue.detector.is_setup = identity, is_setup
-        queue.paths.library.tag = creation_tag
+        self.offload = offload
+        queue.paths.offload = NULL if offload is None else <Offload *><uintptr_t>offload.table
+        queue.detector.paths, queue.detector.is_shared = &queue.paths, self.router.is_shared
+        queue.detector.link = queue.matcher.link = &queue.paths.link
+        queue.detector.rank = queue.matcher.rank = rank
+        queue.detector.size = queue.matcher.size = self.size
+        queue.matcher.detector = &queue.detector
         self._join(context)
         self.router.connect(
             &queue.paths, NULL if segment is None else segment.memory,
@@ -174,6 +183,7 @@ cdef class Communicator:
         self.queue.detector.warning_after = _nanoseconds(context.settings.stall_warning)
         if control is not None:
             self.queue.paths.link.control = &control.control
+            self.queue.paths.link.transport = control.control.transport
 
     def record_into(self, Timeline timeline not None):
         """For good, as another thread may be recording at any time."""
@@ -185,7 +195,7 @@ cdef class Communicator:
     def __dealloc__(self):
         if self.forks == forks and not self.has_left:
             shut_down(&self.queue, CLOSED)
-            close_library(&self.queue.paths.library)
+            _close_offload(self.queue.paths.offload)
         free(self.own_table)
         free(self.queue.detector.diagnosis.suspected)
         free(self.queue.detector.askers)
@@ -242,7 +252,7 @@ cdef class Communicator:
         finally:
             with nogil:
                 shut_down(&self.queue, CLOSED)
-                close_library(&self.queue.paths.library)
+                _close_offload(self.queue.paths.offload)
             self.p2p_requests.clear()
             self.reap()
             self.queue.paths.shared.segment = NULL
@@ -288,16 +298,19 @@ cdef class Communicator:
         """Below MPI_THREAD_MULTIPLE, ranks could block for good in making two MPI communicators."""
         cdef Communicator other
         cdef RequestBase request
-        if self.size > 1 and not self.queue.paths.library.tag:
+        if self.size > 1 and self.offload is None:
             raise ValueError(
                 f'{self.name} cannot use algorithm "mpi", as its members have so many groups open '
                 'that they found no MPI tag in common; close some first, or use "auto"'
             )
-        if allows_any_thread() or self.queue.paths.library.creation != NULL:
+        if (
+            self.offload is None or allows_any_thread(self.queue.paths.link.transport)
+            or self.queue.paths.offload.is_open
+        ):
             return 0
         for other in list(busy):
             for request in list(other.started) if other is not self else ():
-                if request.operation.route.offloaded and not other.queue.paths.library.creation:
+                if request.operation.route.offloaded and not other.queue.paths.offload.is_open:
                     raise ValueError(
                         'below MPI_THREAD_MULTIPLE, one group at a time may begin to use algorithm '
                         f'"mpi"; first wait for the request of {other.name}'
@@ -346,9 +359,9 @@ cdef class Communicator:
             return 0
         link = self.queue.paths.link
         lease = self.context.control, own_block(&link), link.group
-        with_mpi[lease] = owner
+        with_transport[lease] = owner
         if not self.context.control.has_buffers(*lease[1:]):
-            with_mpi.pop(lease, None)
+            with_transport.pop(lease, None)
         return 0
 
     cdef int block(self, Operation *operation) except -1:

@@ -16,7 +16,7 @@ tf
 __init__
 _api
 _runtime
-_calls
+_bootstrap _calls
 _core
 _diagnostics
 _engine _arrays
@@ -27,9 +27,18 @@ _errors _names
 _native
 """
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}
+# Each pattern may stand only in the modules that begin with one of the names beside it.
+CONFINED = {
+    # A public signature may name mpi4py's communicator type.
+    r"(from|import) mpi4py(?!\.MPI import Intracomm)|tntcomm\._transport(\.| import )mpi": (
+        "_bootstrap _transport.mpi _cli"
+    ),
+}
 STATEMENT = re.compile(r"^ *from (tntcomm\S*) c?import (\([^)]*\)|.*)", re.MULTILINE)
 # A plain import, or a module's name in a string, as `import_module` and `python -m` take it.
-WHOLE_NAME = re.compile(r'^ *c?import (tntcomm[\w.]*)|"(tntcomm(?:\.\w+)+)"', re.MULTILINE)
+WHOLE_NAME = re.compile(
+    r'^ *c?import (tntcomm[\w.]*)|(?<!__module__ = )"(tntcomm(?:\.\w+)+)"', re.MULTILINE
+)
 
 
 def read_modules(package: Path) -> dict[str, str]:
@@ -67,6 +76,10 @@ def violations(package: Path) -> Iterator[str]:
         for other in sorted(others):
             if layer_of(other) != own and DEPTHS.get(layer_of(other), -1) <= DEPTHS[own]:
                 yield f"{module} may not import {other}"
+        for pattern, homes in CONFINED.items():
+            found = re.search(pattern, sources[module])
+            if found and not module.removeprefix("tntcomm.").startswith(tuple(homes.split())):
+                yield f"{module} may not have `{found[0]}`: see CONFINED"
         graph[module] = {other for other in others if layer_of(other) == own}
     try:
         graphlib.TopologicalSorter(graph).prepare()

@@ -12,7 +12,8 @@ from jobs import on_ranks
 
 import tntcomm
 from tntcomm import testing
-from tntcomm._runtime import bootstrap, state
+from tntcomm._bootstrap import startup
+from tntcomm._runtime import state
 from tntcomm.compat import ml_comm as mc
 from tntcomm.compat import tarantella as tnt
 from tntcomm.compat.horovod import _basics as hvd
@@ -84,13 +85,13 @@ def test_horovod_starts_on_communicators_and_lists():
 
 @on_ranks(3)
 def test_horovod_counts_across_unequal_hosts():
-    join = bootstrap.join
+    join = startup.join
 
     def on_two_hosts(*arguments):
         membership = join(*arguments)
         return membership._replace(local_ranks=[(0, 2), (1,)][membership.rank % 2])
 
-    with mock.patch.object(bootstrap, "join", on_two_hosts):
+    with mock.patch.object(startup, "join", on_two_hosts):
         hvd.init()
     assert (hvd.cross_rank(), hvd.cross_size()) == [(0, 2), (1, 2), (0, 1)][hvd.rank()]
     assert not hvd.is_homogeneous()

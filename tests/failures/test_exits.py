@@ -10,7 +10,7 @@ from jobs import command_line, write_script
 
 RANK = """
 import os, sys, time, tntcomm as tnt
-from tntcomm._runtime.launch_env import launched_rank
+from tntcomm._bootstrap.launch_env import launched_rank
 rank = launched_rank()
 """
 USERS_HOOK = "import sys; sys.excepthook = lambda kind, error, trace: print('my hook:', error)"

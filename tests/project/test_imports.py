@@ -6,6 +6,7 @@ from jobs import ROOT
 
 UPWARD = "tntcomm._engine.a may not import tntcomm._core"
 CYCLE = "these import one another: tntcomm._engine.a, tntcomm._engine.b"
+MPI = "tntcomm._engine.a may not have `from mpi4py`: see CONFINED"
 
 
 def complaints(folder, sources):
@@ -26,6 +27,7 @@ def complaints(folder, sources):
         ('importlib.import_module("tntcomm._core")', [UPWARD]),
         ("from tntcomm._engine import b", [CYCLE]),
         ('importlib.import_module("tntcomm._engine.b")', [CYCLE]),
+        ("from mpi4py import MPI", [MPI]),
     ],
 )
 def test_the_import_check(tmp_path, source, expected):

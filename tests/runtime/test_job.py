@@ -13,7 +13,7 @@ from jobs import on_all_paths, on_ranks
 
 import tntcomm as tnt
 from tntcomm import testing
-from tntcomm._runtime.launch_env import launched_rank
+from tntcomm._bootstrap.launch_env import launched_rank
 
 NO_MPI = {"MPI4PY_LIBMPI": "/nowhere/libmpi.so"}
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jobs import wait_until, write_script
 
-from tntcomm._runtime.launcher import find_launcher
+from tntcomm._bootstrap.launcher import find_launcher
 
 WHOLE_LINES = "import sys; sys.stdout.reconfigure(line_buffering=True, write_through=False)"
 

@@ -3,7 +3,8 @@
 from jobs import PLACEMENTS, wait_until
 
 import tntcomm as tnt
-from tntcomm._runtime import bootstrap, comm_factory, state
+from tntcomm._bootstrap import startup
+from tntcomm._runtime import comm_factory, state
 from tntcomm._transport import shm_segment
 
 BLOCKS = 1169
@@ -11,8 +12,8 @@ BLOCKS = 1169
 
 def start_with_few_tags(path="shared"):
     """Every group of the job then lies on `path`."""
-    join, host_of = bootstrap.join, PLACEMENTS.get(path, lambda rank: 0)
-    bootstrap.join = lambda *arguments: join(*arguments)._replace(largest_tag=32_767)
+    join, host_of = startup.join, PLACEMENTS.get(path, lambda rank: 0)
+    startup.join = lambda *arguments: join(*arguments)._replace(largest_tag=32_767)
     comm_factory.host_label = lambda member: host_of(member.rank)
     if path == "mpi":
         shm_segment.FILE_MAKERS = ()

@@ -20,8 +20,9 @@ import pytest
 import tntcomm as tnt
 from tntcomm import testing
 from tntcomm._arrays import pool
+from tntcomm._bootstrap import launcher
 from tntcomm._names import SERVED_BY
-from tntcomm._runtime import comm_factory, launcher, state
+from tntcomm._runtime import comm_factory, state
 from tntcomm._transport import shm_segment
 
 ROOT = Path(__file__).parents[2]

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from tntcomm import _core
+from tntcomm._bootstrap import startup
 from tntcomm._calls.prepare import decline, run_own
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._names import Call
-from tntcomm._runtime import bootstrap, state
+from tntcomm._runtime import state
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -66,11 +67,11 @@ class Group:
     def from_mpi(cls, comm: "Intracomm") -> Self:
         """Open a group of the members of an mpi4py communicator, in its order. All of them call."""
         job = state.current()
-        ranks = job.ranks_of(comm)
+        ranks = job.membership.ranks_of(comm)
         if min(ranks) < 0:
             raise ValueError("comm has members outside the communicator that was given to init()")
         job.factory.await_members(_name(ranks), ranks)  # which names a missing one, as MPI cannot
-        return cls._open_apart(ranks, bootstrap.draw_number(comm, job.settings))
+        return cls._open_apart(ranks, startup.draw_number(comm, job.settings))
 
     @classmethod
     def _open_apart(cls, ranks: Iterable[int], salt: int) -> Self:

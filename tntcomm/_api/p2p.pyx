@@ -14,12 +14,12 @@ from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
 from tntcomm._diagnostics.explain cimport sent_description, warn_of_p2p
 from tntcomm._engine.matching cimport ANY_SOURCE, POSTED, P2pOp, release_p2p
-from tntcomm._engine.operation cimport CLOSED
 from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, P2pMode, progress_p2p, run_in_background,
 )
 from tntcomm._engine.work_queue cimport WorkQueue, submit_p2p
 from tntcomm._native cimport TNT_BROADCAST, tnt_form
+from tntcomm._transport.status cimport CLOSED
 
 import functools
 import operator

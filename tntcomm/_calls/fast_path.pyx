@@ -11,7 +11,7 @@ from libc.string cimport memcpy
 from tntcomm._arrays.leaf cimport ARRAY, adopt, new_array, plain_type
 from tntcomm._calls.prepare cimport address, refuse
 from tntcomm._calls.request cimport explain_length
-from tntcomm._engine.operation cimport SUCCEEDED, WRONG_LENGTH, release_operation
+from tntcomm._engine.operation cimport release_operation
 from tntcomm._engine.router cimport MPI, NCCL
 from tntcomm._native cimport (
     TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_BROADCAST, TNT_FLATTENED,
@@ -19,6 +19,7 @@ from tntcomm._native cimport (
     tnt_begin_description, tnt_describe_array, tnt_describe_none, tnt_form, tnt_is_integer,
     tnt_traits, tnt_type,
 )
+from tntcomm._transport.status cimport SUCCEEDED, WRONG_LENGTH
 
 cnp.import_array()
 

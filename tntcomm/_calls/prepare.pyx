@@ -20,12 +20,12 @@ from tntcomm._cuda.stream_sync cimport BY_NCCL, BY_NCCL_IF_EXACT, BY_ROUNDS, BY_
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.router cimport AUTO, HIERARCHICAL, MPI, NCCL, ORDERED, SHARED
 from tntcomm._native cimport (
-    TNT_ALLREDUCE, TNT_ALLTOALL, TNT_BARRIER, TNT_BFLOAT16, TNT_BROADCAST, TNT_FLOAT16, TNT_MAX,
-    TNT_MIN, TNT_MISMATCH, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_OPAQUE, TNT_SCATTER,
-    TNT_UNEVEN, tnt_begin_description, tnt_collective, tnt_extent, tnt_form, tnt_has_result,
-    tnt_is_integer, tnt_layout, tnt_mix, tnt_op, tnt_span, tnt_traits, tnt_type, tnt_write_bytes,
+    TNT_ALLREDUCE, TNT_ALLTOALL, TNT_AND, TNT_BARRIER, TNT_BFLOAT16, TNT_BROADCAST, TNT_FLOAT16,
+    TNT_MAX, TNT_MEAN, TNT_MIN, TNT_MISMATCH, TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU,
+    TNT_OPAQUE, TNT_OR, TNT_PROD, TNT_SCATTER, TNT_SUM, TNT_UNEVEN, tnt_begin_description,
+    tnt_collective, tnt_extent, tnt_form, tnt_has_result, tnt_is_integer, tnt_layout, tnt_mix,
+    tnt_op, tnt_part_type, tnt_span, tnt_traits, tnt_type, tnt_type_bytes, tnt_write_bytes,
 )
-from tntcomm._transport.mpi_collectives cimport library_reduces
 
 import numpy as np
 
@@ -160,6 +160,14 @@ cdef int _lay_out(Request request, const Options *options) except -1:
     return _cut(request, options) if tnt_traits(collective).cuts else 0
 
 
+cdef bint _mpi_reduces(tnt_type type, tnt_op op) noexcept nogil:
+    if tnt_is_integer(type):  # Open MPI 5's sums of 8 and 16 bits saturate, and should wrap
+        return op != TNT_SUM or tnt_type_bytes(type) > 2
+    if tnt_part_type(type) != type:
+        return op == TNT_SUM or op == TNT_MEAN or op == TNT_PROD
+    return tnt_type_bytes(type) > 2 and op != TNT_AND and op != TNT_OR
+
+
 cdef int _check_for_offload(Request request, const Options *options) except -1:
     """Where MPI is only preferred, what it cannot reduce by our rules takes another route."""
     cdef Operation *operation = &request.operation
@@ -170,7 +178,7 @@ cdef int _check_for_offload(Request request, const Options *options) except -1:
     ):
         type = <tnt_type>operation.transfer.layout.spans[index].wire_type
         drops_nan = not tnt_is_integer(type) and operation.transfer.op in (TNT_MIN, TNT_MAX)
-        if library_reduces(type, operation.transfer.op) and (
+        if _mpi_reduces(type, operation.transfer.op) and (
             options.algorithm == MPI or not drops_nan
         ):
             continue

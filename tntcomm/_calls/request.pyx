@@ -11,15 +11,14 @@ from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.stream_sync cimport record_ready_event, take_result, wait_done_event
 from tntcomm._diagnostics.explain cimport format_callers
 from tntcomm._diagnostics.location cimport locate
-from tntcomm._engine.operation cimport SUCCEEDED, WRONG_LENGTH, release_operation
-from tntcomm._engine.progress cimport (
-    lacks_progress_thread, poll, run_in_background, runs_in_background, wait_device,
-)
-from tntcomm._engine.work_queue cimport submit
+from tntcomm._engine.operation cimport release_operation
+from tntcomm._engine.progress cimport explain_background, poll, run_in_background, wait_device
+from tntcomm._engine.work_queue cimport WorkQueue, submit
 from tntcomm._native cimport (
     TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_REDUCE, TNT_SCATTER, tnt_has_result, tnt_notice,
     tnt_share_of_rows, tnt_total_length, tnt_traits,
 )
+from tntcomm._transport.status cimport SUCCEEDED, WRONG_LENGTH
 
 import functools
 import threading
@@ -35,13 +34,6 @@ from tntcomm._errors import MismatchError
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 cdef set warned = set()
 cdef object concluding = threading.RLock()
-
-
-cdef int _warn_once(str text) except -1:
-    if text not in warned:
-        warned.add(text)
-        warnings.warn(f"{text} advance only inside tntcomm calls", RuntimeWarning)
-    return 0
 
 
 cdef class Request(RequestBase):
@@ -124,20 +116,17 @@ cdef class Request(RequestBase):
     cdef Request start(self):
         self.is_the_users = True
         self.enqueue()  # first, as a warning may be an error
-        if lacks_progress_thread():
-            _warn_once("the system refused to start tntcomm's progress thread, so requests")
-        elif not runs_in_background(&self.operation):
-            _warn_once(
-                "MPI was started below MPI_THREAD_MULTIPLE, so requests that send MPI messages"
-            )
+        cdef str reason = explain_background(&self.communicator.queue, &self.operation)
+        if reason is not None and reason not in warned:
+            warned.add(reason)
+            warnings.warn(f"{reason} advance only inside tntcomm calls", RuntimeWarning)
         return self
 
     cdef bint _has_ended(self) except -1:
+        cdef WorkQueue *queue = &self.communicator.queue
         cdef bint ended
         with nogil:
-            ended = poll(&self.operation) and wait_device(
-                &self.communicator.queue, &self.operation, False
-            )
+            ended = poll(queue, &self.operation) and wait_device(queue, &self.operation, False)
         self.communicator.warn_of_stall()
         return ended
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import tntcomm as tnt
 from tntcomm import _core
+from tntcomm._bootstrap.launch_env import launched_size
 from tntcomm._cli import bench_gpu, bench_report, bench_scaling, bench_speed
 from tntcomm._cli.arguments import UsageError, byte_count, rank_count
 from tntcomm._cli.bench_report import Report
 from tntcomm._names import ALGORITHMS, CORE
-from tntcomm._runtime.launch_env import launched_size
 
 _REPORT_VERSION = 1
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")

@@ -12,8 +12,8 @@ import numpy as np
 import tntcomm as tnt
 from tntcomm import _core, _settings
 from tntcomm._arrays import gpu
+from tntcomm._bootstrap.startup import INSTALL_HINT as INSTALL_HINT
 from tntcomm._errors import CUDA_EXTRA
-from tntcomm._runtime.bootstrap import INSTALL_HINT as INSTALL_HINT
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 _EXTRA = f"To mend it, {CUDA_EXTRA}."

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 
 import tntcomm as tnt
 from tntcomm import _settings
+from tntcomm._bootstrap.launcher import find_launcher
 from tntcomm._cli import checks
 from tntcomm._cli.checks import NOTE, OK, PROBLEM, Verdict
-from tntcomm._runtime.launcher import find_launcher
 
 _SECONDS = 180
 _MARK = "verdicts:"

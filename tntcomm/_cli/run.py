@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from tntcomm import _settings
+from tntcomm._bootstrap.launcher import find_launcher, find_library, inherited_environment
 from tntcomm._cli import hostfile, slurm
 from tntcomm._cli.arguments import UsageError, rank_count
-from tntcomm._runtime.launcher import find_launcher, find_library, inherited_environment
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tntcomm._runtime.launcher import Library, ask
+from tntcomm._bootstrap.launcher import Library, ask
 
 
 def has_allocation() -> bool:

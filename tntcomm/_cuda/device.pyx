@@ -340,7 +340,7 @@ cdef void close_device(Device *device) noexcept nogil:
     if not tnt_load(&device.attached):
         return
     tnt_store(&device.attached, False)
-    # Otherwise MPI or the GPU may still be using the memory.
+    # Otherwise the transport or the GPU may still be using the memory.
     cdef bint is_idle = device.completed == device.stream.marked and device.task == IDLE
     if is_idle:
         push_context(device.stream.gpu)

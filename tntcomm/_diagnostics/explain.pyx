@@ -6,11 +6,12 @@ from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, NcclCheck
 from tntcomm._engine.detector cimport Detector, Diagnosis
 from tntcomm._engine.matching cimport ANY_SOURCE
-from tntcomm._engine.operation cimport (
-    GPU_FAILED, INTERRUPTED, MISMATCHED, MPI_FAILED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,
-)
 from tntcomm._native cimport tnt_load_long, tnt_notice
 from tntcomm._transport.control cimport payload_of
+from tntcomm._transport.status cimport (
+    GPU_FAILED, INTERRUPTED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,
+    TRANSPORT_FAILED,
+)
 
 import logging
 
@@ -21,7 +22,7 @@ from tntcomm._errors import CUDA_EXTRA, CommError, CommTimeoutError, MismatchErr
 cdef dict DEPARTURES = {
     TIMED_OUT: ", on a timeout,",
     INTERRUPTED: ", on an interrupt,",
-    MPI_FAILED: ", on an error of MPI,",
+    TRANSPORT_FAILED: ", on an error of {},",
     GPU_FAILED: ", on an error of its GPU,",
     OUT_OF_MEMORY: ", out of memory,",
 }
@@ -108,11 +109,15 @@ cdef str explain_stall(const WorkQueue *queue, str name):
     )
 
 
+cdef str _transport_name(const WorkQueue *queue):
+    return "" if queue.paths.link.transport == NULL else queue.paths.link.transport.name.decode()
+
+
 cdef str _format_cause(const WorkQueue *queue, int status):
     if status == OUT_OF_MEMORY:
         return "this rank ran out of memory"
-    if status == MPI_FAILED:
-        return f"MPI returned error code {queue.paths.link.error}"
+    if status == TRANSPORT_FAILED:
+        return f"{_transport_name(queue)} returned error code {queue.paths.link.error}"
     if status == GPU_FAILED:
         return explain_device(&queue.paths.device)
     return "an interrupt ended a call" if status == INTERRUPTED else "the group was closed"
@@ -145,7 +150,7 @@ cdef object explain_failure(const WorkQueue *queue, const Operation *operation, 
             "To wait longer, set TNTCOMM_TIMEOUT or the group's timeout."
         )
     who = format_members(queue, _suspected(queue), diagnosis.unnamed)
-    why = DEPARTURES.get(diagnosis.cause, "")
+    why = DEPARTURES.get(diagnosis.cause, "").format(_transport_name(queue))
     return PeerLostError(f"{who} exited or left the group{why} before {place}.{ending}")
 
 

@@ -1,7 +1,7 @@
 """The agreement round of a group that spans hosts: all ranks merge their headers.
 
 Each host's first rank, its *leader*, merges its host's through shared memory, merges with the other
-leaders over MPI, and hands the result back. The pattern is the same whatever the call, and every
+leaders by messages, and hands the result back. The pattern is the same whatever the call, and every
 receive has room for the largest packet, so ranks that disagree still meet. A small value is
 piggybacked on the header, and needs no transfer of its own.
 """

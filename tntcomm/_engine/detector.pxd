@@ -1,8 +1,10 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from tntcomm._engine.operation cimport BY_AGREEMENT, Operation, Paths, Status
+from tntcomm._engine.operation cimport BY_AGREEMENT, Operation, Paths
 from tntcomm._native cimport tnt_load, tnt_now, tnt_store
 from tntcomm._transport.control cimport PeerState
+from tntcomm._transport.link cimport Link
+from tntcomm._transport.status cimport Status
 
 cdef enum:
     STALE_NS = 50_000_000
@@ -22,59 +24,56 @@ cdef struct Diagnosis:
     int unnamed  # further ranks, which a control message had no room for
 
 cdef struct Detector:
+    const Paths *paths
+    const Link *link
+    int rank, size
+    bint is_shared  # the table is in shared memory
     PeerTable *table
     bint is_setup  # it opens a group, so a rank that never came has sent no FIN
     int64_t timeout, warning_after  # nanoseconds without movement; 0 for none
 
     int64_t stalled_since, next_warning
-    int64_t probed_at, probed_for  # the last roll call, and the deadline that it was for
+    int64_t probed_at, probed_for  # the last probe, and the deadline that it was for
     char *askers  # by rank: who awaits an answer
     bint was_asked
-    int64_t collected_at  # the control messages
+    int64_t collected_at  # the peers' states
     Diagnosis diagnosis
     bint follows  # the diagnosis is another member's
     int warning_is_due  # any thread may take it
 
 cdef size_t peer_table_bytes(int size) noexcept nogil
-cdef void read_states(Detector *detector, const Paths *paths) noexcept nogil
-cdef void begin_diagnosis(
-    Detector *detector, const Paths *paths, const Operation *operation
-) noexcept nogil
-cdef void suspect_leaver(Detector *detector, int rank, const PeerState *state) noexcept nogil
-cdef Status check_departures(
-    Detector *detector, const Paths *paths, const Operation *operation
-) noexcept nogil
-cdef Status check_failures(Detector *detector, const Paths *paths) noexcept nogil
-cdef bint has_failed_member(Detector *detector, const Paths *paths) noexcept nogil
-cdef Status check_stall(
-    Detector *detector, const Paths *paths, const Operation *operation
-) noexcept nogil
-cdef Status suspect_gpu(Detector *detector, const Paths *paths) noexcept nogil
-cdef void clear_suspects(const Paths *paths) noexcept nogil
+cdef void read_states(Detector *self) noexcept nogil
+cdef void begin_diagnosis(Detector *self, const Operation *operation) noexcept nogil
+cdef void suspect_leaver(Detector *self, int rank, const PeerState *state) noexcept nogil
+cdef Status check_departures(Detector *self, const Operation *operation) noexcept nogil
+cdef bint has_failed_member(Detector *self) noexcept nogil
+cdef Status check_stall(Detector *self, const Operation *operation) noexcept nogil
+cdef Status suspect_gpu(Detector *self) noexcept nogil
+cdef void clear_suspects(const Detector *self) noexcept nogil
 cdef bint announce_departure(
-    Detector *detector, const Paths *paths, Status reason, int64_t last, bint uses_p2p,
+    Detector *self, Status reason, int64_t last, bint uses_p2p,
     bint is_receiving,
 ) noexcept nogil
-cdef void close_detector(Detector *detector, const Paths *paths, Status reason) noexcept nogil
+cdef void close_detector(Detector *self, Status reason) noexcept nogil
 
-cdef inline PeerState *state_of(const Detector *detector, int rank) noexcept nogil:
-    return <PeerState *>detector.table.members + rank
+cdef inline PeerState *state_of(const Detector *self, int rank) noexcept nogil:
+    return <PeerState *>self.table.members + rank
 
-cdef inline void note_movement(Detector *detector) noexcept nogil:
-    if detector.stalled_since:
-        detector.stalled_since = 0
-        tnt_store(&detector.warning_is_due, False)
+cdef inline void note_movement(Detector *self) noexcept nogil:
+    if self.stalled_since:
+        self.stalled_since = 0
+        tnt_store(&self.warning_is_due, False)
 
-cdef inline void note_success(const Paths *paths) noexcept nogil:
+cdef inline void note_success(const Detector *self) noexcept nogil:
     """It shows that the members live."""
-    if paths.link.control != NULL and tnt_load(&paths.link.control.suspects):
-        clear_suspects(paths)
+    if self.link.control != NULL and tnt_load(&self.link.control.suspects):
+        clear_suspects(self)
 
-cdef inline bint may_have_departures(const Detector *detector, const Paths *paths) noexcept nogil:
+cdef inline bint may_have_departures(const Detector *self) noexcept nogil:
     """Whether a collective that has run to its end must yet ask if a member had given up on it.
 
-    That member may think this rank dead, or have changed the leaves that MPI was still sending.
+    That member may think this rank dead, or have changed the leaves that were still being sent.
     """
-    if paths.shared.segment != NULL:
-        return tnt_load(&detector.table.departures)
-    return paths.active != BY_AGREEMENT or tnt_now() - detector.collected_at > STALE_NS
+    if self.is_shared:
+        return tnt_load(&self.table.departures)
+    return self.paths.active != BY_AGREEMENT or tnt_now() - self.collected_at > STALE_NS

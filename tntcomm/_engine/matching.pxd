@@ -1,11 +1,13 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._engine.detector cimport Detector
-from tntcomm._engine.operation cimport Operation, Paths, Status
+from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport tnt_load, tnt_node, tnt_queue
 from tntcomm._transport.control cimport ControlMessage, PeerState
 from tntcomm._transport.executor cimport Program, Round, Run, Step
-from tntcomm._transport.mpi cimport Handle, may_call_mpi
+from tntcomm._transport.link cimport Link
+from tntcomm._transport.status cimport Status
+from tntcomm._transport.transport cimport Handle, may_call
 
 cdef enum:
     ANY_SOURCE = -1
@@ -44,33 +46,35 @@ cdef struct P2pPeer:
     bint was_asked, is_moving_data  # to this rank
     int64_t moved_at
 
-# A group's point-to-point messages. All but the first three are for the work queue's driver.
+# A group's point-to-point messages. All but the first three fields are for the driver.
 cdef struct Matcher:
     int lock  # guards `fresh`
     tnt_queue fresh
     int open_count
+    Detector *detector
+    Link *link
+    int rank, size
+    Status failure  # why the group must end, or PENDING
     P2pPeer *peers  # by rank
     bint is_used
     int receives
-    tnt_queue posted, moving  # sends and receives
-    tnt_queue unexpected  # offers
+    tnt_queue posted, moving  # of P2pOps
+    tnt_queue unexpected  # of RTSs
     uint64_t sent
     int64_t checked_at
 
-cdef void add_p2p(Matcher *matcher, P2pOp *p2p) noexcept nogil
-cdef bint advance_matcher(
-    Matcher *matcher, Detector *detector, Paths *paths, Status *failure
-) noexcept nogil
-cdef Status check_matcher(Matcher *matcher, Detector *detector, Paths *paths) noexcept nogil
-cdef void cancel_posted(Matcher *matcher) noexcept nogil
-cdef void send_fins(Matcher *matcher, Detector *detector, const Paths *paths) noexcept nogil
-cdef void abandon_matcher(Matcher *matcher, Paths *paths) noexcept nogil
-cdef void fail_matcher(Matcher *matcher, const Paths *paths, Status reason) noexcept nogil
+cdef void add_p2p(Matcher *self, P2pOp *p2p) noexcept nogil
+cdef bint advance_matcher(Matcher *self) noexcept nogil
+cdef Status check_matcher(Matcher *self) noexcept nogil
+cdef void cancel_posted(Matcher *self) noexcept nogil
+cdef void send_fins(Matcher *self) noexcept nogil
+cdef void abandon_matcher(Matcher *self) noexcept nogil
+cdef void fail_matcher(Matcher *self, Status reason) noexcept nogil
 cdef void release_p2p(P2pOp *p2p) noexcept nogil
 
-cdef inline bint has_p2p(const Matcher *matcher) noexcept nogil:
-    return tnt_load(&matcher.open_count)
+cdef inline bint has_p2p(const Matcher *self) noexcept nogil:
+    return tnt_load(&self.open_count)
 
-cdef inline bint may_advance(const Matcher *matcher) noexcept nogil:
-    """Whether there is mail, and this thread may move it."""
-    return has_p2p(matcher) and may_call_mpi()
+cdef inline bint may_advance(const Matcher *self) noexcept nogil:
+    """Whether there are sends or receives, and this thread may advance them."""
+    return has_p2p(self) and may_call(self.link.transport)

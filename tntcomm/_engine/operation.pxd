@@ -10,23 +10,8 @@ from tntcomm._native cimport (
 from tntcomm._transport.executor cimport Route, Run
 from tntcomm._transport.hierarchical cimport Hierarchy
 from tntcomm._transport.link cimport Link
-from tntcomm._transport.mpi_collectives cimport Library
-
-cdef enum Status:
-    PENDING
-    SUCCEEDED
-    # All ranks learn these together, and the group works on.
-    MISMATCHED
-    WRONG_LENGTH  # the given output of an allgather or alltoall has the wrong length on some rank
-    NO_NCCL  # it was named, and cannot run
-    # These end the group.
-    PEER_LOST
-    TIMED_OUT
-    INTERRUPTED
-    CLOSED
-    MPI_FAILED
-    GPU_FAILED
-    OUT_OF_MEMORY
+from tntcomm._transport.offload cimport Offload
+from tntcomm._transport.status cimport PEER_LOST, Status
 
 cdef enum Phase:
     NEW
@@ -69,7 +54,7 @@ cdef struct Operation:
     char *descriptions  # the root's; after a mismatch, each distinct report
     char *received  # the packed buffer of a receiver that had no value
 
-# One group's means of transport. They serve one operation at a time.
+# One group's data paths. They serve one operation at a time.
 cdef struct Paths:
     int rank, size
     tnt_shared shared  # no segment: the ranks share no memory
@@ -77,7 +62,7 @@ cdef struct Paths:
     Agreement agreement
     Run run
     Hierarchy hierarchy
-    Library library
+    Offload *offload  # or NULL
     Device device
     const Route *report_route
     Path active
@@ -112,7 +97,7 @@ cdef inline bint is_left_on_gpu(const Operation *operation) noexcept nogil:
     return operation.status >= PEER_LOST and operation.phase != NEW and operation.sync.gpu != NULL
 
 cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:
-    """Whether it failed half way, so that MPI or the GPU may yet use its leaves."""
+    """Whether it failed half way, so that the transport or the GPU may yet use its leaves."""
     if operation.status < PEER_LOST or operation.phase == NEW:
         return False
     return operation.sync.gpu != NULL or not (

@@ -35,7 +35,10 @@ from tntcomm._transport.hierarchical cimport (
 )
 from tntcomm._transport.leases cimport LANES
 from tntcomm._transport.link cimport abandon_memory, expect_unmatched
-from tntcomm._transport.mpi_collectives cimport abandon_library, advance_library, begin_in_library
+from tntcomm._transport.status cimport (
+    GPU_FAILED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PENDING, SUCCEEDED, TRANSPORT_FAILED,
+    WRONG_LENGTH,
+)
 
 cdef enum:
     # The thread that is to give a location may be busy with a signal handler that waits here too.
@@ -64,7 +67,7 @@ cdef Status _begin(
         has_memory = begin_hierarchy(&paths.hierarchy, route, transfer)
     elif route.offloaded:
         paths.active = BY_OFFLOAD
-        has_memory = begin_in_library(&paths.library, &paths.link, transfer, paths.size)
+        has_memory = paths.offload.begin(paths.offload, &paths.link, transfer, paths.size)
     else:
         paths.active = BY_SCHEDULE
         has_memory = begin_run(
@@ -421,7 +424,7 @@ cdef tnt_progress advance_operation(
     elif paths.active == BY_HIERARCHY:
         progress = advance_hierarchy(&paths.hierarchy, &is_out_of_memory)
     elif paths.active == BY_OFFLOAD:
-        progress = advance_library(&paths.library, &paths.link)
+        progress = paths.offload.advance(paths.offload, &paths.link)
     elif paths.active == BY_DEVICE:
         progress = advance_device(&paths.device)
     elif tnt_load(&operation.wants_location) and tnt_now() < paths.locate_by:
@@ -432,7 +435,7 @@ cdef tnt_progress advance_operation(
         outcome[0] = OUT_OF_MEMORY
     elif progress == TNT_FAILED:
         paths.link.error = paths.link.error or paths.hierarchy.hosts.rail.error
-        outcome[0] = GPU_FAILED if paths.active == BY_DEVICE else MPI_FAILED
+        outcome[0] = GPU_FAILED if paths.active == BY_DEVICE else TRANSPORT_FAILED
     elif progress == TNT_DONE:
         outcome[0] = _next_phase(paths, operation)
     else:
@@ -464,7 +467,7 @@ cdef void release_operation(Operation *operation) noexcept nogil:
 
 
 cdef void _abandon_results(Link *link, Operation *operation) noexcept nogil:
-    """MPI may be passing on data that lies in the engine's own results."""
+    """The transport may be passing on data that lies in the engine's own results."""
     cdef size_t leaf
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
         if operation.extents[leaf].allocated and not operation.transfer.layout.spans[leaf].on_gpu:
@@ -475,7 +478,7 @@ cdef void _abandon_results(Link *link, Operation *operation) noexcept nogil:
 
 
 cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil:
-    """Leave what MPI may still use, or deliver, to the lease of a group that ends."""
+    """Leave what the transport may still use, or deliver, to the lease of a group that ends."""
     cdef Hosts *hosts = &paths.hierarchy.hosts
     cdef int peer
     if paths.shared.segment == NULL and hosts.shared.rank == 0:
@@ -488,7 +491,7 @@ cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil:
     abandon_run(&paths.run, &paths.link)
     abandon_hierarchy(&paths.hierarchy)
     if head.route.offloaded:
-        abandon_library(&paths.library, &paths.link)
+        paths.offload.abandon(paths.offload, &paths.link)
     _abandon_results(&paths.link, head)
 
 

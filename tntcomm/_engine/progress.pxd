@@ -1,17 +1,17 @@
 from tntcomm._engine.matching cimport P2pOp
-from tntcomm._engine.operation cimport Operation, Status
+from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.work_queue cimport WorkQueue
+from tntcomm._transport.status cimport Status
 
 cdef enum P2pMode:  # what the user does about a send or receive
     STARTED, POLLED, AWAITED
 
 cdef void run_in_background(WorkQueue *queue) noexcept nogil
-cdef bint lacks_progress_thread() noexcept nogil
-cdef bint runs_in_background(const Operation *operation) noexcept nogil
+cdef str explain_background(const WorkQueue *queue, const Operation *operation)
 cdef bint try_inline(WorkQueue *queue, Operation *operation) noexcept nogil
 cdef bint wait(WorkQueue *queue, Operation *operation) noexcept nogil
 cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogil
-cdef bint poll(Operation *operation) noexcept nogil
+cdef bint poll(WorkQueue *queue, Operation *operation) noexcept nogil
 cdef bint wait_device(WorkQueue *queue, Operation *operation, bint waits) noexcept nogil
 cdef void announce_leaving(WorkQueue *queue) noexcept nogil
 cdef void shut_down(WorkQueue *queue, Status reason) noexcept nogil

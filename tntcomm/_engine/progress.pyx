@@ -4,19 +4,21 @@ from libc.stdint cimport int64_t, uint32_t
 
 from tntcomm._cuda.device cimport is_in_flight
 from tntcomm._engine.matching cimport has_p2p, may_advance
-from tntcomm._engine.operation cimport AGREEING, PENDING, awaited_memory
+from tntcomm._engine.operation cimport AGREEING, awaited_memory
 from tntcomm._engine.work_queue cimport (
     advance, advance_p2p, announce_if_leaving, fail, has_given_up, head_of, is_finished,
     release_driver, rest, revoke, watch_gpu,
 )
 from tntcomm._native cimport (
     TNT_BACKGROUND, TNT_DONE, TNT_MANY_POLLS, TNT_MOVED, TNT_OWN_CORE, TNT_WAITING, pthread_create,
-    pthread_join, pthread_t, tnt_add, tnt_back_off, tnt_backoff, tnt_doorbell, tnt_listen, tnt_load,
-    tnt_load_long, tnt_lock, tnt_nap, tnt_now, tnt_pause, tnt_progress, tnt_ring, tnt_sleep,
-    tnt_store, tnt_store_long, tnt_try_lock, tnt_unlock,
+    pthread_join, pthread_self, pthread_t, tnt_add, tnt_back_off, tnt_backoff, tnt_doorbell,
+    tnt_enter_background, tnt_listen, tnt_load, tnt_load_long, tnt_lock, tnt_nap, tnt_now,
+    tnt_pause, tnt_progress, tnt_ring, tnt_sleep, tnt_store, tnt_store_long, tnt_try_lock,
+    tnt_unlock,
 )
 from tntcomm._transport.control cimport progress_control
-from tntcomm._transport.mpi cimport allows_any_thread, enter_background, may_progress_mpi
+from tntcomm._transport.status cimport PENDING
+from tntcomm._transport.transport cimport Transport, allows_any_thread
 
 cdef enum:
     WAIT_SLICE_NS = 50_000_000  # `wait` returns this often, so that Python can handle signals
@@ -25,7 +27,7 @@ cdef enum:
     INLINE_POLLS = 64
     IDLE_NS = 1_000_000_000
 
-# The queues with queued work that nobody may be waiting for, in the order of their next turns.
+# The queues that have work which nobody may be waiting for, in the order of their next steps.
 cdef struct ProgressList:
     int lock
     WorkQueue *first
@@ -64,7 +66,7 @@ cdef WorkQueue *_delist_first() noexcept nogil:
 
 
 cdef WorkQueue *_claim_next() noexcept nogil:
-    """Become the driver of the queue whose turn it is, unless it has one or needs none."""
+    """Become the driver of the next queue, unless it has one or needs none."""
     cdef WorkQueue *queue = NULL
     tnt_lock(&listed.lock)
     if listed.first != NULL:
@@ -77,16 +79,24 @@ cdef WorkQueue *_claim_next() noexcept nogil:
     return queue
 
 
-cdef inline bint _thread_does_all() noexcept nogil:
-    return allows_any_thread() and not tnt_load(&listed.lacks_thread)
+cdef inline bint _thread_does_all(const WorkQueue *queue) noexcept nogil:
+    return allows_any_thread(queue.paths.link.transport) and not tnt_load(&listed.lacks_thread)
 
 
-cdef bint lacks_progress_thread() noexcept nogil:
-    return tnt_load(&listed.lacks_thread)
+cdef bint _runs_in_background(const WorkQueue *queue, const Operation *operation) noexcept nogil:
+    cdef bint is_shared = operation.route != NULL and operation.route.shared
+    return is_shared or allows_any_thread(queue.paths.link.transport)
 
 
-cdef bint runs_in_background(const Operation *operation) noexcept nogil:
-    return allows_any_thread() or (operation.route != NULL and operation.route.shared)
+cdef str explain_background(const WorkQueue *queue, const Operation *operation):
+    """Return None if the progress thread will advance the operation, and else a clause on why not."""
+    cdef const Transport *transport = queue.paths.link.transport
+    if tnt_load(&listed.lacks_thread):
+        return "the system refused to start tntcomm's progress thread, so requests"
+    if _runs_in_background(queue, operation):
+        return None
+    limit, name = transport.thread_limit.decode(), transport.name.decode()
+    return f"{limit}, so requests that send {name} messages"
 
 
 cdef tnt_progress _progress_once(
@@ -98,7 +108,7 @@ cdef tnt_progress _progress_once(
     """
     cdef bint moved = advance_p2p(queue)
     cdef Operation *head = head_of(queue)
-    if head != NULL and in_background and not runs_in_background(head):
+    if head != NULL and in_background and not _runs_in_background(queue, head):
         head = NULL
     if head != NULL:
         moved |= advance(queue, head) != TNT_WAITING
@@ -115,7 +125,7 @@ cdef tnt_progress _progress_once(
 
 
 cdef tnt_progress _sweep(bint in_background, int64_t nap) noexcept nogil:
-    """Give each listed queue a turn, and nap if all wait. Return TNT_DONE if none needed one."""
+    """Give each listed queue a step, and nap if all wait. Return TNT_DONE if none needed one."""
     cdef int count = tnt_load(&listed.count)
     cdef tnt_progress progress, swept = TNT_DONE
     cdef WorkQueue *queue
@@ -137,7 +147,7 @@ cdef void *_progress_thread(void *unused) noexcept nogil:
     cdef int64_t nap = 0
     cdef uint32_t heard
     cdef tnt_progress swept
-    enter_background()
+    tnt_enter_background()
     while not tnt_load(&listed.stopping):
         swept = _sweep(True, nap)
         if swept == TNT_WAITING:
@@ -184,11 +194,14 @@ cdef bint _slice_is_over(int64_t *ends) noexcept nogil:
 
 cdef bint _help_others(const WorkQueue *queue) noexcept nogil:
     """Return whether that moved anything. Before a peer comes here, it may need an answer to a
-    control message, the user's own MPI messages, or a request that no other thread may advance.
+    control message, the user's own messages, or a request that no other thread may advance.
     """
-    if queue.paths.link.control != NULL and may_progress_mpi():
+    cdef const Transport *transport = queue.paths.link.transport
+    if transport != NULL and (
+        allows_any_thread(transport) or transport.first_thread == pthread_self()
+    ):
         progress_control(queue.paths.link.control)
-    return not _thread_does_all() and _sweep(False, 0) == TNT_MOVED
+    return not _thread_does_all(queue) and _sweep(False, 0) == TNT_MOVED
 
 
 cdef void _drive(WorkQueue *queue, Operation *awaited) noexcept nogil:
@@ -277,10 +290,9 @@ cdef bint wait(WorkQueue *queue, Operation *operation) noexcept nogil:
 
 
 cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogil:
-    """Return whether the send or receive has ended. If it is AWAITED and has not, handle signals
-    and repeat.
+    """Return whether it has ended. If it is AWAITED and has not, handle signals and repeat.
 
-    The queue is let go between turns, so that a long receive holds up no other thread.
+    The queue is let go between steps, so that a long receive holds up no other thread.
     """
     cdef tnt_backoff backoff = tnt_backoff(0, 0)
     cdef int64_t nap = 0, slice_ends = 0
@@ -312,12 +324,12 @@ cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogi
     return _hand_back(queue, p2p.operation)
 
 
-cdef bint poll(Operation *operation) noexcept nogil:
+cdef bint poll(WorkQueue *queue, Operation *operation) noexcept nogil:
     """Return whether the operation has ended, advancing what the progress thread may not."""
     while tnt_load(&operation.status) == PENDING:
-        if _thread_does_all() or _sweep(False, 0) != TNT_MOVED:
+        if _thread_does_all(queue) or _sweep(False, 0) != TNT_MOVED:
             break
-    if tnt_load(&listed.count) and not allows_any_thread():
+    if tnt_load(&listed.count) and not allows_any_thread(queue.paths.link.transport):
         tnt_ring(&listed.work)
     return tnt_load(&operation.status) != PENDING
 
@@ -353,7 +365,7 @@ cdef void announce_leaving(WorkQueue *queue) noexcept nogil:
 cdef void shut_down(WorkQueue *queue, Status reason) noexcept nogil:
     """Fail all queued and later operations. The progress thread never sees the queue again."""
     cdef WorkQueue *other
-    revoke(queue, reason)  # makes a stalled driver step down
+    revoke(queue, reason)  # makes a stalled driver let go
     tnt_add(&queue.waiters, 1)
     tnt_lock(&queue.driver)
     fail(queue, reason)

@@ -2,14 +2,15 @@ from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._engine.detector cimport Detector
 from tntcomm._engine.matching cimport Matcher, P2pOp
-from tntcomm._engine.operation cimport PENDING, Operation, Paths, Status
+from tntcomm._engine.operation cimport Operation, Paths
 from tntcomm._engine.timeline cimport Event, Events
 from tntcomm._native cimport (
     tnt_doorbell, tnt_lock, tnt_mix, tnt_progress, tnt_ring, tnt_unlock, tnt_wait_policy,
 )
 from tntcomm._transport.leases cimport Callback
+from tntcomm._transport.status cimport PENDING, Status
 
-# A group's queue of operations, and its mail. Zeroed, and with its paths set, it is ready for use.
+# A group's collectives in order, and its sends and receives.
 cdef struct WorkQueue:
     Paths paths  # for the driver alone
     tnt_wait_policy policy
@@ -29,7 +30,7 @@ cdef struct WorkQueue:
 
     int driver  # held by the one thread that is advancing the queue
     int waiters  # threads to whom the progress thread leaves the driving
-    tnt_doorbell doorbell  # rings when an operation ends or the driver steps down
+    tnt_doorbell doorbell  # rings when an operation ends or the driver lets go
 
     bint listed  # among the queues that have work for the progress thread
     WorkQueue *next
@@ -71,8 +72,7 @@ cdef inline Operation *head_of(WorkQueue *queue) noexcept nogil:
     return head
 
 cdef inline void release_driver(WorkQueue *queue) noexcept nogil:
-    # Under the queue's lock, so that `shut_down` cannot let the queue be freed before the
-    # ring.
+    # Under the lock, so that `shut_down` cannot let the queue be freed before the ring.
     tnt_lock(&queue.lock)
     tnt_unlock(&queue.driver)
     tnt_ring(&queue.doorbell)

@@ -1,7 +1,6 @@
-"""One turn of a group's queue: at the head of its queue, at its mail, or at its GPU.
+"""One step of a group's work: its first queued operation, its sends and receives, or its GPU.
 
-Whichever thread holds the `driver` lock takes the turns. An operation's memory belongs to the
-engine from `submit` until its status leaves PENDING, or on a GPU until it has landed.
+Only the *driver*, the thread that holds the `driver` lock, takes steps.
 """
 
 from tntcomm._cuda.device cimport (
@@ -9,29 +8,28 @@ from tntcomm._cuda.device cimport (
 )
 from tntcomm._cuda.stream cimport has_stalled
 from tntcomm._engine.detector cimport (
-    announce_departure, check_departures, check_failures, check_stall, close_detector,
-    has_failed_member, may_have_departures, note_movement, note_success, suspect_gpu,
+    announce_departure, check_departures, check_stall, close_detector, has_failed_member,
+    may_have_departures, note_movement, note_success, suspect_gpu,
 )
 from tntcomm._engine.matching cimport (
     abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, fail_matcher, has_p2p,
     may_advance, send_fins,
 )
 from tntcomm._engine.operation cimport (
-    CLOSED, GPU_FAILED, INTERRUPTED, NEW, PEER_LOST, SUCCEEDED, abandon_paths, advance_operation,
-    awaited_memory, has_agreed,
+    NEW, abandon_paths, advance_operation, awaited_memory, has_agreed,
 )
 from tntcomm._engine.timeline cimport record
 from tntcomm._native cimport (
     TNT_DONE, TNT_WAITING, tnt_load, tnt_load_long, tnt_nap, tnt_now, tnt_shared, tnt_shared_sleep,
     tnt_store,
 )
-from tntcomm._transport.mpi cimport may_call_mpi
+from tntcomm._transport.status cimport CLOSED, GPU_FAILED, INTERRUPTED, PEER_LOST, SUCCEEDED
 
 cdef Callback on_completion = NULL
 
 
 cdef void call_on_completion(Callback callback) noexcept nogil:
-    """It is called, from any thread, when a group's last work on a GPU has landed or failed."""
+    """It is called, from any thread, when a group's last work on a GPU has completed or failed."""
     global on_completion
     on_completion = callback
 
@@ -75,7 +73,7 @@ cdef void revoke(WorkQueue *queue, Status reason) noexcept nogil:
 cdef Status _let_gpu_finish(WorkQueue *queue, Status departure) noexcept nogil:
     """Return the departure that the peers must hear of, who need to know if NCCL is aborted."""
     cdef bint has_ended = wind_down(&queue.paths.device)
-    if has_failed_member(&queue.detector, &queue.paths):
+    if has_failed_member(&queue.detector):
         return departure
     if has_ended:
         confirm_completion(&queue.paths.device)
@@ -83,10 +81,8 @@ cdef Status _let_gpu_finish(WorkQueue *queue, Status departure) noexcept nogil:
 
 
 cdef void _depart(WorkQueue *queue, Status reason, int64_t last, bint is_receiving) noexcept nogil:
-    if announce_departure(
-        &queue.detector, &queue.paths, reason, last, queue.matcher.is_used, is_receiving
-    ):
-        send_fins(&queue.matcher, &queue.detector, &queue.paths)
+    if announce_departure(&queue.detector, reason, last, queue.matcher.is_used, is_receiving):
+        send_fins(&queue.matcher)
 
 
 cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
@@ -102,12 +98,12 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
         departure = _let_gpu_finish(queue, departure)
     _depart(queue, departure, queue.completed, False)
     abandon_paths(&queue.paths, head_of(queue))
-    abandon_matcher(&queue.matcher, &queue.paths)
-    close_detector(&queue.detector, &queue.paths, departure)
+    abandon_matcher(&queue.matcher)
+    close_detector(&queue.detector, departure)
     close_device(&queue.paths.device)
     while head_of(queue) != NULL:
         _end_head(queue, reason)
-    fail_matcher(&queue.matcher, &queue.paths, reason)
+    fail_matcher(&queue.matcher, reason)
     if was_in_flight:
         on_completion()
 
@@ -133,30 +129,29 @@ cdef tnt_progress advance(WorkQueue *queue, Operation *head) noexcept nogil:
         progress = _advance_timing(queue, head, &outcome)
     if progress != TNT_WAITING:
         note_movement(&queue.detector)
-    if outcome == SUCCEEDED and may_have_departures(&queue.detector, &queue.paths):
-        outcome = check_departures(&queue.detector, &queue.paths, head) or SUCCEEDED
+    if outcome == SUCCEEDED and may_have_departures(&queue.detector):
+        outcome = check_departures(&queue.detector, head) or SUCCEEDED
     if outcome >= PEER_LOST:
         fail(queue, outcome)
     elif progress == TNT_DONE:
         queue.completed = head.sequence
-        note_success(&queue.paths)
+        note_success(&queue.detector)
         _end_head(queue, outcome)
     return progress
 
 
 cdef bint advance_p2p(WorkQueue *queue) noexcept nogil:
     """Return whether anything moved."""
-    cdef Status failure = PENDING
     if not may_advance(&queue.matcher):
         return False
-    cdef bint moved = advance_matcher(&queue.matcher, &queue.detector, &queue.paths, &failure)
-    if failure != PENDING:
-        fail(queue, failure)
+    cdef bint moved = advance_matcher(&queue.matcher)
+    if queue.matcher.failure != PENDING:
+        fail(queue, queue.matcher.failure)
     return moved
 
 
 cdef Status _check_gpu(WorkQueue *queue) noexcept nogil:
-    """Return why the GPU's work will never land, or PENDING."""
+    """Return why the GPU's work will never complete, or PENDING."""
     cdef Paths *paths = &queue.paths
     cdef int64_t timeout = tnt_load_long(&queue.detector.timeout)
     if not is_in_flight(&paths.device):
@@ -164,14 +159,14 @@ cdef Status _check_gpu(WorkQueue *queue) noexcept nogil:
     if not watch(&paths.device):
         return GPU_FAILED
     # Only now, because a peer that aborts NCCL lets this rank's kernels end on garbage.
-    cdef Status reason = check_failures(&queue.detector, paths)
+    cdef Status reason = check_departures(&queue.detector, NULL)
     if reason != PENDING:
         return reason
     confirm_completion(&paths.device)
     if not is_in_flight(&paths.device):
         on_completion()
     elif timeout and has_stalled(&paths.device.stream, timeout):
-        return suspect_gpu(&queue.detector, paths)
+        return suspect_gpu(&queue.detector)
     return PENDING
 
 
@@ -184,9 +179,11 @@ cdef bint watch_gpu(WorkQueue *queue) noexcept nogil:
 
 
 cdef void announce_if_leaving(WorkQueue *queue) noexcept nogil:
-    if not tnt_load(&queue.is_leaving) or (has_p2p(&queue.matcher) and not may_call_mpi()):
+    if not tnt_load(&queue.is_leaving) or (
+        has_p2p(&queue.matcher) and not may_advance(&queue.matcher)
+    ):
         return
-    advance_p2p(queue)  # the last offers go first
+    advance_p2p(queue)  # the last messages go first
     cancel_posted(&queue.matcher)
     tnt_lock(&queue.lock)
     cdef uint64_t last = queue.submitted
@@ -200,7 +197,7 @@ cdef void announce_if_leaving(WorkQueue *queue) noexcept nogil:
 cdef bint has_given_up(WorkQueue *queue, const Operation *head) noexcept nogil:
     """Fail a stalled queue if a peer that it awaits has left, or its time is up.
 
-    `head` is NULL if only its mail is stalled.
+    `head` is NULL if only sends or receives are stalled.
     """
     announce_if_leaving(queue)
     tnt_lock(&queue.lock)
@@ -209,9 +206,9 @@ cdef bint has_given_up(WorkQueue *queue, const Operation *head) noexcept nogil:
     if reason == PENDING and watch_gpu(queue):
         return True
     if reason == PENDING and head != NULL:
-        reason = check_stall(&queue.detector, &queue.paths, head)
+        reason = check_stall(&queue.detector, head)
     if reason == PENDING and may_advance(&queue.matcher):
-        reason = check_matcher(&queue.matcher, &queue.detector, &queue.paths)
+        reason = check_matcher(&queue.matcher)
     if reason != PENDING:
         fail(queue, reason)
     return reason != PENDING
@@ -228,9 +225,9 @@ cdef void rest(WorkQueue *queue, int64_t nanoseconds) noexcept nogil:
 cdef bint is_finished(WorkQueue *queue, Operation *operation) noexcept nogil:
     """Return whether an operation that has ended is over on the GPU too.
 
-    If the group failed before it landed, the operation fails after all.
+    If the group failed before that, the operation fails after all.
     """
-    cdef bint is_open = tnt_load(&queue.paths.device.attached)  # first: it may yet land
+    cdef bint is_open = tnt_load(&queue.paths.device.attached)  # first: it may yet complete
     if operation.status != SUCCEEDED or is_done_on_gpu(&queue.paths.device, &operation.sync):
         return True
     if not is_open:

@@ -158,6 +158,8 @@ cdef extern from "wait.h" nogil:
     void tnt_sleep(tnt_doorbell *doorbell, uint32_t heard, int64_t nanoseconds)
     void tnt_ring(tnt_doorbell *doorbell)
     int64_t tnt_back_off(tnt_backoff *backoff, tnt_wait_policy policy, bint has_doorbell)
+    void tnt_enter_background()
+    bint tnt_is_in_background()
     void tnt_pause()
     void tnt_nap(int64_t nanoseconds)
     int tnt_load(const int *word)

@@ -31,7 +31,7 @@ typedef enum { TNT_SUCCESS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_GROUP_ENDED 
 
 typedef struct {
   char *message;       // for the binding to `free`; NULL if there was no memory for it
-  bool buffers_in_use; // MPI or a GPU may yet use the leaves' memory; pass it to `hold`
+  bool buffers_in_use; // the leaves' memory may yet be used; pass it to `hold`
 } tnt_report;
 
 typedef void (*tnt_release)(void *owner);

@@ -39,6 +39,10 @@ enum {
 
 static _Atomic int64_t no_yield_until;
 static _Atomic int last_ban, ban_left, quick_yields, yields_until_alone;
+static _Thread_local bool is_in_background;
+
+void tnt_enter_background(void) { is_in_background = true; }
+bool tnt_is_in_background(void) { return is_in_background; }
 
 static struct timespec duration(int64_t nanoseconds) {
   return (struct timespec){nanoseconds / SECOND, nanoseconds % SECOND};
@@ -116,7 +120,7 @@ int64_t tnt_back_off(tnt_backoff *backoff, tnt_wait_policy policy, bool has_door
     // The scheduler may have put the awaited rank on this very core.
     if ((is_alone && polls % UNTIMED_POLLS) || try_yield(now)) return spin();
   }
-  // Nothing rings for an MPI message, so sleep in proportion to the wait so far.
+  // Nothing rings for a transport's message, so sleep in proportion to the wait so far.
   size_t sleep = tnt_min(tnt_max((size_t)waited / 8, SHORTEST_SLEEP_NS), LONG_SLEEP_NS);
   return (int64_t)tnt_min(tnt_max((size_t)waited / 128, sleep), LONGEST_SLEEP_NS);
 }

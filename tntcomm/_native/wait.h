@@ -46,6 +46,10 @@ enum { TNT_MANY_POLLS = 1000 }; // beyond which only the time counts
 int64_t tnt_back_off(tnt_backoff *backoff, tnt_wait_policy policy, bool has_doorbell);
 void tnt_nap(int64_t nanoseconds);
 
+// The progress thread calls the first as it starts.
+void tnt_enter_background(void);
+bool tnt_is_in_background(void);
+
 static inline void tnt_pause(void) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

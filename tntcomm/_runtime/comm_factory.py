@@ -7,20 +7,20 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tntcomm import _core
 from tntcomm._algorithms.topology import Hosts
+from tntcomm._bootstrap.startup import Membership
 from tntcomm._calls.prepare import gather_callers, run_own
 from tntcomm._core import Communicator
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._engine.timeline import Timeline
 from tntcomm._errors import MismatchError
 from tntcomm._names import Call
-from tntcomm._runtime.bootstrap import Membership
 from tntcomm._runtime.tag_lease import NO_BLOCK, Lease
 from tntcomm._settings import Settings
 from tntcomm._transport import shm_segment
@@ -37,6 +37,7 @@ class Context(NamedTuple):
 
     settings: Settings
     control: ControlPlane | None
+    open_offload: Callable[[int], object] | None = None  # given a creation tag
     oversubscribed: bool = True  # the safe guess until the cores are counted
 
 
@@ -77,6 +78,7 @@ class CommFactory:
                 raise refusal
             label_of = dict(zip(setup.ranks, labels, strict=True))
             hosts = Hosts(label_of[rank] for rank in ranks)
+            open_offload = self._context.open_offload
             opened = Communicator(
                 name,
                 ranks,
@@ -86,7 +88,7 @@ class CommFactory:
                 memory,
                 lease.group,
                 self._context,
-                lease.creation_tag,
+                open_offload(lease.creation_tag) if open_offload and lease.creation_tag else None,
             )
         with self._lock:
             self._by_identity[identity] = opened

@@ -12,16 +12,14 @@ import numpy as np
 
 from tntcomm import _settings
 from tntcomm._arrays import pool
-from tntcomm._core import ORDERLY_DEPARTURE
+from tntcomm._bootstrap import abort, launch_env, shutdown, startup
+from tntcomm._bootstrap.launch_env import Place
 from tntcomm._diagnostics.trace import Trace
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._engine import progress
 from tntcomm._errors import LaunchError
 from tntcomm._names import VERSION
-from tntcomm._runtime import abort, bootstrap, launch_env, shutdown
 from tntcomm._runtime.comm_factory import CommFactory, Context
-from tntcomm._runtime.launch_env import Place
-from tntcomm._transport import mpi, mpi_collectives
 from tntcomm._transport.control import ControlPlane
 
 if TYPE_CHECKING:
@@ -53,30 +51,15 @@ class Job:
         _settings.apply_log_level(self.settings.log_level)
         self.devices_per_node: int | None = None
         self.has_selected = False
-        self.mpi = bootstrap.load_mpi(self.settings)
-        hook_exit(self.mpi)
-        if comm is not None:
-            bootstrap.check_communicator(self.mpi, comm)
-        self.membership, self._control = bootstrap.ALONE, None
-        if self.mpi is not None:
-            self.membership = bootstrap.join(self.mpi, comm or self.mpi.COMM_WORLD, self.settings)
-            mpi.bind(self.mpi)
-            mpi_collectives.bind(self.mpi, self.membership.comm)
-            self._control = ControlPlane(
-                self.membership.comm, self.membership.largest_tag, ORDERLY_DEPARTURE
-            )
+        self.membership = startup.join(comm, self.settings, hook_exit)
+        transport, largest_tag = self.membership.transport, self.membership.largest_tag
+        self._control = ControlPlane(transport, largest_tag) if transport else None
         rank, neighbours = self.membership.rank, self.membership.local_ranks
         self.place = Place(rank, self.membership.size, neighbours.index(rank), len(neighbours))
         launch_env.export_parent_rank(self.place)
-        self.is_whole = comm is None or self.ranks_of(self.mpi.COMM_WORLD) == list(
-            range(self.mpi.COMM_WORLD.size)
-        )
         if self.membership.size > 1:
             abort.install_hook()
         self._trace: Trace | None = None
-        self._trace_suffix = ""
-        if comm and comm.size < self.mpi.COMM_WORLD.size:  # one of several jobs
-            self._trace_suffix = f"-{bootstrap.translate_ranks(comm, self.mpi.COMM_WORLD)[0]}"
         try:
             self._open(began)
         except BaseException:
@@ -84,7 +67,9 @@ class Job:
             raise
 
     def _open(self, began: int) -> None:
-        self.factory = CommFactory(self.membership, Context(self.settings, self._control))
+        self.factory = CommFactory(
+            self.membership, Context(self.settings, self._control, self.membership.open_offload)
+        )
         own = json.dumps([{"tntcomm's version": VERSION} | self.settings.to_agree_on(), began])
         gathered = self.factory.gather_at_start(np.frombuffer(f"{own}\n".encode(), np.uint8))
         settings, times = zip(*map(json.loads, gathered.tobytes().splitlines()), strict=True)
@@ -98,14 +83,9 @@ class Job:
         _log.debug("tntcomm: rank %d is process %d", self.membership.rank, self.process)
         self.world = self.factory.open("the world group", range(self.membership.size))
 
-    def ranks_of(self, comm: "Intracomm") -> list[int]:
-        """Return the job's rank for each member of `comm`; negative for one outside the job."""
-        bootstrap.check_communicator(self.mpi, comm)
-        return bootstrap.translate_ranks(comm, self.membership.comm)
-
     def start_trace(self, path: Path) -> None:
         self.finish_trace()
-        path = path.with_stem(path.stem + self._trace_suffix)
+        path = path.with_stem(path.stem + self.membership.suffix)
         self._trace = Trace(self.factory.record(), path, next(self._origins))
 
     def finish_trace(self) -> None:
@@ -115,10 +95,9 @@ class Job:
 
     def _leave(self) -> None:
         progress.stop_progress_thread()
-        mpi.unbind()
         pool.empty_pool()
         if self._control:
-            shutdown.leave(self.mpi, self.membership.comm, self._control, self.settings)
+            shutdown.leave(self.membership.mpi, self.membership.comm, self._control, self.settings)
 
     def end(self) -> None:
         try:

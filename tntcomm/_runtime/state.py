@@ -6,9 +6,10 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
+from tntcomm._bootstrap import abort, launch_env
+from tntcomm._bootstrap.launch_env import Place, launched_size
 from tntcomm._errors import CommError
-from tntcomm._runtime import abort, gpu_selection, launch_env
-from tntcomm._runtime.launch_env import Place, launched_size
+from tntcomm._runtime import gpu_selection
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -28,8 +29,8 @@ if launched_size() > 1 and not launch_env.parent_rank():
 
 
 def _leave_for_good() -> None:
+    from tntcomm._bootstrap import shutdown
     from tntcomm._cuda.teardown import wait_for_teardowns
-    from tntcomm._runtime import shutdown
 
     global _last_place
     place = running.place if running else _last_place
@@ -71,7 +72,7 @@ def start(comm: "Intracomm | None" = None) -> "Job | None":
     if launch_env.parent_rank():  # a spawned worker runs its parent's top-level code again
         return None
     job = current(comm)
-    if comm is not None and job.ranks_of(comm) != list(range(job.membership.size)):
+    if comm is not None and job.membership.ranks_of(comm) != list(range(job.membership.size)):
         raise ValueError("the job already runs on other ranks than comm's; call finalize() first")
     return job
 
@@ -109,7 +110,7 @@ def finalize() -> None:
     global running, _last_place
     with _starting:
         if running:  # the next job, unless `init` says otherwise, is of all processes
-            _last_place = running.place if running.is_whole else None
+            _last_place = running.place if running.membership.is_whole else None
         job, running = running, None
         if job is not None and job.process == os.getpid():
             job.end()

@@ -1,4 +1,4 @@
-"""Has the members of a group that is being opened agree on its MPI tags."""
+"""Has the members of a group that is being opened agree on its tags."""
 
 import random
 import time
@@ -19,7 +19,7 @@ _DRAIN_SECONDS, _NAP_SECONDS = 2, 0.001
 class Lease:
     """One member's tags for a group. It gives them back if its `with` block raises.
 
-    Each member picks the block on which it receives alone. MPI needs one more tag to create a
+    Each member picks the block on which it receives alone. An offload needs one more to create its
     communicator, which must be the same on all members and in use on none. A group of one rank
     sends nothing, and passes no `control`.
     """

@@ -1,8 +1,8 @@
-from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._native cimport tnt_node, tnt_queue
 from tntcomm._transport.leases cimport Leases
-from tntcomm._transport.mpi cimport Handle
+from tntcomm._transport.transport cimport Handle, Transport
 
 cdef enum:
     MOST_SUSPECTED = 8
@@ -59,9 +59,7 @@ cdef struct Outgoing:
 
 cdef struct Control:
     int lock  # guards all of it
-    uintptr_t comm
-    int rank, size
-    int orderly_departure  # as a Status
+    Transport *transport
     bint has_failure  # so that messages may be left over
     size_t unreceived  # messages whose groups were closed
     Leases leases
@@ -99,6 +97,8 @@ cdef inline char *payload_of(const ControlMessage *message) noexcept nogil:
 
 cdef class ControlPlane:
     cdef Control control
+    cdef object transport
+    cdef int rank, size
     cdef readonly object creation_tags
     cdef readonly set leavers
     cdef readonly dict others_suspects

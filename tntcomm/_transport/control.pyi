@@ -1,10 +1,8 @@
 from typing import Self, final
 
-from mpi4py.MPI import Intracomm
-
 @final
 class ControlPlane:
-    def __new__(cls, comm: Intracomm, largest_tag: int, orderly_departure: int) -> Self: ...
+    def __new__(cls, transport: object, largest_tag: int) -> Self: ...
     @property
     def blocks(self) -> int: ...
     @property

@@ -6,6 +6,7 @@ its delivery, and one that cannot be sent is lost: the timeout then ends the pee
 """
 
 cimport cython
+from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
@@ -16,7 +17,8 @@ from tntcomm._transport.leases cimport (
     TAGS_PER_BLOCK, Lease, Sender, awaits_markers, drain, end_lease, is_open, tag_of, take_block,
     take_creation_tag,
 )
-from tntcomm._transport.mpi cimport is_complete, may_call_mpi, post_send, probe, receive_probed
+from tntcomm._transport.status cimport CLOSED
+from tntcomm._transport.transport cimport is_complete, may_call
 
 cdef enum:
     MOST_AT_ONCE = 256  # so that a flood of messages does not hold up the caller
@@ -24,18 +26,19 @@ cdef enum:
 
 
 cdef void _send_outbox(Control *control) noexcept nogil:
+    cdef Transport *transport = control.transport
     cdef Outgoing *earlier = NULL
     cdef Outgoing *outgoing
     cdef int error
     while (outgoing := <Outgoing *>tnt_after(&control.outbox, earlier)) != NULL:
         error = 0
         if not outgoing.is_posted:
-            post_send(
-                &error, control.comm, outgoing.rank, outgoing.tag, outgoing.message,
+            error = transport.send(
+                transport, outgoing.rank, outgoing.tag, outgoing.message,
                 sizeof(ControlMessage) if outgoing.message != NULL else 0, True, &outgoing.handle,
             )
             outgoing.is_posted = True
-        if is_complete(&error, &outgoing.handle) or error:
+        if is_complete(transport, &outgoing.handle, &error) or error:
             free(outgoing.message)
             free(tnt_take_after(&control.outbox, earlier))
         else:
@@ -59,7 +62,7 @@ cdef void _queue(Control *control, int rank, const ControlMessage *message) noex
         free(copy)
         return
     copy[0] = message[0]
-    copy.sender = control.rank
+    copy.sender = control.transport.rank
 
 
 cdef void _answer(Control *control, const ControlMessage *message, MessageKind kind) noexcept nogil:
@@ -68,7 +71,7 @@ cdef void _answer(Control *control, const ControlMessage *message, MessageKind k
     memset(&answer, 0, sizeof(answer))
     answer.group, answer.member, answer.kind = message.group, message.addressee, kind
     answer.block = message.senders_block
-    answer.state.departure = answer.state.cause = control.orderly_departure
+    answer.state.departure = answer.state.cause = CLOSED
     _queue(control, message.sender, &answer)
 
 
@@ -126,20 +129,19 @@ cdef void _keep(Control *control, ControlMessage *message) noexcept nogil:
 
 cdef bint _receive(Control *control) noexcept nogil:
     """Return whether a message has come in whole."""
-    cdef int error = 0
+    cdef Transport *transport = control.transport
+    cdef int error = 0, length = control.probed_bytes
     if control.incoming == NULL:
-        if not control.probed_bytes:
-            control.probed_bytes = max(probe(&error, control.comm, CONTROL_TAG, &control.probed), 0)
-        control.incoming = (
-            <ControlMessage *>malloc(control.probed_bytes) if control.probed_bytes else NULL
-        )
+        if not length:
+            error = transport.probe(transport, CONTROL_TAG, &control.probed, &length)
+        control.incoming = <ControlMessage *>malloc(length) if length else NULL
+        control.probed_bytes = length if control.incoming == NULL else 0
         if control.incoming == NULL:
             return False
-        receive_probed(
-            &error, &control.probed, control.incoming, control.probed_bytes, &control.handle
+        error = transport.receive_probed(
+            transport, &control.probed, control.incoming, length, &control.handle
         )
-        control.probed_bytes = 0
-    if is_complete(&error, &control.handle):
+    if is_complete(transport, &control.handle, &error):
         _keep(control, control.incoming)
     elif not error:
         return False
@@ -148,12 +150,12 @@ cdef bint _receive(Control *control) noexcept nogil:
 
 
 cdef void _exchange(Control *control) noexcept nogil:
-    if not may_call_mpi():
+    if not may_call(control.transport):
         return
     for _ in range(MOST_AT_ONCE):
         if not _receive(control):
             break
-    drain(&control.leases, control.comm, _ask_to_flush, control)
+    drain(&control.leases, control.transport, _ask_to_flush, control)
     _send_outbox(control)
 
 
@@ -238,7 +240,7 @@ cdef void discard_all(Control *control, tnt_queue *unread) noexcept nogil:
     tnt_lock(&control.lock)
     while unread.first != NULL:
         _discard(control, <ControlMessage *>tnt_pop(unread))
-    if may_call_mpi():
+    if may_call(control.transport):
         _send_outbox(control)
     tnt_unlock(&control.lock)
 
@@ -271,20 +273,19 @@ cdef void set_grace(Control *control, int rank, int64_t nanoseconds) noexcept no
 
 @cython.final
 cdef class ControlPlane:
-    """A job's. A quarter of MPI's tags are `creation_tags`, and the rest are cut into blocks."""
+    """A job's. A quarter of the tags are `creation_tags`, and the rest are cut into blocks."""
 
-    def __cinit__(self, comm, int largest_tag, int orderly_departure):
+    def __cinit__(self, transport, int largest_tag):
         cdef Leases *leases = &self.control.leases
-        self.control.orderly_departure = orderly_departure
-        self.control.comm = comm.handle
-        self.control.rank, self.control.size = comm.Get_rank(), comm.Get_size()
-        self.control.grace_ns = <int64_t *>calloc(self.control.size, sizeof(int64_t))
+        self.transport, self.control.transport = transport, <Transport *><uintptr_t>transport.table
+        self.rank, self.size = self.control.transport.rank, self.control.transport.size
+        self.control.grace_ns = <int64_t *>calloc(self.size, sizeof(int64_t))
         leases.blocks = min(largest_tag // 4 * 3 // TAGS_PER_BLOCK - 1, MOST_BLOCKS)
         leases.by_block = <Lease *>calloc(leases.blocks + 1, sizeof(Lease))
         if self.control.grace_ns == NULL or leases.by_block == NULL:
             raise MemoryError
         self.creation_tags = range(tag_of(leases.blocks + 1, 0), largest_tag)
-        self.leavers, self.others_suspects = {self.control.rank}, {}
+        self.leavers, self.others_suspects = {self.rank}, {}
 
     def __dealloc__(self):
         cdef int kind
@@ -321,7 +322,7 @@ cdef class ControlPlane:
             close_inbox(&self.control, self.control.leases.by_block[block].group, block, False)
 
     def has_buffers(self, int block, uint64_t group):
-        """Return whether MPI may still be using the memory of a group that has failed."""
+        """Return whether the transport may still be using the memory of a group that has failed."""
         cdef const Lease *lease = &self.control.leases.by_block[block]
         tnt_lock(&self.control.lock)
         cdef bint has_buffers = lease.group == group and lease.has_buffers
@@ -342,7 +343,7 @@ cdef class ControlPlane:
         """Return the seconds to wait for each rank that this one gave up on."""
         if not self.control.suspects:
             return {}
-        seconds = [self.control.grace_ns[rank] / 1e9 for rank in range(self.control.size)]
+        seconds = [self.control.grace_ns[rank] / 1e9 for rank in range(self.size)]
         return {rank: each for rank, each in enumerate(seconds) if each}
 
     def ask_who_has_left(self):
@@ -359,8 +360,8 @@ cdef class ControlPlane:
                 message.state.waited = max(
                     message.state.waited, self.control.grace_ns[message.state.suspected[index]]
                 )
-            for rank in range(self.control.size):
-                if rank != self.control.rank:
+            for rank in range(self.size):
+                if rank != self.rank:
                     send_control(&self.control, rank, &message)
 
     def answer_for_absence(self):

@@ -1,4 +1,4 @@
-"""Runs any schedule over MPI messages. `_algorithms/schedule.py` defines the terms."""
+"""Runs any schedule over a link. `_algorithms/schedule.py` defines the terms."""
 
 cimport cython
 from libc.stdlib cimport calloc, free, malloc
@@ -142,7 +142,7 @@ cdef void _post(
 ) noexcept nogil:
     """Start one send or receive. A message that lies within one leaf is sent straight from it.
 
-    None is received into a leaf, as after a failure MPI could not be stopped from writing there.
+    None is received into a leaf, as after a failure the transport could still write there.
     """
     cdef const Lane *lane = &run.lanes[number]
     cdef char *scratch = lane.scratch + step.place * run.segment_bytes

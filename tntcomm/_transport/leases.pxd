@@ -1,7 +1,7 @@
-from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t
 
 from tntcomm._native cimport tnt_node, tnt_queue
-from tntcomm._transport.mpi cimport Handle
+from tntcomm._transport.transport cimport Handle, Transport
 
 cdef enum:
     LANES = 16  # of a collective's data; messages on different lanes never mix
@@ -12,16 +12,16 @@ cdef enum:
 
 cdef enum LeaseState:
     FREE, OPEN, DRAINING
-    RETIRED  # for good, as nothing can tell when MPI has done with it
+    RETIRED  # for good, as nothing can tell when the transport has done with it
 
 # While a lease is OPEN, its group's driver may add to the queues without the control plane's lock.
 cdef struct Lease:
     tnt_node node
     uint64_t group
     LeaseState state
-    int creation_tag  # of the group's own MPI communicator; 0 for none
+    int creation_tag  # of the communicator of the group's offload; 0 for none
     bint must_retire
-    bint has_buffers  # MPI may still be using the ended group's memory
+    bint has_buffers  # the transport may still be using the ended group's memory
     tnt_queue requests, memory, senders
     int markers_due[<int>TAGS_PER_BLOCK]
 
@@ -47,7 +47,7 @@ cdef void call_on_release(Callback callback) noexcept nogil
 cdef int take_block(Leases *leases, uint64_t group) noexcept nogil
 cdef bint take_creation_tag(Leases *leases, int block, int tag) noexcept nogil
 cdef void end_lease(Leases *leases, int block) noexcept nogil
-cdef void drain(Leases *leases, uintptr_t comm, Asker ask, void *context) noexcept nogil
+cdef void drain(Leases *leases, Transport *transport, Asker ask, void *context) noexcept nogil
 cdef bint awaits_markers(const Leases *leases) noexcept nogil
 
 # For a group that is about to end its lease.

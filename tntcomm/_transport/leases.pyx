@@ -1,7 +1,7 @@
-"""Lends each group a block of MPI tags to receive on, and takes it back only once it is empty.
+"""Lends each group a block of tags to receive on, and takes it back only once it is empty.
 
-A tag therefore proves which opening of which group a message belongs to, however few tags MPI has.
-When a group ends, its block is *drained*:
+A tag therefore proves which opening of which group a message belongs to, however few tags there
+are. When a group ends, its block is *drained*:
 
 1. Receives that are still posted are cancelled.
 2. Each member that may still send on the block is asked to *flush* it. Once the group has ended
@@ -13,7 +13,7 @@ When a group ends, its block is *drained*:
 from libc.stdlib cimport free, malloc
 
 from tntcomm._native cimport tnt_after, tnt_now, tnt_pop, tnt_push, tnt_take_after
-from tntcomm._transport.mpi cimport cancel, is_complete, probe, receive_probed
+from tntcomm._transport.transport cimport is_complete
 
 cdef enum:
     # A member may keep its end open for hours, so draining gets a small share of the time.
@@ -32,7 +32,7 @@ cdef Callback on_release = NULL
 
 
 cdef void call_on_release(Callback callback) noexcept nogil:
-    """It is called, from any thread, when MPI has done with an ended group's memory."""
+    """It is called, from any thread, when the transport has done with an ended group's memory."""
     global on_release
     on_release = callback
 
@@ -126,16 +126,16 @@ cdef void end_lease(Leases *leases, int block) noexcept nogil:
         leases.next_drain = 0
 
 
-cdef bint _test_requests(Lease *lease, int *error) noexcept nogil:
+cdef bint _test_requests(Lease *lease, Transport *transport, int *error) noexcept nogil:
     """Return whether all receives are complete, so that none can take a marker."""
     cdef Leftover *earlier = NULL
     cdef Leftover *left
     cdef bint is_receiving = False
     while (left := <Leftover *>tnt_after(&lease.requests, earlier)) != NULL:
         if left.kind == TO_CANCEL:
-            cancel(error, &left.handle)
+            error[0] = error[0] or transport.cancel(transport, &left.handle)
             left.kind = CANCELLED
-        if is_complete(error, &left.handle):
+        if is_complete(transport, &left.handle, error):
             free(tnt_take_after(&lease.requests, earlier))
         else:
             is_receiving |= left.kind == CANCELLED
@@ -143,23 +143,25 @@ cdef bint _test_requests(Lease *lease, int *error) noexcept nogil:
     return not is_receiving
 
 
-cdef void _drop_messages(Lease *lease, int block, uintptr_t comm, int *error) noexcept nogil:
+cdef void _drop_messages(Lease *lease, int block, Transport *transport, int *error) noexcept nogil:
     cdef Leftover *left
     cdef Handle probed
     cdef int lane, length
     for lane in range(TAGS_PER_BLOCK):
         while lease.markers_due[lane]:
-            if (length := probe(error, comm, tag_of(block, lane), &probed)) < 0:
+            length = -1
+            error[0] = error[0] or transport.probe(transport, tag_of(block, lane), &probed, &length)
+            if length < 0:
                 break
             left = <Leftover *>_append(lease, &lease.requests, sizeof(Leftover) + length)
             if left == NULL:
                 return
             left.kind = TO_COMPLETE
-            receive_probed(error, &probed, left + 1, length, &left.handle)
+            error[0] = transport.receive_probed(transport, &probed, left + 1, length, &left.handle)
             lease.markers_due[lane] -= length == 0
 
 
-cdef void drain(Leases *leases, uintptr_t comm, Asker ask, void *context) noexcept nogil:
+cdef void drain(Leases *leases, Transport *transport, Asker ask, void *context) noexcept nogil:
     """Advance every block that is draining. `ask` is to have a sender flush it."""
     cdef Lease *earlier = NULL
     cdef Lease *lease
@@ -171,12 +173,12 @@ cdef void drain(Leases *leases, uintptr_t comm, Asker ask, void *context) noexce
         return
     while (lease := <Lease *>tnt_after(&leases.draining, earlier)) != NULL:
         block, error = <int>(lease - leases.by_block), 0
-        if _test_requests(lease, &error):
+        if _test_requests(lease, transport, &error):
             while lease.senders.first != NULL:
                 ask(context, lease.group, block, <Sender *>lease.senders.first)
                 free(tnt_pop(&lease.senders))
-            _drop_messages(lease, block, comm, &error)
-            _test_requests(lease, &error)
+            _drop_messages(lease, block, transport, &error)
+            _test_requests(lease, transport, &error)
         lease.must_retire |= error != 0
         if _release_unused(lease):
             tnt_take_after(&leases.draining, earlier)

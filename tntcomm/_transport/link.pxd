@@ -2,18 +2,19 @@ from libc.stdint cimport uint64_t
 
 from tntcomm._transport.control cimport Control, ControlMessage, MessageKind
 from tntcomm._transport.leases cimport Lease
-from tntcomm._transport.mpi cimport Handle
+from tntcomm._transport.transport cimport Handle, Transport
 
 cdef struct Peer:
-    int rank  # in the job's communicator
+    int rank  # in the job
     int block  # of tags, on which it receives the group's messages; 0 in a setup communicator
 
 cdef struct Link:
-    Control *control  # NULL in a job without MPI
+    Transport *transport  # NULL in a job that has none, and then so is `control`
+    Control *control
     uint64_t group  # the same on every member, and in no other group or opening
     Peer *peers  # by rank in the group
     int rank
-    int error  # the first MPI error code; a caller checks it after a batch of calls
+    int error  # the transport's first error code; a caller checks it after a batch of calls
 
 # A send or receive in flight. Zeroed, it is complete.
 cdef struct LinkRequest:

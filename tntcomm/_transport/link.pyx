@@ -13,7 +13,7 @@ from tntcomm._transport.control cimport (
     CONTROL_TAG, SETUP, abandon_message, collect_for_setup, payload_of,
 )
 from tntcomm._transport.leases cimport expect_markers, leave_memory, leave_request, tag_of
-from tntcomm._transport.mpi cimport is_complete, post_receive, post_send
+from tntcomm._transport.transport cimport is_complete
 
 
 cdef void address_message(
@@ -49,10 +49,9 @@ cdef void start_send(
         data, length, tag = request.message, sizeof(ControlMessage) + length, CONTROL_TAG
     elif not length:
         data, length = &request.filler, 1
-    if not link.error:
-        post_send(
-            &link.error, link.control.comm, to.rank, tag, data, length, False, &request.handle
-        )
+    link.error = link.error or link.transport.send(
+        link.transport, to.rank, tag, data, length, False, &request.handle
+    )
     request.is_pending = not link.error
 
 
@@ -64,8 +63,8 @@ cdef void start_receive(
         request.target, request.capacity = data, length
         request.sender, request.lane = link.peers[peer].rank, lane
     elif not link.error:
-        post_receive(
-            &link.error, link.control.comm, link.peers[peer].rank, tag_of(own_block(link), lane),
+        link.error = link.transport.receive(
+            link.transport, link.peers[peer].rank, tag_of(own_block(link), lane),
             data if length else &request.filler, max(length, 1u), &request.handle,
         )
     request.is_pending = not link.error
@@ -84,7 +83,7 @@ cdef bint has_ended(Link *link, LinkRequest *request) noexcept nogil:
             request.target, payload_of(message), min(message.envelope.data_bytes, request.capacity)
         )
         free(message)
-    elif is_complete(&link.error, &request.handle):
+    elif is_complete(link.transport, &request.handle, &link.error):
         free(request.message)
     else:
         return False
@@ -102,7 +101,7 @@ cdef void abandon_request(Link *link, LinkRequest *request) noexcept nogil:
 
 
 cdef void abandon_memory(Link *link, void *memory) noexcept nogil:
-    """Free it once MPI has done with the messages that were abandoned."""
+    """Free it once the transport has done with the messages that were abandoned."""
     if own_block(link) and memory != NULL:
         leave_memory(lease_of(link), memory)
     else:

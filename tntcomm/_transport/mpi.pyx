@@ -1,41 +1,39 @@
-"""Point-to-point messages through whichever MPI library mpi4py loaded, found at run time."""
+"""The transport over whichever MPI library mpi4py has loaded, which it finds at run time."""
 
+cimport cython
 from libc.stdint cimport uintptr_t
 from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen, dlsym
 
-from tntcomm._native cimport pthread_self, pthread_t, tnt_lock, tnt_unlock
+from tntcomm._native cimport pthread_self, tnt_lock, tnt_unlock
+from tntcomm._transport.transport cimport Handle, Transport
 
 import os
 
-cdef extern from * nogil:
-    "static _Thread_local int in_background;"
-    bint in_background
+# MPI's handles are ints in some libraries and pointers in others. A Handle holds either.
+ctypedef int (*Post)(const void *, int, Handle, int, int, Handle, Handle *) noexcept nogil
 
-ctypedef int (*Post)(const void *, int, uintptr_t, int, int, uintptr_t, Handle *) noexcept nogil
-ctypedef int (*Test)(Handle *, int *, void *) noexcept nogil
-ctypedef int (*Cancel)(Handle *) noexcept nogil
-ctypedef int (*Count)(const void *, uintptr_t, int *) noexcept nogil
-ctypedef int (*Claim)(int, int, uintptr_t, int *, Handle *, void *) noexcept nogil
-ctypedef int (*Fetch)(void *, int, uintptr_t, Handle *, Handle *) noexcept nogil
+cdef struct Functions:
+    Post send, send_synchronously, receive
+    int (*probe)(int, int, Handle, int *, Handle *, void *) noexcept nogil
+    int (*count)(const void *, Handle, int *) noexcept nogil
+    int (*receive_probed)(void *, int, Handle, Handle *, Handle *) noexcept nogil
+    int (*cancel)(Handle *) noexcept nogil
+    int (*test)(Handle *, int *, void *) noexcept nogil
 
 # Larger than any library's MPI_Status, whose layout and "ignore" constant both vary.
 cdef struct MpiStatus:
     uintptr_t words[16]
 
-cdef struct Binding:
-    Post send, send_synchronously, receive
-    Test test
-    Cancel cancel
-    Count count
-    Claim probe
-    Fetch receive_probed
-    uintptr_t byte
-    int any_source
-    bint bound, any_thread
-    pthread_t first_thread
-    int lock  # takes turns for a library that cannot serve two threads at once
+cdef struct State:
+    Transport table
+    Handle comm
 
-cdef Binding mpi
+_FUNCTIONS = "Isend", "Issend", "Irecv", "Improbe", "Get_count", "Imrecv", "Cancel", "Test"
+
+cdef Functions mpi
+cdef Handle byte
+cdef int any_source, lock = 0
+cdef bint needs_lock  # for a library that cannot serve two threads at once
 
 
 cdef void *find(object module, str name) except NULL:
@@ -49,107 +47,78 @@ cdef void *find(object module, str name) except NULL:
     return symbol
 
 
-def bind(module):
-    mpi.send = <Post>find(module, "MPI_Isend")
-    mpi.send_synchronously = <Post>find(module, "MPI_Issend")
-    mpi.receive = <Post>find(module, "MPI_Irecv")
-    mpi.test = <Test>find(module, "MPI_Test")
-    mpi.cancel = <Cancel>find(module, "MPI_Cancel")
-    mpi.count = <Count>find(module, "MPI_Get_count")
-    mpi.probe = <Claim>find(module, "MPI_Improbe")
-    mpi.receive_probed = <Fetch>find(module, "MPI_Imrecv")
-    mpi.byte = module.BYTE.handle
-    mpi.any_source = module.ANY_SOURCE
-    mpi.any_thread = module.Query_thread() == module.THREAD_MULTIPLE
-    mpi.first_thread = pthread_self()
-    mpi.bound = True
-
-
-def unbind():
-    mpi.bound = False
-
-
-cdef bint allows_any_thread() noexcept nogil:
-    return mpi.any_thread
-
-
-cdef void enter_background() noexcept nogil:
-    """The progress thread calls this as it starts."""
-    global in_background
-    in_background = True
-
-
-cdef bint may_call_mpi() noexcept nogil:
-    return mpi.any_thread or not in_background
-
-
 cdef void lock_mpi() noexcept nogil:
-    if not mpi.any_thread:
-        tnt_lock(&mpi.lock)
+    if needs_lock:
+        tnt_lock(&lock)
 
 
-cdef void unlock_mpi(int *error, int code) noexcept nogil:
-    if not mpi.any_thread:
-        tnt_unlock(&mpi.lock)
-    if code and error != NULL and not error[0]:
-        error[0] = code
+cdef int unlock_mpi(int code) noexcept nogil:
+    """Return the code, so that this can wrap the call."""
+    if needs_lock:
+        tnt_unlock(&lock)
+    return code
 
 
-cdef void post_send(
-    int *error, uintptr_t comm, int rank, int tag, const void *data, size_t length,
-    bint is_synchronous, Handle *handle,
+cdef int _send(
+    Transport *table, int rank, int tag, const void *data, size_t length, bint is_synchronous,
+    Handle *request,
 ) noexcept nogil:
-    """A synchronous one is complete only once it has been received, and with it all before it."""
     cdef Post post = mpi.send_synchronously if is_synchronous else mpi.send
     lock_mpi()
-    unlock_mpi(error, post(data, <int>length, mpi.byte, rank, tag, comm, handle))
+    return unlock_mpi(post(data, <int>length, byte, rank, tag, (<State *>table).comm, request))
 
 
-cdef void post_receive(
-    int *error, uintptr_t comm, int rank, int tag, void *data, size_t length, Handle *handle
+cdef int _receive(
+    Transport *table, int rank, int tag, void *data, size_t length, Handle *request
 ) noexcept nogil:
+    cdef Handle comm = (<State *>table).comm
     lock_mpi()
-    unlock_mpi(error, mpi.receive(data, <int>length, mpi.byte, rank, tag, comm, handle))
+    return unlock_mpi(mpi.receive(data, <int>length, byte, rank, tag, comm, request))
 
 
-cdef int probe(int *error, uintptr_t comm, int tag, Handle *probed) noexcept nogil:
-    """Return the length of a message that has come from any rank, or -1. Follow it with
-    `receive_probed`.
-
-    A plain receive from any source can miss a message that has already arrived, in MPICH 5.0.
-    """
-    cdef int found = False, length = -1
+cdef int _probe(Transport *table, int tag, Handle *probed, int *length) noexcept nogil:
+    """A plain receive from any source can miss a message that has already arrived, in MPICH 5.0."""
+    cdef int found = False
     cdef MpiStatus status
     probed[0] = 0
     lock_mpi()
-    cdef int code = mpi.probe(mpi.any_source, tag, comm, &found, probed, &status)
-    unlock_mpi(error, code or (found and mpi.count(&status, mpi.byte, &length)))
-    return length
+    cdef int code = mpi.probe(any_source, tag, (<State *>table).comm, &found, probed, &status)
+    return unlock_mpi(code or (found and mpi.count(&status, byte, length)))
 
 
-cdef void receive_probed(
-    int *error, Handle *probed, void *data, int length, Handle *handle
+cdef int _receive_probed(
+    Transport *table, Handle *probed, void *data, int length, Handle *request
 ) noexcept nogil:
     lock_mpi()
-    unlock_mpi(error, mpi.receive_probed(data, length, mpi.byte, probed, handle))
+    return unlock_mpi(mpi.receive_probed(data, length, byte, probed, request))
 
 
-cdef void cancel(int *error, Handle *handle) noexcept nogil:
-    """For receives alone, as MPI libraries cannot be relied on to cancel a send."""
+cdef int _cancel(Transport *table, Handle *request) noexcept nogil:
     lock_mpi()
-    unlock_mpi(error, mpi.cancel(handle))
+    return unlock_mpi(mpi.cancel(request))
 
 
-cdef bint is_complete(int *error, Handle *handle) noexcept nogil:
-    cdef int complete = False
+cdef int _test(Transport *table, Handle *request, int *is_complete) noexcept nogil:
     cdef MpiStatus status
-    if error[0]:
-        return False
     lock_mpi()
-    unlock_mpi(error, mpi.test(handle, &complete, &status))
-    return complete and not error[0]
+    return unlock_mpi(mpi.test(request, is_complete, &status))
 
 
-cdef bint may_progress_mpi() noexcept nogil:
-    """Whether a thread that has no messages of its own may call MPI for the sake of others."""
-    return mpi.bound and (mpi.any_thread or pthread_self() == mpi.first_thread)
+@cython.final
+cdef class MpiTransport:
+    cdef State state
+    cdef readonly uintptr_t table
+
+    def __cinit__(self, module, comm):
+        global any_source, byte, needs_lock
+        for index, name in enumerate(_FUNCTIONS):
+            (<void **>&mpi)[index] = find(module, f"MPI_{name}")
+        byte, any_source = module.BYTE.handle, module.ANY_SOURCE
+        needs_lock = module.Query_thread() != module.THREAD_MULTIPLE
+        self.state.table = Transport(
+            b"MPI", NULL, pthread_self(), comm.rank, comm.size, _send,
+            _receive, _probe, _receive_probed, _cancel, _test,
+        )
+        if needs_lock:
+            self.state.table.thread_limit = b"MPI was started below MPI_THREAD_MULTIPLE"
+        self.state.comm, self.table = comm.handle, <uintptr_t>&self.state

@@ -1,3 +1,7 @@
-from typing import Any
+from typing import Any, Self, final
 
-def bind(module: Any, comm: Any) -> None: ...
+def bind(module: Any) -> None: ...
+
+@final
+class MpiCollectives:
+    def __new__(cls, comm: Any, tag: int) -> Self: ...

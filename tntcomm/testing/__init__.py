@@ -15,8 +15,8 @@ from typing import TypeVar
 
 import cloudpickle
 
+from tntcomm._bootstrap.launcher import find_launcher
 from tntcomm._diagnostics.wording import format_ranks
-from tntcomm._runtime.launcher import find_launcher
 
 __all__ = ["run"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from tntcomm._runtime.launch_env import launched_rank
+from tntcomm._bootstrap.launch_env import launched_rank
 
 
 def _publish(path: Path, data: bytes) -> None:

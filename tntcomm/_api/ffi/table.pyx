@@ -17,10 +17,7 @@ from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.stream_sync cimport drain, take_result
 from tntcomm._diagnostics.explain cimport warn_of_p2p
 from tntcomm._engine.matching cimport P2pOp, release_p2p
-from tntcomm._engine.operation cimport (
-    GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_LENGTH, Operation,
-    is_abandoned, release_operation,
-)
+from tntcomm._engine.operation cimport Operation, is_abandoned, release_operation
 from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, poll, progress_p2p, run_in_background, shut_down, wait, wait_device,
 )
@@ -33,6 +30,9 @@ from tntcomm._native cimport (
     tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout, tnt_leaf, tnt_load,
     tnt_outcome, tnt_release, tnt_report, tnt_share_of_rows, tnt_span, tnt_table, tnt_traits,
     tnt_type, tnt_type_bytes, tnt_write_bytes,
+)
+from tntcomm._transport.status cimport (
+    GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_LENGTH,
 )
 
 import os
@@ -325,7 +325,10 @@ cdef int _is_done(void *handle) noexcept nogil:
         return True
     if started.site.is_message:
         return progress_p2p(started.site.queue, &started.p2p, POLLED)
-    return poll(&started.operation) and wait_device(started.site.queue, &started.operation, False)
+    return (
+        poll(started.site.queue, &started.operation)
+        and wait_device(started.site.queue, &started.operation, False)
+    )
 
 
 cdef void _release(Started *started) noexcept nogil:

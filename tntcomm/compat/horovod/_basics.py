@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tntcomm import _settings
 from tntcomm._api.collectives import allgather
 from tntcomm._arrays import gpu
+from tntcomm._bootstrap import startup
 from tntcomm._cuda import libraries
-from tntcomm._runtime import bootstrap, state
+from tntcomm._runtime import state
 from tntcomm._runtime.state import get_local_rank as local_rank
 from tntcomm._runtime.state import get_local_size as local_size
 from tntcomm._runtime.state import get_rank as rank
@@ -55,7 +56,7 @@ _session: _Session | None = None
 
 
 def _communicator_of(listed: Iterable[int]) -> Any:
-    ranks, mpi = list(map(operator.index, listed)), bootstrap.load_mpi(_settings.read_settings())
+    ranks, mpi = list(map(operator.index, listed)), startup.load_mpi(_settings.read_settings())
     own, count = (mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size) if mpi else (0, 1)
     if ranks in ([], list(range(count))):
         return None
@@ -135,12 +136,12 @@ def stop_timeline() -> None:
 
 def mpi_enabled() -> bool:
     """Return False only for a job of one rank on a machine without MPI."""
-    return _current().job.mpi is not None
+    return _current().job.membership.mpi is not None
 
 
 def mpi_threads_supported() -> bool:
     """Return whether MPI runs at MPI_THREAD_MULTIPLE."""
-    mpi = _current().job.mpi
+    mpi = _current().job.membership.mpi
     return mpi is not None and mpi.Query_thread() == mpi.THREAD_MULTIPLE
 
 

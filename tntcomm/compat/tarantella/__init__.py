@@ -4,7 +4,7 @@ import importlib as _importlib
 from typing import Any as _Any
 
 import tntcomm as _tnt
-from tntcomm._runtime.launch_env import launched_size as _launched_size
+from tntcomm._bootstrap.launch_env import launched_size as _launched_size
 from tntcomm.compat import _support
 from tntcomm.compat.tarantella._flat import Allgatherv, Allreduce, Broadcast
 from tntcomm.compat.tarantella._plans import (

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from tntcomm._runtime import watchdog
+from tntcomm._bootstrap import watchdog
 
 _EXIT_SECONDS = 4  # for threads to end and exit handlers to run
 

@@ -2,17 +2,20 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from tntcomm._bootstrap import abort, watchdog
+from tntcomm._bootstrap.launch_env import launched_size
 from tntcomm._errors import CommTimeoutError, LaunchError
-from tntcomm._runtime import abort, watchdog
-from tntcomm._runtime.launch_env import launched_size
 from tntcomm._settings import Settings
+from tntcomm._transport import mpi_collectives
+from tntcomm._transport.mpi import MpiTransport
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.01
 _NOT_STARTED = (
@@ -32,14 +35,23 @@ INSTALL_HINT = (
 
 
 class Membership(NamedTuple):
-    comm: Any  # the job's own duplicate of the user's communicator
-    rank: int
-    size: int
-    local_ranks: tuple[int, ...]  # on this host
-    largest_tag: int
+    """This rank's place in a job. The defaults are those of a lone rank without MPI."""
 
+    rank: int = 0
+    size: int = 1
+    local_ranks: tuple[int, ...] = (0,)  # on this host
+    is_whole: bool = True  # it has all the launched processes, in their order
+    suffix: str = ""  # tells it apart from other jobs of the same launch
+    transport: object = None
+    largest_tag: int = 0
+    open_offload: Callable[[int], object] | None = None
+    mpi: Any = None
+    comm: Any = None  # the job's own duplicate of the user's communicator
 
-ALONE = Membership(None, 0, 1, (0,), 0)
+    def ranks_of(self, comm: Any) -> list[int]:
+        """Return the job's rank for each member of `comm`; negative for one outside the job."""
+        _check_communicator(self.mpi, comm)
+        return _translate_ranks(comm, self.comm)
 
 
 @contextlib.contextmanager
@@ -93,14 +105,14 @@ def load_mpi(settings: Settings) -> Any:
     return MPI
 
 
-def check_communicator(mpi: Any, comm: object) -> None:
+def _check_communicator(mpi: Any, comm: object) -> None:
     if mpi is None or not isinstance(comm, mpi.Intracomm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}")
     if not comm:
         raise ValueError("comm is null: it was freed, or this rank is not a member of it")
 
 
-def translate_ranks(comm: Any, into: Any) -> list[int]:
+def _translate_ranks(comm: Any, into: Any) -> list[int]:
     """Return the rank in `into` of each member of `comm`; negative for one that is not in it."""
     own, other = comm.Get_group(), into.Get_group()
     try:
@@ -142,12 +154,30 @@ def draw_number(comm: Any, settings: Settings) -> int:
     return int.from_bytes(drawn)
 
 
-def join(mpi: Any, comm: Any, settings: Settings) -> Membership:
-    """Collective over `comm`."""
-    private = _duplicate(comm, settings)
+def join(comm: Any, settings: Settings, hook_exit: Callable[[Any], None]) -> Membership:
+    """Collective over `comm`, or over all processes. `hook_exit` is given MPI once it runs."""
+    mpi = load_mpi(settings)
+    hook_exit(mpi)
+    if comm is not None:
+        _check_communicator(mpi, comm)
+    if mpi is None:
+        return Membership()
+    private = _duplicate(comm or mpi.COMM_WORLD, settings)
     private.Set_errhandler(mpi.ERRORS_RETURN)
     host = private.Split_type(mpi.COMM_TYPE_SHARED)
-    local_ranks = tuple(sorted(translate_ranks(host, private)))
+    local_ranks = tuple(sorted(_translate_ranks(host, private)))
     host.Free()
-    largest_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
-    return Membership(private, private.Get_rank(), private.Get_size(), local_ranks, largest_tag)
+    in_world = _translate_ranks(private, mpi.COMM_WORLD)
+    mpi_collectives.bind(mpi)
+    return Membership(
+        private.rank,
+        private.size,
+        local_ranks,
+        in_world == list(range(mpi.COMM_WORLD.size)),
+        f"-{in_world[0]}" if private.size < mpi.COMM_WORLD.size else "",
+        MpiTransport(mpi, private),
+        mpi.COMM_WORLD.Get_attr(mpi.TAG_UB),
+        functools.partial(mpi_collectives.MpiCollectives, private),
+        mpi,
+        private,
+    )

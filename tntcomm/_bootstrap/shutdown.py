@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from tntcomm._bootstrap import abort
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._errors import CommTimeoutError
-from tntcomm._runtime import abort
 from tntcomm._settings import Settings
 from tntcomm._transport.control import ControlPlane
 

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tntcomm._bootstrap import launch_env
+from tntcomm._bootstrap.startup import INSTALL_HINT
 from tntcomm._errors import LaunchError
-from tntcomm._runtime import launch_env
-from tntcomm._runtime.bootstrap import INSTALL_HINT
 
 # In a process of its own, because loading the library would change this one.
 _PROBE = """

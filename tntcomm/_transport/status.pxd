@@ -1,0 +1,17 @@
+# How an operation has ended. The control plane also sends one as the reason why a rank has left.
+
+cdef enum Status:
+    PENDING
+    SUCCEEDED
+    # All ranks learn these together, and the group works on.
+    MISMATCHED
+    WRONG_LENGTH  # the given output of an allgather or alltoall has the wrong length on some rank
+    NO_NCCL  # it was named, and cannot run
+    # These end the group.
+    PEER_LOST
+    TIMED_OUT
+    INTERRUPTED
+    CLOSED
+    TRANSPORT_FAILED
+    GPU_FAILED
+    OUT_OF_MEMORY
