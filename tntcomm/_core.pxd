@@ -1,9 +1,10 @@
-from tntcomm._engine.detector cimport PeerTable
+from tntcomm._arrays.nest cimport Nest
 from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.router cimport Router
 from tntcomm._engine.work_queue cimport WorkQueue
 from tntcomm._transport.mapping cimport Mapping
+from tntcomm._transport.offload cimport Offload
 
 
 cdef class RequestBase:
@@ -22,14 +23,15 @@ cdef class Communicator:
     cdef readonly int rank, size
     cdef readonly tuple ranks
     cdef readonly str name
-    cdef readonly bint closed
+    cdef readonly bint closed, is_setup
     cdef bint has_left
-    cdef PeerTable *own_table  # unless it is in the segment
-    cdef int forks  # how many this process had been through when it opened the work queue
+    cdef int forks  # how many this process had been through when it opened the queue
     cdef Router router
     cdef Mapping segment
     cdef object context  # keeps the control plane alive
-    cdef object offload, timeline
+    cdef Offload *offload
+    cdef object offload_owner, timeline
+    cdef tuple lease  # its key
     cdef object started
     cdef dict p2p_requests  # the started sends and receives, and whether each is a send
     cdef Py_ssize_t p2p_count_at_reaping
@@ -55,5 +57,5 @@ cdef class Communicator:
     cdef void interrupt(self) noexcept
     cdef int warn_of_stall(self) except -1
     cdef str place(self, const Operation *operation)
-    cdef object explain(self, const Operation *operation, str p2p=*)
-    cdef object explain_p2p(self, const P2pOp *p2p, object mismatch)
+    cdef object explain(self, const Operation *operation, Nest value, str p2p=*)
+    cdef object explain_p2p(self, const Operation *operation, const P2pOp *p2p, object mismatch)

@@ -2,7 +2,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, final
 
 from tntcomm._algorithms.topology import Hosts
-from tntcomm._engine.timeline import Timeline
+from tntcomm._diagnostics.timeline import Timeline
 from tntcomm._transport.mapping import Mapping
 
 SIMD: str

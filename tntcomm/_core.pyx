@@ -2,29 +2,26 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int64_t, uint64_t, uintptr_t
-from libc.stdlib cimport calloc, free
+from libc.stdint cimport uint64_t, uintptr_t
 
-from tntcomm._diagnostics.explain cimport (
-    explain_failure, explain_stall, format_other_form, format_p2p, format_place,
-)
 from tntcomm._diagnostics.location cimport locate
+from tntcomm._diagnostics.timeline cimport Timeline
+from tntcomm._engine.builder cimport route_of, set_location, status_of, wants_location
 from tntcomm._engine.detector cimport peer_table_bytes
-from tntcomm._engine.matching cimport P2pPeer
-from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu, release_paths
-from tntcomm._engine.progress cimport announce_leaving, shut_down, try_inline, wait, wait_device
-from tntcomm._engine.timeline cimport Timeline
-from tntcomm._engine.work_queue cimport call_on_completion, is_finished, submit
-from tntcomm._native cimport (
-    TNT_OVERSUBSCRIBED, TNT_OWN_CORE, tnt_best_kernels, tnt_load, tnt_shared_bytes, tnt_store,
-    tnt_store_long, tnt_try_lock, tnt_unlock,
+from tntcomm._engine.explain cimport (
+    explain_failure, explain_length, format_other_form, format_p2p, format_place, log_stall,
 )
+from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu
+from tntcomm._engine.progress cimport announce_leaving, shut_down, try_inline, wait, wait_device
+from tntcomm._engine.work_queue cimport (
+    call_on_completion, close_queue, free_queue, has_failed, is_finished, is_warning_due,
+    open_queue, record_queue, set_timeout, submit, timeout_of,
+)
+from tntcomm._native cimport tnt_best_kernels, tnt_shared_bytes, tnt_try_lock, tnt_unlock
 from tntcomm._transport.control cimport ControlPlane
 from tntcomm._transport.leases cimport call_on_release
-from tntcomm._transport.link cimport Peer, own_block
-from tntcomm._transport.offload cimport Offload
 from tntcomm._transport.status cimport (
-    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED,
+    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, WRONG_LENGTH,
 )
 from tntcomm._transport.transport cimport allows_any_thread
 
@@ -39,14 +36,14 @@ cdef extern from "Python.h":
 
 SIMD = tnt_best_kernels.name.decode()
 
-cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
 cdef Py_ssize_t MOST_OPEN_REQUESTS = 100_000
 cdef object log = logging.getLogger("tntcomm")
 
 # Communicators with started requests, whose memory the engine uses though the user may drop both.
 cdef set busy = set()
-# The arrays of calls that failed half way. MPI may read those in `with_transport` until it has
-# drained their lease, which is their key. Nothing tells when a GPU has done with the others.
+# The arrays of calls that failed half way. The transport may read those in `with_transport`
+# until it has drained their lease, which is their key. Nothing tells when a GPU has done with the
+# others.
 cdef dict with_transport = {}
 cdef list with_gpu = []
 cdef int forks = 0
@@ -75,7 +72,7 @@ cdef class RequestBase:
 
 
 cdef bint _has_unreported_failure(RequestBase request) noexcept:
-    if request.concluded or request.operation.status == SUCCEEDED:
+    if request.concluded or status_of(&request.operation) == SUCCEEDED:
         return False
     return request.is_the_users and not request._is_cancelled()
 
@@ -95,7 +92,7 @@ cdef int _reap_when_due(void *unused) noexcept:
 
 
 cdef void _ask_for_reaping() noexcept nogil:
-    """Arrays that a GPU or MPI has done with should not stay held until the next call."""
+    """Arrays that a GPU or the transport has done with should not stay held until the next call."""
     if tnt_try_lock(&reaping_is_due) and Py_AddPendingCall(_reap_when_due, NULL):
         tnt_unlock(&reaping_is_due)
 
@@ -104,23 +101,14 @@ call_on_completion(_ask_for_reaping)
 call_on_release(_ask_for_reaping)
 
 
-cdef void _close_offload(Offload *offload) noexcept nogil:
-    if offload != NULL:
-        offload.close(offload)
-
-
 def segment_bytes(int size):
     return tnt_shared_bytes(size) + peer_table_bytes(size)
-
-
-cdef int64_t _nanoseconds(double seconds) noexcept:
-    return <int64_t>max(min(seconds, LONGEST_TIMEOUT) * 1e9, seconds > 0)
 
 
 @cython.final
 @cython.no_gc_clear
 cdef class Communicator:
-    """One rank's end of a group's work queue.
+    """One rank's end of a group.
 
     `ranks` are the members' ranks in the job, and `blocks` has the block of tags on which each
     receives; a setup communicator has None. `segment` is memory that the members on this host map;
@@ -131,77 +119,32 @@ cdef class Communicator:
         self, str name, ranks, int rank, blocks, hosts, Mapping segment, uint64_t identity,
         context, offload=None,
     ):
-        cdef bint is_setup = blocks is None
-        cdef WorkQueue *queue = &self.queue
-        queue.has_ended = True  # until it is whole, so that there is nothing to shut down
-        self.name = name
-        self.forks = forks
-        self.ranks = tuple(ranks)
-        self.rank = queue.paths.rank = queue.paths.link.rank = rank
-        self.size = queue.paths.size = len(self.ranks)
+        self.name, self.forks, self.ranks = name, forks, tuple(ranks)
+        self.rank, self.size, self.is_setup = rank, len(self.ranks), blocks is None
+        self.segment, self.context, self.offload_owner = segment, context, offload
+        self.offload = NULL if offload is None else <Offload *><uintptr_t>offload.table
+        self.lease = context.control, 0 if self.is_setup else blocks[rank], identity
         self.started, self.p2p_requests, self.unreported = collections.deque(), {}, {}
-        preferred = "auto" if is_setup else context.settings.algorithm
+        preferred = "auto" if self.is_setup else context.settings.algorithm
         self.router = Router(name, rank, hosts, preferred)
-        self.segment = segment
-        queue.policy = TNT_OVERSUBSCRIBED if context.oversubscribed else TNT_OWN_CORE
-        queue.paths.link.peers = <Peer *>calloc(self.size, sizeof(Peer))
-        queue.detector.diagnosis.suspected = <char *>calloc(self.size, 1)
-        queue.detector.askers = <char *>calloc(self.size, 1)
-        queue.matcher.peers = <P2pPeer *>calloc(self.size, sizeof(P2pPeer))
-        if not self.router.is_shared:
-            queue.detector.table = self.own_table = <PeerTable *>calloc(
-                1, peer_table_bytes(self.size)
-            )
-        else:
-            queue.detector.table = <PeerTable *>(segment.memory + tnt_shared_bytes(self.size))
-        if not (
-            queue.paths.link.peers and queue.detector.diagnosis.suspected and queue.detector.askers
-            and queue.detector.table and queue.matcher.peers
-        ):
-            raise MemoryError
-        for member, in_job in enumerate(self.ranks):
-            queue.paths.link.peers[member] = Peer(in_job, 0 if is_setup else blocks[member])
-        queue.paths.link.group, queue.detector.is_setup = identity, is_setup
-        self.offload = offload
-        queue.paths.offload = NULL if offload is None else <Offload *><uintptr_t>offload.table
-        queue.detector.paths, queue.detector.is_shared = &queue.paths, self.router.is_shared
-        queue.detector.link = queue.matcher.link = &queue.paths.link
-        queue.detector.rank = queue.matcher.rank = rank
-        queue.detector.size = queue.matcher.size = self.size
-        queue.matcher.detector = &queue.detector
-        self._join(context)
-        self.router.connect(
-            &queue.paths, NULL if segment is None else segment.memory,
-            context.settings.single_copy, context.oversubscribed,
+        self.has_left = True  # until the queue is open
+        open_queue(
+            &self.queue, self.router, self.ranks, blocks, identity, segment, self.offload, context
         )
-        queue.has_ended = False
-
-    def _join(self, context):
-        cdef ControlPlane control = context.control
-        self.context = context
-        self.timeout = context.settings.timeout
-        self.queue.detector.warning_after = _nanoseconds(context.settings.stall_warning)
-        if control is not None:
-            self.queue.paths.link.control = &control.control
-            self.queue.paths.link.transport = control.control.transport
+        self.has_left = False
 
     def record_into(self, Timeline timeline not None):
         """For good, as another thread may be recording at any time."""
         if self.timeline is None:
-            self.timeline, self.queue.event.group = timeline, len(timeline.groups)
+            self.timeline = timeline
+            record_queue(&self.queue, &timeline.events, len(timeline.groups))
             timeline.groups.append(self.name)
-            self.queue.events = &timeline.events
 
     def __dealloc__(self):
-        if self.forks == forks and not self.has_left:
+        if self.forks == forks and self.router is not None and not self.has_left:
             shut_down(&self.queue, CLOSED)
-            _close_offload(self.queue.paths.offload)
-        free(self.own_table)
-        free(self.queue.detector.diagnosis.suspected)
-        free(self.queue.detector.askers)
-        free(self.queue.paths.link.peers)
-        free(self.queue.matcher.peers)
-        release_paths(&self.queue.paths)
+            close_queue(&self.queue)
+        free_queue(&self.queue)
 
     @property
     def shares_memory(self):
@@ -217,11 +160,11 @@ cdef class Communicator:
 
     @property
     def timeout(self):
-        return self.queue.detector.timeout / 1e9
+        return timeout_of(&self.queue)
 
     @timeout.setter
     def timeout(self, double seconds):
-        tnt_store_long(&self.queue.detector.timeout, _nanoseconds(seconds))
+        set_timeout(&self.queue, seconds)
 
     def stop(self):
         """Take no more calls, and tell the peers. Follow this with `close`."""
@@ -252,10 +195,9 @@ cdef class Communicator:
         finally:
             with nogil:
                 shut_down(&self.queue, CLOSED)
-                _close_offload(self.queue.paths.offload)
+                close_queue(&self.queue)
             self.p2p_requests.clear()
             self.reap()
-            self.queue.paths.shared.segment = NULL
             self.segment = None
         unraised = None if self.has_raised else self.late_error  # `_explain` would set `has_raised`
         for request in (*self.unreported, *unfinished):
@@ -298,19 +240,18 @@ cdef class Communicator:
         """Below MPI_THREAD_MULTIPLE, ranks could block for good in making two MPI communicators."""
         cdef Communicator other
         cdef RequestBase request
-        if self.size > 1 and self.offload is None:
+        if self.size > 1 and self.offload == NULL:
             raise ValueError(
                 f'{self.name} cannot use algorithm "mpi", as its members have so many groups open '
                 'that they found no MPI tag in common; close some first, or use "auto"'
             )
-        if (
-            self.offload is None or allows_any_thread(self.queue.paths.link.transport)
-            or self.queue.paths.offload.is_open
-        ):
+        if self.offload == NULL or self.offload.is_open:
+            return 0
+        if allows_any_thread((<ControlPlane>self.context.control).control.transport):
             return 0
         for other in list(busy):
             for request in list(other.started) if other is not self else ():
-                if request.operation.route.offloaded and not other.queue.paths.offload.is_open:
+                if route_of(&request.operation).offloaded and not other.offload.is_open:
                     raise ValueError(
                         'below MPI_THREAD_MULTIPLE, one group at a time may begin to use algorithm '
                         f'"mpi"; first wait for the request of {other.name}'
@@ -322,7 +263,7 @@ cdef class Communicator:
         cdef RequestBase oldest
         while self.started:
             oldest = self.started[0]
-            if tnt_load(&oldest.operation.status) == PENDING:
+            if status_of(&oldest.operation) == PENDING:
                 return 0
             if not is_finished(&self.queue, &oldest.operation):
                 return 0
@@ -330,7 +271,7 @@ cdef class Communicator:
             self.note_failure(oldest)
             if is_abandoned(&oldest.operation):
                 self.keep_arrays(&oldest.operation, oldest)
-            if oldest.has_returned and oldest.operation.status != SUCCEEDED:
+            if oldest.has_returned and status_of(&oldest.operation) != SUCCEEDED:
                 self.report_late(oldest)
             oldest = None  # here, as freeing its arrays may run Python, which may reap too
         if not self.p2p_requests:
@@ -353,25 +294,22 @@ cdef class Communicator:
                 self.keep_arrays(operation, (buffers, more_buffers))
 
     cdef int keep_arrays(self, const Operation *abandoned, object owner) except -1:
-        """Keep `owner` alive for as long as MPI or a GPU may use the operation's leaves."""
+        """Keep `owner` alive while the transport or a GPU may use the operation's leaves."""
         if is_left_on_gpu(abandoned):
             with_gpu.append((self, owner))
             return 0
-        link = self.queue.paths.link
-        lease = self.context.control, own_block(&link), link.group
-        with_transport[lease] = owner
-        if not self.context.control.has_buffers(*lease[1:]):
-            with_transport.pop(lease, None)
+        with_transport[self.lease] = owner
+        if not self.context.control.has_buffers(*self.lease[1:]):
+            with_transport.pop(self.lease, None)
         return 0
 
     cdef int block(self, Operation *operation) except -1:
         cdef bytes location
         try:
-            while tnt_load(&operation.status) == PENDING:
-                if tnt_load(&operation.wants_location):
+            while status_of(operation) == PENDING:
+                if wants_location(operation):
                     location = locate()
-                    operation.location = location
-                    tnt_store(&operation.wants_location, False)
+                    set_location(operation, location)
                 PyErr_CheckSignals()
                 self.warn_of_stall()
                 with nogil:
@@ -408,7 +346,7 @@ cdef class Communicator:
     cdef int reap_p2p(self) except -1:
         cdef RequestBase request
         for request in list(self.p2p_requests):
-            if tnt_load(&request.operation.status) != PENDING:
+            if status_of(&request.operation) != PENDING:
                 self.p2p_requests.pop(request, None)
                 self.note_failure(request)
         self.p2p_count_at_reaping = len(self.p2p_requests)
@@ -434,23 +372,22 @@ cdef class Communicator:
             shut_down(&self.queue, INTERRUPTED)
 
     cdef int warn_of_stall(self) except -1:
-        if tnt_load(&self.queue.detector.warning_is_due):
-            tnt_store(&self.queue.detector.warning_is_due, False)
-            log.warning("tntcomm: %s", explain_stall(&self.queue, self.name))
-        return 0
+        return log_stall(&self.queue, self.name) if is_warning_due(&self.queue) else 0
 
     cdef str place(self, const Operation *operation):
-        return format_place(&self.queue, self.name, operation.sequence)
+        return format_place(&self.queue, self.name, operation)
 
-    cdef object explain(self, const Operation *operation, str p2p=None):
-        """Return the error for an operation that did not succeed."""
-        if operation.status >= PEER_LOST:
+    cdef object explain(self, const Operation *operation, Nest value, str p2p=None):
+        """Return the error for an operation that did not succeed. `value` may be None."""
+        if status_of(operation) == WRONG_LENGTH:
+            return explain_length(operation, self.place(operation), value)
+        if status_of(operation) >= PEER_LOST:
             self.reap()
-            self.has_raised |= self.queue.failure != PENDING
+            self.has_raised |= has_failed(&self.queue)
         return explain_failure(&self.queue, operation, self.name, p2p)
 
-    cdef object explain_p2p(self, const P2pOp *p2p, object mismatch):
+    cdef object explain_p2p(self, const Operation *operation, const P2pOp *p2p, object mismatch):
         """As `explain`. `mismatch` is the type of error for a message of another form."""
-        if p2p.operation.status == MISMATCHED:
+        if status_of(operation) == MISMATCHED:
             return mismatch(format_other_form(p2p))
-        return self.explain(p2p.operation, format_p2p(self.name, p2p))
+        return self.explain(operation, None, format_p2p(self.name, p2p))

@@ -58,7 +58,8 @@ SERVED_BY = {
     "mpi": CORE,
 }
 ALGORITHMS = tuple(SERVED_BY)
-COMPRESSIONS = (None, "fp16", "bf16")
+NARROW_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+COMPRESSIONS = (None, *NARROW_DTYPES)
 
 # The longest message. Measured with `tntcomm bench --algorithm ring`.
 MESSAGE_BYTES = 256 << 10

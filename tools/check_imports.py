@@ -18,9 +18,9 @@ _api
 _runtime
 _bootstrap _calls
 _core
-_diagnostics
-_engine _arrays
-_cuda
+_engine
+_diagnostics _cuda
+_arrays
 _transport _algorithms
 _settings
 _errors _names
@@ -32,6 +32,10 @@ CONFINED = {
     # A public signature may name mpi4py's communicator type.
     r"(from|import) mpi4py(?!\.MPI import Intracomm)|tntcomm\._transport(\.| import )mpi": (
         "_bootstrap _transport.mpi _cli"
+    ),
+    # Others use the engine's structs through its functions.
+    r"(\.(operation|queue|p2p|model)|(?<![\w./])(operation|queue|p2p))\.(?!py|px|h\b)[a-z]": (
+        "_engine keras compat"
     ),
 }
 STATEMENT = re.compile(r"^ *from (tntcomm\S*) c?import (\([^)]*\)|.*)", re.MULTILINE)

@@ -33,3 +33,10 @@ def complaints(folder, sources):
 def test_the_import_check(tmp_path, source, expected):
     others = {"_core.py": "", "_names.py": "", "_engine/b.pxd": "from tntcomm._engine.a cimport x"}
     assert complaints(tmp_path, {"_engine/a.pyx": source, **others}) == expected
+
+
+def test_only_the_engine_reads_its_structs(tmp_path):
+    source = "request.operation.status = 0"
+    assert complaints(tmp_path, {"_engine/a.pyx": source, "_api/a.pyx": source}) == [
+        "tntcomm._api.a may not have `.operation.s`: see CONFINED"
+    ]

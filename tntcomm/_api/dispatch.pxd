@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
 
-from tntcomm._calls.options cimport Options
 from tntcomm._core cimport Communicator
+from tntcomm._engine.builder cimport Options
 
 
 cdef class Plan:

@@ -1,4 +1,4 @@
-"""Sends each call of a function or plan its way: direct, as a request, or to TensorFlow's ops."""
+"""Sends each call its way: by the fast path, as a request, or to TensorFlow's ops."""
 
 cimport cython
 from cpython.ref cimport PyObject
@@ -6,9 +6,10 @@ from cpython.ref cimport PyObject
 from tntcomm._arrays.leaf cimport EAGER, RECORDED, SHAPELESS, SYMBOLIC
 from tntcomm._arrays.nest cimport Nest, as_bytes
 from tntcomm._calls.fast_path cimport FastCall, describe_plain, prepare_fast, run_fast
-from tntcomm._calls.options cimport as_call, encode_name
+from tntcomm._calls.options cimport as_call
 from tntcomm._calls.prepare cimport flatten_for, prepare, refuse
 from tntcomm._calls.request cimport Request
+from tntcomm._engine.builder cimport encode_name
 from tntcomm._native cimport (
     TNT_ALLTOALL, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE, TNT_SCATTER, tnt_description, tnt_form,
 )
@@ -123,7 +124,7 @@ cdef object perform(
         refuse_in(group, options.collective, error)
         raise
     if nest is None:
-        return run_fast(&fast, communicator, x, out)
+        return run_fast(&fast, communicator, options.code, x, out)
     if request is not None:
         return request.run() if blocking else request.start()
     ops = importlib.import_module("tntcomm.tf._collectives")

@@ -3,10 +3,11 @@
 from tntcomm._api.dispatch cimport communicator_of, refuse_in
 from tntcomm._arrays.leaf cimport SYMBOLIC, Leaf
 from tntcomm._arrays.nest cimport Nest
-from tntcomm._calls.options cimport Options, options_of
-from tntcomm._calls.prepare cimport address, flatten_for, prepare
+from tntcomm._calls.options cimport options_of
+from tntcomm._calls.prepare cimport flatten_for, prepare
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
+from tntcomm._engine.builder cimport Options, seal
 
 import pickle
 
@@ -88,7 +89,7 @@ def assert_identical(x, *, group=None, name=None):
         own = np.array([digest((<Leaf>leaf).array) for leaf in value.leaves], np.int64)
         request = _prepare(communicator, call, np.stack([own, ~own]))
         # So that the ranks compare the forms of their values, and not of the digests.
-        address(&request.operation, communicator, &options, &value.description)
+        seal(&request.operation, &value.description)
         request.held = value
     except BaseException as error:
         refuse_in(group, options.code, error)

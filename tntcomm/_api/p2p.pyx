@@ -1,34 +1,32 @@
 """Point-to-point messages as functions."""
 
 cimport cython
-cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
 
 from tntcomm._api.dispatch cimport communicator_of
-from tntcomm._arrays.fusion cimport assemble_result, fuse_for_moving
-from tntcomm._arrays.leaf cimport SYMBOLIC, adopt
-from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, Use, flatten
+from tntcomm._arrays.leaf cimport SYMBOLIC
+from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
+from tntcomm._calls.fusion cimport fuse
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
-from tntcomm._diagnostics.explain cimport sent_description, warn_of_p2p
-from tntcomm._engine.matching cimport ANY_SOURCE, POSTED, P2pOp, release_p2p
+from tntcomm._engine.builder cimport ask_for_form, begin_p2p, has_input, layout_of, seal
+from tntcomm._engine.explain cimport sent_description, warn_of_p2p
+from tntcomm._engine.matching cimport (
+    ANY_SOURCE, P2pOp, release_p2p, source_of, unblock_sender, was_cancelled,
+)
 from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, P2pMode, progress_p2p, run_in_background,
 )
-from tntcomm._engine.work_queue cimport WorkQueue, submit_p2p
-from tntcomm._native cimport TNT_BROADCAST, tnt_form
-from tntcomm._transport.status cimport CLOSED
+from tntcomm._engine.work_queue cimport submit_p2p
+from tntcomm._native cimport TNT_SUM
 
 import functools
 import operator
 
-import numpy as np
-
 from tntcomm._arrays.description import materialise, read
 
-cdef cnp.dtype BYTE = np.dtype(np.uint8)
 cdef Py_ssize_t LONGEST_REMEMBERED_BYTES = 4096
 cdef object read_again = functools.lru_cache(256)(read)
 
@@ -49,7 +47,7 @@ cdef class _P2pRequest(Request):
         return self
 
     cdef int enqueue(self) except -1:
-        self.communicator.hold_p2p(self, self.p2p.sends)
+        self.communicator.hold_p2p(self, has_input(&self.operation))
         if not self.submit()._progress(STARTED):
             run_in_background(&self.communicator.queue)
         return 0
@@ -58,12 +56,10 @@ cdef class _P2pRequest(Request):
         return self._progress(POLLED)
 
     cdef int await_end(self) except -1:
-        cdef WorkQueue *queue = &self.communicator.queue
-        cdef int64_t next_warning = queue.detector.warning_after
         try:
             while not self._progress(AWAITED):
                 PyErr_CheckSignals()
-                warn_of_p2p(queue, self.communicator.name, &self.p2p, &next_warning)
+                warn_of_p2p(&self.communicator.queue, self.communicator.name, &self.p2p)
         except BaseException:
             self.communicator.interrupt()
             raise
@@ -71,20 +67,18 @@ cdef class _P2pRequest(Request):
         return 0
 
     cdef object _collect(self):
-        if self.p2p.sends or self.out is not None:
-            return None if self.p2p.sends else assemble_result(self.value, self.out)
-        cdef cnp.npy_intp length = self.operation.transfer.layout.bytes
-        cdef char *packed = self.operation.received
+        packed = self._take_packed()
+        if packed is None:
+            return Request._collect(self)
         cdef bytes form = sent_description(&self.p2p)
         sent = (read_again if len(form) <= LONGEST_REMEMBERED_BYTES else read)(form)
-        self.operation.received = NULL
-        return materialise(sent.value, adopt(packed, BYTE, 1, &length))
+        return materialise(sent.value, packed)
 
     cdef bint _is_cancelled(self) noexcept:
-        return self.operation.status == CLOSED and self.p2p.stage == POSTED
+        return was_cancelled(&self.p2p)
 
     cdef object _explain(self):
-        return self.communicator.explain_p2p(&self.p2p, ValueError)
+        return self.communicator.explain_p2p(&self.operation, &self.p2p, ValueError)
 
 
 cdef int _peer(Communicator communicator, str argument, object given) except -1:
@@ -101,51 +95,46 @@ cdef int _peer(Communicator communicator, str argument, object given) except -1:
     return peer
 
 
-cdef _P2pRequest _new_request(Communicator communicator, int peer, object tag):
+cdef _P2pRequest _new_request(Communicator communicator, bint sends, int peer, object tag):
     cdef _P2pRequest request = _P2pRequest.__new__(_P2pRequest)
-    request.communicator, request.p2p.operation = communicator, &request.operation
-    request.operation.transfer.collective, request.p2p.peer = TNT_BROADCAST, peer
+    cdef int64_t number
     try:
-        request.p2p.tag = operator.index(tag)
+        number = operator.index(tag)
     except TypeError:
         raise TypeError(f"tag must be an integer, not {tag!r}") from None
     except OverflowError:
-        request.p2p.tag = -1
-    if request.p2p.tag < 0:
+        number = -1
+    if number < 0:
         raise ValueError(f"tag must be from 0 to 2**63 - 1, not {tag}")
+    request.communicator = communicator
+    begin_p2p(&request.p2p, &request.operation, sends, peer, number)
     return request
 
 
-cdef int _lay_out(_P2pRequest request, object value, str name, Use use) except -1:
-    cdef Nest nest = flatten(value, name, use, 0)
-    if nest.tracing >= SYMBOLIC:
+cdef _P2pRequest _lay_out(_P2pRequest request, Nest value):
+    if value.tracing >= SYMBOLIC:
         raise TypeError("point-to-point messages cannot be used inside tf.function")
-    nest.bring_to_host(with_data=request.p2p.sends)
-    request.value, request.operation.description = nest, &nest.description
-    request.operation.header.form = tnt_form(&nest.description)
-    request.make_spans(len(nest.leaves))
-    return fuse_for_moving(
-        nest, request.out, has_input=request.p2p.sends, has_result=not request.p2p.sends,
-        layout=&request.operation.transfer.layout,
-    )
+    value.bring_to_host(with_data=has_input(&request.operation))
+    request.value = value
+    request.reserve(len(value.leaves))
+    fuse(&request.operation, value, request.out, TNT_SUM, guesses=False)
+    seal(&request.operation, &value.description)
+    return request
 
 
 cdef _P2pRequest _sending(Communicator communicator, object x, object dest, object tag):
-    cdef _P2pRequest request = _new_request(communicator, _peer(communicator, "dest", dest), tag)
-    request.p2p.sends = True
-    _lay_out(request, x, "x", FOR_SENDING)
-    return request
+    request = _new_request(communicator, True, _peer(communicator, "dest", dest), tag)
+    return _lay_out(request, flatten(x, "x", FOR_SENDING, 0))
 
 
 cdef _P2pRequest _receiving(Communicator communicator, int source, object out, object tag):
-    cdef _P2pRequest request = _new_request(communicator, source, tag)
-    request.operation.learns_form = out is None
+    cdef _P2pRequest request = _new_request(communicator, False, source, tag)
     if out is None:
-        request.make_spans(1)
-    else:
-        request.out = flatten(out, "out", FOR_REDUCTION, 0)
-        _lay_out(request, out, "out", FOR_REDUCTION)
-    return request
+        request.reserve(1)
+        ask_for_form(&request.operation, True)
+        return request
+    request.out = flatten(out, "out", FOR_REDUCTION, 0)
+    return _lay_out(request, flatten(out, "out", FOR_REDUCTION, 0))
 
 
 def send(x, dest, *, tag=0, group=None):
@@ -189,7 +178,7 @@ def recv_any(*, tag=0, group=None):
     """
     cdef _P2pRequest request = _receiving(communicator_of(group), ANY_SOURCE, None, tag)
     value = request.submit().wait()
-    return value, request.p2p.peer
+    return value, source_of(&request.p2p)
 
 
 def start_send(x, dest, *, tag=0, group=None):
@@ -228,8 +217,8 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
         only = sending or receiving
         return None if only is None else (<_P2pRequest>only).submit().wait()
     if out is not None:
-        separate(sending.value, receiving.value, receiving.out, &sending.operation.transfer.layout)
-    receiving.p2p.unblocks_sender = True  # as it may be waiting here too
+        separate(sending.value, receiving.value, receiving.out, layout_of(&sending.operation))
+    unblock_sender(&receiving.p2p)  # as it may be waiting here too
     sending.submit()
     receiving.submit()
     sending.await_end()

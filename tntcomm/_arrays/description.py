@@ -28,7 +28,7 @@ from tntcomm._arrays import foreign, gpu, tensors
 from tntcomm._arrays.kinds import Kind
 from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype, strings
 from tntcomm._names import ALGORITHMS, CALLS, COMPRESSIONS, OPS
-from tntcomm._native.codes import TYPE_NAMES
+from tntcomm._native.codes import TYPE_NAMES, alignment
 
 
 class Array(NamedTuple):
@@ -174,11 +174,6 @@ def _build(node: Node, make_leaf: Callable[[Array], Any]) -> Any:
             raise ValueError(f"the root's value has the key {key}, whose enum is not defined here")
     by_key = dict(zip(node.keys, children, strict=True))
     return {key: by_key[key] for key in node.detail}
-
-
-def alignment(itemsize: int) -> int:
-    """Of a leaf in a broadcast's packed buffer."""
-    return min(itemsize & -itemsize, 16) or 1
 
 
 def materialise(

@@ -57,7 +57,3 @@ cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 cdef Leaf as_leaf(object value, bint allow_text)
 cdef void *current_stream(int ordinal) except? NULL
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
-
-cdef inline size_t alignment(size_t itemsize) noexcept nogil:
-    """As `alignment` in description.py."""
-    return min(itemsize & -itemsize, 16u) if itemsize else 1

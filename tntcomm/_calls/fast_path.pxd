@@ -1,19 +1,18 @@
 from libc.stdint cimport uint64_t
 
-from tntcomm._calls.options cimport Options
 from tntcomm._core cimport Communicator
+from tntcomm._engine.builder cimport LeafStorage, Options
 from tntcomm._engine.operation cimport Operation
-from tntcomm._native cimport tnt_description, tnt_extent, tnt_span
+from tntcomm._native cimport tnt_description
 
 cdef struct FastCall:
     Operation operation
     tnt_description description
-    tnt_span span
-    tnt_extent extent
+    LeafStorage storage
 
 cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept
 cdef bint prepare_fast(
     FastCall *call, Communicator communicator, const Options *options, object x, object out,
     uint64_t form,
 ) except -1
-cdef object run_fast(FastCall *call, Communicator communicator, object x, object out)
+cdef object run_fast(FastCall *call, Communicator communicator, int code, object x, object out)

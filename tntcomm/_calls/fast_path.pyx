@@ -1,25 +1,25 @@
-"""A fast path for a blocking call on one plain array, or none: it creates no object but the result.
+"""The fast path, for a blocking call on one plain array or none. It creates only the result.
 
-It halves the latency of a small call. It sends what `_calls.pyx` would, so ranks may take either
-way, and it leaves every unusual or wrong value to that module.
+It halves the latency of a small call, and leaves every unusual or wrong value to `prepare.pyx`.
 """
 
 cimport numpy as cnp
-from libc.stdint cimport intptr_t
+from libc.stdint cimport int64_t, intptr_t
 from libc.string cimport memcpy
 
 from tntcomm._arrays.leaf cimport ARRAY, adopt, new_array, plain_type
-from tntcomm._calls.prepare cimport address, refuse
-from tntcomm._calls.request cimport explain_length
-from tntcomm._engine.operation cimport release_operation
+from tntcomm._calls.prepare cimport refuse
+from tntcomm._engine.builder cimport (
+    add_leaf, begin_operation, expected_rows, is_worth_guessing, release_operation, route_of, seal,
+    set_output, set_storage, status_of, take_output, traits_of,
+)
 from tntcomm._engine.router cimport MPI, NCCL
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BOOL, TNT_BROADCAST, TNT_FLATTENED,
-    TNT_GUESSED_BYTES, TNT_INLINE_WORDS, TNT_MEAN, TNT_NO_AXIS, TNT_OPAQUE, tnt_append_span,
-    tnt_begin_description, tnt_describe_array, tnt_describe_none, tnt_form, tnt_is_integer,
+    TNT_BARRIER, TNT_FLATTENED, TNT_INLINE_WORDS, TNT_NO_AXIS, TNT_OPAQUE, tnt_begin_description,
+    tnt_collective_traits, tnt_describe_array, tnt_describe_none, tnt_form, tnt_has_kernel, tnt_op,
     tnt_traits, tnt_type,
 )
-from tntcomm._transport.status cimport SUCCEEDED, WRONG_LENGTH
+from tntcomm._transport.status cimport SUCCEEDED
 
 cnp.import_array()
 
@@ -31,17 +31,18 @@ cdef Operation blank  # copying it is quicker than the string instruction that m
 
 cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept:
     """Return False if the call is not one for the fast path."""
+    cdef const tnt_collective_traits *traits = tnt_traits(options.collective)
     tnt_begin_description(description)
     if options.collective == TNT_BARRIER:
         tnt_describe_none(description)
         return True
     cdef tnt_type type = plain_type(x)
-    if type == TNT_OPAQUE or not tnt_traits(options.collective).has_gpu_path:
+    if type == TNT_OPAQUE or traits.cuts or traits.to_root:
         return False
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef int ndim = cnp.PyArray_NDIM(array)
     cdef int axis = TNT_NO_AXIS
-    if options.collective == TNT_ALLGATHER:
+    if traits.gathers:
         axis = TNT_FLATTENED if options.flatten else 0
         if options.axis or ndim == 0 or (options.flatten and ndim > 1):
             return False
@@ -75,83 +76,73 @@ cdef inline cnp.npy_intp _bytes(cnp.ndarray array) noexcept:
     return length
 
 
-cdef inline bint _measure(FastCall *call, cnp.ndarray x, int size, bint has_out) noexcept:
-    """Guess that all ranks have this one's rows. Return False where a wrong guess would be dear."""
-    cdef cnp.npy_intp rows = cnp.PyArray_DIM(x, 0), length = _bytes(x)
-    if rows == 0 or not (has_out or length * size <= TNT_GUESSED_BYTES):
-        return False
-    call.extent = tnt_extent(rows, length // rows, rows * size, 1, has_out, False)
-    call.operation.extents = &call.extent
-    return True
-
-
-cdef inline cnp.npy_intp *_result_shape(
-    const FastCall *call, cnp.ndarray x, cnp.npy_intp *shape
-) noexcept:
-    if call.operation.extents == NULL:
-        return cnp.PyArray_DIMS(x)
-    memcpy(shape, cnp.PyArray_DIMS(x), cnp.PyArray_NDIM(x) * sizeof(cnp.npy_intp))
-    shape[0] = call.extent.capacity
-    return shape
-
-
 cdef bint prepare_fast(
     FastCall *call, Communicator communicator, const Options *options, object x, object out,
     uint64_t form,
 ) except -1:
     """Return False if the call is not one for the fast path, or `x` lacks a nonzero `form`."""
+    cdef const tnt_collective_traits *traits = tnt_traits(options.collective)
+    cdef cnp.ndarray array = <cnp.ndarray>x
+    cdef tnt_type type = plain_type(x)
+    cdef tnt_op op = <tnt_op>options.op
     if options.algorithm in (NCCL, MPI) or not describe_plain(&call.description, options, x):
         return False
     if form and tnt_form(&call.description) != form:
         return False
+    # No kernel has the mean of integers, whose result is of another type.
+    if traits.reduces and (options.compression or not tnt_has_kernel(type, op)):
+        return False
+    if (
+        out is not None
+        and not _can_take_result(out, array, type, communicator.size * traits.gathers)
+    ):
+        return False
     call.operation = blank
-    cdef tnt_type type = plain_type(x)
-    cdef int blocks = communicator.size if options.collective == TNT_ALLGATHER else 0
-    cdef tnt_span *span
-    if options.collective != TNT_BARRIER:
-        if options.collective == TNT_ALLREDUCE and (
-            options.compression or type == TNT_BOOL
-            or (options.op == TNT_MEAN and tnt_is_integer(type))
-        ):
-            return False
-        if out is not None and not _can_take_result(out, <cnp.ndarray>x, type, blocks):
-            return False
-        if blocks and not _measure(call, <cnp.ndarray>x, blocks, out is not None):
-            return False
-        call.operation.transfer.layout.spans = &call.span
-        span = tnt_append_span(&call.operation.transfer.layout, _bytes(<cnp.ndarray>x), 1)
-        if options.collective != TNT_BROADCAST or communicator.rank == options.root:
-            span.input = cnp.PyArray_BYTES(<cnp.ndarray>x)
-        span.input_type = span.wire_type = span.output_type = type
-    address(&call.operation, communicator, options, &call.description)
-    return not call.operation.route.offloaded
+    begin_operation(&call.operation, communicator.router, options)
+    if x is not None:
+        set_storage(&call.operation, &call.storage, 1)
+        add_leaf(
+            &call.operation, cnp.PyArray_BYTES(array), type, cnp.PyArray_ITEMSIZE(array),
+            cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array), False,
+        )
+    if traits.gathers and out is None and not is_worth_guessing(&call.operation, 0):
+        return False
+    return not route_of(&call.operation).offloaded
 
 
-cdef object run_fast(FastCall *call, Communicator communicator, object x, object out):
+cdef inline cnp.npy_intp *_with_rows(cnp.ndarray x, int64_t rows, cnp.npy_intp *shape) noexcept:
+    memcpy(shape, cnp.PyArray_DIMS(x), cnp.PyArray_NDIM(x) * sizeof(cnp.npy_intp))
+    shape[0] = rows
+    return shape
+
+
+cdef object run_fast(FastCall *call, Communicator communicator, int code, object x, object out):
+    cdef Operation *operation = &call.operation
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef bint gathers = traits_of(operation).gathers, has_out = out is not None
+    cdef int64_t rows = expected_rows(operation, 0) if gathers else 0
+    cdef char *output
+    if x is not None and not has_out:
+        try:
+            out = new_array(
+                array.descr, cnp.PyArray_NDIM(array),
+                _with_rows(array, rows, shape) if gathers else cnp.PyArray_DIMS(array),
+            )
+        except MemoryError as error:
+            refuse(communicator, code, error)
+            raise
     if x is not None:
-        if out is None:
-            try:
-                out = new_array(
-                    array.descr, cnp.PyArray_NDIM(array), _result_shape(call, array, shape)
-                )
-            except MemoryError as error:
-                refuse(communicator, call.operation.transfer.collective, error)
-                raise
-        call.span.output = cnp.PyArray_BYTES(<cnp.ndarray>out)
+        set_output(operation, 0, cnp.PyArray_BYTES(<cnp.ndarray>out), rows, has_out)
+    seal(operation, &call.description)
     try:
-        communicator.run(&call.operation, x, out)
-        if call.operation.status == WRONG_LENGTH:
-            raise explain_length(communicator, &call.operation, None)
-        if call.operation.status != SUCCEEDED:
-            raise communicator.explain(&call.operation)
-        if call.operation.extents != NULL and call.extent.allocated:
-            call.extent.allocated = False
+        communicator.run(operation, x, out)
+        if status_of(operation) != SUCCEEDED:
+            raise communicator.explain(operation, None)
+        if gathers and (output := take_output(operation, 0, &rows)) != NULL:
             return adopt(
-                call.span.output, array.descr, cnp.PyArray_NDIM(array),
-                _result_shape(call, array, shape),
+                output, array.descr, cnp.PyArray_NDIM(array), _with_rows(array, rows, shape)
             )
     finally:
-        release_operation(&call.operation)
+        release_operation(operation)
     return out

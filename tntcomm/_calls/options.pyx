@@ -1,6 +1,6 @@
 """Checks a collective's arguments other than its values, and puts them in the engine's terms."""
 
-from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+from cpython.ref cimport PyObject
 
 from tntcomm._engine.router cimport AUTO
 from tntcomm._native cimport TNT_SUM, tnt_collective_traits, tnt_traits
@@ -63,16 +63,6 @@ cdef Options check_options(
         options.flatten = axis is None
         options.axis = 0 if options.flatten else _integer("axis", axis)
     return options
-
-
-cdef const char *encode_name(object name, Py_ssize_t *length) except NULL:
-    """The bytes last as long as `name` does."""
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a str or None, not {name!r}")
-    try:
-        return PyUnicode_AsUTF8AndSize(name, length)
-    except UnicodeEncodeError:
-        raise ValueError(f"name must be valid Unicode, not {name!r}") from None
 
 
 cdef Options options_of(object call) except *:

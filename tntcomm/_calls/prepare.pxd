@@ -1,14 +1,9 @@
 from tntcomm._arrays.nest cimport Nest
-from tntcomm._calls.options cimport Options
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
-from tntcomm._engine.operation cimport Operation
+from tntcomm._engine.builder cimport Options
 from tntcomm._native cimport tnt_description
 
-cdef int address(
-    Operation *operation, Communicator communicator, const Options *options,
-    tnt_description *description,
-) except -1
 cdef Nest flatten_for(const Options *options, object value, bint is_root, object stand_in=*)
 cdef Request prepare(Communicator communicator, const Options *options, Nest value, object out)
 cdef int describe_refusal(tnt_description *description, object error) except -1

@@ -1,11 +1,11 @@
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._core cimport Communicator, RequestBase
-from tntcomm._engine.operation cimport Operation
-from tntcomm._native cimport tnt_collective, tnt_span
+from tntcomm._engine.builder cimport LeafStorage
 
 
 cdef class Request(RequestBase):
-    cdef tnt_span only_span
+    cdef LeafStorage only_leaf
+    cdef LeafStorage *storage  # for more
     cdef Communicator communicator
     cdef Nest value, out
     cdef object name
@@ -14,7 +14,7 @@ cdef class Request(RequestBase):
     cdef object stream  # the caller's, on a GPU
     cdef object result, error
 
-    cdef int make_spans(self, size_t count) except -1
+    cdef int reserve(self, size_t leaves) except -1
     cdef object run(self)
     cdef int follow_stream(self) except -1
     cdef int locate_at(self, bytes location) except -1
@@ -24,8 +24,5 @@ cdef class Request(RequestBase):
     cdef int _conclude_once(self) except -1
     cdef object _conclude(self)
     cdef object _collect(self)
-
-
-cdef object explain_length(Communicator communicator, const Operation *operation, Nest value)
-cdef object explain_uneven(Communicator communicator, const Operation *operation)
-cdef Request new_request(tnt_collective collective)
+    cdef object _collect_with_form(self, bytes form)
+    cdef object _take_packed(self)

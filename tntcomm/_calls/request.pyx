@@ -1,24 +1,21 @@
 """Requests: a call's memory while the engine uses it, and then its result or error."""
 
-cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport intptr_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
-from tntcomm._arrays.fusion cimport adopt_gathered, assemble_result
 from tntcomm._arrays.leaf cimport JAX, Leaf, adopt, current_stream
-from tntcomm._cuda.driver cimport check
-from tntcomm._cuda.stream_sync cimport record_ready_event, take_result, wait_done_event
-from tntcomm._diagnostics.explain cimport format_callers
+from tntcomm._calls.fusion cimport adopt_outputs, assemble_result
+from tntcomm._cuda.stream_sync cimport record_ready_event, wait_done_event
 from tntcomm._diagnostics.location cimport locate
-from tntcomm._engine.operation cimport release_operation
+from tntcomm._engine.builder cimport (
+    has_result, release_operation, roots_description, rows_from, set_location, set_storage,
+    status_of, sync_of, take_received, traits_of,
+)
 from tntcomm._engine.progress cimport explain_background, poll, run_in_background, wait_device
 from tntcomm._engine.work_queue cimport WorkQueue, submit
-from tntcomm._native cimport (
-    TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_REDUCE, TNT_SCATTER, tnt_has_result, tnt_notice,
-    tnt_share_of_rows, tnt_total_length, tnt_traits,
-)
-from tntcomm._transport.status cimport SUCCEEDED, WRONG_LENGTH
+from tntcomm._native cimport tnt_collective_traits, tnt_share_of_rows
+from tntcomm._transport.status cimport SUCCEEDED
 
 import functools
 import threading
@@ -28,8 +25,6 @@ import numpy as np
 
 from tntcomm._arrays import gpu
 from tntcomm._arrays.description import materialise, read, texts
-from tntcomm._diagnostics import wording
-from tntcomm._errors import MismatchError
 
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 cdef set warned = set()
@@ -47,9 +42,7 @@ cdef class Request(RequestBase):
 
     def __dealloc__(self):
         release_operation(&self.operation)
-        free(self.operation.extents)
-        if self.operation.transfer.layout.spans != &self.only_span:
-            free(self.operation.transfer.layout.spans)
+        free(self.storage)
 
     def done(self):
         """Return whether `wait` would return or raise at once."""
@@ -68,40 +61,37 @@ cdef class Request(RequestBase):
             raise self.error
         return self.result
 
-    cdef int make_spans(self, size_t count) except -1:
-        cdef tnt_span *spans = &self.only_span
-        if count > 1:
-            spans = <tnt_span *>malloc(count * sizeof(tnt_span))
-            if spans == NULL:
+    cdef int reserve(self, size_t leaves) except -1:
+        if leaves > 1:
+            self.storage = <LeafStorage *>malloc(leaves * sizeof(LeafStorage))
+            if self.storage == NULL:
                 raise MemoryError
-        self.operation.transfer.layout.spans = spans
+        set_storage(&self.operation, self.storage if leaves > 1 else &self.only_leaf, leaves)
         return 0
 
     cdef object run(self):
         """Take the group's next sequence number, and return the result."""
         cdef Communicator communicator = self.communicator
         communicator.run(&self.operation, self, None)
-        if not self.operation.sync.mark:
+        if not sync_of(&self.operation).mark:
             return self._conclude()
         communicator.hold(self)
         run_in_background(&communicator.queue)
-        # JAX refuses to donate an array that is still held here.
-        if self.operation.transfer.collective == TNT_BARRIER or any(
-            [(<Leaf>leaf).kind == JAX for leaf in self.value.leaves]
-        ):
+        # A barrier has to wait. JAX refuses to donate an array that is still held here.
+        if self.value.top is None or any([(<Leaf>leaf).kind == JAX for leaf in self.value.leaves]):
             communicator.block_on_gpu(&self.operation)
             communicator.reap()
-        self.has_returned = self.operation.status == SUCCEEDED
+        self.has_returned = status_of(&self.operation) == SUCCEEDED
         return self._conclude()
 
     cdef int follow_stream(self) except -1:
         """Have the work on the GPU follow what the caller's stream has now."""
-        self.stream = gpu.current_stream(self.operation.sync.gpu.ordinal)
-        return record_ready_event(&self.operation.sync, <void *><uintptr_t>self.stream.ptr)
+        self.stream = gpu.current_stream(sync_of(&self.operation).gpu.ordinal)
+        return record_ready_event(sync_of(&self.operation), <void *><uintptr_t>self.stream.ptr)
 
     cdef int locate_at(self, bytes location) except -1:
         self.location = location
-        self.operation.location = location
+        set_location(&self.operation, location)
         return 0
 
     cdef int enqueue(self) except -1:
@@ -140,7 +130,7 @@ cdef class Request(RequestBase):
             self.result = self._conclude()
             # CuPy's pool hands the memory that is dropped here to the stream that allocated it.
             if self.stream is not None:
-                gpu.follow_current_stream(self.stream, self.operation.sync.gpu.ordinal)
+                gpu.follow_current_stream(self.stream, sync_of(&self.operation).gpu.ordinal)
             self.value = self.out = self.held = self.stream = None
         except Exception as error:
             self.error = error
@@ -148,133 +138,49 @@ cdef class Request(RequestBase):
         return 0
 
     cdef object _conclude(self):
-        if self.operation.status != SUCCEEDED:
+        if status_of(&self.operation) != SUCCEEDED:
             raise self._explain()
-        if self.operation.sync.gpu != NULL:
-            wait_done_event(&self.operation.sync, current_stream(self.operation.sync.gpu.ordinal))
+        if sync_of(&self.operation).gpu != NULL:
+            wait_done_event(
+                sync_of(&self.operation), current_stream(sync_of(&self.operation).gpu.ordinal)
+            )
         return self._collect()
 
     cdef object _collect(self):
-        return assemble_result(self.value, self.out)
+        cdef const tnt_collective_traits *traits = traits_of(&self.operation)
+        cdef int rank
+        if not has_result(&self.operation):
+            return None
+        if traits.from_root and (form := roots_description(&self.operation)) is not None:
+            return self._collect_with_form(form)
+        if traits.gathers or traits.exchanges:
+            adopt_outputs(&self.operation, self.value)
+        result = assemble_result(self.value, self.out)
+        if not traits.exchanges:
+            return result
+        counts = [rows_from(&self.operation, rank) for rank in range(self.communicator.size)]
+        return result, np.array(counts, np.int64)
+
+    cdef object _collect_with_form(self, bytes form):
+        cdef Nest holder = self.value if self.out is None else self.out
+        packed, share = self._take_packed(), None
+        if packed is None:
+            for leaf, text in zip(holder.texts, texts(read(form).value)) if holder.texts else ():
+                (<Leaf>leaf).result = text
+            return assemble_result(self.value, self.out)
+        if traits_of(&self.operation).cuts:
+            share = functools.partial(_share, self.communicator.rank, self.communicator.size)
+        return materialise(read(form).value, packed, share)
+
+    cdef object _take_packed(self):
+        """Return None unless this rank had no value."""
+        cdef intptr_t length
+        cdef char *packed = take_received(&self.operation, &length)
+        return None if packed == NULL else adopt(packed, BYTE, 1, <cnp.npy_intp *>&length)
 
     cdef object _explain(self):
-        return self.communicator.explain(&self.operation)
+        return self.communicator.explain(&self.operation, self.value)
 
 
 def _share(int rank, int size, rows):
     return tnt_share_of_rows(rows, size, rank)
-
-
-cdef object explain_length(Communicator communicator, const Operation *operation, Nest value):
-    """For an allgather in which some rank's `out` is wrong. `value` is None for a lone array."""
-    cdef size_t index = 0, count = operation.transfer.layout.count
-    cdef const tnt_notice *notices = operation.notices
-    cdef int64_t total = 0
-    cdef int rank
-    for index in range(count):
-        total = tnt_total_length(notices + index, count, communicator.size)
-        capacities = [notices[rank * count + index].detail for rank in range(communicator.size)]
-        wrong = [rank for rank in range(communicator.size) if capacities[rank] not in (-1, total)]
-        if wrong:
-            break
-    name = "out" if value is None else "out" + value.name_of(value.leaves[index]).removeprefix("x")
-    if communicator.rank in wrong:
-        capacity = capacities[communicator.rank]
-        return ValueError(f"{name} has length {capacity} on the axis, but the result has {total}")
-    return MismatchError(
-        f"{wording.format_ranks(wrong)} refused {communicator.place(operation)}: "
-        f"there {name} does not have the result's length, {total}. No output was touched."
-        + format_callers(operation, communicator.size)
-    )
-
-
-cdef object explain_uneven(Communicator communicator, const Operation *operation):
-    """For a call in which some rank runs under XLA, where the result's length is fixed."""
-    text = wording.uneven_under_xla(communicator.place(operation))
-    return MismatchError(text + format_callers(operation, communicator.size))
-
-
-@cython.final
-cdef class _FromRoot(Request):
-    cdef object _collect(self):
-        cdef Operation *operation = &self.operation
-        if operation.descriptions == NULL or not (operation.learns_form or self.value.texts):
-            return assemble_result(self.value, self.out)
-        sent = read(operation.descriptions[:operation.notices.length]).value
-        cdef cnp.npy_intp length = operation.notices.detail
-        cdef char *packed = operation.received
-        if operation.learns_form:
-            operation.received = NULL
-            share = None
-            if operation.transfer.collective == TNT_SCATTER:
-                share = functools.partial(_share, self.communicator.rank, self.communicator.size)
-            return materialise(sent, adopt(packed, BYTE, 1, &length), share)
-        holder = self.value if self.out is None else self.out
-        for leaf, text in zip((<Nest>holder).texts, texts(sent)):
-            (<Leaf>leaf).result = text
-        return assemble_result(self.value, self.out)
-
-
-@cython.final
-cdef class _Gathering(Request):
-    cdef object _collect(self):
-        if not tnt_has_result(&self.operation.transfer, self.communicator.rank):
-            return None
-        if self.operation.notices != NULL:
-            adopt_gathered(self.value, &self.operation.transfer.layout, self.operation.extents)
-            self._take_from_gpu()
-        return assemble_result(self.value, self.out)
-
-    cdef int _take_from_gpu(self) except -1:
-        """Copy what the engine allocated there into CuPy's memory, which follows its streams."""
-        cdef Operation *operation = &self.operation
-        cdef Py_ssize_t index
-        cdef Leaf leaf
-        for index, leaf in enumerate(self.value.leaves):
-            if operation.extents[index].allocated:
-                operation.extents[index].allocated = False
-                check(take_result(
-                    operation.sync.gpu, cnp.PyArray_BYTES(leaf.buffer),
-                    operation.transfer.layout.spans[index].output, cnp.PyArray_NBYTES(leaf.buffer),
-                    current_stream(leaf.gpu),
-                ))
-        return 0
-
-    cdef object _explain(self):
-        if self.operation.status != WRONG_LENGTH:
-            return Request._explain(self)
-        return explain_length(self.communicator, &self.operation, self.value)
-
-
-@cython.final
-cdef class _Reduce(Request):
-    cdef object _collect(self):
-        has_result = tnt_has_result(&self.operation.transfer, self.communicator.rank)
-        return assemble_result(self.value, None) if has_result else None
-
-
-@cython.final
-cdef class _Alltoall(Request):
-    cdef object _collect(self):
-        cdef const tnt_notice *incoming = self.operation.notices + self.communicator.size
-        cdef int rank
-        counts = np.array(
-            [incoming[rank].length for rank in range(self.communicator.size)], np.int64
-        )
-        adopt_gathered(self.value, &self.operation.transfer.layout, self.operation.extents)
-        return assemble_result(self.value, None), counts
-
-    cdef object _explain(self):
-        if self.operation.status != WRONG_LENGTH:
-            return Request._explain(self)
-        return explain_uneven(self.communicator, &self.operation)
-
-
-cdef Request new_request(tnt_collective collective):
-    if collective == TNT_BROADCAST or collective == TNT_SCATTER:
-        return _FromRoot.__new__(_FromRoot)
-    if tnt_traits(collective).gathers:
-        return _Gathering.__new__(_Gathering)
-    if collective == TNT_ALLTOALL:
-        return _Alltoall.__new__(_Alltoall)
-    return _Reduce.__new__(_Reduce) if collective == TNT_REDUCE else Request.__new__(Request)

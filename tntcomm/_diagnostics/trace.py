@@ -15,7 +15,7 @@ from typing import Any
 
 from tntcomm._arrays.description import read_call
 from tntcomm._diagnostics import wording
-from tntcomm._engine.timeline import Timeline
+from tntcomm._diagnostics.timeline import Timeline
 
 _VERSION = 1
 _ENDING = b"\n]}\n"

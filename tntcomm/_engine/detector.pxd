@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from tntcomm._engine.operation cimport BY_AGREEMENT, Operation, Paths
+from tntcomm._engine.operation cimport Operation
+from tntcomm._engine.paths cimport BY_AGREEMENT, Paths
 from tntcomm._native cimport tnt_load, tnt_now, tnt_store
 from tntcomm._transport.control cimport PeerState
 from tntcomm._transport.link cimport Link

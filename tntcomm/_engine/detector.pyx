@@ -9,7 +9,7 @@ Before a warning or a timeout, a waiting rank probes the others. Only members th
 
 from libc.string cimport memset
 
-from tntcomm._engine.operation cimport BY_SHARED, has_agreed
+from tntcomm._engine.paths cimport BY_SHARED, has_agreed
 from tntcomm._native cimport (
     tnt_add, tnt_load_long, tnt_shared_is_missing, tnt_shared_wake, tnt_store_long,
 )

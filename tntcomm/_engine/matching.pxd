@@ -6,7 +6,7 @@ from tntcomm._native cimport tnt_load, tnt_node, tnt_queue
 from tntcomm._transport.control cimport ControlMessage, PeerState
 from tntcomm._transport.executor cimport Program, Round, Run, Step
 from tntcomm._transport.link cimport Link
-from tntcomm._transport.status cimport Status
+from tntcomm._transport.status cimport CLOSED, Status
 from tntcomm._transport.transport cimport Handle, may_call
 
 cdef enum:
@@ -21,7 +21,7 @@ cdef enum P2pStage:
 # One send or receive. Its memory is the engine's until the operation's status leaves PENDING.
 cdef struct P2pOp:
     tnt_node node
-    # Set by the caller, who zeroes the rest.
+    # The builder sets these.
     Operation *operation  # a broadcast between the two; a receiver with no `out` learns the form
     bint sends
     int peer  # a receive from ANY_SOURCE gets its sender here
@@ -34,7 +34,8 @@ cdef struct P2pOp:
     Handle handle
     bint has_cts
     int is_watched  # someone wants to know if it can no longer end
-    int64_t awaited_since, stalled_for  # any thread may use these three
+    int64_t next_warning  # for the thread that waits
+    int64_t awaited_since, stalled_for  # any thread may use these and `is_watched`
     Step step
     Round round
     Program program
@@ -78,3 +79,12 @@ cdef inline bint has_p2p(const Matcher *self) noexcept nogil:
 cdef inline bint may_advance(const Matcher *self) noexcept nogil:
     """Whether there are sends or receives, and this thread may advance them."""
     return has_p2p(self) and may_call(self.link.transport)
+
+cdef inline void unblock_sender(P2pOp *receive) noexcept nogil:
+    receive.unblocks_sender = True
+
+cdef inline int source_of(const P2pOp *receive) noexcept nogil:
+    return receive.peer
+
+cdef inline bint was_cancelled(const P2pOp *p2p) noexcept nogil:
+    return p2p.operation.status == CLOSED and p2p.stage == POSTED

@@ -26,7 +26,7 @@ from tntcomm._transport.executor cimport RECEIVE, SEND, abandon_run, advance_run
 from tntcomm._transport.leases cimport FIRST_P2P_LANE, P2P_LANES
 from tntcomm._transport.link cimport address_message, expect_unmatched
 from tntcomm._transport.status cimport (
-    CLOSED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT, TRANSPORT_FAILED,
+    MISMATCHED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT, TRANSPORT_FAILED,
 )
 from tntcomm._transport.transport cimport is_complete
 
@@ -119,6 +119,7 @@ cdef bint _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts) noexcept nogil
     p2p.peer = rts.member
     if operation.learns_form:
         packed = operation.received = tnt_allocate_result(length)
+        operation.received_bytes = length
     elif operation.header.form == rts.envelope.form:
         pass
     elif p2p.unblocks_sender and not rts.envelope.is_eager:

@@ -4,7 +4,8 @@ from libc.stdint cimport int64_t, uint32_t
 
 from tntcomm._cuda.device cimport is_in_flight
 from tntcomm._engine.matching cimport has_p2p, may_advance
-from tntcomm._engine.operation cimport AGREEING, awaited_memory
+from tntcomm._engine.operation cimport AGREEING
+from tntcomm._engine.paths cimport awaited_memory
 from tntcomm._engine.work_queue cimport (
     advance, advance_p2p, announce_if_leaving, fail, has_given_up, head_of, is_finished,
     release_driver, rest, revoke, watch_gpu,
@@ -89,7 +90,7 @@ cdef bint _runs_in_background(const WorkQueue *queue, const Operation *operation
 
 
 cdef str explain_background(const WorkQueue *queue, const Operation *operation):
-    """Return None if the progress thread will advance the operation, and else a clause on why not."""
+    """Return None if the progress thread will advance the operation, or else why it will not."""
     cdef const Transport *transport = queue.paths.link.transport
     if tnt_load(&listed.lacks_thread):
         return "the system refused to start tntcomm's progress thread, so requests"

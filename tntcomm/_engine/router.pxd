@@ -1,4 +1,4 @@
-from tntcomm._engine.operation cimport Paths
+from tntcomm._engine.paths cimport Paths
 from tntcomm._native cimport tnt_collective
 from tntcomm._transport.executor cimport Compiled, Route
 from tntcomm._transport.link cimport Peer

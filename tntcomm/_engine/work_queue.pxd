@@ -1,13 +1,17 @@
 from libc.stdint cimport int64_t, uint64_t
 
+from tntcomm._diagnostics.timeline cimport Event, Events
 from tntcomm._engine.detector cimport Detector
 from tntcomm._engine.matching cimport Matcher, P2pOp
-from tntcomm._engine.operation cimport Operation, Paths
-from tntcomm._engine.timeline cimport Event, Events
+from tntcomm._engine.operation cimport Operation
+from tntcomm._engine.paths cimport Paths
+from tntcomm._engine.router cimport Router
 from tntcomm._native cimport (
-    tnt_doorbell, tnt_lock, tnt_mix, tnt_progress, tnt_ring, tnt_unlock, tnt_wait_policy,
+    tnt_doorbell, tnt_load, tnt_lock, tnt_mix, tnt_progress, tnt_ring, tnt_unlock, tnt_wait_policy,
 )
 from tntcomm._transport.leases cimport Callback
+from tntcomm._transport.mapping cimport Mapping
+from tntcomm._transport.offload cimport Offload
 from tntcomm._transport.status cimport PENDING, Status
 
 # A group's collectives in order, and its sends and receives.
@@ -34,6 +38,16 @@ cdef struct WorkQueue:
 
     bint listed  # among the queues that have work for the progress thread
     WorkQueue *next
+
+# For its owner. Once it is open, it must be shut down before it is closed or freed.
+cdef int open_queue(
+    WorkQueue *queue, Router router, tuple ranks, blocks, uint64_t identity, Mapping segment,
+    Offload *offload, context,
+) except -1
+cdef void close_queue(WorkQueue *queue) noexcept nogil
+cdef void free_queue(WorkQueue *queue) noexcept nogil
+cdef void record_queue(WorkQueue *queue, Events *events, int group) noexcept nogil
+cdef void set_timeout(WorkQueue *queue, double seconds) noexcept nogil
 
 # For any thread.
 cdef void call_on_completion(Callback callback) noexcept nogil
@@ -64,6 +78,15 @@ cdef inline void submit(WorkQueue *queue, Operation *operation) noexcept nogil:
         queue.tail.next = operation
         queue.tail = operation
     tnt_unlock(&queue.lock)
+
+cdef inline double timeout_of(const WorkQueue *queue) noexcept nogil:
+    return queue.detector.timeout / 1e9
+
+cdef inline bint has_failed(const WorkQueue *queue) noexcept nogil:
+    return queue.failure != PENDING
+
+cdef inline bint is_warning_due(const WorkQueue *queue) noexcept nogil:
+    return tnt_load(&queue.detector.warning_is_due)
 
 cdef inline Operation *head_of(WorkQueue *queue) noexcept nogil:
     tnt_lock(&queue.lock)

@@ -3,29 +3,102 @@
 Only the *driver*, the thread that holds the `driver` lock, takes steps.
 """
 
+from libc.stdlib cimport calloc, free
+
 from tntcomm._cuda.device cimport (
     close_device, confirm_completion, is_done_on_gpu, is_in_flight, watch, wind_down,
 )
 from tntcomm._cuda.stream cimport has_stalled
+from tntcomm._diagnostics.timeline cimport record
 from tntcomm._engine.detector cimport (
-    announce_departure, check_departures, check_stall, close_detector, has_failed_member,
-    may_have_departures, note_movement, note_success, suspect_gpu,
+    PeerTable, announce_departure, check_departures, check_stall, close_detector, has_failed_member,
+    may_have_departures, note_movement, note_success, peer_table_bytes, suspect_gpu,
 )
 from tntcomm._engine.matching cimport (
-    abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, fail_matcher, has_p2p,
-    may_advance, send_fins,
+    P2pPeer, abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, fail_matcher,
+    has_p2p, may_advance, send_fins,
 )
-from tntcomm._engine.operation cimport (
-    NEW, abandon_paths, advance_operation, awaited_memory, has_agreed,
-)
-from tntcomm._engine.timeline cimport record
+from tntcomm._engine.operation cimport NEW
+from tntcomm._engine.paths cimport abandon_paths, awaited_memory, has_agreed, release_paths
+from tntcomm._engine.phases cimport advance_operation
 from tntcomm._native cimport (
-    TNT_DONE, TNT_WAITING, tnt_load, tnt_load_long, tnt_nap, tnt_now, tnt_shared, tnt_shared_sleep,
-    tnt_store,
+    TNT_DONE, TNT_OVERSUBSCRIBED, TNT_OWN_CORE, TNT_WAITING, tnt_load_long, tnt_nap, tnt_now,
+    tnt_shared, tnt_shared_bytes, tnt_shared_sleep, tnt_store, tnt_store_long,
 )
+from tntcomm._transport.control cimport ControlPlane
+from tntcomm._transport.link cimport Link, Peer
 from tntcomm._transport.status cimport CLOSED, GPU_FAILED, INTERRUPTED, PEER_LOST, SUCCEEDED
 
+cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
 cdef Callback on_completion = NULL
+
+
+cdef int64_t _nanoseconds(double seconds) noexcept nogil:
+    return <int64_t>max(min(seconds, LONGEST_TIMEOUT) * 1e9, 1.0) if seconds > 0 else 0
+
+
+cdef int open_queue(
+    WorkQueue *queue, Router router, tuple ranks, blocks, uint64_t identity, Mapping segment,
+    Offload *offload, context,
+) except -1:
+    cdef ControlPlane plane = context.control
+    cdef Detector *detector = &queue.detector
+    cdef Link *link = &queue.paths.link
+    cdef int size = router.size
+    queue.paths.rank = link.rank = detector.rank = queue.matcher.rank = router.rank
+    queue.paths.size = detector.size = queue.matcher.size = size
+    detector.paths, queue.matcher.detector = &queue.paths, detector
+    detector.link = queue.matcher.link = link
+    detector.is_shared, detector.is_setup = router.is_shared, blocks is None
+    link.peers = <Peer *>calloc(size, sizeof(Peer))
+    detector.diagnosis.suspected, detector.askers = <char *>calloc(size, 1), <char *>calloc(size, 1)
+    queue.matcher.peers = <P2pPeer *>calloc(size, sizeof(P2pPeer))
+    if router.is_shared:
+        detector.table = <PeerTable *>(segment.memory + tnt_shared_bytes(size))
+    else:
+        detector.table = <PeerTable *>calloc(1, peer_table_bytes(size))
+    if not (
+        link.peers and detector.diagnosis.suspected and detector.askers and detector.table
+        and queue.matcher.peers
+    ):
+        raise MemoryError
+    for member, in_job in enumerate(ranks):
+        link.peers[member] = Peer(in_job, 0 if blocks is None else blocks[member])
+    link.group, queue.paths.offload = identity, offload
+    if plane is not None:
+        link.control, link.transport = &plane.control, plane.control.transport
+    queue.policy = TNT_OVERSUBSCRIBED if context.oversubscribed else TNT_OWN_CORE
+    set_timeout(queue, context.settings.timeout)
+    detector.warning_after = _nanoseconds(context.settings.stall_warning)
+    router.connect(
+        &queue.paths, NULL if segment is None else segment.memory, context.settings.single_copy,
+        context.oversubscribed,
+    )
+    return 0
+
+
+cdef void close_queue(WorkQueue *queue) noexcept nogil:
+    """Its segment may then be unmapped."""
+    if queue.paths.offload != NULL:
+        queue.paths.offload.close(queue.paths.offload)
+    queue.paths.shared.segment = NULL
+
+
+cdef void free_queue(WorkQueue *queue) noexcept nogil:
+    free(NULL if queue.detector.is_shared else queue.detector.table)
+    free(queue.detector.diagnosis.suspected)
+    free(queue.detector.askers)
+    free(queue.paths.link.peers)
+    free(queue.matcher.peers)
+    release_paths(&queue.paths)
+
+
+cdef void record_queue(WorkQueue *queue, Events *events, int group) noexcept nogil:
+    queue.event.group, queue.events = group, events
+
+
+cdef void set_timeout(WorkQueue *queue, double seconds) noexcept nogil:
+    tnt_store_long(&queue.detector.timeout, _nanoseconds(seconds))
 
 
 cdef void call_on_completion(Callback callback) noexcept nogil:
@@ -35,7 +108,8 @@ cdef void call_on_completion(Callback callback) noexcept nogil:
 
 
 cdef void submit_p2p(WorkQueue *queue, P2pOp *p2p) noexcept nogil:
-    """Follow this with the engine's `progress_p2p`."""
+    """Follow this with `progress_p2p`."""
+    p2p.next_warning = queue.detector.warning_after
     tnt_lock(&queue.lock)
     if queue.failure != PENDING:
         p2p.operation.status = queue.failure

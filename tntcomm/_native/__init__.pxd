@@ -22,6 +22,7 @@ cdef extern from "types.h" nogil:
     const tnt_collective_traits *tnt_traits(tnt_collective collective)
     bint tnt_is_integer(tnt_type type)
     size_t tnt_type_bytes(tnt_type type)
+    size_t tnt_alignment(size_t itemsize)
     tnt_type tnt_part_type(tnt_type type)
     tnt_op tnt_step_op(tnt_op op, tnt_type type, int summed, int size)
     size_t tnt_divide_up(size_t a, size_t b)
@@ -31,6 +32,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct tnt_kernels:
         const char *name
     const tnt_kernels *tnt_best_kernels
+    bint tnt_has_kernel(tnt_type type, tnt_op op)
 
 cdef extern from "layout.h" nogil:
     ctypedef struct tnt_span:
@@ -94,18 +96,14 @@ cdef extern from "transfer.h" nogil:
     size_t tnt_longest(const tnt_transfer *transfer, int size)
 
 cdef extern from "parts.h" nogil:
-    ctypedef struct tnt_notice:
-        int64_t length, detail, extra
+    ctypedef struct tnt_leaf_rows:
+        int64_t rows, out_rows, on_gpu
+    ctypedef struct tnt_peer_rows:
+        int64_t rows, most_rows, has_out
     int64_t tnt_share_of_rows(int64_t rows, int size, int rank)
-    int64_t tnt_total_length(const tnt_notice *notices, size_t stride, int size)
-    bint tnt_join_parts(
-        tnt_transfer *transfer, const tnt_extent *extents, const tnt_notice *notices, int size
-    )
-    bint tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, int rank, int size)
-    bint tnt_exchange_parts(
-        tnt_transfer *transfer, const tnt_extent *extents, const tnt_notice *notices, int rank,
-        int size,
-    )
+    bint tnt_join_parts(tnt_transfer *, const tnt_extent *, const tnt_leaf_rows *, int size)
+    bint tnt_cut_parts(tnt_transfer *, const tnt_extent *, int rank, int size)
+    bint tnt_exchange_parts(tnt_transfer *, const tnt_extent *, const tnt_peer_rows *, int, int)
 
 cdef extern from "queue.h" nogil:
     ctypedef struct tnt_node:

@@ -2,7 +2,7 @@
 
 from tntcomm._native cimport (
     TNT_ARRAY_TAG, TNT_COLLECTIVE_COUNT, TNT_FLATTENED, TNT_NO_AXIS, TNT_NONE_TAG, TNT_OP_COUNT,
-    TNT_OPAQUE, tnt_collective, tnt_traits,
+    TNT_OPAQUE, tnt_alignment, tnt_collective, tnt_traits,
 )
 
 cdef extern from "codes.h":
@@ -22,3 +22,7 @@ TRAITS = {
     for code in range(<int>TNT_COLLECTIVE_COUNT)
 }
 NONE_TAG, ARRAY_TAG, FLATTENED, NO_AXIS = TNT_NONE_TAG, TNT_ARRAY_TAG, TNT_FLATTENED, TNT_NO_AXIS
+
+
+def alignment(size_t itemsize):
+    return tnt_alignment(itemsize)

@@ -38,6 +38,10 @@ int tnt_supported_kernels(const tnt_kernels *variants[TNT_MAX_VARIANTS]);
 // The last of those, chosen when the library loads.
 extern const tnt_kernels *tnt_best_kernels;
 
+static inline bool tnt_has_kernel(tnt_type type, tnt_op op) {
+  return tnt_best_kernels->reduce[type][op];
+}
+
 // From an integer or bool to float64, or between a 16-bit float and a wider one.
 void tnt_convert(char *to, tnt_type to_type, const char *from, tnt_type from_type, size_t count);
 

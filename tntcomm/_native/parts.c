@@ -13,7 +13,7 @@ static tnt_span *take_rows(tnt_layout *part, tnt_span *leaf, const tnt_extent *e
   return span;
 }
 
-bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt_notice *notices,
+bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt_leaf_rows *rows,
                     int size) {
   size_t count = transfer->layout.count;
   if (!(transfer->parts = tnt_new_parts(size, count))) return false;
@@ -21,8 +21,7 @@ bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt
     const tnt_span *leaf = &transfer->layout.spans[index];
     char *output = leaf->output;
     for (int rank = 0; rank < size; rank++) {
-      int64_t rows = notices[(size_t)rank * count + index].length;
-      size_t bytes = (size_t)(extents ? rows * extents[index].row_bytes : rows);
+      size_t bytes = (size_t)(rows[(size_t)rank * count + index].rows * extents[index].row_bytes);
       tnt_span *span = tnt_append_span(&transfer->parts[rank], bytes, 1);
       span->input = leaf->input;
       span->on_gpu = leaf->on_gpu;
@@ -48,20 +47,20 @@ bool tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, int rank, 
 }
 
 bool tnt_exchange_parts(tnt_transfer *transfer, const tnt_extent *extents,
-                        const tnt_notice *notices, int rank, int size) {
+                        const tnt_peer_rows *rows, int rank, int size) {
   tnt_layout *parts = transfer->parts = tnt_new_parts(2 * size, transfer->layout.count);
-  size_t most_rows = !notices;
+  size_t most_rows = !rows;
   if (!parts) return false;
-  for (int peer = 0; notices && peer < size; peer++)
-    most_rows = tnt_max(most_rows, (size_t)notices[size + peer].detail);
+  for (int peer = 0; rows && peer < size; peer++)
+    most_rows = tnt_max(most_rows, (size_t)rows[size + peer].most_rows);
   transfer->longest = 0;
   for (size_t index = 0; index < transfer->layout.count; index++) {
     tnt_span leaf = transfer->layout.spans[index];
     size_t row_bytes = (size_t)extents[index].row_bytes;
     transfer->longest += most_rows * row_bytes;
     for (int peer = 0; peer < size; peer++) {
-      size_t bytes = (notices ? (size_t)notices[size + peer].length : 1) * row_bytes;
-      int64_t sent = notices ? notices[peer].length : 1;
+      size_t bytes = (rows ? (size_t)rows[size + peer].rows : 1) * row_bytes;
+      int64_t sent = rows ? rows[peer].rows : 1;
       tnt_span *span = take_rows(&parts[peer], &leaf, &extents[index], sent);
       if (peer != rank) span = tnt_append_span(&parts[size + peer], bytes, 1);
       span->output = leaf.output;

@@ -6,34 +6,31 @@
 
 #include "transfer.h"
 
-// What a rank says of itself before a transfer whose lengths the others cannot know.
+// What a rank tells all others of one leaf, before a gather whose lengths differ.
 typedef struct {
-  int64_t length, detail, extra;
-} tnt_notice;
+  int64_t rows, out_rows, on_gpu; // `out_rows` is -1 unless the user gave the output
+} tnt_leaf_rows;
+
+// What a rank tells one peer before an alltoall.
+typedef struct {
+  int64_t rows, most_rows, has_out; // for that peer; for any peer; whether the user gave outputs
+} tnt_peer_rows;
 
 // As numpy.array_split cuts.
 static inline int64_t tnt_share_of_rows(int64_t rows, int size, int rank) {
   return rows / size + (rank < rows % size);
 }
 
-// Sums the lengths in one notice of each rank.
-static inline int64_t tnt_total_length(const tnt_notice *notices, size_t stride, int size) {
-  int64_t total = 0;
-  for (int rank = 0; rank < size; rank++) total += notices[(size_t)rank * stride].length;
-  return total;
-}
-
-// For a gather: each rank has a notice of its rows for each leaf. Without extents, a row is a byte.
-bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt_notice *notices,
+// For a gather. `rows` has an entry for each leaf of each rank in turn.
+bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt_leaf_rows *rows,
                     int size);
 
 // For a scatter or reduce_scatter: every leaf is cut in shares, and `rank` has room for its own.
 bool tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, int rank, int size);
 
-// For an alltoall. `notices` holds this rank's for each rank, and then each rank's for this one.
-// A length counts the rows that move between the two, and a detail the most that its writer sends.
-// Without notices, one row moves between any two.
+// For an alltoall. `rows` holds this rank's entry for each rank, and then each rank's for this one.
+// Without it, one row moves between any two.
 bool tnt_exchange_parts(tnt_transfer *transfer, const tnt_extent *extents,
-                        const tnt_notice *notices, int rank, int size);
+                        const tnt_peer_rows *rows, int rank, int size);
 
 #endif

@@ -64,6 +64,10 @@ static inline void tnt_claim_line(const void *line) {
 
 static inline size_t tnt_min(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t tnt_max(size_t a, size_t b) { return a > b ? a : b; }
+// Of a leaf in a packed buffer.
+static inline size_t tnt_alignment(size_t itemsize) {
+  return itemsize ? tnt_min(itemsize & -itemsize, 16) : 1;
+}
 static inline size_t tnt_divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 static inline size_t tnt_round_up(size_t a, size_t b) { return tnt_divide_up(a, b) * b; }
 

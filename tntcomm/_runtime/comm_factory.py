@@ -17,8 +17,8 @@ from tntcomm._algorithms.topology import Hosts
 from tntcomm._bootstrap.startup import Membership
 from tntcomm._calls.prepare import gather_callers, run_own
 from tntcomm._core import Communicator
+from tntcomm._diagnostics.timeline import Timeline
 from tntcomm._diagnostics.wording import format_ranks
-from tntcomm._engine.timeline import Timeline
 from tntcomm._errors import MismatchError
 from tntcomm._names import Call
 from tntcomm._runtime.tag_lease import NO_BLOCK, Lease

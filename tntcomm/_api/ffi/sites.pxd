@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.work_queue cimport WorkQueue
+from tntcomm._native cimport tnt_description
 
 cdef struct Placeholder:  # a leaf whose shape and data are still to come
     size_t first_word, end_word  # of its stand-in, in the description
@@ -15,11 +16,12 @@ cdef struct Site:
     PyObject *owner
     WorkQueue *queue
     PyObject *communicator
-    const Operation *model  # as prepared for the stand-ins
+    Operation *model  # as prepared for the stand-ins
+    const tnt_description *description  # of those
+    int size  # of the group
     Placeholder *placeholders
-    int axis_for_all  # TNT_FLATTENED or TNT_NO_AXIS; else each slot has its own
-    # A message is laid out as a broadcast from its sender.
-    bint is_message, sends
+    int axis_for_all  # TNT_FLATTENED or TNT_NO_AXIS; else each placeholder has its own
+    bint is_message
     int peer
     int64_t tag
 

@@ -15,15 +15,14 @@ from libc.stdlib cimport calloc, free, realloc
 
 from tntcomm._api.dispatch cimport communicator_of, refuse_in
 from tntcomm._arrays.leaf cimport NO_GPU, Leaf
-from tntcomm._arrays.nest cimport Nest, as_bytes
-from tntcomm._calls.options cimport Options, options_of
+from tntcomm._arrays.nest cimport FOR_ALLGATHER, FOR_FLAT_ALLGATHER, Nest, as_bytes
+from tntcomm._calls.options cimport options_of
 from tntcomm._calls.prepare cimport flatten_for, prepare
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
 from tntcomm._diagnostics.location cimport locate
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLTOALL, TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_lock, tnt_unlock,
-)
+from tntcomm._engine.builder cimport Options, has_input
+from tntcomm._native cimport TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_lock, tnt_unlock
 
 import weakref
 
@@ -95,12 +94,12 @@ cdef class _KeptSite:
         self.site.owner = <PyObject *>self
         self.site.queue = &request.communicator.queue
         self.site.communicator = <PyObject *>request.communicator
-        self.site.model = &request.operation
+        self.site.model, self.site.description = &request.operation, &request.value.description
+        self.site.size = request.communicator.size
         if address is not None:
             self.site.is_message = True
             self.site.peer, self.site.tag = address
-            self.site.sends = request.operation.transfer.root == request.communicator.rank
-        if request.operation.transfer.collective not in (TNT_ALLGATHER, TNT_ALLTOALL):
+        if request.value.use not in (FOR_ALLGATHER, FOR_FLAT_ALLGATHER):
             self.site.axis_for_all = TNT_NO_AXIS
         elif flatten:
             self.site.axis_for_all = TNT_FLATTENED
@@ -163,7 +162,7 @@ cdef class Traced:
                     raise TypeError(f"{name} has dtype {leaf.array.dtype}, which no op carries")
             self.value.gpu = gpu if gpu is not None and self.value.leaves else NO_GPU
             request = prepare(communicator, &options, self.value, None)
-            if request.operation.learns_form:
+            if self.value.top is None and not has_input(&request.operation):
                 raise TypeError("a receiver must pass a value of the root's form to this broadcast")
         except BaseException as error:
             refuse_call(call, error)

@@ -9,27 +9,29 @@ from tntcomm._api.ffi.signals cimport (
     borrow_signals, has_caught, raise_in_main_thread, return_signals, run_handlers,
 )
 from tntcomm._api.ffi.sites cimport Placeholder, Site, acquire_site, release_site
-from tntcomm._arrays.leaf cimport TENSOR, alignment
+from tntcomm._arrays.leaf cimport TENSOR
 from tntcomm._calls.prepare cimport describe_refusal
-from tntcomm._calls.request cimport explain_uneven
 from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.stream_sync cimport drain, take_result
-from tntcomm._diagnostics.explain cimport warn_of_p2p
+from tntcomm._engine.builder cimport (
+    LeafStorage, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_input,
+    has_rows, is_worth_guessing, layout_of, mark_borrowed, mark_refused, release_operation,
+    rows_from, seal, set_output, set_splits, set_storage, status_of, sync_of, take_output,
+    traits_of,
+)
+from tntcomm._engine.explain cimport explain_uneven, warn_of_p2p
 from tntcomm._engine.matching cimport P2pOp, release_p2p
-from tntcomm._engine.operation cimport Operation, is_abandoned, release_operation
+from tntcomm._engine.operation cimport Operation, is_abandoned
 from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, poll, progress_p2p, run_in_background, shut_down, wait, wait_device,
 )
-from tntcomm._engine.work_queue cimport submit, submit_p2p
+from tntcomm._engine.work_queue cimport is_warning_due, submit, submit_p2p
 from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_FLATTENED, TNT_GROUP_ENDED,
-    TNT_GUESSED_BYTES, TNT_MISMATCH, TNT_NEEDS_NCCL, TNT_NO_AXIS, TNT_ON_GPU, TNT_RANKS_DISAGREE,
-    TNT_RANKS_LATE, TNT_SUCCESS, TNT_TABLE_VERSION, TNT_UNEVEN, tnt_allocate_result,
-    tnt_append_span, tnt_begin_description, tnt_collective, tnt_describe_array, tnt_describe_on_gpu,
-    tnt_description, tnt_extent, tnt_form, tnt_free_description, tnt_layout, tnt_leaf, tnt_load,
-    tnt_outcome, tnt_release, tnt_report, tnt_share_of_rows, tnt_span, tnt_table, tnt_traits,
-    tnt_type, tnt_type_bytes, tnt_write_bytes,
+    TNT_FLATTENED, TNT_GROUP_ENDED, TNT_NO_AXIS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_SUCCESS,
+    TNT_TABLE_VERSION, tnt_allocate_result, tnt_begin_description, tnt_describe_array,
+    tnt_describe_on_gpu, tnt_description, tnt_free_description, tnt_leaf, tnt_outcome, tnt_release,
+    tnt_report, tnt_table, tnt_type, tnt_type_bytes, tnt_write_bytes,
 )
 from tntcomm._transport.status cimport (
     GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_LENGTH,
@@ -42,11 +44,9 @@ from tntcomm._errors import MismatchError
 
 cdef enum:
     MOST_DIMENSIONS = 255
-
-cdef enum:
     SLICES_WITHOUT_GIL = 4
 
-cdef struct Started:  # followed in memory by its spans and extents
+cdef struct Started:  # followed in memory by the storage of its leaves
     Operation operation
     P2pOp p2p  # of a message
     tnt_description description
@@ -82,11 +82,10 @@ cdef void _describe_leaf(
 cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
     """Copy the site's description, with the real leaves in the stand-ins' places."""
     cdef const Site *site = started.site
-    cdef const tnt_description *model = site.model.description
+    cdef const tnt_description *model = site.description
     cdef tnt_description *description = &started.description
-    cdef size_t index, end, copied = 1, count = site.model.transfer.layout.count
+    cdef size_t index, end, copied = 1, count = layout_of(site.model).count
     tnt_begin_description(description)
-    description.words[0] = model.words[0]
     for index in range(count + 1):
         end = site.placeholders[index].first_word if index < count else model.count
         tnt_write_bytes(
@@ -100,62 +99,25 @@ cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
     description.structure = model.structure
 
 
-cdef bint _allocate_output(
-    Operation *operation, tnt_span *span, tnt_extent *extent, int rank, int size
-) noexcept nogil:
-    cdef tnt_collective collective = operation.transfer.collective
-    extent.fixed = span.output != NULL
-    extent.capacity = extent.rows
-    if tnt_traits(collective).cuts:
-        extent.capacity = tnt_share_of_rows(extent.rows, size, rank)
-    extent.capacity *= 1 if tnt_traits(collective).reduces else size
-    if extent.fixed:
-        return True
-    if collective == TNT_ALLTOALL:
-        extent.capacity = -1
-    elif collective == TNT_ALLGATHER and (span.on_gpu or span.bytes * size > TNT_GUESSED_BYTES):
-        extent.capacity = -1
-        operation.header.flags |= TNT_UNEVEN
-    else:
-        extent.allocated = True
-        span.output = tnt_allocate_result(extent.capacity * extent.row_bytes)
-    return span.output != NULL or not extent.allocated
-
-
-cdef bint _lay_out(Started *started, size_t index, const tnt_leaf *leaf) noexcept nogil:
+cdef bint _add_leaf(Started *started, size_t index, const tnt_leaf *leaf) noexcept nogil:
     """Return False if there is no memory for the result."""
-    cdef const Site *site = started.site
     cdef Operation *operation = &started.operation
-    cdef const tnt_span *model = &site.model.transfer.layout.spans[index]
-    cdef tnt_collective collective = operation.transfer.collective
-    cdef int dimension
-    cdef size_t itemsize = tnt_type_bytes(
-        <tnt_type>(model.wire_type if tnt_traits(collective).reduces else site.placeholders[index].type)
+    cdef tnt_type type = <tnt_type>started.site.placeholders[index].type
+    add_leaf(
+        operation, <const char *>leaf.input, type, tnt_type_bytes(type), leaf.ndim,
+        <const intptr_t *>leaf.shape, started.on_gpu,
     )
-    cdef size_t rows = leaf.shape[0] if leaf.ndim else 1, row_bytes = itemsize
-    for dimension in range(1, leaf.ndim):
-        row_bytes *= leaf.shape[dimension]
-    cdef tnt_span *span = tnt_append_span(
-        &operation.transfer.layout, rows * row_bytes,
-        1 if collective == TNT_ALLGATHER else alignment(itemsize),
-    )
-    span.input_type, span.wire_type = model.input_type, model.wire_type
-    span.output_type, span.output = model.output_type, <char *>leaf.output
-    span.on_gpu = started.on_gpu
-    operation.transfer.is_borrowed = leaf.is_borrowed
-    if collective != TNT_BROADCAST or site.queue.paths.rank == operation.transfer.root:
-        span.input = <const char *>leaf.input
-    if operation.extents == NULL:
-        return True
-    cdef tnt_extent *extent = &operation.extents[index]
-    extent.rows, extent.row_bytes = rows, row_bytes
-    extent.alignment = itemsize if tnt_traits(collective).reduces else 1
-    return _allocate_output(operation, span, extent, site.queue.paths.rank, site.queue.paths.size)
+    mark_borrowed(operation, leaf.is_borrowed)
+    if leaf.output != NULL or not has_rows(operation):
+        rows = expected_rows(operation, index) if has_rows(operation) else 0
+        set_output(operation, index, <char *>leaf.output, rows, True)
+    elif not (started.on_gpu or traits_of(operation).exchanges):
+        return not is_worth_guessing(operation, index) or allocate_output(operation, index)
+    return True
 
 
 cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept with gil:
     cdef const int64_t *splits = <const int64_t *>leaves[count].input
-    cdef uint64_t call = started.description.words[0]
     cdef size_t index
     rows = [leaves[index].shape[0] for index in range(count)]
     try:
@@ -165,28 +127,25 @@ cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count)
                     row_checks.unequal(f"leaf {index}", rows[index], "leaf 0", rows[0])
                 )
         listed = [splits[index] for index in range(<size_t>leaves[count].shape[0])]
-        row_checks.check_splits(listed, started.site.queue.paths.size, rows[0] if rows else None)
+        row_checks.check_splits(listed, started.site.size, rows[0] if rows else None)
     except ValueError as error:
         tnt_free_description(&started.description)
         describe_refusal(&started.description, error)
-        started.description.words[0] = call
-        started.operation.header.flags = TNT_MISMATCH
-        started.operation.transfer.collective = TNT_BARRIER
+        mark_refused(&started.operation)
 
 
 cdef bint _take_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept nogil:
     """Return False if there is no memory for the counts."""
     cdef const tnt_leaf *splits = &leaves[count]
-    cdef int size = started.site.queue.paths.size
+    cdef int size = started.site.size
     cdef bint is_sound = not splits.ndim or splits.shape[0] == size
     cdef int64_t taken, left = leaves.shape[0] if count else INT64_MAX
     cdef size_t index
     for index in range(count):
         is_sound = is_sound and leaves[index].shape[0] == left
     if is_sound and splits.ndim:
-        started.operation.splits = <const int64_t *>splits.input
-        started.operation.header.flags |= TNT_UNEVEN
-        for taken in started.operation.splits[:size]:
+        set_splits(&started.operation, <const int64_t *>splits.input)
+        for taken in (<const int64_t *>splits.input)[:size]:
             is_sound = is_sound and 0 <= taken <= left
             left -= taken if is_sound and count else 0
         is_sound = is_sound and not (count and left)
@@ -198,34 +157,11 @@ cdef bint _take_splits(Started *started, const tnt_leaf *leaves, size_t count) n
 
 
 cdef void _give_counts(Started *started, tnt_leaf *counts) noexcept nogil:
-    cdef int rank, size = started.site.queue.paths.size
+    cdef int rank, size = started.site.size
     if started.counts != NULL:
         counts.output, counts.rows, started.counts = started.counts, size, NULL
     for rank in range(size):
-        (<int64_t *>counts.output)[rank] = started.operation.notices[size + rank].length
-
-
-cdef void _place(Started *started, bint on_gpu) noexcept nogil:
-    """A site that is ready for a GPU may yet be given leaves on the host."""
-    cdef Operation *operation = &started.operation
-    if operation.sync.gpu == NULL or not operation.transfer.layout.count:
-        return
-    started.on_gpu = on_gpu
-    if on_gpu and drain(operation.sync.gpu):
-        shut_down(started.site.queue, GPU_FAILED)
-    elif not on_gpu:
-        operation.sync.gpu = NULL
-        if not operation.header.flags & TNT_NEEDS_NCCL:
-            operation.header.flags &= ~TNT_ON_GPU
-
-
-cdef void _post(Started *started) noexcept nogil:
-    cdef const Site *site = started.site
-    cdef P2pOp *p2p = &started.p2p
-    p2p.operation, p2p.sends = &started.operation, site.sends
-    p2p.peer, p2p.tag = site.peer, site.tag
-    submit_p2p(site.queue, p2p)
-    progress_p2p(site.queue, p2p, STARTED)
+        (<int64_t *>counts.output)[rank] = rows_from(&started.operation, rank)
 
 
 cdef void *_start(
@@ -234,36 +170,33 @@ cdef void *_start(
     cdef Site *site = acquire_site(number)
     if site == NULL:
         return &without_site
-    cdef size_t index, count = site.model.transfer.layout.count
-    cdef Started *started = <Started *>calloc(
-        1, sizeof(Started) + count * (sizeof(tnt_span) + sizeof(tnt_extent))
-    )
+    cdef size_t index, count = layout_of(site.model).count
+    cdef const Gpu *gpu = sync_of(site.model).gpu
+    cdef Started *started = <Started *>calloc(1, sizeof(Started) + count * sizeof(LeafStorage))
     if started == NULL:
         shut_down(site.queue, OUT_OF_MEMORY)
         release_site(site)
         return NULL
     cdef Operation *operation = &started.operation
-    cdef tnt_span *spans = <tnt_span *>(started + 1)
-    started.site = site
-    operation[0] = site.model[0]
-    _place(started, on_gpu)
-    operation.description = &started.description
-    operation.transfer.layout = tnt_layout(spans, 0, 0, 0)
-    if operation.extents != NULL:
-        operation.extents = <tnt_extent *>(spans + count)
+    # A site that is ready for a GPU may yet be given leaves on the host.
+    started.site, started.on_gpu = site, on_gpu and gpu != NULL and count > 0
+    if started.on_gpu and drain(gpu):
+        shut_down(site.queue, GPU_FAILED)
+    begin_like(operation, site.model, started.on_gpu)
+    set_storage(operation, <LeafStorage *>(started + 1), count)
     _describe(started, leaves)
-    operation.header.form = tnt_form(&started.description)
-    if count:
-        operation.header.lengths = started.description.lengths
     cdef bint has_memory = not started.description.out_of_memory
     for index in range(count):
-        has_memory = has_memory and _lay_out(started, index, &leaves[index])
-    if has_memory and operation.transfer.collective == TNT_ALLTOALL:
+        has_memory = has_memory and _add_leaf(started, index, &leaves[index])
+    if has_memory and traits_of(operation).exchanges:
         has_memory = _take_splits(started, leaves, count)
     if not has_memory:
         shut_down(site.queue, OUT_OF_MEMORY)
+    seal(operation, &started.description)
     if site.is_message:
-        _post(started)
+        begin_p2p(&started.p2p, operation, has_input(operation), site.peer, site.tag)
+        submit_p2p(site.queue, &started.p2p)
+        progress_p2p(site.queue, &started.p2p, STARTED)
     else:
         submit(site.queue, operation)
     if in_background:
@@ -273,16 +206,16 @@ cdef void *_start(
 
 cdef char *_message(const Started *started) noexcept with gil:
     cdef Communicator communicator = <Communicator>started.site.communicator
-    if started.operation.status == WRONG_LENGTH:
-        error = explain_uneven(communicator, &started.operation)
+    if status_of(&started.operation) == WRONG_LENGTH:
+        error = explain_uneven(&started.operation, communicator.place(&started.operation))
     elif started.site.is_message:
-        error = communicator.explain_p2p(&started.p2p, MismatchError)
+        error = communicator.explain_p2p(&started.operation, &started.p2p, MismatchError)
     else:
-        error = communicator.explain(&started.operation)
+        error = communicator.explain(&started.operation, None)
     return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
 
 
-cdef void _attend(Started *started, bint *has_signals, int64_t *next_warning) noexcept with gil:
+cdef void _attend(Started *started, bint *has_signals) noexcept with gil:
     """Do for a long wait what `Communicator.block` does."""
     cdef Communicator communicator = <Communicator>started.site.communicator
     try:
@@ -290,7 +223,7 @@ cdef void _attend(Started *started, bint *has_signals, int64_t *next_warning) no
         if has_signals[0]:
             run_handlers()
         communicator.warn_of_stall()
-        warn_of_p2p(started.site.queue, communicator.name, &started.p2p, next_warning)
+        warn_of_p2p(started.site.queue, communicator.name, &started.p2p)
     except BaseException as error:
         communicator.interrupt()
         raise_in_main_thread(error)
@@ -304,16 +237,15 @@ cdef inline bint _wait_a_slice(Started *started) noexcept nogil:
 
 cdef void _wait(Started *started) noexcept nogil:
     cdef const Site *site = started.site
-    cdef int64_t next_warning = site.queue.detector.warning_after
     cdef bint has_signals = False
     cdef unsigned slices = 0
     while not _wait_a_slice(started):
         slices += 1
         if (
             slices % SLICES_WITHOUT_GIL == 0 or (has_signals and has_caught())
-            or tnt_load(&site.queue.detector.warning_is_due)
+            or is_warning_due(site.queue)
         ):
-            _attend(started, &has_signals, &next_warning)
+            _attend(started, &has_signals)
     if has_signals:
         with gil:
             return_signals()
@@ -369,17 +301,17 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
     _wait(started)
     while not wait_device(started.site.queue, operation, True):
         pass
-    cdef int status = operation.status
-    cdef size_t index
+    cdef int status = status_of(operation)
+    cdef size_t index, count = layout_of(operation).count
+    cdef char *output
     if status != SUCCEEDED:
         report.message, report.buffers_in_use = _message(started), is_abandoned(operation)
-    elif operation.extents != NULL:
-        for index in range(operation.transfer.layout.count):
-            leaves[index].output = operation.transfer.layout.spans[index].output
-            leaves[index].rows = operation.extents[index].capacity
-            operation.extents[index].allocated = False
-        if operation.transfer.collective == TNT_ALLTOALL:
-            _give_counts(started, &leaves[operation.transfer.layout.count])
+    elif has_rows(operation):
+        for index in range(count):
+            if (output := take_output(operation, index, &leaves[index].rows)) != NULL:
+                leaves[index].output = output
+        if traits_of(operation).exchanges:
+            _give_counts(started, &leaves[count])
     if not report.buffers_in_use:
         _release(started)
     if status < PEER_LOST:
@@ -391,7 +323,7 @@ cdef int _take(int64_t number, void *target, void *result, size_t length) noexce
     cdef Site *site = acquire_site(number)
     if site == NULL:
         return True
-    cdef const Gpu *gpu = site.model.sync.gpu  # which lasts as long as the process
+    cdef const Gpu *gpu = sync_of(site.model).gpu  # which lasts as long as the process
     release_site(site)
     # The framework may have earlier work on the target's memory, and later work on its contents.
     return (

@@ -95,7 +95,11 @@ def with_id(process_set_id: int) -> ProcessSet:
 
 def _ranks_of(process_set: ProcessSet) -> list[int]:
     size, comm = state.get_size(), process_set.mpi_comm
-    ranks = process_set.ranks or [] if comm is None else sorted(state.current().membership.ranks_of(comm))
+    ranks = (
+        process_set.ranks or []
+        if comm is None
+        else sorted(state.current().membership.ranks_of(comm))
+    )
     if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
         raise ValueError(f"a process set needs distinct ranks from 0 to {size - 1}, not {ranks}")
     return ranks

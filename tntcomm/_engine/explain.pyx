@@ -1,12 +1,15 @@
 """Puts into words why an operation stalls, or did not succeed."""
 
+from libc.stdint cimport int64_t
+
 from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._cuda.device cimport explain_device
 from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, NcclCheck
 from tntcomm._engine.detector cimport Detector, Diagnosis
 from tntcomm._engine.matching cimport ANY_SOURCE
-from tntcomm._native cimport tnt_load_long, tnt_notice
+from tntcomm._engine.operation cimport ReportSize, gathered_rows
+from tntcomm._native cimport tnt_load_long, tnt_store
 from tntcomm._transport.control cimport payload_of
 from tntcomm._transport.status cimport (
     GPU_FAILED, INTERRUPTED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,
@@ -19,6 +22,7 @@ from tntcomm._arrays.description import read_call
 from tntcomm._diagnostics import wording
 from tntcomm._errors import CUDA_EXTRA, CommError, CommTimeoutError, MismatchError, PeerLostError
 
+cdef object log = logging.getLogger("tntcomm")
 cdef dict DEPARTURES = {
     TIMED_OUT: ", on a timeout,",
     INTERRUPTED: ", on an interrupt,",
@@ -28,26 +32,26 @@ cdef dict DEPARTURES = {
 }
 
 
-cdef list _reports(const Operation *operation, int size):
+cdef list _reports(const Operation *operation):
     cdef const char *text = operation.descriptions
-    cdef tnt_notice notice
+    cdef ReportSize sized
     by_signature = {}
-    for rank in range(size):
-        notice = operation.report_sizes[rank]
-        if notice.length:
-            location, _, name = text[notice.extra:notice.length].partition(b"\0")
-            by_signature[notice.detail] = wording.Report(
-                text[:notice.extra], name[1:].decode() if name else None, location.decode(), []
+    for rank in range(operation.size):
+        sized = operation.report_sizes[rank]
+        if sized.bytes:
+            location, _, name = text[sized.description_bytes:sized.bytes].partition(b"\0")
+            by_signature[sized.signature] = wording.Report(
+                text[:sized.description_bytes], name[1:].decode() if name else None,
+                location.decode(), [],
             )
-            text += notice.length
-        by_signature[notice.detail].ranks.append(rank)
+            text += sized.bytes
+        by_signature[sized.signature].ranks.append(rank)
     return list(by_signature.values())
 
 
-cdef str format_callers(const Operation *operation, int size):
-    """For an operation that ended in WRONG_LENGTH."""
+cdef str _format_callers(const Operation *operation):
     return wording.format_callers(
-        {rank: report.location for report in _reports(operation, size) for rank in report.ranks}
+        {rank: report.location for report in _reports(operation) for rank in report.ranks}
     )
 
 
@@ -62,11 +66,15 @@ cdef str _format_obstacle(NcclCheck nccl_check):
     return f"{both} have different versions of NCCL"
 
 
-cdef str format_place(const WorkQueue *queue, str name, int64_t sequence):
+cdef str _format_number(const WorkQueue *queue, str name, int64_t sequence):
     return name if queue.detector.is_setup else f"collective {sequence} of {name}"
 
 
-cdef str format_members(const WorkQueue *queue, list members, int unnamed):
+cdef str format_place(const WorkQueue *queue, str name, const Operation *operation):
+    return _format_number(queue, name, operation.sequence)
+
+
+cdef str _format_members(const WorkQueue *queue, list members, int unnamed):
     in_job = [queue.paths.link.peers[member].rank for member in members]
     if queue.detector.is_setup or in_job == members:
         named = wording.format_ranks(in_job)
@@ -84,7 +92,7 @@ cdef str _format_lateness(const WorkQueue *queue):
     cdef const Stream *stream = &queue.paths.device.stream
     suspected, seconds = _suspected(queue), f"{diagnosis.waited / 1e9:g} s"
     if suspected:
-        who = format_members(queue, suspected, diagnosis.unnamed)
+        who = _format_members(queue, suspected, diagnosis.unnamed)
         if diagnosis.has_agreed:
             return f"{who} arrived, but then took no part for {seconds}"
         return f"{who} did not arrive within {seconds}"
@@ -99,13 +107,42 @@ cdef str _format_call(const WorkQueue *queue):
     return wording.format_call(read_call(queue.detector.diagnosis.call))
 
 
-cdef str explain_stall(const WorkQueue *queue, str name):
-    cdef const Detector *detector = &queue.detector
+cdef int log_stall(WorkQueue *queue, str name) except -1:
+    cdef Detector *detector = &queue.detector
+    tnt_store(&detector.warning_is_due, False)
     waiting = sorted(set(range(queue.paths.size)).difference(_suspected(queue)))
-    return (
-        f"{_format_lateness(queue)} at {format_place(queue, name, detector.diagnosis.sequence)}. "
-        f"Waiting in {_format_call(queue)}{wording.source_line()}: "
-        f"{format_members(queue, waiting, 0)}. {wording.format_deadline(detector.timeout / 1e9)}"
+    log.warning(
+        "tntcomm: %s at %s. Waiting in %s%s: %s. %s", _format_lateness(queue),
+        _format_number(queue, name, detector.diagnosis.sequence), _format_call(queue),
+        wording.source_line(), _format_members(queue, waiting, 0),
+        wording.format_deadline(detector.timeout / 1e9),
+    )
+    return 0
+
+
+cdef object explain_uneven(const Operation *operation, str place):
+    """For WRONG_LENGTH where a compiler has fixed the result's length on some rank."""
+    return MismatchError(wording.uneven_under_xla(place) + _format_callers(operation))
+
+
+cdef object explain_length(const Operation *operation, str place, Nest value):
+    """For WRONG_LENGTH. `value` is None for a lone array."""
+    cdef size_t leaf = 0, count = operation.transfer.layout.count, size = operation.size, peer
+    cdef int64_t total = 0
+    if operation.leaf_rows == NULL:
+        return explain_uneven(operation, place)
+    for leaf in range(count):
+        total = gathered_rows(operation, leaf)
+        given = [operation.leaf_rows[peer * count + leaf].out_rows for peer in range(size)]
+        if wrong := [rank for rank, rows in enumerate(given) if rows not in (-1, total)]:
+            break
+    name = "out" if value is None else "out" + value.name_of(value.leaves[leaf]).removeprefix("x")
+    if operation.rank in wrong:
+        own = given[operation.rank]
+        return ValueError(f"{name} has length {own} on the axis, but the result has {total}")
+    return MismatchError(
+        f"{wording.format_ranks(wrong)} refused {place}: there {name} does not have the result's "
+        f"length, {total}. No output was touched.{_format_callers(operation)}"
     )
 
 
@@ -127,9 +164,9 @@ cdef object explain_failure(const WorkQueue *queue, const Operation *operation, 
     """`p2p` names the call if it is a send or receive, and is None otherwise."""
     cdef const Diagnosis *diagnosis = &queue.detector.diagnosis
     cdef int status = operation.status
-    place = p2p or format_place(queue, name, operation.sequence)
+    place = p2p or format_place(queue, name, operation)
     if status == MISMATCHED:
-        return MismatchError(wording.mismatch(place, _reports(operation, queue.paths.size)))
+        return MismatchError(wording.mismatch(place, _reports(operation)))
     if status == NO_NCCL:
         return ValueError(
             f'algorithm="nccl" cannot run {place}: {_format_obstacle(operation.sync.nccl_check)}. '
@@ -143,13 +180,13 @@ cdef object explain_failure(const WorkQueue *queue, const Operation *operation, 
     elif diagnosis.sequence == <int64_t>operation.sequence:
         ending = f" This rank waited in {_format_call(queue)}{wording.source_line()}.{ending}"
     elif diagnosis.sequence:  # this is a later call
-        place = format_place(queue, name, diagnosis.sequence)
+        place = _format_number(queue, name, diagnosis.sequence)
     if status == TIMED_OUT:
         return CommTimeoutError(
             f"{_format_lateness(queue)}, so {place} failed.{ending} "
             "To wait longer, set TNTCOMM_TIMEOUT or the group's timeout."
         )
-    who = format_members(queue, _suspected(queue), diagnosis.unnamed)
+    who = _format_members(queue, _suspected(queue), diagnosis.unnamed)
     why = DEPARTURES.get(diagnosis.cause, "").format(_transport_name(queue))
     return PeerLostError(f"{who} exited or left the group{why} before {place}.{ending}")
 
@@ -161,16 +198,15 @@ cdef str format_p2p(str group, const P2pOp *p2p):
     return f"{call}={p2p.peer}, tag={p2p.tag}) of {group}"
 
 
-cdef int warn_of_p2p(WorkQueue *queue, str group, P2pOp *p2p, int64_t *due) except -1:
-    """Warn once it has stalled for `due`, which then doubles."""
-    if due[0] and tnt_load_long(&p2p.stalled_for) > due[0]:
-        logging.getLogger("tntcomm").warning(
+cdef int warn_of_p2p(WorkQueue *queue, str group, P2pOp *p2p) except -1:
+    if p2p.next_warning and tnt_load_long(&p2p.stalled_for) > p2p.next_warning:
+        log.warning(
             "tntcomm: %s has waited %g s in %s%s. %s",
-            format_members(queue, [queue.paths.rank], 0), due[0] / 1e9,
+            _format_members(queue, [queue.paths.rank], 0), p2p.next_warning / 1e9,
             format_p2p(group, p2p), wording.source_line(),
             wording.format_deadline(queue.detector.timeout / 1e9),
         )
-        due[0] *= 2
+        p2p.next_warning *= 2
     return 0
 
 

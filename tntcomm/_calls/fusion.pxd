@@ -1,0 +1,10 @@
+# `out` is None or has the value's structure. Without `guesses`, the engine allocates the results
+# that have rows. `adopt_outputs` takes over whatever it has allocated.
+
+from tntcomm._arrays.nest cimport Nest
+from tntcomm._engine.operation cimport Operation
+from tntcomm._native cimport tnt_op
+
+cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesses) except -1
+cdef int adopt_outputs(Operation *operation, Nest value) except -1
+cdef object assemble_result(Nest value, Nest out)

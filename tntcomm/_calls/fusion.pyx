@@ -1,0 +1,231 @@
+"""Gives the builder a value's leaves with memory for their results, and assembles the results."""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t, intptr_t
+from libc.string cimport memcpy
+
+from tntcomm._arrays.leaf cimport NO_GPU, TENSOR, TORCH, Leaf, Slab, adopt, current_stream
+from tntcomm._arrays.overlap cimport separate
+from tntcomm._arrays.ties cimport check_ties
+from tntcomm._cuda.driver cimport check
+from tntcomm._cuda.stream_sync cimport drop_result, take_result
+from tntcomm._engine.builder cimport (
+    add_leaf, expected_rows, has_input, has_result, has_rows, is_worth_guessing, layout_of,
+    reduced_type, set_output, sync_of, take_output, traits_of,
+)
+from tntcomm._native cimport TNT_OPAQUE, TNT_SUM, tnt_has_kernel, tnt_type
+
+import numpy as np
+
+from tntcomm._arrays import pytorch, tensors
+
+cnp.import_array()
+
+cdef enum:
+    MOST_DIMENSIONS = 64
+    FEWEST_LEAVES_FOR_SLAB = 16
+
+cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
+
+
+cdef str _format_device(Leaf leaf):
+    return "the host" if leaf.home == NO_GPU else f"GPU {leaf.home}"
+
+
+cdef int _aim(
+    Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype, int ndim, cnp.npy_intp *shape,
+    int free_axis,
+) except -1:
+    """Make the matching leaf of `out` the target, unless it is immutable and returns fresh."""
+    cdef Leaf given = <Leaf>out.leaves[index]
+    cdef int axis
+    if not (leaf.is_mutable or given.is_mutable or given.is_variable):
+        return 0
+    if given.kind >= TENSOR:
+        try:
+            given.prepare_to_fill()
+        except TypeError as error:
+            raise TypeError(f"{out.name_of(given)} {error}") from None
+    cdef bint fits = cnp.PyArray_NDIM(given.array) == ndim
+    for axis in range(ndim if fits else 0):
+        fits = fits and (axis == free_axis or cnp.PyArray_DIM(given.array, axis) == shape[axis])
+    if not fits or not (given.array.descr is dtype or given.native_dtype() == dtype):
+        needed = ", ".join(["*" if axis == free_axis else str(shape[axis]) for axis in range(ndim)])
+        has = ", ".join(map(str, (<object>given.array).shape))
+        raise ValueError(
+            f"{out.name_of(given)} is {given.array.dtype}[{has}], "
+            f"but the result is {dtype}[{needed}]"
+        )
+    if given.is_mutable:
+        if given.home != leaf.home:
+            raise ValueError(
+                f"{out.name_of(given)} is on {_format_device(given)}, but the result is on "
+                f"{_format_device(leaf)}, as its input is"
+            )
+        if not cnp.PyArray_ISWRITEABLE(given.array):
+            raise ValueError(f"{out.name_of(given)} is read-only")
+        leaf.target, leaf.lazy_flags = given.array, given.lazy_flags
+        if given.kind == TORCH:
+            out.torch_leaves = out.torch_leaves or []
+            out.torch_leaves.append(given)
+    return 0
+
+
+cdef char *_reserve_alike(
+    Leaf leaf, Nest out, Py_ssize_t index, cnp.dtype dtype, Slab slab
+) except? NULL:
+    """Return memory for a result of the leaf's own shape."""
+    cdef int ndim = cnp.PyArray_NDIM(leaf.array)
+    cdef cnp.npy_intp *shape = cnp.PyArray_DIMS(leaf.array)
+    if out is not None:
+        _aim(leaf, out, index, dtype, ndim, shape, -1)
+    if leaf.private and leaf.array.descr == dtype and (
+        leaf.target is None or not cnp.PyArray_IS_C_CONTIGUOUS(leaf.target)
+    ):
+        leaf.buffer = leaf.array
+        return cnp.PyArray_BYTES(leaf.buffer)
+    return leaf.reserve(dtype, ndim, shape, slab)
+
+
+cdef inline cnp.dtype _reduced_dtype(Nest value, Leaf leaf, tnt_op op):
+    cdef tnt_type reduced = reduced_type(op, leaf.type)
+    if tnt_has_kernel(reduced, op):
+        return leaf.native_dtype() if reduced == leaf.type else FLOAT64
+    name = value.name_of(leaf)
+    if leaf.type == TNT_OPAQUE:
+        raise TypeError(f"{name} has dtype {leaf.array.dtype}, which cannot be reduced")
+    raise TypeError(
+        f"{name} is bool, which has no {'sum' if op == TNT_SUM else 'product'}; "
+        'use op="or" or op="and", or cast it to an integer type to count'
+    )
+
+
+cdef int _shape_in_rows(Leaf leaf, cnp.npy_intp *shape) noexcept:
+    """Fill in the leaf's shape, which a gather may flatten. Return the number of dimensions."""
+    cdef int ndim = cnp.PyArray_NDIM(leaf.array)
+    if leaf.axis < 0:
+        shape[0] = cnp.PyArray_SIZE(leaf.array)
+        return 1
+    memcpy(shape, cnp.PyArray_DIMS(leaf.array), ndim * sizeof(cnp.npy_intp))
+    return ndim
+
+
+cdef int _prepare_rows(
+    const Operation *operation, Nest value, Nest out, Py_ssize_t index
+) except -1:
+    """Put first the axis that is joined or cut."""
+    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef Leaf leaf = <Leaf>value.leaves[index]
+    if traits_of(operation).cuts and cnp.PyArray_NDIM(leaf.array) == 0:
+        raise ValueError(f"{value.name_of(leaf)} is a scalar, which has no rows to cut")
+    cdef int ndim = _shape_in_rows(leaf, shape)
+    if out is not None:
+        _aim(leaf, out, index, leaf.native_dtype(), ndim, shape, max(leaf.axis, 0))
+    if leaf.axis > 0:
+        leaf.array = leaf.moved(leaf.array, leaf.axis, 0)
+        if leaf.target is not None:
+            leaf.target = leaf.moved(leaf.target, leaf.axis, 0)
+    return 0
+
+
+cdef int _reserve_rows(
+    Operation *operation, Leaf leaf, Py_ssize_t index, cnp.dtype dtype, Slab slab
+) except -1:
+    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef int ndim = _shape_in_rows(leaf, shape)
+    cdef bint is_given = leaf.target is not None
+    # On a GPU a wrong guess costs nothing, and an allocation by the engine costs a copy.
+    if is_given or leaf.gpu != NO_GPU or is_worth_guessing(operation, index):
+        shape[0] = cnp.PyArray_DIM(leaf.target, 0) if is_given else expected_rows(operation, index)
+        try:
+            set_output(operation, index, leaf.reserve(dtype, ndim, shape, slab), shape[0], is_given)
+        except MemoryError:  # in a gather, the other ranks' parts may be shorter
+            if is_given or traits_of(operation).cuts:
+                raise
+    return 0
+
+
+cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesses) except -1:
+    cdef bint reduces = traits_of(operation).reduces, in_rows = has_rows(operation)
+    cdef Slab slab = Slab.__new__(Slab) if len(value.leaves) >= FEWEST_LEAVES_FOR_SLAB else None
+    cdef const char *data = NULL
+    cdef cnp.npy_intp count
+    cdef Py_ssize_t index
+    cdef cnp.dtype dtype
+    cdef Leaf leaf
+    for index in range(len(value.leaves)):
+        leaf = <Leaf>value.leaves[index]
+        dtype = _reduced_dtype(value, leaf, op) if reduces else leaf.native_dtype()
+        if in_rows:
+            _prepare_rows(operation, value, out, index)
+        if has_input(operation):
+            data = leaf.read(must_copy=False)
+        if leaf.axis < 0:
+            count = cnp.PyArray_SIZE(leaf.array)
+        add_leaf(
+            operation, data, leaf.type, dtype.itemsize,
+            1 if leaf.axis < 0 else cnp.PyArray_NDIM(leaf.array),
+            <intptr_t *>(&count if leaf.axis < 0 else cnp.PyArray_DIMS(leaf.array)),
+            leaf.gpu != NO_GPU,
+        )
+        if has_result(operation) and not in_rows:
+            set_output(operation, index, _reserve_alike(leaf, out, index, dtype, slab), 0, False)
+        elif has_result(operation) and guesses:
+            _reserve_rows(operation, leaf, index, dtype, slab)
+    return 0 if out is None else separate(value, value, out, layout_of(operation), not in_rows)
+
+
+cdef int adopt_outputs(Operation *operation, Nest value) except -1:
+    """Results on a GPU are copied into CuPy's memory, which follows its streams."""
+    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef Py_ssize_t index
+    cdef int64_t rows
+    cdef char *output
+    cdef char *copy
+    cdef Leaf leaf
+    cdef int ndim
+    for index, leaf in enumerate(value.leaves):
+        if (output := take_output(operation, index, &rows)) == NULL:
+            continue
+        ndim = _shape_in_rows(leaf, shape)
+        shape[0] = rows
+        if leaf.gpu == NO_GPU:
+            leaf.buffer = adopt(output, leaf.array.descr, ndim, shape)
+            continue
+        try:
+            copy = leaf.reserve(leaf.array.descr, ndim, shape, None)
+        except BaseException:
+            drop_result(sync_of(operation).gpu, output)
+            raise
+        check(take_result(
+            sync_of(operation).gpu, copy, output, cnp.PyArray_NBYTES(leaf.buffer),
+            current_stream(leaf.gpu),
+        ))
+    return 0
+
+
+cdef object assemble_result(Nest value, Nest out):
+    cdef Py_ssize_t index
+    cdef Leaf leaf, given
+    if out is not None:
+        for given in out.torch_leaves or ():
+            pytorch.mark_changed(given.value)
+        if out.ties is not None:
+            check_ties(value, out)
+    for index in range(len(value.leaves)):
+        leaf = <Leaf>value.leaves[index]
+        leaf.result = leaf.finish()
+        if out is not None:
+            given = <Leaf>out.leaves[index]
+            if given.is_variable:
+                tensors.assign(given.value, leaf.result)
+            elif leaf.target is not None:
+                given.follow_cupy(leaf.buffer)
+            filled = leaf.target is not None or given.is_variable
+            given.result = given.value if filled else leaf.result
+    if out is None:
+        return value.assemble(in_place=False)
+    for given in out.torch_leaves or ():
+        if given.lazy_flags:
+            pytorch.undo_flags(given.value)
+    return out.assemble(in_place=True)

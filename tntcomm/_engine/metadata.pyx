@@ -1,0 +1,268 @@
+"""Exchanges reports after a mismatch, the root's form, or the ranks' numbers of rows.
+
+A rank's *report* is its description, then its location and a zero byte, then "=" and the call's
+name if it has one.
+"""
+
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, strlen
+
+from tntcomm._cuda.device cimport allocate_on_device
+from tntcomm._engine.operation cimport (
+    LOCATING, MEASURING, REPORTING, SHARING_FORM, SIZING_FORM, SIZING_REPORTS, FormSize, Phase,
+    ReportSize, gathered_rows,
+)
+from tntcomm._engine.paths cimport BY_CALLER, begin_moving, begin_phase
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_ALLTOALL, TNT_BROADCAST, TNT_SCATTER, TNT_UNEVEN, tnt_allocate_result,
+    tnt_append_span, tnt_collective, tnt_cut_parts, tnt_exchange_parts, tnt_extent, tnt_join_parts,
+    tnt_layout, tnt_leaf_rows, tnt_load, tnt_mix_words, tnt_new_parts, tnt_now, tnt_part,
+    tnt_peer_rows, tnt_round_up, tnt_share_of_rows, tnt_span, tnt_store, tnt_transfer,
+)
+from tntcomm._transport.status cimport GPU_FAILED, OUT_OF_MEMORY, PENDING, WRONG_LENGTH
+
+cdef enum:
+    # The thread that is to give a location may be busy with a signal handler that waits here too.
+    LOCATING_NS = 1_000_000_000
+
+
+cdef tnt_transfer *_meta_transfer(
+    Paths *paths, tnt_collective collective, int root, const void *source, void *target,
+    size_t length,
+) noexcept nogil:
+    paths.meta.collective = collective
+    paths.meta.root = root
+    paths.meta.is_borrowed = True
+    free(paths.meta.parts)
+    paths.meta.parts, paths.meta.longest = NULL, 0
+    paths.meta.layout = tnt_layout(&paths.meta_span, 0, 0, 0)
+    cdef tnt_span *span = tnt_append_span(&paths.meta.layout, length, 1)
+    span.input = <const char *>source
+    span.output = <char *>target
+    return &paths.meta
+
+
+cdef Status _gather(
+    Paths *paths, Operation *operation, Phase phase, void *items, size_t item_bytes
+) noexcept nogil:
+    """Each rank has an item, and this rank has filled in its own."""
+    return begin_phase(paths, operation, phase, _meta_transfer(
+        paths, TNT_ALLGATHER, 0, <char *>items + paths.rank * item_bytes, items, item_bytes
+    ))
+
+
+cdef inline size_t _description_bytes(const Operation *operation) noexcept nogil:
+    return operation.description.count * sizeof(uint64_t)
+
+
+cdef Status disagree(Paths *paths, Operation *operation, Status verdict) noexcept nogil:
+    """End with `verdict` once all ranks know what each passed, and where."""
+    operation.phase, paths.active, paths.verdict = LOCATING, BY_CALLER, verdict
+    paths.locate_by = tnt_now() + LOCATING_NS
+    tnt_store(&operation.wants_location, operation.location == NULL)
+    return PENDING
+
+
+cdef Status size_reports(Paths *paths, Operation *operation) noexcept nogil:
+    cdef const char *location = b""
+    if not tnt_load(&operation.wants_location):
+        location = operation.location
+    cdef size_t described = _description_bytes(operation)
+    cdef size_t located = described + strlen(location) + 1
+    cdef size_t length = located + (1 + operation.name_bytes if operation.name != NULL else 0)
+    cdef size_t words = tnt_round_up(length, sizeof(uint64_t)) // sizeof(uint64_t)
+    free(paths.report)
+    paths.report = <char *>calloc(words, sizeof(uint64_t))
+    operation.report_sizes = <ReportSize *>malloc(paths.size * sizeof(ReportSize))
+    if paths.report == NULL or operation.report_sizes == NULL:
+        return OUT_OF_MEMORY
+    memcpy(paths.report, operation.description.words, described)
+    memcpy(paths.report + described, location, located - described)
+    if operation.name != NULL:
+        paths.report[located] = b"="
+        memcpy(paths.report + located + 1, operation.name, operation.name_bytes)
+    operation.report_sizes[paths.rank] = ReportSize(
+        length, described, tnt_mix_words(length, <const uint64_t *>paths.report, words)
+    )
+    return _gather(paths, operation, SIZING_REPORTS, operation.report_sizes, sizeof(ReportSize))
+
+
+cdef Status gather_reports(Paths *paths, Operation *operation) noexcept nogil:
+    """Of ranks that have the same report, only the first sends its own."""
+    cdef ReportSize *sizes = operation.report_sizes
+    cdef size_t total = 0
+    cdef int rank, earlier
+    for rank in range(paths.size):
+        for earlier in range(rank):
+            if sizes[earlier].signature == sizes[rank].signature:
+                sizes[rank].bytes = 0
+                break
+        total += sizes[rank].bytes
+    cdef char *place = <char *>malloc(total)
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, TNT_ALLGATHER, 0, paths.report, place, sizes[paths.rank].bytes
+    )
+    operation.descriptions, meta.parts = place, tnt_new_parts(paths.size, 1)
+    if place == NULL or meta.parts == NULL:
+        return OUT_OF_MEMORY
+    for rank in range(paths.size):
+        tnt_append_span(&meta.parts[rank], sizes[rank].bytes, 1).output = place
+        meta.parts[rank].spans.input, place = paths.report, place + sizes[rank].bytes
+    return begin_phase(paths, operation, REPORTING, meta)
+
+
+cdef Status size_form(Paths *paths, Operation *operation) noexcept nogil:
+    cdef const tnt_transfer *transfer = &operation.transfer
+    cdef int rank, count = paths.size if transfer.collective == TNT_SCATTER else 1
+    cdef FormSize *sizes = <FormSize *>malloc((1 + count) * sizeof(FormSize))
+    cdef tnt_extent extent = tnt_extent(count, sizeof(FormSize), 1, 1, True, False)
+    if sizes == NULL:
+        return OUT_OF_MEMORY
+    operation.form = sizes
+    for rank in range(count):
+        sizes[1 + rank] = FormSize(
+            _description_bytes(operation), tnt_part(transfer, rank).bytes, transfer.longest
+        )
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, transfer.collective, transfer.root, sizes + 1, sizes, count * sizeof(FormSize)
+    )
+    if meta.collective == TNT_SCATTER and not tnt_cut_parts(meta, &extent, paths.rank, count):
+        return OUT_OF_MEMORY
+    return begin_phase(paths, operation, SIZING_FORM, meta)
+
+
+cdef Status share_form(Paths *paths, Operation *operation) noexcept nogil:
+    operation.descriptions = <char *>malloc(operation.form.description_bytes)
+    if operation.descriptions == NULL:
+        return OUT_OF_MEMORY
+    return begin_phase(paths, operation, SHARING_FORM, _meta_transfer(
+        paths, TNT_BROADCAST, operation.transfer.root, operation.description.words,
+        operation.descriptions, operation.form.description_bytes,
+    ))
+
+
+cdef Status move_with_form(Paths *paths, Operation *operation) noexcept nogil:
+    if not operation.learns_form:
+        return begin_moving(paths, operation, &operation.transfer)
+    operation.received_bytes = operation.form.own_bytes
+    operation.received = tnt_allocate_result(operation.received_bytes)
+    if operation.received == NULL:
+        return OUT_OF_MEMORY
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, operation.transfer.collective, operation.transfer.root, NULL, operation.received,
+        operation.received_bytes,
+    )
+    meta.is_borrowed = False
+    if meta.collective == TNT_SCATTER:
+        meta.parts, meta.longest = tnt_new_parts(paths.size, 0), operation.form.longest
+        if meta.parts == NULL:
+            return OUT_OF_MEMORY
+        meta.parts[paths.rank] = meta.layout
+    return begin_moving(paths, operation, meta)
+
+
+cdef Status measure(Paths *paths, Operation *operation) noexcept nogil:
+    cdef size_t leaf, count = operation.transfer.layout.count
+    cdef const tnt_extent *extent
+    operation.leaf_rows = <tnt_leaf_rows *>malloc(paths.size * count * sizeof(tnt_leaf_rows))
+    if operation.leaf_rows == NULL:
+        return OUT_OF_MEMORY
+    for leaf in range(count):
+        extent = &operation.extents[leaf]
+        operation.leaf_rows[paths.rank * count + leaf] = tnt_leaf_rows(
+            extent.rows, extent.capacity if extent.fixed else -1,
+            operation.transfer.layout.spans[leaf].on_gpu,
+        )
+    return _gather(paths, operation, MEASURING, operation.leaf_rows, count * sizeof(tnt_leaf_rows))
+
+
+cdef Status _allocate_output(
+    Paths *paths, Operation *operation, size_t leaf, int64_t rows
+) noexcept nogil:
+    cdef tnt_extent *extent = &operation.extents[leaf]
+    cdef tnt_span *span = &operation.transfer.layout.spans[leaf]
+    if extent.capacity == rows:
+        return PENDING
+    if extent.allocated:
+        free(span.output)
+    extent.capacity, extent.allocated = rows, True
+    if span.on_gpu:
+        span.output = allocate_on_device(&paths.device, rows * extent.row_bytes)
+    else:
+        span.output = tnt_allocate_result(rows * extent.row_bytes)
+    if span.output == NULL:
+        return GPU_FAILED if span.on_gpu else OUT_OF_MEMORY
+    return PENDING
+
+
+cdef Status move_uneven(Paths *paths, Operation *operation) noexcept nogil:
+    cdef tnt_transfer *transfer = &operation.transfer
+    cdef size_t leaf, count = transfer.layout.count
+    cdef int64_t total, demanded
+    cdef Status status
+    cdef int rank
+    for leaf in range(count):
+        total = gathered_rows(operation, leaf)
+        for rank in range(paths.size):
+            demanded = operation.leaf_rows[rank * count + leaf].out_rows
+            if demanded >= 0 and demanded != total:
+                return disagree(paths, operation, WRONG_LENGTH)
+    for leaf in range(count if operation.has_result else 0):
+        total = gathered_rows(operation, leaf)
+        if (status := _allocate_output(paths, operation, leaf, total)) != PENDING:
+            return status
+    if not tnt_join_parts(transfer, operation.extents, operation.leaf_rows, paths.size):
+        return OUT_OF_MEMORY
+    return begin_moving(paths, operation, transfer)
+
+
+cdef Status count_rows(Paths *paths, Operation *operation) noexcept nogil:
+    cdef int rank, size = paths.size
+    cdef bint has_leaves = operation.transfer.layout.count > 0
+    cdef int64_t most = 0, rows = operation.extents.rows if has_leaves else 0
+    cdef tnt_peer_rows *told = <tnt_peer_rows *>malloc(2 * size * sizeof(tnt_peer_rows))
+    cdef tnt_extent extent = tnt_extent(size, sizeof(tnt_peer_rows), size, 1, True, False)
+    if told == NULL:
+        return OUT_OF_MEMORY
+    operation.peer_rows = told
+    for rank in range(size):
+        told[rank].rows = (
+            tnt_share_of_rows(rows, size, rank) if operation.splits == NULL
+            else operation.splits[rank]
+        )
+        most = max(most, told[rank].rows)
+    for rank in range(size):
+        told[rank].most_rows, told[rank].has_out = most, has_leaves and operation.extents.fixed
+    if not operation.header.flags & TNT_UNEVEN:  # so every rank has written the same
+        for rank in range(size):
+            told[size + rank] = tnt_peer_rows(told[paths.rank].rows, most, False)
+        return exchange(paths, operation)
+
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, TNT_ALLTOALL, 0, told, told + size, size * sizeof(tnt_peer_rows)
+    )
+    if not tnt_exchange_parts(meta, &extent, NULL, paths.rank, size):
+        return OUT_OF_MEMORY
+    return begin_phase(paths, operation, MEASURING, meta)
+
+
+cdef Status exchange(Paths *paths, Operation *operation) noexcept nogil:
+    cdef tnt_transfer *transfer = &operation.transfer
+    cdef const tnt_peer_rows *incoming = operation.peer_rows + paths.size
+    cdef int64_t total = 0
+    cdef Status status
+    cdef size_t leaf
+    cdef int rank
+    for rank in range(paths.size):
+        total += incoming[rank].rows
+        if incoming[rank].has_out:
+            return disagree(paths, operation, WRONG_LENGTH)
+    for leaf in range(transfer.layout.count):
+        if (status := _allocate_output(paths, operation, leaf, total)) != PENDING:
+            return status
+    if not tnt_exchange_parts(
+        transfer, operation.extents, operation.peer_rows, paths.rank, paths.size
+    ):
+        return OUT_OF_MEMORY
+    return begin_moving(paths, operation, transfer)

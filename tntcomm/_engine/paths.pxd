@@ -1,0 +1,58 @@
+# A group's *data paths*, which move one transfer at a time. Only the driver calls these. Each that
+# returns a Status returns PENDING, unless the operation has failed.
+
+from libc.stdint cimport int64_t
+
+from tntcomm._cuda.device cimport Device
+from tntcomm._engine.agreement cimport BETWEEN_HOSTS, Agreement
+from tntcomm._engine.operation cimport AGREEING, Operation, Phase
+from tntcomm._native cimport tnt_shared, tnt_span, tnt_transfer
+from tntcomm._transport.executor cimport Route, Run
+from tntcomm._transport.hierarchical cimport Hierarchy
+from tntcomm._transport.link cimport Link
+from tntcomm._transport.offload cimport Offload
+from tntcomm._transport.status cimport Status
+
+cdef enum Path:
+    BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_HIERARCHY, BY_OFFLOAD, BY_DEVICE, BY_CALLER
+
+cdef struct Paths:
+    int rank, size
+    tnt_shared shared  # no segment: the ranks share no memory
+    Link link
+    Agreement agreement
+    Run run
+    Hierarchy hierarchy
+    Offload *offload  # or NULL
+    Device device
+    const Route *report_route
+    Path active
+    # The operation's own small transfers.
+    tnt_transfer meta
+    tnt_span meta_span
+    # After a mismatch.
+    Status verdict
+    int64_t locate_by
+    char *report
+
+cdef Status begin_phase(Paths *, Operation *, Phase, const tnt_transfer *) noexcept nogil
+cdef Status begin_moving(Paths *, Operation *, const tnt_transfer *) noexcept nogil
+cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil
+cdef void release_paths(Paths *paths) noexcept nogil
+
+cdef inline tnt_shared *awaited_memory(Paths *paths) noexcept nogil:
+    """That of the step which the operation in hand waits for, or NULL."""
+    cdef Hierarchy *hierarchy = &paths.hierarchy
+    if paths.active == BY_SHARED:
+        return &paths.shared
+    if paths.active == BY_AGREEMENT and paths.agreement.leg != BETWEEN_HOSTS:
+        return &hierarchy.hosts.shared
+    if paths.active == BY_HIERARCHY and (hierarchy.is_collecting or hierarchy.is_spreading):
+        return &hierarchy.hosts.shared
+    return NULL
+
+cdef inline bint has_agreed(const Paths *paths, const Operation *operation) noexcept nogil:
+    """Whether every rank is known to have arrived at the operation in hand."""
+    if operation.phase == AGREEING and paths.active == BY_SHARED:
+        return paths.shared.header == NULL
+    return operation.phase > AGREEING

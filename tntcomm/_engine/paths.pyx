@@ -1,0 +1,109 @@
+"""Starts a transfer on the data path that its route names, and ends all paths with the group."""
+
+from libc.stdlib cimport free
+
+from tntcomm._cuda.device cimport begin_on_device, free_device
+from tntcomm._engine.agreement cimport abandon_agreement
+from tntcomm._engine.operation cimport MOVING, NEW, ON_DEVICE, REPORTING, SIZING_REPORTS
+from tntcomm._native cimport (
+    TNT_ALLGATHER, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_UNEVEN, tnt_longest, tnt_shared_begin,
+)
+from tntcomm._transport.executor cimport abandon_run, begin_run, choose_program
+from tntcomm._transport.hierarchical cimport (
+    Hosts, abandon_hierarchy, begin_hierarchy, free_hierarchy,
+)
+from tntcomm._transport.leases cimport LANES
+from tntcomm._transport.link cimport abandon_memory, expect_unmatched
+from tntcomm._transport.status cimport OUT_OF_MEMORY, PENDING
+
+
+cdef Status begin_phase(
+    Paths *paths, Operation *operation, Phase phase, const tnt_transfer *transfer
+) noexcept nogil:
+    # A route has schedules for its own collective alone.
+    cdef const Route *route = operation.route
+    cdef bint has_memory = True
+    if phase == SIZING_REPORTS or phase == REPORTING or transfer == &paths.device.gathering:
+        route = paths.report_route
+    elif transfer.collective != operation.transfer.collective:
+        route = paths.report_route if transfer.collective == TNT_ALLGATHER else operation.form_route
+    operation.phase = phase
+    if route.shared:
+        paths.active = BY_SHARED
+        tnt_shared_begin(&paths.shared, transfer, NULL)
+    elif route.across_hosts:
+        paths.active = BY_HIERARCHY
+        has_memory = begin_hierarchy(&paths.hierarchy, route, transfer)
+    elif route.offloaded:
+        paths.active = BY_OFFLOAD
+        has_memory = paths.offload.begin(paths.offload, &paths.link, transfer, paths.size)
+    else:
+        paths.active = BY_SCHEDULE
+        has_memory = begin_run(
+            &paths.run, choose_program(route, tnt_longest(transfer, paths.size)), transfer,
+            paths.size,
+        )
+    return PENDING if has_memory else OUT_OF_MEMORY
+
+
+cdef bint _are_placed_alike(const Paths *paths, const Operation *operation) noexcept nogil:
+    cdef size_t index, count = operation.transfer.layout.count
+    if operation.sync.gpu == NULL:
+        return False
+    if operation.leaf_rows == NULL:
+        return not operation.header.flags & TNT_UNEVEN
+    for index in range(count, paths.size * count):
+        if operation.leaf_rows[index].on_gpu != operation.leaf_rows[index - count].on_gpu:
+            return False
+    return True
+
+
+cdef Status begin_moving(
+    Paths *paths, Operation *operation, const tnt_transfer *transfer
+) noexcept nogil:
+    if not operation.header.flags & TNT_ON_GPU:
+        return begin_phase(paths, operation, MOVING, transfer)
+    begin_on_device(
+        &paths.device, &operation.sync, transfer, paths.rank, paths.size,
+        _are_placed_alike(paths, operation), operation.header.flags & TNT_NEEDS_NCCL,
+    )
+    operation.phase, paths.active = ON_DEVICE, BY_DEVICE
+    return PENDING
+
+
+cdef void _abandon_results(Link *link, Operation *operation) noexcept nogil:
+    """The transport may be passing on data that lies in the engine's own results."""
+    cdef size_t leaf
+    for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
+        if operation.extents[leaf].allocated and not operation.transfer.layout.spans[leaf].on_gpu:
+            operation.extents[leaf].allocated = False
+            abandon_memory(link, operation.transfer.layout.spans[leaf].output)
+    abandon_memory(link, operation.received)
+    operation.received = NULL
+
+
+cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil:
+    """Leave what the transport may still use, or deliver, to the lease of a group that ends."""
+    cdef Hosts *hosts = &paths.hierarchy.hosts
+    cdef int peer
+    if paths.shared.segment == NULL and hosts.shared.rank == 0:
+        abandon_agreement(&paths.agreement, &hosts.rail)
+    # No peer sends a collective's data before this rank has taken part in its agreement.
+    if head == NULL or head.phase == NEW or head.route.shared:
+        return
+    for peer in range(paths.size):
+        expect_unmatched(&paths.link, peer, 0, LANES)
+    abandon_run(&paths.run, &paths.link)
+    abandon_hierarchy(&paths.hierarchy)
+    if head.route.offloaded:
+        paths.offload.abandon(paths.offload, &paths.link)
+    _abandon_results(&paths.link, head)
+
+
+cdef void release_paths(Paths *paths) noexcept nogil:
+    free(paths.agreement.own)
+    free(paths.report)
+    free(paths.meta.parts)
+    free(paths.run.memory)
+    free_hierarchy(&paths.hierarchy)
+    free_device(&paths.device)

@@ -1,0 +1,146 @@
+"""One collective from start to end, as a state machine that needs no Python.
+
+Usually the agreement finds nothing amiss, and has moved the data or is followed by it. A flag in
+the merged header adds phases, the same ones on every rank:
+
+    AGREEING -+-------------------------------------+-> MOVING
+              +- needs form: SIZING_FORM, SHARING_FORM
+              +- uneven:     MEASURING
+              '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
+
+If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns to HELPING_DEVICE for
+each transfer that `_cuda` needs from the host.
+"""
+
+from tntcomm._cuda.device cimport advance_device
+from tntcomm._cuda.stream_sync cimport NO_OBSTACLE
+from tntcomm._engine.agreement cimport advance_agreement, begin_agreement
+from tntcomm._engine.metadata cimport (
+    count_rows, disagree, exchange, gather_reports, measure, move_uneven, move_with_form,
+    share_form, size_form, size_reports,
+)
+from tntcomm._engine.operation cimport (
+    AGREEING, HELPING_DEVICE, LOCATING, MEASURING, NEW, ON_DEVICE, REPORTING, SHARING_FORM,
+    SIZING_FORM, SIZING_REPORTS,
+)
+from tntcomm._engine.paths cimport (
+    BY_AGREEMENT, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE, BY_SHARED, begin_moving,
+    begin_phase,
+)
+from tntcomm._native cimport (
+    TNT_BARRIER, TNT_DONE, TNT_FAILED, TNT_MISMATCH, TNT_MOVED, TNT_NEEDS_FORM, TNT_UNEVEN,
+    TNT_WAITING, tnt_cut_parts, tnt_load, tnt_now, tnt_shared_advance, tnt_shared_begin, tnt_traits,
+    tnt_transfer,
+)
+from tntcomm._transport.executor cimport advance_run
+from tntcomm._transport.hierarchical cimport advance_hierarchy
+from tntcomm._transport.status cimport (
+    GPU_FAILED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PENDING, SUCCEEDED, TRANSPORT_FAILED,
+)
+
+cdef tnt_transfer nothing
+nothing.collective = TNT_BARRIER
+
+
+cdef inline bint _moves_as_agreed(const Operation *operation) noexcept nogil:
+    """Whether its data may travel with the header."""
+    return not operation.header.flags and not tnt_traits(operation.transfer.collective).exchanges
+
+
+cdef Status _agree(Paths *paths, Operation *operation) noexcept nogil:
+    cdef tnt_transfer *own = &operation.transfer
+    cdef const tnt_transfer *transfer = own if _moves_as_agreed(operation) else &nothing
+    operation.phase = AGREEING
+    if tnt_traits(own.collective).cuts and not tnt_traits(own.collective).exchanges:
+        if not tnt_cut_parts(own, operation.extents, paths.rank, paths.size):
+            return OUT_OF_MEMORY
+    if paths.shared.segment != NULL:
+        paths.active = BY_SHARED
+        tnt_shared_begin(
+            &paths.shared, transfer if operation.route.shared else &nothing, &operation.header
+        )
+    else:
+        paths.active = BY_AGREEMENT
+        begin_agreement(
+            &paths.agreement, &paths.hierarchy.hosts, &operation.header, transfer,
+            operation.route.may_piggyback,
+        )
+    return PENDING
+
+
+cdef Status _after_agreement(Paths *paths, Operation *operation) noexcept nogil:
+    if _moves_as_agreed(operation) and (
+        operation.route.shared
+        or (paths.active == BY_AGREEMENT and paths.agreement.piggybacked != NULL)
+    ):
+        return SUCCEEDED
+    if operation.header.flags & TNT_MISMATCH:
+        return disagree(paths, operation, MISMATCHED)
+    if operation.header.flags & TNT_NEEDS_FORM:
+        return size_form(paths, operation)
+    if tnt_traits(operation.transfer.collective).exchanges:
+        return count_rows(paths, operation)
+    if operation.header.flags & TNT_UNEVEN and tnt_traits(operation.transfer.collective).gathers:
+        return measure(paths, operation)
+    return begin_moving(paths, operation, &operation.transfer)
+
+
+cdef Status _next_phase(Paths *paths, Operation *operation) noexcept nogil:
+    if operation.phase == AGREEING:
+        return _after_agreement(paths, operation)
+    if operation.phase == LOCATING:
+        return size_reports(paths, operation)
+    if operation.phase == SIZING_REPORTS:
+        return gather_reports(paths, operation)
+    if operation.phase == REPORTING:
+        return paths.verdict
+    if operation.phase == SIZING_FORM:
+        return share_form(paths, operation)
+    if operation.phase == SHARING_FORM:
+        return move_with_form(paths, operation)
+    if operation.phase == MEASURING and operation.peer_rows != NULL:
+        return exchange(paths, operation)
+    if operation.phase == MEASURING:
+        return move_uneven(paths, operation)
+    if operation.phase == HELPING_DEVICE:
+        operation.phase, paths.active = ON_DEVICE, BY_DEVICE
+        return PENDING
+    if operation.phase == ON_DEVICE and paths.device.for_host != NULL:
+        return begin_phase(paths, operation, HELPING_DEVICE, paths.device.for_host)
+    return SUCCEEDED if operation.sync.nccl_check.obstacle == NO_OBSTACLE else NO_NCCL
+
+
+cdef tnt_progress advance_operation(
+    Paths *paths, Operation *operation, Status *outcome
+) noexcept nogil:
+    cdef tnt_progress progress
+    cdef bint is_out_of_memory = False
+    if operation.phase == NEW and _agree(paths, operation) != PENDING:
+        outcome[0] = OUT_OF_MEMORY
+        return TNT_DONE
+    if paths.active == BY_SHARED:
+        progress = tnt_shared_advance(&paths.shared)
+    elif paths.active == BY_AGREEMENT:
+        progress = advance_agreement(&paths.agreement, &paths.hierarchy.hosts)
+    elif paths.active == BY_SCHEDULE:
+        progress = advance_run(&paths.run, &paths.link)
+    elif paths.active == BY_HIERARCHY:
+        progress = advance_hierarchy(&paths.hierarchy, &is_out_of_memory)
+    elif paths.active == BY_OFFLOAD:
+        progress = paths.offload.advance(paths.offload, &paths.link)
+    elif paths.active == BY_DEVICE:
+        progress = advance_device(&paths.device)
+    elif tnt_load(&operation.wants_location) and tnt_now() < paths.locate_by:
+        progress = TNT_WAITING
+    else:
+        progress = TNT_DONE
+    if is_out_of_memory:
+        outcome[0] = OUT_OF_MEMORY
+    elif progress == TNT_FAILED:
+        paths.link.error = paths.link.error or paths.hierarchy.hosts.rail.error
+        outcome[0] = GPU_FAILED if paths.active == BY_DEVICE else TRANSPORT_FAILED
+    elif progress == TNT_DONE:
+        outcome[0] = _next_phase(paths, operation)
+    else:
+        return progress
+    return TNT_MOVED if outcome[0] == PENDING else TNT_DONE
