@@ -3,6 +3,7 @@
 import importlib as _importlib
 from typing import Any as _Any
 
+from tntcomm import _frameworks
 from tntcomm._api.collectives import (
     allgather,
     allreduce,
@@ -31,6 +32,8 @@ from tntcomm._runtime.state import (
     init,
     is_master_rank,
 )
+
+_frameworks.register_all(tensorflow_ops="tntcomm.tf._collectives")
 
 __version__ = _VERSION
 

@@ -11,9 +11,10 @@ LAYERS = """
 __main__
 _cli
 compat testing
+__init__
 keras
 tf
-__init__
+_frameworks
 _api
 _runtime
 _bootstrap _calls
@@ -33,6 +34,8 @@ CONFINED = {
     r"(from|import) mpi4py(?!\.MPI import Intracomm)|tntcomm\._transport(\.| import )mpi": (
         "_bootstrap _transport.mpi _cli"
     ),
+    # Frameworks register with the core, which names none.
+    r"\b(tensorflow|keras|torch|jax|tf\.function)\b": "tntcomm _frameworks tf keras compat _cli",
     # Others use the engine's structs through its functions.
     r"(\.(operation|queue|p2p|model)|(?<![\w./])(operation|queue|p2p))\.(?!py|px|h\b)[a-z]": (
         "_engine keras compat"

@@ -9,7 +9,7 @@ from jobs import needs, on_ranks
 from values import check_that_it_moves
 
 import tntcomm as tnt
-from tntcomm._arrays import jax_arrays
+from tntcomm._frameworks import jax_arrays
 
 
 def check_arrays_that_are_not_one_block(jax):
@@ -65,8 +65,8 @@ def check_float8(jax):
 
 
 def check_the_copy_that_a_gpus_result_gets(jax):
-    shared = jax_arrays.from_dlpack(np.array([2**40]), None)
-    copied = jax_arrays.copy(shared)
+    shared = jax_arrays.Jax().importer(None)(np.array([2**40]))
+    copied = jax_arrays.Jax().copier(None)(shared)
     assert copied.tolist() == [2**40]
     assert copied.unsafe_buffer_pointer() != shared.unsafe_buffer_pointer()
 

@@ -9,7 +9,7 @@ from gpu_jobs import IS_REAL, calls_during, on_gpus, stand_in_only, start, to_gp
 from jobs import on_ranks
 
 import tntcomm as tnt
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 
 
 def needs(library, *, on_gpu):

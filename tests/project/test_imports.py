@@ -28,6 +28,7 @@ def complaints(folder, sources):
         ("from tntcomm._engine import b", [CYCLE]),
         ('importlib.import_module("tntcomm._engine.b")', [CYCLE]),
         ("from mpi4py import MPI", [MPI]),
+        ('sys.modules["torch"]', ["tntcomm._engine.a may not have `torch`: see CONFINED"]),
     ],
 )
 def test_the_import_check(tmp_path, source, expected):

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from values import NUMERIC
 
 import tntcomm as tnt
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 
 RANK = tnt.get_rank()
 
@@ -52,7 +52,7 @@ def check_reading_makes_no_copy():
         tf.Variable(tf.ones(1000)),
         keras.Variable(np.ones(1000, "f4")),
     ):
-        assert np.shares_memory(tensors.view(x)[0], tensors.view(x)[0])
+        assert np.shares_memory(tensors.KIND.view(x).data, tensors.KIND.view(x).data)
 
 
 def check_out_assigns_variables_and_spares_tensors():

@@ -1,30 +1,28 @@
-"""Sends each call its way: by the fast path, as a request, or to TensorFlow's ops."""
+"""Sends each call its way: by the fast path, as a request, or to a framework's ops."""
 
 cimport cython
 from cpython.ref cimport PyObject
 
-from tntcomm._arrays.leaf cimport EAGER, RECORDED, SHAPELESS, SYMBOLIC
+from tntcomm._arrays.leaf cimport RECORDED, SHAPELESS, SYMBOLIC
 from tntcomm._arrays.nest cimport Nest, as_bytes
 from tntcomm._calls.fast_path cimport FastCall, describe_plain, prepare_fast, run_fast
 from tntcomm._calls.options cimport as_call
 from tntcomm._calls.prepare cimport flatten_for, prepare, refuse
 from tntcomm._calls.request cimport Request
 from tntcomm._engine.builder cimport encode_name
-from tntcomm._native cimport (
-    TNT_ALLTOALL, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE, TNT_SCATTER, tnt_description, tnt_form,
-)
+from tntcomm._native cimport TNT_BROADCAST, tnt_description, tnt_form
 
-import importlib
 import sys
 
 from tntcomm._api.group import Group, check_group
-from tntcomm._arrays import tensors
+from tntcomm._arrays.kinds import TRACERS
 from tntcomm._diagnostics import wording
 from tntcomm._names import CALLS
 from tntcomm._runtime import state
 
 cdef Communicator world = None  # saves a call into Python; stale once it is closed
 cdef dict modules = sys.modules
+cdef list tracers = TRACERS
 
 
 cdef inline int _check_group(object group) except -1:
@@ -47,14 +45,19 @@ cdef Communicator communicator_of(object group):
     return communicator
 
 
-cdef inline bint _is_tracing() except -1:
-    return "tensorflow" in modules and tensors.is_tracing()
+cdef object _active_tracer():
+    """Return the `Kind` whose library is tracing a function in this thread, or None."""
+    cdef tuple entry
+    for entry in tracers:
+        if entry[0] in modules and entry[1].is_tracing():
+            return entry[1]
+    return None
 
 
 cdef int refuse_in(object group, int code, object error) except -1:
     cdef Communicator communicator = communicator_of(group)
     # Ranks trace at different times, so a call that is only being traced takes no sequence number.
-    return 0 if _is_tracing() else refuse(communicator, code, error)
+    return 0 if _active_tracer() else refuse(communicator, code, error)
 
 
 @cython.freelist(4)
@@ -83,18 +86,13 @@ cdef class Plan:
         return perform(self.group, &self.options, x, out, blocking, self)
 
 
-cdef bint _needs_op(const Options *options, Nest value, bint is_traced) except -1:
-    if options.collective in (TNT_REDUCE, TNT_GATHER, TNT_SCATTER):
-        if is_traced or value.tracing >= SYMBOLIC:
-            raise TypeError(
-                f"{CALLS[options.code]} cannot be used inside tf.function; allreduce, allgather "
-                "and broadcast can"
-            )
-        return False
-    if options.splits != NULL and _is_tracing():
-        return True
-    # The ops also have the gradient that a recording tape will ask for.
-    return is_traced or value.tracing != EAGER
+cdef object _tracer_for(const Options *options, Nest value, object active):
+    """Return the `Kind` whose op must run the call, or None. An op also has a gradient."""
+    tracer = active or value.tracer or (_active_tracer() if options.splits != NULL else None)
+    if tracer is None:
+        return None
+    is_symbolic = active is not None or value.tracing >= SYMBOLIC
+    return tracer if tracer.can_trace(CALLS[options.code], is_symbolic) else None
 
 
 cdef object perform(
@@ -102,7 +100,7 @@ cdef object perform(
 ):
     cdef Communicator communicator = communicator_of(group)
     cdef bint is_root = communicator.rank == options.root
-    cdef bint traced = x is None and _is_tracing()  # there is no tensor to tell
+    cdef object tracer = _active_tracer() if x is None else None  # there is no tensor to tell
     cdef uint64_t form = 0 if plan is None else plan.form
     cdef FastCall fast
     cdef Nest nest = None
@@ -112,13 +110,16 @@ cdef object perform(
     try:
         if not blocking:
             communicator.check_request_limit()
-        if traced or not blocking or not prepare_fast(&fast, communicator, options, x, out, form):
+        if (
+            tracer is not None or not blocking
+            or not prepare_fast(&fast, communicator, options, x, out, form)
+        ):
             nest = flatten_for(options, x, is_root)
             if form and nest.tracing != SHAPELESS and tnt_form(&nest.description) != form:
                 described = as_bytes(&nest.description)
                 raise ValueError(wording.different_form(described, plan.described))
-            traced = _needs_op(options, nest, traced)
-            if out is not None or not traced or (nest.tracing == RECORDED and nest.texts):
+            tracer = _tracer_for(options, nest, tracer)
+            if out is not None or tracer is None or (nest.tracing == RECORDED and nest.texts):
                 request = prepare(communicator, options, nest, out)
     except BaseException as error:
         refuse_in(group, options.collective, error)
@@ -127,8 +128,5 @@ cdef object perform(
         return run_fast(&fast, communicator, options.code, x, out)
     if request is not None:
         return request.run() if blocking else request.start()
-    ops = importlib.import_module("tntcomm.tf._collectives")
-    if options.collective == TNT_ALLTOALL:
-        splits = None if options.splits == NULL else <object>options.splits
-        return ops.exchange(as_call(options, group), x, splits)
-    return (ops.run if blocking else ops.start)(as_call(options, group), x)
+    splits = None if options.splits == NULL else <object>options.splits
+    return tracer.trace(as_call(options, group), x, splits, blocking)

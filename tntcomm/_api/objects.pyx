@@ -84,7 +84,7 @@ def assert_identical(x, *, group=None, name=None):
     try:
         value = flatten_for(&options, x, is_root=False)
         if value.tracing >= SYMBOLIC:
-            raise TypeError("assert_identical cannot be used inside tf.function")
+            raise TypeError(f"assert_identical cannot be used inside {value.tracer.traced_scope}")
         value.bring_to_host(with_data=True)
         own = np.array([digest((<Leaf>leaf).array) for leaf in value.leaves], np.int64)
         request = _prepare(communicator, call, np.stack([own, ~own]))

@@ -113,7 +113,9 @@ cdef _P2pRequest _new_request(Communicator communicator, bint sends, int peer, o
 
 cdef _P2pRequest _lay_out(_P2pRequest request, Nest value):
     if value.tracing >= SYMBOLIC:
-        raise TypeError("point-to-point messages cannot be used inside tf.function")
+        raise TypeError(
+            f"point-to-point messages cannot be used inside {value.tracer.traced_scope}"
+        )
     value.bring_to_host(with_data=has_input(&request.operation))
     request.value = value
     request.reserve(len(value.leaves))

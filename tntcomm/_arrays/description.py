@@ -8,7 +8,7 @@ root. The value's nodes follow in pre-order, each headed as in `literals.py`:
     NAMEDTUPLE          the field names, the class's name, the children
     DICT                each key and its child, by sorted key
     ORDERED_DICT        the same, then the keys in the order they were inserted
-    ARRAY               the head holds a byte each for type, rank, axis, `Kind` and whether it is on
+    ARRAY               the head holds a byte each for type, rank, axis, kind and whether it is on
                         a GPU; then a word for each dimension, and the dtype if its type is opaque
     SWAPPED             a dtype in another byte order, then the ARRAY that has it
     REFUSED             the error that this rank raised instead of passing a value
@@ -24,8 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tntcomm._arrays import foreign, gpu, tensors
-from tntcomm._arrays.kinds import Kind
+from tntcomm._arrays.kinds import ARRAY, NUMBER, REGISTERED, SCALAR
 from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype, strings
 from tntcomm._names import ALGORITHMS, CALLS, COMPRESSIONS, OPS
 from tntcomm._native.codes import TYPE_NAMES, alignment
@@ -35,7 +34,7 @@ class Array(NamedTuple):
     dtype: np.dtype[Any]  # as it travels, in native byte order
     shape: tuple[int, ...]
     axis: int
-    kind: Kind
+    kind: int
     own_dtype: np.dtype[Any]
     on_gpu: bool
 
@@ -74,7 +73,9 @@ def _array(reader: Reader, fields: int, depth: int) -> Array:
     code, ndim, axis, kind, on_gpu = fields.to_bytes(7, "little")[:5]
     shape = tuple(reader.word() for _ in range(ndim))
     dtype = _dtype(reader, code, depth)
-    return Array(dtype, shape, axis, Kind(kind), dtype, bool(on_gpu))
+    if kind not in (ARRAY, SCALAR, NUMBER, *REGISTERED):
+        raise ValueError(f"the description has a leaf of the unknown kind {kind}")
+    return Array(dtype, shape, axis, kind, dtype, bool(on_gpu))
 
 
 def _node(reader: Reader, depth: int) -> Node:
@@ -194,13 +195,10 @@ def materialise(
         if offset > packed.size or max(leaf.shape, default=0) > sys.maxsize:
             raise ValueError("the description has more data than was sent")
         array = np.ndarray(leaf.shape, leaf.dtype, packed, start)
-        if leaf.kind == Kind.ARRAY:
+        if leaf.kind == ARRAY:
             return array.astype(leaf.own_dtype, copy=False)
-        if leaf.kind == Kind.TENSOR:
-            return tensors.wrap(array, leaf.dtype) if tensors.is_loaded() else array
-        if leaf.kind in (Kind.SCALAR, Kind.NUMBER):
-            return array[()] if leaf.kind == Kind.SCALAR else array.item()
-        data = gpu.upload(array) if leaf.on_gpu and gpu.is_available() else array
-        return foreign.wrap(data, leaf.dtype, leaf.kind)
+        if leaf.kind in REGISTERED:
+            return REGISTERED[leaf.kind].receive(array, leaf.on_gpu)
+        return array[()] if leaf.kind == SCALAR else array.item()
 
     return _build(node, make_leaf)

@@ -1,14 +1,123 @@
-"""The kinds of leaf. Ranks need not agree on kinds; each result has its input's."""
+"""The kinds of leaf. Ranks need not agree on kinds; each result has its input's.
+
+The core itself knows NumPy's and Python's. Any other library registers a `Kind`.
+"""
 
 import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tntcomm._arrays import gpu
+from tntcomm._names import Call
+
+ARRAY, SCALAR, NUMBER, TEXT = _BUILT_IN = range(4)  # a SCALAR is NumPy's, and a NUMBER Python's
 
 
-class Kind(enum.IntEnum):
-    ARRAY = 0
-    SCALAR = 1  # of NumPy
-    NUMBER = 2  # of Python
-    TENSOR = 3  # of TensorFlow
-    CUPY = 4
-    TORCH = 5
-    JAX = 6
-    DLPACK = 7  # of any other library
+class Tracing(enum.IntEnum):
+    EAGER = 0
+    RECORDED = 1  # for a gradient
+    SYMBOLIC = 2  # has no data yet
+    SHAPELESS = 3  # nor a known shape
+
+
+class View(NamedTuple):
+    data: Any  # a NumPy or CuPy array on the value's memory; it may hold `dtype` as integers
+    dtype: np.dtype[Any]
+    is_mutable: bool = False  # so that in `out` it is filled
+    is_variable: bool = False  # so that in `out` it is assigned
+    tracing: Tracing = Tracing.EAGER
+
+
+class Kind:
+    """One library's arrays. It finds the library in `sys.modules`, and never imports it.
+
+    A TypeError's message reads on from the leaf's name. A subclass overrides what it needs.
+    """
+
+    code: int  # in a description; `register` sets it
+    title: str
+    packages: tuple[str, ...] = ()  # the first is the library's module
+    may_export_copy = False
+    may_be_donated = False  # so a call on a GPU must not hold it after returning
+    traced_scope = ""  # what it calls its traced functions, if it has a tracer
+
+    def matches(self, value: Any) -> bool:
+        raise NotImplementedError
+
+    def view(self, value: Any) -> View:
+        raise NotImplementedError
+
+    def wrap(self, data: Any, dtype: np.dtype[Any], like: Any) -> Any:
+        """Turn a NumPy or CuPy array into one like `like`, which is None if the rank had none."""
+        raise NotImplementedError
+
+    def receive(self, array: Any, was_on_gpu: bool) -> Any:
+        data = gpu.upload(array) if was_on_gpu and gpu.is_available() else array
+        return self.wrap(data, array.dtype, None)
+
+    def follow_cupy(self, data: Any, dtype: np.dtype[Any], like: Any) -> None:
+        """Make the library's stream wait for CuPy's, which writes `data`."""
+
+    def prepare_to_fill(self, value: Any, dtype: np.dtype[Any]) -> tuple[int, Any]:
+        """Return 0 and None; or the flags of a lazy view, and a plain array on its memory."""
+        return 0, None
+
+    def mark_changed(self, value: Any) -> None:
+        """The engine has written to its memory."""
+
+    def undo_flags(self, value: Any) -> None:
+        """Give a lazy view the values that were written to its memory."""
+
+    def backing(self, value: Any) -> Any:
+        """Return one object for all that stand for the same variable."""
+        return value
+
+    def is_tracing(self) -> bool:
+        return False
+
+    def trace(self, call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:
+        """Run the call as the library's own op."""
+        raise NotImplementedError
+
+    def can_trace(self, collective: str, is_symbolic: bool) -> bool:
+        """Return whether it has an op for that. Raise TypeError if it needs one and has none."""
+        return False
+
+    def gpu_selector(self) -> Callable[..., None] | None:
+        """Return `select(module, choose, hides_all)`, for `init` to call once the library loads.
+
+        `choose` takes the number of visible GPUs, and returns this rank's index or None.
+        """
+        return None
+
+
+REGISTERED: dict[int, Kind] = {}  # by code, in the order they are tried
+TRACERS: list[tuple[str, Kind]] = []  # each with its module's name
+PACKAGES = ["tntcomm", "contextlib"]  # their code is not the user's
+# Each returns what to pass in place of a value that is not one dense array, or None.
+ADVISERS: list[Callable[[Any], str | None]] = []
+
+
+def register(kind: Kind) -> None:
+    """Every rank must register the same kinds in the same order."""
+    kind.code = len(_BUILT_IN) + len(REGISTERED)
+    REGISTERED[kind.code] = kind
+    if kind.traced_scope:
+        TRACERS.append((kind.packages[0], kind))
+        PACKAGES.extend(kind.packages)
+
+
+def remedy_for(value: Any) -> str | None:
+    return next(filter(None, (advise(value) for advise in ADVISERS)), None)
+
+
+def not_a_leaf(value: Any) -> TypeError:
+    if remedy := remedy_for(value):
+        return TypeError(f"is a {type(value).__name__}, which is not a dense array; {remedy}")
+    *titles, last = (kind.title for kind in REGISTERED.values())
+    return TypeError(
+        f"is a {type(value).__name__}; a leaf must be a Python number, or an array of NumPy, "
+        f"{', '.join(titles)} or {last}, nested in dicts, lists and tuples"
+    )

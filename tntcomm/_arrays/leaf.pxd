@@ -2,11 +2,7 @@ cimport numpy as cnp
 
 from tntcomm._native cimport tnt_type
 
-cdef enum Kind:  # as in kinds.py, but for TEXT
-    ARRAY, SCALAR, NUMBER, TENSOR, CUPY, TORCH, JAX, DLPACK, TEXT
-
-cdef enum Tracing:  # as in tensors.py
-    EAGER, RECORDED, SYMBOLIC, SHAPELESS
+cdef int ARRAY, SCALAR, NUMBER, TEXT, EAGER, RECORDED, SYMBOLIC, SHAPELESS  # from kinds.py
 
 cdef enum:
     NO_GPU = -1
@@ -23,13 +19,14 @@ cdef class Leaf:
     cdef object value  # as the user passed it
     cdef cnp.ndarray array  # its data; None for text
     cdef object copied_from  # on a GPU, kept until the copy has been made
-    cdef Kind kind
+    cdef int kind
+    cdef object library  # its registered `Kind`, or None
     cdef tnt_type type
-    cdef Tracing tracing
+    cdef int tracing
     cdef bint is_variable
     cdef bint is_mutable  # so that in `out` it is filled
     cdef bint is_tied  # its place in `out` is another leaf's too; see ties.pyx
-    cdef int lazy_flags  # of a PyTorch tensor in `out`, and of the leaf whose target that is
+    cdef int lazy_flags  # of a lazy view in `out`, and of the leaf whose target that is
     cdef int gpu  # unless NO_GPU, its arrays are device views
     cdef int home  # its GPU, also while it is on the host for a call that runs only there
     cdef size_t described_at  # its first word in the description
@@ -47,7 +44,6 @@ cdef class Leaf:
     cdef const char *read(self, bint must_copy) except? NULL
     cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab) except? NULL
     cdef cnp.ndarray moved(self, cnp.ndarray array, int source, int destination)
-    cdef object in_kind(self, cnp.ndarray array)
     cdef int follow_cupy(self, cnp.ndarray written) except -1
     cdef object finish(self)
     cdef object placeholder(self)

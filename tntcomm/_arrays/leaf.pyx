@@ -16,7 +16,7 @@ from tntcomm._native cimport TNT_BFLOAT16, TNT_OPAQUE
 
 import numpy as np
 
-from tntcomm._arrays import foreign, gpu, pytorch, remedies, tensors
+from tntcomm._arrays import gpu, kinds
 from tntcomm._native.codes import TYPE_NAMES
 
 cnp.import_array()
@@ -35,6 +35,9 @@ cdef enum:
     # A result that the user keeps holds on to its whole slab, so slabs are small.
     SLAB_BYTES = 4096
     LARGEST_CARVED_BYTES = 512
+
+ARRAY, SCALAR, NUMBER, TEXT = kinds.ARRAY, kinds.SCALAR, kinds.NUMBER, kinds.TEXT
+EAGER, RECORDED, SYMBOLIC, SHAPELESS = kinds.Tracing
 
 cdef tnt_type types_by_number[BUILT_IN_TYPES]
 cdef int bfloat16_number = -1  # ml_dtypes registers it at run time
@@ -174,14 +177,10 @@ cdef class Leaf:
 
     cdef int prepare_to_fill(self) except -1:
         """For a leaf of `out`: see to it that `array` is the value's own memory, or raise."""
-        if self.is_variable:
-            tensors.check_assignable(self.value, self.array.descr)
-        elif self.kind == TORCH:
-            pytorch.check_fillable(self.value)
-            self.lazy_flags = pytorch.lazy_flags(self.value)
-            if self.lazy_flags:
-                self.array = as_leaf(pytorch.without_flags(self.value), False).array
-        elif self.kind == DLPACK and self.is_mutable and cnp.PyArray_SIZE(self.array):
+        self.lazy_flags, plain = self.library.prepare_to_fill(self.value, self.array.descr)
+        if self.lazy_flags:
+            self.array = as_leaf(plain, False).array
+        elif self.is_mutable and self.library.may_export_copy and cnp.PyArray_SIZE(self.array):
             again = as_leaf(self.value, False)
             if cnp.PyArray_BYTES(again.array) != cnp.PyArray_BYTES(self.array):
                 raise TypeError(
@@ -230,23 +229,10 @@ cdef class Leaf:
             return np.moveaxis(array, source, destination)
         return _device_view(gpu.move_axis(_real(array), source, destination), array.descr)
 
-    cdef object in_kind(self, cnp.ndarray array):
-        """Wrap the array as the user's is. On a GPU, that library's stream then waits for it."""
-        data = array if self.gpu == NO_GPU else _real(array)
-        if self.kind == TENSOR:
-            return tensors.wrap(data, array.descr, self.value)
-        if self.kind == CUPY:
-            return data if data.dtype is array.descr else data.view(array.descr)
-        return foreign.wrap(data, array.descr, self.kind, self.value)
-
     cdef int follow_cupy(self, cnp.ndarray written) except -1:
         """Make the stream of the value's library wait for the work that writes an array."""
-        if self.gpu == NO_GPU or self.kind == CUPY:
-            return 0
-        if self.kind == TENSOR:
-            gpu.current_stream(self.gpu).synchronize()
-        else:
-            foreign.follow_cupy(_real(written), written.descr, self.kind, self.value)
+        if self.gpu != NO_GPU:
+            self.library.follow_cupy(_real(written), written.descr, self.value)
         return 0
 
     cdef object finish(self):
@@ -268,8 +254,9 @@ cdef class Leaf:
                 result = np.ascontiguousarray(result)
             else:
                 result = _device_view(gpu.contiguous(_real(result)), result.dtype)
-        if self.kind >= TENSOR:
-            return self.in_kind(result)
+        if self.library is not None:
+            data = result if self.gpu == NO_GPU else _real(result)
+            return self.library.wrap(data, result.dtype, self.value)
         if self.kind != ARRAY:
             if cnp.PyArray_NDIM(result):
                 return result
@@ -321,6 +308,13 @@ cdef _see(Leaf leaf, object data, cnp.dtype dtype):
         raise ValueError("is not aligned for its dtype, as a GPU requires")
 
 
+cdef object _library_of(object value):
+    for library in kinds.REGISTERED.values():
+        if library.matches(value):
+            return library
+    return None
+
+
 cdef _classify(Leaf leaf, object value, bint allow_text):
     if isinstance(value, cnp.ndarray):
         if hasattr(type(value), "mask") and hasattr(type(value), "filled"):  # not only NumPy's own
@@ -332,18 +326,12 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
         leaf.kind, leaf.array = SCALAR, np.array(value)
     elif isinstance(value, (float, int, complex)):
         leaf.kind, leaf.array = NUMBER, _number(value)
-    elif gpu.is_cupy(value):
-        leaf.kind, leaf.is_mutable = CUPY, True
-        _see(leaf, gpu.storage(value), value.dtype)
-    elif tensors.is_tensor(value):
-        leaf.kind = TENSOR
-        data, dtype, leaf.tracing, leaf.is_variable = tensors.view(value)
-        _see(leaf, data, dtype)
-    elif foreign.is_array(value):
-        data, dtype, leaf.kind, leaf.is_mutable = foreign.view(value)
+    elif (library := _library_of(value)) is not None:
+        leaf.library, leaf.kind = library, library.code
+        data, dtype, leaf.is_mutable, leaf.is_variable, leaf.tracing = library.view(value)
         _see(leaf, data, dtype)
     elif not isinstance(value, (str, bytes)):
-        raise remedies.not_a_leaf(value)
+        raise kinds.not_a_leaf(value)
     elif allow_text:
         leaf.kind = TEXT
     else:
@@ -356,7 +344,7 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
 cdef Leaf as_leaf(object value, bint allow_text):
     """Raise TypeError or ValueError with a message that reads on from the leaf's name."""
     cdef Leaf leaf = Leaf.__new__(Leaf)
-    leaf.value, leaf.gpu, leaf.home = value, NO_GPU, NO_GPU
+    leaf.value, leaf.kind, leaf.gpu, leaf.home = value, ARRAY, NO_GPU, NO_GPU
     if cnp.PyArray_CheckExact(value):
         leaf.array, leaf.is_mutable = <cnp.ndarray>value, True
     else:

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from tntcomm._arrays.leaf cimport Leaf, Tracing
+from tntcomm._arrays.leaf cimport Leaf
 from tntcomm._native cimport tnt_description
 
 cdef enum Use:
@@ -20,13 +20,14 @@ cdef class Nest:
     cdef Use use
     cdef int axis
     cdef object stand_in  # turns each leaf into the array that is described in its place, or None
-    cdef Tracing tracing  # the furthest of its leaves
+    cdef int tracing  # the furthest of its leaves
+    cdef object tracer  # the `Kind` of that leaf, unless all are eager
     cdef Py_ssize_t entries  # of its containers so far
     cdef int gpu  # of its leaves, or NO_GPU
     cdef tnt_description description
     # Of `out`; each is None if empty:
     cdef list ties  # two of its leaves, and the two whose results they get
-    cdef list torch_leaves  # that are filled
+    cdef list library_leaves  # that are filled
     # Of a value that is reduced, to tell how its results may be rounded:
     cdef bint is_reduced
     cdef int reordered_ranks

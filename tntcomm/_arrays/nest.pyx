@@ -8,7 +8,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport INT64_MIN, intptr_t
 
-from tntcomm._arrays.leaf cimport NO_GPU, TENSOR, TEXT, as_leaf
+from tntcomm._arrays.leaf cimport NO_GPU, TEXT, as_leaf
 from tntcomm._native cimport (
     TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_begin_description, tnt_describe_array,
     tnt_describe_none, tnt_describe_on_gpu, tnt_free_description, tnt_hash, tnt_mix,
@@ -17,7 +17,7 @@ from tntcomm._native cimport (
 
 import numpy as np
 
-from tntcomm._arrays import containers, literals, remedies
+from tntcomm._arrays import containers, kinds, literals
 from tntcomm._arrays.literals import Tag
 
 cdef extern from "Python.h":
@@ -193,11 +193,10 @@ cdef class Nest:
                 return None
         if self.stand_in is not None:
             leaf = as_leaf(self.stand_in(value), allow_text=False)
-            leaf.kind = TENSOR
         else:
             leaf = as_leaf(value, self.use == FOR_BROADCAST or self.use == FOR_BROADCAST_ROOT)
         if leaf.tracing > self.tracing:
-            self.tracing = leaf.tracing
+            self.tracing, self.tracer = leaf.tracing, leaf.library
         if leaf.kind == TEXT:
             self._write(value)
             self._mark(STR if isinstance(value, str) else BYTES)
@@ -221,8 +220,8 @@ cdef class Nest:
         branch.container = value
         branch.children = []
         if isinstance(value, dict) or not isinstance(value, (list, tuple)):
-            if type(value) is not dict and remedies.find(value):  # such as SciPy's DOK matrix
-                raise remedies.not_a_leaf(value)
+            if type(value) is not dict and kinds.remedy_for(value):  # such as SciPy's DOK matrix
+                raise kinds.not_a_leaf(value)
             branch.tag, branch.keys = DICT, _sorted_keys(value)
             ordered = self.use == FOR_BROADCAST_ROOT or self.use == FOR_SENDING
         elif isinstance(value, list):

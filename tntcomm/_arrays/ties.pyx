@@ -12,7 +12,6 @@ import math
 
 import numpy as np
 
-from tntcomm._arrays import tensors
 
 cnp.import_array()
 
@@ -33,7 +32,7 @@ cdef int tie_replaced(Nest value, Nest out) except -1:
     cdef Leaf given, other
     for index, given in enumerate(out.leaves):
         if given.is_variable:
-            first = variables.setdefault(id(tensors.backing(given.value)), index)
+            first = variables.setdefault(id(given.library.backing(given.value)), index)
             if first != index:
                 tie(value, out, first, index)
     cdef list repeated = out.repeated_leaves()

@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, intptr_t
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport NO_GPU, TENSOR, TORCH, Leaf, Slab, adopt, current_stream
+from tntcomm._arrays.leaf cimport NO_GPU, Leaf, Slab, adopt, current_stream
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._arrays.ties cimport check_ties
 from tntcomm._cuda.driver cimport check
@@ -17,7 +17,6 @@ from tntcomm._native cimport TNT_OPAQUE, TNT_SUM, tnt_has_kernel, tnt_type
 
 import numpy as np
 
-from tntcomm._arrays import pytorch, tensors
 
 cnp.import_array()
 
@@ -41,7 +40,7 @@ cdef int _aim(
     cdef int axis
     if not (leaf.is_mutable or given.is_mutable or given.is_variable):
         return 0
-    if given.kind >= TENSOR:
+    if given.library is not None:
         try:
             given.prepare_to_fill()
         except TypeError as error:
@@ -65,9 +64,9 @@ cdef int _aim(
         if not cnp.PyArray_ISWRITEABLE(given.array):
             raise ValueError(f"{out.name_of(given)} is read-only")
         leaf.target, leaf.lazy_flags = given.array, given.lazy_flags
-        if given.kind == TORCH:
-            out.torch_leaves = out.torch_leaves or []
-            out.torch_leaves.append(given)
+        if given.library is not None:
+            out.library_leaves = out.library_leaves or []
+            out.library_leaves.append(given)
     return 0
 
 
@@ -208,8 +207,8 @@ cdef object assemble_result(Nest value, Nest out):
     cdef Py_ssize_t index
     cdef Leaf leaf, given
     if out is not None:
-        for given in out.torch_leaves or ():
-            pytorch.mark_changed(given.value)
+        for given in out.library_leaves or ():
+            given.library.mark_changed(given.value)
         if out.ties is not None:
             check_ties(value, out)
     for index in range(len(value.leaves)):
@@ -218,14 +217,14 @@ cdef object assemble_result(Nest value, Nest out):
         if out is not None:
             given = <Leaf>out.leaves[index]
             if given.is_variable:
-                tensors.assign(given.value, leaf.result)
+                given.value.assign(leaf.result)
             elif leaf.target is not None:
                 given.follow_cupy(leaf.buffer)
             filled = leaf.target is not None or given.is_variable
             given.result = given.value if filled else leaf.result
     if out is None:
         return value.assemble(in_place=False)
-    for given in out.torch_leaves or ():
+    for given in out.library_leaves or ():
         if given.lazy_flags:
-            pytorch.undo_flags(given.value)
+            given.library.undo_flags(given.value)
     return out.assemble(in_place=True)

@@ -123,7 +123,8 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
             out, "out", FOR_BROADCAST if options.collective == TNT_BROADCAST else FOR_REDUCTION, 0
         )
         if max(value.tracing, request.out.tracing) >= SYMBOLIC:
-            raise TypeError("out= cannot be used inside tf.function; assign the result instead")
+            scope = (value.tracer or request.out.tracer).traced_scope
+            raise TypeError(f"out= cannot be used inside {scope}; assign the result instead")
         if request.out.description.structure != value.description.structure:
             raise ValueError(wording.different_structure(
                 as_bytes(&request.out.description), as_bytes(&value.description)

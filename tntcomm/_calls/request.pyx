@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport intptr_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
-from tntcomm._arrays.leaf cimport JAX, Leaf, adopt, current_stream
+from tntcomm._arrays.leaf cimport Leaf, adopt, current_stream
 from tntcomm._calls.fusion cimport adopt_outputs, assemble_result
 from tntcomm._cuda.stream_sync cimport record_ready_event, wait_done_event
 from tntcomm._diagnostics.location cimport locate
@@ -77,8 +77,8 @@ cdef class Request(RequestBase):
             return self._conclude()
         communicator.hold(self)
         run_in_background(&communicator.queue)
-        # A barrier has to wait. JAX refuses to donate an array that is still held here.
-        if self.value.top is None or any([(<Leaf>leaf).kind == JAX for leaf in self.value.leaves]):
+        libraries = {(<Leaf>leaf).library for leaf in self.value.leaves} - {None}
+        if self.value.top is None or any([library.may_be_donated for library in libraries]):
             communicator.block_on_gpu(&self.operation)
             communicator.reap()
         self.has_returned = status_of(&self.operation) == SUCCEEDED

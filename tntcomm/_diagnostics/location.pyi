@@ -1,3 +1,1 @@
-LIBRARIES: tuple[str, ...]
-
 def location() -> str: ...

@@ -2,6 +2,8 @@
 
 from cpython.ref cimport PyObject
 
+from tntcomm._arrays.kinds import PACKAGES
+
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject
     PyFrameObject *PyEval_GetFrame()
@@ -11,14 +13,12 @@ cdef extern from "Python.h":
 cdef enum:
     CACHED = 64
 
-LIBRARIES = ("tntcomm", "tensorflow", "keras", "contextlib")
-
 # Every request that is started needs its line, and Python finds one by scanning the function.
 cdef list cache = [(None, 0, b"")] * CACHED
 
 
 cdef bint _is_the_users(object frame) except -1:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in LIBRARIES
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in PACKAGES
 
 
 def location():

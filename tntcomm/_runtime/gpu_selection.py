@@ -1,15 +1,14 @@
-"""Gives each rank a GPU of its own in CuPy and TensorFlow, without importing either."""
+"""Gives each rank a GPU of its own in the libraries that need one, without importing them."""
 
+import functools
 import importlib.util
-import logging
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tntcomm._arrays import gpu
-from tntcomm._cuda import driver
+from tntcomm._arrays import kinds
 
 
 class _AfterImport:
@@ -65,34 +64,14 @@ def _choose(local_rank: int, devices_per_node: int | None, visible: int) -> int 
 
 
 class Selection:
-    """Making one notes whether the user has chosen a GPU for CuPy."""
+    """Making one notes whether the user has chosen a GPU."""
 
     def __init__(self) -> None:
-        self._is_chosen = "cupy" in sys.modules and gpu.is_available() and driver.has_current_gpu()
+        self._selectors = [(kind, kind.gpu_selector()) for kind in kinds.REGISTERED.values()]
 
     def make(self, local_rank: int, devices_per_node: int | None) -> None:
-        def for_cupy(cupy: Any) -> None:
-            index = _choose(local_rank, devices_per_node, gpu.count())
-            torch = sys.modules.get("torch")  # shares the thread's current GPU with CuPy
-            if index is not None and not (
-                self._is_chosen or (torch and torch.cuda.is_initialized())
-            ):
-                cupy.cuda.Device(index).use()
-
-        def for_tensorflow(tf: Any) -> None:
-            gpus = tf.config.list_physical_devices("GPU")
-            if tf.config.get_visible_devices("GPU") != gpus:
-                return
-            index = _choose(local_rank, devices_per_node, len(gpus))
-            if index is not None or devices_per_node == 0:
-                try:
-                    tf.config.set_visible_devices([] if index is None else [gpus[index]], "GPU")
-                except RuntimeError:
-                    logging.getLogger("tntcomm").warning(
-                        "tntcomm: TensorFlow had already started on all %d GPUs, so init() could "
-                        "not choose for it; call init() sooner",
-                        len(gpus),
-                    )
-
-        _once_imported("cupy", for_cupy)
-        _once_imported("tensorflow", for_tensorflow)
+        choose = functools.partial(_choose, local_rank, devices_per_node)
+        for kind, select in self._selectors:
+            if select:
+                bound = functools.partial(select, choose=choose, hides_all=devices_per_node == 0)
+                _once_imported(kind.packages[0], bound)

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from tntcomm._api.group import Group
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 from tntcomm._names import Call
 from tntcomm.keras import _copying, _hooks, _jit, _normalization, _private
 from tntcomm.keras._private import Optimizer

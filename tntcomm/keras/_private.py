@@ -16,7 +16,7 @@ from keras.src.trainers import compile_utils, data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter
 from keras.src.utils import naming
 
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 from tntcomm.keras._wrapping import expecting, is_keras_own, note_call
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer

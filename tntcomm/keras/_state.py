@@ -10,7 +10,7 @@ import tensorflow as tf
 from tntcomm._api.collectives import allreduce, broadcast
 from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 from tntcomm.keras import _private
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._together import check_alike, together

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tntcomm._api.group import Group
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 from tntcomm.keras._weighing import Weights, weighted
 from tntcomm.keras._wrapping import note_call
 from tntcomm.tf import _tf_private, allreduce

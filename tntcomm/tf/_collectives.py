@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tntcomm._api.ffi.sites import Traced, refuse_call
-from tntcomm._arrays import rows, tensors
+from tntcomm._arrays import rows
+from tntcomm._frameworks import tensors
 from tntcomm._names import Call
 from tntcomm.tf import _adjoints, _graphs, _ops, _tf_private, _xla
 
@@ -35,7 +36,9 @@ class Collective:
         self.inputs: Tensors = []
         # A gradient is traced later, outside the XLA context in which it will run.
         self.in_xla = _tf_private.in_xla() if in_xla is None else in_xla
-        self.traced = Traced(call, x, self._stand_in, _ops.gpu(), location=_graphs.location())
+        self.traced = Traced(
+            tensors.KIND, call, x, self._stand_in, _ops.gpu(), location=_graphs.location()
+        )
         _graphs.keep(self.traced.handle)
         self.ticket: tf.Tensor | None = None  # once it runs in the background
         self._dtypes = [tf.as_dtype(dtype) for dtype in self.traced.dtypes]

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tntcomm._api.group import Group
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 from tntcomm._names import Call
 from tntcomm.tf import _tf_private
 from tntcomm.tf._collectives import exchange, run

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 
 from tntcomm._api.group import Group, check_group
-from tntcomm._arrays import tensors
 from tntcomm._calls import options
+from tntcomm._frameworks import tensors
 from tntcomm._names import Call
 from tntcomm._runtime import state
 from tntcomm.tf import _adjoints, _tf_private, _xla

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tntcomm._diagnostics.location import LIBRARIES
+from tntcomm._arrays.kinds import PACKAGES
 
 _ATTRIBUTE = "_tntcomm_kept"
 
@@ -46,7 +46,7 @@ def location() -> str | None:
     """Return the user's file and line, where AutoGraph may have put its own code on the stack."""
     if tf.executing_eagerly():
         return None
-    libraries = _library_paths(tuple(name for name in LIBRARIES if name in sys.modules))
+    libraries = _library_paths(tuple(name for name in PACKAGES if name in sys.modules))
     for frame in reversed(tf.no_op().traceback):
         if not frame.filename.startswith((*libraries, "<frozen")):
             return f"{frame.filename}:{frame.lineno}"

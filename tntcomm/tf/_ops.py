@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tntcomm._api.ffi import table
-from tntcomm._arrays import tensors
+from tntcomm._api.ffi import signals, table
+from tntcomm._frameworks import tensors
 from tntcomm._settings import tensorflow_uses_nccl
 from tntcomm.tf import _order, _tf_private
 
@@ -27,6 +27,7 @@ def _load() -> ctypes.CDLL:
             f"tntcomm's ops cannot load in TensorFlow {tf.__version__}: {problem.decode()}. "
             "They need TensorFlow 2.17 or later."
         )
+    signals.serve("tensorflow", "tensorflow.python.framework.errors_impl")
     return loaded
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tntcomm._api.ffi.sites import Traced
 from tntcomm._api.group import Group
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 from tntcomm._names import Call
 from tntcomm.tf import _graphs, _ops
 
@@ -21,7 +21,9 @@ def _stand_in(tensor: tf.Tensor) -> np.ndarray[Any, Any]:
 
 
 def _start(name: str, leaves: list[tf.Tensor], group: Group, root: int, peer: int) -> Finish:
-    traced = Traced(Call("broadcast", group, root=root), leaves, _stand_in, address=(peer, 0))
+    traced = Traced(
+        tensors.KIND, Call("broadcast", group, root=root), leaves, _stand_in, address=(peer, 0)
+    )
     _graphs.keep(traced.handle)
     site, dtypes = traced.site, [leaf.dtype for leaf in leaves]
     ticket = _ops.start(name, site, leaves, dtypes)

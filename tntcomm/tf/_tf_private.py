@@ -17,7 +17,7 @@ from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import op_def_library, ops
 from tensorflow.python.ops import control_flow_v2_func_graphs, gradients_util, resource_variable_ops
 
-from tntcomm._arrays.tf_private import is_recorded as is_recorded
+from tntcomm._frameworks.tf_private import is_recorded as is_recorded
 
 # The graphs of the gradients that `order_backward_functions` has seen.
 _backward_graphs = weakref.WeakSet[tf.Graph]()

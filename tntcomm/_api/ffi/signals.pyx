@@ -1,7 +1,7 @@
-"""Runs Python's signal handlers while a TensorFlow op waits.
+"""Runs Python's signal handlers while a framework's op waits.
 
-Python runs them in its main thread alone, and that thread is then blocked inside TensorFlow. So an
-op that has waited a while *borrows* the signals, and calls their handlers from its own thread.
+Python runs them in its main thread alone, and that thread is then blocked inside the framework. So
+an op that has waited a while *borrows* the signals, and calls their handlers from its own thread.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
@@ -25,6 +25,12 @@ cdef enum:
 cdef sigaction_t usual[SIGNALS]
 cdef int caught[SIGNALS]  # at 0: whether any was
 cdef list borrowed = [], errors = []
+cdef dict error_modules = {}
+
+
+def serve(package, error_module):
+    """For a framework whose ops use the table. `error_module` is where it builds their errors."""
+    error_modules[f"{package}."] = error_module
 
 
 cdef void _catch(int number) noexcept nogil:
@@ -37,9 +43,9 @@ cdef bint has_caught() noexcept nogil:
 
 
 cdef object _blocked_frame():
-    """Return the main thread's frame, if it is inside TensorFlow."""
+    """Return the main thread's frame, if it is inside such a framework."""
     frame = sys._current_frames().get(threading.main_thread().ident)
-    is_inside = frame and frame.f_globals.get("__name__", "").startswith("tensorflow.")
+    is_inside = frame and frame.f_globals.get("__name__", "").startswith(tuple(error_modules))
     return frame if is_inside else None
 
 
@@ -88,11 +94,11 @@ cdef int return_signals() except -1:
 
 
 cdef int _raise(void *unused) except -1:
-    # Not while TensorFlow's C++ builds the op's own error, which it would not survive.
+    # Not while the framework's C++ builds the op's own error, which it would not survive.
     cdef void *current = PyEval_GetFrame()
     frame = None if current == NULL else <object>current
     while frame is not None:
-        if frame.f_globals.get("__name__") == "tensorflow.python.framework.errors_impl":
+        if frame.f_globals.get("__name__") in error_modules.values():
             Py_AddPendingCall(_raise, NULL)
             return 0
         frame = frame.f_back

@@ -18,7 +18,7 @@ cdef struct Site:
     PyObject *communicator
     Operation *model  # as prepared for the stand-ins
     const tnt_description *description  # of those
-    int size  # of the group
+    int size, kind  # of the group; of the leaves
     Placeholder *placeholders
     int axis_for_all  # TNT_FLATTENED or TNT_NO_AXIS; else each placeholder has its own
     bint is_message

@@ -3,6 +3,7 @@ from typing import Any, final
 
 from numpy import dtype, ndarray
 
+from tntcomm._arrays.kinds import Kind
 from tntcomm._names import Call
 
 def refuse_call(call: Call, error: BaseException) -> None: ...
@@ -11,6 +12,7 @@ def refuse_call(call: Call, error: BaseException) -> None: ...
 class Traced:
     def __init__(
         self,
+        kind: Kind,
         call: Call,
         x: Any,
         stand_in: Callable[[Any], ndarray[Any, Any]],

@@ -88,14 +88,14 @@ cdef class _KeptSite:
     cdef Site site
     cdef Request request
 
-    def __cinit__(self, Request request, bint flatten, tuple address):
+    def __cinit__(self, Request request, int kind, bint flatten, tuple address):
         cdef Leaf leaf
         self.request = request
         self.site.owner = <PyObject *>self
         self.site.queue = &request.communicator.queue
         self.site.communicator = <PyObject *>request.communicator
         self.site.model, self.site.description = &request.operation, &request.value.description
-        self.site.size = request.communicator.size
+        self.site.size, self.site.kind = request.communicator.size, kind
         if address is not None:
             self.site.is_message = True
             self.site.peer, self.site.tag = address
@@ -148,7 +148,7 @@ cdef class Traced:
     cdef readonly int rank, size
     cdef readonly list axes, dtypes  # for each leaf: allgather's axis or -1; the result's dtype
 
-    def __init__(self, call, x, stand_in, gpu=None, address=None, location=None):
+    def __init__(self, kind, call, x, stand_in, gpu=None, address=None, location=None):
         cdef Communicator communicator = communicator_of(call.group)
         cdef Options options
         cdef Request request
@@ -172,10 +172,12 @@ cdef class Traced:
         self.dtypes = [leaf.buffer.dtype for leaf in self.value.leaves]
         request.locate_at(location.encode(errors="backslashreplace") if location else locate())
         described = as_bytes(&self.value.description)
-        key = communicator, described, options.flatten, address, call.name, request.location
+        key = communicator, kind, described, options.flatten, address, call.name, request.location
         self.handle = handles.get(key)
         if self.handle is None:
-            self.handle = handles[key] = _Handle(_KeptSite(request, options.flatten, address))
+            self.handle = handles[key] = _Handle(
+                _KeptSite(request, kind.code, options.flatten, address)
+            )
         self.value = _detach(self.value)
         is_default = call.group is None or call.group._is_default
         (default_groups_handles if is_default else call.group._sites).add(self.handle)

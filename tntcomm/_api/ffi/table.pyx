@@ -9,7 +9,6 @@ from tntcomm._api.ffi.signals cimport (
     borrow_signals, has_caught, raise_in_main_thread, return_signals, run_handlers,
 )
 from tntcomm._api.ffi.sites cimport Placeholder, Site, acquire_site, release_site
-from tntcomm._arrays.leaf cimport TENSOR
 from tntcomm._calls.prepare cimport describe_refusal
 from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
@@ -76,7 +75,7 @@ cdef void _describe_leaf(
         for dimension in range(axis):
             shape[dimension] = leaf.shape[dimension + 1]
         shape[axis] = leaf.shape[0]
-    tnt_describe_array(description, <tnt_type>placeholder.type, TENSOR, leaf.ndim, shape, axis)
+    tnt_describe_array(description, <tnt_type>placeholder.type, site.kind, leaf.ndim, shape, axis)
 
 
 cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:

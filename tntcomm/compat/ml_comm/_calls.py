@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import tntcomm as tnt
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 from tntcomm._runtime import state
 from tntcomm.compat._support import checking
 from tntcomm.compat.ml_comm._team import Team

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 import tntcomm.tf
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 from tntcomm.compat.ml_comm._team import Team
 from tntcomm.tf import _order, _tf_private
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm._arrays import tensors
+from tntcomm._frameworks import tensors
 from tntcomm.keras import _batches, _hooks
 from tntcomm.keras._groups import StepGroups
 from tntcomm.keras._pipelining import private, schedule

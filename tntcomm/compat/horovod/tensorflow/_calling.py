@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from tntcomm._api.group import Group
-from tntcomm._arrays import tensors
 from tntcomm._errors import CommError
+from tntcomm._frameworks import tensors
 from tntcomm.compat.horovod._process_sets import ProcessSet, group_if_member, not_a_member
 from tntcomm.tf import _tf_private
 from tntcomm.tf._errors import as_op_error

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 import tntcomm as tnt
-from tntcomm._arrays.tensors import backing
+from tntcomm._frameworks.tensors import backing
 from tntcomm.compat._support import checking
 from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set, root_within
 from tntcomm.compat.horovod.tensorflow._calling import (

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from tntcomm._arrays.tensors import backing
+from tntcomm._frameworks.tensors import backing
 from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set
 from tntcomm.compat.horovod.tensorflow._options import Average, Compression, ReduceOp
 from tntcomm.compat.horovod.tensorflow._recipe import Recipe

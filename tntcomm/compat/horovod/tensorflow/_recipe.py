@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tntcomm._api.group import Group
-from tntcomm._arrays.tensors import backing
+from tntcomm._frameworks.tensors import backing
 from tntcomm.compat.horovod._process_sets import ProcessSet, global_process_set, group_if_member
 from tntcomm.compat.horovod.tensorflow._calling import scaled
 from tntcomm.compat.horovod.tensorflow._options import ReduceOp, compression_name, op_name

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
-from tntcomm._arrays.tensors import backing
+from tntcomm._frameworks.tensors import backing
 from tntcomm._runtime import state
 from tntcomm.compat import _support
 from tntcomm.compat.horovod.tensorflow import _lacking

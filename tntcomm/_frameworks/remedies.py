@@ -35,14 +35,3 @@ def find(value: Any) -> str | None:
         if remedy := _REMEDIES.get((module.partition(".")[0], cls.__name__)):
             return remedy
     return None
-
-
-def not_a_leaf(value: Any) -> TypeError:
-    """The message reads on from the value's name."""
-    if remedy := find(value):
-        return TypeError(f"is a {type(value).__name__}, which is not a dense array; {remedy}")
-    return TypeError(
-        f"is a {type(value).__name__}; a leaf must be a Python number, or an array of NumPy, "
-        "CuPy, TensorFlow, PyTorch, JAX or another DLPack library, nested in dicts, lists and "
-        "tuples"
-    )

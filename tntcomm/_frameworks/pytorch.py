@@ -7,7 +7,11 @@ import functools
 import sys
 from typing import Any
 
-from tntcomm._arrays import dlpack, remedies
+import numpy as np
+
+from tntcomm._arrays import dlpack
+from tntcomm._frameworks import remedies
+from tntcomm._frameworks.dlpack_arrays import DLPack
 
 # The flags with which a view's values differ from its memory.
 CONJUGATED, NEGATED = 1, 2
@@ -68,46 +72,51 @@ def _check_not_traced() -> None:
         raise TypeError("it is being traced; call tntcomm outside of torch.jit.trace and make_fx")
 
 
-def readable(tensor: Any) -> Any:
-    """Return a tensor whose memory holds this one's values, or raise TypeError."""
-    _check_not_traced()
-    _check_class(tensor)
-    _check_format(tensor)
-    detached = tensor.detach()  # a mode or a transform that is active may wrap it
-    if type(detached) is not type(tensor):
-        _check_class(detached)
-    _check_storage(detached)
-    return detached.resolve_conj().resolve_neg()
-
-
-def lazy_flags(tensor: Any) -> int:
-    return int(CONJUGATED * tensor.is_conj() | NEGATED * tensor.is_neg())
-
-
-def without_flags(tensor: Any) -> Any:
+def _without_flags(tensor: Any) -> Any:
     """Return a plain tensor on the same memory."""
     empty = sys.modules["torch"].empty(0, dtype=tensor.dtype, device=tensor.device)
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return empty.set_(tensor.untyped_storage(), *layout)
 
 
-def undo_flags(tensor: Any) -> None:
-    """Give a lazy view the values that were written to its memory."""
-    memory = without_flags(tensor)
-    if tensor.is_conj():
-        memory.conj_physical_()
-    if tensor.is_neg():
-        memory.neg_()
+class PyTorch(DLPack):
+    title, may_export_copy = "PyTorch", False
 
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
-def check_fillable(tensor: Any) -> None:
-    if sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-        raise TypeError(
-            "is a dual tensor, whose tangent would not be filled; pass the primal and the tangent "
-            "from unpack_dual() as two leaves"
-        )
+    def readable(self, value: Any) -> Any:
+        _check_not_traced()
+        _check_class(value)
+        _check_format(value)
+        detached = value.detach()  # a mode or a transform that is active may wrap it
+        if type(detached) is not type(value):
+            _check_class(detached)
+        _check_storage(detached)
+        return detached.resolve_conj().resolve_neg()
 
+    def importer(self, like: Any) -> Any:
+        return getattr(sys.modules.get("torch"), "from_dlpack", None)
 
-def mark_changed(tensor: Any) -> None:
-    """Have autograd refuse a backward pass that needs the tensor's old values."""
-    sys.modules["torch"].autograd.graph.increment_version(tensor)
+    def copier(self, like: Any) -> Any:
+        return sys.modules["torch"].clone
+
+    def prepare_to_fill(self, value: Any, dtype: np.dtype[Any]) -> tuple[int, Any]:
+        if sys.modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None:
+            raise TypeError(
+                "is a dual tensor, whose tangent would not be filled; pass the primal and the "
+                "tangent from unpack_dual() as two leaves"
+            )
+        flags = CONJUGATED * value.is_conj() | NEGATED * value.is_neg()
+        return flags, _without_flags(value) if flags else None
+
+    def mark_changed(self, value: Any) -> None:
+        """Have autograd refuse a backward pass that needs the tensor's old values."""
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+    def undo_flags(self, value: Any) -> None:
+        memory = _without_flags(value)
+        if value.is_conj():
+            memory.conj_physical_()
+        if value.is_neg():
+            memory.neg_()

@@ -3,31 +3,24 @@
 TensorFlow is imported only once the user has imported it.
 """
 
-import enum
+import importlib
+import logging
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tntcomm._arrays import dlpack, gpu
+from tntcomm._arrays.kinds import Kind, Tracing, View
+from tntcomm._names import CORE, Call
 from tntcomm._settings import tensorflow_uses_nccl
 
 GPU = "GPU"  # TensorFlow's name for the type of device
 
 
-class Tracing(enum.IntEnum):
-    EAGER = 0
-    RECORDED = 1  # by a gradient tape
-    SYMBOLIC = 2  # has no data yet
-    SHAPELESS = 3  # nor a known shape
-
-
 def is_loaded() -> bool:
     return hasattr(sys.modules.get("tensorflow"), "inside_function")
-
-
-def is_tracing() -> bool:
-    return is_loaded() and bool(sys.modules["tensorflow"].inside_function())
 
 
 def backing(value: Any) -> Any:
@@ -90,7 +83,7 @@ class _Exporter:
 def _view_eagerly(value: Any) -> tuple[Any, np.dtype[Any], Tracing]:
     import tensorflow as tf
 
-    from tntcomm._arrays import tf_private
+    from tntcomm._frameworks import tf_private
 
     # A variable's tensor shares its memory until the variable is next assigned.
     tensor = tf.convert_to_tensor(value)
@@ -113,20 +106,6 @@ def _view_eagerly(value: Any) -> tuple[Any, np.dtype[Any], Tracing]:
         ) from error
 
 
-def view(value: Any) -> tuple[Any, np.dtype[Any], Tracing, bool]:
-    """Return an array of the value's data or at least its form, and whether it is a variable."""
-    import tensorflow as tf
-
-    is_variable = isinstance(value, tf.Variable) or _is_keras_variable(value)
-    value = backing(value)
-    if tf.executing_eagerly():
-        return *_view_eagerly(value), is_variable
-    dtype = np.dtype(numpy_dtype(value.dtype))
-    tracing = Tracing.SYMBOLIC if value.shape.is_fully_defined() else Tracing.SHAPELESS
-    shape = [] if value.shape.rank is None else [length or 0 for length in value.shape]
-    return np.broadcast_to(np.zeros((), dtype), shape), dtype, tracing, is_variable
-
-
 def _copy_from_cupy(data: Any, dtype: np.dtype[Any], like: Any) -> Any:
     """CuPy's pool would reuse the memory of a dropped tensor that queued kernels still read."""
     import tensorflow as tf
@@ -142,25 +121,83 @@ def _copy_from_cupy(data: Any, dtype: np.dtype[Any], like: Any) -> Any:
     return copied
 
 
-def wrap(result: Any, dtype: np.dtype[Any], like: Any = None) -> Any:
-    import tensorflow as tf
-
-    if gpu.is_cupy(result):
-        return _copy_from_cupy(result, dtype, like)
-    device = None if like is None else backing(like).device
-    with tf.device(device or "CPU"):
-        return tf.convert_to_tensor(result)
-
-
-def check_assignable(variable: Any, read_as: np.dtype[Any]) -> None:
-    variable = backing(variable)
-    is_itself = isinstance(variable, sys.modules["tensorflow"].Variable)
-    if not is_itself or numpy_dtype(variable.dtype) != read_as:
-        raise TypeError(
-            "is a variable that an autocast or stateless scope has replaced with a copy; make the "
-            "call outside of that scope, or assign() the result yourself"
-        )
+def _select_gpu(tf: Any, choose: Callable[[int], int | None], hides_all: bool) -> None:
+    gpus = tf.config.list_physical_devices("GPU")
+    if tf.config.get_visible_devices("GPU") != gpus:
+        return
+    index = choose(len(gpus))
+    if index is not None or hides_all:
+        try:
+            tf.config.set_visible_devices([] if index is None else [gpus[index]], "GPU")
+        except RuntimeError:
+            logging.getLogger("tntcomm").warning(
+                "tntcomm: TensorFlow had already started on all %d GPUs, so init() could not "
+                "choose for it; call init() sooner",
+                len(gpus),
+            )
 
 
-def assign(variable: Any, result: Any) -> None:
-    variable.assign(result)
+class TensorFlow(Kind):
+    title, packages, traced_scope = "TensorFlow", ("tensorflow", "keras"), "tf.function"
+    matches, backing = staticmethod(is_tensor), staticmethod(backing)
+    ops: str
+
+    def view(self, value: Any) -> View:
+        """A symbolic tensor's has its form alone."""
+        tf = sys.modules["tensorflow"]
+        is_variable = isinstance(value, tf.Variable) or _is_keras_variable(value)
+        value = backing(value)
+        if tf.executing_eagerly():
+            data, dtype, tracing = _view_eagerly(value)
+            return View(data, dtype, False, is_variable, tracing)
+        dtype = np.dtype(numpy_dtype(value.dtype))
+        tracing = Tracing.SYMBOLIC if value.shape.is_fully_defined() else Tracing.SHAPELESS
+        shape = [] if value.shape.rank is None else [length or 0 for length in value.shape]
+        return View(np.broadcast_to(np.zeros((), dtype), shape), dtype, False, is_variable, tracing)
+
+    def wrap(self, data: Any, dtype: np.dtype[Any], like: Any) -> Any:
+        if gpu.is_cupy(data):
+            return _copy_from_cupy(data, dtype, like)
+        tf, device = sys.modules["tensorflow"], None if like is None else backing(like).device
+        with tf.device(device or "CPU"):
+            return tf.convert_to_tensor(data)
+
+    def receive(self, array: Any, was_on_gpu: bool) -> Any:
+        return self.wrap(array, array.dtype, None) if is_loaded() else array
+
+    def follow_cupy(self, data: Any, dtype: np.dtype[Any], like: Any) -> None:
+        gpu.current_stream(data.data.device_id).synchronize()
+
+    def prepare_to_fill(self, value: Any, dtype: np.dtype[Any]) -> tuple[int, Any]:
+        variable, tf = backing(value), sys.modules["tensorflow"]
+        is_itself = isinstance(variable, tf.Variable) and numpy_dtype(variable.dtype) == dtype
+        if not is_itself and (isinstance(value, tf.Variable) or _is_keras_variable(value)):
+            raise TypeError(
+                "is a variable that an autocast or stateless scope has replaced with a copy; make "
+                "the call outside of that scope, or assign() the result yourself"
+            )
+        return 0, None
+
+    def is_tracing(self) -> bool:
+        return is_loaded() and bool(sys.modules["tensorflow"].inside_function())
+
+    def can_trace(self, collective: str, is_symbolic: bool) -> bool:
+        has_op = collective in (*CORE, "reduce_scatter", "alltoall")
+        if is_symbolic and not has_op:
+            raise TypeError(
+                f"{collective} cannot be used inside tf.function; allreduce, allgather and "
+                "broadcast can"
+            )
+        return has_op
+
+    def trace(self, call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:
+        ops = importlib.import_module(self.ops)
+        if call.collective == "alltoall":
+            return ops.exchange(call, x, splits)
+        return (ops.run if is_blocking else ops.start)(call, x)
+
+    def gpu_selector(self) -> Callable[..., None]:
+        return _select_gpu
+
+
+KIND = TensorFlow()
