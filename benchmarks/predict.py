@@ -5,7 +5,7 @@ import functools
 from tntcomm import _algorithms
 from tntcomm._algorithms import cost
 from tntcomm._algorithms.cost import Network
-from tntcomm._engine.agreement import PIGGYBACKS_UP_TO
+from tntcomm._engine.router import PIGGYBACKS_UP_TO
 from tntcomm._names import MESSAGE_BYTES
 
 RANKS = (8, 64, 512, 4096, 8192)

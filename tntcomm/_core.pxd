@@ -1,3 +1,5 @@
+# The door from Python into the engine. Methods need the GIL, and release it while they wait.
+
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation

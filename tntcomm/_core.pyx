@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport uintptr_t
 
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._diagnostics.timeline cimport Timeline
@@ -14,12 +14,12 @@ from tntcomm._engine.explain cimport (
 from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu
 from tntcomm._engine.progress cimport announce_leaving, shut_down, try_inline, wait, wait_device
 from tntcomm._engine.work_queue cimport (
-    call_on_completion, close_queue, free_queue, has_failed, is_finished, is_warning_due,
-    open_queue, record_queue, set_timeout, submit, timeout_of,
+    close_queue, free_queue, has_failed, is_finished, is_warning_due, open_queue, record_queue,
+    set_timeout, submit, timeout_of,
 )
-from tntcomm._native cimport tnt_best_kernels, tnt_shared_bytes, tnt_try_lock, tnt_unlock
+from tntcomm._native cimport *
+from tntcomm._transport cimport leases
 from tntcomm._transport.control cimport ControlPlane
-from tntcomm._transport.leases cimport call_on_release
 from tntcomm._transport.status cimport (
     CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, WRONG_LENGTH,
 )
@@ -97,8 +97,7 @@ cdef void _ask_for_reaping() noexcept nogil:
         tnt_unlock(&reaping_is_due)
 
 
-call_on_completion(_ask_for_reaping)
-call_on_release(_ask_for_reaping)
+leases.on_release = _ask_for_reaping
 
 
 def segment_bytes(int size):

@@ -49,10 +49,10 @@ WHOLE_NAME = re.compile(
 
 
 def read_modules(package: Path) -> dict[str, str]:
-    """Return each module's source, with its .pxd and .pyi."""
+    """Return each module's source, with that of its other files."""
     sources: dict[str, str] = {}
     for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".pyi", ".pyx", ".pxd"):
+        if path.suffix in (".py", ".pyi", ".pyx", ".pxd", ".pxi"):
             name = ".".join(["tntcomm", *path.relative_to(package).with_suffix("").parts])
             name = name.removesuffix(".__init__")
             sources[name] = sources.get(name, "") + path.read_text()

@@ -41,3 +41,9 @@ def test_only_the_engine_reads_its_structs(tmp_path):
     assert complaints(tmp_path, {"_engine/a.pyx": source, "_api/a.pyx": source}) == [
         "tntcomm._api.a may not have `.operation.s`: see CONFINED"
     ]
+
+
+def test_each_pxd_opens_with_its_contract():
+    headers = list((ROOT / "tntcomm").rglob("*.pxd"))
+    assert headers
+    assert [path for path in headers if not path.read_text().startswith("# ")] == []

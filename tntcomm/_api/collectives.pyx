@@ -5,10 +5,7 @@ from cpython.ref cimport PyObject
 from tntcomm._api.dispatch cimport perform, refuse_in
 from tntcomm._calls.options cimport check_options
 from tntcomm._engine.builder cimport Options
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_ALLTOALL, TNT_BARRIER, TNT_BROADCAST, TNT_GATHER, TNT_REDUCE,
-    TNT_REDUCE_SCATTER, TNT_SCATTER, tnt_collective,
-)
+from tntcomm._native cimport *
 
 
 cdef inline object _perform(

@@ -1,3 +1,5 @@
+# A call that raises on this rank is refused first, so that its peers raise too.
+
 from libc.stdint cimport uint64_t
 
 from tntcomm._core cimport Communicator
@@ -16,6 +18,4 @@ cdef class Plan:
 
 cdef Communicator communicator_of(object group)
 cdef int refuse_in(object group, int code, object error) except -1
-cdef object perform(
-    object group, const Options *options, object x, object out, bint blocking, Plan plan
-)
+cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan)

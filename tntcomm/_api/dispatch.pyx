@@ -10,7 +10,7 @@ from tntcomm._calls.options cimport as_call
 from tntcomm._calls.prepare cimport flatten_for, prepare, refuse
 from tntcomm._calls.request cimport Request
 from tntcomm._engine.builder cimport encode_name
-from tntcomm._native cimport TNT_BROADCAST, tnt_description, tnt_form
+from tntcomm._native cimport *
 
 import sys
 
@@ -95,9 +95,7 @@ cdef object _tracer_for(const Options *options, Nest value, object active):
     return tracer if tracer.can_trace(CALLS[options.code], is_symbolic) else None
 
 
-cdef object perform(
-    object group, const Options *options, object x, object out, bint blocking, Plan plan
-):
+cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan):
     cdef Communicator communicator = communicator_of(group)
     cdef bint is_root = communicator.rank == options.root
     cdef object tracer = _active_tracer() if x is None else None  # there is no tensor to tell

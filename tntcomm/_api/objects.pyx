@@ -4,7 +4,7 @@ from tntcomm._api.dispatch cimport communicator_of, refuse_in
 from tntcomm._arrays.leaf cimport SYMBOLIC, Leaf
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._calls.options cimport options_of
-from tntcomm._calls.prepare cimport flatten_for, prepare
+from tntcomm._calls.prepare cimport flatten_for, prepare_own
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport Options, seal
@@ -33,39 +33,35 @@ cdef object _dumps(object obj):
     return np.frombuffer(pickled, np.uint8)
 
 
-cdef Request _prepare(Communicator communicator, object call, object x):
-    cdef Options options = options_of(call)
-    cdef Nest value = flatten_for(&options, x, communicator.rank == options.root)
-    return prepare(communicator, &options, value, None)
+cdef object _run(object group, object call, object obj):
+    cdef Communicator communicator = communicator_of(group)
+    try:
+        if call.collective == "broadcast_object":
+            x = _dumps(obj) if communicator.rank == call.root else None
+        else:
+            own = _dumps(obj)
+            x = own.size, own
+        request = prepare_own(communicator, call, x)
+    except BaseException as error:
+        refuse_in(group, CALLS.index(call.collective), error)
+        raise
+    return request.run()
+
+
+cdef list _unpickle_all(tuple gathered):
+    lengths, joined = gathered
+    return [pickle.loads(pickled) for pickled in np.split(joined, lengths.cumsum()[:-1])]
 
 
 def broadcast_object(obj, root=0, *, group=None, name=None):
     """Return the root's `obj` on every rank. It travels pickled; the other ranks' are ignored."""
-    cdef Communicator communicator = communicator_of(group)
-    cdef Request request
-    try:
-        is_root = communicator.rank == root
-        call = Call("broadcast_object", root=root, name=name)
-        request = _prepare(communicator, call, _dumps(obj) if is_root else None)
-    except BaseException as error:
-        refuse_in(group, CALLS.index("broadcast_object"), error)
-        raise
-    pickled = request.run()
-    return obj if is_root else pickle.loads(pickled)
+    pickled = _run(group, Call("broadcast_object", root=root, name=name), obj)
+    return obj if communicator_of(group).rank == root else pickle.loads(pickled)
 
 
 def allgather_object(obj, *, group=None, name=None):
     """Return a list of every rank's `obj`, in rank order. They travel pickled."""
-    cdef Communicator communicator = communicator_of(group)
-    cdef Request request
-    try:
-        own = _dumps(obj)
-        request = _prepare(communicator, Call("allgather_object", name=name), (own.size, own))
-    except BaseException as error:
-        refuse_in(group, CALLS.index("allgather_object"), error)
-        raise
-    lengths, joined = request.run()
-    return [pickle.loads(pickled) for pickled in np.split(joined, lengths.cumsum()[:-1])]
+    return _unpickle_all(_run(group, Call("allgather_object", name=name), obj))
 
 
 def assert_identical(x, *, group=None, name=None):
@@ -87,7 +83,7 @@ def assert_identical(x, *, group=None, name=None):
             raise TypeError(f"assert_identical cannot be used inside {value.tracer.traced_scope}")
         value.bring_to_host(with_data=True)
         own = np.array([digest((<Leaf>leaf).array) for leaf in value.leaves], np.int64)
-        request = _prepare(communicator, call, np.stack([own, ~own]))
+        request = prepare_own(communicator, call, np.stack([own, ~own]))
         # So that the ranks compare the forms of their values, and not of the digests.
         seal(&request.operation, &value.description)
         request.held = value

@@ -2,7 +2,6 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int64_t
 
 from tntcomm._api.dispatch cimport communicator_of
 from tntcomm._arrays.leaf cimport SYMBOLIC
@@ -20,7 +19,7 @@ from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, P2pMode, progress_p2p, run_in_background,
 )
 from tntcomm._engine.work_queue cimport submit_p2p
-from tntcomm._native cimport TNT_SUM
+from tntcomm._native cimport *
 
 import functools
 import operator

@@ -8,7 +8,7 @@ from tntcomm._arrays.leaf cimport Leaf
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._calls.options cimport check_options
 from tntcomm._calls.prepare cimport flatten_for
-from tntcomm._native cimport TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST
+from tntcomm._native cimport *
 
 
 cdef class TensorAllreducer(Plan):

@@ -1,6 +1,8 @@
+# A leaf keeps its arrays alive, so the addresses that it returns last as long as it does.
+
 cimport numpy as cnp
 
-from tntcomm._native cimport tnt_type
+from tntcomm._native cimport *
 
 cdef int ARRAY, SCALAR, NUMBER, TEXT, EAGER, RECORDED, SYMBOLIC, SHAPELESS  # from kinds.py
 
@@ -25,7 +27,7 @@ cdef class Leaf:
     cdef int tracing
     cdef bint is_variable
     cdef bint is_mutable  # so that in `out` it is filled
-    cdef bint is_tied  # its place in `out` is another leaf's too; see ties.pyx
+    cdef bint is_tied  # its place in `out` is another leaf's too; see ties.pxi
     cdef int lazy_flags  # of a lazy view in `out`, and of the leaf whose target that is
     cdef int gpu  # unless NO_GPU, its arrays are device views
     cdef int home  # its GPU, also while it is on the host for a call that runs only there

@@ -8,11 +8,10 @@ cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free
 
 from tntcomm._arrays.pool cimport SMALLEST_POOLED_BYTES, pooled_array
-from tntcomm._native cimport TNT_BFLOAT16, TNT_OPAQUE
 
 import numpy as np
 

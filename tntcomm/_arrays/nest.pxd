@@ -1,7 +1,7 @@
-from libc.stdint cimport uint64_t
+# A nest keeps the value alive, and owns its description. Flattening does not change the value.
 
 from tntcomm._arrays.leaf cimport Leaf
-from tntcomm._native cimport tnt_description
+from tntcomm._native cimport *
 
 cdef enum Use:
     FOR_REDUCTION

@@ -6,14 +6,9 @@ from cpython.dict cimport PyDict_Copy, PyDict_Keys, PyDict_Values
 from cpython.list cimport PyList_GET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport INT64_MIN, intptr_t
+from libc.stdint cimport INT64_MIN
 
 from tntcomm._arrays.leaf cimport NO_GPU, TEXT, as_leaf
-from tntcomm._native cimport (
-    TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_begin_description, tnt_describe_array,
-    tnt_describe_none, tnt_describe_on_gpu, tnt_free_description, tnt_hash, tnt_mix,
-    tnt_write_bytes, tnt_write_word,
-)
 
 import numpy as np
 

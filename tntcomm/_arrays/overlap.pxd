@@ -1,6 +1,7 @@
-from tntcomm._arrays.nest cimport Nest
-from tntcomm._native cimport tnt_layout
+# Call once the leaves are laid out. It may replace the layout's inputs and outputs.
 
-cdef int separate(
-    Nest value, Nest aimed, Nest out, tnt_layout *layout, bint in_place_is_safe=*
-) except -1
+from tntcomm._arrays.nest cimport Nest
+from tntcomm._native cimport *
+
+cdef int separate(Nest value, Nest aimed, Nest out, tnt_layout *, bint in_place_is_safe=*) except -1
+cdef int check_ties(Nest value, Nest out) except -1  # before any result is put in its place

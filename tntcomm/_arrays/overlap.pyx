@@ -4,13 +4,15 @@ cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc, qsort
 
-from tntcomm._arrays.leaf cimport Leaf
-from tntcomm._arrays.ties cimport tie, tie_replaced
-from tntcomm._native cimport tnt_span
+from tntcomm._arrays.leaf cimport TEXT, Leaf
+
+import math
 
 import numpy as np
 
 from tntcomm._arrays import interleaving
+
+include "ties.pxi"
 
 cnp.import_array()
 

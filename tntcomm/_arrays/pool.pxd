@@ -1,3 +1,5 @@
+# It needs the GIL. The array's contents are undefined.
+
 cimport numpy as cnp
 
 cdef enum:

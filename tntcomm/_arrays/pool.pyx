@@ -5,11 +5,10 @@ Fresh pages cost as much as the allreduce that fills them. The pool is guarded b
 
 from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport uint8_t
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memmove, strcpy
 
-from tntcomm._native cimport tnt_allocate_result
+from tntcomm._native cimport *
 
 cnp.import_array()
 

@@ -5,14 +5,10 @@ signal for a failure, and end the job.
 """
 
 from libc.signal cimport SIGKILL
-from libc.stdint cimport int64_t, uint32_t
 from posix.signal cimport kill
 from posix.unistd cimport getpid, write
 
-from tntcomm._native cimport (
-    pthread_create, pthread_join, pthread_t, tnt_doorbell, tnt_listen, tnt_load, tnt_now, tnt_ring,
-    tnt_sleep, tnt_store,
-)
+from tntcomm._native cimport *
 
 cdef struct Alarm:
     int64_t at  # 0 for never

@@ -1,9 +1,9 @@
-from libc.stdint cimport uint64_t
+# After `prepare_fast` has returned True, call `run_fast` once. Neither keeps the `FastCall`.
 
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport LeafStorage, Options
 from tntcomm._engine.operation cimport Operation
-from tntcomm._native cimport tnt_description
+from tntcomm._native cimport *
 
 cdef struct FastCall:
     Operation operation

@@ -4,7 +4,6 @@ It halves the latency of a small call, and leaves every unusual or wrong value t
 """
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, intptr_t
 from libc.string cimport memcpy
 
 from tntcomm._arrays.leaf cimport ARRAY, adopt, new_array, plain_type
@@ -14,11 +13,6 @@ from tntcomm._engine.builder cimport (
     set_output, set_storage, status_of, take_output, traits_of,
 )
 from tntcomm._engine.router cimport MPI, NCCL
-from tntcomm._native cimport (
-    TNT_BARRIER, TNT_FLATTENED, TNT_INLINE_WORDS, TNT_NO_AXIS, TNT_OPAQUE, tnt_begin_description,
-    tnt_collective_traits, tnt_describe_array, tnt_describe_none, tnt_form, tnt_has_kernel, tnt_op,
-    tnt_traits, tnt_type,
-)
 from tntcomm._transport.status cimport SUCCEEDED
 
 cnp.import_array()

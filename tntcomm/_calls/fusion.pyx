@@ -1,22 +1,18 @@
 """Gives the builder a value's leaves with memory for their results, and assembles the results."""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, intptr_t
 from libc.string cimport memcpy
 
 from tntcomm._arrays.leaf cimport NO_GPU, Leaf, Slab, adopt, current_stream
-from tntcomm._arrays.overlap cimport separate
-from tntcomm._arrays.ties cimport check_ties
+from tntcomm._arrays.overlap cimport check_ties, separate
 from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.stream_sync cimport drop_result, take_result
 from tntcomm._engine.builder cimport (
     add_leaf, expected_rows, has_input, has_result, has_rows, is_worth_guessing, layout_of,
     reduced_type, set_output, sync_of, take_output, traits_of,
 )
-from tntcomm._native cimport TNT_OPAQUE, TNT_SUM, tnt_has_kernel, tnt_type
 
 import numpy as np
-
 
 cnp.import_array()
 

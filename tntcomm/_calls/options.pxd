@@ -1,8 +1,8 @@
-from tntcomm._engine.builder cimport Options
-from tntcomm._native cimport tnt_collective
+# These raise TypeError or ValueError for a bad argument, and send nothing.
 
-cdef Options check_options(
-    tnt_collective collective, op, root, axis, algorithm, compression
-) except *
+from tntcomm._engine.builder cimport Options
+from tntcomm._native cimport *
+
+cdef Options check_options(tnt_collective, op, root, axis, algorithm, compression) except *
 cdef Options options_of(object call) except *
 cdef object as_call(const Options *options, object group)

@@ -3,7 +3,6 @@
 from cpython.ref cimport PyObject
 
 from tntcomm._engine.router cimport AUTO
-from tntcomm._native cimport TNT_SUM, tnt_collective_traits, tnt_traits
 
 import operator
 

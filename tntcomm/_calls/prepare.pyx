@@ -1,7 +1,6 @@
 """Turns a collective's options and values into a request."""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
 
 from tntcomm._arrays.leaf cimport NO_GPU, SYMBOLIC, Leaf
 from tntcomm._arrays.nest cimport (
@@ -18,11 +17,6 @@ from tntcomm._engine.builder cimport (
 )
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.router cimport MPI, NCCL, ORDERED
-from tntcomm._native cimport (
-    TNT_AND, TNT_BARRIER, TNT_BROADCAST, TNT_MAX, TNT_MEAN, TNT_MIN, TNT_OR, TNT_PROD, TNT_SUM,
-    tnt_begin_description, tnt_collective_traits, tnt_is_integer, tnt_op, tnt_part_type, tnt_span,
-    tnt_traits, tnt_type, tnt_type_bytes, tnt_write_bytes,
-)
 
 import numpy as np
 
@@ -194,12 +188,16 @@ cdef int refuse(Communicator communicator, int code, object error) except -1:
     return request.enqueue()
 
 
+cdef Request prepare_own(Communicator communicator, object call, object x):
+    cdef Options options = options_of(call)
+    cdef Nest value = flatten_for(&options, x, communicator.rank == options.root)
+    return prepare(communicator, &options, value, None)
+
+
 def run_own(Communicator communicator, call, x):
     """Run one of the library's own collectives."""
-    cdef Options options = options_of(call)
     communicator.check_usable()
-    cdef Nest value = flatten_for(&options, x, communicator.rank == options.root)
-    return prepare(communicator, &options, value, None).run()
+    return prepare_own(communicator, call, x).run()
 
 
 def gather_callers(Communicator communicator):

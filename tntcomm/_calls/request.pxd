@@ -1,3 +1,5 @@
+# A request holds all that its operation points into. Its methods need the GIL.
+
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._core cimport Communicator, RequestBase
 from tntcomm._engine.builder cimport LeafStorage

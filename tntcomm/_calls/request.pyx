@@ -1,7 +1,7 @@
 """Requests: a call's memory while the engine uses it, and then its result or error."""
 
 cimport numpy as cnp
-from libc.stdint cimport intptr_t, uintptr_t
+from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 
 from tntcomm._arrays.leaf cimport Leaf, adopt, current_stream
@@ -14,7 +14,7 @@ from tntcomm._engine.builder cimport (
 )
 from tntcomm._engine.progress cimport explain_background, poll, run_in_background, wait_device
 from tntcomm._engine.work_queue cimport WorkQueue, submit
-from tntcomm._native cimport tnt_collective_traits, tnt_share_of_rows
+from tntcomm._native cimport *
 from tntcomm._transport.status cimport SUCCEEDED
 
 import functools

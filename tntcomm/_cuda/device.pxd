@@ -1,16 +1,71 @@
-from libc.stdint cimport int64_t, uint64_t
+# Only a group's driver calls these, but for `attach`. Only `wind_down` waits for the GPU.
 
-from tntcomm._cuda.buckets cimport Buckets
-from tntcomm._cuda.executor cimport Rounds
-from tntcomm._cuda.nccl cimport Nccl
-from tntcomm._cuda.nccl_init cimport NcclInit
-from tntcomm._cuda.ordering cimport LaunchStamp
-from tntcomm._cuda.staging cimport Staging
-from tntcomm._cuda.stream cimport Stream
-from tntcomm._cuda.stream_sync cimport StreamSync
-from tntcomm._native cimport (
-    tnt_load, tnt_load_long, tnt_progress, tnt_span, tnt_store_long, tnt_transfer,
-)
+from tntcomm._cuda.nccl cimport Nccl, tnt_nccl_id
+from tntcomm._cuda.stream cimport Buffer, Stream
+from tntcomm._cuda.stream_sync cimport NcclCheck, StreamSync
+from tntcomm._native cimport *
+from tntcomm._transport.executor cimport Program
+
+# Contiguous device memory of one type: a large leaf where it lies, or small ones packed together.
+cdef struct Bucket:
+    const char *input
+    char *output
+    size_t bytes
+    tnt_type type
+    bint is_packed
+
+cdef struct Buckets:  # see buckets.pxi
+    const tnt_transfer *whole
+    int rank, size, blocks
+    bint by_nccl  # its own collectives will run, and not a schedule
+    Bucket *all  # `blocks` for each, whose outputs lie one after another
+    size_t count
+    char *is_packed  # by leaf
+    unsigned packed_types  # a bit for each
+    Buffer scratch
+    tnt_transfer on_host  # the other leaves
+    tnt_layout *host_parts
+
+cdef struct Rounds:  # see executor.pxi
+    const Program *program
+    const Buckets *buckets
+    size_t bucket, segment, segment_bytes
+    int round
+    Buffer incoming  # a round's messages that wait to be reduced
+
+cdef inline bint has_rounds(const Rounds *rounds) noexcept nogil:
+    return rounds.bucket < rounds.buckets.count
+
+cdef enum InitStage:
+    UNASKED, COMPARING, SHARING_ID, DECIDED
+
+# What a rank tells the others before they use NCCL together.
+cdef struct RankInfo:
+    uint64_t gpu
+    uint64_t nccl_version
+    tnt_nccl_id id
+
+cdef struct NcclInit:  # see nccl_init.pxi
+    InitStage stage
+    NcclCheck nccl_check  # once decided
+    tnt_nccl_id id  # of the group's communicator, unless refused
+    RankInfo *infos  # by rank
+
+# An operation's place in the launch order. Zeroed, it has none.
+cdef struct LaunchStamp:
+    uint64_t stamp
+    uint64_t key  # breaks ties; equal on a group's ranks, and different for each group
+    bint is_listed
+    LaunchStamp *next
+
+cdef struct Staging:  # see staging.pxi
+    char *pinned  # two buffers, kept from call to call
+    const tnt_transfer *whole
+    tnt_transfer window  # the one in hand, as the host sees it
+    tnt_layout *parts  # of that window, one for each block
+    int rank, blocks
+    size_t window_bytes, windows, current
+    int64_t filled[2]  # the mark after which the host may use each buffer
 
 cdef enum Task:
     IDLE, CHOOSING, INITIALIZING, OPENING_WINDOW, CLOSING_WINDOW, ENDING

@@ -8,30 +8,36 @@ All ranks choose from the same facts, so they take the same way. The operation e
 is on the stream. That work is then *in flight*, and is watched until it completes.
 """
 
-from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport calloc, free
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdlib cimport calloc, free, malloc
 
-from tntcomm._cuda.buckets cimport pack_buckets, run_alone, run_collectives, unpack_buckets
-from tntcomm._cuda.driver cimport Gpu, check, cu, explain_cuda, open_gpu, pop_context, push_context
-from tntcomm._cuda.executor cimport begin_rounds, finish_round, has_rounds, post_round
-from tntcomm._cuda.nccl cimport connect, explain_nccl, is_ready, nccl_reduces
-from tntcomm._cuda.nccl_init cimport DECIDED, RankInfo, advance_nccl_init
-from tntcomm._cuda.nccl_lock cimport try_lock_nccl, unlock_nccl
-from tntcomm._cuda.ordering cimport decide, is_first, propose, withdraw
-from tntcomm._cuda.staging cimport begin_staging, close_window, open_window
+from tntcomm._cuda.driver cimport (
+    TNT_CU_MEMHOSTALLOC_DEVICEMAP, Gpu, check, cu, explain_cuda, open_gpu, pop_context,
+    push_context,
+)
+from tntcomm._cuda.nccl cimport (
+    abort, allgather, allreduce, begin_batch, broadcast, connect, destroy, end_batch, explain_nccl,
+    is_ready, make_id, nccl_reduces, nccl_version, receive, send,
+)
 from tntcomm._cuda.stream cimport (
-    Buffer, can_mark, catch_up, close_stream, mark, note, open_stream, release, reserve,
+    add_move, can_mark, catch_up, close_stream, launch_moves, launch_reduction, mark, note,
+    open_stream, release, reserve, tnt_pair,
 )
 from tntcomm._cuda.stream_sync cimport (
-    BY_NCCL, BY_ROUNDS, BY_STAGING, NO_OBSTACLE, PLACED_APART, NcclCheck,
+    BY_NCCL, BY_ROUNDS, BY_STAGING, LACKS_NCCL, NO_OBSTACLE, OTHER_NCCL, PLACED_APART, SHARES_GPU,
 )
-from tntcomm._cuda.teardown cimport tear_down
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_DONE, TNT_FAILED, TNT_FLOAT16, TNT_MAX, TNT_MEAN, TNT_MIN,
-    TNT_MOVED, TNT_WAITING, tnt_append_span, tnt_is_integer, tnt_layout, tnt_longest, tnt_mix_words,
-    tnt_nap, tnt_now, tnt_op, tnt_store, tnt_type,
-)
-from tntcomm._transport.executor cimport choose_program
+from tntcomm._transport.executor cimport COPY, RECEIVE, REDUCE, SEND, Round, Step, choose_program
+
+from tntcomm._errors import CommTimeoutError
+
+include "buckets.pxi"
+include "executor.pxi"
+include "nccl_init.pxi"
+include "nccl_lock.pxi"
+include "ordering.pxi"
+include "spans.pxi"
+include "staging.pxi"
+include "teardown.pxi"
 
 cdef enum:
     WIND_DOWN_NS = 2_000_000_000

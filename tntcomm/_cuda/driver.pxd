@@ -1,3 +1,5 @@
+# `cu` is filled in by the first `open_gpu`, which needs the GIL.
+
 from libc.stdint cimport uint64_t
 
 cdef extern from "cuda_api.h" nogil:

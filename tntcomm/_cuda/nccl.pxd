@@ -1,4 +1,6 @@
-from tntcomm._native cimport tnt_op, tnt_type
+# Hold the lock of nccl_lock.pxi for every call. An error stays in `Nccl.error`.
+
+from tntcomm._native cimport *
 
 cdef extern from "nccl_api.h" nogil:
     ctypedef struct tnt_nccl_id:

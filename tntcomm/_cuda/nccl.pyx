@@ -7,12 +7,6 @@ nothing else may be put on that stream. Lengths are in bytes.
 from libc.string cimport strncpy
 from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
 
-from tntcomm._native cimport (
-    TNT_AND, TNT_BFLOAT16, TNT_BOOL, TNT_FLOAT16, TNT_FLOAT32, TNT_FLOAT64, TNT_INT8, TNT_INT32,
-    TNT_INT64, TNT_MAX, TNT_MEAN, TNT_MIN, TNT_PROD, TNT_SUM, TNT_UINT8, TNT_UINT32, TNT_UINT64,
-    tnt_part_type, tnt_type_bytes,
-)
-
 import os
 
 cdef extern from "nccl_api.h" nogil:

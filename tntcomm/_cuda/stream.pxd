@@ -1,7 +1,7 @@
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+# Call these within the GPU's context. None waits, and an error stays in `Stream.error`.
 
 from tntcomm._cuda.driver cimport Gpu
-from tntcomm._native cimport tnt_now, tnt_type
+from tntcomm._native cimport *
 
 cdef extern from "arguments.h" nogil:
     enum:

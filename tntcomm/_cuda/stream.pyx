@@ -1,16 +1,10 @@
-"""A group's CUDA stream: its marks, its memory and its kernel launches. Nothing here waits.
-
-The caller has entered the GPU's context.
-"""
+"""A group's CUDA stream: its marks, its memory and its kernel launches."""
 
 from libc.stdlib cimport free, realloc
 
 from tntcomm._cuda.driver cimport (
     TNT_CU_EVENT_DISABLE_TIMING, TNT_CU_STREAM_NON_BLOCKING, TNT_CUDA_ERROR_NOT_READY,
     TNT_CUDA_ERROR_OUT_OF_MEMORY, cu,
-)
-from tntcomm._native cimport (
-    TNT_OPAQUE, tnt_divide_up, tnt_part_type, tnt_store_long, tnt_type_bytes,
 )
 
 cdef enum:

@@ -1,3 +1,5 @@
+# For the caller's thread: record before submitting, wait before using the results, then end.
+
 from libc.stdint cimport int64_t
 
 from tntcomm._cuda.driver cimport Gpu

@@ -1,4 +1,4 @@
-"""Orders an operation against its caller's stream. All of this runs in the caller's thread."""
+"""Orders an operation against its caller's stream."""
 
 from tntcomm._cuda.driver cimport TNT_CU_EVENT_DISABLE_TIMING, check, cu, pop_context, push_context
 

@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 from tntcomm._cuda.driver cimport Gpu, check, cu, open_gpu, pop_context, push_context
 from tntcomm._cuda.stream cimport Stream, add_move, close_stream, launch_moves, open_stream
-from tntcomm._native cimport TNT_OPAQUE, tnt_now
+from tntcomm._native cimport *
 
 
 cdef int _run(Stream *stream, list copies, int launches) except -1:

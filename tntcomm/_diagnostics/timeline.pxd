@@ -1,3 +1,5 @@
+# Any thread may `record`, without the GIL. Only the latest events are kept.
+
 from libc.stdint cimport int64_t, uint64_t
 
 # One collective on this rank. The fields are those of `EVENT`.

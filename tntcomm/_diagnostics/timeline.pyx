@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdlib cimport free, malloc
 
-from tntcomm._native cimport tnt_lock, tnt_unlock
+from tntcomm._native cimport *
 
 import numpy as np
 

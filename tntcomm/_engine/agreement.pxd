@@ -1,9 +1,8 @@
-from libc.stdint cimport uint64_t
+# The state of agreement.pxi. When it is done, every rank's header has the same flags.
 
-from tntcomm._native cimport tnt_header, tnt_progress, tnt_transfer
+from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Program
-from tntcomm._transport.hierarchical cimport Hosts
-from tntcomm._transport.link cimport Link, LinkRequest
+from tntcomm._transport.link cimport LinkRequest
 
 cdef enum:
     PIGGYBACK_BYTES = 32 * 1024  # about what a network carries in the time of a message's latency
@@ -27,10 +26,3 @@ cdef struct Agreement:
     LinkRequest requests[2]
     Packet *own  # owns the memory of both
     Packet *incoming
-
-cdef void begin_agreement(
-    Agreement *agreement, Hosts *hosts, tnt_header *header, const tnt_transfer *transfer,
-    bint may_piggyback,
-) noexcept nogil
-cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept nogil
-cdef void abandon_agreement(Agreement *agreement, Link *rail) noexcept nogil

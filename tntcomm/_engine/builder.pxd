@@ -8,20 +8,13 @@
 # The caller keeps alive all that it passes by pointer.
 
 from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t, intptr_t
 
 from tntcomm._cuda.stream_sync cimport StreamSync
 from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.router cimport Router
 from tntcomm._engine.work_queue cimport WorkQueue
-from tntcomm._native cimport (
-    TNT_BARRIER, TNT_BROADCAST, TNT_FLOAT32, TNT_FLOAT64, TNT_GUESSED_BYTES, TNT_MEAN, TNT_MISMATCH,
-    TNT_NEEDS_FORM, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_OPAQUE, TNT_UNEVEN, tnt_alignment,
-    tnt_allocate_result, tnt_append_span, tnt_collective, tnt_collective_traits, tnt_description,
-    tnt_extent, tnt_form, tnt_is_integer, tnt_layout, tnt_load, tnt_op, tnt_share_of_rows, tnt_span,
-    tnt_store, tnt_traits, tnt_type, tnt_type_bytes,
-)
+from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Route
 
 cdef struct Options:

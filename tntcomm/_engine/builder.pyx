@@ -1,7 +1,6 @@
 """The steps of building an operation that are not inline."""
 
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport uint64_t
 from libc.stdlib cimport free
 
 from tntcomm._cuda.device cimport attach
@@ -10,7 +9,6 @@ from tntcomm._cuda.stream_sync cimport (
 )
 from tntcomm._engine.operation cimport is_left_on_gpu
 from tntcomm._engine.router cimport AUTO, HIERARCHICAL, MPI, NCCL, ORDERED, SHARED
-from tntcomm._native cimport tnt_mix
 
 from tntcomm._names import ALGORITHMS, NARROW_DTYPES
 from tntcomm._native.codes import TYPE_NAMES

@@ -1,8 +1,8 @@
-from libc.stdint cimport int64_t, uint64_t
+# For the driver. A Status other than PENDING comes with a `Diagnosis`, and must end the group.
 
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.paths cimport BY_AGREEMENT, Paths
-from tntcomm._native cimport tnt_load, tnt_now, tnt_store
+from tntcomm._native cimport *
 from tntcomm._transport.control cimport PeerState
 from tntcomm._transport.link cimport Link
 from tntcomm._transport.status cimport Status

@@ -7,15 +7,13 @@ that fails half way tells all.
 Before a warning or a timeout, a waiting rank probes the others. Only members that wait too answer.
 """
 
+from libc.stdlib cimport free
 from libc.string cimport memset
 
 from tntcomm._engine.paths cimport BY_SHARED, has_agreed
-from tntcomm._native cimport (
-    tnt_add, tnt_load_long, tnt_shared_is_missing, tnt_shared_wake, tnt_store_long,
-)
 from tntcomm._transport.control cimport (
-    MOST_SUSPECTED, STATE, ControlMessage, close_inbox, collect_states, progress_control,
-    send_control, set_grace,
+    MOST_SUSPECTED, STATE, ControlMessage, close_inbox, collect, progress_control, send_control,
+    set_grace,
 )
 from tntcomm._transport.link cimport address_message, own_block
 from tntcomm._transport.status cimport CLOSED, INTERRUPTED, PEER_LOST, PENDING, TIMED_OUT
@@ -46,20 +44,19 @@ cdef void _send_state(Detector *self, int rank, bint asks) noexcept nogil:
         send_control(self.link.control, self.link.peers[rank].rank, &message)
 
 
-cdef void _store_state(void *context, const ControlMessage *message) noexcept nogil:
-    cdef Detector *self = <Detector *>context
-    cdef PeerState *state = state_of(self, message.member)
-    state[0] = message.state
-    state.heard_at = tnt_now()
-    self.table.departures += state.departure != 0
-    if message.asks:
-        self.askers[message.member] = self.was_asked = True
-
-
 cdef void read_states(Detector *self) noexcept nogil:
-    if not self.is_shared:
-        self.collected_at = tnt_now()
-        collect_states(self.link.control, self.link.group, _store_state, self)
+    cdef ControlMessage *message
+    if self.is_shared:
+        return
+    self.collected_at = tnt_now()
+    cdef tnt_queue messages = collect(self.link.control, self.link.group, STATE)
+    while (message := <ControlMessage *>tnt_pop(&messages)) != NULL:
+        message.state.heard_at = tnt_now()
+        state_of(self, message.member)[0] = message.state
+        self.table.departures += message.state.departure != 0
+        if message.asks:
+            self.askers[message.member] = self.was_asked = True
+        free(message)
 
 
 cdef void begin_diagnosis(Detector *self, const Operation *operation) noexcept nogil:

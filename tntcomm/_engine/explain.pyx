@@ -1,7 +1,5 @@
 """Puts into words why an operation stalls, or did not succeed."""
 
-from libc.stdint cimport int64_t
-
 from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._cuda.device cimport explain_device
 from tntcomm._cuda.stream cimport Stream
@@ -9,7 +7,7 @@ from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, Ncc
 from tntcomm._engine.detector cimport Detector, Diagnosis
 from tntcomm._engine.matching cimport ANY_SOURCE
 from tntcomm._engine.operation cimport ReportSize, gathered_rows
-from tntcomm._native cimport tnt_load_long, tnt_store
+from tntcomm._native cimport *
 from tntcomm._transport.control cimport payload_of
 from tntcomm._transport.status cimport (
     GPU_FAILED, INTERRUPTED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,

@@ -1,8 +1,8 @@
-from libc.stdint cimport int64_t, uint64_t
+# For the driver, but for `add_p2p`. Messages from one rank with one tag match in order.
 
 from tntcomm._engine.detector cimport Detector
 from tntcomm._engine.operation cimport Operation
-from tntcomm._native cimport tnt_load, tnt_node, tnt_queue
+from tntcomm._native cimport *
 from tntcomm._transport.control cimport ControlMessage, PeerState
 from tntcomm._transport.executor cimport Program, Round, Run, Step
 from tntcomm._transport.link cimport Link

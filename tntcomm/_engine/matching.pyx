@@ -13,13 +13,8 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from tntcomm._engine.detector cimport begin_diagnosis, read_states, state_of, suspect_leaver
-from tntcomm._native cimport (
-    TNT_DONE, TNT_INPUT, TNT_WAITING, tnt_add, tnt_after, tnt_allocate_result, tnt_append_span,
-    tnt_layout, tnt_load_long, tnt_lock, tnt_now, tnt_pack, tnt_pop, tnt_push, tnt_push_front,
-    tnt_range, tnt_store, tnt_store_long, tnt_take_after, tnt_unlock, tnt_unpack,
-)
 from tntcomm._transport.control cimport (
-    CONTROL_TAG, CTS, FIN, FIN_QUERY, RTS, Envelope, MessageKind, abandon_message, collect_p2p,
+    CONTROL_TAG, CTS, FIN, FIN_QUERY, RTS, Envelope, MessageKind, abandon_message, collect,
     discard_all, payload_of, progress_control, send_control,
 )
 from tntcomm._transport.executor cimport RECEIVE, SEND, abandon_run, advance_run, begin_run
@@ -281,13 +276,12 @@ cdef void _put_back(Matcher *self, P2pOp *p2p) noexcept nogil:
 
 cdef bint advance_matcher(Matcher *self) noexcept nogil:
     """Return whether anything moved. `failure` is set if the group must end."""
-    cdef tnt_queue messages
+    cdef tnt_queue messages = tnt_queue(NULL, NULL)
     cdef P2pOp *earlier = NULL
     cdef P2pOp *p2p
     cdef Status status
-    messages.first = NULL
     if self.size > 1:
-        collect_p2p(self.link.control, self.link.group, &messages)
+        messages = collect(self.link.control, self.link.group, RTS)
     cdef bint moved = messages.first != NULL
     while messages.first != NULL:
         _handle_message(self, <ControlMessage *>tnt_pop(&messages))

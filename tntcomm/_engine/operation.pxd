@@ -1,12 +1,8 @@
 # One collective, send or receive. Its memory is the engine's from `submit` until its status leaves
 # PENDING, or on a GPU until its work there has completed.
 
-from libc.stdint cimport int64_t, uint64_t
-
 from tntcomm._cuda.stream_sync cimport StreamSync
-from tntcomm._native cimport (
-    tnt_description, tnt_extent, tnt_header, tnt_leaf_rows, tnt_peer_rows, tnt_transfer, tnt_type,
-)
+from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Route
 from tntcomm._transport.status cimport PEER_LOST
 

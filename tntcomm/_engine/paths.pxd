@@ -1,12 +1,9 @@
-# A group's *data paths*, which move one transfer at a time. Only the driver calls these. Each that
-# returns a Status returns PENDING, unless the operation has failed.
-
-from libc.stdint cimport int64_t
+# A group's *data paths*, which move one transfer at a time. Only the driver uses them.
 
 from tntcomm._cuda.device cimport Device
 from tntcomm._engine.agreement cimport BETWEEN_HOSTS, Agreement
-from tntcomm._engine.operation cimport AGREEING, Operation, Phase
-from tntcomm._native cimport tnt_shared, tnt_span, tnt_transfer
+from tntcomm._engine.operation cimport AGREEING, Operation
+from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Route, Run
 from tntcomm._transport.hierarchical cimport Hierarchy
 from tntcomm._transport.link cimport Link
@@ -34,11 +31,6 @@ cdef struct Paths:
     Status verdict
     int64_t locate_by
     char *report
-
-cdef Status begin_phase(Paths *, Operation *, Phase, const tnt_transfer *) noexcept nogil
-cdef Status begin_moving(Paths *, Operation *, const tnt_transfer *) noexcept nogil
-cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil
-cdef void release_paths(Paths *paths) noexcept nogil
 
 cdef inline tnt_shared *awaited_memory(Paths *paths) noexcept nogil:
     """That of the step which the operation in hand waits for, or NULL."""

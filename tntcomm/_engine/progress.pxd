@@ -1,3 +1,5 @@
+# Any thread may call these. One that waits returns within 50 ms, so that signals get handled.
+
 from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.work_queue cimport WorkQueue

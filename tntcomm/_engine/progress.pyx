@@ -1,7 +1,5 @@
 """Decides which thread drives each queue: one that waits for it, or else the progress thread."""
 
-from libc.stdint cimport int64_t, uint32_t
-
 from tntcomm._cuda.device cimport is_in_flight
 from tntcomm._engine.matching cimport has_p2p, may_advance
 from tntcomm._engine.operation cimport AGREEING
@@ -10,13 +8,7 @@ from tntcomm._engine.work_queue cimport (
     advance, advance_p2p, announce_if_leaving, fail, has_given_up, head_of, is_finished,
     release_driver, rest, revoke, watch_gpu,
 )
-from tntcomm._native cimport (
-    TNT_BACKGROUND, TNT_DONE, TNT_MANY_POLLS, TNT_MOVED, TNT_OWN_CORE, TNT_WAITING, pthread_create,
-    pthread_join, pthread_self, pthread_t, tnt_add, tnt_back_off, tnt_backoff, tnt_doorbell,
-    tnt_enter_background, tnt_listen, tnt_load, tnt_load_long, tnt_lock, tnt_nap, tnt_now,
-    tnt_pause, tnt_progress, tnt_ring, tnt_sleep, tnt_store, tnt_store_long, tnt_try_lock,
-    tnt_unlock,
-)
+from tntcomm._native cimport *
 from tntcomm._transport.control cimport progress_control
 from tntcomm._transport.status cimport PENDING
 from tntcomm._transport.transport cimport Transport, allows_any_thread

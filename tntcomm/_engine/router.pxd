@@ -1,5 +1,7 @@
+# Every rank of a group gets the same routes. A route lasts as long as its router.
+
 from tntcomm._engine.paths cimport Paths
-from tntcomm._native cimport tnt_collective
+from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Compiled, Route
 from tntcomm._transport.link cimport Peer
 

@@ -1,11 +1,9 @@
 """Finds the way that each of a group's calls takes, from its algorithm and where the ranks are."""
 
 cimport cython
-from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 
-from tntcomm._engine.agreement cimport Packet
-from tntcomm._native cimport TNT_ALLGATHER, TNT_BARRIER, tnt_shared_open, tnt_traits
+from tntcomm._engine.agreement cimport PIGGYBACK_BYTES, Packet
 from tntcomm._transport.executor cimport FOLD, Choice
 from tntcomm._transport.hierarchical cimport Hosts
 from tntcomm._transport.leases cimport LANES
@@ -17,6 +15,8 @@ from tntcomm._names import ALGORITHMS, COLLECTIVES, SERVED_BY
 AUTO, SHARED, NCCL, HIERARCHICAL, ORDERED, MPI = map(
     ALGORITHMS.index, ("auto", "shared", "nccl", "hierarchical", "ordered", "mpi")
 )
+
+PIGGYBACKS_UP_TO = PIGGYBACK_BYTES
 
 cdef Route through_shared_memory, through_offload
 through_shared_memory.shared = through_offload.offloaded = True

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint64_t
+# Collectives end in the order they were submitted. After a failure, all later ones fail alike.
 
 from tntcomm._diagnostics.timeline cimport Event, Events
 from tntcomm._engine.detector cimport Detector
@@ -6,10 +6,7 @@ from tntcomm._engine.matching cimport Matcher, P2pOp
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.paths cimport Paths
 from tntcomm._engine.router cimport Router
-from tntcomm._native cimport (
-    tnt_doorbell, tnt_load, tnt_lock, tnt_mix, tnt_progress, tnt_ring, tnt_unlock, tnt_wait_policy,
-)
-from tntcomm._transport.leases cimport Callback
+from tntcomm._native cimport *
 from tntcomm._transport.mapping cimport Mapping
 from tntcomm._transport.offload cimport Offload
 from tntcomm._transport.status cimport PENDING, Status
@@ -50,7 +47,6 @@ cdef void record_queue(WorkQueue *queue, Events *events, int group) noexcept nog
 cdef void set_timeout(WorkQueue *queue, double seconds) noexcept nogil
 
 # For any thread.
-cdef void call_on_completion(Callback callback) noexcept nogil
 cdef void submit_p2p(WorkQueue *queue, P2pOp *p2p) noexcept nogil
 cdef void revoke(WorkQueue *queue, Status reason) noexcept nogil
 cdef bint is_finished(WorkQueue *queue, Operation *operation) noexcept nogil

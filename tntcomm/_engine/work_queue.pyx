@@ -3,13 +3,19 @@
 Only the *driver*, the thread that holds the `driver` lock, takes steps.
 """
 
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, memset, strlen
 
 from tntcomm._cuda.device cimport (
-    close_device, confirm_completion, is_done_on_gpu, is_in_flight, watch, wind_down,
+    advance_device, allocate_on_device, begin_on_device, close_device, confirm_completion,
+    free_device, is_done_on_gpu, is_in_flight, watch, wind_down,
 )
 from tntcomm._cuda.stream cimport has_stalled
+from tntcomm._cuda.stream_sync cimport NO_OBSTACLE
 from tntcomm._diagnostics.timeline cimport record
+from tntcomm._engine.agreement cimport (
+    BETWEEN_HOSTS, FROM_LEADER, PIGGYBACK_BYTES, TO_LEADER, Agreement, Leg, Packet,
+)
 from tntcomm._engine.detector cimport (
     PeerTable, announce_departure, check_departures, check_stall, close_detector, has_failed_member,
     may_have_departures, note_movement, note_success, peer_table_bytes, suspect_gpu,
@@ -18,19 +24,38 @@ from tntcomm._engine.matching cimport (
     P2pPeer, abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, fail_matcher,
     has_p2p, may_advance, send_fins,
 )
-from tntcomm._engine.operation cimport NEW
-from tntcomm._engine.paths cimport abandon_paths, awaited_memory, has_agreed, release_paths
-from tntcomm._engine.phases cimport advance_operation
-from tntcomm._native cimport (
-    TNT_DONE, TNT_OVERSUBSCRIBED, TNT_OWN_CORE, TNT_WAITING, tnt_load_long, tnt_nap, tnt_now,
-    tnt_shared, tnt_shared_bytes, tnt_shared_sleep, tnt_store, tnt_store_long,
+from tntcomm._engine.operation cimport (
+    AGREEING, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW, ON_DEVICE, REPORTING, SHARING_FORM,
+    SIZING_FORM, SIZING_REPORTS, FormSize, Phase, ReportSize, gathered_rows,
+)
+from tntcomm._engine.paths cimport (
+    BY_AGREEMENT, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE, BY_SHARED,
+    awaited_memory, has_agreed,
 )
 from tntcomm._transport.control cimport ControlPlane
-from tntcomm._transport.link cimport Link, Peer
-from tntcomm._transport.status cimport CLOSED, GPU_FAILED, INTERRUPTED, PEER_LOST, SUCCEEDED
+from tntcomm._transport.executor cimport (
+    RECEIVE, REDUCE, SEND, Round, Route, Step, abandon_run, advance_run, begin_run, choose_program,
+    reduce_step,
+)
+from tntcomm._transport.hierarchical cimport (
+    Hosts, abandon_hierarchy, advance_hierarchy, begin_hierarchy, free_hierarchy,
+)
+from tntcomm._transport.leases cimport AGREEMENT_LANE, LANES, on_release
+from tntcomm._transport.link cimport (
+    Link, LinkRequest, Peer, abandon_memory, abandon_request, expect_unmatched, has_ended,
+    start_receive, start_send,
+)
+from tntcomm._transport.status cimport (
+    CLOSED, GPU_FAILED, INTERRUPTED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED,
+    TRANSPORT_FAILED, WRONG_LENGTH,
+)
+
+include "agreement.pxi"
+include "metadata.pxi"
+include "paths.pxi"
+include "phases.pxi"
 
 cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
-cdef Callback on_completion = NULL
 
 
 cdef int64_t _nanoseconds(double seconds) noexcept nogil:
@@ -101,12 +126,6 @@ cdef void set_timeout(WorkQueue *queue, double seconds) noexcept nogil:
     tnt_store_long(&queue.detector.timeout, _nanoseconds(seconds))
 
 
-cdef void call_on_completion(Callback callback) noexcept nogil:
-    """It is called, from any thread, when a group's last work on a GPU has completed or failed."""
-    global on_completion
-    on_completion = callback
-
-
 cdef void submit_p2p(WorkQueue *queue, P2pOp *p2p) noexcept nogil:
     """Follow this with `progress_p2p`."""
     p2p.next_warning = queue.detector.warning_after
@@ -146,12 +165,12 @@ cdef void revoke(WorkQueue *queue, Status reason) noexcept nogil:
 
 cdef Status _let_gpu_finish(WorkQueue *queue, Status departure) noexcept nogil:
     """Return the departure that the peers must hear of, who need to know if NCCL is aborted."""
-    cdef bint has_ended = wind_down(&queue.paths.device)
+    cdef bint is_done = wind_down(&queue.paths.device)
     if has_failed_member(&queue.detector):
         return departure
-    if has_ended:
+    if is_done:
         confirm_completion(&queue.paths.device)
-    return departure if has_ended else GPU_FAILED
+    return departure if is_done else GPU_FAILED
 
 
 cdef void _depart(WorkQueue *queue, Status reason, int64_t last, bint is_receiving) noexcept nogil:
@@ -179,7 +198,7 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
         _end_head(queue, reason)
     fail_matcher(&queue.matcher, reason)
     if was_in_flight:
-        on_completion()
+        on_release()
 
 
 cdef tnt_progress _advance_timing(
@@ -238,7 +257,7 @@ cdef Status _check_gpu(WorkQueue *queue) noexcept nogil:
         return reason
     confirm_completion(&paths.device)
     if not is_in_flight(&paths.device):
-        on_completion()
+        on_release()
     elif timeout and has_stalled(&paths.device.stream, timeout):
         return suspect_gpu(&queue.detector)
     return PENDING

@@ -1,7 +1,7 @@
-# The C library's declarations. Its headers hold the documentation.
+# The C library's declarations, which modules take whole, as C includes a header. The headers hold
+# the documentation.
 
 from libc.stdint cimport int64_t, intptr_t, uint8_t, uint32_t, uint64_t
-
 
 cdef extern from "types.h" nogil:
     ctypedef enum tnt_type:
@@ -110,6 +110,7 @@ cdef extern from "queue.h" nogil:
         pass
     ctypedef struct tnt_queue:
         tnt_node *first
+        tnt_node *last
     void tnt_push(tnt_queue *queue, void *item)
     void tnt_push_front(tnt_queue *queue, void *item)
     void *tnt_after(const tnt_queue *queue, void *earlier)

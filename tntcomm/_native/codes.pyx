@@ -1,9 +1,6 @@
 """Gives Python the lists of codes.h. A name's position is its code."""
 
-from tntcomm._native cimport (
-    TNT_ARRAY_TAG, TNT_COLLECTIVE_COUNT, TNT_FLATTENED, TNT_NO_AXIS, TNT_NONE_TAG, TNT_OP_COUNT,
-    TNT_OPAQUE, tnt_alignment, tnt_collective, tnt_traits,
-)
+from tntcomm._native cimport *
 
 cdef extern from "codes.h":
     """

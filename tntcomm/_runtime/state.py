@@ -30,7 +30,7 @@ if launched_size() > 1 and not launch_env.parent_rank():
 
 def _leave_for_good() -> None:
     from tntcomm._bootstrap import shutdown
-    from tntcomm._cuda.teardown import wait_for_teardowns
+    from tntcomm._cuda.device import wait_for_teardowns
 
     global _last_place
     place = running.place if running else _last_place

@@ -1,6 +1,6 @@
-from libc.stdint cimport int64_t, uint64_t
+# Any thread may call these. They never block, and use the transport only where it `may_call`.
 
-from tntcomm._native cimport tnt_node, tnt_queue
+from tntcomm._native cimport *
 from tntcomm._transport.leases cimport Leases
 from tntcomm._transport.transport cimport Handle, Transport
 
@@ -75,13 +75,8 @@ cdef struct Control:
     int64_t *grace_ns
     int suspects  # how many such ranks there are; loaded without the lock
 
-ctypedef void (*Reader)(void *context, const ControlMessage *message) noexcept nogil
-
 cdef void send_control(Control *control, int rank, const ControlMessage *message) noexcept nogil
-cdef void collect_states(
-    Control *control, uint64_t group, Reader read, void *context
-) noexcept nogil
-cdef void collect_p2p(Control *control, uint64_t group, tnt_queue *into) noexcept nogil
+cdef tnt_queue collect(Control *control, uint64_t group, MessageKind kind) noexcept nogil
 cdef ControlMessage *collect_for_setup(
     Control *control, uint64_t setup, int sender, int lane
 ) noexcept nogil

@@ -10,9 +10,6 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
-from tntcomm._native cimport (
-    tnt_add, tnt_after, tnt_lock, tnt_pop, tnt_push, tnt_take_after, tnt_unlock,
-)
 from tntcomm._transport.leases cimport (
     TAGS_PER_BLOCK, Lease, Sender, awaits_markers, drain, end_lease, is_open, tag_of, take_block,
     take_creation_tag,
@@ -160,7 +157,7 @@ cdef void _exchange(Control *control) noexcept nogil:
 
 
 cdef void send_control(Control *control, int rank, const ControlMessage *message) noexcept nogil:
-    """It leaves with the next `collect_states` or `progress_control`."""
+    """It leaves with the next `collect` or `progress_control`."""
     tnt_lock(&control.lock)
     _queue(control, rank, message)
     tnt_unlock(&control.lock)
@@ -176,27 +173,14 @@ cdef void _pick(tnt_queue *inbox, uint64_t group, tnt_queue *into) noexcept nogi
             earlier = message
 
 
-cdef void collect_states(
-    Control *control, uint64_t group, Reader read, void *context
-) noexcept nogil:
-    """Send and receive, then hand the group's states to `read`."""
-    cdef tnt_queue states
-    states.first = NULL
+cdef tnt_queue collect(Control *control, uint64_t group, MessageKind kind) noexcept nogil:
+    """Send and receive. Return the group's messages in that inbox, which the caller frees."""
+    cdef tnt_queue picked = tnt_queue(NULL, NULL)
     tnt_lock(&control.lock)
     _exchange(control)
-    _pick(_inbox(control, STATE), group, &states)
+    _pick(_inbox(control, kind), group, &picked)
     tnt_unlock(&control.lock)
-    while states.first != NULL:
-        read(context, <ControlMessage *>states.first)
-        free(tnt_pop(&states))
-
-
-cdef void collect_p2p(Control *control, uint64_t group, tnt_queue *into) noexcept nogil:
-    """As `collect_states`, for the other messages, which the caller frees."""
-    tnt_lock(&control.lock)
-    _exchange(control)
-    _pick(_inbox(control, RTS), group, into)
-    tnt_unlock(&control.lock)
+    return picked
 
 
 cdef ControlMessage *collect_for_setup(
@@ -247,9 +231,8 @@ cdef void discard_all(Control *control, tnt_queue *unread) noexcept nogil:
 
 cdef void close_inbox(Control *control, uint64_t group, int block, bint failed) noexcept nogil:
     """Call once this rank has posted the last of a group's messages. A setup has no `block`."""
-    cdef tnt_queue unread
+    cdef tnt_queue unread = tnt_queue(NULL, NULL)
     cdef int kind
-    unread.first = NULL
     tnt_lock(&control.lock)
     if block:
         end_lease(&control.leases, block)

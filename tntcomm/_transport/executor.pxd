@@ -1,4 +1,6 @@
-from tntcomm._native cimport tnt_layout, tnt_op, tnt_progress, tnt_range, tnt_side, tnt_transfer
+# Begin a run, and advance it until TNT_DONE or abandon it. Only advancing writes to leaves.
+
+from tntcomm._native cimport *
 from tntcomm._transport.leases cimport LANES
 from tntcomm._transport.link cimport Link, LinkRequest
 
@@ -59,9 +61,7 @@ cdef class Compiled:
     cdef Program program
     cdef Step *steps
 
-cdef bint begin_run(
-    Run *run, const Program *program, const tnt_transfer *transfer, int size
-) noexcept nogil
+cdef bint begin_run(Run *, const Program *, const tnt_transfer *, int size) noexcept nogil
 cdef tnt_progress advance_run(Run *run, Link *link) noexcept nogil
 cdef void abandon_run(Run *run, Link *link) noexcept nogil
 cdef void reduce_step(

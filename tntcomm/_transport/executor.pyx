@@ -3,11 +3,6 @@
 cimport cython
 from libc.stdlib cimport calloc, free, malloc
 
-from tntcomm._native cimport (
-    TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_LINE, TNT_MOVED, TNT_OUTPUT, TNT_WAITING, tnt_copy_input,
-    tnt_divide_up, tnt_in_place, tnt_longest, tnt_operands, tnt_pack, tnt_part, tnt_piece,
-    tnt_reduce, tnt_round_up, tnt_share, tnt_traits, tnt_unpack,
-)
 from tntcomm._transport.link cimport (
     abandon_memory, abandon_request, has_ended, start_receive, start_send,
 )

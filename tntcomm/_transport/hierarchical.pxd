@@ -1,4 +1,6 @@
-from tntcomm._native cimport tnt_layout, tnt_progress, tnt_shared, tnt_transfer
+# Begin once the ranks have agreed, and advance until TNT_DONE. Nothing here blocks.
+
+from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Program, Route, Run
 from tntcomm._transport.link cimport Link
 
@@ -33,9 +35,7 @@ cdef struct Hierarchy:
     SubTransfer far[RUNS]
     Run runs[RUNS]
 
-cdef bint begin_hierarchy(
-    Hierarchy *hierarchy, const Route *route, const tnt_transfer *transfer
-) noexcept nogil
+cdef bint begin_hierarchy(Hierarchy *, const Route *, const tnt_transfer *) noexcept nogil
 cdef tnt_progress advance_hierarchy(Hierarchy *hierarchy, bint *is_out_of_memory) noexcept nogil
 cdef void abandon_hierarchy(Hierarchy *hierarchy) noexcept nogil
 cdef void free_hierarchy(Hierarchy *hierarchy) noexcept nogil

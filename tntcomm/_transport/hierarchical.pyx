@@ -15,12 +15,6 @@ Cost: that of the schedule on H ranks, for H hosts; and two copies of a window.
 
 from libc.stdlib cimport free, malloc
 
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_LINE,
-    TNT_MOVED, TNT_OUTPUT, TNT_REDUCE_SCATTER, TNT_WAITING, tnt_blocks, tnt_clip, tnt_collective,
-    tnt_divide_up, tnt_longest, tnt_part, tnt_piece, tnt_range, tnt_round_up, tnt_share,
-    tnt_shared_advance, tnt_shared_begin, tnt_side, tnt_span,
-)
 from tntcomm._transport.executor cimport abandon_run, advance_run, begin_run, choose_program
 from tntcomm._transport.leases cimport LANES
 

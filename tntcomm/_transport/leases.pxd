@@ -1,6 +1,6 @@
-from libc.stdint cimport int64_t, uint64_t
+# No message that was sent to a lease reaches a later holder of its block.
 
-from tntcomm._native cimport tnt_node, tnt_queue
+from tntcomm._native cimport *
 from tntcomm._transport.transport cimport Handle, Transport
 
 cdef enum:
@@ -38,12 +38,13 @@ cdef struct Sender:
     int rank, block  # in the job; on which it receives
     unsigned lanes  # a bit for each
 
-ctypedef void (*Callback)() noexcept nogil
 ctypedef void (*Asker)(
     void *context, uint64_t group, int block, const Sender *sender
 ) noexcept nogil
 
-cdef void call_on_release(Callback callback) noexcept nogil
+# Any thread calls this once the transport or a GPU has done with some arrays. `_core` sets it.
+cdef void (*on_release)() noexcept nogil
+
 cdef int take_block(Leases *leases, uint64_t group) noexcept nogil
 cdef bint take_creation_tag(Leases *leases, int block, int tag) noexcept nogil
 cdef void end_lease(Leases *leases, int block) noexcept nogil

@@ -12,7 +12,6 @@ are. When a group ends, its block is *drained*:
 
 from libc.stdlib cimport free, malloc
 
-from tntcomm._native cimport tnt_after, tnt_now, tnt_pop, tnt_push, tnt_take_after
 from tntcomm._transport.transport cimport is_complete
 
 cdef enum:
@@ -27,14 +26,6 @@ cdef struct Leftover:
     RequestKind kind
     Handle handle
     void *memory
-
-cdef Callback on_release = NULL
-
-
-cdef void call_on_release(Callback callback) noexcept nogil:
-    """It is called, from any thread, when the transport has done with an ended group's memory."""
-    global on_release
-    on_release = callback
 
 
 cdef int take_block(Leases *leases, uint64_t group) noexcept nogil:

@@ -1,3 +1,5 @@
+# A group's use of the transport, for its driver. Messages on one lane keep their order.
+
 from libc.stdint cimport uint64_t
 
 from tntcomm._transport.control cimport Control, ControlMessage, MessageKind
@@ -27,9 +29,7 @@ cdef struct LinkRequest:
     size_t capacity
     int sender, lane
 
-cdef void address_message(
-    ControlMessage *message, const Link *link, int peer, MessageKind kind
-) noexcept nogil
+cdef void address_message(ControlMessage *, const Link *, int peer, MessageKind) noexcept nogil
 cdef void start_send(
     Link *link, int peer, int lane, const void *data, size_t length, LinkRequest *request
 ) noexcept nogil

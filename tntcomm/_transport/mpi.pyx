@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport uintptr_t
 from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen, dlsym
 
-from tntcomm._native cimport pthread_self, tnt_lock, tnt_unlock
+from tntcomm._native cimport *
 from tntcomm._transport.transport cimport Handle, Transport
 
 import os

@@ -7,13 +7,7 @@ cimport cython
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 
-from tntcomm._native cimport (
-    TNT_ALLREDUCE, TNT_BARRIER, TNT_BROADCAST, TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_LINE, TNT_MEAN,
-    TNT_MOVED, TNT_OP_COUNT, TNT_OPAQUE, TNT_TYPE_COUNT, TNT_WAITING, pthread_create,
-    pthread_detach, pthread_t, tnt_blocks, tnt_layout, tnt_load, tnt_longest, tnt_operands,
-    tnt_pack, tnt_part, tnt_progress, tnt_range, tnt_reduce, tnt_round_up, tnt_span, tnt_store,
-    tnt_transfer, tnt_type, tnt_type_bytes, tnt_unpack,
-)
+from tntcomm._native cimport *
 from tntcomm._transport.leases cimport leave_request
 from tntcomm._transport.link cimport Link, abandon_memory, lease_of
 from tntcomm._transport.mpi cimport find, lock_mpi, unlock_mpi

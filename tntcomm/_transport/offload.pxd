@@ -1,7 +1,7 @@
 # An *offload* runs a group's collectives in the transport's own library, for algorithm="mpi". In
 # Python, it is an object whose `table` is this table's address. Only the driver calls it.
 
-from tntcomm._native cimport tnt_progress, tnt_transfer
+from tntcomm._native cimport *
 from tntcomm._transport.link cimport Link
 
 cdef struct Offload:

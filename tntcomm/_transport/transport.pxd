@@ -8,7 +8,7 @@
 
 from libc.stdint cimport uintptr_t
 
-from tntcomm._native cimport pthread_t, tnt_is_in_background
+from tntcomm._native cimport *
 
 ctypedef uintptr_t Handle  # of a request, or of a message that was probed
 

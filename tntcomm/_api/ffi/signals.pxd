@@ -1,3 +1,5 @@
+# A thread that has borrowed the signals must return them. All but `has_caught` need the GIL.
+
 cdef bint has_caught() noexcept nogil
 cdef bint borrow_signals() except -1
 cdef int run_handlers() except -1

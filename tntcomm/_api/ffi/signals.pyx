@@ -8,7 +8,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.string cimport memset
 from posix.signal cimport SA_ONSTACK, sigaction, sigaction_t
 
-from tntcomm._native cimport tnt_load, tnt_store
+from tntcomm._native cimport *
 
 import signal
 import sys

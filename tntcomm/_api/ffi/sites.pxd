@@ -1,9 +1,10 @@
+# A site does not change once it is made. Any thread may acquire one, and must then release it.
+
 from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t
 
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.work_queue cimport WorkQueue
-from tntcomm._native cimport tnt_description
+from tntcomm._native cimport *
 
 cdef struct Placeholder:  # a leaf whose shape and data are still to come
     size_t first_word, end_word  # of its stand-in, in the description

@@ -22,7 +22,6 @@ from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.builder cimport Options, has_input
-from tntcomm._native cimport TNT_FLATTENED, TNT_NO_AXIS, TNT_OPAQUE, tnt_lock, tnt_unlock
 
 import weakref
 

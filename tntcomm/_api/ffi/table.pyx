@@ -1,7 +1,7 @@
 """Implements `_native/table.h`. Only a failure, or the end of a site, takes the GIL."""
 
 cimport cython
-from libc.stdint cimport INT64_MAX, int64_t, intptr_t, uint64_t
+from libc.stdint cimport INT64_MAX
 from libc.stdlib cimport calloc, free
 from libc.string cimport strdup
 
@@ -26,12 +26,7 @@ from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, poll, progress_p2p, run_in_background, shut_down, wait, wait_device,
 )
 from tntcomm._engine.work_queue cimport is_warning_due, submit, submit_p2p
-from tntcomm._native cimport (
-    TNT_FLATTENED, TNT_GROUP_ENDED, TNT_NO_AXIS, TNT_RANKS_DISAGREE, TNT_RANKS_LATE, TNT_SUCCESS,
-    TNT_TABLE_VERSION, tnt_allocate_result, tnt_begin_description, tnt_describe_array,
-    tnt_describe_on_gpu, tnt_description, tnt_free_description, tnt_leaf, tnt_outcome, tnt_release,
-    tnt_report, tnt_table, tnt_type, tnt_type_bytes, tnt_write_bytes,
-)
+from tntcomm._native cimport *
 from tntcomm._transport.status cimport (
     GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_LENGTH,
 )

@@ -1,20 +1,4 @@
-"""Starts a transfer on the data path that its route names, and ends all paths with the group."""
-
-from libc.stdlib cimport free
-
-from tntcomm._cuda.device cimport begin_on_device, free_device
-from tntcomm._engine.agreement cimport abandon_agreement
-from tntcomm._engine.operation cimport MOVING, NEW, ON_DEVICE, REPORTING, SIZING_REPORTS
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_NEEDS_NCCL, TNT_ON_GPU, TNT_UNEVEN, tnt_longest, tnt_shared_begin,
-)
-from tntcomm._transport.executor cimport abandon_run, begin_run, choose_program
-from tntcomm._transport.hierarchical cimport (
-    Hosts, abandon_hierarchy, begin_hierarchy, free_hierarchy,
-)
-from tntcomm._transport.leases cimport LANES
-from tntcomm._transport.link cimport abandon_memory, expect_unmatched
-from tntcomm._transport.status cimport OUT_OF_MEMORY, PENDING
+# Starts a transfer on the data path that its route names, and ends all paths with the group.
 
 
 cdef Status begin_phase(

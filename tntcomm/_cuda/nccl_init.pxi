@@ -1,10 +1,4 @@
-"""Decides, once for a group, whether its ranks can use NCCL together, and under which id."""
-
-from libc.stdlib cimport calloc, free
-
-from tntcomm._cuda.nccl cimport make_id, nccl_version
-from tntcomm._cuda.stream_sync cimport LACKS_NCCL, NO_OBSTACLE, OTHER_NCCL, SHARES_GPU
-from tntcomm._native cimport TNT_DONE, TNT_FAILED, TNT_MOVED
+# Decides, once for a group, whether its ranks can use NCCL together, and under which id.
 
 
 cdef NcclCheck _compare(const RankInfo *infos, int size) noexcept nogil:

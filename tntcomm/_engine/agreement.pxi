@@ -1,26 +1,9 @@
-"""The agreement round of a group that spans hosts: all ranks merge their headers.
-
-Each host's first rank, its *leader*, merges its host's through shared memory, merges with the other
-leaders by messages, and hands the result back. The pattern is the same whatever the call, and every
-receive has room for the largest packet, so ranks that disagree still meet. A small value is
-piggybacked on the header, and needs no transfer of its own.
-"""
-
-from libc.string cimport memcpy, memset
-
-from tntcomm._native cimport (
-    TNT_DONE, TNT_FAILED, TNT_INPUT, TNT_MOVED, TNT_WAITING, tnt_blocks, tnt_contributes,
-    tnt_divide_up, tnt_has_result, tnt_layout, tnt_merge_header, tnt_pack, tnt_part, tnt_range,
-    tnt_shared_have_arrived, tnt_shared_next_slot, tnt_shared_post, tnt_shared_slot, tnt_traits,
-    tnt_unpack,
-)
-from tntcomm._transport.executor cimport RECEIVE, REDUCE, SEND, Round, Step, reduce_step
-from tntcomm._transport.leases cimport AGREEMENT_LANE
-from tntcomm._transport.link cimport (
-    abandon_memory, abandon_request, expect_unmatched, has_ended, start_receive, start_send,
-)
-
-PIGGYBACKS_UP_TO = PIGGYBACK_BYTES
+# The agreement round of a group that spans hosts: all ranks merge their headers.
+#
+# Each host's first rank, its *leader*, merges its host's through shared memory, merges with the
+# other leaders by messages, and hands the result back. The pattern is the same whatever the call,
+# and every receive has room for the largest packet, so ranks that disagree still meet. A small
+# value is piggybacked on the header, and needs no transfer of its own.
 
 cdef size_t HEAD_BYTES = sizeof(Packet) - PIGGYBACK_BYTES
 

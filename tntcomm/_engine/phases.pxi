@@ -1,42 +1,15 @@
-"""One collective from start to end, as a state machine that needs no Python.
-
-Usually the agreement finds nothing amiss, and has moved the data or is followed by it. A flag in
-the merged header adds phases, the same ones on every rank:
-
-    AGREEING -+-------------------------------------+-> MOVING
-              +- needs form: SIZING_FORM, SHARING_FORM
-              +- uneven:     MEASURING
-              '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
-
-If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns to HELPING_DEVICE for
-each transfer that `_cuda` needs from the host.
-"""
-
-from tntcomm._cuda.device cimport advance_device
-from tntcomm._cuda.stream_sync cimport NO_OBSTACLE
-from tntcomm._engine.agreement cimport advance_agreement, begin_agreement
-from tntcomm._engine.metadata cimport (
-    count_rows, disagree, exchange, gather_reports, measure, move_uneven, move_with_form,
-    share_form, size_form, size_reports,
-)
-from tntcomm._engine.operation cimport (
-    AGREEING, HELPING_DEVICE, LOCATING, MEASURING, NEW, ON_DEVICE, REPORTING, SHARING_FORM,
-    SIZING_FORM, SIZING_REPORTS,
-)
-from tntcomm._engine.paths cimport (
-    BY_AGREEMENT, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE, BY_SHARED, begin_moving,
-    begin_phase,
-)
-from tntcomm._native cimport (
-    TNT_BARRIER, TNT_DONE, TNT_FAILED, TNT_MISMATCH, TNT_MOVED, TNT_NEEDS_FORM, TNT_UNEVEN,
-    TNT_WAITING, tnt_cut_parts, tnt_load, tnt_now, tnt_shared_advance, tnt_shared_begin, tnt_traits,
-    tnt_transfer,
-)
-from tntcomm._transport.executor cimport advance_run
-from tntcomm._transport.hierarchical cimport advance_hierarchy
-from tntcomm._transport.status cimport (
-    GPU_FAILED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PENDING, SUCCEEDED, TRANSPORT_FAILED,
-)
+# One collective from start to end, as a state machine that needs no Python.
+#
+# Usually the agreement finds nothing amiss, and has moved the data or is followed by it. A flag in
+# the merged header adds phases, the same ones on every rank:
+#
+#     AGREEING -+-------------------------------------+-> MOVING
+#               +- needs form: SIZING_FORM, SHARING_FORM
+#               +- uneven:     MEASURING
+#               '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
+#
+# If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns to HELPING_DEVICE
+# for each transfer that `_cuda` needs from the host.
 
 cdef tnt_transfer nothing
 nothing.collective = TNT_BARRIER
@@ -113,6 +86,7 @@ cdef Status _next_phase(Paths *paths, Operation *operation) noexcept nogil:
 cdef tnt_progress advance_operation(
     Paths *paths, Operation *operation, Status *outcome
 ) noexcept nogil:
+    """Do a bounded amount of work. `outcome` is set when the result is TNT_DONE."""
     cdef tnt_progress progress
     cdef bint is_out_of_memory = False
     if operation.phase == NEW and _agree(paths, operation) != PENDING:

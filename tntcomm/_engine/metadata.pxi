@@ -1,26 +1,8 @@
-"""Exchanges reports after a mismatch, the root's form, or the ranks' numbers of rows.
-
-A rank's *report* is its description, then its location and a zero byte, then "=" and the call's
-name if it has one.
-"""
-
-from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy, strlen
-
-from tntcomm._cuda.device cimport allocate_on_device
-from tntcomm._engine.operation cimport (
-    LOCATING, MEASURING, REPORTING, SHARING_FORM, SIZING_FORM, SIZING_REPORTS, FormSize, Phase,
-    ReportSize, gathered_rows,
-)
-from tntcomm._engine.paths cimport BY_CALLER, begin_moving, begin_phase
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLTOALL, TNT_BROADCAST, TNT_SCATTER, TNT_UNEVEN, tnt_allocate_result,
-    tnt_append_span, tnt_collective, tnt_cut_parts, tnt_exchange_parts, tnt_extent, tnt_join_parts,
-    tnt_layout, tnt_leaf_rows, tnt_load, tnt_mix_words, tnt_new_parts, tnt_now, tnt_part,
-    tnt_peer_rows, tnt_round_up, tnt_share_of_rows, tnt_span, tnt_store, tnt_transfer,
-)
-from tntcomm._transport.status cimport GPU_FAILED, OUT_OF_MEMORY, PENDING, WRONG_LENGTH
+# Exchanges reports after a mismatch, the root's form, or the ranks' numbers of rows.
+# Each function begins the next phase and returns PENDING, or returns why the operation failed.
+#
+# A rank's *report* is its description, then its location and a zero byte, then "=" and the call's
+# name if it has one.
 
 cdef enum:
     # The thread that is to give a location may be busy with a signal handler that waits here too.

@@ -1,8 +1,5 @@
 # A span's moves to and from a wire buffer.
 
-from tntcomm._cuda.stream cimport Stream, add_move
-from tntcomm._native cimport TNT_ALLREDUCE, tnt_span, tnt_transfer, tnt_type, tnt_type_bytes
-
 
 cdef inline void pack_span(
     Stream *stream, const tnt_span *span, char *wire, float divisor

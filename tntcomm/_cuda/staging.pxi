@@ -1,22 +1,11 @@
-"""Sends leaves that are on a GPU by the host's transports, through pinned memory.
-
-The packed buffer is cut into *windows*, each a transfer of its own. The GPU unpacks the last
-window and packs the next while the host moves this one. Leaves on the host stay where they are,
-and a rank with no others, whose `stream` is NULL, takes part all the same.
-"""
-
-from libc.stdlib cimport free
-
-from tntcomm._cuda.driver cimport TNT_CU_MEMHOSTALLOC_DEVICEMAP, cu
-from tntcomm._cuda.spans cimport pack_span, unpack_span
-from tntcomm._cuda.stream cimport launch_moves, mark, note
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_INPUT, TNT_LINE, tnt_blocks, tnt_clip, tnt_contributes, tnt_divide_up,
-    tnt_longest, tnt_new_parts, tnt_part, tnt_piece, tnt_range, tnt_span,
-)
+# Sends leaves that are on a GPU by the host's transports, through pinned memory.
+#
+# The packed buffer is cut into *windows*, each a transfer of its own. The GPU unpacks the last
+# window and packs the next while the host moves this one. Leaves on the host stay where they are,
+# and a rank with no others, whose `stream` is NULL, takes part all the same.
 
 cdef enum:
-    BUFFER_BYTES = 4 * 1024 * 1024  # not tuned on a GPU
+    PINNED_BYTES = 4 * 1024 * 1024  # not tuned on a GPU
 
 
 cdef void _clip(Staging *staging, size_t window) noexcept nogil:
@@ -34,10 +23,12 @@ cdef void _clip(Staging *staging, size_t window) noexcept nogil:
 cdef inline char *_wire(
     const Staging *staging, size_t window, int block, const tnt_span *span
 ) noexcept nogil:
-    return staging.pinned + window % 2 * BUFFER_BYTES + block * staging.window_bytes + span.offset
+    return staging.pinned + window % 2 * PINNED_BYTES + block * staging.window_bytes + span.offset
 
 
-cdef void _exchange(Staging *staging, Stream *stream, size_t window, bint packing) noexcept nogil:
+cdef void _move_window(
+    Staging *staging, Stream *stream, size_t window, bint packing
+) noexcept nogil:
     cdef const tnt_span *span
     cdef size_t leaf
     cdef int block
@@ -59,7 +50,7 @@ cdef void _exchange(Staging *staging, Stream *stream, size_t window, bint packin
 cdef void _fill(Staging *staging, Stream *stream, size_t window) noexcept nogil:
     """The mark also says that the buffer's earlier contents have been unpacked."""
     if stream != NULL and window < staging.windows:
-        _exchange(staging, stream, window, True)
+        _move_window(staging, stream, window, True)
         staging.filled[window % 2] = mark(stream)
 
 
@@ -69,7 +60,7 @@ cdef bint begin_staging(
     """Return False if there is no memory for it."""
     staging.whole, staging.rank, staging.current = transfer, rank, 0
     staging.blocks = tnt_blocks(transfer, size)
-    staging.window_bytes = BUFFER_BYTES // staging.blocks // TNT_LINE * TNT_LINE
+    staging.window_bytes = PINNED_BYTES // staging.blocks // TNT_LINE * TNT_LINE
     staging.windows = tnt_divide_up(tnt_longest(transfer, size), staging.window_bytes)
     free(staging.parts)
     staging.parts = tnt_new_parts(staging.blocks, transfer.layout.count)
@@ -77,7 +68,7 @@ cdef bint begin_staging(
         return False
     if stream != NULL and staging.pinned == NULL:
         note(stream, cu.MemHostAlloc(
-            &staging.pinned, 2 * BUFFER_BYTES, TNT_CU_MEMHOSTALLOC_DEVICEMAP
+            &staging.pinned, 2 * PINNED_BYTES, TNT_CU_MEMHOSTALLOC_DEVICEMAP
         ))
     _fill(staging, stream, 0)
     _fill(staging, stream, 1)
@@ -107,6 +98,6 @@ cdef const tnt_transfer *open_window(Staging *staging, Stream *stream) noexcept 
 
 cdef void close_window(Staging *staging, Stream *stream) noexcept nogil:
     if stream != NULL:
-        _exchange(staging, stream, staging.current, False)
+        _move_window(staging, stream, staging.current, False)
     _fill(staging, stream, staging.current + 2)
     staging.current += 1

@@ -1,27 +1,11 @@
-"""Ends a NCCL communicator and frees pinned memory, each time in a thread of its own.
-
-Both can wait for the whole GPU, and so for a kernel that only another group's abort will stop.
-"""
-
-from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int64_t
-from libc.stdlib cimport free, malloc
-
-from tntcomm._cuda.driver cimport cu, pop_context, push_context
-from tntcomm._cuda.nccl cimport abort, destroy
-from tntcomm._cuda.nccl_lock cimport (
-    announce_abort, announce_destroy, begin_abort, begin_destroy, end_abort, end_destroy,
-)
-from tntcomm._native cimport (
-    pthread_create, pthread_detach, pthread_t, tnt_add, tnt_load, tnt_nap, tnt_now,
-)
-
-from tntcomm._errors import CommTimeoutError
+# Ends a NCCL communicator and frees pinned memory, each time in a thread of its own.
+#
+# Both can wait for the whole GPU, and so for a kernel that only another group's abort will stop.
 
 cdef enum:
     # An abort lets the peers' kernels end on garbage, so they must be told of it first.
     ABORT_DELAY_NS = 100_000_000
-    NAP_NS = 1_000_000
+    EXIT_NAP_NS = 1_000_000
 
 cdef struct Teardown:
     const Gpu *gpu
@@ -84,4 +68,4 @@ def wait_for_teardowns(double timeout):
             raise CommTimeoutError(f"NCCL did not shut down within {timeout:g} s")
         PyErr_CheckSignals()
         with nogil:
-            tnt_nap(NAP_NS)
+            tnt_nap(EXIT_NAP_NS)

@@ -1,19 +1,7 @@
-"""Ties: two leaves of `out` that are one place, as tied weights are.
-
-Ranks do not know of each other's ties, so both leaves travel. Each result goes to a buffer of its
-own, and the place is written only once the two have been found to be the same.
-"""
-
-cimport numpy as cnp
-
-from tntcomm._arrays.leaf cimport TEXT, Leaf
-
-import math
-
-import numpy as np
-
-
-cnp.import_array()
+# Ties: two leaves of `out` that are one place, as tied weights are.
+#
+# Ranks do not know of each other's ties, so both leaves travel. Each result goes to a buffer of its
+# own, and the place is written only once the two have been found to be the same.
 
 
 cdef int tie(Nest value, Nest out, Py_ssize_t first, Py_ssize_t later) except -1:

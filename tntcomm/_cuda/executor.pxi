@@ -1,17 +1,7 @@
-"""Runs any schedule over NCCL's send and receive, on each bucket in turn.
-
-A round is one batch of NCCL calls followed by its kernels. The stream keeps them in order, so the
-host does not wait for the data. There is one lane.
-"""
-
-from tntcomm._cuda.buckets cimport Bucket
-from tntcomm._cuda.nccl cimport begin_batch, end_batch, receive, send
-from tntcomm._cuda.stream cimport add_move, launch_moves, launch_reduction, reserve, tnt_pair
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_INPUT, TNT_LINE, TNT_OPAQUE, tnt_piece, tnt_range, tnt_round_up, tnt_share,
-    tnt_step_op,
-)
-from tntcomm._transport.executor cimport COPY, RECEIVE, REDUCE, SEND, Round, Step
+# Runs any schedule over NCCL's send and receive, on each bucket in turn.
+#
+# A round is one batch of NCCL calls followed by its kernels. The stream keeps them in order, so the
+# host does not wait for the data. There is one lane.
 
 cdef enum:
     MESSAGE_BYTES = 16 * 1024 * 1024  # bounds the memory for incoming data; not tuned on a GPU

@@ -1,20 +1,6 @@
-"""Lays a value's GPU leaves out as a few *buckets* for NCCL, and runs its own collectives on them.
-
-Every rank must make the same NCCL calls, so only sizes and types decide the buckets.
-"""
-
-from libc.stdlib cimport free, malloc
-
-from tntcomm._cuda.nccl cimport allgather, allreduce, begin_batch, broadcast, end_batch
-from tntcomm._cuda.spans cimport pack_span, unpack_span
-from tntcomm._cuda.stream cimport (
-    add_move, launch_moves, launch_reduction, release, reserve, tnt_pair,
-)
-from tntcomm._native cimport (
-    TNT_ALLGATHER, TNT_ALLREDUCE, TNT_AND, TNT_BARRIER, TNT_BROADCAST, TNT_FLOAT16, TNT_MEAN,
-    TNT_OPAQUE, TNT_OR, TNT_SUM, TNT_TYPE_COUNT, TNT_UINT8, tnt_append_span, tnt_blocks,
-    tnt_contributes, tnt_new_parts, tnt_round_up, tnt_span, tnt_span_of, tnt_type_bytes,
-)
+# Lays a value's GPU leaves out as a few *buckets* for NCCL, and runs its own collectives on them.
+#
+# Every rank must make the same NCCL calls, so only sizes and types decide the buckets.
 
 cdef enum:
     # From this size a leaf's two copies should cost more than a NCCL call. Not tuned on a GPU.
