@@ -56,7 +56,7 @@ cdef class Communicator:
     cdef int reap_p2p(self) except -1
     cdef int note_failure(self, RequestBase request) except -1
     cdef int report_late(self, RequestBase request) except -1
-    cdef void interrupt(self) noexcept
+    cpdef void abandon(self) noexcept
     cdef int warn_of_stall(self) except -1
     cdef str place(self, const Operation *operation)
     cdef object explain(self, const Operation *operation, Nest value, str p2p=*)

@@ -208,10 +208,6 @@ cdef class Communicator:
         if unraised is not None:
             raise unraised
 
-    def abandon(self):
-        """End the group, whose peers expect further calls."""
-        self.interrupt()
-
     cdef int check_process(self) except -1:
         if self.forks != forks:
             raise CommError("a forked child is not a rank, and cannot communicate")
@@ -314,7 +310,7 @@ cdef class Communicator:
                 with nogil:
                     wait(&self.queue, operation)
         except BaseException:
-            self.interrupt()
+            self.abandon()
             raise
         return 0
 
@@ -365,7 +361,7 @@ cdef class Communicator:
             log.error("tntcomm: %s", self.late_error)
         return 0
 
-    cdef void interrupt(self) noexcept:
+    cpdef void abandon(self) noexcept:
         """End the group: its peers are in a collective that this rank will never complete."""
         with nogil:
             shut_down(&self.queue, INTERRUPTED)

@@ -9,16 +9,18 @@ from tntcomm._native cimport *
 
 
 cdef inline object _perform(
-    tnt_collective collective, x, out, group, name, op, root, axis, algorithm="auto",
-    compression=None, splits=None,
+    tnt_collective collective, x, out, group, name, op, root, axis, algorithm, compression
 ):
     cdef Options options
-    try:
-        options = check_options(collective, op, root, axis, algorithm, compression)
-    except BaseException as error:
-        refuse_in(group, collective, error)
-        raise
-    options.name, options.splits = <PyObject *>name, NULL if splits is None else <PyObject *>splits
+    if op is "sum" and root is 0 and axis is 0 and algorithm is "auto" and compression is None:
+        check_options(&options, collective, op, root, axis, algorithm, compression)
+    else:  # even a `try` is a cost in a small call
+        try:
+            check_options(&options, collective, op, root, axis, algorithm, compression)
+        except BaseException as error:
+            refuse_in(group, collective, error)
+            raise
+    options.name = <PyObject *>name
     return perform(group, &options, x, out, blocking=True, plan=None)
 
 
@@ -56,7 +58,7 @@ def broadcast(x, root=0, *, out=None, group=None, algorithm="auto", name=None):
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
     """
-    return _perform(TNT_BROADCAST, x, out, group, name, None, root, 0, algorithm)
+    return _perform(TNT_BROADCAST, x, out, group, name, "sum", root, 0, algorithm, None)
 
 
 def allgather(x, axis=0, *, out=None, group=None, algorithm="auto", name=None):
@@ -74,7 +76,7 @@ def allgather(x, axis=0, *, out=None, group=None, algorithm="auto", name=None):
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
     """
-    return _perform(TNT_ALLGATHER, x, out, group, name, None, 0, axis, algorithm)
+    return _perform(TNT_ALLGATHER, x, out, group, name, "sum", 0, axis, algorithm, None)
 
 
 def barrier(*, group=None, algorithm="auto", name=None):
@@ -86,12 +88,12 @@ def barrier(*, group=None, algorithm="auto", name=None):
             "nccl".
         name: As in `allreduce`.
     """
-    _perform(TNT_BARRIER, None, None, group, name, None, 0, 0, algorithm)
+    _perform(TNT_BARRIER, None, None, group, name, "sum", 0, 0, algorithm, None)
 
 
 def reduce(x, op="sum", root=0, *, group=None, name=None):
     """As `allreduce`, but only `root` gets the result. The other ranks get None."""
-    return _perform(TNT_REDUCE, x, None, group, name, op, root, 0)
+    return _perform(TNT_REDUCE, x, None, group, name, op, root, 0, "auto", None)
 
 
 def reduce_scatter(x, op="sum", *, group=None, name=None):
@@ -99,12 +101,12 @@ def reduce_scatter(x, op="sum", *, group=None, name=None):
 
     Axis 0 is cut as `numpy.array_split` cuts it: the first ranks get one more row if need be.
     """
-    return _perform(TNT_REDUCE_SCATTER, x, None, group, name, op, 0, 0)
+    return _perform(TNT_REDUCE_SCATTER, x, None, group, name, op, 0, 0, "auto", None)
 
 
 def gather(x, root=0, *, group=None, name=None):
     """As `allgather` on axis 0, but only `root` gets the result. The other ranks get None."""
-    return _perform(TNT_GATHER, x, None, group, name, None, root, 0)
+    return _perform(TNT_GATHER, x, None, group, name, "sum", root, 0, "auto", None)
 
 
 def scatter(x, root=0, *, group=None, name=None):
@@ -112,7 +114,7 @@ def scatter(x, root=0, *, group=None, name=None):
 
     The other ranks pass None, and learn the form from the root.
     """
-    return _perform(TNT_SCATTER, x, None, group, name, None, root, 0)
+    return _perform(TNT_SCATTER, x, None, group, name, "sum", root, 0, "auto", None)
 
 
 def alltoall(x, splits=None, *, group=None, name=None):
@@ -128,4 +130,7 @@ def alltoall(x, splits=None, *, group=None, name=None):
         The rows that this rank was sent, in the order of their senders and in the structure of `x`;
         and an int64 array of how many came from each rank.
     """
-    return _perform(TNT_ALLTOALL, x, None, group, name, None, 0, 0, "auto", None, splits)
+    cdef Options options
+    check_options(&options, TNT_ALLTOALL, None, 0, 0, "auto", None)
+    options.name, options.splits = <PyObject *>name, NULL if splits is None else <PyObject *>splits
+    return perform(group, &options, x, None, blocking=True, plan=None)

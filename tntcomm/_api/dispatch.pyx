@@ -45,12 +45,14 @@ cdef Communicator communicator_of(object group):
     return communicator
 
 
-cdef object _active_tracer():
+@cython.boundscheck(False)
+@cython.wraparound(False)
+cdef inline object _active_tracer():
     """Return the `Kind` whose library is tracing a function in this thread, or None."""
-    cdef tuple entry
-    for entry in tracers:
-        if entry[0] in modules and entry[1].is_tracing():
-            return entry[1]
+    cdef Py_ssize_t index
+    for index in range(len(tracers)):
+        if (<tuple>tracers[index])[0] in modules and tracers[index][1].is_tracing():
+            return tracers[index][1]
     return None
 
 
@@ -74,7 +76,7 @@ cdef class Plan:
         if name is not None:
             encode_name(name, &length)
         self.name, self.options.name = name, <PyObject *>name
-        if not describe_plain(&plain, &self.options, example):
+        if describe_plain(&plain, &self.options, example) == TNT_OPAQUE:
             nest = flatten_for(&self.options, example, is_root=False)
             description = &nest.description
         self.group = group
@@ -95,36 +97,40 @@ cdef object _tracer_for(const Options *options, Nest value, object active):
     return tracer if tracer.can_trace(CALLS[options.code], is_symbolic) else None
 
 
-cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan):
-    cdef Communicator communicator = communicator_of(group)
-    cdef bint is_root = communicator.rank == options.root
-    cdef object tracer = _active_tracer() if x is None else None  # there is no tensor to tell
-    cdef uint64_t form = 0 if plan is None else plan.form
-    cdef FastCall fast
-    cdef Nest nest = None
+cdef object _perform_nested(
+    Communicator communicator, group, const Options *options, x, out, bint blocking, Plan plan,
+    tracer,
+):
     cdef Request request = None
-    if x is None and options.collective == TNT_BROADCAST and not is_root:
-        x = plan.blank if out is None and plan is not None else out
+    cdef Nest nest
     try:
         if not blocking:
             communicator.check_request_limit()
-        if (
-            tracer is not None or not blocking
-            or not prepare_fast(&fast, communicator, options, x, out, form)
+        nest = flatten_for(options, x, communicator.rank == options.root)
+        if plan is not None and nest.tracing != SHAPELESS and plan.form not in (
+            0, tnt_form(&nest.description)
         ):
-            nest = flatten_for(options, x, is_root)
-            if form and nest.tracing != SHAPELESS and tnt_form(&nest.description) != form:
-                described = as_bytes(&nest.description)
-                raise ValueError(wording.different_form(described, plan.described))
-            tracer = _tracer_for(options, nest, tracer)
-            if out is not None or tracer is None or (nest.tracing == RECORDED and nest.texts):
-                request = prepare(communicator, options, nest, out)
+            raise ValueError(wording.different_form(as_bytes(&nest.description), plan.described))
+        tracer = _tracer_for(options, nest, tracer)
+        if out is not None or tracer is None or (nest.tracing == RECORDED and nest.texts):
+            request = prepare(communicator, options, nest, out)
     except BaseException as error:
         refuse_in(group, options.collective, error)
         raise
-    if nest is None:
-        return run_fast(&fast, communicator, options.code, x, out)
     if request is not None:
         return request.run() if blocking else request.start()
     splits = None if options.splits == NULL else <object>options.splits
     return tracer.trace(as_call(options, group), x, splits, blocking)
+
+
+cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan):
+    cdef Communicator communicator = communicator_of(group)
+    cdef object tracer = _active_tracer() if x is None else None  # there is no tensor to tell
+    cdef FastCall fast
+    if x is None and options.collective == TNT_BROADCAST and communicator.rank != options.root:
+        x = plan.blank if out is None and plan is not None else out
+    if blocking and tracer is None and prepare_fast(
+        &fast, communicator, options, x, out, 0 if plan is None else plan.form
+    ):
+        return run_fast(&fast, communicator, options.code, x, out)
+    return _perform_nested(communicator, group, options, x, out, blocking, plan, tracer)

@@ -60,7 +60,7 @@ cdef class _P2pRequest(Request):
                 PyErr_CheckSignals()
                 warn_of_p2p(&self.communicator.queue, self.communicator.name, &self.p2p)
         except BaseException:
-            self.communicator.interrupt()
+            self.communicator.abandon()
             raise
         self.communicator.p2p_requests.pop(self, None)
         return 0

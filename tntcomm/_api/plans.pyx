@@ -18,7 +18,7 @@ cdef class TensorAllreducer(Plan):
     """
 
     def __init__(self, x, group=None, *, op="sum", algorithm="auto", compression=None, name=None):
-        self.options = check_options(TNT_ALLREDUCE, op, 0, 0, algorithm, compression)
+        check_options(&self.options, TNT_ALLREDUCE, op, 0, 0, algorithm, compression)
         self.learn(x, group, name)
 
     def allreduce(self, x, out=None):
@@ -39,7 +39,7 @@ cdef class TensorBroadcaster(Plan):
     """
 
     def __init__(self, x, root_rank=0, group=None, *, algorithm="auto", name=None):
-        self.options = check_options(TNT_BROADCAST, None, root_rank, 0, algorithm, None)
+        check_options(&self.options, TNT_BROADCAST, None, root_rank, 0, algorithm, None)
         self.learn(x, group, name)
         cdef Nest nest = flatten_for(&self.options, x, is_root=False)
         for leaf in nest.leaves + (nest.texts or []):
@@ -66,7 +66,7 @@ cdef class TensorAllgatherer(Plan):
     """
 
     def __init__(self, x, group=None, *, axis=None, algorithm="auto", name=None):
-        self.options = check_options(TNT_ALLGATHER, None, 0, axis, algorithm, None)
+        check_options(&self.options, TNT_ALLGATHER, None, 0, axis, algorithm, None)
         self.learn(x, group, name)
 
     def allgather(self, x, out=None):
@@ -85,7 +85,7 @@ cdef class Barrier(Plan):
     """
 
     def __init__(self, group=None, *, algorithm="auto", name=None):
-        self.options = check_options(TNT_BARRIER, None, 0, 0, algorithm, None)
+        check_options(&self.options, TNT_BARRIER, None, 0, 0, algorithm, None)
         self.learn(None, group, name)
 
     def execute(self):

@@ -10,7 +10,7 @@ cdef struct FastCall:
     tnt_description description
     LeafStorage storage
 
-cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept
+cdef tnt_type describe_plain(tnt_description *description, const Options *options, x) noexcept
 cdef bint prepare_fast(
     FastCall *call, Communicator communicator, const Options *options, object x, object out,
     uint64_t form,

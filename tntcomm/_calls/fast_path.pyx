@@ -23,28 +23,27 @@ cdef enum:
 cdef Operation blank  # copying it is quicker than the string instruction that memset becomes
 
 
-cdef bint describe_plain(tnt_description *description, const Options *options, object x) noexcept:
-    """Return False if the call is not one for the fast path."""
+cdef tnt_type describe_plain(tnt_description *description, const Options *options, x) noexcept:
+    """Return the array's type, or TNT_OPAQUE if the call is not one for the fast path."""
     cdef const tnt_collective_traits *traits = tnt_traits(options.collective)
     tnt_begin_description(description)
     if options.collective == TNT_BARRIER:
         tnt_describe_none(description)
-        return True
+        return TNT_UINT8
     cdef tnt_type type = plain_type(x)
     if type == TNT_OPAQUE or traits.cuts or traits.to_root:
-        return False
-    cdef cnp.ndarray array = <cnp.ndarray>x
-    cdef int ndim = cnp.PyArray_NDIM(array)
+        return TNT_OPAQUE
+    cdef int ndim = cnp.PyArray_NDIM(<cnp.ndarray>x)
     cdef int axis = TNT_NO_AXIS
     if traits.gathers:
         axis = TNT_FLATTENED if options.flatten else 0
         if options.axis or ndim == 0 or (options.flatten and ndim > 1):
-            return False
+            return TNT_OPAQUE
     if ndim > MOST_DIMENSIONS:
-        return False
-    cdef intptr_t *shape = <intptr_t *>cnp.PyArray_DIMS(array)
+        return TNT_OPAQUE
+    cdef intptr_t *shape = <intptr_t *>cnp.PyArray_DIMS(<cnp.ndarray>x)
     tnt_describe_array(description, type, ARRAY, ndim, shape, axis)
-    return True
+    return type
 
 
 cdef inline bint _can_take_result(object out, cnp.ndarray x, tnt_type type, int blocks) noexcept:
@@ -77,14 +76,13 @@ cdef bint prepare_fast(
     """Return False if the call is not one for the fast path, or `x` lacks a nonzero `form`."""
     cdef const tnt_collective_traits *traits = tnt_traits(options.collective)
     cdef cnp.ndarray array = <cnp.ndarray>x
-    cdef tnt_type type = plain_type(x)
-    cdef tnt_op op = <tnt_op>options.op
-    if options.algorithm in (NCCL, MPI) or not describe_plain(&call.description, options, x):
+    cdef tnt_type type = describe_plain(&call.description, options, x)
+    if type == TNT_OPAQUE or options.algorithm in (NCCL, MPI):
         return False
     if form and tnt_form(&call.description) != form:
         return False
     # No kernel has the mean of integers, whose result is of another type.
-    if traits.reduces and (options.compression or not tnt_has_kernel(type, op)):
+    if traits.reduces and (options.compression or not tnt_has_kernel(type, <tnt_op>options.op)):
         return False
     if (
         out is not None
@@ -92,7 +90,10 @@ cdef bint prepare_fast(
     ):
         return False
     call.operation = blank
-    begin_operation(&call.operation, communicator.router, options)
+    try:
+        begin_operation(&call.operation, communicator.router, options)
+    except Exception:  # `prepare` raises it again, and the call is then refused
+        return False
     if x is not None:
         set_storage(&call.operation, &call.storage, 1)
         add_leaf(

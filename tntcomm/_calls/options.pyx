@@ -42,12 +42,12 @@ cdef int _algorithm(tnt_collective collective, object algorithm) except -1:
     return code
 
 
-cdef Options check_options(
-    tnt_collective collective, op, root, axis, algorithm, compression
-) except *:
+cdef int check_options(
+    Options *options, tnt_collective collective, op, root, axis, algorithm, compression
+) except -1:
     """Arguments for which the collective has no use are ignored."""
     cdef const tnt_collective_traits *traits = tnt_traits(collective)
-    cdef Options options = Options(
+    options[0] = Options(
         collective, code=collective,
         algorithm=AUTO if algorithm is "auto" else _algorithm(collective, algorithm), op=TNT_SUM,
         compression=0, root=0, axis=0, flatten=False, splits=NULL, name=<PyObject *>None,
@@ -61,14 +61,15 @@ cdef Options check_options(
     if traits.gathers:
         options.flatten = axis is None
         options.axis = 0 if options.flatten else _integer("axis", axis)
-    return options
+    return 0
 
 
 cdef Options options_of(object call) except *:
     """Keep `call` alive."""
-    cdef Options options = check_options(
-        COLLECTIVES.index(DERIVED.get(call.collective, call.collective)), call.op, call.root,
-        call.axis, call.algorithm, call.compression,
+    cdef Options options
+    check_options(
+        &options, COLLECTIVES.index(DERIVED.get(call.collective, call.collective)), call.op,
+        call.root, call.axis, call.algorithm, call.compression,
     )
     name = call.name
     options.code, options.name = CALLS.index(call.collective), <PyObject *>name

@@ -48,14 +48,16 @@ cdef Request _new_request(Communicator communicator, const Options *options, Nes
 
 cdef int _check_exchange(Request request, const Options *options) except -1:
     cdef Nest value = request.value
-    counts = [len((<Leaf>leaf).array) for leaf in value.leaves]
-    for leaf, count in zip(value.leaves, counts):
-        if count != counts[0]:
-            first = value.name_of(value.leaves[0])
-            raise ValueError(rows.unequal(value.name_of(leaf), count, first, counts[0]))
+    cdef Py_ssize_t count, first = -1
+    for leaf in value.leaves:
+        count = cnp.PyArray_DIM((<Leaf>leaf).array, 0)
+        if count != first and first >= 0:
+            name = value.name_of(value.leaves[0])
+            raise ValueError(rows.unequal(value.name_of(leaf), count, name, first))
+        first = count
     if options.splits != NULL:
         request.held = rows.check_splits(
-            <object>options.splits, request.communicator.size, counts[0] if counts else None
+            <object>options.splits, request.communicator.size, first if value.leaves else None
         )
         set_splits(&request.operation, <const int64_t *>cnp.PyArray_DATA(request.held))
     return 0
@@ -176,9 +178,10 @@ cdef int describe_refusal(tnt_description *description, object error) except -1:
 cdef int refuse(Communicator communicator, int code, object error) except -1:
     """Take the sequence number of a call that raised `error`, so that later calls stay paired."""
     if not isinstance(error, Exception):
-        communicator.interrupt()
+        communicator.abandon()
         return 0
-    cdef Options options = check_options(TNT_BARRIER, None, 0, 0, "auto", None)
+    cdef Options options
+    check_options(&options, TNT_BARRIER, None, 0, 0, "auto", None)
     options.code = code
     cdef Nest nothing = flatten(None, "x", FOR_REDUCTION, 0)
     describe_refusal(&nothing.description, error)

@@ -43,7 +43,9 @@ cdef int begin_operation(Operation *operation, Router router, const Options *opt
         raise ValueError(
             f"root must be a rank of {router.name}, from 0 to {router.size - 1}, not {options.root}"
         )
-    cdef int algorithm = router.resolve(options.collective, options.algorithm)
+    cdef int algorithm = options.algorithm
+    if algorithm != AUTO or router.preferred != AUTO:
+        algorithm = router.resolve(options.collective, algorithm)
     operation.route = router.route(options.collective, algorithm, options.root)
     if traits.from_root and traits.cuts:
         operation.form_route = router.route(TNT_BROADCAST, AUTO, options.root)

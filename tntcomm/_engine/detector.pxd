@@ -42,7 +42,6 @@ cdef struct Detector:
     bint follows  # the diagnosis is another member's
     int warning_is_due  # any thread may take it
 
-cdef size_t peer_table_bytes(int size) noexcept nogil
 cdef void read_states(Detector *self) noexcept nogil
 cdef void begin_diagnosis(Detector *self, const Operation *operation) noexcept nogil
 cdef void suspect_leaver(Detector *self, int rank, const PeerState *state) noexcept nogil
@@ -56,6 +55,9 @@ cdef bint announce_departure(
     bint is_receiving,
 ) noexcept nogil
 cdef void close_detector(Detector *self, Status reason) noexcept nogil
+
+cdef inline size_t peer_table_bytes(int size) noexcept nogil:
+    return sizeof(PeerTable) + (size - 1) * sizeof(PeerState)
 
 cdef inline PeerState *state_of(const Detector *self, int rank) noexcept nogil:
     return <PeerState *>self.table.members + rank

@@ -23,10 +23,6 @@ cdef int64_t LONGEST_PROBE = 5 * SECOND
 cdef int64_t GRACE_AFTER_TIMEOUT = 5 * SECOND
 
 
-cdef size_t peer_table_bytes(int size) noexcept nogil:
-    return sizeof(PeerTable) + (size - 1) * sizeof(PeerState)
-
-
 cdef inline bint _is_orderly(int departure) noexcept nogil:
     return departure == CLOSED or departure == PEER_LOST
 

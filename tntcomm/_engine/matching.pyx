@@ -267,13 +267,6 @@ cdef Status _move(Matcher *self, P2pOp *p2p, bint *moved) noexcept nogil:
     return SUCCEEDED if p2p.refused == NULL else MISMATCHED
 
 
-cdef void _put_back(Matcher *self, P2pOp *p2p) noexcept nogil:
-    p2p.refused.envelope.is_eager = True
-    if not _match_arrived(self, p2p.refused):
-        tnt_push_front(&self.unexpected, p2p.refused)
-    p2p.refused = NULL
-
-
 cdef bint advance_matcher(Matcher *self) noexcept nogil:
     """Return whether anything moved. `failure` is set if the group must end."""
     cdef tnt_queue messages = tnt_queue(NULL, NULL)
@@ -296,8 +289,11 @@ cdef bint advance_matcher(Matcher *self) noexcept nogil:
         if status == PENDING:
             earlier = p2p
             continue
-        if status == MISMATCHED:
-            _put_back(self, p2p)
+        if status == MISMATCHED:  # its data has come whole, and stays for the next receive
+            p2p.refused.envelope.is_eager = True
+            if not _match_arrived(self, p2p.refused):
+                tnt_push_front(&self.unexpected, p2p.refused)
+            p2p.refused = NULL
         elif status != SUCCEEDED:
             self.failure = status
         _end(self, <P2pOp *>tnt_take_after(&self.moving, earlier), status)

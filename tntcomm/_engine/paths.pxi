@@ -55,20 +55,10 @@ cdef Status begin_moving(
     return PENDING
 
 
-cdef void _abandon_results(Link *link, Operation *operation) noexcept nogil:
-    """The transport may be passing on data that lies in the engine's own results."""
-    cdef size_t leaf
-    for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
-        if operation.extents[leaf].allocated and not operation.transfer.layout.spans[leaf].on_gpu:
-            operation.extents[leaf].allocated = False
-            abandon_memory(link, operation.transfer.layout.spans[leaf].output)
-    abandon_memory(link, operation.received)
-    operation.received = NULL
-
-
 cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil:
     """Leave what the transport may still use, or deliver, to the lease of a group that ends."""
     cdef Hosts *hosts = &paths.hierarchy.hosts
+    cdef size_t leaf
     cdef int peer
     if paths.shared.segment == NULL and hosts.shared.rank == 0:
         abandon_agreement(&paths.agreement, &hosts.rail)
@@ -81,7 +71,13 @@ cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil:
     abandon_hierarchy(&paths.hierarchy)
     if head.route.offloaded:
         paths.offload.abandon(paths.offload, &paths.link)
-    _abandon_results(&paths.link, head)
+    # The transport may be passing on data that lies in the engine's own results.
+    for leaf in range(head.transfer.layout.count if head.extents != NULL else 0):
+        if head.extents[leaf].allocated and not head.transfer.layout.spans[leaf].on_gpu:
+            head.extents[leaf].allocated = False
+            abandon_memory(&paths.link, head.transfer.layout.spans[leaf].output)
+    abandon_memory(&paths.link, head.received)
+    head.received = NULL
 
 
 cdef void release_paths(Paths *paths) noexcept nogil:

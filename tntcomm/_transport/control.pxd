@@ -94,6 +94,6 @@ cdef class ControlPlane:
     cdef Control control
     cdef object transport
     cdef int rank, size
-    cdef readonly object creation_tags
+    cdef readonly object blocks, creation_tags
     cdef readonly set leavers
     cdef readonly dict others_suspects

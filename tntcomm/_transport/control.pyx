@@ -267,6 +267,7 @@ cdef class ControlPlane:
         leases.by_block = <Lease *>calloc(leases.blocks + 1, sizeof(Lease))
         if self.control.grace_ns == NULL or leases.by_block == NULL:
             raise MemoryError
+        self.blocks = leases.blocks
         self.creation_tags = range(tag_of(leases.blocks + 1, 0), largest_tag)
         self.leavers, self.others_suspects = {self.rank}, {}
 
@@ -277,10 +278,6 @@ cdef class ControlPlane:
         for kind in range(INBOXES):
             while self.control.inboxes[kind].first != NULL:
                 free(tnt_pop(&self.control.inboxes[kind]))
-
-    @property
-    def blocks(self):
-        return self.control.leases.blocks
 
     def lease(self, uint64_t group):
         """Return a block for the group, or 0 if none is free now."""

@@ -219,7 +219,7 @@ cdef void _attend(Started *started, bint *has_signals) noexcept with gil:
         communicator.warn_of_stall()
         warn_of_p2p(started.site.queue, communicator.name, &started.p2p)
     except BaseException as error:
-        communicator.interrupt()
+        communicator.abandon()
         raise_in_main_thread(error)
 
 
