@@ -13,6 +13,7 @@ from tntcomm._api.collectives import (
     gather,
     reduce,
     reduce_scatter,
+    scan,
     scatter,
 )
 from tntcomm._api.group import Group
@@ -70,6 +71,7 @@ __all__ = [
     "recv_any",
     "reduce",
     "reduce_scatter",
+    "scan",
     "scatter",
     "send",
     "sendrecv",

@@ -14,7 +14,13 @@ from tntcomm._names import COLLECTIVES, CORE, SERVED_BY
 SEND, RECEIVE, REDUCE, COPY, FOLD = Action
 ROOTED = ("broadcast", "reduce", "gather", "scatter")
 LOGARITHMIC = ("tree", "recursive_doubling", "halving_doubling")
-ALGORITHMS = [linear.gather, linear.scatter, linear.alltoall] + [
+ALGORITHMS = [
+    linear.gather,
+    linear.scatter,
+    linear.alltoall,
+    ordered.scan,
+    ordered.exclusive_scan,
+] + [
     _algorithms.find(name, collective)
     for name in ("ring", "ordered", *LOGARITHMIC)
     for collective in SERVED_BY[name]
@@ -68,6 +74,13 @@ def test_ordered_adds_from_left_to_right(algorithm):
         ended = prove(algorithm.__name__, schedules(algorithm, size, 1), 1)
         sums = {symbol.expression for rank in ended for symbol in rank.output.values()}
         assert sums == {in_rank_order(range(size))}
+
+
+@pytest.mark.parametrize(("algorithm", "own"), [(ordered.scan, 1), (ordered.exclusive_scan, 0)])
+def test_a_scan_adds_from_left_to_right(algorithm, own):
+    for rank in prove(algorithm.__name__, schedules(algorithm, 7))[1:]:
+        sums = {symbol.expression for symbol in rank.output.values()}
+        assert sums == {in_rank_order(range(rank.rank + own))}
 
 
 @settings(deadline=None, max_examples=60)
@@ -146,6 +159,8 @@ def three_sums():
             changed(ordered.allreduce, 4, 1, 0, 3, action=REDUCE, sources=range(1)),
             "folds",
         ),
+        ("scan", changed(ordered.scan, 4, 1, 1, 0, peer=3), "no prefix"),
+        ("scan", changed(ordered.scan, 4, 1, 1, 0, aside=False), "wrong result"),
         ("reduce", changed(tree.reduce, 7, 2, 0, 0, aside=False), "wrong result"),
         ("reduce_scatter", changed(ring.reduce_scatter, 4, 1, 2, 0, first=3), "in place of"),
         ("scatter", changed(linear.scatter, 4, 0, 0, 1, first=2), "other chunks"),

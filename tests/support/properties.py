@@ -261,6 +261,29 @@ def check_reduce_scatter(holder, group, seed, case):
     )
 
 
+def check_scan(holder, group, seed, case, exclusive, into):
+    op, form = case
+    exclusive = exclusive and op != "mean"
+
+    def expect(leaf):
+        arrays = [data(leaf, rank) for rank in range(group.rank + (not exclusive))]
+        return values.reduced(arrays, op) if arrays else values.identity(data(leaf, 0), op)
+
+    def call(x, out):
+        return tnt.scan(x, op, exclusive=exclusive, out=out, group=group)
+
+    in_place = into == "in place" and op != "mean"
+    x = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
+    out = (
+        x
+        if in_place
+        else None
+        if into == "fresh"
+        else blank_out(holder, form, group.rank, seed, expect)
+    )
+    verify(holder, form, x, out, call, expect, lambda leaf: values.tolerance(leaf, op, group.size))
+
+
 def check_gather(holder, group, seed, form, root, uneven):
     root %= group.size
 
@@ -337,8 +360,7 @@ def check_sendrecv(holder, group, seed, form, distance, into):
 
 
 def reductions(op):
-    dtypes = values.NUMERIC[1:] if op in ("sum", "prod") else values.NUMERIC
-    return st.tuples(st.just(op), values.forms(values.leaves(dtypes)))
+    return st.tuples(st.just(op), values.forms(values.leaves(values.dtypes_for(op))))
 
 
 ANY_FORM = values.forms(values.leaves(values.NUMERIC + values.MOVED_ONLY))
@@ -356,6 +378,7 @@ PROPERTIES = {
 FURTHER_PROPERTIES = {
     "reduce": (check_reduce, {"case": REDUCTION, "root": ROOT}),
     "reduce_scatter": (check_reduce_scatter, {"case": REDUCTION}),
+    "scan": (check_scan, {"case": REDUCTION, "exclusive": st.booleans(), "into": CALLS["into"]}),
     "gather": (check_gather, {"form": ANY_FORM, "root": ROOT, "uneven": st.booleans()}),
     "scatter": (check_scatter, {"form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS}),
     "alltoall": (

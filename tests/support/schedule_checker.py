@@ -11,6 +11,7 @@ from tntcomm._algorithms.schedule import Action
 from tntcomm._algorithms.topology import Hosts
 
 WRITES = (Action.RECEIVE, Action.COPY)
+SCANS = ("scan", "exclusive_scan")
 
 
 class Flaw(AssertionError):
@@ -42,6 +43,7 @@ class Rank:
         self._collective, self._root = collective, root
         self._inputs = self.heard_from = sum(1 << member for member in hosts.members[rank])
         self.output, self.aside, self.hops = {}, {}, 0
+        self.prefixes = {}  # by place in the round: the peer that it is for, and its symbol
         self.steps, self.arrived, self.outstanding = [], {}, 0
 
     def read(self, chunks):
@@ -50,6 +52,22 @@ class Rank:
         if any(self.aside.get(chunk, True) is None for chunk in chunks):
             raise Flaw(f"rank {self.rank} reads a chunk that it has since put another in place of")
         return [self.aside.get(c) or self.output.get(c) or self.read_input(c) for c in chunks]
+
+    def read_prefix(self, place, step):
+        peer, symbol = self.prefixes.get(place, (None, None))
+        if peer != step.peer:
+            raise Flaw(f"rank {self.rank} has no prefix for rank {step.peer} in that place")
+        return [symbol]
+
+    def fold_prefixes(self, fold, symbols):
+        def prefix(rank):
+            count = rank + (self._collective == "scan")
+            return combine(symbols[:count]) if count else Symbol(fold.first, 0, None)
+
+        self.store(fold, [prefix(self.rank)])
+        for place, step in enumerate(self.steps):
+            if step.action == Action.FOLD:
+                self.prefixes[place] = step.peer, prefix(step.peer)
 
     def read_input(self, chunk):
         if not {
@@ -95,7 +113,11 @@ class Rank:
             folded[self.rank] = self.read_input(fold.first)
             if len(folded) != self.hosts.count:
                 raise Flaw(f"rank {self.rank} folds without some rank")
-            self.store(fold, [combine([folded[rank] for rank in sorted(folded)])])
+            symbols = [folded[rank] for rank in sorted(folded)]
+            if self._collective in SCANS:
+                self.fold_prefixes(fold, symbols)
+            else:
+                self.store(fold, [combine(symbols)])
 
     def reduce(self, step, own, theirs):
         combined = combine([theirs, own] if step.peer < self.rank else [own, theirs])
@@ -136,7 +158,8 @@ def simulate(ranks):
                 raise Flaw(f"rank {rank.rank} has {step.peer} for a peer")
             if step.action == Action.SEND:
                 pair = rank.rank, step.peer
-                sends[pair].append((rank.read(chunks_of(step)), rank.heard_from, rank.hops))
+                sent = rank.read_prefix(index, step) if step.aside else rank.read(chunks_of(step))
+                sends[pair].append((sent, rank.heard_from, rank.hops))
             else:
                 pair = step.peer, rank.rank
                 receives[pair].append(index)
@@ -159,6 +182,8 @@ def expected_inputs(collective, rank, root, chunks, inputs):
     match collective:
         case "allreduce" | "reduce":
             return dict.fromkeys(chunks, everyone)
+        case "scan" | "exclusive_scan":
+            return dict.fromkeys(chunks, sum(inputs[: rank + (collective == "scan")]))
         case "broadcast":
             return dict.fromkeys(chunks, inputs[root])
         case "allgather" | "gather":

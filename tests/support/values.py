@@ -81,6 +81,10 @@ def pair_leaves(form, value):
         yield form, value
 
 
+def dtypes_for(op):
+    return NUMERIC[1:] if op in ("sum", "prod") else NUMERIC
+
+
 def is_inexact(dtype):
     return dtype.kind in "fc" or dtype == ml_dtypes.bfloat16
 
@@ -152,6 +156,18 @@ def reduced(arrays, op):
             return np.array(getattr(wide, op)(axis=0, dtype=wide.dtype)).astype(dtype)
         method = {"and": "all", "or": "any"}.get(op, op)
         return np.array(getattr(wide, method)(axis=0)).astype(dtype)
+
+
+def identity(array, op):
+    dtype = array.dtype
+    if op not in ("min", "max"):
+        return np.full_like(array, op in ("prod", "and"))
+    if dtype.kind in "iu":
+        return np.full_like(array, np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min)
+    extreme = np.inf if op == "min" else -np.inf
+    return np.full_like(
+        array, {"b": op == "min", "c": complex(extreme, extreme)}.get(dtype.kind, extreme)
+    )
 
 
 def tolerance(leaf, op, size):

@@ -10,6 +10,7 @@ Restrictions: reductions alone. Every rank writes to every other, so a host's li
 value once for each of its ranks.
 Cost: allreduce, reduce  2 a + 2n(P-1)/P b + n(P-1)/P c, in 2(P-1) messages
       reduce_scatter     a + n(P-1)/P b + n(P-1)/P c, in P-1 messages
+      scan               as allreduce, but n(P-1)/2 c
 """
 
 from tntcomm._algorithms.schedule import FAN, Action, Schedule, Step
@@ -48,3 +49,17 @@ def allreduce(rank: int, size: int, root: int) -> Schedule:
 def reduce(rank: int, size: int, root: int) -> Schedule:
     last = _collect(rank, size) if rank == root else [Step(Action.SEND, root, rank)]
     return _schedule(size, _fold(rank, size, aside=rank != root), last)
+
+
+def scan(rank: int, size: int, root: int) -> Schedule:
+    """In a scan, a fold leaves each peer's own result in the place of that peer's message.
+
+    A send `aside` takes it from there, so it must have the same place in its round as the fold.
+    """
+    first = sorted(_fold(rank, size), key=lambda step: step.action != Action.FOLD)
+    results = [Step(Action.SEND, peer, rank, aside=True) for peer in _others(rank, size)]
+    return _schedule(size, first, results + _collect(rank, size))
+
+
+def exclusive_scan(rank: int, size: int, root: int) -> Schedule:
+    return scan(rank, size, root)

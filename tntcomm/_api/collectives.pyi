@@ -39,6 +39,15 @@ def reduce(
 def reduce_scatter(
     x: Any, op: str = "sum", *, group: Group | None = None, name: str | None = None
 ) -> Any: ...
+def scan(
+    x: Any,
+    op: str = "sum",
+    *,
+    exclusive: bool = False,
+    out: Any = None,
+    group: Group | None = None,
+    name: str | None = None,
+) -> Any: ...
 def gather(
     x: Any, root: int = 0, *, group: Group | None = None, name: str | None = None
 ) -> Any: ...

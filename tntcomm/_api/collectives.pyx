@@ -104,6 +104,28 @@ def reduce_scatter(x, op="sum", *, group=None, name=None):
     return _perform(TNT_REDUCE_SCATTER, x, None, group, name, op, 0, 0, "auto", None)
 
 
+def scan(x, op="sum", *, exclusive=False, out=None, group=None, name=None):
+    """Combine the `x` of ranks 0 up to this one, element by element and in rank order.
+
+    Args:
+        x: An array, tensor or number, or any nesting of them.
+        op: As in `allreduce`.
+        exclusive: Leave out this rank's own `x`. Rank 0 then gets the op's identity, such as 0 for
+            "sum", or the dtype's largest value for "min". "mean" has none.
+        out: A value of the result's structure to fill and return; `out=x` works in place.
+        group: The ranks that take part; by default, the whole job.
+        name: As in `allreduce`.
+    """
+    try:
+        collective = TNT_EXCLUSIVE_SCAN if exclusive else TNT_SCAN
+        if exclusive and op == "mean":
+            raise ValueError('an exclusive scan has no "mean", as rank 0 would average nothing')
+    except BaseException as error:
+        refuse_in(group, TNT_SCAN, error)
+        raise
+    return _perform(collective, x, out, group, name, op, 0, 0, "auto", None)
+
+
 def gather(x, root=0, *, group=None, name=None):
     """As `allgather` on axis 0, but only `root` gets the result. The other ranks get None."""
     return _perform(TNT_GATHER, x, None, group, name, "sum", root, 0, "auto", None)

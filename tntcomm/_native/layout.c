@@ -1,7 +1,9 @@
 #define _GNU_SOURCE
 #include "layout.h"
 
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -172,10 +174,44 @@ static void reduce_converting(const tnt_layout *layout, overlap whole,
   }
 }
 
+// Writes one element: the result of `op` on no operands.
+static void write_identity(char *element, tnt_type type, tnt_op op) {
+  bool is_one = op == TNT_PROD || op == TNT_AND, is_extreme = op == TNT_MIN || op == TNT_MAX;
+  tnt_type part = tnt_part_type(type);
+  size_t bytes = tnt_type_bytes(part);
+  if (tnt_is_integer(type)) {
+    bool is_signed =
+        type == TNT_INT8 || type == TNT_INT16 || type == TNT_INT32 || type == TNT_INT64;
+    uint64_t all = type == TNT_BOOL ? 1 : UINT64_MAX >> (64 - 8 * bytes), most = all >> is_signed;
+    uint64_t bits = op == TNT_MIN ? most : op == TNT_MAX ? all - most : is_one;
+    memcpy(element, &bits, bytes); // x86-64 and Arm are little-endian
+    return;
+  }
+  for (size_t at = 0; at < tnt_type_bytes(type); at += bytes) {
+    double wide = !is_extreme ? is_one && !at : op == TNT_MIN ? INFINITY : -INFINITY;
+    float single = (float)wide;
+    if (bytes == 2)
+      tnt_convert(element, part, (const char *)&single, TNT_FLOAT32, 1);
+    else
+      memcpy(element + at, part == TNT_FLOAT32 ? (void *)&single : (void *)&wide, bytes);
+  }
+}
+
+static void fill_identity(char *target, const overlap *part, tnt_op op) {
+  if (!part->bytes) return;
+  write_identity(target, part->span->wire_type, op);
+  for (size_t done = tnt_type_bytes(part->span->wire_type); done < part->bytes; done *= 2)
+    memcpy(target + done, target, tnt_min(done, part->bytes - done));
+}
+
 void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *operands) {
   uint64_t mode = tnt_enter_default_float_mode();
   for (overlap part = {0}; next_overlap(layout, range, &part);) {
-    if (part.span->input_type == part.span->wire_type)
+    if (!operands->count)
+      fill_identity(operands->to_output ? leaf_address(layout, &part, TNT_OUTPUT)
+                                        : operands->to_wire + part.in_range,
+                    &part, operands->op);
+    else if (part.span->input_type == part.span->wire_type)
       run_kernel(&part, operands, leaf_address(layout, &part, operands->side),
                  leaf_address(layout, &part, TNT_OUTPUT),
                  operands->to_output && operands->to_wire && bypasses(layout, &part));

@@ -25,20 +25,21 @@ static int nth_peer(const tnt_shared *s, int n) {
   return s->rank + n < s->size ? s->rank + n : s->rank + n - s->size;
 }
 
+// Reduces the inputs of the first `count` ranks.
 static void reduce_in_rank_order(const tnt_shared *s, const tnt_layout *layout, tnt_range range,
-                                 int place, char *to_wire) {
+                                 int count, int place, char *to_wire) {
   const tnt_transfer *transfer = s->transfer;
   const char *wires[s->size];
-  for (int rank = 0; rank < s->size; rank++)
+  for (int rank = 0; rank < count; rank++)
     wires[rank] = rank == s->rank ? NULL : slice_place(s, rank, s->step, place);
   tnt_operands operands = {
       .op = transfer->op,
       .wires = wires,
-      .count = s->size,
+      .count = count,
       .side = TNT_INPUT,
       .first_weight = 1,
       .other_weight = 1,
-      .size = transfer->summands ? transfer->summands : s->size,
+      .size = transfer->summands ? transfer->summands : count,
       .to_output = tnt_has_result(transfer, s->rank),
       .to_wire = to_wire,
   };
@@ -114,7 +115,7 @@ static void read_slices(const tnt_shared *s) {
     int owner = nth_peer(s, n);
     tnt_unpack(layout, slice(s, s->step_index - 1, owner), slice_place(s, owner, s->step, owner));
   }
-  reduce_in_rank_order(s, layout, slice(s, s->step_index, s->rank), s->rank,
+  reduce_in_rank_order(s, layout, slice(s, s->step_index, s->rank), s->size, s->rank,
                        slice_place(s, s->rank, s->step + 1, s->rank));
 }
 
@@ -135,7 +136,14 @@ static void read_slots(const tnt_shared *s) {
   if (!tnt_has_result(transfer, s->rank)) return;
   switch (transfer->collective) {
   case TNT_ALLREDUCE:
-  case TNT_REDUCE: reduce_in_rank_order(s, layout, chunk(s, layout, s->step_index), 0, NULL); break;
+  case TNT_REDUCE:
+    reduce_in_rank_order(s, layout, chunk(s, layout, s->step_index), s->size, 0, NULL);
+    break;
+  case TNT_SCAN:
+  case TNT_EXCLUSIVE_SCAN:
+    reduce_in_rank_order(s, layout, chunk(s, layout, s->step_index),
+                         s->rank + (transfer->collective == TNT_SCAN), 0, NULL);
+    break;
   case TNT_BROADCAST: read_chunk(s, layout, transfer->root, 0); break;
   case TNT_ALLGATHER:
   case TNT_GATHER:
@@ -145,8 +153,8 @@ static void read_slots(const tnt_shared *s) {
     }
     break;
   case TNT_REDUCE_SCATTER:
-    reduce_in_rank_order(s, &parts[s->rank], chunk(s, &parts[s->rank], s->step_index), s->rank,
-                         NULL);
+    reduce_in_rank_order(s, &parts[s->rank], chunk(s, &parts[s->rank], s->step_index), s->size,
+                         s->rank, NULL);
     break;
   case TNT_SCATTER: read_chunk(s, &parts[s->rank], transfer->root, s->rank); break;
   case TNT_ALLTOALL:

@@ -145,6 +145,8 @@ cdef void _post(
     cdef int index, pieces = _count_pieces(run, step)
     cdef size_t length = 0
     cdef Piece piece
+    if step.action == SEND and step.aside:
+        data = scratch
     for index in range(pieces):
         piece = _piece(run, step, index, lane.segment)
         if data == NULL and step.action == SEND and pieces == 1 and not run.transfer.is_borrowed:
@@ -189,8 +191,16 @@ cdef void _fold(const Run *run, int rank, const Lane *lane, const Step *step) no
         op=run.transfer.op, wires=run.operands, count=run.size, side=TNT_INPUT, first_weight=1,
         other_weight=1, size=run.size, to_output=not step.aside, to_wire=target,
     )
+    cdef int peer
     run.operands[rank] = NULL
-    tnt_reduce(&piece.layout, piece.range, &operands)
+    if run.transfer.collective not in (TNT_SCAN, TNT_EXCLUSIVE_SCAN):
+        tnt_reduce(&piece.layout, piece.range, &operands)
+        return
+    # The last rank's comes first, as each result overwrites that rank's input.
+    for peer in reversed(range(run.size)):
+        operands.count = operands.size = peer + (run.transfer.collective == TNT_SCAN)
+        operands.to_output, operands.to_wire = peer == rank, <char *>run.operands[peer]
+        tnt_reduce(&piece.layout, piece.range, &operands)
 
 
 cdef void _apply(
