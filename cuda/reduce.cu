@@ -37,7 +37,8 @@ template <class T> __device__ inline void reduce_integers(const tnt_pair &pair) 
     if (op == TNT_SUM) return static_cast<T>(static_cast<u64>(a) + static_cast<u64>(b));
     if (op == TNT_PROD) return static_cast<T>(static_cast<u64>(a) * static_cast<u64>(b));
     if (op == TNT_MIN || op == TNT_MAX) return (op == TNT_MIN ? b < a : b > a) ? b : a;
-    return static_cast<T>(logical(op, a != 0, b != 0));
+    if (op == TNT_AND || op == TNT_OR) return static_cast<T>(logical(op, a != 0, b != 0));
+    return static_cast<T>(op == TNT_BITAND ? a & b : op == TNT_BITOR ? a | b : a ^ b);
   });
 }
 
@@ -87,7 +88,9 @@ template <class Real> __device__ inline void reduce_complex(const tnt_pair &pair
 extern "C" __global__ void __launch_bounds__(TNT_BLOCK_THREADS) tnt_reduce_pair(tnt_pair pair) {
   using namespace tnt;
   if (pair.type == TNT_BOOL) {
-    pair.op = pair.op == TNT_MIN || pair.op == TNT_AND ? TNT_AND : TNT_OR;
+    if (pair.op == TNT_BITXOR)
+      return combine_tile<u8>(pair, [](u8 a, u8 b) { return static_cast<u8>(!a != !b); });
+    pair.op = pair.op == TNT_MIN || pair.op == TNT_AND || pair.op == TNT_BITAND ? TNT_AND : TNT_OR;
     pair.type = TNT_UINT8;
   }
   switch (pair.type) {

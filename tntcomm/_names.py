@@ -19,6 +19,9 @@ class ReductionOp(enum.StrEnum):
     MAX = "max"
     AND = "and"
     OR = "or"
+    BITAND = "bitand"
+    BITOR = "bitor"
+    BITXOR = "bitxor"
 
 
 class Action(enum.IntEnum):

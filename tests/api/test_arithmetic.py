@@ -118,3 +118,17 @@ def test_compression(group):
     assert tnt.allreduce(70000.0, "mean", group=group, compression="fp16") == np.inf
     with pytest.raises(tnt.MismatchError, match=r"rank 0: +allreduce\(sum, compression='bf16'\)"):
         tnt.allreduce(np.ones(2), group=group, compression=None if group.rank else "bf16")
+
+
+@on_ranks(3)
+def test_bitwise_ops_take_integers_and_bools_alone():
+    own = {"flags": np.int8([-128, 6, 1 << tnt.get_rank()]), "seen": tnt.get_rank() > 0}
+    for op, flags, seen in [
+        ("bitand", [-128, 6, 0], False),
+        ("bitor", [-128, 6, 7], True),
+        (tnt.ReductionOp.BITXOR, [-128, 6, 7], False),
+    ]:
+        result = tnt.allreduce(own, op)
+        assert (result["flags"].tolist(), result["seen"]) == (flags, seen)
+    with pytest.raises(TypeError, match='x is float64, but "bitor" needs integers or bools'):
+        tnt.allreduce(np.ones(2), "bitor")

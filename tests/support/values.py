@@ -82,6 +82,8 @@ def pair_leaves(form, value):
 
 
 def dtypes_for(op):
+    if op.startswith("bit"):
+        return [dtype for dtype in NUMERIC if dtype.kind in "biu"]
     return NUMERIC[1:] if op in ("sum", "prod") else NUMERIC
 
 
@@ -154,12 +156,16 @@ def reduced(arrays, op):
             return np.array(stack.astype(np.float64).mean(axis=0))
         if op in ("sum", "prod"):
             return np.array(getattr(wide, op)(axis=0, dtype=wide.dtype)).astype(dtype)
+        if op.startswith("bit"):
+            return np.array(getattr(np, f"bitwise_{op[3:]}").reduce(stack, dtype=dtype))
         method = {"and": "all", "or": "any"}.get(op, op)
         return np.array(getattr(wide, method)(axis=0)).astype(dtype)
 
 
 def identity(array, op):
     dtype = array.dtype
+    if op == "bitand":
+        return np.asarray(~np.zeros_like(array))
     if op not in ("min", "max"):
         return np.full_like(array, op in ("prod", "and"))
     if dtype.kind in "iu":

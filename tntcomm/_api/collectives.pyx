@@ -29,7 +29,8 @@ def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compressio
 
     Args:
         x: An array, tensor or number, or any nesting of them in dicts, lists and tuples.
-        op: "sum", "mean", "prod", "min", "max", "and" or "or", or a `ReductionOp`.
+        op: "sum", "mean", "prod", "min", "max", "and", "or", "bitand", "bitor" or "bitxor", or a
+            `ReductionOp`.
         out: A value of the result's structure to fill and return; `out=x` works in place.
         group: The ranks that take part; by default, the whole job.
         algorithm: "auto", "shared", "hierarchical", "ring", "tree", "recursive_doubling",

@@ -14,6 +14,8 @@ from tntcomm._engine.builder cimport (
 
 import numpy as np
 
+from tntcomm._names import OPS
+
 cnp.import_array()
 
 cdef enum:
@@ -89,6 +91,8 @@ cdef inline cnp.dtype _reduced_dtype(Nest value, Leaf leaf, tnt_op op):
     name = value.name_of(leaf)
     if leaf.type == TNT_OPAQUE:
         raise TypeError(f"{name} has dtype {leaf.array.dtype}, which cannot be reduced")
+    if leaf.type != TNT_BOOL:
+        raise TypeError(f'{name} is {leaf.array.dtype}, but "{OPS[op]}" needs integers or bools')
     raise TypeError(
         f"{name} is bool, which has no {'sum' if op == TNT_SUM else 'product'}; "
         'use op="or" or op="and", or cast it to an integer type to count'

@@ -75,8 +75,8 @@ cdef int _type_code(tnt_type type) noexcept nogil:
 
 
 cdef int _op_code(tnt_type type, tnt_op op) noexcept nogil:
-    if type == TNT_BOOL:
-        return TNT_ncclMin if op == TNT_MIN or op == TNT_AND else TNT_ncclMax
+    if type == TNT_BOOL and op != TNT_BITXOR:
+        return TNT_ncclMin if op in (TNT_MIN, TNT_AND, TNT_BITAND) else TNT_ncclMax
     if op == TNT_SUM or op == TNT_MEAN:
         return TNT_ncclSum
     if tnt_part_type(type) != type:

@@ -18,7 +18,8 @@
 
 #define TNT_OPS(ROW) \
   ROW(SUM, "sum", ) ROW(MEAN, "mean", ) ROW(PROD, "prod", ) ROW(MIN, "min", ) ROW(MAX, "max", ) \
-  ROW(AND, "and", ) ROW(OR, "or", )
+  ROW(AND, "and", ) ROW(OR, "or", ) \
+  ROW(BITAND, "bitand", ) ROW(BITOR, "bitor", ) ROW(BITXOR, "bitxor", )
 
 // A row ends with the collective's traits, which types.h explains.
 #define TNT_COLLECTIVES(ROW) \

@@ -183,6 +183,10 @@ INTEGERS(8)
 INTEGERS(16)
 INTEGERS(32)
 INTEGERS(64)
+REDUCTION(bitand_bytes, u8v, u8v, raw, (a & b), a)
+REDUCTION(bitor_bytes, u8v, u8v, raw, (a | b), a)
+REDUCTION(bitxor_bytes, u8v, u8v, raw, (a ^ b), a)
+REDUCTION(xor_u8, u8v, u8v, (u8v)(raw != 0), (a ^ b), (a & 1))
 SUMS(f16, halves, f32v, widen_f16(raw), (widen_f16(raw) * weight), narrow_f16)
 QUICK_REDUCTION(sum_bf16, u32v, bf16s, split_bf16(raw, 1), add_bf16(a, b), join_bf16(a, 1))
 QUICK_REDUCTION(mean_bf16, u32v, bf16s, split_bf16(raw, weight), add_bf16(a, b),
@@ -202,12 +206,11 @@ COMPLEX(c128, double)
 
 // Integers reach a mean as float64, and complex numbers add as pairs of reals.
 #define LOGICAL_OPS(name) [TNT_AND] = and_##name, [TNT_OR] = or_##name
+#define BITWISE_OPS(and_, or_, xor_) [TNT_BITAND] = and_, [TNT_BITOR] = or_, [TNT_BITXOR] = xor_
 #define INTEGER_ROW(sign, bits)                                                                    \
-  {[TNT_SUM] = sum_u##bits,                                                                        \
-   [TNT_PROD] = prod_u##bits,                                                                      \
-   [TNT_MIN] = min_##sign##bits,                                                                   \
-   [TNT_MAX] = max_##sign##bits,                                                                   \
-   LOGICAL_OPS(u##bits)}
+  {[TNT_SUM] = sum_u##bits,      [TNT_PROD] = prod_u##bits,                                        \
+   [TNT_MIN] = min_##sign##bits, [TNT_MAX] = max_##sign##bits,                                     \
+   LOGICAL_OPS(u##bits),         BITWISE_OPS(bitand_bytes, bitor_bytes, bitxor_bytes)}
 #define FLOAT_ROW(part, name)                                                                      \
   {[TNT_SUM] = sum_##part, [TNT_MEAN] = mean_##part, [TNT_PROD] = prod_##name,                     \
    [TNT_MIN] = min_##name, [TNT_MAX] = max_##name,   LOGICAL_OPS(name)}
@@ -219,7 +222,10 @@ const tnt_kernels KERNELS = {
     .widen = {[TNT_FLOAT16] = widen_f16_all, [TNT_BFLOAT16] = widen_bf16_all},
     .reduce =
         {
-            [TNT_BOOL] = {[TNT_MIN] = and_u8, [TNT_MAX] = or_u8, LOGICAL_OPS(u8)},
+            [TNT_BOOL] = {[TNT_MIN] = and_u8,
+                          [TNT_MAX] = or_u8,
+                          LOGICAL_OPS(u8),
+                          BITWISE_OPS(and_u8, or_u8, xor_u8)},
             [TNT_INT8] = INTEGER_ROW(i, 8),
             [TNT_UINT8] = INTEGER_ROW(u, 8),
             [TNT_INT16] = INTEGER_ROW(i, 16),

@@ -183,7 +183,10 @@ static void write_identity(char *element, tnt_type type, tnt_op op) {
     bool is_signed =
         type == TNT_INT8 || type == TNT_INT16 || type == TNT_INT32 || type == TNT_INT64;
     uint64_t all = type == TNT_BOOL ? 1 : UINT64_MAX >> (64 - 8 * bytes), most = all >> is_signed;
-    uint64_t bits = op == TNT_MIN ? most : op == TNT_MAX ? all - most : is_one;
+    uint64_t bits = op == TNT_MIN      ? most
+                    : op == TNT_MAX    ? all - most
+                    : op == TNT_BITAND ? all
+                                       : is_one;
     memcpy(element, &bits, bytes); // x86-64 and Arm are little-endian
     return;
   }

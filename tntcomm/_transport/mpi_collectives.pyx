@@ -64,7 +64,9 @@ _TYPES = {
     "bool": "UINT8_T", "float16": "BYTE", "bfloat16": "BYTE", "float32": "FLOAT",
     "float64": "DOUBLE", "complex64": "C_FLOAT_COMPLEX", "complex128": "C_DOUBLE_COMPLEX",
 }
-_OPS = {"mean": "SUM", "and": "LAND", "or": "LOR"}
+_OPS = {
+    "mean": "SUM", "and": "LAND", "or": "LOR", "bitand": "BAND", "bitor": "BOR", "bitxor": "BXOR",
+}
 _FUNCTIONS = (
     "Iallreduce", "Ibcast", "Iallgatherv", "Ibarrier", "Comm_group", "Group_incl",
     "Comm_create_group", "Group_free", "Comm_free",
