@@ -17,7 +17,7 @@ from tntcomm._api.collectives import (
     scatter,
 )
 from tntcomm._api.group import Group
-from tntcomm._api.objects import allgather_object, assert_identical, broadcast_object
+from tntcomm._api.objects import allgather_object, assert_identical, broadcast_object, gather_object
 from tntcomm._api.p2p import recv, recv_any, send, sendrecv, start_recv, start_send
 from tntcomm._api.plans import Barrier, TensorAllgatherer, TensorAllreducer, TensorBroadcaster
 from tntcomm._calls.request import Request
@@ -61,6 +61,7 @@ __all__ = [
     "broadcast_object",
     "finalize",
     "gather",
+    "gather_object",
     "get_local_rank",
     "get_local_size",
     "get_rank",

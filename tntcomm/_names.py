@@ -45,6 +45,7 @@ CORE = having("has_gpu_path")
 DERIVED = {
     "broadcast_object": "broadcast",
     "allgather_object": "allgather",
+    "gather_object": "gather",
     "assert_identical": "allreduce",
 }
 CALLS = (*COLLECTIVES, *DERIVED)

@@ -113,3 +113,13 @@ def test_assert_identical_compares_bits_and_nothing_else(group):
         f"Called at {__file__}:{line} on ranks 0-2."
     )
     assert tnt.allreduce(1, group=group) == 3
+
+
+@on_ranks(3)
+def test_gather_object_reports_a_rank_that_cannot_pickle_or_has_another_root():
+    rank = tnt.get_rank()
+    with pytest.raises(TypeError if rank == 1 else tnt.MismatchError, match="cannot be pickled"):
+        tnt.gather_object((x for x in ()) if rank == 1 else rank)
+    with pytest.raises(tnt.MismatchError, match=r"rank 2: +gather_object\(root=1\)"):
+        tnt.gather_object(rank, rank // 2)
+    assert tnt.gather_object({rank}, 2) == ([{0}, {1}, {2}] if rank == 2 else None)

@@ -303,6 +303,12 @@ def check_gather(holder, group, seed, form, root, uneven):
         assert call(x, None) is None
 
 
+def check_gather_object(holder, group, seed, objects, root):
+    everyones = [objects[rank % len(objects)] for rank in range(group.size)]
+    gathered = tnt.gather_object(everyones[group.rank], root % group.size, group=group)
+    assert gathered == (everyones if group.rank == root % group.size else None)
+
+
 def check_scatter(holder, group, seed, form, root, learners):
     form, root = with_rows(form), root % group.size
     learns = learners >> group.rank & 1 and group.rank != root
@@ -366,6 +372,7 @@ def reductions(op):
 ANY_FORM = values.forms(values.leaves(values.NUMERIC + values.MOVED_ONLY))
 REDUCTION = st.sampled_from(OPS).flatmap(reductions)
 ROOT, SOME_RANKS = st.integers(0, 6), st.sampled_from([0, 127]) | st.integers(0, 127)
+OBJECTS = st.none() | st.lists(st.text()) | st.sampled_from(values.LONG_LENGTHS).map(bytes)
 PROPERTIES = {
     "allreduce": (check_allreduce, {"case": REDUCTION}),
     "broadcast": (check_broadcast, {"form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS}),
@@ -380,6 +387,10 @@ FURTHER_PROPERTIES = {
     "reduce_scatter": (check_reduce_scatter, {"case": REDUCTION}),
     "scan": (check_scan, {"case": REDUCTION, "exclusive": st.booleans(), "into": CALLS["into"]}),
     "gather": (check_gather, {"form": ANY_FORM, "root": ROOT, "uneven": st.booleans()}),
+    "gather_object": (
+        check_gather_object,
+        {"objects": st.lists(OBJECTS, min_size=1), "root": ROOT},
+    ),
     "scatter": (check_scatter, {"form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS}),
     "alltoall": (
         check_alltoall,

@@ -64,6 +64,12 @@ def allgather_object(obj, *, group=None, name=None):
     return _unpickle_all(_run(group, Call("allgather_object", name=name), obj))
 
 
+def gather_object(obj, root=0, *, group=None, name=None):
+    """As `allgather_object`, but only `root` gets the list. The other ranks get None."""
+    gathered = _run(group, Call("gather_object", root=root, name=name), obj)
+    return None if gathered is None else _unpickle_all(gathered)
+
+
 def assert_identical(x, *, group=None, name=None):
     """Check that `x` has the same bits on every rank. Only 16 bytes travel for each leaf.
 
