@@ -80,7 +80,7 @@ def test_partial_means_are_weighed_by_their_ranks(group):
 def test_mpis_own_is_right_or_refuses():
     group, refused = tnt.Group([2, 0, 1]), set()
     for dtype, op in itertools.product(values.NUMERIC, OPS):
-        if dtype.kind == "b" and op in ("sum", "prod"):
+        if dtype not in values.dtypes_for(op):
             continue
         leaf = values.Leaf(dtype, (1000,), 0)
         inputs = [np.nan_to_num(values.data(leaf, rank), posinf=1, neginf=1) for rank in range(3)]

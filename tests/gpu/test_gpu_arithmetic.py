@@ -38,7 +38,7 @@ def assert_hosts_bits(arrays, op, skip=0, **options):
 def test_every_dtype_and_op_gives_the_hosts_bits(cupy):
     arrays = [any_bits(dtype) for dtype in values.NUMERIC]
     for op, skip in itertools.product(OPS, (0, 1)):
-        legal = arrays[1:] if op in ("sum", "prod") else arrays
+        legal = [array for array in arrays if array.dtype in values.dtypes_for(op)]
         assert_hosts_bits(legal, op, skip, algorithm="ring")
         for array in legal if skip else ():  # alone, it is reduced in place, where it is unaligned
             assert_hosts_bits([array], op, skip, algorithm="ring")
