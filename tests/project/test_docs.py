@@ -35,6 +35,15 @@ def test_some_test_runs_each_page_that_has_examples():
     assert [name for name in pages if f'{name}"' not in tests] == []
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "internals.md", "development.md"])
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`([\w./]*/[\w.]*|_\w+\.py\w?)`", (DOCS / page).read_text())
+    folders = ROOT, ROOT / "tntcomm", ROOT / "tntcomm/_api"
+    absent = {path for path in paths if not any((each / path).exists() for each in folders)}
+    assert paths
+    assert absent <= {"build/docs"}
+
+
 def test_the_readme_links_to_pages_that_exist():
     links = re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text())
     assert links
