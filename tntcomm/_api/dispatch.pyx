@@ -101,15 +101,14 @@ cdef object _perform_nested(
     Communicator communicator, group, const Options *options, x, out, bint blocking, Plan plan,
     tracer,
 ):
+    cdef uint64_t form = 0 if plan is None else plan.form
     cdef Request request = None
     cdef Nest nest
     try:
         if not blocking:
             communicator.check_request_limit()
         nest = flatten_for(options, x, communicator.rank == options.root)
-        if plan is not None and nest.tracing != SHAPELESS and plan.form not in (
-            0, tnt_form(&nest.description)
-        ):
+        if form and nest.tracing != SHAPELESS and tnt_form(&nest.description) != form:
             raise ValueError(wording.different_form(as_bytes(&nest.description), plan.described))
         tracer = _tracer_for(options, nest, tracer)
         if out is not None or tracer is None or (nest.tracing == RECORDED and nest.texts):

@@ -33,8 +33,7 @@ cdef object _dumps(object obj):
     return np.frombuffer(pickled, np.uint8)
 
 
-cdef object _run(object group, object call, object obj):
-    cdef Communicator communicator = communicator_of(group)
+cdef object _run(Communicator communicator, object call, object obj):
     try:
         if call.collective == "broadcast_object":
             x = _dumps(obj) if communicator.rank == call.root else None
@@ -43,7 +42,7 @@ cdef object _run(object group, object call, object obj):
             x = own.size, own
         request = prepare_own(communicator, call, x)
     except BaseException as error:
-        refuse_in(group, CALLS.index(call.collective), error)
+        refuse_in(call.group, CALLS.index(call.collective), error)
         raise
     return request.run()
 
@@ -55,18 +54,19 @@ cdef list _unpickle_all(tuple gathered):
 
 def broadcast_object(obj, root=0, *, group=None, name=None):
     """Return the root's `obj` on every rank. It travels pickled; the other ranks' are ignored."""
-    pickled = _run(group, Call("broadcast_object", root=root, name=name), obj)
-    return obj if communicator_of(group).rank == root else pickle.loads(pickled)
+    cdef Communicator communicator = communicator_of(group)
+    pickled = _run(communicator, Call("broadcast_object", group, root=root, name=name), obj)
+    return obj if communicator.rank == root else pickle.loads(pickled)
 
 
 def allgather_object(obj, *, group=None, name=None):
     """Return a list of every rank's `obj`, in rank order. They travel pickled."""
-    return _unpickle_all(_run(group, Call("allgather_object", name=name), obj))
+    return _unpickle_all(_run(communicator_of(group), Call("allgather_object", group, name=name), obj))
 
 
 def gather_object(obj, root=0, *, group=None, name=None):
     """As `allgather_object`, but only `root` gets the list. The other ranks get None."""
-    gathered = _run(group, Call("gather_object", root=root, name=name), obj)
+    gathered = _run(communicator_of(group), Call("gather_object", group, root=root, name=name), obj)
     return None if gathered is None else _unpickle_all(gathered)
 
 

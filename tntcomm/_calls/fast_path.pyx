@@ -29,7 +29,7 @@ cdef tnt_type describe_plain(tnt_description *description, const Options *option
     tnt_begin_description(description)
     if options.collective == TNT_BARRIER:
         tnt_describe_none(description)
-        return TNT_UINT8
+        return TNT_UINT8  # any but TNT_OPAQUE
     cdef tnt_type type = plain_type(x)
     if type == TNT_OPAQUE or traits.cuts or traits.to_root:
         return TNT_OPAQUE
@@ -84,16 +84,17 @@ cdef bint prepare_fast(
     # No kernel has the mean of integers, whose result is of another type.
     if traits.reduces and (options.compression or not tnt_has_kernel(type, <tnt_op>options.op)):
         return False
-    if (
-        out is not None
-        and not _can_take_result(out, array, type, communicator.size * traits.gathers)
-    ):
+    cdef int blocks = communicator.size if traits.gathers else 0
+    if out is not None and not _can_take_result(out, array, type, blocks):
         return False
     call.operation = blank
     try:
         begin_operation(&call.operation, communicator.router, options)
     except Exception:  # `prepare` raises it again, and the call is then refused
         return False
+    except BaseException:
+        communicator.abandon()
+        raise
     if x is not None:
         set_storage(&call.operation, &call.storage, 1)
         add_leaf(

@@ -96,9 +96,8 @@ cdef int _check_for_offload(Request request, const Options *options) except -1:
     cdef tnt_op op = <tnt_op>options.op
     cdef tnt_type type
     request.communicator.check_offload()
-    for index, leaf in enumerate(
-        request.value.leaves if traits_of(&request.operation).reduces else ()
-    ):
+    leaves = request.value.leaves if traits_of(&request.operation).reduces else ()
+    for index, leaf in enumerate(leaves):
         type = <tnt_type>layout_of(&request.operation).spans[index].wire_type
         drops_nan = not tnt_is_integer(type) and op in (TNT_MIN, TNT_MAX)
         if _mpi_reduces(type, op) and (options.algorithm == MPI or not drops_nan):

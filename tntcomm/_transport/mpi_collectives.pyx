@@ -45,8 +45,7 @@ cdef struct Functions:
     int (*allreduce)(const void *, void *, int, Handle, Handle, Handle, Handle *) noexcept nogil
     int (*broadcast)(void *, int, Handle, int, Handle, Handle *) noexcept nogil
     int (*allgather)(
-        const void *, int, Handle, void *, const int *, const int *, Handle, Handle,
-        Handle *,
+        const void *, int, Handle, void *, const int *, const int *, Handle, Handle, Handle *
     ) noexcept nogil
     int (*barrier)(Handle, Handle *) noexcept nogil
     int (*group_of)(Handle, Handle *) noexcept nogil
