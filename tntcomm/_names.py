@@ -82,5 +82,10 @@ class Call(NamedTuple):
     name: str | None = None
 
 
+def public_name(call: str) -> str:
+    """An exclusive scan is a collective of its own, which users call as `scan`."""
+    return call.removeprefix("exclusive_")
+
+
 def one_of(names: Sequence[str | None]) -> str:
     return " or ".join(filter(None, [", ".join(map(repr, names[:-1])), repr(names[-1])]))

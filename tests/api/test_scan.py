@@ -35,6 +35,6 @@ def test_offsets_of_numbers_and_an_exclusive_mean():
     assert tnt.scan({"n": rank}, "mean") == {"n": rank / 2}
     with pytest.raises(tnt.MismatchError if rank else ValueError, match='scan has no "mean"'):
         tnt.scan(1.0, "mean", exclusive=rank == 0)
-    with pytest.raises(tnt.MismatchError, match=r"(?s)rank 0: +exclusive_scan\(sum\).*1-2: scan"):
+    with pytest.raises(tnt.MismatchError, match=r"(?s)0: +scan\(sum, exclusive=True\).*1-2: "):
         tnt.scan(1.0, exclusive=rank == 0)
     assert tnt.scan(1) == rank + 1

@@ -90,6 +90,9 @@ def test_mpis_own_is_right_or_refuses():
             refused.add(str(error))
         else:
             values.assert_same(result, values.reduced(inputs, op), values.tolerance(leaf, op, 3))
+    true = np.uint8([2 << group.rank]).view(bool)  # any byte but 0 is true
+    for op in ("bitand", "bitor", "bitxor"):
+        assert tnt.allreduce(true, op, group=group, algorithm="mpi").tobytes() == b"\1"
     assert 'x travels as float16, for which MPI has no sound "sum"; use algorithm="auto"' in refused
     assert not any('"sum"' in each for each in refused if "32" in each or "64" in each)
     large = [np.full(5_000_000, group.rank, np.float32), np.int8(1), np.arange(3.0)]

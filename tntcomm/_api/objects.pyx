@@ -61,7 +61,9 @@ def broadcast_object(obj, root=0, *, group=None, name=None):
 
 def allgather_object(obj, *, group=None, name=None):
     """Return a list of every rank's `obj`, in rank order. They travel pickled."""
-    return _unpickle_all(_run(communicator_of(group), Call("allgather_object", group, name=name), obj))
+    return _unpickle_all(
+        _run(communicator_of(group), Call("allgather_object", group, name=name), obj)
+    )
 
 
 def gather_object(obj, root=0, *, group=None, name=None):

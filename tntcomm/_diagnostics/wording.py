@@ -8,7 +8,7 @@ from tntcomm._arrays import description
 from tntcomm._arrays.description import Array, Container, Description, Node
 from tntcomm._arrays.literals import Tag
 from tntcomm._diagnostics.location import location
-from tntcomm._names import DERIVED, having
+from tntcomm._names import DERIVED, having, public_name
 from tntcomm._native.codes import FLATTENED, NO_AXIS, TRAITS
 
 _MOST_KEYS_SHOWN = 5
@@ -55,13 +55,15 @@ def format_call(call: Description, name: str | None = None) -> str:
     arguments = [call.op] if call.collective in having("reduces") else []
     if _has(call, "from_root") or _has(call, "to_root"):
         arguments.append(f"root={call.root}")
+    if public_name(call.collective) != call.collective:
+        arguments.append("exclusive=True")
     if call.algorithm != "auto":
         arguments.append(f"algorithm={call.algorithm!r}")
     if call.compression:
         arguments.append(f"compression={call.compression!r}")
     if name is not None:
         arguments.append(f"name={name!r}")
-    return f"{call.collective}({', '.join(arguments)})"
+    return f"{public_name(call.collective)}({', '.join(arguments)})"
 
 
 def format_deadline(timeout: float) -> str:
@@ -149,7 +151,7 @@ def mismatch(place: str, reports: Sequence[Report]) -> str:
     ranks_by_line: dict[str, list[int]] = {}
     for call, text, remark, report in zip(calls, spelled, remarks, reports, strict=True):
         if isinstance(call.value, description.Refusal):
-            line = f"{call.collective} raised {call.value.reason}"
+            line = f"{public_name(call.collective)} raised {call.value.reason}"
         else:
             line = text + remark
         line += f", at {report.location}" if report.location else ""

@@ -13,7 +13,7 @@ import numpy as np
 
 from tntcomm._arrays import dlpack, gpu
 from tntcomm._arrays.kinds import Kind, Tracing, View
-from tntcomm._names import CORE, Call
+from tntcomm._names import CORE, Call, public_name
 from tntcomm._settings import tensorflow_uses_nccl
 
 GPU = "GPU"  # TensorFlow's name for the type of device
@@ -185,8 +185,8 @@ class TensorFlow(Kind):
         has_op = collective in (*CORE, "reduce_scatter", "alltoall")
         if is_symbolic and not has_op:
             raise TypeError(
-                f"{collective} cannot be used inside tf.function; allreduce, allgather and "
-                "broadcast can"
+                f"{public_name(collective)} cannot be used inside tf.function; allreduce, "
+                "allgather and broadcast can"
             )
         return has_op
 

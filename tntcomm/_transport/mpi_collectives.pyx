@@ -56,7 +56,7 @@ cdef struct Functions:
 
 cdef Functions mpi
 cdef Handle types[<int>TNT_TYPE_COUNT]
-cdef Handle ops[<int>TNT_OP_COUNT]
+cdef Handle ops[2][<int>TNT_OP_COUNT]  # for numbers, and for bools, whose every byte but 0 is true
 
 # MPI's names, where they are not ours in capitals. It reduces no 16-bit floats.
 _TYPES = {
@@ -79,7 +79,9 @@ def bind(module):
         types[index] = getattr(module, _TYPES.get(name, f"{name.upper()}_T")).handle
     types[<int>TNT_OPAQUE] = module.BYTE.handle
     for index, name in enumerate(OPS):
-        ops[index] = getattr(module, _OPS.get(name, name.upper())).handle
+        named = _OPS.get(name, name.upper())
+        ops[0][index] = getattr(module, named).handle
+        ops[1][index] = getattr(module, f"L{named[1:]}" if named[0] == "B" else named).handle
 
 
 cdef void *_create(void *argument) noexcept nogil:
@@ -182,7 +184,7 @@ cdef int _start(State *state, int rank, char *sent, char *received) noexcept nog
         type = <tnt_type>transfer.layout.spans[state.leaf].wire_type
         return mpi.allreduce(
             sent, received, length // <int>tnt_type_bytes(type), types[<int>type],
-            ops[<int>transfer.op], comm, &state.handle,
+            ops[<int>(type == TNT_BOOL)][<int>transfer.op], comm, &state.handle,
         )
     for block in range(state.size):
         part = tnt_part(transfer, block)
