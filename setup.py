@@ -35,13 +35,25 @@ class BuildExtensions(build_ext):
         library = Path(self.get_ext_fullpath(LIBRARY.name))
         LIBRARY.extra_link_args = [f"-Wl,-Bsymbolic,-soname,{library.name}"]
         self.check_extensions_list(self.extensions)
-        self.build_extension(LIBRARY)
         others = [each for each in self.extensions if each is not LIBRARY]
+        others.sort(key=lambda each: -Path(each.sources[0]).stat().st_size)  # so none ends late
         for each in others:
             folder = os.path.relpath(library.parent, Path(self.get_ext_fullpath(each.name)).parent)
             each.extra_link_args = [f"-Wl,--as-needed,-rpath,$ORIGIN/{folder}", str(library)]
         with ThreadPoolExecutor(JOBS) as pool:
+            self._build_library(pool)
             list(pool.map(self.build_extension, others))
+
+    def _build_library(self, pool: ThreadPoolExecutor) -> None:
+        """setuptools would compile its files one after another."""
+        compile_in_turn = self.compiler.compile
+
+        def compile_at_once(sources: list[str], **options: object) -> list[str]:
+            return list(pool.map(lambda source: compile_in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = compile_at_once
+        self.build_extension(LIBRARY)
+        self.compiler.compile = compile_in_turn
 
 
 def extension(source: Path) -> Extension:
