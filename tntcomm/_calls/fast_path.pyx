@@ -4,7 +4,7 @@ It halves the latency of a small call, and leaves every unusual or wrong value t
 """
 
 cimport numpy as cnp
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from tntcomm._arrays.leaf cimport ARRAY, adopt, new_array, plain_type
 from tntcomm._calls.prepare cimport refuse
@@ -20,7 +20,7 @@ cnp.import_array()
 cdef enum:
     MOST_DIMENSIONS = TNT_INLINE_WORDS - 2  # more would need memory for the description
 
-cdef Operation blank  # copying it is quicker than the string instruction that memset becomes
+cdef size_t operation_bytes = sizeof(Operation)  # a constant would make memset a slow `rep stos`
 
 
 cdef tnt_type describe_plain(tnt_description *description, const Options *options, x) noexcept:
@@ -87,7 +87,7 @@ cdef bint prepare_fast(
     cdef int blocks = communicator.size if traits.gathers else 0
     if out is not None and not _can_take_result(out, array, type, blocks):
         return False
-    call.operation = blank
+    memset(&call.operation, 0, operation_bytes)
     try:
         begin_operation(&call.operation, communicator.router, options)
     except Exception:  # `prepare` raises it again, and the call is then refused

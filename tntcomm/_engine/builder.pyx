@@ -90,14 +90,17 @@ cdef int place_on_gpu(
     return 0
 
 
+cdef inline void _free(void *block) noexcept nogil:
+    if block != NULL:  # most calls allocate nothing, and the calls to `free` would show
+        free(block)
+
+
 cdef void release_operation(Operation *operation) noexcept nogil:
     """Free what the operation allocated and nobody adopted."""
     cdef size_t leaf
     cdef const tnt_span *span
     if operation.sync.event != NULL:
         end_sync(&operation.sync)
-    if not (operation.form or operation.extents or operation.received or operation.report_sizes):
-        return
     if is_left_on_gpu(operation):
         return
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
@@ -106,10 +109,10 @@ cdef void release_operation(Operation *operation) noexcept nogil:
             drop_result(operation.sync.gpu, span.output)
         elif operation.extents[leaf].allocated:
             free(span.output)
-    free(operation.form)
-    free(operation.leaf_rows)
-    free(operation.peer_rows)
-    free(operation.report_sizes)
-    free(operation.transfer.parts)
-    free(operation.descriptions)
-    free(operation.received)
+    _free(operation.form)
+    _free(operation.leaf_rows)
+    _free(operation.peer_rows)
+    _free(operation.report_sizes)
+    _free(operation.transfer.parts)
+    _free(operation.descriptions)
+    _free(operation.received)
