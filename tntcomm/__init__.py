@@ -15,6 +15,7 @@ from tntcomm._api.collectives import (
     reduce_scatter,
     scan,
     scatter,
+    start,
 )
 from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object, assert_identical, broadcast_object, gather_object
@@ -76,6 +77,7 @@ __all__ = [
     "scatter",
     "send",
     "sendrecv",
+    "start",
     "start_recv",
     "start_send",
 ]

@@ -169,7 +169,7 @@ static void compute(const kernel *k, TF_OpKernelContext *context, bool gathering
 static void start(const kernel *k, TF_OpKernelContext *context, bool gathering) {
   TF_Status *status = tf.NewStatus();
   call *c = prepare(k, context, gathering, status);
-  // An allgather has no buffers yet, but an op must set every output.
+  // A gathering call has no buffers yet, but an op must set every output.
   for (int i = 0; c && gathering && i < c->count && ok(status); i++)
     tf.SetOutput(context, i, c->operands[i].input, status);
   TF_Tensor *ticket = NULL;

@@ -71,9 +71,11 @@ static const struct {
     {"TntcommStartAllgather", START, start_gathering, false},
     {"TntcommStartBarrier", START, start_in_place, false},
     {"TntcommFinish", FINISH, compute_finish, false},
+    {"TntcommStartReduceScatter", START, start_gathering, true},
+    {"TntcommStartAlltoall", START, start_gathering, true},
     {"TntcommStartSend", START, start_in_place, true},
     {"TntcommStartRecv", START, start_in_place, true},
-    {"TntcommFinishMessage", FINISH, compute_finish, true},
+    {"TntcommFinishOnHost", FINISH, compute_finish, true},
 };
 
 // Returns NULL, or what went wrong. Leaves stay on the device of type `direct`, which may be "".

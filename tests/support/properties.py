@@ -18,7 +18,7 @@ import tntcomm as tnt
 from tntcomm._names import OPS, SERVED_BY
 
 CALLS = {
-    "how": st.sampled_from(["function", "plan", "request"]),
+    "how": st.sampled_from(["function", "plan", "request", "start"]),
     "into": st.sampled_from(["fresh", "out", "in place"]),
     "seed": st.integers(0, 999),
 }
@@ -122,10 +122,20 @@ def verify(holder, form, x, out, call, expect, tolerance=lambda leaf: 0, keeps_k
     return b"".join(native(got).tobytes() for _, got in pair_leaves(form, result))
 
 
-def caller(how, blocking, plan, method):
-    if how == "request":
+def caller(how, collective, *args, plan=None, **kwargs):
+    """Return a function of `x` and `out`. Without a plan, its two ways are the function's."""
+    if plan is not None and how == "plan":
+        return getattr(plan, collective.__name__)
+    if plan is not None and how == "request":
         return lambda x, out: plan.start(x, out).wait()
-    return getattr(plan, method) if how == "plan" else blocking
+
+    def call(x, out):
+        options = kwargs if collective is tnt.scatter else kwargs | {"out": out}
+        if how in ("request", "start"):
+            return tnt.start(collective, x, *args, **options).wait()
+        return collective(x, *args, **options)
+
+    return call
 
 
 def usable(algorithm, op, form):
@@ -142,25 +152,10 @@ def check_allreduce(holder, group, algorithm, how, into, seed, case):
     def expect(leaf):
         return values.reduced([data(leaf, rank) for rank in range(group.size)], op)
 
-    def tolerance(leaf):
-        return values.tolerance(leaf, op, group.size)
-
-    in_place = into == "in place" and op != "mean"
-    x = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
-    out = (
-        x
-        if in_place
-        else None
-        if into == "fresh"
-        else blank_out(holder, form, group.rank, seed, expect)
-    )
-    call = caller(
-        how,
-        lambda x, out: tnt.allreduce(x, op, out=out, group=group, algorithm=algorithm),
-        tnt.TensorAllreducer(x, group, op=op, algorithm=algorithm),
-        "allreduce",
-    )
-    bits = verify(holder, form, x, out, call, expect, tolerance)
+    example = own_data(holder, form, group, seed)
+    plan = tnt.TensorAllreducer(example, group, op=op, algorithm=algorithm)
+    call = caller(how, tnt.allreduce, op, plan=plan, group=group, algorithm=algorithm)
+    bits = verify_reduction(holder, group, seed, op, form, into, call, expect)
     return b"" if algorithm == "mpi" else bits
 
 
@@ -179,17 +174,12 @@ def check_broadcast(holder, group, algorithm, how, into, seed, form, root, learn
     plan = tnt.TensorBroadcaster(x, root, group, algorithm=algorithm)
     if learners >> group.rank & 1 and group.rank != root:
         x = None
-    call = caller(
-        how,
-        lambda x, out: tnt.broadcast(x, root, out=out, group=group, algorithm=algorithm),
-        plan,
-        "broadcast",
-    )
+    call = caller(how, tnt.broadcast, root, plan=plan, group=group, algorithm=algorithm)
     return verify(holder, form, x, out, call, expect)
 
 
-def check_allgather(holder, group, algorithm, how, into, seed, form, axis, uneven):
-    # Give the axis to each leaf that lacks it.
+def gathering(group, form, axis, uneven):
+    """Return a form whose leaves have the axis, a rank's piece of a leaf, and their whole."""
     form = map_leaves(
         lambda leaf: (
             values.Leaf(leaf.dtype, (*leaf.shape, 2), leaf.seed)
@@ -206,17 +196,22 @@ def check_allgather(holder, group, algorithm, how, into, seed, form, axis, uneve
         pieces = [piece(leaf, rank) for rank in range(group.size)]
         return np.concatenate(pieces, axis if leaf.shape else None)
 
-    x = dressed(holder, form, group.rank, seed, lambda leaf: piece(leaf, group.rank))
-    # "in place" cannot be, and stands for a job in which only some ranks pass `out`.
+    return form, piece, expect
+
+
+def out_of_other_shape(holder, form, group, seed, into, expect):
+    """Here "in place" stands for a job in which only some ranks pass `out`."""
     has_out = into == "out" or (into == "in place" and group.rank % 2)
-    out = blank_out(holder, form, group.rank, seed, expect) if has_out else None
+    return blank_out(holder, form, group.rank, seed, expect) if has_out else None
+
+
+def check_allgather(holder, group, algorithm, how, into, seed, form, axis, uneven):
+    form, piece, expect = gathering(group, form, axis, uneven)
+    x = dressed(holder, form, group.rank, seed, lambda leaf: piece(leaf, group.rank))
+    out = out_of_other_shape(holder, form, group, seed, into, expect)
     example = map_leaves(lambda leaf: piece(leaf, group.rank + 1), form)
-    call = caller(
-        how,
-        lambda x, out: tnt.allgather(x, axis, out=out, group=group, algorithm=algorithm),
-        tnt.TensorAllgatherer(example, group, axis=axis, algorithm=algorithm),
-        "allgather",
-    )
+    plan = tnt.TensorAllgatherer(example, group, axis=axis, algorithm=algorithm)
+    call = caller(how, tnt.allgather, axis, plan=plan, group=group, algorithm=algorithm)
     return verify(holder, form, x, out, call, expect, keeps_kind=False)
 
 
@@ -229,39 +224,45 @@ def own_data(holder, form, group, seed):
     return dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank))
 
 
-def verify_reduction(holder, group, seed, op, form, call, cut=lambda whole: whole):
-    def expect(leaf):
-        return cut(values.reduced([data(leaf, rank) for rank in range(group.size)], op))
+def verify_reduction(holder, group, seed, op, form, into, call, expect):
+    in_place = into == "in place" and op != "mean"
+    x = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
+    out = None if into == "fresh" else blank_out(holder, form, group.rank, seed, expect)
 
     def tolerance(leaf):
         return values.tolerance(leaf, op, group.size)
 
-    verify(holder, form, own_data(holder, form, group, seed), None, call, expect, tolerance)
+    return verify(holder, form, x, x if in_place else out, call, expect, tolerance)
 
 
-def check_reduce(holder, group, seed, case, root):
+def check_reduce(holder, group, how, into, seed, case, root):
     (op, form), root = case, root % group.size
+
+    def expect(leaf):
+        return values.reduced([data(leaf, rank) for rank in range(group.size)], op)
+
+    call = caller(how, tnt.reduce, op, root, group=group)
     if group.rank == root:
-        verify_reduction(
-            holder, group, seed, op, form, lambda x, _: tnt.reduce(x, op, root, group=group)
-        )
+        verify_reduction(holder, group, seed, op, form, into, call, expect)
     else:
-        assert tnt.reduce(own_data(holder, form, group, seed), op, root, group=group) is None
+        x = own_data(holder, form, group, seed)
+        assert call(x, None if into == "fresh" else x) is None
 
 
-def check_reduce_scatter(holder, group, seed, case):
-    verify_reduction(
-        holder,
-        group,
-        seed,
-        case[0],
-        with_rows(case[1]),
-        lambda x, _: tnt.reduce_scatter(x, case[0], group=group),
-        lambda whole: np.array_split(whole, group.size)[group.rank],
-    )
+def check_reduce_scatter(holder, group, how, into, seed, case):
+    op, form = case[0], with_rows(case[1])
+
+    def expect(leaf):
+        whole = values.reduced([data(leaf, rank) for rank in range(group.size)], op)
+        return np.array_split(whole, group.size)[group.rank]
+
+    if into == "in place":
+        into = "out" if group.rank % 2 else "fresh"
+    call = caller(how, tnt.reduce_scatter, op, group=group)
+    verify_reduction(holder, group, seed, op, form, into, call, expect)
 
 
-def check_scan(holder, group, seed, case, exclusive, into):
+def check_scan(holder, group, how, into, seed, case, exclusive):
     op, form = case
     exclusive = exclusive and op != "mean"
 
@@ -269,38 +270,19 @@ def check_scan(holder, group, seed, case, exclusive, into):
         arrays = [data(leaf, rank) for rank in range(group.rank + (not exclusive))]
         return values.reduced(arrays, op) if arrays else values.identity(data(leaf, 0), op)
 
-    def call(x, out):
-        return tnt.scan(x, op, exclusive=exclusive, out=out, group=group)
-
-    in_place = into == "in place" and op != "mean"
-    x = dressed(holder, form, group.rank, seed, lambda leaf: data(leaf, group.rank), in_place)
-    out = (
-        x
-        if in_place
-        else None
-        if into == "fresh"
-        else blank_out(holder, form, group.rank, seed, expect)
-    )
-    verify(holder, form, x, out, call, expect, lambda leaf: values.tolerance(leaf, op, group.size))
+    call = caller(how, tnt.scan, op, exclusive=exclusive, group=group)
+    verify_reduction(holder, group, seed, op, form, into, call, expect)
 
 
-def check_gather(holder, group, seed, form, root, uneven):
-    root %= group.size
-
-    def expect(leaf):
-        pieces = [values.piece(leaf, rank, 0, uneven) for rank in range(group.size)]
-        return np.concatenate(pieces, 0 if leaf.shape else None)
-
-    def call(x, _):
-        return tnt.gather(x, root, group=group)
-
-    x = dressed(
-        holder, form, group.rank, seed, lambda leaf: values.piece(leaf, group.rank, 0, uneven)
-    )
-    if group.rank == root:
-        verify(holder, form, x, None, call, expect, keeps_kind=False)
+def check_gather(holder, group, how, into, seed, form, root, axis, uneven):
+    form, piece, expect = gathering(group, form, axis, uneven)
+    x = dressed(holder, form, group.rank, seed, lambda leaf: piece(leaf, group.rank))
+    out = out_of_other_shape(holder, form, group, seed, into, expect)
+    call = caller(how, tnt.gather, root % group.size, axis, group=group)
+    if group.rank == root % group.size:
+        verify(holder, form, x, out, call, expect, keeps_kind=False)
     else:
-        assert call(x, None) is None
+        assert call(x, out) is None
 
 
 def check_gather_object(holder, group, seed, objects, root):
@@ -309,7 +291,7 @@ def check_gather_object(holder, group, seed, objects, root):
     assert gathered == (everyones if group.rank == root % group.size else None)
 
 
-def check_scatter(holder, group, seed, form, root, learners):
+def check_scatter(holder, group, how, seed, form, root, learners):
     form, root = with_rows(form), root % group.size
     learns = learners >> group.rank & 1 and group.rank != root
     verify(
@@ -317,12 +299,12 @@ def check_scatter(holder, group, seed, form, root, learners):
         form,
         None if learns else own_data(holder, form, group, seed),
         None,
-        lambda x, _: tnt.scatter(x, root, group=group),
+        caller(how, tnt.scatter, root, group=group),
         lambda leaf: np.array_split(data(leaf, root), group.size)[group.rank],
     )
 
 
-def check_alltoall(holder, group, seed, form, most_rows, uneven, splitters):
+def check_alltoall(holder, group, how, into, seed, form, most_rows, uneven, splitters):
     form, ranks = with_rows(form), range(group.size)
     random = np.random.default_rng(seed)
     rows = random.integers(0, most_rows + 1, group.size) if uneven else [most_rows] * group.size
@@ -340,15 +322,17 @@ def check_alltoall(holder, group, seed, form, most_rows, uneven, splitters):
         cuts = [np.split(table(leaf, rank), splits[rank].cumsum()) for rank in ranks]
         return np.concatenate([pieces[group.rank] for pieces in cuts])
 
-    def call(x, _):
+    def call(x, out):
         own = splits[group.rank] if splitters >> group.rank & 1 else None
-        received, counts = tnt.alltoall(x, own, group=group)
+        received, counts = caller(how, tnt.alltoall, own, group=group)(x, out)
         if any(pair_leaves(form, form)):
             assert_same(counts, np.array([each[group.rank] for each in splits]))
         return received
 
     x = dressed(holder, form, group.rank, seed, lambda leaf: table(leaf, group.rank))
-    verify(holder, form, x, None, call, expect)
+    verify(
+        holder, form, x, out_of_other_shape(holder, form, group, seed, into, expect), call, expect
+    )
 
 
 def check_sendrecv(holder, group, seed, form, distance, into):
@@ -373,28 +357,30 @@ ANY_FORM = values.forms(values.leaves(values.NUMERIC + values.MOVED_ONLY))
 REDUCTION = st.sampled_from(OPS).flatmap(reductions)
 ROOT, SOME_RANKS = st.integers(0, 6), st.sampled_from([0, 127]) | st.integers(0, 127)
 OBJECTS = st.none() | st.lists(st.text()) | st.sampled_from(values.LONG_LENGTHS).map(bytes)
+GATHERING = {"form": ANY_FORM, "axis": st.sampled_from([0, 1, -1, None]), "uneven": st.booleans()}
 PROPERTIES = {
     "allreduce": (check_allreduce, {"case": REDUCTION}),
     "broadcast": (check_broadcast, {"form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS}),
-    "allgather": (
-        check_allgather,
-        {"form": ANY_FORM, "axis": st.sampled_from([0, 1, -1, None]), "uneven": st.booleans()},
-    ),
+    "allgather": (check_allgather, GATHERING),
 }
 # These have no plans and take no algorithm, so their groups prefer one.
 FURTHER_PROPERTIES = {
-    "reduce": (check_reduce, {"case": REDUCTION, "root": ROOT}),
-    "reduce_scatter": (check_reduce_scatter, {"case": REDUCTION}),
-    "scan": (check_scan, {"case": REDUCTION, "exclusive": st.booleans(), "into": CALLS["into"]}),
-    "gather": (check_gather, {"form": ANY_FORM, "root": ROOT, "uneven": st.booleans()}),
+    "reduce": (check_reduce, CALLS | {"case": REDUCTION, "root": ROOT}),
+    "reduce_scatter": (check_reduce_scatter, CALLS | {"case": REDUCTION}),
+    "scan": (check_scan, CALLS | {"case": REDUCTION, "exclusive": st.booleans()}),
+    "gather": (check_gather, CALLS | GATHERING | {"root": ROOT}),
     "gather_object": (
         check_gather_object,
         {"objects": st.lists(OBJECTS, min_size=1), "root": ROOT},
     ),
-    "scatter": (check_scatter, {"form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS}),
+    "scatter": (
+        check_scatter,
+        {"how": CALLS["how"], "form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS},
+    ),
     "alltoall": (
         check_alltoall,
-        {
+        CALLS
+        | {
             "form": ANY_FORM,
             "most_rows": st.sampled_from([0, 1, 5, 12, 30011]),
             "uneven": st.booleans(),

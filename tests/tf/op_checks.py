@@ -397,6 +397,35 @@ def check_alltoall_sends_gradients_back():
     assert_array_equal(paired[0], uneven[RANK][0])
 
 
+def check_calls_that_cut_can_be_started():
+    def step(x, splits):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            means = tnt.start(tnt.reduce_scatter, [x, tf.range(4)], "mean")
+            exchange = tnt.start(tnt.alltoall, x, splits)
+            (rows, counts), (mean, of_integers) = exchange.wait(), means.wait()
+            loss = tf.reduce_sum(rows) * (RANK + 1) + tf.reduce_sum(mean)
+        return rows, counts, mean, of_integers, tape.gradient(loss, x)
+
+    x, means = tf.range(4.0) + 10 * RANK, [([5, 6], [0, 1]), ([7, 8], [2, 3])][RANK]
+    even = [[[0, 1, 10, 11], [2, 3, 12, 13]][RANK], [2, 2], *means, [1.5, 1.5, 2.5, 2.5]]
+    rows = [[0, 10], [1, 2, 3, 11, 12, 13]][RANK]
+    uneven = [rows, [1 + 2 * RANK] * 2, *means, [1.5, 2.5, 2.5, 2.5]]
+    cases = [(compiled(step, mode)(x, None), even) for mode in MODES]
+    cases += [(f(x, [1, 3]), uneven) for f in (step, tf.function(step))]
+    for results, expected in cases:
+        assert [result.numpy().tolist() for result in results] == expected
+
+
+def check_an_alltoall_under_xla_refuses_a_peers_splits_even_if_its_rows_would_fit():
+    if RANK:
+        with pytest.raises(tf.errors.OpError, match="Under XLA an allgather or alltoall"):
+            compiled(ttf.alltoall, "xla")(tf.ones(4))
+    else:
+        with pytest.raises(tnt.MismatchError, match="Under XLA an allgather or alltoall"):
+            tnt.alltoall(np.ones(3, np.float32), [1, 2])
+
+
 def check_calls_without_ops_take_eager_tensors_alone():
     x = tf.constant([1.0, 2.0]) + RANK
     assert_array_equal(tnt.scatter(None if RANK else x).numpy(), [1 + RANK])

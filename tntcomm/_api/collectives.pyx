@@ -1,5 +1,6 @@
 """The collectives as functions."""
 
+cimport cython
 from cpython.ref cimport PyObject
 
 from tntcomm._api.dispatch cimport perform, refuse_in
@@ -7,11 +8,28 @@ from tntcomm._calls.options cimport check_options
 from tntcomm._engine.builder cimport Options
 from tntcomm._native cimport *
 
+import reprlib
+
+
+@cython.final
+cdef class _InBackground:
+    """What `start` passes in place of a group, so that a collective needs no second signature."""
+
+    cdef object group
+
+
+cdef inline object _unwrapped(object group):
+    return (<_InBackground>group).group if type(group) is _InBackground else group
+
 
 cdef inline object _perform(
-    tnt_collective collective, x, out, group, name, op, root, axis, algorithm, compression
+    tnt_collective collective, x, out, group, name, op, root, axis, algorithm, compression,
+    splits=None,
 ):
     cdef Options options
+    cdef bint blocking = type(group) is not _InBackground
+    if not blocking:
+        group = _unwrapped(group)
     if op is "sum" and root is 0 and axis is 0 and algorithm is "auto" and compression is None:
         check_options(&options, collective, op, root, axis, algorithm, compression)
     else:  # even a `try` is a cost in a small call
@@ -20,8 +38,8 @@ cdef inline object _perform(
         except BaseException as error:
             refuse_in(group, collective, error)
             raise
-    options.name = <PyObject *>name
-    return perform(group, &options, x, out, blocking=True, plan=None)
+    options.name, options.splits = <PyObject *>name, NULL if splits is None else <PyObject *>splits
+    return perform(group, &options, x, out, blocking, plan=None)
 
 
 def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compression=None, name=None):
@@ -89,20 +107,24 @@ def barrier(*, group=None, algorithm="auto", name=None):
             "nccl".
         name: As in `allreduce`.
     """
-    _perform(TNT_BARRIER, None, None, group, name, "sum", 0, 0, algorithm, None)
+    return _perform(TNT_BARRIER, None, None, group, name, "sum", 0, 0, algorithm, None)
 
 
-def reduce(x, op="sum", root=0, *, group=None, name=None):
-    """As `allreduce`, but only `root` gets the result. The other ranks get None."""
-    return _perform(TNT_REDUCE, x, None, group, name, op, root, 0, "auto", None)
+def reduce(x, op="sum", root=0, *, out=None, group=None, name=None):
+    """As `allreduce`, but only `root` gets the result.
+
+    The other ranks get None, and their `out` is ignored.
+    """
+    return _perform(TNT_REDUCE, x, out, group, name, op, root, 0, "auto", None)
 
 
-def reduce_scatter(x, op="sum", *, group=None, name=None):
+def reduce_scatter(x, op="sum", *, out=None, group=None, name=None):
     """As `allreduce`, but return only this rank's rows of each leaf.
 
     Axis 0 is cut as `numpy.array_split` cuts it: the first ranks get one more row if need be.
+    The leaves of `out` have this rank's number of rows.
     """
-    return _perform(TNT_REDUCE_SCATTER, x, None, group, name, op, 0, 0, "auto", None)
+    return _perform(TNT_REDUCE_SCATTER, x, out, group, name, op, 0, 0, "auto", None)
 
 
 def scan(x, op="sum", *, exclusive=False, out=None, group=None, name=None):
@@ -122,14 +144,17 @@ def scan(x, op="sum", *, exclusive=False, out=None, group=None, name=None):
         if exclusive and op == "mean":
             raise ValueError('an exclusive scan has no "mean", as rank 0 would average nothing')
     except BaseException as error:
-        refuse_in(group, TNT_SCAN, error)
+        refuse_in(_unwrapped(group), TNT_SCAN, error)
         raise
     return _perform(collective, x, out, group, name, op, 0, 0, "auto", None)
 
 
-def gather(x, root=0, *, group=None, name=None):
-    """As `allgather` on axis 0, but only `root` gets the result. The other ranks get None."""
-    return _perform(TNT_GATHER, x, None, group, name, "sum", root, 0, "auto", None)
+def gather(x, root=0, axis=0, *, out=None, group=None, name=None):
+    """As `allgather`, but only `root` gets the result.
+
+    The other ranks get None, and their `out` is ignored.
+    """
+    return _perform(TNT_GATHER, x, out, group, name, "sum", root, axis, "auto", None)
 
 
 def scatter(x, root=0, *, group=None, name=None):
@@ -140,12 +165,13 @@ def scatter(x, root=0, *, group=None, name=None):
     return _perform(TNT_SCATTER, x, None, group, name, "sum", root, 0, "auto", None)
 
 
-def alltoall(x, splits=None, *, group=None, name=None):
+def alltoall(x, splits=None, *, out=None, group=None, name=None):
     """Send the first `splits[0]` rows of `x` to rank 0, the next `splits[1]` to rank 1, and so on.
 
     Args:
         x: An array or tensor, or any nesting of ones that have equally many rows.
         splits: A count for each rank; by default, as `numpy.array_split` cuts.
+        out: A value to fill and return, with exactly as many rows as this rank is sent.
         group: The ranks that take part; by default, the whole job.
         name: As in `allreduce`.
 
@@ -153,7 +179,36 @@ def alltoall(x, splits=None, *, group=None, name=None):
         The rows that this rank was sent, in the order of their senders and in the structure of `x`;
         and an int64 array of how many came from each rank.
     """
-    cdef Options options
-    check_options(&options, TNT_ALLTOALL, None, 0, 0, "auto", None)
-    options.name, options.splits = <PyObject *>name, NULL if splits is None else <PyObject *>splits
-    return perform(group, &options, x, None, blocking=True, plan=None)
+    return _perform(TNT_ALLTOALL, x, out, group, name, "sum", 0, 0, "auto", None, splits)
+
+
+cdef tuple STARTABLE = (
+    allreduce, broadcast, allgather, barrier, reduce, reduce_scatter, scan, gather, scatter,
+    alltoall,
+)
+
+
+def start(collective, /, *args, **kwargs):
+    """Start a collective in the background, and return a `Request` for its result.
+
+    `start(tnt.allreduce, x, "mean").wait()` gives what `tnt.allreduce(x, "mean")` gives. Leave `x`
+    and `out` alone until `wait` has returned.
+
+    Args:
+        collective: `allreduce`, `broadcast`, `allgather`, `barrier`, `reduce`, `reduce_scatter`,
+            `scan`, `gather`, `scatter` or `alltoall`.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+    """
+    for known in STARTABLE:
+        if collective is known:
+            break
+    else:
+        names = ", ".join([known.__name__ for known in STARTABLE])
+        raise TypeError(
+            f"start takes one of tntcomm's functions {names}, followed by its arguments, not "
+            f"{reprlib.repr(collective)}; messages have start_send and start_recv"
+        )
+    cdef _InBackground wrapped = _InBackground.__new__(_InBackground)
+    wrapped.group, kwargs["group"] = kwargs.get("group"), wrapped
+    return collective(*args, **kwargs)

@@ -108,6 +108,13 @@ cdef inline object _real(object view):
     return view.base
 
 
+cdef cnp.ndarray moved(cnp.ndarray array, int source, int destination, int ordinal):
+    """As numpy.moveaxis, for an array on the GPU `ordinal`, which may be NO_GPU."""
+    if ordinal == NO_GPU:
+        return np.moveaxis(array, source, destination)
+    return _device_view(gpu.move_axis(_real(array), source, destination), array.descr)
+
+
 cdef void *current_stream(int ordinal) except? NULL:
     return <void *><uintptr_t>gpu.current_stream(ordinal).ptr
 
@@ -222,12 +229,6 @@ cdef class Leaf:
             self.buffer = new_array(dtype, ndim, shape)
         return cnp.PyArray_BYTES(self.buffer)
 
-    cdef cnp.ndarray moved(self, cnp.ndarray array, int source, int destination):
-        """As numpy.moveaxis, for one of this leaf's arrays."""
-        if self.gpu == NO_GPU:
-            return np.moveaxis(array, source, destination)
-        return _device_view(gpu.move_axis(_real(array), source, destination), array.descr)
-
     cdef int follow_cupy(self, cnp.ndarray written) except -1:
         """Make the stream of the value's library wait for the work that writes an array."""
         if self.gpu != NO_GPU:
@@ -248,7 +249,7 @@ cdef class Leaf:
             return None
         result = self.buffer
         if self.axis > 0:
-            result = self.moved(result, 0, self.axis)
+            result = moved(result, 0, self.axis, self.gpu)
             if self.gpu == NO_GPU:
                 result = np.ascontiguousarray(result)
             else:

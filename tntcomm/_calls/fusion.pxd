@@ -1,5 +1,5 @@
 # `out` is None or has the value's structure. Without `guesses`, the engine allocates the results
-# that have rows. `adopt_outputs` takes over whatever it has allocated.
+# that have rows and no place in `out`. `adopt_outputs` takes over whatever it has allocated.
 
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._engine.operation cimport Operation

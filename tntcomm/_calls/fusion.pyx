@@ -3,13 +3,13 @@
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport NO_GPU, Leaf, Slab, adopt, current_stream
+from tntcomm._arrays.leaf cimport NO_GPU, Leaf, Slab, adopt, current_stream, moved
 from tntcomm._arrays.overlap cimport check_ties, separate
 from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.stream_sync cimport drop_result, take_result
 from tntcomm._engine.builder cimport (
     add_leaf, expected_rows, has_input, has_result, has_rows, is_worth_guessing, layout_of,
-    reduced_type, set_output, sync_of, take_output, traits_of,
+    own_share, reduced_type, set_output, sync_of, take_output, traits_of,
 )
 
 import numpy as np
@@ -110,7 +110,7 @@ cdef int _shape_in_rows(Leaf leaf, cnp.npy_intp *shape) noexcept:
 
 
 cdef int _prepare_rows(
-    const Operation *operation, Nest value, Nest out, Py_ssize_t index
+    const Operation *operation, Nest value, Nest out, Py_ssize_t index, cnp.dtype dtype
 ) except -1:
     """Put first the axis that is joined or cut."""
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
@@ -118,12 +118,15 @@ cdef int _prepare_rows(
     if traits_of(operation).cuts and cnp.PyArray_NDIM(leaf.array) == 0:
         raise ValueError(f"{value.name_of(leaf)} is a scalar, which has no rows to cut")
     cdef int ndim = _shape_in_rows(leaf, shape)
-    if out is not None:
-        _aim(leaf, out, index, leaf.native_dtype(), ndim, shape, max(leaf.axis, 0))
+    if out is not None and traits_of(operation).reduces:
+        shape[0] = own_share(operation, shape[0])
+        _aim(leaf, out, index, dtype, ndim, shape, -1)
+    elif out is not None:  # the length depends on the other ranks, so the engine checks it
+        _aim(leaf, out, index, dtype, ndim, shape, max(leaf.axis, 0))
     if leaf.axis > 0:
-        leaf.array = leaf.moved(leaf.array, leaf.axis, 0)
+        leaf.array = moved(leaf.array, leaf.axis, 0, leaf.gpu)
         if leaf.target is not None:
-            leaf.target = leaf.moved(leaf.target, leaf.axis, 0)
+            leaf.target = moved(leaf.target, leaf.axis, 0, leaf.home)
     return 0
 
 
@@ -156,7 +159,7 @@ cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesse
         leaf = <Leaf>value.leaves[index]
         dtype = _reduced_dtype(value, leaf, op) if reduces else leaf.native_dtype()
         if in_rows:
-            _prepare_rows(operation, value, out, index)
+            _prepare_rows(operation, value, out, index, dtype)
         if has_input(operation):
             data = leaf.read(must_copy=False)
         if leaf.axis < 0:
@@ -169,7 +172,7 @@ cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesse
         )
         if has_result(operation) and not in_rows:
             set_output(operation, index, _reserve_alike(leaf, out, index, dtype, slab), 0, False)
-        elif has_result(operation) and guesses:
+        elif has_result(operation) and (guesses or leaf.target is not None):
             _reserve_rows(operation, leaf, index, dtype, slab)
     return 0 if out is None else separate(value, value, out, layout_of(operation), not in_rows)
 

@@ -12,8 +12,8 @@ from tntcomm._calls.options cimport check_options, options_of
 from tntcomm._cuda.nccl cimport nccl_reduces
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.builder cimport (
-    ask_for_form, avoid_offload, begin_operation, has_input, layout_of, mark_refused, place_on_gpu,
-    route_of, seal, set_splits, traits_of,
+    ask_for_form, avoid_offload, begin_operation, has_input, has_result, layout_of, mark_refused,
+    place_on_gpu, route_of, seal, set_splits, traits_of,
 )
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.router cimport MPI, NCCL, ORDERED
@@ -113,7 +113,7 @@ cdef int _check_for_offload(Request request, const Options *options) except -1:
 
 cdef Request prepare(Communicator communicator, const Options *options, Nest value, object out):
     cdef Request request = _new_request(communicator, options, value)
-    if out is not None:
+    if out is not None and has_result(&request.operation):
         request.out = flatten(
             out, "out", FOR_BROADCAST if options.collective == TNT_BROADCAST else FOR_REDUCTION, 0
         )

@@ -32,13 +32,13 @@ cdef object concluding = threading.RLock()
 
 
 cdef class Request(RequestBase):
-    """A call that proceeds in the background: from a plan's `start`, `start_send` or `start_recv`.
+    """A call that proceeds in the background: from `start`, `start_send` or `start_recv`.
 
     Leave the input and `out` alone until `wait` has returned.
     """
 
     def __init__(self):
-        raise TypeError("a Request comes from a plan's start(), start_send() or start_recv()")
+        raise TypeError("a Request comes from start(), start_send() or start_recv()")
 
     def __dealloc__(self):
         release_operation(&self.operation)

@@ -98,12 +98,15 @@ cdef inline void add_leaf(
     if traits.reduces:
         span.input_type, span.wire_type, span.output_type = type, wire, result
 
+cdef inline int64_t own_share(const Operation *operation, int64_t rows) noexcept nogil:
+    return tnt_share_of_rows(rows, operation.size, operation.rank)
+
 cdef inline int64_t expected_rows(const Operation *operation, size_t leaf) noexcept nogil:
     """Of a result that `has_rows`, if every rank's leaf has this one's shape."""
     cdef int64_t rows = operation.extents[leaf].rows
     if traits_of(operation).gathers:
         return rows * operation.size
-    rows = tnt_share_of_rows(rows, operation.size, operation.rank)
+    rows = own_share(operation, rows)
     return rows * operation.size if traits_of(operation).exchanges else rows
 
 cdef inline bint is_worth_guessing(const Operation *operation, size_t leaf) noexcept nogil:
@@ -131,6 +134,10 @@ cdef inline void set_splits(Operation *operation, const int64_t *splits) noexcep
     operation.splits = splits
     operation.header.flags |= TNT_UNEVEN
 
+cdef inline void require_even(Operation *operation) noexcept nogil:
+    """An alltoall then fails on all ranks unless they have equally many rows, and no splits."""
+    operation.requires_even = True
+
 cdef inline void ask_for_form(Operation *operation, bint has_no_value) noexcept nogil:
     operation.learns_form = has_no_value
     operation.header.flags |= TNT_NEEDS_FORM
@@ -154,8 +161,11 @@ cdef inline void seal(Operation *operation, tnt_description *description) noexce
     # A barrier that names NCCL must differ from one that does not.
     if operation.header.flags & TNT_NEEDS_NCCL and not count:
         operation.header.lengths += 1
-    for leaf in range(count if operation.has_result and traits_of(operation).gathers else 0):
-        if operation.extents[leaf].capacity != expected_rows(operation, leaf):
+    for leaf in range(count if operation.extents != NULL and operation.has_result else 0):
+        if (
+            (traits_of(operation).gathers or operation.extents[leaf].fixed)
+            and operation.extents[leaf].capacity != expected_rows(operation, leaf)
+        ):
             operation.header.flags |= TNT_UNEVEN
 
 cdef inline bint has_input(const Operation *operation) noexcept nogil:

@@ -6,7 +6,7 @@ from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, NcclCheck
 from tntcomm._engine.detector cimport Detector, Diagnosis
 from tntcomm._engine.matching cimport ANY_SOURCE
-from tntcomm._engine.operation cimport ReportSize, gathered_rows
+from tntcomm._engine.operation cimport ReportSize, result_rows
 from tntcomm._native cimport *
 from tntcomm._transport.control cimport payload_of
 from tntcomm._transport.status cimport (
@@ -126,18 +126,19 @@ cdef object explain_uneven(const Operation *operation, str place):
 cdef object explain_length(const Operation *operation, str place, Nest value):
     """For WRONG_LENGTH. `value` is None for a lone array."""
     cdef size_t leaf = 0, count = operation.transfer.layout.count, size = operation.size, peer
-    cdef int64_t total = 0
     if operation.leaf_rows == NULL:
         return explain_uneven(operation, place)
     for leaf in range(count):
-        total = gathered_rows(operation, leaf)
+        needed = [result_rows(operation, leaf, peer) for peer in range(size)]
         given = [operation.leaf_rows[peer * count + leaf].out_rows for peer in range(size)]
-        if wrong := [rank for rank, rows in enumerate(given) if rows not in (-1, total)]:
+        if wrong := [rank for rank, rows in enumerate(given) if rows not in (-1, needed[rank])]:
             break
     name = "out" if value is None else "out" + value.name_of(value.leaves[leaf]).removeprefix("x")
     if operation.rank in wrong:
-        own = given[operation.rank]
+        own, total = given[operation.rank], needed[operation.rank]
         return ValueError(f"{name} has length {own} on the axis, but the result has {total}")
+    total = needed[wrong[0]]
+    wrong = [rank for rank in wrong if needed[rank] == total]
     return MismatchError(
         f"{wording.format_ranks(wrong)} refused {place}: there {name} does not have the result's "
         f"length, {total}. No output was touched.{_format_callers(operation)}"

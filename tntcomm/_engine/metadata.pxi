@@ -144,7 +144,8 @@ cdef Status move_with_form(Paths *paths, Operation *operation) noexcept nogil:
     return begin_moving(paths, operation, meta)
 
 
-cdef Status measure(Paths *paths, Operation *operation) noexcept nogil:
+cdef Status measure(Paths *paths, Operation *operation, int64_t incoming) noexcept nogil:
+    """`incoming` is the number of rows that an alltoall brings this rank, and -1 in a gather."""
     cdef size_t leaf, count = operation.transfer.layout.count
     cdef const tnt_extent *extent
     operation.leaf_rows = <tnt_leaf_rows *>malloc(paths.size * count * sizeof(tnt_leaf_rows))
@@ -153,7 +154,7 @@ cdef Status measure(Paths *paths, Operation *operation) noexcept nogil:
     for leaf in range(count):
         extent = &operation.extents[leaf]
         operation.leaf_rows[paths.rank * count + leaf] = tnt_leaf_rows(
-            extent.rows, extent.capacity if extent.fixed else -1,
+            extent.rows if incoming < 0 else incoming, extent.capacity if extent.fixed else -1,
             operation.transfer.layout.spans[leaf].on_gpu,
         )
     return _gather(paths, operation, MEASURING, operation.leaf_rows, count * sizeof(tnt_leaf_rows))
@@ -178,20 +179,30 @@ cdef Status _allocate_output(
     return PENDING
 
 
+cdef bint _do_outputs_fit(const Operation *operation) noexcept nogil:
+    """Every rank has the same `leaf_rows`, and so finds the same answer."""
+    cdef size_t leaf, count = operation.transfer.layout.count
+    cdef int64_t given, needed = 0
+    cdef int rank
+    for leaf in range(count):
+        for rank in range(operation.size):
+            if rank == 0 or operation.peer_rows != NULL:  # a gather's results are all alike
+                needed = result_rows(operation, leaf, rank)
+            given = operation.leaf_rows[rank * count + leaf].out_rows
+            if given >= 0 and given != needed:
+                return False
+    return True
+
+
 cdef Status move_uneven(Paths *paths, Operation *operation) noexcept nogil:
     cdef tnt_transfer *transfer = &operation.transfer
     cdef size_t leaf, count = transfer.layout.count
-    cdef int64_t total, demanded
+    cdef int64_t total
     cdef Status status
-    cdef int rank
-    for leaf in range(count):
-        total = gathered_rows(operation, leaf)
-        for rank in range(paths.size):
-            demanded = operation.leaf_rows[rank * count + leaf].out_rows
-            if demanded >= 0 and demanded != total:
-                return disagree(paths, operation, WRONG_LENGTH)
+    if not _do_outputs_fit(operation):
+        return disagree(paths, operation, WRONG_LENGTH)
     for leaf in range(count if operation.has_result else 0):
-        total = gathered_rows(operation, leaf)
+        total = result_rows(operation, leaf, paths.rank)
         if (status := _allocate_output(paths, operation, leaf, total)) != PENDING:
             return status
     if not tnt_join_parts(transfer, operation.extents, operation.leaf_rows, paths.size):
@@ -201,8 +212,9 @@ cdef Status move_uneven(Paths *paths, Operation *operation) noexcept nogil:
 
 cdef Status count_rows(Paths *paths, Operation *operation) noexcept nogil:
     cdef int rank, size = paths.size
-    cdef bint has_leaves = operation.transfer.layout.count > 0
-    cdef int64_t most = 0, rows = operation.extents.rows if has_leaves else 0
+    cdef size_t leaf, count = operation.transfer.layout.count
+    cdef bint has_out = False
+    cdef int64_t most = 0, rows = operation.extents.rows if count else 0
     cdef tnt_peer_rows *told = <tnt_peer_rows *>malloc(2 * size * sizeof(tnt_peer_rows))
     cdef tnt_extent extent = tnt_extent(size, sizeof(tnt_peer_rows), size, 1, True, False)
     if told == NULL:
@@ -214,11 +226,13 @@ cdef Status count_rows(Paths *paths, Operation *operation) noexcept nogil:
             else operation.splits[rank]
         )
         most = max(most, told[rank].rows)
+    for leaf in range(count):
+        has_out |= operation.extents[leaf].fixed
     for rank in range(size):
-        told[rank].most_rows, told[rank].has_out = most, has_leaves and operation.extents.fixed
+        told[rank] = tnt_peer_rows(told[rank].rows, most, has_out, operation.requires_even)
     if not operation.header.flags & TNT_UNEVEN:  # so every rank has written the same
         for rank in range(size):
-            told[size + rank] = tnt_peer_rows(told[paths.rank].rows, most, False)
+            told[size + rank] = tnt_peer_rows(told[paths.rank].rows, most, False, False)
         return exchange(paths, operation)
 
     cdef tnt_transfer *meta = _meta_transfer(
@@ -233,13 +247,20 @@ cdef Status exchange(Paths *paths, Operation *operation) noexcept nogil:
     cdef tnt_transfer *transfer = &operation.transfer
     cdef const tnt_peer_rows *incoming = operation.peer_rows + paths.size
     cdef int64_t total = 0
+    cdef bint any_has_out = False
     cdef Status status
     cdef size_t leaf
     cdef int rank
     for rank in range(paths.size):
         total += incoming[rank].rows
-        if incoming[rank].has_out:
+        any_has_out |= incoming[rank].has_out
+        if incoming[rank].requires_even:
             return disagree(paths, operation, WRONG_LENGTH)
+    # Only a receiver knows whether its `out` fits, and no rank may write before all know.
+    if any_has_out and operation.leaf_rows == NULL:
+        return measure(paths, operation, total)
+    if any_has_out and not _do_outputs_fit(operation):
+        return disagree(paths, operation, WRONG_LENGTH)
     for leaf in range(transfer.layout.count):
         if (status := _allocate_output(paths, operation, leaf, total)) != PENDING:
             return status

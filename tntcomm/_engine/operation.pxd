@@ -6,7 +6,7 @@ from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Route
 from tntcomm._transport.status cimport PEER_LOST
 
-cdef enum Phase:  # phases.pyx has the picture
+cdef enum Phase:  # phases.pxi has the picture
     NEW, AGREEING, LOCATING, SIZING_REPORTS, REPORTING, SIZING_FORM, SHARING_FORM, MEASURING
     MOVING, ON_DEVICE, HELPING_DEVICE
 
@@ -27,6 +27,7 @@ cdef struct Operation:
     tnt_type narrow  # what float32 and float64 travel as; or TNT_OPAQUE
     bint has_input, has_result  # on this rank
     bint learns_form  # this receiver has no value
+    bint requires_even  # alltoall: a compiler has assumed even shares
     const Route *route  # NULL for a send or receive
     const Route *form_route  # scatter: that of a broadcast from its root
     const tnt_description *description
@@ -62,9 +63,13 @@ cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:
         operation.route.shared or operation.route.offloaded or operation.transfer.is_borrowed
     )
 
-cdef inline int64_t gathered_rows(const Operation *operation, size_t leaf) noexcept nogil:
+cdef inline int64_t result_rows(const Operation *operation, size_t leaf, int rank) noexcept nogil:
+    """The length of a leaf of that rank's result, from `leaf_rows`."""
+    cdef size_t count = operation.transfer.layout.count
     cdef int64_t total = 0
-    cdef int rank
-    for rank in range(operation.size):
-        total += operation.leaf_rows[rank * operation.transfer.layout.count + leaf].rows
+    cdef int peer
+    if operation.peer_rows != NULL:
+        return operation.leaf_rows[rank * count + leaf].rows
+    for peer in range(operation.size):
+        total += operation.leaf_rows[peer * count + leaf].rows
     return total

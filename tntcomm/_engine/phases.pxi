@@ -5,7 +5,7 @@
 #
 #     AGREEING -+-------------------------------------+-> MOVING
 #               +- needs form: SIZING_FORM, SHARING_FORM
-#               +- uneven:     MEASURING
+#               +- uneven:     MEASURING, twice in an alltoall with `out`
 #               '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
 #
 # If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns to HELPING_DEVICE
@@ -54,7 +54,7 @@ cdef Status _after_agreement(Paths *paths, Operation *operation) noexcept nogil:
     if tnt_traits(operation.transfer.collective).exchanges:
         return count_rows(paths, operation)
     if operation.header.flags & TNT_UNEVEN and tnt_traits(operation.transfer.collective).gathers:
-        return measure(paths, operation)
+        return measure(paths, operation, -1)
     return begin_moving(paths, operation, &operation.transfer)
 
 

@@ -191,10 +191,7 @@ class TensorFlow(Kind):
         return has_op
 
     def trace(self, call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:
-        ops = importlib.import_module(self.ops)
-        if call.collective == "alltoall":
-            return ops.exchange(call, x, splits)
-        return (ops.run if is_blocking else ops.start)(call, x)
+        return importlib.import_module(self.ops).trace(call, x, splits, is_blocking)
 
     def gpu_selector(self) -> Callable[..., None]:
         return _select_gpu

@@ -101,7 +101,8 @@ cdef extern from "parts.h" nogil:
     ctypedef struct tnt_leaf_rows:
         int64_t rows, out_rows, on_gpu
     ctypedef struct tnt_peer_rows:
-        int64_t rows, most_rows, has_out
+        int64_t rows, most_rows
+        uint32_t has_out, requires_even
     int64_t tnt_share_of_rows(int64_t rows, int size, int rank)
     bint tnt_join_parts(tnt_transfer *, const tnt_extent *, const tnt_leaf_rows *, int size)
     bint tnt_cut_parts(tnt_transfer *, const tnt_extent *, int rank, int size)

@@ -6,14 +6,16 @@
 
 #include "transfer.h"
 
-// What a rank tells all others of one leaf, before a gather whose lengths differ.
+// What a rank tells all others of one leaf, before a gather whose lengths differ. Before an
+// alltoall into given outputs, `rows` is what it will receive.
 typedef struct {
   int64_t rows, out_rows, on_gpu; // `out_rows` is -1 unless the user gave the output
 } tnt_leaf_rows;
 
 // What a rank tells one peer before an alltoall.
 typedef struct {
-  int64_t rows, most_rows, has_out; // for that peer; for any peer; whether the user gave outputs
+  int64_t rows, most_rows;         // for that peer; for any peer
+  uint32_t has_out, requires_even; // whether its outputs are given; whether splits are ruled out
 } tnt_peer_rows;
 
 // As numpy.array_split cuts.

@@ -1,6 +1,6 @@
 """Nested values to and from the ops, eagerly, in a graph or under XLA."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Collective:
     def __init__(self, call: Call, x: Any, in_xla: bool | None = None) -> None:
         self.call = call
         self.inputs: Tensors = []
+        self._cuts = call.collective in ("reduce_scatter", "alltoall")
         # A gradient is traced later, outside the XLA context in which it will run.
         self.in_xla = _tf_private.in_xla() if in_xla is None else in_xla
         self.traced = Traced(
@@ -54,7 +55,7 @@ class Collective:
             )
         if tensor.shape.rank is None and self.call.axis not in (0, None):
             raise ValueError(f"needs a known number of dimensions for axis {self.call.axis}")
-        if tensor.shape.rank is None and self.call.collective in ("reduce_scatter", "alltoall"):
+        if tensor.shape.rank is None and self._cuts:
             raise ValueError("needs a known number of dimensions to be cut")
         self.inputs.append(tensor)
         return np.empty((0,) * (tensor.shape.rank or 0), dtype)
@@ -88,16 +89,33 @@ class Collective:
 
     def launch(self, inputs: Tensors, *, in_background: bool) -> Callable[[], Tensors]:
         """Submit the collective. Return a function, to be called once, for the results."""
-        name, site, sent = self.call.collective, self.traced.site, self._with_axis_first(inputs)
+        sent = self._with_axis_first(inputs)
+        shapes = map(self._result_shape, sent)
+        finish = self._submit(sent, shapes, self._dtypes, in_background)
+        return lambda: self._shaped(sent, finish())
+
+    def _submit(
+        self,
+        sent: Tensors,
+        shapes: Iterable[tf.TensorShape],
+        dtypes: list[tf.DType],
+        in_background: bool,
+    ) -> Callable[[], Tensors]:
+        name, site = self.call.collective, self.traced.site
         if self.in_xla:
-            shapes = map(self._result_shape, sent)
-            results = _xla.run(site, sent, list(map(tf.TensorSpec, shapes, self._dtypes)))
+            results = _xla.run(site, sent, list(map(tf.TensorSpec, shapes, dtypes)))
         elif in_background:
-            self.ticket = ticket = _ops.start(name, site, sent, self._dtypes)
-            return lambda: self._shaped(sent, _ops.finish(site, ticket, self._dtypes))
+            # Until a call that cuts has ended, its inputs stand in for its results.
+            held = [x.dtype for x in sent] if self._cuts else dtypes
+            self.ticket = ticket = _ops.start(name, site, sent, held)
+            finish = _ops.finish_on_host if self._cuts else _ops.finish
+            return lambda: finish(site, ticket, dtypes)
         else:
-            results = _ops.run(name, site, sent, self._dtypes)
-        return lambda: self._shaped(sent, results)
+            results = _ops.run(name, site, sent, dtypes)
+        return lambda: results
+
+    def run(self) -> Any:
+        return self.differentiably(lambda inputs: self.launch(inputs, in_background=False)())
 
     def differentiably(self, compute: Callable[[Tensors], Tensors]) -> Any:
         """Return the results of `compute` in the value's structure, with their gradient."""
@@ -155,16 +173,19 @@ class _Exchange(Collective):
             raise TypeError(f"splits must be a sequence of integers, not {splits!r}")
         return tf.cast(tf.reshape(given, [-1]), tf.int64)
 
-    def compute(self, inputs: Tensors) -> Tensors:
+    def launch(self, inputs: Tensors, *, in_background: bool) -> Callable[[], Tensors]:
         sent, dtypes = [*inputs, self._splits], [*self._dtypes, tf.int64]
         shapes = [x.shape if self.in_xla else [None, *x.shape[1:]] for x in inputs]
         shapes.append([self.traced.size])
-        if self.in_xla:
-            return _xla.run(self.traced.site, sent, list(map(tf.TensorSpec, shapes, dtypes)))
-        results = _ops.run(self.call.collective, self.traced.site, sent, dtypes)
-        for result, shape in zip(results, shapes, strict=True):
-            result.set_shape(shape)
-        return results
+        finish = self._submit(sent, shapes, dtypes, in_background)
+
+        def shaped() -> Tensors:
+            results = finish()
+            for result, shape in zip(results, shapes, strict=True):
+                result.set_shape(shape)
+            return results
+
+        return shaped
 
     def _assemble(self, results: Tensors) -> Any:
         return self.traced.assemble(results[:-1]), results[-1]
@@ -186,7 +207,7 @@ def move_axis(tensor: tf.Tensor, source: int, target: int) -> tf.Tensor:
 
 
 class Request:
-    """What a plan's `start` returns for tensors that are traced or recorded."""
+    """What `start` returns for tensors that are traced or recorded."""
 
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
@@ -207,16 +228,15 @@ class Request:
 
 
 def run(call: Call, x: Any, in_xla: bool | None = None) -> Any:
-    collective = Collective(call, x, in_xla)
-    return collective.differentiably(
-        lambda inputs: collective.launch(inputs, in_background=False)()
-    )
-
-
-def start(call: Call, x: Any) -> Request:
-    return Request(Collective(call, x))
+    return Collective(call, x, in_xla).run()
 
 
 def exchange(call: Call, x: Any, splits: Any, in_xla: bool | None = None) -> Any:
-    collective = _Exchange(call, x, splits, in_xla)
-    return collective.differentiably(collective.compute)
+    return _Exchange(call, x, splits, in_xla).run()
+
+
+def trace(call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:
+    """Serve a call of the core's functions or plans."""
+    is_exchange = call.collective == "alltoall"
+    collective = _Exchange(call, x, splits, None) if is_exchange else Collective(call, x)
+    return collective.run() if is_blocking else Request(collective)

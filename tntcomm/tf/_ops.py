@@ -54,17 +54,21 @@ def _apply(name: str, site: int, dtypes: Sequence[tf.DType], **inputs: Any) -> l
         )
 
 
+def _op_name(collective: str) -> str:
+    return collective.title().replace("_", "")
+
+
 def run(
     collective: str, site: int, inputs: list[tf.Tensor], dtypes: Sequence[tf.DType]
 ) -> list[tf.Tensor]:
-    return _apply(collective.title().replace("_", ""), site, dtypes, inputs=inputs)
+    return _apply(_op_name(collective), site, dtypes, inputs=inputs)
 
 
 def start(
     collective: str, site: int, inputs: list[tf.Tensor], dtypes: Sequence[tf.DType]
 ) -> tf.Tensor:
     """Return a ticket for `finish`."""
-    return _apply(f"Start{collective.capitalize()}", site, dtypes, inputs=inputs)[-1]
+    return _apply(f"Start{_op_name(collective)}", site, dtypes, inputs=inputs)[-1]
 
 
 def is_done(ticket: tf.Tensor) -> bool:
@@ -76,5 +80,5 @@ def finish(site: int, ticket: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.
     return _apply("Finish", site, dtypes, ticket=ticket)
 
 
-def finish_message(site: int, ticket: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
-    return _apply("FinishMessage", site, dtypes, ticket=ticket)
+def finish_on_host(site: int, ticket: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
+    return _apply("FinishOnHost", site, dtypes, ticket=ticket)

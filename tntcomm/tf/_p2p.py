@@ -29,7 +29,7 @@ def _start(name: str, leaves: list[tf.Tensor], group: Group, root: int, peer: in
     ticket = _ops.start(name, site, leaves, dtypes)
     return lambda: [
         tf.ensure_shape(result, leaf.shape)
-        for result, leaf in zip(_ops.finish_message(site, ticket, dtypes), leaves, strict=True)
+        for result, leaf in zip(_ops.finish_on_host(site, ticket, dtypes), leaves, strict=True)
     ]
 
 

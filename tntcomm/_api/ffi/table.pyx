@@ -16,8 +16,8 @@ from tntcomm._cuda.stream_sync cimport drain, take_result
 from tntcomm._engine.builder cimport (
     LeafStorage, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_input,
     has_rows, is_worth_guessing, layout_of, mark_borrowed, mark_refused, release_operation,
-    rows_from, seal, set_output, set_splits, set_storage, status_of, sync_of, take_output,
-    traits_of,
+    require_even, rows_from, seal, set_output, set_splits, set_storage, status_of, sync_of,
+    take_output, traits_of,
 )
 from tntcomm._engine.explain cimport explain_uneven, warn_of_p2p
 from tntcomm._engine.matching cimport P2pOp, release_p2p
@@ -105,6 +105,8 @@ cdef bint _add_leaf(Started *started, size_t index, const tnt_leaf *leaf) noexce
     if leaf.output != NULL or not has_rows(operation):
         rows = expected_rows(operation, index) if has_rows(operation) else 0
         set_output(operation, index, <char *>leaf.output, rows, True)
+        if traits_of(operation).exchanges:  # its gradient is sent back in even shares
+            require_even(operation)
     elif not (started.on_gpu or traits_of(operation).exchanges):
         return not is_worth_guessing(operation, index) or allocate_output(operation, index)
     return True
