@@ -85,7 +85,8 @@ test-gpu:
 	.venv-gpu/bin/python setup.py --quiet build_ext --inplace
 	.venv-gpu/bin/python tests/gpu/stages.py $(STAGES)
 
-bench: build $(VENV)/group-test $(patsubst %,.venv-peer-%/installed,$(OTHER_MPIS) gloo)
+bench: build $(VENV)/group-test $(VENV)/group-tf .venv-with-frameworks/installed \
+		$(patsubst %,.venv-peer-%/installed,$(OTHER_MPIS) gloo)
 	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
 
 docs: build $(VENV)/group-docs $(VENV)/group-tf

@@ -14,6 +14,7 @@ import numpy as np
 
 import tntcomm as tnt
 from tntcomm._cli import bench_speed
+from tntcomm._cli.bench_cases import BENCHMARKS, LIBRARIES
 from tntcomm._cli.bench_speed import OFFSETS, Timing, Trial, time_in_turn
 
 ROUND_SECONDS = 0.003
@@ -32,11 +33,12 @@ for leaf in leaves:
     result.append(flat[start : start + leaf.size].reshape(leaf.shape))
     start += leaf.size
 """
+# A call's first case goes by the call's name alone.
 BY_SIZE = {
-    "allreduce": ("allreduce", "out="),
-    "new plan": ("allreduce", "new plan"),
-    "broadcast": ("broadcast", "in place"),
-    "allgather": ("allgather", "out="),
+    f"{call}, {case}" if index else call: (call, case)
+    for call, benchmark in BENCHMARKS.items()
+    for index, case in enumerate(benchmark.cases)
+    if case != "dict"
 }
 
 
@@ -58,12 +60,12 @@ def check(result: Any, expected: Any, what: str) -> None:
         raise RuntimeError(f"wrong result from {what}")
 
 
-def by_size(name: str, sizes: Sequence[int], launch: int) -> Iterator[Timing]:
-    collective, case = BY_SIZE.get(name, ("barrier", "barrier"))
-    statements = bench_speed.statements_for(collective, case, "auto")
-    for size in bench_speed.sizes_of(case, sizes):
-        trial, offsets = Trial(collective, case, size), offsets_for(size, launch)
-        timing = Timing(name, size, *time_in_turn(trial, statements, offsets, ROUND_SECONDS))
+def by_size(name: str, sizes: Sequence[int], launch: int, rewrites: bool) -> Iterator[Timing]:
+    call, case = BY_SIZE[name.removesuffix(", rewritten")]
+    rewrites = rewrites or name.endswith(", rewritten")
+    for size in bench_speed.sizes_of(call, case, sizes):
+        trial, offsets = Trial(call, case, size), offsets_for(size, launch)
+        timing = Timing(name, size, *time_in_turn(trial, offsets, ROUND_SECONDS, rewrites))
         yield timing
         # With more ranks than cores, a library that spins would take minutes at larger sizes.
         if tnt.get_size() > 2 and timing.peers > max(HOPELESS_SECONDS, 20 * timing.ours):
@@ -102,6 +104,17 @@ def nested(name: str) -> Iterator[Timing]:
             check(got, pattern * sum(range(tnt.get_size() + 1)), statement)
     ours, *peers = timed(names, statements, rounds=1 if name == "resnet" else 5)
     yield Timing(name, sum(leaf.nbytes for leaf in leaves), ours, min(peers))
+
+
+def of_library(library: str) -> Iterator[Timing]:
+    """The peer is tntcomm on the same leaves as NumPy arrays."""
+    [size] = bench_speed.sizes_of(library, "dict", [])
+    trial = Trial(library, "dict", size)
+    trial.place(OFFSETS[0])
+    statements = [trial.case.ours, "result = tnt.allreduce(x)"]
+    for statement in statements:
+        trial.verify(statement)
+    yield Timing(library, size, *timed(trial.names, statements, rounds=5))
 
 
 def narrow(name: str, sizes: Sequence[int]) -> Iterator[Timing]:
@@ -160,7 +173,9 @@ def gloo(sizes: Sequence[int], store: Path) -> Iterator[Timing]:
     distributed.destroy_process_group()
 
 
-def measure(name: str, sizes: Sequence[int], launch: int, folder: Path) -> Iterator[Timing]:
+def measure(
+    name: str, sizes: Sequence[int], launch: int, folder: Path, rewrites: bool
+) -> Iterator[Timing]:
     match name:
         case "dict" | "resnet":
             return nested(name)
@@ -172,7 +187,7 @@ def measure(name: str, sizes: Sequence[int], launch: int, folder: Path) -> Itera
             return round_trip(folder / "round_trip.so")
         case "gloo":
             return gloo(sizes, folder / f"gloo-{launch}")
-    return by_size(name, sizes, launch)
+    return of_library(name) if name in LIBRARIES else by_size(name, sizes, launch, rewrites)
 
 
 if __name__ == "__main__":
@@ -181,9 +196,12 @@ if __name__ == "__main__":
     parser.add_argument("--launch", type=int, required=True)
     parser.add_argument("--cases", nargs="+", required=True)
     parser.add_argument("--sizes", type=int, nargs="+", required=True)
+    parser.add_argument("--rewrite", action="store_true")
     given = parser.parse_args()
     timings = [
-        t for case in given.cases for t in measure(case, given.sizes, given.launch, given.folder)
+        t
+        for case in given.cases
+        for t in measure(case, given.sizes, given.launch, given.folder, given.rewrite)
     ]
     if tnt.is_master_rank():
         (given.folder / "timings.json").write_text(json.dumps(timings))

@@ -36,7 +36,7 @@ def test_an_out_of_the_wrong_length_fails_on_every_rank(group):
                 group,
                 lambda: collective(x, out=out, group=group, **options),  # noqa: B023
                 out,
-                rf"out\['b'\] has length {needed + excess} on the axis, but the result has {needed}",
+                rf"out\['b'\] has length {needed + excess} on the axis, but .* has {needed}",
                 rf"rank 1 refused .*out\['b'\] does not have the result's length, {needed}\.",
             )
 

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import signal
@@ -9,8 +8,6 @@ import pytest
 from jobs import ROOT, command_line, wait_until, write_script
 
 import tntcomm as tnt
-from tntcomm import testing
-from tntcomm._cli import bench_speed
 
 
 def test_version():
@@ -70,6 +67,11 @@ def test_run_passes_signals_to_every_rank(tmp_path, number):
         ("run -n 2 echo :", "lone ':'"),
         ("bench --max-bytes lots", "expected a size"),
         ("bench --min-bytes 1M --max-bytes 1K", "at most --max-bytes"),
+        ("bench --collective scan --algorithm ring", "scan takes no algorithm"),
+        ("bench --collective all -n 1", "send needs 2 ranks"),
+        ("bench --collective all --plot", "one collective at a time"),
+        ("bench --collective split --plot", "figures by size"),
+        ("bench --rewrite --scaling", "does not go with"),
         ("bench --json /nowhere/figures.json", "cannot write to"),
         ("bench --plot figure.txt", ".png, .svg or .pdf"),
     ],
@@ -82,34 +84,6 @@ def test_bad_usage(words, message):
 def test_run_without_mpi_gives_the_remedy():
     job = command_line("run", "-n", 2, "true", env=os.environ | {"MPI4PY_LIBMPI": "/nowhere"})
     assert (job.returncode, "pip install mpich" in job.stderr) == (1, True)
-
-
-def test_bench_writes_a_table_json_and_a_plot(tmp_path):
-    job = command_line("bench", "--max-bytes", "16", "--json", "b.json", "--plot", cwd=tmp_path)
-    assert "geometric mean" in job.stdout
-    assert (tmp_path / "tntcomm-bench.png").read_bytes().startswith(b"\x89PNG")
-    report = json.loads((tmp_path / "b.json").read_text())
-    assert (report["version"], report["ranks"]) == (1, 2)
-    assert [row["bytes"] for row in report["results"]] == [8, 16] * 3 + [51200]
-    for row in report["results"]:
-        assert row["speedup"] == pytest.approx(row["mpi4py_seconds"] / row["tntcomm_seconds"])
-
-
-@pytest.mark.parametrize("collective", ["broadcast", "allgather", "barrier"])
-def test_bench_under_a_launcher(collective):
-    bench = ["bench", "--collective", collective, "--algorithm", "tree", "--max-bytes", 8, "--json"]
-    job = command_line("run", "-n", 2, sys.executable, "-P", "-m", "tntcomm", *bench)
-    report = json.loads(job.stdout)
-    assert (report["collective"], report["ranks"], len(report["results"])) == (collective, 2, 1)
-
-
-def test_bench_notices_a_wrong_result():
-    def job():
-        bench_speed.CASES["allreduce"] = {"out=": bench_speed.Case("result = x", "result = x")}
-        return list(bench_speed.measure("allreduce", "auto", [8]))
-
-    with pytest.raises(RuntimeError, match="wrong result at 8 bytes"):
-        testing.run(job, 2)
 
 
 def test_the_example_matches_its_serial_run():

@@ -7,17 +7,21 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import tntcomm as tnt
 from tntcomm import _core
 from tntcomm._bootstrap.launch_env import launched_size
 from tntcomm._cli import bench_gpu, bench_report, bench_scaling, bench_speed
 from tntcomm._cli.arguments import UsageError, byte_count, rank_count
+from tntcomm._cli.bench_cases import ALL_BENCHMARKS, BENCHMARKS, LIBRARIES, takes_algorithm
 from tntcomm._cli.bench_report import Report
-from tntcomm._names import ALGORITHMS, CORE
+from tntcomm._names import ALGORITHMS
 
 _REPORT_VERSION = 1
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
@@ -27,7 +31,14 @@ _LAUNCH_SECONDS = 3600
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", type=rank_count, dest="ranks", help="how many ranks to start (default: 2)")
-    add("--collective", choices=CORE, default="allreduce", help="default: allreduce")
+    add(
+        "--collective",
+        choices=[*ALL_BENCHMARKS, "all"],
+        default="allreduce",
+        metavar="CALL",
+        help=f"{', '.join(BENCHMARKS)}, or all of these; or {', '.join(LIBRARIES)} for an "
+        "allreduce of that library's arrays (default: allreduce)",
+    )
     add("--algorithm", choices=ALGORITHMS, default="auto", help="default: auto")
     add(
         "--device",
@@ -37,6 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--min-bytes", type=byte_count, default=8, metavar="SIZE", help="default: 8")
     add("--max-bytes", type=byte_count, default=64 << 20, metavar="SIZE", help="default: 64M")
+    add(
+        "--rewrite",
+        action="store_true",
+        help="write the input again before each call, as programs do; that is not timed",
+    )
     add(
         "--scaling",
         action="store_true",
@@ -59,8 +75,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _calls(arguments: argparse.Namespace) -> list[str]:
+    return list(BENCHMARKS) if arguments.collective == "all" else [arguments.collective]
+
+
+def _check_calls(arguments: argparse.Namespace) -> None:
+    ranks = launched_size() if launched_size() > 1 else arguments.ranks or 2
+    for call in _calls(arguments):
+        if arguments.algorithm != "auto" and not takes_algorithm(call):
+            raise UsageError(f"{call} takes no algorithm; leave --algorithm out")
+        if ranks < ALL_BENCHMARKS[call].fewest_ranks:
+            raise UsageError(f"{call} needs {ALL_BENCHMARKS[call].fewest_ranks} ranks or more")
+        if call in LIBRARIES and importlib.util.find_spec(call) is None:
+            raise UsageError(f"--collective {call} needs that library: pip install {call}")
+    if arguments.rewrite and (arguments.scaling or arguments.device == "cuda"):
+        raise UsageError("--rewrite does not go with --scaling or --device cuda")
+    if arguments.rewrite and arguments.collective in LIBRARIES:
+        raise UsageError("--rewrite writes NumPy arrays alone")
+
+
 def _check(arguments: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after minutes of measuring."""
+    _check_calls(arguments)
     if arguments.min_bytes % 4 or arguments.min_bytes > arguments.max_bytes:
         raise UsageError("--min-bytes must be a multiple of 4, and at most --max-bytes")
     if arguments.scaling and arguments.collective != "allreduce":
@@ -76,12 +112,48 @@ def _check(arguments: argparse.Namespace) -> None:
             raise UsageError(f"cannot write to {path}")
     if not arguments.plot:
         return
-    if arguments.scaling or arguments.collective == "barrier" or arguments.device == "cuda":
+    if arguments.collective == "all":
+        raise UsageError("--plot draws one collective at a time")
+    cases = ALL_BENCHMARKS[arguments.collective].cases.values()
+    if arguments.scaling or arguments.device == "cuda" or all(c.bytes is not None for c in cases):
         raise UsageError("--plot draws figures by size, which this measurement lacks")
     if arguments.plot.suffix not in (".png", ".svg", ".pdf"):
         raise UsageError("--plot writes .png, .svg or .pdf files")
     if importlib.util.find_spec("matplotlib") is None:
         raise UsageError("--plot needs matplotlib: pip install matplotlib")
+
+
+@contextlib.contextmanager
+def _relay(stream: TextIO) -> Iterator[Path]:
+    """Yield a pipe whose lines go to `stream` at once. A job's own output comes when it ends."""
+
+    def copy_lines(pipe: Path) -> None:
+        with pipe.open() as lines:
+            for line in lines:
+                print(line, end="", file=stream, flush=True)
+
+    with tempfile.TemporaryDirectory(prefix="tntcomm-") as folder:
+        pipe = Path(folder) / "rows"
+        os.mkfifo(pipe)
+        reader = threading.Thread(target=copy_lines, args=[pipe])
+        reader.start()
+        with pipe.open("w"):  # or the reader would stop when the first writer closes it
+            yield pipe
+        reader.join()
+
+
+def _shown(rows: Callable[[], Iterable[bench_speed.Row]], pipe: Path) -> Iterator[bench_speed.Row]:
+    """Run on every rank. Rank 0 writes each row to the pipe as soon as it has been measured."""
+
+    def show(line: str) -> None:
+        if tnt.is_master_rank():
+            pipe.write_text(line + "\n")
+
+    show(bench_report.HEADER)
+    for row in rows():
+        show(bench_report.format_row(row, tnt.get_size()))
+        yield row
+    show("")
 
 
 def _on_rank(measure: Callable[[], Any], thread_level: str | None) -> Report:
@@ -91,6 +163,8 @@ def _on_rank(measure: Callable[[], Any], thread_level: str | None) -> Report:
         mpi4py.rc(thread_level=thread_level)
     from mpi4py import MPI
 
+    # Each request is waited for at once, so it needs no thread.
+    warnings.filterwarnings("ignore", "MPI was started below", RuntimeWarning)
     vendor, version = MPI.get_vendor()
     return {
         "ranks": tnt.get_size(),
@@ -121,21 +195,36 @@ def _launch(measure: Callable[[], Any], ranks: int, levels: tuple[str, ...]) -> 
     return launches
 
 
+def _measure_speed(arguments: argparse.Namespace) -> list[Report]:
+    doublings = (arguments.max_bytes // arguments.min_bytes).bit_length()
+    sizes = [arguments.min_bytes << doubling for doubling in range(doublings)]
+    rows = functools.partial(
+        bench_speed.measure, _calls(arguments), arguments.algorithm, sizes, arguments.rewrite
+    )
+    stream = sys.stderr if arguments.json == "-" else sys.stdout
+    if launched_size() == 1 or tnt.is_master_rank():
+        print(bench_report.LEGEND, file=stream, flush=True)
+    with _relay(stream) as pipe:
+        shown = functools.partial(_shown, rows, pipe)
+        return _launch(shown, arguments.ranks or 2, ("multiple", "single"))
+
+
 def _measure(arguments: argparse.Namespace) -> Report:
-    collective, algorithm, ranks = arguments.collective, arguments.algorithm, arguments.ranks or 2
+    collective, algorithm = arguments.collective, arguments.algorithm
+    figures: Report
     if arguments.scaling or arguments.device == "cuda":
         measure: Callable[[], Any] = functools.partial(bench_scaling.measure, algorithm)
         if arguments.device == "cuda":
             measure = functools.partial(bench_gpu.measure, algorithm, arguments.max_bytes)
-        launches = _launch(measure, ranks, ("multiple",))
+        launches = _launch(measure, arguments.ranks or 2, ("multiple",))
         figures = {"figures": [figure._asdict() for figure in launches[0]["figures"]]}
     else:
-        doublings = (arguments.max_bytes // arguments.min_bytes).bit_length()
-        sizes = [arguments.min_bytes << doubling for doubling in range(doublings)]
-        measure = functools.partial(bench_speed.measure, collective, algorithm, sizes)
-        launches = _launch(measure, ranks, ("multiple", "single"))
+        launches = _measure_speed(arguments)
         by_level = {launch["level"]: launch["figures"] for launch in launches}
-        figures = {"results": bench_report.compare(collective, launches[0]["ranks"], by_level)}
+        figures = {
+            "noise": bench_report.noise([row.probe for rows in by_level.values() for row in rows]),
+            "results": bench_report.compare(launches[0]["ranks"], by_level),
+        }
     return {
         "version": _REPORT_VERSION,
         "tntcomm": tnt.__version__,
@@ -145,6 +234,7 @@ def _measure(arguments: argparse.Namespace) -> Report:
         "collective": collective,
         "algorithm": algorithm,
         "device": arguments.device,
+        "rewritten": arguments.rewrite,
         **figures,
     }
 
@@ -157,9 +247,11 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json == "-":
         print(json.dumps(report, indent=2))
     else:
-        bench_report.print_tables(report)
+        bench_report.print_summary(report)
         if arguments.json:
             Path(arguments.json).write_text(json.dumps(report, indent=2) + "\n")
+    if warning := bench_report.noise_warning(report):
+        print(warning, file=sys.stderr)
     if arguments.plot:
         bench_report.plot(report, arguments.plot)
     return 0

@@ -12,8 +12,9 @@ import numpy as np
 
 import tntcomm as tnt
 from tntcomm._arrays import gpu
+from tntcomm._cli.bench_cases import DICT_LEAF_ELEMENTS, DICT_LEAVES
 from tntcomm._cli.bench_scaling import Figure
-from tntcomm._cli.bench_speed import DICT_LEAF_ELEMENTS, DICT_LEAVES, largest, pattern
+from tntcomm._cli.bench_speed import largest, pattern
 from tntcomm._cuda.timing import time_copies
 
 _ROUNDS = 7

@@ -6,87 +6,114 @@ from pathlib import Path
 from typing import Any
 
 from tntcomm._cli.arguments import format_bytes
-from tntcomm._cli.bench_speed import DICT_LEAVES, Timing
+from tntcomm._cli.bench_cases import ALL_BENCHMARKS, DICT_LEAVES
+from tntcomm._cli.bench_speed import Row
 
 Report = dict[str, Any]
 
+LEGEND = f"""\
+size      the bytes of float32 that one rank passes; where the input is cut, of one piece of it
+µs        the time of a call on the slowest rank; for send, of a trip round all ranks
+GB/s      bus bandwidth: the bytes that must cross the busiest rank's link, over that time
+speed-up  mpi4py's time over tntcomm's; below 1, tntcomm is slower
+A dict has {DICT_LEAVES} arrays, which mpi4py's side joins and splits by hand.
+"""
+_COLUMNS = "{:<25}{:>8}{:>12}{:>11}{:>8}{:>8}{:>9}"
+HEADER = "\n".join(
+    [
+        _COLUMNS.format("", "", "tntcomm", "mpi4py", "tntcomm", "mpi4py", "").rstrip(),
+        _COLUMNS.format("case", "size", "µs", "µs", "GB/s", "GB/s", "speed-up"),
+    ]
+)
+_MOST_NOISE = 0.25
 
-def _bus_factor(collective: str, ranks: int) -> float:
-    """Bytes that cross a rank's link for each byte it passes, as the NCCL tests count them."""
-    return {"allreduce": 2 * (ranks - 1) / ranks, "allgather": ranks - 1}.get(collective, 1)
+
+def _result(row: Row, ranks: int, level: str) -> Report:
+    timing = row.timing
+    traffic = timing.bytes * ALL_BENCHMARKS[row.call].bus_factor(ranks)
+    return {
+        "collective": row.call,
+        "case": timing.case,
+        "bytes": timing.bytes,
+        "tntcomm_seconds": timing.ours,
+        "mpi4py_seconds": timing.peers,
+        "tntcomm_bus_bytes_per_second": traffic / timing.ours,
+        "mpi4py_bus_bytes_per_second": traffic / timing.peers,
+        "speedup": timing.peers / timing.ours,
+        "thread_level": level,
+    }
 
 
-def compare(collective: str, ranks: int, by_level: Mapping[str, Sequence[Timing]]) -> list[Report]:
+def compare(ranks: int, by_level: Mapping[str, Sequence[Row]]) -> list[Report]:
     """Each row comes whole from one launch: the one in which mpi4py did best against tntcomm."""
-    rows = []
-    for alternatives in zip(*by_level.values(), strict=True):
-        level, timing = min(
-            zip(by_level, alternatives, strict=True), key=lambda pair: pair[1].peers / pair[1].ours
-        )
-        traffic = timing.bytes * _bus_factor(collective, ranks)
-        rows.append(
-            {
-                "case": timing.case,
-                "bytes": timing.bytes,
-                "tntcomm_seconds": timing.ours,
-                "mpi4py_seconds": timing.peers,
-                "tntcomm_bus_bytes_per_second": traffic / timing.ours,
-                "mpi4py_bus_bytes_per_second": traffic / timing.peers,
-                "speedup": timing.peers / timing.ours,
-                "thread_level": level,
-            }
-        )
-    return rows
+    launches = [[_result(row, ranks, level) for row in rows] for level, rows in by_level.items()]
+    return [min(rows, key=lambda row: row["speedup"]) for rows in zip(*launches, strict=True)]
+
+
+def noise(probes: Sequence[float]) -> float:
+    """Return how much longer than its best a fixed computation took, a quarter of the time."""
+    return sorted(probes)[len(probes) * 3 // 4] / min(probes) - 1
+
+
+def _name(result: Report) -> str:
+    return ", ".join(dict.fromkeys([result["collective"], result["case"]]))
+
+
+def format_row(row: Row, ranks: int) -> str:
+    result = _result(row, ranks, "")
+    return _COLUMNS.format(
+        _name(result),
+        format_bytes(result["bytes"]),
+        *(f"{result[f'{who}_seconds'] * 1e6:,.2f}" for who in ("tntcomm", "mpi4py")),
+        *(f"{result[f'{who}_bus_bytes_per_second'] / 1e9:.2f}" for who in ("tntcomm", "mpi4py")),
+        f"{result['speedup']:.2f}x",
+    )
+
+
+def noise_warning(report: Report) -> str | None:
+    if report.get("noise", 0) <= _MOST_NOISE:
+        return None
+    return (
+        "warning: this machine is too noisy for these figures. A fixed computation often took "
+        f"{report['noise']:.0%} longer than at its best. Stop other programs, and use no more "
+        "ranks than cores."
+    )
 
 
 def _by_case(report: Report) -> dict[str, list[Report]]:
     cases: dict[str, list[Report]] = {}
     for row in report["results"]:
-        cases.setdefault(row["case"], []).append(row)
+        cases.setdefault(_name(row), []).append(row)
     return cases
 
 
 def _title(report: Report) -> str:
+    subject = "all calls" if report["collective"] == "all" else report["collective"]
     return str(
-        f"{report['collective']} of float32, algorithm {report['algorithm']}, "
+        f"{subject} on float32, algorithm {report['algorithm']}, "
         f"{report['ranks']} ranks, {report['mpi']}, "
         + ("CUDA" if report["device"] == "cuda" else report["simd"])
+        + ", input rewritten" * report["rewritten"]
     )
 
 
-def print_tables(report: Report) -> None:
-    from rich import box
+def print_summary(report: Report) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
+    table = Table("", Column(justify="right"), "", box=None, show_header=False)
+    for figure in report.get("figures", ()):
+        table.add_row(figure["name"], f"{figure['value']:.1f}", figure["unit"])
+    for case, rows in _by_case(report).items() if "results" in report else ():
+        mean = statistics.geometric_mean(row["speedup"] for row in rows)
+        worst = min(rows, key=lambda row: row["speedup"])
+        least = f"geometric mean; least {worst['speedup']:.2f}x at {format_bytes(worst['bytes'])}"
+        table.add_row(case, f"{mean:.2f}x", least * (len(rows) > 1))
     console = Console(highlight=False)
     console.print(_title(report))
-    if "figures" in report:
-        table = Table("", Column(justify="right"), "", box=None, show_header=False)
-        for figure in report["figures"]:
-            table.add_row(figure["name"], f"{figure['value']:.1f}", figure["unit"])
-        console.print(table)
-        return
-    headers = ("size", "tntcomm µs", "mpi4py µs", "tntcomm GB/s", "mpi4py GB/s", "speed-up")
-    for case, rows in _by_case(report).items():
-        table = Table(*(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
-        for row in rows:
-            table.add_row(
-                format_bytes(row["bytes"]),
-                *(f"{row[f'{who}_seconds'] * 1e6:,.2f}" for who in ("tntcomm", "mpi4py")),
-                *(
-                    f"{row[f'{who}_bus_bytes_per_second'] / 1e9:.2f}"
-                    for who in ("tntcomm", "mpi4py")
-                ),
-                f"{row['speedup']:.2f}x",
-            )
-        speedups = [row["speedup"] for row in rows]
-        summary = (
-            f"geometric mean {statistics.geometric_mean(speedups):.2f}x, least {min(speedups):.2f}x"
-        )
-        name = f"dict of {DICT_LEAVES} arrays" if case == "dict" else case
-        console.print(f"\n[bold]{name}[/bold]" + f": {summary}" * (len(rows) > 1))
-        console.print(table)
+    if "results" in report:
+        console.print("Speed-ups, at each size against the thread level that suits mpi4py best:")
+    console.print(table)
 
 
 def plot(report: Report, path: Path) -> None:

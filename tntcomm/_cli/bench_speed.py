@@ -2,57 +2,21 @@
 
 import itertools
 import statistics
+import time
 import timeit
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import tntcomm as tnt
-
-DICT_LEAVES, DICT_LEAF_ELEMENTS = 200, 64
+from tntcomm._cli.bench_cases import ALL_BENCHMARKS, DICT_LEAVES, factor, with_algorithm
 
 # Copy speed depends on how buffers lie against each other, so each round shifts them differently.
 OFFSETS = ((16, 16), (0, 0), (16, 1040), (64, 2112), (2064, 16), (3072, 1024), (528, 3600))
 _ROUND_SECONDS = 0.01
 _PAGE = 4096
-
-
-class Case(NamedTuple):
-    """Two statements that each leave the same value in `result`."""
-
-    ours: str
-    peers: str
-
-
-_FRESH = "result = empty_like(x); comm.Allreduce(x, result)"
-_BY_HAND = """
-flat = concatenate([leaf.ravel() for leaf in x.values()])
-comm.Allreduce(IN_PLACE, flat)
-result, start = {}, 0
-for key, leaf in x.items():
-    result[key] = flat[start : start + leaf.size].reshape(leaf.shape)
-    start += leaf.size
-"""
-CASES = {
-    "allreduce": {
-        "out=": Case(
-            "result = tnt.allreduce(x, out=out{, })", "comm.Allreduce(x, out); result = out"
-        ),
-        "fresh": Case("result = tnt.allreduce(x{, })", _FRESH),
-        "new plan": Case("result = tnt.TensorAllreducer(x{, }).allreduce(x)", _FRESH),
-        "dict": Case("result = tnt.allreduce(x{, })", _BY_HAND),
-    },
-    "broadcast": {
-        "in place": Case("result = tnt.broadcast(x, out=x{, })", "comm.Bcast(x); result = x")
-    },
-    "allgather": {
-        "out=": Case(
-            "result = tnt.allgather(x, out=out{, })", "comm.Allgather(x, out); result = out"
-        )
-    },
-    "barrier": {"barrier": Case("result = tnt.barrier({})", "result = comm.Barrier()")},
-}
+_PROBE_STEPS = 500_000  # about 10 ms, which is longer than the scheduler's time slice
 
 
 class Timing(NamedTuple):
@@ -64,27 +28,54 @@ class Timing(NamedTuple):
     peers: float
 
 
+class Row(NamedTuple):
+    call: str
+    timing: Timing
+    probe: float  # the seconds that a fixed computation took just before
+
+
 def pattern(elements: int) -> np.ndarray[Any, Any]:
     return np.resize(np.arange(1, 252, dtype=np.float32), elements)
 
 
-class Trial:
-    """The operands of one case at one size. Rank r passes r + 1 times a pattern."""
+def _data_of(result: Any) -> Iterator[np.ndarray[Any, Any]]:
+    """Yield the arrays in a result, and the bytes in an object as arrays."""
+    if isinstance(result, dict | list):
+        for item in result.values() if isinstance(result, dict) else result:
+            yield from _data_of(item)
+    elif isinstance(result, bytes):
+        yield np.frombuffer(result, np.float32)
+    elif hasattr(result, "shape"):
+        yield np.asarray(result)
 
-    def __init__(self, collective: str, case: str, size: int) -> None:
+
+class Trial:
+    """The operands of one case at one size, which is that of a block."""
+
+    def __init__(self, call: str, case: str, size: int, algorithm: str = "auto") -> None:
         from mpi4py import MPI
 
-        self._collective, self._case = collective, case
-        self._pattern = pattern(size // 4)
-        self._results = tnt.get_size() if collective == "allgather" else 1
-        self._memory = [np.zeros(size * n + 2 * _PAGE, np.uint8) for n in (1, self._results)]
+        benchmark, rank, ranks = ALL_BENCHMARKS[call], tnt.get_rank(), tnt.get_size()
+        self.case = with_algorithm(benchmark.cases[case], algorithm)
+        self._is_dict, self._pattern = case == "dict", pattern(size // 4)
+        self._inputs = [factor(rank, b, ranks) for b in range(ranks if benchmark.cuts else 1)]
+        self._results = benchmark.expected(rank, ranks)
+        self._memory = [
+            np.zeros(size * max(len(blocks), 1) + 2 * _PAGE, np.uint8)
+            for blocks in (self._inputs, self._results)
+        ]
         self.names: dict[str, Any] = {
             "tnt": tnt,
             "comm": MPI.COMM_WORLD,
+            "rank": rank,
+            "left": (rank - 1) % ranks,
+            "right": (rank + 1) % ranks,
             "IN_PLACE": MPI.IN_PLACE,
+            "asarray": np.asarray,
             "empty_like": np.empty_like,
             "concatenate": np.concatenate,
         }
+        self._written: list[np.ndarray[Any, Any]] = []
 
     def place(self, offsets: Sequence[int]) -> None:
         x, out = (
@@ -93,28 +84,47 @@ class Trial:
             )
             for memory, offset in zip(self._memory, offsets, strict=True)
         )
-        np.multiply(self._pattern, tnt.get_rank() + 1, out=x)
+        for block, multiple in zip(np.split(x, len(self._inputs)), self._inputs, strict=True):
+            np.multiply(self._pattern, multiple, out=block)
         out[:] = 0
         self.names.update(x=x, out=out)
-        if self._case == "dict":
-            leaves = np.split(x, DICT_LEAVES)
-            self.names["x"] = {f"layer{i}": leaf.copy() for i, leaf in enumerate(leaves)}
+        self._written = [x]
+        if self._is_dict:
+            self._written = [leaf.copy() for leaf in np.split(x, DICT_LEAVES)]
+            self.names["x"] = {f"layer{i}": leaf for i, leaf in enumerate(self._written)}
+        exec(self.case.setup, self.names)
+
+    def rewrite(self) -> None:
+        """Write the input again, which takes it out of the other cores' caches."""
+        for array in self._written:
+            np.positive(array, out=array)
 
     def verify(self, statement: str) -> None:
         exec(statement, self.names)
-        result = self.names.pop("result")
-        if self._collective == "barrier":
-            return
-        ranks = range(1, tnt.get_size() + 1)
-        factors = {"allreduce": [sum(ranks)], "broadcast": [1], "allgather": ranks}[
-            self._collective
-        ]
-        flat = np.concatenate(list(result.values())) if self._case == "dict" else result
-        for block, factor in zip(np.split(flat, self._results), factors, strict=True):
-            if not np.array_equal(block, self._pattern * factor):
-                raise RuntimeError(
-                    f"wrong result at {self._pattern.nbytes} bytes from: {statement}"
-                )
+        arrays = list(_data_of(self.names.pop("result")))
+        flat = arrays[0] if len(arrays) == 1 else np.concatenate([self._pattern[:0], *arrays])
+        length = self._pattern.size
+        if flat.size != length * len(self._results) or not all(
+            np.array_equal(flat[index * length :][:length], self._pattern * multiple)
+            for index, multiple in enumerate(self._results)
+        ):
+            raise RuntimeError(f"wrong result at {self._pattern.nbytes} bytes from: {statement}")
+
+
+class RewritingTimer(timeit.Timer):
+    """Calls `rewrite` before each run of the statement, and leaves its time out."""
+
+    def __init__(self, statement: str, names: dict[str, Any], rewrite: Callable[[], None]) -> None:
+        names.update(rewrite=rewrite, clock=time.perf_counter)
+        self._names = names
+        timed = f"rewrite(); began = clock()\n{statement}\nspent[0] += clock() - began"
+        super().__init__(timed, globals=names)
+
+    def timeit(self, number: int = 1) -> float:
+        spent = [0.0]
+        self._names["spent"] = spent
+        super().timeit(number)
+        return spent[0]
 
 
 def largest(figure: float) -> float:
@@ -129,12 +139,18 @@ def slowest(timer: timeit.Timer, calls: int) -> float:
 
 def time_in_turn(
     trial: Trial,
-    statements: Sequence[str],
     offsets: Sequence[Sequence[int]] = OFFSETS,
     round_seconds: float = _ROUND_SECONDS,
+    rewrites: bool = False,
 ) -> list[float]:
-    """Return each statement's median over a round for each pair of offsets."""
-    timers = [timeit.Timer(statement, globals=trial.names) for statement in statements]
+    """Return tntcomm's and mpi4py's median over a round for each pair of offsets."""
+    statements = trial.case.ours, trial.case.peers
+    timers = [
+        RewritingTimer(statement, trial.names, trial.rewrite)
+        if rewrites
+        else timeit.Timer(statement, globals=trial.names)
+        for statement in statements
+    ]
     calls = [0] * len(timers)
     samples: list[list[float]] = [[] for _ in timers]
     for pair, (which, timer) in itertools.product(offsets, enumerate(timers)):
@@ -146,18 +162,18 @@ def time_in_turn(
     return [statistics.median(each) for each in samples]
 
 
-def sizes_of(case: str, sizes: Sequence[int]) -> Sequence[int]:
-    return {"dict": [4 * DICT_LEAVES * DICT_LEAF_ELEMENTS], "barrier": [0]}.get(case, sizes)
+def sizes_of(call: str, case: str, sizes: Sequence[int]) -> Sequence[int]:
+    only = ALL_BENCHMARKS[call].cases[case].bytes
+    return sizes if only is None else [only]
 
 
-def statements_for(collective: str, case: str, algorithm: str) -> Case:
-    keyword = "" if algorithm == "auto" else f"algorithm={algorithm!r}"
-    ours, peers = CASES[collective][case]
-    return Case(ours.replace("{, }", keyword and f", {keyword}").replace("{}", keyword), peers)
-
-
-def measure(collective: str, algorithm: str, sizes: Sequence[int]) -> Iterator[Timing]:
-    for case in CASES[collective]:
-        statements = statements_for(collective, case, algorithm)
-        for size in sizes_of(case, sizes):
-            yield Timing(case, size, *time_in_turn(Trial(collective, case, size), statements))
+def measure(
+    calls: Sequence[str], algorithm: str, sizes: Sequence[int], rewrites: bool = False
+) -> Iterator[Row]:
+    probe = timeit.Timer(f"for step in range({_PROBE_STEPS}): pass")
+    for call in calls:
+        for case in ALL_BENCHMARKS[call].cases:
+            for size in sizes_of(call, case, sizes):
+                before = slowest(probe, 1)
+                seconds = time_in_turn(Trial(call, case, size, algorithm), rewrites=rewrites)
+                yield Row(call, Timing(case, size, *seconds), before)

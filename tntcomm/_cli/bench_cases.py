@@ -1,0 +1,304 @@
+"""What the benchmarks time: each public call that communicates, beside its match in mpi4py."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+DICT_LEAVES, DICT_LEAF_ELEMENTS = 200, 64
+
+
+class Case(NamedTuple):
+    """Two statements that each leave the same data in `result`.
+
+    They may use the names that `bench_speed.Trial` defines. `{, }` and `{}` stand for `algorithm=`.
+    """
+
+    ours: str
+    peers: str
+    setup: str = ""
+    bytes: int | None = None  # for a case that has only one size
+
+
+class Benchmark(NamedTuple):
+    """A call's cases. Its input and result are *blocks*, each a multiple of one pattern.
+
+    Block b of rank r's input is the pattern times `factor(r, b, ranks)`.
+    """
+
+    expected: Callable[[int, int], Sequence[int]]  # by rank and ranks: the result's factors
+    cases: dict[str, Case]
+    cuts: bool = False  # the input has a block for each rank, and otherwise one
+    bus_factor: Callable[[int], float] = lambda ranks: 1  # blocks that cross the busiest link
+    fewest_ranks: int = 1
+
+
+def factor(rank: int, block: int, ranks: int) -> int:
+    return 1 + rank + block * ranks
+
+
+def _column(block: int, ranks: int) -> list[int]:
+    return [factor(rank, block, ranks) for rank in range(ranks)]
+
+
+def _nothing(rank: int, ranks: int) -> list[int]:
+    return []
+
+
+def _roots(rank: int, ranks: int) -> list[int]:
+    return [1]
+
+
+def _all(rank: int, ranks: int) -> list[int]:
+    return _column(0, ranks)
+
+
+def _sum(rank: int, ranks: int) -> list[int]:
+    return [sum(_column(0, ranks))]
+
+
+def _all_on_root(rank: int, ranks: int) -> list[int]:
+    return [] if rank else _all(rank, ranks)
+
+
+def _previous(rank: int, ranks: int) -> list[int]:
+    return [factor((rank - 1) % ranks, 0, ranks)]
+
+
+def _others(ranks: int) -> float:
+    return ranks - 1
+
+
+def _ring_allreduce(ranks: int) -> float:
+    return 2 * (ranks - 1) / ranks
+
+
+def _round_trip(send: str, receive: str) -> str:
+    """A message goes once round the ranks; on two, there and back."""
+    return f"if rank == 0:\n    {send}; {receive}\nelse:\n    {receive}; {send}"
+
+
+_ALLREDUCE = "comm.Allreduce(x, out); result = out"
+_FRESH_ALLREDUCE = "result = empty_like(x); comm.Allreduce(x, result)"
+_BY_HAND = """
+flat = concatenate([leaf.ravel() for leaf in x.values()])
+comm.Allreduce(IN_PLACE, flat)
+result, start = {}, 0
+for key, leaf in x.items():
+    result[key] = flat[start : start + leaf.size].reshape(leaf.shape)
+    start += leaf.size
+"""
+_BROADCAST = "comm.Bcast(x); result = x"
+_ALLGATHER = "comm.Allgather(x, out); result = out"
+_ROOTS_RESULT = "result = None if rank else out"
+_SEND = "tnt.send(x, right)", "comm.Send(x, right)"
+_OBJECT = "obj = {'step': 7, 'name': 'train', 'data': x.tobytes()}"
+_DICT_BYTES = 4 * DICT_LEAVES * DICT_LEAF_ELEMENTS
+
+# Each library's module, and how it makes one of its arrays from NumPy's.
+LIBRARIES = {"torch": "from_numpy", "tensorflow": "constant", "jax": "device_put"}
+
+
+def _dict_of(library: str) -> Case:
+    """mpi4py's side converts the leaves to NumPy and back."""
+    return Case(
+        "result = tnt.allreduce(leaves{, })",
+        f"x = {{key: asarray(leaf) for key, leaf in leaves.items()}}\n{_BY_HAND}"
+        "result = {key: convert(leaf) for key, leaf in result.items()}",
+        f"from {library} import {LIBRARIES[library]} as convert\n"
+        "leaves = {key: convert(leaf) for key, leaf in x.items()}",
+        _DICT_BYTES,
+    )
+
+
+BENCHMARKS = {
+    "allreduce": Benchmark(
+        _sum,
+        {
+            "out=": Case("result = tnt.allreduce(x, out=out{, })", _ALLREDUCE),
+            "fresh": Case("result = tnt.allreduce(x{, })", _FRESH_ALLREDUCE),
+            "new plan": Case("result = tnt.TensorAllreducer(x{, }).allreduce(x)", _FRESH_ALLREDUCE),
+            "dict": Case("result = tnt.allreduce(x{, })", _BY_HAND, bytes=_DICT_BYTES),
+        },
+        bus_factor=_ring_allreduce,
+    ),
+    "broadcast": Benchmark(
+        _roots,
+        {
+            "in place": Case("result = tnt.broadcast(x, out=x{, })", _BROADCAST),
+            "to None": Case(
+                "result = tnt.broadcast(None if rank else x{, })",
+                "result = empty_like(x) if rank else x; comm.Bcast(result)",
+            ),
+            "plan": Case(
+                "result = plan.broadcast(x, x)", _BROADCAST, "plan = tnt.TensorBroadcaster(x{, })"
+            ),
+        },
+    ),
+    "allgather": Benchmark(
+        _all,
+        {
+            "out=": Case("result = tnt.allgather(x, out=out{, })", _ALLGATHER),
+            "plan": Case(
+                "result = plan.allgather(x, out)", _ALLGATHER, "plan = tnt.TensorAllgatherer(x{, })"
+            ),
+        },
+        bus_factor=_others,
+    ),
+    "barrier": Benchmark(
+        _nothing,
+        {
+            "barrier": Case("result = tnt.barrier({})", "result = comm.Barrier()", bytes=0),
+            "plan": Case(
+                "result = plan.execute()", "result = comm.Barrier()", "plan = tnt.Barrier({})", 0
+            ),
+        },
+    ),
+    "start": Benchmark(
+        _sum,
+        {
+            "allreduce": Case(
+                "result = tnt.start(tnt.allreduce, x, out=out{, }).wait()",
+                "comm.Iallreduce(x, out).Wait(); result = out",
+            )
+        },
+        bus_factor=_ring_allreduce,
+    ),
+    "reduce": Benchmark(
+        lambda rank, ranks: [] if rank else _sum(rank, ranks),
+        {"out=": Case("result = tnt.reduce(x, out=out)", f"comm.Reduce(x, out); {_ROOTS_RESULT}")},
+    ),
+    "reduce_scatter": Benchmark(
+        lambda rank, ranks: [sum(_column(rank, ranks))],
+        {
+            "out=": Case(
+                "result = tnt.reduce_scatter(x, out=out)",
+                "comm.Reduce_scatter_block(x, out); result = out",
+            )
+        },
+        cuts=True,
+        bus_factor=_others,
+    ),
+    "scan": Benchmark(
+        lambda rank, ranks: [sum(_column(0, ranks)[: rank + 1])],
+        {"out=": Case("result = tnt.scan(x, out=out)", "comm.Scan(x, out); result = out")},
+    ),
+    "gather": Benchmark(
+        _all_on_root,
+        {
+            "out=": Case(
+                "result = tnt.gather(x, out=out)", f"{_ROOTS_RESULT}; comm.Gather(x, result)"
+            )
+        },
+        bus_factor=_others,
+    ),
+    "scatter": Benchmark(
+        lambda rank, ranks: [factor(0, rank, ranks)],
+        {
+            "fresh": Case(
+                "result = tnt.scatter(None if rank else x)",
+                "result = empty_like(out); comm.Scatter(None if rank else x, result)",
+            )
+        },
+        cuts=True,
+        bus_factor=_others,
+    ),
+    "alltoall": Benchmark(
+        _column,
+        {
+            "out=": Case(
+                "result, _ = tnt.alltoall(x, out=out)", "comm.Alltoall(x, out); result = out"
+            )
+        },
+        cuts=True,
+        bus_factor=_others,
+    ),
+    "send": Benchmark(
+        _previous,
+        {
+            "recv out=": Case(
+                _round_trip(_SEND[0], "result = tnt.recv(left, out=out)"),
+                _round_trip(_SEND[1], "comm.Recv(out, left); result = out"),
+            ),
+            "recv fresh": Case(
+                _round_trip(_SEND[0], "result = tnt.recv(left)"),
+                _round_trip(_SEND[1], "result = empty_like(x); comm.Recv(result, left)"),
+            ),
+            "recv_any": Case(
+                _round_trip(_SEND[0], "result, _ = tnt.recv_any()"),
+                _round_trip(_SEND[1], "result = empty_like(x); comm.Recv(result)"),
+            ),
+        },
+        bus_factor=lambda ranks: ranks,
+        fewest_ranks=2,
+    ),
+    "sendrecv": Benchmark(
+        _previous,
+        {
+            "out=": Case(
+                "result = tnt.sendrecv(x, right, left, out=out)",
+                "comm.Sendrecv(x, right, 0, out, left); result = out",
+            ),
+            "requests": Case(
+                "incoming = tnt.start_recv(left, out=out); tnt.start_send(x, right).wait()\n"
+                "result = incoming.wait()",
+                "incoming = comm.Irecv(out, left); comm.Isend(x, right).Wait()\n"
+                "incoming.Wait(); result = out",
+            ),
+        },
+    ),
+    "broadcast_object": Benchmark(
+        _roots,
+        {"object": Case("result = tnt.broadcast_object(obj)", "result = comm.bcast(obj)", _OBJECT)},
+    ),
+    "allgather_object": Benchmark(
+        _all,
+        {
+            "object": Case(
+                "result = tnt.allgather_object(obj)", "result = comm.allgather(obj)", _OBJECT
+            )
+        },
+        bus_factor=_others,
+    ),
+    "gather_object": Benchmark(
+        _all_on_root,
+        {"object": Case("result = tnt.gather_object(obj)", "result = comm.gather(obj)", _OBJECT)},
+        bus_factor=_others,
+    ),
+    "assert_identical": Benchmark(
+        _nothing,
+        {
+            "array": Case(
+                "result = tnt.assert_identical(same)",
+                "result = None; assert len(set(comm.allgather(sha256(same).digest()))) == 1",
+                "from hashlib import sha256; same = x / (rank + 1)",
+            )
+        },
+        bus_factor=lambda ranks: 0,
+    ),
+    "split": Benchmark(
+        _nothing,
+        {
+            "and close": Case(
+                "result = tnt.Group().split(0).close()", "result = comm.Split(0).Free()", bytes=0
+            )
+        },
+    ),
+}
+# These import their library, so they run only when they are asked for.
+LIBRARY_BENCHMARKS = {
+    library: Benchmark(_sum, {"dict": _dict_of(library)}, bus_factor=_ring_allreduce)
+    for library in LIBRARIES
+}
+ALL_BENCHMARKS = BENCHMARKS | LIBRARY_BENCHMARKS
+
+
+def with_algorithm(case: Case, algorithm: str) -> Case:
+    keyword = "" if algorithm == "auto" else f"algorithm={algorithm!r}"
+    ours, setup = (
+        text.replace("{, }", keyword and f", {keyword}").replace("{}", keyword)
+        for text in (case.ours, case.setup)
+    )
+    return case._replace(ours=ours, setup=setup)
+
+
+def takes_algorithm(call: str) -> bool:
+    return all(with_algorithm(case, "ring") != case for case in ALL_BENCHMARKS[call].cases.values())
