@@ -106,7 +106,7 @@ def test_bad_out(x, out, message):
         (lambda: tnt.TensorBroadcaster([X]).broadcast(), ValueError, "x is None, but"),
         (lambda: tnt.TensorAllgatherer(X, axis=0).start(np.ones((4, 1))), ValueError, "example"),
         (lambda: tnt.TensorAllreducer(X, "sum"), TypeError, "group must be"),
-        (lambda: tnt.Request(), TypeError, "comes from a plan"),
+        (lambda: tnt.Request(), TypeError, "comes from start"),
         (lambda: tnt.Group([0, 0]), ValueError, "twice"),
         (lambda: tnt.Group([0, 1]), ValueError, "no rank 1"),
         (lambda: tnt.Group([]), ValueError, "only members"),
