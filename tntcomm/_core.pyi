@@ -8,7 +8,6 @@ from tntcomm._transport.mapping import Mapping
 SIMD: str
 
 def reap_all() -> None: ...
-def segment_bytes(size: int) -> int: ...
 
 @final
 class Communicator:

@@ -7,12 +7,13 @@ from libc.stdint cimport uintptr_t
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._diagnostics.timeline cimport Timeline
 from tntcomm._engine.builder cimport route_of, set_location, status_of, wants_location
-from tntcomm._engine.detector cimport peer_table_bytes
 from tntcomm._engine.explain cimport (
     explain_failure, explain_length, format_other_form, format_p2p, format_place, log_stall,
 )
 from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu
-from tntcomm._engine.progress cimport announce_leaving, shut_down, try_inline, wait, wait_device
+from tntcomm._engine.progress cimport (
+    announce_leaving, answer_in_background, shut_down, try_inline, wait, wait_device,
+)
 from tntcomm._engine.work_queue cimport (
     close_queue, free_queue, has_failed, is_finished, is_warning_due, open_queue, record_queue,
     set_timeout, submit, timeout_of,
@@ -98,10 +99,6 @@ cdef void _ask_for_reaping() noexcept nogil:
 
 
 leases.on_release = _ask_for_reaping
-
-
-def segment_bytes(int size):
-    return tnt_shared_bytes(size) + peer_table_bytes(size)
 
 
 @cython.final
@@ -195,6 +192,7 @@ cdef class Communicator:
             with nogil:
                 shut_down(&self.queue, CLOSED)
                 close_queue(&self.queue)
+                answer_in_background(&self.queue)
             self.p2p_requests.clear()
             self.reap()
             self.segment = None
@@ -278,7 +276,7 @@ cdef class Communicator:
         cdef bint ended
         # Queued under the GIL, so that calls pair in the order Python made them.
         submit(&self.queue, operation)
-        if try_inline(&self.queue, operation):
+        if try_inline(&self.queue, operation, True):
             return 0
         with nogil:
             ended = wait(&self.queue, operation)

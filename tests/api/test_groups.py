@@ -117,7 +117,7 @@ def test_all_fall_back_if_one_lacks_shared_memory():
 
 def test_a_handle_that_leads_to_another_file_is_refused(tmp_path):
     (tmp_path / "other").write_bytes(bytes(4096))
-    with shm_segment.export(shm_segment.FILE_MAKERS[0], 4096) as handle:
+    with shm_segment.export(shm_segment.FILE_MAKERS[0], 4096, 4096) as handle:
         assert shm_segment.attach(handle).length == 4096
         assert (
             shm_segment.attach(handle.split()[0] + b" " + os.fsencode(tmp_path / "other")) is None

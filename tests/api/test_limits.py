@@ -16,7 +16,7 @@ from jobs import on_ranks
 
 import tntcomm as tnt
 from tntcomm import testing
-from tntcomm._arrays import description, literals
+from tntcomm._arrays import description, forms, literals
 from tntcomm._diagnostics import wording
 
 EXAMPLES = 20 * int(os.environ.get("EXAMPLES", "150"))
@@ -122,7 +122,7 @@ def test_a_damaged_description_is_refused_or_harmless(sent, edits, place, byte):
         value = description.read(bytes(data)).value
         reports = [wording.Report(each, None, "", [0]) for each in (sent, bytes(data))]
         wording.mismatch("here", reports)
-        description.materialise(value, np.zeros(200, np.uint8))
+        forms.materialise(bytes(data), np.zeros(200, np.uint8))
     except ValueError:
         return
     arrays = [node for _, node in description.walk(value) if isinstance(node, description.Array)]

@@ -26,7 +26,7 @@ HANDLE = POINTER(c_size_t)
 ARGUMENTS = {
     "send": (c_int, c_int, c_void_p, c_size_t, c_int, HANDLE),
     "receive": (c_int, c_int, c_void_p, c_size_t, HANDLE),
-    "probe": (c_int, HANDLE, POINTER(c_int)),
+    "probe": (c_int, HANDLE, POINTER(c_int), POINTER(c_int)),
     "receive_probed": (HANDLE, c_void_p, c_int, HANDLE),
     "cancel": (HANDLE,),
     "test": (HANDLE, POINTER(c_int)),
@@ -99,10 +99,10 @@ class Transport:
         self.posted.append(self._register(Request(rank, tag, data, length), handle))
         self.match()
 
-    def probe(self, tag, probed, length):
+    def probe(self, tag, probed, source, length):
         if send := next((each for each in self.arrived if each.tag == tag), None):
             self.arrived.remove(send)
-            length[0] = self._register(send, probed).length
+            source[0], length[0] = send.source, self._register(send, probed).length
 
     def receive_probed(self, probed, data, length, handle):
         send = self._requests.pop(probed[0])

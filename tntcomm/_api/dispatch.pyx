@@ -2,14 +2,16 @@
 
 cimport cython
 from cpython.ref cimport PyObject
+from libc.string cimport memset
 
 from tntcomm._arrays.leaf cimport RECORDED, SHAPELESS, SYMBOLIC
 from tntcomm._arrays.nest cimport Nest, as_bytes
-from tntcomm._calls.fast_path cimport FastCall, describe_plain, prepare_fast, run_fast
+from tntcomm._calls.fast_path cimport FastCall, describe_plain, fast_request, prepare_fast, run_fast
 from tntcomm._calls.options cimport as_call
 from tntcomm._calls.prepare cimport flatten_for, prepare, refuse
 from tntcomm._calls.request cimport Request
 from tntcomm._engine.builder cimport encode_name
+from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport *
 
 import sys
@@ -23,6 +25,7 @@ from tntcomm._runtime import state
 cdef Communicator world = None  # saves a call into Python; stale once it is closed
 cdef dict modules = sys.modules
 cdef list tracers = TRACERS
+cdef size_t operation_bytes = sizeof(Operation)  # a constant would make memset a slow `rep stos`
 
 
 cdef inline int _check_group(object group) except -1:
@@ -97,7 +100,13 @@ cdef object _tracer_for(const Options *options, Nest value, object active):
     return tracer if tracer.can_trace(CALLS[options.code], is_symbolic) else None
 
 
-cdef object _perform_nested(
+cdef inline int _check_form(Nest value, Plan plan, uint64_t form) except -1:
+    if form and value.tracing != SHAPELESS and tnt_form(&value.description) != form:
+        raise ValueError(wording.different_form(as_bytes(&value.description), plan.described))
+    return 0
+
+
+cdef object _perform_by_request(
     Communicator communicator, group, const Options *options, x, out, bint blocking, Plan plan,
     tracer,
 ):
@@ -107,12 +116,13 @@ cdef object _perform_nested(
     try:
         if not blocking:
             communicator.check_request_limit()
-        nest = flatten_for(options, x, communicator.rank == options.root)
-        if form and nest.tracing != SHAPELESS and tnt_form(&nest.description) != form:
-            raise ValueError(wording.different_form(as_bytes(&nest.description), plan.described))
-        tracer = _tracer_for(options, nest, tracer)
-        if out is not None or tracer is None or (nest.tracing == RECORDED and nest.texts):
-            request = prepare(communicator, options, nest, out)
+            request = None if tracer else fast_request(communicator, options, x, out, form)
+        if request is None:
+            nest = flatten_for(options, x, communicator.rank == options.root)
+            _check_form(nest, plan, form)
+            tracer = _tracer_for(options, nest, tracer)
+            if out is not None or tracer is None or (nest.tracing == RECORDED and nest.texts):
+                request = prepare(communicator, options, nest, out)
     except BaseException as error:
         refuse_in(group, options.collective, error)
         raise
@@ -125,11 +135,13 @@ cdef object _perform_nested(
 cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan):
     cdef Communicator communicator = communicator_of(group)
     cdef object tracer = _active_tracer() if x is None else None  # there is no tensor to tell
+    cdef Operation operation
     cdef FastCall fast
+    fast.operation = <Operation *>memset(&operation, 0, operation_bytes)
     if x is None and options.collective == TNT_BROADCAST and communicator.rank != options.root:
         x = plan.blank if out is None and plan is not None else out
     if blocking and tracer is None and prepare_fast(
         &fast, communicator, options, x, out, 0 if plan is None else plan.form
     ):
         return run_fast(&fast, communicator, options.code, x, out)
-    return _perform_nested(communicator, group, options, x, out, blocking, plan, tracer)
+    return _perform_by_request(communicator, group, options, x, out, blocking, plan, tracer)

@@ -1,38 +1,45 @@
 """Point-to-point messages as functions."""
 
 cimport cython
+cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 
 from tntcomm._api.dispatch cimport communicator_of
-from tntcomm._arrays.leaf cimport SYMBOLIC
+from tntcomm._arrays.forms cimport rebuild
+from tntcomm._arrays.leaf cimport SYMBOLIC, plain_type
 from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
+from tntcomm._calls.fast_path cimport are_apart, describe_plain
 from tntcomm._calls.fusion cimport fuse
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
-from tntcomm._engine.builder cimport ask_for_form, begin_p2p, has_input, layout_of, seal
-from tntcomm._engine.explain cimport sent_description, warn_of_p2p
+from tntcomm._engine.builder cimport (
+    Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form, seal, set_output,
+    status_of, take_received,
+)
+from tntcomm._engine.explain cimport warn_of_flood, warn_of_p2p
 from tntcomm._engine.matching cimport (
-    ANY_SOURCE, P2pOp, release_p2p, source_of, unblock_sender, was_cancelled,
+    ANY_SOURCE, P2pOp, release_p2p, sent_words, source_of, unblock_sender, was_cancelled,
 )
 from tntcomm._engine.progress cimport (
-    AWAITED, POLLED, STARTED, P2pMode, progress_p2p, run_in_background,
+    AWAITED, POLLED, STARTED, P2pMode, progress_p2p, start_in_background, try_p2p_inline,
 )
-from tntcomm._engine.work_queue cimport submit_p2p
+from tntcomm._engine.work_queue cimport WorkQueue, has_flood, submit_p2p
 from tntcomm._native cimport *
+from tntcomm._transport.status cimport SUCCEEDED
 
-import functools
 import operator
 
-from tntcomm._arrays.description import materialise, read
+cnp.import_array()
 
-cdef Py_ssize_t LONGEST_REMEMBERED_BYTES = 4096
-cdef object read_again = functools.lru_cache(256)(read)
+cdef Options AS_BROADCAST
+AS_BROADCAST.collective = TNT_BROADCAST
 
 
 @cython.final
 cdef class _P2pRequest(Request):
     cdef P2pOp p2p
+    cdef tnt_description description  # of a plain array
 
     def __dealloc__(self):
         release_p2p(&self.p2p)
@@ -41,37 +48,56 @@ cdef class _P2pRequest(Request):
         with nogil:
             return progress_p2p(&self.communicator.queue, &self.p2p, mode)
 
-    cdef _P2pRequest submit(self):
+    cdef inline void submit(self) noexcept:
         submit_p2p(&self.communicator.queue, &self.p2p)
-        return self
+
+    cdef object run(self):
+        self.submit()
+        self.await_end()
+        return self._conclude()
 
     cdef int enqueue(self) except -1:
-        self.communicator.hold_p2p(self, has_input(&self.operation))
-        if not self.submit()._progress(STARTED):
-            run_in_background(&self.communicator.queue)
+        cdef WorkQueue *queue = &self.communicator.queue
+        self.submit()
+        if try_p2p_inline(queue, &self.p2p, False) and status_of(&self.operation) == SUCCEEDED:
+            return 0
+        try:
+            self.communicator.hold_p2p(self, has_input(&self.operation))
+        except BaseException:
+            self.communicator.abandon()
+            raise
+        if self.communicator.router.is_shared or not self._progress(STARTED):
+            start_in_background(queue, &self.operation)
         return 0
 
     cdef bint _has_ended(self) except -1:
         return self._progress(POLLED)
 
     cdef int await_end(self) except -1:
+        cdef WorkQueue *queue = &self.communicator.queue
         try:
-            while not self._progress(AWAITED):
-                PyErr_CheckSignals()
-                warn_of_p2p(&self.communicator.queue, self.communicator.name, &self.p2p)
+            if not try_p2p_inline(queue, &self.p2p, True):
+                while not self._progress(AWAITED):
+                    PyErr_CheckSignals()
+                    warn_of_p2p(queue, self.communicator.name, &self.p2p)
+            if has_flood(queue):
+                warn_of_flood(queue, self.communicator.name)
         except BaseException:
             self.communicator.abandon()
             raise
-        self.communicator.p2p_requests.pop(self, None)
+        if self.is_the_users:
+            self.communicator.p2p_requests.pop(self, None)
         return 0
 
     cdef object _collect(self):
-        packed = self._take_packed()
-        if packed is None:
+        cdef size_t length, described
+        if self.is_plain:
+            return self.result
+        if not learns_form(&self.operation):
             return Request._collect(self)
-        cdef bytes form = sent_description(&self.p2p)
-        sent = (read_again if len(form) <= LONGEST_REMEMBERED_BYTES else read)(form)
-        return materialise(sent.value, packed)
+        cdef char *packed = take_received(&self.operation, &length)
+        cdef const char *description = sent_words(&self.p2p, &described)
+        return rebuild(description, described, packed, length, 0, 0)
 
     cdef bint _is_cancelled(self) noexcept:
         return was_cancelled(&self.p2p)
@@ -82,7 +108,7 @@ cdef class _P2pRequest(Request):
 
 cdef int _peer(Communicator communicator, str argument, object given) except -1:
     try:
-        peer = operator.index(given)
+        peer = given if type(given) is int else operator.index(given)
     except TypeError:
         hint = "; recv_any takes a message from any rank" * (argument == "source" and given is None)
         raise TypeError(f"{argument} must be an integer, not {given!r}{hint}") from None
@@ -98,7 +124,7 @@ cdef _P2pRequest _new_request(Communicator communicator, bint sends, int peer, o
     cdef _P2pRequest request = _P2pRequest.__new__(_P2pRequest)
     cdef int64_t number
     try:
-        number = operator.index(tag)
+        number = tag if type(tag) is int else operator.index(tag)
     except TypeError:
         raise TypeError(f"tag must be an integer, not {tag!r}") from None
     except OverflowError:
@@ -123,19 +149,45 @@ cdef _P2pRequest _lay_out(_P2pRequest request, Nest value):
     return request
 
 
-cdef _P2pRequest _sending(Communicator communicator, object x, object dest, object tag):
+cdef bint _lay_out_plain(_P2pRequest request, object value) except -1:
+    """Return False unless the value is one plain array, which needs no `Nest`."""
+    cdef cnp.ndarray array = <cnp.ndarray>value
+    cdef bint sends = has_input(&request.operation)
+    if plain_type(value) == TNT_OPAQUE or not (sends or cnp.PyArray_ISWRITEABLE(array)):
+        return False
+    cdef tnt_type type = describe_plain(&request.description, &AS_BROADCAST, value)
+    if type == TNT_OPAQUE:
+        return False
+    request.reserve(1)
+    add_leaf(
+        &request.operation, cnp.PyArray_BYTES(array), type, cnp.PyArray_ITEMSIZE(array),
+        cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array), False,
+    )
+    if not sends:
+        set_output(&request.operation, 0, cnp.PyArray_BYTES(array), 0, True)
+    seal(&request.operation, &request.description)
+    request.is_plain, request.held, request.result = True, value, None if sends else value
+    return True
+
+
+cdef _P2pRequest _sending(Communicator communicator, x, dest, tag, bint may_be_plain=True):
     request = _new_request(communicator, True, _peer(communicator, "dest", dest), tag)
+    if may_be_plain and _lay_out_plain(request, x):
+        return request
     return _lay_out(request, flatten(x, "x", FOR_SENDING, 0))
 
 
-cdef _P2pRequest _receiving(Communicator communicator, int source, object out, object tag):
+cdef _P2pRequest _receiving(
+    Communicator communicator, int source, out, tag, bint may_be_plain=True
+):
     cdef _P2pRequest request = _new_request(communicator, False, source, tag)
     if out is None:
         request.reserve(1)
         ask_for_form(&request.operation, True)
-        return request
-    request.out = flatten(out, "out", FOR_REDUCTION, 0)
-    return _lay_out(request, flatten(out, "out", FOR_REDUCTION, 0))
+    elif not (may_be_plain and _lay_out_plain(request, out)):
+        request.out = flatten(out, "out", FOR_REDUCTION, 0)
+        _lay_out(request, flatten(out, "out", FOR_REDUCTION, 0))
+    return request
 
 
 def send(x, dest, *, tag=0, group=None):
@@ -150,7 +202,7 @@ def send(x, dest, *, tag=0, group=None):
         tag: Any integer from 0; only a receive with the same tag takes the message.
         group: By default, the whole job.
     """
-    _sending(communicator_of(group), x, dest, tag).submit().wait()
+    _sending(communicator_of(group), x, dest, tag).run()
 
 
 def recv(source, *, out=None, tag=0, group=None):
@@ -168,7 +220,7 @@ def recv(source, *, out=None, tag=0, group=None):
     """
     cdef Communicator communicator = communicator_of(group)
     cdef int peer = _peer(communicator, "source", source)
-    return _receiving(communicator, peer, out, tag).submit().wait()
+    return _receiving(communicator, peer, out, tag).run()
 
 
 def recv_any(*, tag=0, group=None):
@@ -178,7 +230,7 @@ def recv_any(*, tag=0, group=None):
         PeerLostError: All other ranks have left.
     """
     cdef _P2pRequest request = _receiving(communicator_of(group), ANY_SOURCE, None, tag)
-    value = request.submit().wait()
+    value = request.run()
     return value, source_of(&request.p2p)
 
 
@@ -210,19 +262,23 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     """
     cdef Communicator communicator = communicator_of(group)
     cdef _P2pRequest sending = None, receiving = None
+    cdef bint may_overlap = out is not None and not (
+        plain_type(x) != TNT_OPAQUE and plain_type(out) != TNT_OPAQUE and are_apart(x, out)
+    )
     if dest is not None:
-        sending = _sending(communicator, x, dest, tag)
+        sending = _sending(communicator, x, dest, tag, not may_overlap)
     if source is not None:
-        receiving = _receiving(communicator, _peer(communicator, "source", source), out, tag)
+        peer = _peer(communicator, "source", source)
+        receiving = _receiving(communicator, peer, out, tag, not may_overlap)
     if sending is None or receiving is None:
         only = sending or receiving
-        return None if only is None else (<_P2pRequest>only).submit().wait()
-    if out is not None:
+        return None if only is None else (<_P2pRequest>only).run()
+    if may_overlap:
         separate(sending.value, receiving.value, receiving.out, layout_of(&sending.operation))
     unblock_sender(&receiving.p2p)  # as it may be waiting here too
     sending.submit()
     receiving.submit()
     sending.await_end()
     receiving.await_end()
-    sending.wait()
-    return receiving.wait()
+    sending._conclude()
+    return receiving._conclude()

@@ -17,17 +17,15 @@ Descriptions travel only within a job and are never stored.
 """
 
 import collections
-import math
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tntcomm._arrays.kinds import ARRAY, NUMBER, REGISTERED, SCALAR
-from tntcomm._arrays.literals import Reader, Tag, UnknownMember, find_class, read_dtype, strings
+from tntcomm._arrays.literals import Reader, Tag, read_dtype, strings
 from tntcomm._names import ALGORITHMS, CALLS, COMPRESSIONS, OPS
-from tntcomm._native.codes import TYPE_NAMES, alignment
+from tntcomm._native.codes import TYPE_NAMES
 
 
 class Array(NamedTuple):
@@ -147,58 +145,3 @@ def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
 
 def texts(node: Node) -> list[str | bytes]:
     return [text for _, text in walk(node) if isinstance(text, str | bytes)]
-
-
-def _namedtuple(name: tuple[str, str], fields: tuple[str, ...]) -> Any:
-    cls = find_class(*name)
-    if cls and issubclass(cls, tuple) and getattr(cls, "_fields", None) == fields:
-        return cls
-    return collections.namedtuple(name[1].rpartition(".")[2], fields, rename=True)
-
-
-def _is_unknown(key: Any) -> bool:
-    return any(map(_is_unknown, key)) if isinstance(key, tuple) else isinstance(key, UnknownMember)
-
-
-def _build(node: Node, make_leaf: Callable[[Array], Any]) -> Any:
-    if isinstance(node, Array):
-        return make_leaf(node)
-    if not isinstance(node, Container):
-        return node
-    children = [_build(child, make_leaf) for child in node.children]
-    if node.tag == Tag.NAMEDTUPLE:
-        return _namedtuple(node.detail, node.keys)._make(children)
-    if node.tag != Tag.DICT:
-        return children if node.tag == Tag.LIST else tuple(children)
-    for key in node.keys:
-        if _is_unknown(key):
-            raise ValueError(f"the root's value has the key {key}, whose enum is not defined here")
-    by_key = dict(zip(node.keys, children, strict=True))
-    return {key: by_key[key] for key in node.detail}
-
-
-def materialise(
-    node: Node, packed: np.ndarray[Any, Any], share: Callable[[int], int] | None = None
-) -> Any:
-    """Build the described value. Its arrays are views of `packed`, which holds their bytes.
-
-    `share` says how many of a leaf's rows are there, if not all.
-    """
-    offset = 0
-
-    def make_leaf(leaf: Array) -> Any:
-        nonlocal offset
-        if share:
-            leaf = leaf._replace(shape=(share(leaf.shape[0]), *leaf.shape[1:]))
-        offset += -offset % alignment(leaf.dtype.itemsize)
-        start, offset = offset, offset + math.prod(leaf.shape) * leaf.dtype.itemsize
-        if offset > packed.size or max(leaf.shape, default=0) > sys.maxsize:
-            raise ValueError("the description has more data than was sent")
-        array = np.ndarray(leaf.shape, leaf.dtype, packed, start)
-        if leaf.kind == ARRAY:
-            return array.astype(leaf.own_dtype, copy=False)
-        if leaf.kind in REGISTERED:
-            return REGISTERED[leaf.kind].receive(array, leaf.on_gpu)
-        return array[()] if leaf.kind == SCALAR else array.item()
-
-    return _build(node, make_leaf)

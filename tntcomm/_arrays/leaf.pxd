@@ -55,3 +55,4 @@ cdef Leaf as_leaf(object value, bint allow_text)
 cdef cnp.ndarray moved(cnp.ndarray array, int source, int destination, int ordinal)
 cdef void *current_stream(int ordinal) except? NULL
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
+cdef cnp.ndarray view_at(owner, char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)

@@ -6,12 +6,10 @@ must never be read. Its base is the CuPy array, through which any copying is don
 
 cimport cython
 cimport numpy as cnp
-from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport free
 
-from tntcomm._arrays.pool cimport SMALLEST_POOLED_BYTES, pooled_array
+from tntcomm._arrays.pool cimport pooled_array
 
 import numpy as np
 
@@ -81,7 +79,7 @@ cdef inline size_t _bytes(cnp.dtype dtype, int ndim, cnp.npy_intp *shape) noexce
 
 
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
-    if _bytes(dtype, ndim, shape) >= SMALLEST_POOLED_BYTES:
+    if _bytes(dtype, ndim, shape) >= TNT_SMALLEST_POOLED_BYTES:
         return pooled_array(dtype, ndim, shape)
     return _new(dtype, ndim, shape, NULL)
 
@@ -129,13 +127,25 @@ cdef tnt_type plain_type(object value) noexcept:
     return _known_type(cnp.PyArray_TYPE(array))
 
 
-cdef void _free_capsule(object capsule) noexcept:
-    free(PyCapsule_GetPointer(capsule, NULL))
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class _Allocation:
+    cdef char *memory
+    cdef size_t length
+
+    def __dealloc__(self):
+        tnt_free_result(self.memory, self.length)
 
 
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
-    """Wrap memory from malloc in an array that frees it."""
-    owner = PyCapsule_New(memory, NULL, _free_capsule)
+    """Wrap memory from `tnt_allocate_result` in an array that frees it."""
+    cdef _Allocation owner = _Allocation.__new__(_Allocation)
+    owner.memory, owner.length = memory, _bytes(dtype, ndim, shape)
+    return view_at(owner, memory, dtype, ndim, shape)
+
+
+cdef cnp.ndarray view_at(owner, char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
     cdef cnp.ndarray array = _new(dtype, ndim, shape, memory)
     cnp.set_array_base(array, owner)
     return array
@@ -154,10 +164,8 @@ cdef class Slab:
         if self.memory is None or self.used + length > SLAB_BYTES:
             self.memory, self.used = cnp.PyArray_EMPTY(1, &slab_bytes, cnp.NPY_UINT8, 0), 0
         cdef char *start = cnp.PyArray_BYTES(self.memory) + self.used
-        cdef cnp.ndarray array = _new(dtype, ndim, shape, start)
-        cnp.set_array_base(array, self.memory)
         self.used += (length + 15) & ~15
-        return array
+        return view_at(self.memory, start, dtype, ndim, shape)
 
 
 @cython.final

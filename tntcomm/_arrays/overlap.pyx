@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from tntcomm._arrays import interleaving
+from tntcomm._arrays.digest import bits
 
 include "ties.pxi"
 

@@ -1,12 +1,9 @@
-"""Memory for results. That of a large array returns to a pool when NumPy frees it.
-
-Fresh pages cost as much as the allreduce that fills them. The pool is guarded by the GIL.
-"""
+"""Arrays whose memory returns to the pool of `_native/pool.h` when NumPy frees it."""
 
 from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_INCREF
-from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport memmove, strcpy
+from libc.stdlib cimport calloc, realloc
+from libc.string cimport strcpy
 
 from tntcomm._native cimport *
 
@@ -26,56 +23,17 @@ cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
     object PyArray_Empty(int ndim, cnp.npy_intp *shape, cnp.dtype stolen, int is_fortran)
 
-cdef enum:
-    POOL_BYTES = 256 * 1024 * 1024
-    MOST_BLOCKS = POOL_BYTES // SMALLEST_POOLED_BYTES
-
-cdef struct Block:
-    void *memory
-    size_t length
-
-cdef Block blocks[MOST_BLOCKS]  # oldest first
-cdef int count = 0
-cdef size_t pooled_bytes = 0
-
-
-cdef void *_remove(int index) noexcept:
-    global count, pooled_bytes
-    cdef Block block = blocks[index]
-    count -= 1
-    pooled_bytes -= block.length
-    memmove(&blocks[index], &blocks[index] + 1, (count - index) * sizeof(Block))
-    return block.memory
-
-
-cdef void _shrink_to(size_t length) noexcept:
-    while pooled_bytes > length:
-        free(_remove(0))
-
 
 def empty_pool():
-    _shrink_to(0)
+    tnt_empty_pool()
 
 
 cdef void *_take(void *unused, size_t length) noexcept:
-    cdef int index
-    for index in reversed(range(count)):
-        if blocks[index].length == length:
-            return _remove(index)
-    # So that results of ever new sizes do not pile up.
-    _shrink_to(pooled_bytes - min(pooled_bytes, length))
     return tnt_allocate_result(length)
 
 
 cdef void _give_back(void *unused, void *memory, size_t length) noexcept:
-    global count, pooled_bytes
-    if not SMALLEST_POOLED_BYTES <= length <= POOL_BYTES:
-        free(memory)
-        return
-    _shrink_to(POOL_BYTES - length)
-    blocks[count] = Block(memory, length)
-    count += 1
-    pooled_bytes += length
+    tnt_free_result(memory, length)
 
 
 cdef void *_take_zeroed(void *unused, size_t items, size_t length) noexcept:

@@ -36,8 +36,6 @@ cdef int tie_replaced(Nest value, Nest out) except -1:
 
 
 cdef bint _have_same_bits(cnp.ndarray one, cnp.ndarray other) except -1:
-    from tntcomm._arrays.digest import bits  # hashlib is slow to import
-
     return (
         one.dtype == other.dtype and (<object>one).shape == (<object>other).shape
         and all(map(np.array_equal, bits(one), bits(other)))

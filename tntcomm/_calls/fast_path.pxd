@@ -1,18 +1,21 @@
 # After `prepare_fast` has returned True, call `run_fast` once. Neither keeps the `FastCall`.
 
+from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport LeafStorage, Options
 from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport *
 
 cdef struct FastCall:
-    Operation operation
+    Operation *operation  # zeroed
     tnt_description description
     LeafStorage storage
 
 cdef tnt_type describe_plain(tnt_description *description, const Options *options, x) noexcept
+cdef bint are_apart(x, out) noexcept
 cdef bint prepare_fast(
     FastCall *call, Communicator communicator, const Options *options, object x, object out,
     uint64_t form,
 ) except -1
 cdef object run_fast(FastCall *call, Communicator communicator, int code, object x, object out)
+cdef Request fast_request(Communicator, const Options *options, x, out, uint64_t form)

@@ -1,16 +1,19 @@
-"""The fast path, for a blocking call on one plain array or none. It creates only the result.
+"""The fast path, for a call on one plain array or none. A blocking one creates only its result.
 
 It halves the latency of a small call, and leaves every unusual or wrong value to `prepare.pyx`.
 """
 
+cimport cython
 cimport numpy as cnp
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from tntcomm._arrays.leaf cimport ARRAY, adopt, new_array, plain_type
 from tntcomm._calls.prepare cimport refuse
+from tntcomm._calls.request cimport received_counts, received_value
 from tntcomm._engine.builder cimport (
-    add_leaf, begin_operation, expected_rows, is_worth_guessing, release_operation, route_of, seal,
-    set_output, set_storage, status_of, take_output, traits_of,
+    add_leaf, ask_for_form, begin_operation, expected_rows, has_input, has_result, has_rows,
+    is_worth_guessing, learns_form, release_operation, route_of, seal, set_output, set_storage,
+    status_of, take_output, traits_of,
 )
 from tntcomm._engine.router cimport MPI, NCCL
 from tntcomm._transport.status cimport SUCCEEDED
@@ -20,45 +23,28 @@ cnp.import_array()
 cdef enum:
     MOST_DIMENSIONS = TNT_INLINE_WORDS - 2  # more would need memory for the description
 
-cdef size_t operation_bytes = sizeof(Operation)  # a constant would make memset a slow `rep stos`
-
 
 cdef tnt_type describe_plain(tnt_description *description, const Options *options, x) noexcept:
     """Return the array's type, or TNT_OPAQUE if the call is not one for the fast path."""
     cdef const tnt_collective_traits *traits = tnt_traits(options.collective)
     tnt_begin_description(description)
-    if options.collective == TNT_BARRIER:
+    if x is None and (options.collective == TNT_BARRIER or traits.from_root):
         tnt_describe_none(description)
         return TNT_UINT8  # any but TNT_OPAQUE
     cdef tnt_type type = plain_type(x)
-    if type == TNT_OPAQUE or traits.cuts or traits.to_root:
+    if type == TNT_OPAQUE or options.axis or options.splits != NULL:
         return TNT_OPAQUE
     cdef int ndim = cnp.PyArray_NDIM(<cnp.ndarray>x)
     cdef int axis = TNT_NO_AXIS
-    if traits.gathers:
+    if traits.gathers or traits.exchanges:
         axis = TNT_FLATTENED if options.flatten else 0
-        if options.axis or ndim == 0 or (options.flatten and ndim > 1):
-            return TNT_OPAQUE
-    if ndim > MOST_DIMENSIONS:
+    if ndim > (1 if options.flatten else MOST_DIMENSIONS) or (
+        not ndim and (traits.gathers or traits.cuts)
+    ):
         return TNT_OPAQUE
     cdef intptr_t *shape = <intptr_t *>cnp.PyArray_DIMS(<cnp.ndarray>x)
     tnt_describe_array(description, type, ARRAY, ndim, shape, axis)
     return type
-
-
-cdef inline bint _can_take_result(object out, cnp.ndarray x, tnt_type type, int blocks) noexcept:
-    """`blocks` is the rank count in an allgather, else 0."""
-    if plain_type(out) != type:
-        return False
-    cdef cnp.ndarray target = <cnp.ndarray>out
-    cdef int axis
-    cdef intptr_t distance = <intptr_t>cnp.PyArray_BYTES(target) - <intptr_t>cnp.PyArray_BYTES(x)
-    if cnp.PyArray_NDIM(target) != cnp.PyArray_NDIM(x) or not cnp.PyArray_ISWRITEABLE(target):
-        return False
-    for axis in range(cnp.PyArray_NDIM(x)):
-        if cnp.PyArray_DIM(target, axis) != cnp.PyArray_DIM(x, axis) * (1 if axis else blocks or 1):
-            return False
-    return (distance == 0 and not blocks) or distance >= _bytes(x) or -distance >= _bytes(target)
 
 
 cdef inline cnp.npy_intp _bytes(cnp.ndarray array) noexcept:
@@ -69,12 +55,34 @@ cdef inline cnp.npy_intp _bytes(cnp.ndarray array) noexcept:
     return length
 
 
+cdef bint are_apart(x, out) noexcept:
+    """Whether two plain arrays share no memory."""
+    cdef cnp.ndarray array = <cnp.ndarray>x, target = <cnp.ndarray>out
+    cdef intptr_t distance = cnp.PyArray_BYTES(target) - cnp.PyArray_BYTES(array)
+    return distance >= _bytes(array) or -distance >= _bytes(target)
+
+
+cdef inline bint _can_take_result(const Operation *operation, out, cnp.ndarray x) noexcept:
+    cdef cnp.ndarray target = <cnp.ndarray>out
+    cdef bint in_rows = has_rows(operation)
+    cdef int axis
+    if cnp.PyArray_NDIM(target) != cnp.PyArray_NDIM(x) or not cnp.PyArray_ISWRITEABLE(target):
+        return False
+    if in_rows and cnp.PyArray_DIM(target, 0) != expected_rows(operation, 0):
+        return False
+    for axis in range(in_rows, cnp.PyArray_NDIM(x)):
+        if cnp.PyArray_DIM(target, axis) != cnp.PyArray_DIM(x, axis):
+            return False
+    return (cnp.PyArray_BYTES(target) == cnp.PyArray_BYTES(x) and not in_rows) or are_apart(x, out)
+
+
 cdef bint prepare_fast(
     FastCall *call, Communicator communicator, const Options *options, object x, object out,
     uint64_t form,
 ) except -1:
     """Return False if the call is not one for the fast path, or `x` lacks a nonzero `form`."""
     cdef const tnt_collective_traits *traits = tnt_traits(options.collective)
+    cdef Operation *operation = call.operation
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef tnt_type type = describe_plain(&call.description, options, x)
     if type == TNT_OPAQUE or options.algorithm in (NCCL, MPI):
@@ -84,26 +92,27 @@ cdef bint prepare_fast(
     # No kernel has the mean of integers, whose result is of another type.
     if traits.reduces and (options.compression or not tnt_has_kernel(type, <tnt_op>options.op)):
         return False
-    cdef int blocks = communicator.size if traits.gathers else 0
-    if out is not None and not _can_take_result(out, array, type, blocks):
-        return False
-    memset(&call.operation, 0, operation_bytes)
     try:
-        begin_operation(&call.operation, communicator.router, options)
+        begin_operation(operation, communicator.router, options)
     except Exception:  # `prepare` raises it again, and the call is then refused
         return False
     except BaseException:
         communicator.abandon()
         raise
-    if x is not None:
-        set_storage(&call.operation, &call.storage, 1)
-        add_leaf(
-            &call.operation, cnp.PyArray_BYTES(array), type, cnp.PyArray_ITEMSIZE(array),
-            cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array), False,
-        )
-    if traits.gathers and out is None and not is_worth_guessing(&call.operation, 0):
+    if route_of(operation).offloaded:
         return False
-    return not route_of(&call.operation).offloaded
+    if x is None:
+        if traits.from_root:
+            ask_for_form(operation, True)
+        return out is None and not (traits.from_root and has_input(operation))
+    set_storage(operation, &call.storage, 1)
+    add_leaf(
+        operation, cnp.PyArray_BYTES(array), type, cnp.PyArray_ITEMSIZE(array),
+        cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array), False,
+    )
+    if out is None or not has_result(operation):
+        return not has_result(operation) or is_worth_guessing(operation, 0)
+    return plain_type(out) == type and _can_take_result(operation, out, array)
 
 
 cdef inline cnp.npy_intp *_with_rows(cnp.ndarray x, int64_t rows, cnp.npy_intp *shape) noexcept:
@@ -112,33 +121,74 @@ cdef inline cnp.npy_intp *_with_rows(cnp.ndarray x, int64_t rows, cnp.npy_intp *
     return shape
 
 
-cdef object run_fast(FastCall *call, Communicator communicator, int code, object x, object out):
-    cdef Operation *operation = &call.operation
+cdef inline object _seal(FastCall *call, object x, object out):
+    """Return the array that is to take the result, or None."""
+    cdef Operation *operation = call.operation
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
-    cdef bint gathers = traits_of(operation).gathers, has_out = out is not None
-    cdef int64_t rows = expected_rows(operation, 0) if gathers else 0
-    cdef char *output
-    if x is not None and not has_out:
-        try:
+    cdef bint has_out = out is not None
+    cdef int64_t rows = expected_rows(operation, 0) if x is not None and has_rows(operation) else -1
+    if x is None or not has_result(operation):
+        out = None
+    else:
+        if not has_out:
             out = new_array(
                 array.descr, cnp.PyArray_NDIM(array),
-                _with_rows(array, rows, shape) if gathers else cnp.PyArray_DIMS(array),
+                cnp.PyArray_DIMS(array) if rows < 0 else _with_rows(array, rows, shape),
             )
-        except MemoryError as error:
-            refuse(communicator, code, error)
-            raise
-    if x is not None:
         set_output(operation, 0, cnp.PyArray_BYTES(<cnp.ndarray>out), rows, has_out)
     seal(operation, &call.description)
-    try:
-        communicator.run(operation, x, out)
-        if status_of(operation) != SUCCEEDED:
-            raise communicator.explain(operation, None)
-        if gathers and (output := take_output(operation, 0, &rows)) != NULL:
-            return adopt(
-                output, array.descr, cnp.PyArray_NDIM(array), _with_rows(array, rows, shape)
-            )
-    finally:
-        release_operation(operation)
     return out
+
+
+cdef inline object _result(Operation *operation, object x, object out):
+    cdef cnp.ndarray array = <cnp.ndarray>x
+    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef int64_t rows
+    cdef char *output
+    if learns_form(operation):
+        return received_value(operation)
+    if out is None or not has_rows(operation):
+        return out
+    if (output := take_output(operation, 0, &rows)) != NULL:
+        out = adopt(output, array.descr, cnp.PyArray_NDIM(array), _with_rows(array, rows, shape))
+    return (out, received_counts(operation)) if traits_of(operation).exchanges else out
+
+
+cdef object run_fast(FastCall *call, Communicator communicator, int code, object x, object out):
+    try:
+        out = _seal(call, x, out)
+    except MemoryError as error:
+        refuse(communicator, code, error)
+        raise
+    try:
+        communicator.run(call.operation, x, out)
+        if status_of(call.operation) != SUCCEEDED:
+            raise communicator.explain(call.operation, None)
+        return _result(call.operation, x, out)
+    finally:
+        release_operation(call.operation)
+
+
+@cython.final
+cdef class _FastRequest(Request):
+    cdef FastCall call
+
+    cdef object _collect(self):
+        return _result(&self.operation, self.held, self.result)
+
+
+cdef Request fast_request(
+    Communicator communicator, const Options *options, x, out, uint64_t form
+):
+    """As `prepare_fast`, for a call that needs a request. Return None in place of False."""
+    if x is not None and plain_type(x) == TNT_OPAQUE:
+        return None
+    cdef _FastRequest request = _FastRequest.__new__(_FastRequest)
+    request.call.operation = &request.operation
+    if not prepare_fast(&request.call, communicator, options, x, out, form):
+        return None
+    request.communicator, request.name, request.held = communicator, <object>options.name, x
+    request.result = _seal(&request.call, x, out)
+    request.is_plain = not has_rows(&request.operation) and not learns_form(&request.operation)
+    return request

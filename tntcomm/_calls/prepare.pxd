@@ -9,6 +9,5 @@ from tntcomm._native cimport *
 
 cdef Nest flatten_for(const Options *options, object value, bint is_root, object stand_in=*)
 cdef Request prepare(Communicator communicator, const Options *options, Nest value, object out)
-cdef Request prepare_own(Communicator communicator, object call, object x)
 cdef int describe_refusal(tnt_description *description, object error) except -1
 cdef int refuse(Communicator communicator, int code, object error) except -1

@@ -190,16 +190,12 @@ cdef int refuse(Communicator communicator, int code, object error) except -1:
     return request.enqueue()
 
 
-cdef Request prepare_own(Communicator communicator, object call, object x):
-    cdef Options options = options_of(call)
-    cdef Nest value = flatten_for(&options, x, communicator.rank == options.root)
-    return prepare(communicator, &options, value, None)
-
-
 def run_own(Communicator communicator, call, x):
     """Run one of the library's own collectives."""
     communicator.check_usable()
-    return prepare_own(communicator, call, x).run()
+    cdef Options options = options_of(call)
+    cdef Nest value = flatten_for(&options, x, communicator.rank == options.root)
+    return prepare(communicator, &options, value, None).run()
 
 
 def gather_callers(Communicator communicator):

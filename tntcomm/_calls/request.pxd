@@ -3,6 +3,7 @@
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._core cimport Communicator, RequestBase
 from tntcomm._engine.builder cimport LeafStorage
+from tntcomm._engine.operation cimport Operation
 
 
 cdef class Request(RequestBase):
@@ -15,6 +16,7 @@ cdef class Request(RequestBase):
     cdef object held  # whatever else the operation points into
     cdef object stream  # the caller's, on a GPU
     cdef object result, error
+    cdef bint is_plain  # its `result` is made already, so concluding it keeps the GIL
 
     cdef int reserve(self, size_t leaves) except -1
     cdef object run(self)
@@ -26,5 +28,6 @@ cdef class Request(RequestBase):
     cdef int _conclude_once(self) except -1
     cdef object _conclude(self)
     cdef object _collect(self)
-    cdef object _collect_with_form(self, bytes form)
-    cdef object _take_packed(self)
+
+cdef object received_value(Operation *operation)
+cdef object received_counts(const Operation *alltoall)

@@ -4,29 +4,33 @@ cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 
-from tntcomm._arrays.leaf cimport Leaf, adopt, current_stream
+from tntcomm._arrays.forms cimport rebuild
+from tntcomm._arrays.leaf cimport Leaf, current_stream, new_array
 from tntcomm._calls.fusion cimport adopt_outputs, assemble_result
 from tntcomm._cuda.stream_sync cimport record_ready_event, wait_done_event
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.builder cimport (
-    has_result, release_operation, roots_description, rows_from, set_location, set_storage,
-    status_of, sync_of, take_received, traits_of,
+    has_result, learns_form, rank_of, release_operation, roots_description, roots_words, rows_from,
+    set_location, set_storage, size_of, status_of, sync_of, take_received, traits_of,
 )
-from tntcomm._engine.progress cimport explain_background, poll, run_in_background, wait_device
+from tntcomm._engine.progress cimport (
+    explain_background, poll, run_in_background, start_in_background, try_inline, wait_device,
+)
 from tntcomm._engine.work_queue cimport WorkQueue, submit
 from tntcomm._native cimport *
-from tntcomm._transport.status cimport SUCCEEDED
+from tntcomm._transport.status cimport PENDING, SUCCEEDED
 
-import functools
 import threading
 import warnings
 
 import numpy as np
 
 from tntcomm._arrays import gpu
-from tntcomm._arrays.description import materialise, read, texts
+from tntcomm._arrays.description import read, texts
 
-cdef cnp.dtype BYTE = np.dtype(np.uint8)
+cnp.import_array()
+
+cdef cnp.dtype INT64 = np.dtype(np.int64)
 cdef set warned = set()
 cdef object concluding = threading.RLock()
 
@@ -54,6 +58,9 @@ cdef class Request(RequestBase):
             self.communicator.check_process()
             self.await_end()
             self.communicator.reap()
+            if self.is_plain and status_of(&self.operation) == SUCCEEDED:
+                self.concluded, self.held = True, None
+                return self.result
             with concluding:  # several threads may wait for one request
                 self._conclude_once()
                 self.communicator.unreported.pop(self, None)
@@ -100,7 +107,8 @@ cdef class Request(RequestBase):
         self.locate_at(locate())
         communicator.hold(self)
         submit(&communicator.queue, &self.operation)
-        run_in_background(&communicator.queue)
+        if not try_inline(&communicator.queue, &self.operation, False):
+            start_in_background(&communicator.queue, &self.operation)
         return 0
 
     cdef Request start(self):
@@ -121,6 +129,8 @@ cdef class Request(RequestBase):
         return ended
 
     cdef int await_end(self) except -1:
+        if status_of(&self.operation) == PENDING:
+            try_inline(&self.communicator.queue, &self.operation, True)
         return self.communicator.block_on_gpu(&self.operation)
 
     cdef int _conclude_once(self) except -1:
@@ -148,39 +158,35 @@ cdef class Request(RequestBase):
 
     cdef object _collect(self):
         cdef const tnt_collective_traits *traits = traits_of(&self.operation)
-        cdef int rank
+        cdef Nest holder = self.value if self.out is None else self.out
         if not has_result(&self.operation):
             return None
-        if traits.from_root and (form := roots_description(&self.operation)) is not None:
-            return self._collect_with_form(form)
+        if learns_form(&self.operation):
+            return received_value(&self.operation)
+        if holder.texts and (form := roots_description(&self.operation)) is not None:
+            for leaf, text in zip(holder.texts, texts(read(form).value)):
+                (<Leaf>leaf).result = text
         if traits.gathers or traits.exchanges:
             adopt_outputs(&self.operation, self.value)
         result = assemble_result(self.value, self.out)
-        if not traits.exchanges:
-            return result
-        counts = [rows_from(&self.operation, rank) for rank in range(self.communicator.size)]
-        return result, np.array(counts, np.int64)
-
-    cdef object _collect_with_form(self, bytes form):
-        cdef Nest holder = self.value if self.out is None else self.out
-        packed, share = self._take_packed(), None
-        if packed is None:
-            for leaf, text in zip(holder.texts, texts(read(form).value)) if holder.texts else ():
-                (<Leaf>leaf).result = text
-            return assemble_result(self.value, self.out)
-        if traits_of(&self.operation).cuts:
-            share = functools.partial(_share, self.communicator.rank, self.communicator.size)
-        return materialise(read(form).value, packed, share)
-
-    cdef object _take_packed(self):
-        """Return None unless this rank had no value."""
-        cdef intptr_t length
-        cdef char *packed = take_received(&self.operation, &length)
-        return None if packed == NULL else adopt(packed, BYTE, 1, <cnp.npy_intp *>&length)
+        return (result, received_counts(&self.operation)) if traits.exchanges else result
 
     cdef object _explain(self):
         return self.communicator.explain(&self.operation, self.value)
 
 
-def _share(int rank, int size, rows):
-    return tnt_share_of_rows(rows, size, rank)
+cdef object received_value(Operation *operation):
+    """The result of a collective on a rank that has learnt the form."""
+    cdef size_t length, described
+    cdef char *packed = take_received(operation, &length)
+    cdef const char *description = roots_words(operation, &described)
+    cdef int sharers = size_of(operation) if traits_of(operation).cuts else 0
+    return rebuild(description, described, packed, length, rank_of(operation), sharers)
+
+
+cdef object received_counts(const Operation *alltoall):
+    cdef cnp.npy_intp rank, size = size_of(alltoall)
+    cdef cnp.ndarray counts = new_array(INT64, 1, &size)
+    for rank in range(size):
+        (<int64_t *>cnp.PyArray_DATA(counts))[rank] = rows_from(alltoall, <int>rank)
+    return counts

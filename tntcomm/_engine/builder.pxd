@@ -174,6 +174,15 @@ cdef inline bint has_input(const Operation *operation) noexcept nogil:
 cdef inline bint has_result(const Operation *operation) noexcept nogil:
     return operation.has_result
 
+cdef inline bint learns_form(const Operation *operation) noexcept nogil:
+    return operation.learns_form
+
+cdef inline int rank_of(const Operation *operation) noexcept nogil:
+    return operation.rank
+
+cdef inline int size_of(const Operation *operation) noexcept nogil:
+    return operation.size
+
 cdef inline const Route *route_of(const Operation *operation) noexcept nogil:
     return operation.route
 
@@ -196,7 +205,7 @@ cdef inline char *take_output(Operation *operation, size_t leaf, int64_t *rows) 
     rows[0], extent.allocated = extent.capacity, False
     return output
 
-cdef inline char *take_received(Operation *operation, intptr_t *length) noexcept nogil:
+cdef inline char *take_received(Operation *operation, size_t *length) noexcept nogil:
     """Likewise the packed buffer of a receiver that had no value."""
     cdef char *received = operation.received
     length[0], operation.received = operation.received_bytes, NULL
@@ -205,8 +214,17 @@ cdef inline char *take_received(Operation *operation, intptr_t *length) noexcept
 cdef inline int64_t rows_from(const Operation *alltoall, int rank) noexcept nogil:
     return alltoall.peer_rows[alltoall.size + rank].rows
 
+cdef inline int64_t gathered_rows(const Operation *gather, int rank) noexcept nogil:
+    """Of a gather of one leaf."""
+    return gather.extents.rows if gather.leaf_rows == NULL else gather.leaf_rows[rank].rows
+
+cdef inline const char *roots_words(const Operation *operation, size_t *length) noexcept nogil:
+    """The root's description, on a rank that has asked for the form."""
+    length[0] = operation.form.description_bytes
+    return operation.descriptions
+
 cdef inline bytes roots_description(const Operation *operation):
-    """Return None unless some rank asked for the form."""
+    """Return None unless the ranks have shared the form."""
     if operation.form == NULL:
         return None
     return operation.descriptions[:operation.form.description_bytes]

@@ -51,10 +51,14 @@ cdef Status check_stall(Detector *self, const Operation *operation) noexcept nog
 cdef Status suspect_gpu(Detector *self) noexcept nogil
 cdef void clear_suspects(const Detector *self) noexcept nogil
 cdef bint announce_departure(
-    Detector *self, Status reason, int64_t last, bint uses_p2p,
+    Detector *self, Status reason, int64_t last, bint sends_fin,
     bint is_receiving,
 ) noexcept nogil
 cdef void close_detector(Detector *self, Status reason) noexcept nogil
+
+cdef inline int64_t notice_before(int64_t deadline) noexcept nogil:
+    """How long before a warning or timeout a waiting rank starts to look for signs of life."""
+    return min(deadline // 2, <int64_t>5 * 1_000_000_000)
 
 cdef inline size_t peer_table_bytes(int size) noexcept nogil:
     return sizeof(PeerTable) + (size - 1) * sizeof(PeerState)

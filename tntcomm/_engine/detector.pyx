@@ -19,7 +19,6 @@ from tntcomm._transport.link cimport address_message, own_block
 from tntcomm._transport.status cimport CLOSED, INTERRUPTED, PEER_LOST, PENDING, TIMED_OUT
 
 cdef int64_t SECOND = 1_000_000_000
-cdef int64_t LONGEST_PROBE = 5 * SECOND
 cdef int64_t GRACE_AFTER_TIMEOUT = 5 * SECOND
 
 
@@ -175,7 +174,7 @@ cdef Status check_stall(Detector *self, const Operation *operation) noexcept nog
 
     cdef int64_t waited = now - self.stalled_since, timeout = tnt_load_long(&self.timeout)
     cdef int64_t due = min(timeout or self.next_warning, self.next_warning or timeout)
-    cdef int64_t lead = min(due // 2, LONGEST_PROBE)
+    cdef int64_t lead = notice_before(due)
     cdef bint asks = due and due != self.probed_for and waited >= due - lead
     if asks:
         self.probed_for = due
@@ -220,7 +219,7 @@ cdef bint _is_told(const Detector *self, Status reason, int rank) noexcept nogil
 
 
 cdef bint announce_departure(
-    Detector *self, Status reason, int64_t last, bint uses_p2p,
+    Detector *self, Status reason, int64_t last, bint sends_fin,
     bint is_receiving,
 ) noexcept nogil:
     """Tell the members that this rank takes no part beyond collective `last`.
@@ -232,7 +231,7 @@ cdef bint announce_departure(
     cdef int rank
     if own.departure and reason == CLOSED and last == own.last and is_receiving == own.is_receiving:
         return False
-    tnt_store(&own.uses_p2p, uses_p2p)
+    tnt_store(&own.sends_fin, sends_fin)
     tnt_store(&own.is_receiving, is_receiving)
     own.waited, own.cause = self.diagnosis.waited, self.diagnosis.cause
     for rank in range(self.size if reason == PEER_LOST or reason == TIMED_OUT else 0):

@@ -12,5 +12,5 @@ cdef object explain_uneven(const Operation *operation, str place)
 cdef int log_stall(WorkQueue *queue, str name) except -1
 cdef str format_p2p(str group, const P2pOp *p2p)
 cdef int warn_of_p2p(WorkQueue *queue, str group, P2pOp *p2p) except -1
-cdef bytes sent_description(const P2pOp *p2p)
+cdef int warn_of_flood(WorkQueue *queue, str group) except -1
 cdef str format_other_form(const P2pOp *p2p)

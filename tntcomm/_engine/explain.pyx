@@ -5,10 +5,10 @@ from tntcomm._cuda.device cimport explain_device
 from tntcomm._cuda.stream cimport Stream
 from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, NcclCheck
 from tntcomm._engine.detector cimport Detector, Diagnosis
-from tntcomm._engine.matching cimport ANY_SOURCE
+from tntcomm._engine.matching cimport ANY_SOURCE, Flood, sent_words
 from tntcomm._engine.operation cimport ReportSize, result_rows
+from tntcomm._engine.work_queue cimport has_flood
 from tntcomm._native cimport *
-from tntcomm._transport.control cimport payload_of
 from tntcomm._transport.status cimport (
     GPU_FAILED, INTERRUPTED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,
     TRANSPORT_FAILED,
@@ -198,6 +198,8 @@ cdef str format_p2p(str group, const P2pOp *p2p):
 
 
 cdef int warn_of_p2p(WorkQueue *queue, str group, P2pOp *p2p) except -1:
+    if has_flood(queue):
+        warn_of_flood(queue, group)
     if p2p.next_warning and tnt_load_long(&p2p.stalled_for) > p2p.next_warning:
         log.warning(
             "tntcomm: %s has waited %g s in %s%s. %s",
@@ -209,11 +211,19 @@ cdef int warn_of_p2p(WorkQueue *queue, str group, P2pOp *p2p) except -1:
     return 0
 
 
-cdef bytes sent_description(const P2pOp *p2p):
-    """The description of the message that a receive took or refused."""
-    return payload_of(p2p.rts)[:p2p.rts.envelope.description_bytes]
+cdef int warn_of_flood(WorkQueue *queue, str group) except -1:
+    cdef Flood *flood = &queue.matcher.flood
+    mebibytes, route = flood.limit >> 21, (flood.sender, flood.receiver, flood.tag)
+    tnt_store(&flood.warning_is_due, False)
+    log.warning(
+        "tntcomm: %s holds over %d MiB of messages of %s that are not yet received; the last is "
+        "from rank %d to rank %d, with tag %d. Receive them sooner, or send fewer ahead.",
+        _format_members(queue, [queue.paths.rank], 0), mebibytes, group, *route,
+    )
+    return 0
 
 
 cdef str format_other_form(const P2pOp *p2p):
-    own = as_bytes(p2p.operation.description)
-    return wording.different_message(own, sent_description(p2p), p2p.peer)
+    cdef size_t length
+    cdef const char *sent = sent_words(p2p, &length)
+    return wording.different_message(as_bytes(p2p.operation.description), sent[:length], p2p.peer)

@@ -3,7 +3,7 @@
 from tntcomm._engine.detector cimport Detector
 from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport *
-from tntcomm._transport.control cimport ControlMessage, PeerState
+from tntcomm._transport.control cimport ControlMessage, PeerState, payload_of
 from tntcomm._transport.executor cimport Program, Round, Run, Step
 from tntcomm._transport.link cimport Link
 from tntcomm._transport.status cimport CLOSED, Status
@@ -11,12 +11,20 @@ from tntcomm._transport.transport cimport Handle, may_call
 
 cdef enum:
     ANY_SOURCE = -1
+    EAGER_BYTES = 32 * 1024
 
 cdef enum P2pStage:
     FRESH
     SENDING_RTS, AWAITING_CTS  # of a send
     POSTED, MATCHED  # of a receive
     MOVING_DATA
+
+# The schedule of a large message between hosts.
+cdef struct Segments:
+    Step step
+    Round round
+    Program program
+    Run run
 
 # One send or receive. Its memory is the engine's until the operation's status leaves PENDING.
 cdef struct P2pOp:
@@ -28,63 +36,120 @@ cdef struct P2pOp:
     int64_t tag
     bint unblocks_sender  # a receive that refuses a message takes its data all the same
 
+    P2pOp *earlier  # among the open ones
+    P2pOp *later
+    uint64_t number  # in the order they began
     P2pStage stage
-    ControlMessage *rts  # once a receive has ended, that of the message which it took or refused
+    ControlMessage *rts  # once a receive has ended, that of a message whose form was not its own
     ControlMessage *refused  # the whole message that such a receive is filling in
     Handle handle
-    bint has_cts
+    bint is_large, has_cts, uses_cma
+    size_t moved_bytes  # on one host
+    tnt_tuner *tuner  # or NULL
+    int64_t began_at
+    Segments *segments
     int is_watched  # someone wants to know if it can no longer end
     int64_t next_warning  # for the thread that waits
     int64_t awaited_since, stalled_for  # any thread may use these and `is_watched`
-    Step step
-    Round round
-    Program program
-    Run run
+    int64_t nearly_due_at  # the first check that found its timeout close
 
 cdef struct P2pPeer:
+    tnt_node node
+    bint is_busy  # it is in the matcher's queue of those
+    int open_count, unexpected_count
+    # Of P2pOps. Only the first of each moves.
+    tnt_queue posting  # sends whose RTS the transport still has
+    tnt_queue sending, receiving  # large messages that have been matched
+    int64_t moved_at
     PeerState fin
     bint gets_fin  # when this rank leaves
-    bint was_asked, is_moving_data  # to this rank
-    int64_t moved_at
+    bint was_asked  # by this rank
 
-# A group's point-to-point messages. All but the first three fields are for the driver.
+    # The rest is for another rank of this host.
+    bint is_near
+    int place  # among the host's ranks
+    tnt_channel outgoing, incoming
+    tnt_queue backlog  # of ControlMessages for which `outgoing` has had no room
+    size_t written_bytes  # of the first
+    bint is_diverted  # they go by the control plane, as one end has closed
+    ControlMessage *arriving
+    size_t arrived_bytes
+    bint is_readable, is_unreadable  # by CMA, as far as is known
+
+# What this rank holds of small messages that no receive has taken.
+cdef struct Flood:
+    size_t bytes, limit
+    # Of the message that passed the limit. Any thread may read these while a warning is due.
+    int warning_is_due
+    int sender, receiver
+    int64_t tag
+
+# A group's point-to-point messages. All but the first six fields are for the driver.
 cdef struct Matcher:
     int lock  # guards `fresh`
     tnt_queue fresh
-    int open_count
+    int has_fresh
+    int open_count  # of sends, receives and backlogs
+    int backlogs
+    Flood flood
     Detector *detector
     Link *link
     int rank, size
     Status failure  # why the group must end, or PENDING
     P2pPeer *peers  # by rank
-    bint is_used
-    int receives
-    tnt_queue posted, moving  # of P2pOps
-    tnt_queue unexpected  # of RTSs
-    uint64_t sent
+    tnt_queue busy  # the peers with something open
+    bint uses_transport  # it has done, or may have
+    P2pOp *newest  # of the open ones
+    int receives, receives_from_any, large_sends, large_receives
+    tnt_keyed_queues posted, unexpected  # receives and RTSs, by sender and tag
+    tnt_keyed_queues unanswered  # sends, by receiver and number
+    uint64_t count  # numbers the operations and the arrivals
     int64_t checked_at
 
-cdef void add_p2p(Matcher *self, P2pOp *p2p) noexcept nogil
+    tnt_mailboxes mailboxes
+    int *neighbours  # the ranks of this host
+    int next_place  # where a receive from any rank looks first
+    bint may_use_cma
+    tnt_tuner tuners[2][<int>TNT_TUNED_SIZES]  # by whether this rank sends too, and by size
+
+cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_cma) except -1
+cdef void free_matcher(Matcher *self) noexcept nogil
 cdef bint advance_matcher(Matcher *self) noexcept nogil
 cdef Status check_matcher(Matcher *self) noexcept nogil
 cdef void cancel_posted(Matcher *self) noexcept nogil
+cdef void divert_backlogs(Matcher *self) noexcept nogil
 cdef void send_fins(Matcher *self) noexcept nogil
 cdef void abandon_matcher(Matcher *self) noexcept nogil
 cdef void fail_matcher(Matcher *self, Status reason) noexcept nogil
 cdef void release_p2p(P2pOp *p2p) noexcept nogil
+
+cdef inline void add_p2p(Matcher *self, P2pOp *p2p) noexcept nogil:
+    tnt_lock(&self.lock)
+    tnt_push(&self.fresh, p2p)
+    tnt_store(&self.has_fresh, True)
+    tnt_add(&self.open_count, 1)
+    tnt_unlock(&self.lock)
 
 cdef inline bint has_p2p(const Matcher *self) noexcept nogil:
     return tnt_load(&self.open_count)
 
 cdef inline bint may_advance(const Matcher *self) noexcept nogil:
     """Whether there are sends or receives, and this thread may advance them."""
-    return has_p2p(self) and may_call(self.link.transport)
+    return has_p2p(self) and (self.detector.is_shared or may_call(self.link.transport))
+
+cdef inline bint has_large_messages(const Matcher *self) noexcept nogil:
+    return self.large_sends or self.large_receives
 
 cdef inline void unblock_sender(P2pOp *receive) noexcept nogil:
     receive.unblocks_sender = True
 
 cdef inline int source_of(const P2pOp *receive) noexcept nogil:
     return receive.peer
+
+cdef inline const char *sent_words(const P2pOp *receive, size_t *length) noexcept nogil:
+    """The description of the message whose form it has learnt or refused."""
+    length[0] = receive.rts.envelope.description_bytes
+    return payload_of(receive.rts)
 
 cdef inline bint was_cancelled(const P2pOp *p2p) noexcept nogil:
     return p2p.operation.status == CLOSED and p2p.stage == POSTED

@@ -1,25 +1,26 @@
 """Matches point-to-point messages with receives. No collective holds them up.
 
 A send begins with an RTS (ready to send): a control message with the tag and the description of the
-value. An *eager* one holds the data too. Otherwise the data follows once the receiver has answered
-with a CTS (clear to send), which it does for one message from each sender at a time. A receive
-waits in the *posted* queue and an RTS in the *unexpected* queue, and both match in order.
+value. An *eager* one holds the data too; for the others see rendezvous.pxi. A receive waits among
+the *posted* ones and an RTS among the *unexpected* ones, and both match in order.
 
-A member that leaves sends a FIN, which cannot overtake its messages, to those it has dealt with.
-Any other rank that has to wait for it sends a FIN_QUERY, to be told too.
+On one host all this travels through channels in shared memory, and otherwise by the transport.
 """
 
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
-from tntcomm._engine.detector cimport begin_diagnosis, read_states, state_of, suspect_leaver
+from tntcomm._engine.detector cimport (
+    begin_diagnosis, notice_before, read_states, state_of, suspect_leaver,
+)
 from tntcomm._transport.control cimport (
-    CONTROL_TAG, CTS, FIN, FIN_QUERY, RTS, Envelope, MessageKind, abandon_message, collect,
-    discard_all, payload_of, progress_control, send_control,
+    CONTROL_TAG, CTS, FIN, FIN_QUERY, READ, RTS, Envelope, MessageKind, abandon_message,
+    collect_for_matcher, discard_all, message_bytes, payload_of, progress_control, send_control,
+    send_whole,
 )
 from tntcomm._transport.executor cimport RECEIVE, SEND, abandon_run, advance_run, begin_run
 from tntcomm._transport.leases cimport FIRST_P2P_LANE, P2P_LANES
-from tntcomm._transport.link cimport address_message, expect_unmatched
+from tntcomm._transport.link cimport address_message, expect_unmatched, own_block
 from tntcomm._transport.status cimport (
     MISMATCHED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT, TRANSPORT_FAILED,
 )
@@ -27,388 +28,426 @@ from tntcomm._transport.transport cimport is_complete
 
 from tntcomm._names import MESSAGE_BYTES
 
-cdef enum:
-    EAGER_BYTES = 32 * 1024
-    CHECK_NS = 10_000_000
-    LAST_SEGMENTS_NS = 1_000_000_000  # for those that a peer sent before it failed
+include "absence.pxi"
+include "channels.pxi"
+include "rendezvous.pxi"
 
-cdef size_t SEGMENT_BYTES = MESSAGE_BYTES
-
-
-cdef void add_p2p(Matcher *self, P2pOp *p2p) noexcept nogil:
-    tnt_lock(&self.lock)
-    tnt_push(&self.fresh, p2p)
-    tnt_add(&self.open_count, 1)
-    tnt_unlock(&self.lock)
+cdef size_t FLOOD_BYTES = 256 * 1024 * 1024
 
 
-cdef P2pOp *_take_fresh(Matcher *self) noexcept nogil:
-    tnt_lock(&self.lock)
-    cdef P2pOp *p2p = <P2pOp *>tnt_pop(&self.fresh)
-    tnt_unlock(&self.lock)
-    if p2p != NULL:
-        self.is_used = True
-        self.receives += not p2p.sends
-    return p2p
+cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_cma) except -1:
+    """`neighbours` are the ranks of this host, whose `mailboxes` may be NULL if it has only one."""
+    cdef int place, rank
+    self.peers = <P2pPeer *>calloc(self.size, sizeof(P2pPeer))
+    self.neighbours = <int *>calloc(len(neighbours), sizeof(int))
+    if self.peers == NULL or self.neighbours == NULL:
+        raise MemoryError
+    self.flood.limit, self.may_use_cma = FLOOD_BYTES, may_use_cma
+    for place, rank in enumerate(neighbours):
+        self.neighbours[place], self.peers[rank].place = rank, place
+        self.peers[rank].is_near = rank != self.rank
+    if len(neighbours) > 1:
+        self.mailboxes = tnt_mailboxes(mailboxes, self.peers[self.rank].place, len(neighbours))
+    return 0
+
+
+cdef void free_matcher(Matcher *self) noexcept nogil:
+    free(self.peers)
+    free(self.neighbours)
+
+
+cdef inline int _rank_of(const Matcher *self, const P2pPeer *peer) noexcept nogil:
+    return <int>(peer - self.peers)
+
+
+cdef inline void _count_open(Matcher *self, int rank, int change) noexcept nogil:
+    if rank == ANY_SOURCE:
+        self.receives_from_any += change
+        return
+    cdef P2pPeer *peer = &self.peers[rank]
+    peer.open_count += change
+    if not peer.is_busy and change > 0:
+        peer.is_busy = peer.gets_fin = True
+        tnt_push(&self.busy, peer)
+
+
+cdef inline void _begin(Matcher *self, P2pOp *p2p) noexcept nogil:
+    self.count += 1
+    p2p.number, p2p.earlier, p2p.later = self.count, self.newest, NULL
+    if self.newest != NULL:
+        self.newest.later = p2p
+    self.newest = p2p
+    self.receives += not p2p.sends
+    self.uses_transport |= not self.detector.is_shared
+    _count_open(self, p2p.peer, 1)
 
 
 cdef void _end(Matcher *self, P2pOp *p2p, Status status) noexcept nogil:
-    self.receives -= not p2p.sends
+    """It is in no queue. Another thread may free it at once."""
+    if p2p.earlier != NULL:
+        p2p.earlier.later = p2p.later
+    if p2p.later != NULL:
+        p2p.later.earlier = p2p.earlier
+    else:
+        self.newest = p2p.earlier
+    if p2p.sends:
+        self.large_sends -= p2p.is_large
+    else:
+        self.receives -= 1
+        self.large_receives -= p2p.is_large
+    _count_open(self, p2p.peer, -1)
     tnt_add(&self.open_count, -1)
     tnt_store(&p2p.operation.status, status)
 
 
-cdef void _run_out_of_memory(Matcher *self, P2pOp *p2p) noexcept nogil:
+cdef inline void *_allocate(Matcher *self, size_t length) noexcept nogil:
+    """After NULL the group fails, which ends all that is open."""
+    cdef void *memory = malloc(length)
+    if memory == NULL:
+        self.failure = OUT_OF_MEMORY
+    return memory
+
+
+cdef bint _file(
+    Matcher *self, tnt_keyed_queues *table, int rank, int64_t key, void *item, bint to_front
+) noexcept nogil:
+    """After False the group fails."""
+    if tnt_push_keyed(table, rank, key, item, to_front):
+        return True
     self.failure = OUT_OF_MEMORY
-    _end(self, p2p, OUT_OF_MEMORY)
+    return False
 
 
-cdef void _send_control(Matcher *self, int peer, MessageKind kind, uint64_t number) noexcept nogil:
-    cdef ControlMessage message
-    address_message(&message, self.link, peer, kind)
-    message.envelope.number = number
-    if kind == FIN:
-        message.state = state_of(self.detector, self.rank)[0]
-    self.peers[peer].gets_fin = True
-    send_control(self.link.control, self.link.peers[peer].rank, &message)
+cdef inline size_t _flood_bytes(const ControlMessage *message) noexcept nogil:
+    return message_bytes(message) if message.envelope.data_bytes <= EAGER_BYTES else 0
 
 
-cdef bint _rules_out(const Matcher *self, const PeerState *state, const P2pOp *p2p) noexcept nogil:
-    cdef int departure = tnt_load(&state.departure)
-    if departure != CLOSED:
-        return departure and (
-            p2p.stage != MOVING_DATA
-            or self.checked_at - self.peers[p2p.peer].moved_at > LAST_SEGMENTS_NS
-        )
-    if p2p.sends:
-        return p2p.stage == AWAITING_CTS and not tnt_load(&state.is_receiving)
-    return p2p.stage == POSTED
+cdef void _add_to_flood(Matcher *self, const ControlMessage *message) noexcept nogil:
+    cdef Flood *flood = &self.flood
+    flood.bytes += _flood_bytes(message)
+    if flood.bytes > flood.limit and message.kind == RTS and not tnt_load(&flood.warning_is_due):
+        flood.sender, flood.receiver = message.member, message.addressee
+        flood.tag, flood.limit = message.envelope.tag, 2 * flood.limit
+        tnt_store(&flood.warning_is_due, True)
 
 
-cdef const PeerState *_absence(const Matcher *self, const P2pOp *p2p, int peer) noexcept nogil:
-    """Return the state by which the peer will never do its part, or NULL."""
-    cdef const PeerState *state = state_of(self.detector, peer)
-    if _rules_out(self, &self.peers[peer].fin, p2p):
-        return &self.peers[peer].fin
-    if not _rules_out(self, state, p2p):
-        return NULL
-    # What shared memory says may have overtaken the peer's control messages.
-    if self.detector.is_shared and peer != self.rank and tnt_load(&state.uses_p2p):
-        return NULL
-    return state
-
-
-cdef ControlMessage *_copy(const ControlMessage *rts, size_t data_bytes) noexcept nogil:
+cdef ControlMessage *_copy(
+    Matcher *self, const ControlMessage *rts, size_t data_bytes
+) noexcept nogil:
     """With its description, and room for data."""
     cdef size_t head = sizeof(ControlMessage) + rts.envelope.description_bytes
-    cdef void *copy = malloc(head + data_bytes)
+    cdef void *copy = _allocate(self, head + data_bytes)
     return <ControlMessage *>memcpy(copy, rts, head) if copy != NULL else NULL
 
 
-cdef bint _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts) noexcept nogil:
-    """Return whether the receive has taken the message. If not, it has ended."""
+cdef inline char *_after_description(const ControlMessage *rts) noexcept nogil:
+    """An eager message has its data here, and another may have a CMA descriptor."""
+    return payload_of(rts) + rts.envelope.description_bytes
+
+
+cdef inline bint _fits(const P2pOp *receive, uint64_t form) noexcept nogil:
+    return receive.operation.learns_form or receive.operation.header.form == form
+
+
+cdef inline bint _takes(const P2pOp *receive, const ControlMessage *rts) noexcept nogil:
+    return _fits(receive, rts.envelope.form) or (
+        receive.unblocks_sender and not rts.envelope.is_eager
+    )
+
+
+cdef inline void _set_source(Matcher *self, P2pOp *receive, int rank) noexcept nogil:
+    if receive.peer == ANY_SOURCE:
+        _count_open(self, ANY_SOURCE, -1)
+        _count_open(self, rank, 1)
+        receive.peer = rank
+
+
+cdef void _refuse(Matcher *self, P2pOp *receive, const ControlMessage *rts) noexcept nogil:
+    receive.rts = _copy(self, rts, 0)
+    _set_source(self, receive, rts.member)
+    _end(self, receive, MISMATCHED if receive.rts != NULL else OUT_OF_MEMORY)
+
+
+cdef void _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts, const char *data) noexcept nogil:
+    """The receive takes over the RTS. `data` is that of an eager message."""
     cdef Operation *operation = p2p.operation
     cdef tnt_layout *layout = &operation.transfer.layout
     cdef size_t length = rts.envelope.data_bytes
     cdef char *packed = NULL
-    p2p.peer = rts.member
+    _set_source(self, p2p, rts.member)
+    p2p.rts, p2p.stage = rts, MATCHED
     if operation.learns_form:
         packed = operation.received = tnt_allocate_result(length)
         operation.received_bytes = length
-    elif operation.header.form == rts.envelope.form:
-        pass
-    elif p2p.unblocks_sender and not rts.envelope.is_eager:
-        p2p.refused = _copy(rts, length)
-        if p2p.refused != NULL:
-            packed = payload_of(p2p.refused) + rts.envelope.description_bytes
-    else:
-        p2p.rts = _copy(rts, 0)
-        if p2p.rts != NULL:
-            _end(self, p2p, MISMATCHED)
-            return False
+    elif operation.header.form != rts.envelope.form:
+        p2p.refused = _copy(self, rts, length)
+        packed = NULL if p2p.refused == NULL else _after_description(p2p.refused)
     if packed != NULL:
         layout.count = layout.bytes = 0
         tnt_append_span(layout, length, 1).output = packed
     elif operation.header.form != rts.envelope.form:
-        _run_out_of_memory(self, p2p)
-        return False
-    p2p.rts, p2p.stage = rts, MATCHED
-    tnt_push(&self.moving, p2p)
-    return True
+        self.failure = OUT_OF_MEMORY
+        return
+    if rts.envelope.is_eager:
+        tnt_unpack(layout, tnt_range(0, length), data)
+        _end(self, p2p, SUCCEEDED)
+        return
+    p2p.is_large = True
+    self.large_receives += 1
+    tnt_push(&self.peers[p2p.peer].receiving, p2p)
 
 
-cdef inline bint _matches(const P2pOp *p2p, const ControlMessage *rts) noexcept nogil:
-    return p2p.tag == rts.envelope.tag and (p2p.peer == ANY_SOURCE or p2p.peer == rts.member)
+cdef inline P2pOp *_first_posted(const Matcher *self, int sender, int64_t tag) noexcept nogil:
+    cdef P2pOp *named = <P2pOp *>tnt_first_keyed(&self.posted, sender, tag)
+    cdef P2pOp *from_any = NULL
+    if self.receives_from_any:
+        from_any = <P2pOp *>tnt_first_keyed(&self.posted, ANY_SOURCE, tag)
+    if named == NULL or from_any == NULL:
+        return from_any if named == NULL else named
+    return named if named.number < from_any.number else from_any
 
 
-cdef bint _match_arrived(Matcher *self, ControlMessage *rts) noexcept nogil:
-    """Return whether a receive has taken the message."""
-    cdef P2pOp *earlier = NULL
+cdef void _match_arrived(Matcher *self, ControlMessage *rts, bint is_back) noexcept nogil:
+    """It takes over the RTS. One that `is_back` from a receive that refused it keeps its turn."""
     cdef P2pOp *p2p
-    while (p2p := <P2pOp *>tnt_after(&self.posted, earlier)) != NULL:
-        if not _matches(p2p, rts):
-            earlier = p2p
-        elif _accept(self, <P2pOp *>tnt_take_after(&self.posted, earlier), rts):
-            return True
-    return False
+    while (p2p := _first_posted(self, rts.member, rts.envelope.tag)) != NULL:
+        tnt_pop_keyed(&self.posted, p2p.peer, p2p.tag)
+        if _takes(p2p, rts):
+            _accept(self, p2p, rts, _after_description(rts))
+            return
+        _refuse(self, p2p, rts)
+    if not is_back:
+        self.count += 1
+        rts.arrival = self.count
+    if _file(self, &self.unexpected, rts.member, rts.envelope.tag, rts, is_back):
+        self.peers[rts.member].unexpected_count += 1
+        _add_to_flood(self, rts)
+    else:
+        free(rts)
+
+
+cdef ControlMessage *_first_unexpected(const Matcher *self, int sender, int64_t tag) noexcept nogil:
+    cdef ControlMessage *first = NULL
+    cdef ControlMessage *rts
+    if sender != ANY_SOURCE:
+        return <ControlMessage *>tnt_first_keyed(&self.unexpected, sender, tag)
+    for sender in range(self.size):
+        rts = _first_unexpected(self, sender, tag) if self.peers[sender].unexpected_count else NULL
+        if rts != NULL and (first == NULL or rts.arrival < first.arrival):
+            first = rts
+    return first
 
 
 cdef void _match_posted(Matcher *self, P2pOp *p2p) noexcept nogil:
-    cdef ControlMessage *earlier = NULL
-    cdef ControlMessage *rts
-    while (rts := <ControlMessage *>tnt_after(&self.unexpected, earlier)) != NULL:
-        if _matches(p2p, rts):
-            if _accept(self, p2p, rts):
-                tnt_take_after(&self.unexpected, earlier)
-            return
-        earlier = rts
-    p2p.stage = POSTED
-    tnt_push(&self.posted, p2p)
+    cdef ControlMessage *rts = NULL
+    if self.unexpected.count:
+        rts = _first_unexpected(self, p2p.peer, p2p.tag)
+    if rts == NULL:
+        p2p.stage = POSTED
+        _file(self, &self.posted, p2p.peer, p2p.tag, p2p, False)
+    elif _takes(p2p, rts):
+        tnt_pop_keyed(&self.unexpected, rts.member, p2p.tag)
+        self.peers[rts.member].unexpected_count -= 1
+        self.flood.bytes -= _flood_bytes(rts)
+        _accept(self, p2p, rts, _after_description(rts))
+    else:
+        _refuse(self, p2p, rts)
 
 
-cdef void _send_rts(Matcher *self, P2pOp *p2p) noexcept nogil:
+cdef ControlMessage *_new_rts(Matcher *self, const P2pOp *p2p) noexcept nogil:
     cdef const Operation *operation = p2p.operation
     cdef const tnt_layout *layout = &operation.transfer.layout
-    cdef Link *link = self.link
-    cdef bint to_self = p2p.peer == self.rank
     cdef Envelope envelope = Envelope(
-        p2p.tag, self.sent, operation.header.form,
-        operation.description.count * sizeof(uint64_t), layout.bytes,
-        to_self or layout.bytes <= EAGER_BYTES,
+        p2p.tag, p2p.number, operation.header.form, operation.description.count * sizeof(uint64_t),
+        layout.bytes, 0 if p2p.is_large else layout.bytes, not p2p.is_large,
     )
-    cdef size_t head = sizeof(ControlMessage) + envelope.description_bytes
-    cdef size_t length = head + envelope.is_eager * layout.bytes
-    p2p.stage = AWAITING_CTS
-    if not to_self and _absence(self, p2p, p2p.peer) != NULL:
-        tnt_push(&self.moving, p2p)
-        return
-    cdef ControlMessage *rts = <ControlMessage *>malloc(length)
+    if p2p.is_large and self.may_use_cma and self.peers[p2p.peer].is_near:
+        envelope.attached_bytes = tnt_cma_descriptor_bytes(layout)
+    cdef ControlMessage *rts = <ControlMessage *>_allocate(
+        self, sizeof(ControlMessage) + envelope.description_bytes + envelope.attached_bytes
+    )
     if rts == NULL:
-        _run_out_of_memory(self, p2p)
-        return
+        return NULL
     address_message(rts, self.link, p2p.peer, RTS)
     rts.envelope = envelope
-    self.sent += 1
     memcpy(payload_of(rts), operation.description.words, envelope.description_bytes)
     if envelope.is_eager:
-        tnt_pack(layout, TNT_INPUT, tnt_range(0, layout.bytes), <char *>rts + head)
-    if to_self:
-        if not _match_arrived(self, rts):
-            tnt_push(&self.unexpected, rts)
+        tnt_pack(layout, TNT_INPUT, tnt_range(0, layout.bytes), _after_description(rts))
+    elif envelope.attached_bytes:
+        tnt_cma_describe(
+            <tnt_cma_descriptor *>_after_description(rts), envelope.attached_bytes, layout,
+            tnt_range(0, layout.bytes),
+        )
+    return rts
+
+
+cdef void _after_rts(Matcher *self, P2pOp *send) noexcept nogil:
+    send.stage = AWAITING_CTS
+    if not send.is_large:
+        _end(self, send, self.failure or SUCCEEDED)
+    elif send.has_cts:
+        tnt_push(&self.peers[send.peer].sending, send)
+    else:
+        _file(self, &self.unanswered, send.peer, send.number, send, False)
+
+
+cdef void _send(Matcher *self, P2pOp *p2p) noexcept nogil:
+    cdef P2pPeer *peer = &self.peers[p2p.peer]
+    cdef Link *link = self.link
+    cdef bint to_self = p2p.peer == self.rank
+    p2p.stage = AWAITING_CTS
+    if not to_self and _refuses_sends(self, p2p):  # it fails at the next check
+        return
+    p2p.is_large = not to_self and p2p.operation.transfer.layout.bytes > EAGER_BYTES
+    self.large_sends += p2p.is_large
+    if peer.is_near and not p2p.is_large and _write_eager(self, peer, p2p):
         _end(self, p2p, SUCCEEDED)
         return
-    p2p.rts, p2p.stage, self.peers[p2p.peer].gets_fin = rts, SENDING_RTS, True
-    link.error = link.error or link.transport.send(
-        link.transport, link.peers[p2p.peer].rank, CONTROL_TAG, rts, length, False, &p2p.handle
-    )
-    tnt_push(&self.moving, p2p)
+    cdef ControlMessage *rts = _new_rts(self, p2p)
+    if rts == NULL:
+        return
+    if to_self:
+        _match_arrived(self, rts, False)
+    elif peer.is_near:
+        _write_message(self, peer, rts)
+    else:
+        p2p.rts, p2p.stage = rts, SENDING_RTS
+        link.error = link.error or link.transport.send(
+            link.transport, link.peers[p2p.peer].rank, CONTROL_TAG, rts, message_bytes(rts), False,
+            &p2p.handle,
+        )
+        tnt_push(&peer.posting, p2p)
+        return
+    _after_rts(self, p2p)
 
 
 cdef void _handle_message(Matcher *self, ControlMessage *message) noexcept nogil:
-    cdef P2pOp *p2p = NULL
     self.peers[message.member].gets_fin |= message.kind != FIN
     if message.kind == RTS:
-        if not _match_arrived(self, message):
-            tnt_push(&self.unexpected, message)
+        _match_arrived(self, message, False)
         return
     if message.kind == FIN:
         self.peers[message.member].fin = message.state
-    elif message.kind == FIN_QUERY and state_of(self.detector, self.rank).departure:
-        _send_control(self, message.member, FIN, 0)
-    elif message.kind == CTS:
-        while (p2p := <P2pOp *>tnt_after(&self.moving, p2p)) != NULL:
-            if p2p.sends and p2p.rts and p2p.rts.envelope.number == message.envelope.number:
-                p2p.has_cts = True
-                break
+    elif message.kind != FIN_QUERY:
+        _take_answer(self, message)
+    elif state_of(self.detector, self.rank).departure:
+        _send_control(self, message.member, FIN)
     free(message)
 
 
-cdef bint _begin_data(P2pOp *p2p) noexcept nogil:
-    """Segments are sent from copies, so a send that has failed is done with the leaves."""
-    p2p.step.action = SEND if p2p.sends else RECEIVE
-    p2p.step.peer, p2p.step.width = p2p.peer, 1
-    p2p.round = Round(&p2p.step, 1)
-    p2p.program = Program(
-        &p2p.round, round_count=1, chunks=1, lanes=P2P_LANES, widest=1, most_steps=1,
-        most_places=1, segment_bytes=SEGMENT_BYTES,
-    )
-    p2p.run.first_lane, p2p.run.most_lanes = FIRST_P2P_LANE, P2P_LANES
-    p2p.stage, p2p.operation.transfer.is_borrowed = MOVING_DATA, True
-    return begin_run(&p2p.run, &p2p.program, &p2p.operation.transfer, 2)
+cdef bint _collect(Matcher *self) noexcept nogil:
+    """Return whether the control plane had any messages."""
+    cdef tnt_queue messages = collect_for_matcher(self.link.control, own_block(self.link))
+    cdef bint has_any = messages.first != NULL
+    cdef ControlMessage *message
+    while (message := <ControlMessage *>tnt_pop(&messages)) != NULL:
+        if self.peers[message.member].is_near:  # what it wrote to its channel came first
+            _read_channel(self, &self.peers[message.member], True)
+        _handle_message(self, message)
+    return has_any
 
 
-cdef Status _move(Matcher *self, P2pOp *p2p, bint *moved) noexcept nogil:
-    cdef P2pPeer *peer = &self.peers[p2p.peer]
-    cdef const tnt_layout *layout = &p2p.operation.transfer.layout
-    cdef const ControlMessage *rts = p2p.rts
-    if p2p.stage == SENDING_RTS and is_complete(self.link.transport, &p2p.handle, &self.link.error):
-        if rts.envelope.is_eager:
-            return SUCCEEDED
-        p2p.stage = AWAITING_CTS
-    if p2p.stage == MATCHED and rts.envelope.is_eager:
-        tnt_unpack(
-            layout, tnt_range(0, layout.bytes), payload_of(rts) + rts.envelope.description_bytes
-        )
-        return SUCCEEDED
-    if p2p.stage == MATCHED and not peer.is_moving_data:
-        peer.is_moving_data = p2p.has_cts = True
-        _send_control(self, p2p.peer, CTS, rts.envelope.number)
-        progress_control(self.link.control)
-    if p2p.has_cts and p2p.stage in (AWAITING_CTS, MATCHED) and not _begin_data(p2p):
-        return OUT_OF_MEMORY
-    if p2p.stage != MOVING_DATA:
-        return PENDING
-    progress = advance_run(&p2p.run, self.link)
-    if progress != TNT_WAITING:
-        moved[0], peer.moved_at = True, tnt_now()
-    if progress != TNT_DONE:
-        return PENDING
-    peer.is_moving_data &= p2p.sends
-    return SUCCEEDED if p2p.refused == NULL else MISMATCHED
+cdef tnt_queue _take_fresh(Matcher *self) noexcept nogil:
+    tnt_lock(&self.lock)
+    cdef tnt_queue fresh = self.fresh
+    self.fresh.first = NULL
+    tnt_store(&self.has_fresh, False)
+    tnt_unlock(&self.lock)
+    return fresh
+
+
+cdef bint _advance_peer(Matcher *self, P2pPeer *peer) noexcept nogil:
+    cdef bint moved = False
+    cdef P2pOp *send
+    if peer.backlog.first != NULL:
+        moved = _write_backlog(self, peer)
+    while (send := <P2pOp *>peer.posting.first) != NULL and is_complete(
+        self.link.transport, &send.handle, &self.link.error
+    ):
+        _after_rts(self, <P2pOp *>tnt_pop(&peer.posting))
+        moved = True
+    if peer.sending.first != NULL:
+        moved |= _advance_sending(self, peer)
+    if peer.receiving.first != NULL:
+        moved |= _advance_receiving(self, peer)
+    if peer.is_near and peer.open_count:
+        moved |= _read_channel(self, peer, False)
+    return moved
 
 
 cdef bint advance_matcher(Matcher *self) noexcept nogil:
     """Return whether anything moved. `failure` is set if the group must end."""
-    cdef tnt_queue messages = tnt_queue(NULL, NULL)
-    cdef P2pOp *earlier = NULL
+    cdef tnt_queue fresh
+    cdef P2pPeer *earlier = NULL
+    cdef P2pPeer *peer
     cdef P2pOp *p2p
-    cdef Status status
-    if self.size > 1:
-        messages = collect(self.link.control, self.link.group, RTS)
-    cdef bint moved = messages.first != NULL
-    while messages.first != NULL:
-        _handle_message(self, <ControlMessage *>tnt_pop(&messages))
-    while (p2p := _take_fresh(self)) != NULL:
-        moved = True
-        if p2p.sends:
-            _send_rts(self, p2p)
+    cdef bint moved = False
+    # Within a host only a member that leaves may turn to the control plane.
+    if self.size > 1 and (not self.detector.is_shared or tnt_load(&self.detector.table.departures)):
+        moved = _collect(self)
+    if tnt_load(&self.has_fresh):
+        fresh, moved = _take_fresh(self), True
+        while (p2p := <P2pOp *>tnt_pop(&fresh)) != NULL:
+            _begin(self, p2p)
+            if p2p.sends:
+                _send(self, p2p)
+            else:
+                _match_posted(self, p2p)
+    while (peer := <P2pPeer *>tnt_after(&self.busy, earlier)) != NULL:
+        if peer.open_count or peer.backlog.first != NULL:
+            moved |= _advance_peer(self, peer)
+            earlier = peer
         else:
-            _match_posted(self, p2p)
-    while (p2p := <P2pOp *>tnt_after(&self.moving, earlier)) != NULL:
-        status = _move(self, p2p, &moved)
-        if status == PENDING:
-            earlier = p2p
-            continue
-        if status == MISMATCHED:  # its data has come whole, and stays for the next receive
-            p2p.refused.envelope.is_eager = True
-            if not _match_arrived(self, p2p.refused):
-                tnt_push_front(&self.unexpected, p2p.refused)
-            p2p.refused = NULL
-        elif status != SUCCEEDED:
-            self.failure = status
-        _end(self, <P2pOp *>tnt_take_after(&self.moving, earlier), status)
-        moved = True
+            (<P2pPeer *>tnt_take_after(&self.busy, earlier)).is_busy = False
+    if self.receives_from_any and self.mailboxes.memory != NULL:
+        moved |= _read_for_any(self)
     if self.link.error:
         self.failure = TRANSPORT_FAILED
     return moved
 
 
-cdef inline bint _awaits(const Matcher *self, const P2pOp *p2p, int peer) noexcept nogil:
-    return peer != self.rank or p2p.peer != ANY_SOURCE or self.size == 1
-
-
-cdef Status _check(Matcher *self, P2pOp *p2p, int64_t now) noexcept nogil:
-    cdef int first = max(p2p.peer, 0), peer
-    cdef int end = self.size if p2p.peer == ANY_SOURCE else first + 1
-    cdef int64_t since = tnt_load_long(&p2p.awaited_since)
-    cdef int64_t timeout = tnt_load_long(&self.detector.timeout)
-    cdef bint has_hope = False
-    cdef const PeerState *absence
-    if p2p.peer != ANY_SOURCE and p2p.stage != POSTED:
-        since = since and max(since, self.peers[first].moved_at)
-    tnt_store_long(&p2p.stalled_for, now - since if since else 0)
-    for peer in range(first, end):
-        if not _awaits(self, p2p, peer) or _absence(self, p2p, peer) != NULL:
-            continue
-        has_hope = True
-        if not self.detector.is_shared and peer != self.rank and not self.peers[peer].was_asked:
-            self.peers[peer].was_asked = True
-            _send_control(self, peer, FIN_QUERY, 0)
-    if has_hope and not (timeout and p2p.stalled_for > timeout):
-        return PENDING
-
-    begin_diagnosis(self.detector, NULL)
-    self.detector.diagnosis.waited = timeout
-    self.detector.diagnosis.has_agreed = p2p.stage in (MATCHED, MOVING_DATA)
-    for peer in range(first, end):
-        absence = _absence(self, p2p, peer)
-        if _awaits(self, p2p, peer) and absence == NULL:
-            self.detector.diagnosis.suspected[peer] = True
-        elif _awaits(self, p2p, peer) and not has_hope:
-            suspect_leaver(self.detector, peer, absence)
-    return TIMED_OUT if has_hope else PEER_LOST
-
-
-cdef Status _check_all(Matcher *self) noexcept nogil:
-    cdef Status reason = PENDING
-    cdef P2pOp *p2p
-    cdef int moving
-    for moving in range(2):
-        p2p = <P2pOp *>(self.moving if moving else self.posted).first
-        while p2p != NULL and reason == PENDING:
-            if tnt_load(&p2p.is_watched):
-                reason = _check(self, p2p, self.checked_at)
-            p2p = <P2pOp *>tnt_after(NULL, p2p)
-    return reason
-
-
-cdef Status check_matcher(Matcher *self) noexcept nogil:
-    """Return why a send or receive that is watched will never end, or PENDING.
-
-    Others may stay open for as long as they like, as a receive for a message that may never come.
-    """
-    cdef int64_t now = tnt_now()
-    if now - self.checked_at < CHECK_NS:
-        return PENDING
-    self.checked_at = now
-    read_states(self.detector)
-    advance_matcher(self)  # for the messages that came before those states
-    return self.failure or _check_all(self)
-
-
 cdef void cancel_posted(Matcher *self) noexcept nogil:
     """Cancel the receives that no message has reached, as one may never come."""
-    while self.posted.first != NULL:
-        _end(self, <P2pOp *>tnt_pop(&self.posted), CLOSED)
-
-
-cdef void send_fins(Matcher *self) noexcept nogil:
-    """Call once the detector has this rank's departure."""
-    cdef int peer
-    if not self.is_used or self.size == 1:
-        return
-    for peer in range(self.size):
-        if peer != self.rank and (self.peers[peer].gets_fin or self.detector.is_shared):
-            _send_control(self, peer, FIN, 0)
-    progress_control(self.link.control)
+    cdef tnt_queue posted = tnt_clear_keyed(&self.posted)
+    while posted.first != NULL:
+        _end(self, <P2pOp *>tnt_pop(&posted), CLOSED)
 
 
 cdef void abandon_matcher(Matcher *self) noexcept nogil:
     """As `abandon_paths`. After a transport's error a handle may be void, so an RTS is leaked."""
-    cdef P2pOp *p2p = NULL
-    while (p2p := <P2pOp *>tnt_after(&self.moving, p2p)) != NULL:
+    cdef P2pOp *p2p = self.newest
+    while p2p != NULL:
         if p2p.stage == SENDING_RTS:
             if not self.link.error:
                 abandon_message(self.link.control, p2p.rts, p2p.handle)
             p2p.rts = NULL
-        elif p2p.stage == MOVING_DATA:
-            abandon_run(&p2p.run, self.link)
-    cdef int peer
-    for peer in range(self.size if self.is_used else 0):
-        if self.peers[peer].is_moving_data:
-            expect_unmatched(self.link, peer, FIRST_P2P_LANE, P2P_LANES)
+        elif p2p.segments != NULL:
+            abandon_run(&p2p.segments.run, self.link)
+            if not p2p.sends:
+                expect_unmatched(self.link, p2p.peer, FIRST_P2P_LANE, P2P_LANES)
+        p2p = p2p.earlier
 
 
 cdef void fail_matcher(Matcher *self, Status reason) noexcept nogil:
-    cdef P2pOp *p2p
-    while (p2p := <P2pOp *>(tnt_pop(&self.moving) or tnt_pop(&self.posted))) != NULL:
-        _end(self, p2p, reason)
-    while (p2p := _take_fresh(self)) != NULL:
-        _end(self, p2p, reason)
-    discard_all(self.link.control, &self.unexpected)
+    cdef tnt_queue fresh = _take_fresh(self), unread
+    cdef P2pPeer *peer
+    while fresh.first != NULL:
+        _begin(self, <P2pOp *>tnt_pop(&fresh))
+    tnt_clear_keyed(&self.posted)
+    tnt_clear_keyed(&self.unanswered)
+    while (peer := <P2pPeer *>tnt_pop(&self.busy)) != NULL:
+        peer.posting.first = peer.sending.first = peer.receiving.first = NULL
+    _close_channels(self)
+    while self.newest != NULL:
+        _end(self, self.newest, reason)
+    unread = tnt_clear_keyed(&self.unexpected)
+    discard_all(self.link.control, &unread)
 
 
 cdef void release_p2p(P2pOp *p2p) noexcept nogil:
-    free(p2p.refused)
-    free(p2p.rts)
-    free(p2p.run.memory)
+    if p2p.segments != NULL:
+        free(p2p.segments.run.memory)
+        free(p2p.segments)
+    if p2p.rts != NULL:
+        free(p2p.refused)
+        free(p2p.rts)

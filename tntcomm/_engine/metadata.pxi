@@ -1,4 +1,4 @@
-# Exchanges reports after a mismatch, the root's form, or the ranks' numbers of rows.
+# Exchanges reports after a mismatch, or the ranks' numbers of rows.
 # Each function begins the next phase and returns PENDING, or returns why the operation failed.
 #
 # A rank's *report* is its description, then its location and a zero byte, then "=" and the call's
@@ -94,56 +94,6 @@ cdef Status gather_reports(Paths *paths, Operation *operation) noexcept nogil:
     return begin_phase(paths, operation, REPORTING, meta)
 
 
-cdef Status size_form(Paths *paths, Operation *operation) noexcept nogil:
-    cdef const tnt_transfer *transfer = &operation.transfer
-    cdef int rank, count = paths.size if transfer.collective == TNT_SCATTER else 1
-    cdef FormSize *sizes = <FormSize *>malloc((1 + count) * sizeof(FormSize))
-    cdef tnt_extent extent = tnt_extent(count, sizeof(FormSize), 1, 1, True, False)
-    if sizes == NULL:
-        return OUT_OF_MEMORY
-    operation.form = sizes
-    for rank in range(count):
-        sizes[1 + rank] = FormSize(
-            _description_bytes(operation), tnt_part(transfer, rank).bytes, transfer.longest
-        )
-    cdef tnt_transfer *meta = _meta_transfer(
-        paths, transfer.collective, transfer.root, sizes + 1, sizes, count * sizeof(FormSize)
-    )
-    if meta.collective == TNT_SCATTER and not tnt_cut_parts(meta, &extent, paths.rank, count):
-        return OUT_OF_MEMORY
-    return begin_phase(paths, operation, SIZING_FORM, meta)
-
-
-cdef Status share_form(Paths *paths, Operation *operation) noexcept nogil:
-    operation.descriptions = <char *>malloc(operation.form.description_bytes)
-    if operation.descriptions == NULL:
-        return OUT_OF_MEMORY
-    return begin_phase(paths, operation, SHARING_FORM, _meta_transfer(
-        paths, TNT_BROADCAST, operation.transfer.root, operation.description.words,
-        operation.descriptions, operation.form.description_bytes,
-    ))
-
-
-cdef Status move_with_form(Paths *paths, Operation *operation) noexcept nogil:
-    if not operation.learns_form:
-        return begin_moving(paths, operation, &operation.transfer)
-    operation.received_bytes = operation.form.own_bytes
-    operation.received = tnt_allocate_result(operation.received_bytes)
-    if operation.received == NULL:
-        return OUT_OF_MEMORY
-    cdef tnt_transfer *meta = _meta_transfer(
-        paths, operation.transfer.collective, operation.transfer.root, NULL, operation.received,
-        operation.received_bytes,
-    )
-    meta.is_borrowed = False
-    if meta.collective == TNT_SCATTER:
-        meta.parts, meta.longest = tnt_new_parts(paths.size, 0), operation.form.longest
-        if meta.parts == NULL:
-            return OUT_OF_MEMORY
-        meta.parts[paths.rank] = meta.layout
-    return begin_moving(paths, operation, meta)
-
-
 cdef Status measure(Paths *paths, Operation *operation, int64_t incoming) noexcept nogil:
     """`incoming` is the number of rows that an alltoall brings this rank, and -1 in a gather."""
     cdef size_t leaf, count = operation.transfer.layout.count
@@ -210,15 +160,15 @@ cdef Status move_uneven(Paths *paths, Operation *operation) noexcept nogil:
     return begin_moving(paths, operation, transfer)
 
 
-cdef Status count_rows(Paths *paths, Operation *operation) noexcept nogil:
+cdef bint _list_rows(Paths *paths, Operation *operation) noexcept nogil:
+    """Fill in what this rank tells each peer, and what it hears if all are alike."""
     cdef int rank, size = paths.size
     cdef size_t leaf, count = operation.transfer.layout.count
     cdef bint has_out = False
     cdef int64_t most = 0, rows = operation.extents.rows if count else 0
     cdef tnt_peer_rows *told = <tnt_peer_rows *>malloc(2 * size * sizeof(tnt_peer_rows))
-    cdef tnt_extent extent = tnt_extent(size, sizeof(tnt_peer_rows), size, 1, True, False)
     if told == NULL:
-        return OUT_OF_MEMORY
+        return False
     operation.peer_rows = told
     for rank in range(size):
         told[rank].rows = (
@@ -230,11 +180,40 @@ cdef Status count_rows(Paths *paths, Operation *operation) noexcept nogil:
         has_out |= operation.extents[leaf].fixed
     for rank in range(size):
         told[rank] = tnt_peer_rows(told[rank].rows, most, has_out, operation.requires_even)
-    if not operation.header.flags & TNT_UNEVEN:  # so every rank has written the same
-        for rank in range(size):
-            told[size + rank] = tnt_peer_rows(told[paths.rank].rows, most, False, False)
-        return exchange(paths, operation)
+    for rank in range(size):
+        told[size + rank] = tnt_peer_rows(told[paths.rank].rows, most, False, False)
+    return True
 
+
+cdef Status _cut_for_exchange(Paths *paths, Operation *operation, int64_t incoming) noexcept nogil:
+    """This begins no phase."""
+    cdef tnt_transfer *transfer = &operation.transfer
+    cdef Status status
+    cdef size_t leaf
+    for leaf in range(transfer.layout.count):
+        if (status := _allocate_output(paths, operation, leaf, incoming)) != PENDING:
+            return status
+    free(transfer.parts)
+    if tnt_exchange_parts(transfer, operation.extents, operation.peer_rows, paths.rank, paths.size):
+        return PENDING
+    return OUT_OF_MEMORY
+
+
+cdef Status guess_rows(Paths *paths, Operation *operation) noexcept nogil:
+    """Lay an alltoall out as if all ranks had this one's rows. This begins no phase."""
+    if not _list_rows(paths, operation):
+        return OUT_OF_MEMORY
+    return _cut_for_exchange(paths, operation, operation.peer_rows[paths.rank].rows * paths.size)
+
+
+cdef Status count_rows(Paths *paths, Operation *operation) noexcept nogil:
+    cdef int size = paths.size
+    cdef tnt_extent extent = tnt_extent(size, sizeof(tnt_peer_rows), size, 1, True, False)
+    if operation.peer_rows == NULL and not _list_rows(paths, operation):
+        return OUT_OF_MEMORY
+    if not operation.header.flags & TNT_UNEVEN:
+        return exchange(paths, operation)
+    cdef tnt_peer_rows *told = operation.peer_rows
     cdef tnt_transfer *meta = _meta_transfer(
         paths, TNT_ALLTOALL, 0, told, told + size, size * sizeof(tnt_peer_rows)
     )
@@ -248,8 +227,6 @@ cdef Status exchange(Paths *paths, Operation *operation) noexcept nogil:
     cdef const tnt_peer_rows *incoming = operation.peer_rows + paths.size
     cdef int64_t total = 0
     cdef bint any_has_out = False
-    cdef Status status
-    cdef size_t leaf
     cdef int rank
     for rank in range(paths.size):
         total += incoming[rank].rows
@@ -261,11 +238,4 @@ cdef Status exchange(Paths *paths, Operation *operation) noexcept nogil:
         return measure(paths, operation, total)
     if any_has_out and not _do_outputs_fit(operation):
         return disagree(paths, operation, WRONG_LENGTH)
-    for leaf in range(transfer.layout.count):
-        if (status := _allocate_output(paths, operation, leaf, total)) != PENDING:
-            return status
-    if not tnt_exchange_parts(
-        transfer, operation.extents, operation.peer_rows, paths.rank, paths.size
-    ):
-        return OUT_OF_MEMORY
-    return begin_moving(paths, operation, transfer)
+    return _cut_for_exchange(paths, operation, total) or begin_moving(paths, operation, transfer)

@@ -4,7 +4,7 @@
 # the merged header adds phases, the same ones on every rank:
 #
 #     AGREEING -+-------------------------------------+-> MOVING
-#               +- needs form: SIZING_FORM, SHARING_FORM
+#               +- needs form: SIZING_FORM, SHARING_FORM, unless it came with the header
 #               +- uneven:     MEASURING, twice in an alltoall with `out`
 #               '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
 #
@@ -17,21 +17,32 @@ nothing.collective = TNT_BARRIER
 
 cdef inline bint _moves_as_agreed(const Operation *operation) noexcept nogil:
     """Whether its data may travel with the header."""
-    return not operation.header.flags and not tnt_traits(operation.transfer.collective).exchanges
+    if tnt_traits(operation.transfer.collective).exchanges and not operation.route.shared:
+        return False
+    return not operation.header.flags
 
 
 cdef Status _agree(Paths *paths, Operation *operation) noexcept nogil:
     cdef tnt_transfer *own = &operation.transfer
-    cdef const tnt_transfer *transfer = own if _moves_as_agreed(operation) else &nothing
+    cdef const tnt_collective_traits *traits = tnt_traits(own.collective)
     operation.phase = AGREEING
-    if tnt_traits(own.collective).cuts and not tnt_traits(own.collective).exchanges:
+    if traits.from_root:
+        hold_back_data(paths, operation)
+    cdef const tnt_transfer *transfer = own if _moves_as_agreed(operation) else &nothing
+    if not traits.cuts:
+        pass
+    elif not traits.exchanges:
         if not tnt_cut_parts(own, operation.extents, paths.rank, paths.size):
             return OUT_OF_MEMORY
+    elif transfer == own and guess_rows(paths, operation) != PENDING:
+        return OUT_OF_MEMORY
     if paths.shared.segment != NULL:
         paths.active = BY_SHARED
         tnt_shared_begin(
             &paths.shared, transfer if operation.route.shared else &nothing, &operation.header
         )
+        if traits.from_root and operation.has_input and operation.route.shared:
+            attach_form(paths, operation)
     else:
         paths.active = BY_AGREEMENT
         begin_agreement(
@@ -49,8 +60,10 @@ cdef Status _after_agreement(Paths *paths, Operation *operation) noexcept nogil:
         return SUCCEEDED
     if operation.header.flags & TNT_MISMATCH:
         return disagree(paths, operation, MISMATCHED)
+    if tnt_traits(operation.transfer.collective).from_root:
+        paths.had_learner = operation.header.flags & TNT_NEEDS_FORM
     if operation.header.flags & TNT_NEEDS_FORM:
-        return size_form(paths, operation)
+        return learn_form(paths, operation)
     if tnt_traits(operation.transfer.collective).exchanges:
         return count_rows(paths, operation)
     if operation.header.flags & TNT_UNEVEN and tnt_traits(operation.transfer.collective).gathers:

@@ -9,8 +9,11 @@ cdef enum P2pMode:  # what the user does about a send or receive
     STARTED, POLLED, AWAITED
 
 cdef void run_in_background(WorkQueue *queue) noexcept nogil
+cdef void start_in_background(WorkQueue *queue, const Operation *started) noexcept nogil
+cdef void answer_in_background(const WorkQueue *queue) noexcept nogil
 cdef str explain_background(const WorkQueue *queue, const Operation *operation)
-cdef bint try_inline(WorkQueue *queue, Operation *operation) noexcept nogil
+cdef bint try_inline(WorkQueue *queue, Operation *operation, bint waits) noexcept nogil
+cdef bint try_p2p_inline(WorkQueue *queue, P2pOp *p2p, bint waits) noexcept nogil
 cdef bint wait(WorkQueue *queue, Operation *operation) noexcept nogil
 cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogil
 cdef bint poll(WorkQueue *queue, Operation *operation) noexcept nogil

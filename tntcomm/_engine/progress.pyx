@@ -1,7 +1,7 @@
 """Decides which thread drives each queue: one that waits for it, or else the progress thread."""
 
 from tntcomm._cuda.device cimport is_in_flight
-from tntcomm._engine.matching cimport has_p2p, may_advance
+from tntcomm._engine.matching cimport has_large_messages, has_p2p, may_advance
 from tntcomm._engine.operation cimport AGREEING
 from tntcomm._engine.paths cimport awaited_memory
 from tntcomm._engine.work_queue cimport (
@@ -9,7 +9,7 @@ from tntcomm._engine.work_queue cimport (
     release_driver, rest, revoke, watch_gpu,
 )
 from tntcomm._native cimport *
-from tntcomm._transport.control cimport progress_control
+from tntcomm._transport.control cimport Control, progress_control
 from tntcomm._transport.status cimport PENDING
 from tntcomm._transport.transport cimport Transport, allows_any_thread
 
@@ -19,6 +19,11 @@ cdef enum:
     INLINE_BYTES = 32 * 1024
     INLINE_POLLS = 64
     IDLE_NS = 1_000_000_000
+    # Waking the progress thread costs more than a small request takes. So for a while after one,
+    # the thread looks for work at every tick, and is not woken for the next.
+    SMALL_REQUEST_BYTES = 1024 * 1024
+    TICK_NS = 1_000_000
+    TICKS = 20
 
 # The queues that have work which nobody may be waiting for, in the order of their next steps.
 cdef struct ProgressList:
@@ -31,6 +36,8 @@ cdef struct ProgressList:
     bint has_thread
     int lacks_thread  # the system refused to start it, so the threads that wait do its work
     int stopping
+    int is_ticking, was_asked_to_tick
+    Control *control  # on which it answers for the groups that this rank has closed; or NULL
 
 cdef ProgressList listed
 
@@ -77,7 +84,9 @@ cdef inline bint _thread_does_all(const WorkQueue *queue) noexcept nogil:
 
 
 cdef bint _runs_in_background(const WorkQueue *queue, const Operation *operation) noexcept nogil:
-    cdef bint is_shared = operation.route != NULL and operation.route.shared
+    cdef bint is_shared = (
+        queue.detector.is_shared if operation.route == NULL else operation.route.shared
+    )
     return is_shared or allows_any_thread(queue.paths.link.transport)
 
 
@@ -135,10 +144,27 @@ cdef tnt_progress _sweep(bint in_background, int64_t nap) noexcept nogil:
     return swept
 
 
+cdef void _idle(int *ticks_left) noexcept nogil:
+    """Sleep unless there is work after all."""
+    ticks_left[0] = TICKS if tnt_load(&listed.was_asked_to_tick) else max(ticks_left[0] - 1, 0)
+    tnt_store(&listed.was_asked_to_tick, False)
+    tnt_store(&listed.is_ticking, ticks_left[0] > 0)
+    cdef uint32_t heard = tnt_listen(&listed.work)
+    if _sweep(True, 0) != TNT_DONE or tnt_load(&listed.stopping):
+        tnt_sleep(&listed.work, heard, 0)
+        return
+    tnt_lock(&listed.lock)
+    cdef Control *control = listed.control
+    tnt_unlock(&listed.lock)
+    if control != NULL and not ticks_left[0]:
+        progress_control(control)
+    tnt_sleep(&listed.work, heard, TICK_NS if ticks_left[0] else IDLE_NS)
+
+
 cdef void *_progress_thread(void *unused) noexcept nogil:
     cdef tnt_backoff backoff = tnt_backoff(0, 0)
     cdef int64_t nap = 0
-    cdef uint32_t heard
+    cdef int ticks_left = 0
     cdef tnt_progress swept
     tnt_enter_background()
     while not tnt_load(&listed.stopping):
@@ -148,34 +174,67 @@ cdef void *_progress_thread(void *unused) noexcept nogil:
             continue
         backoff, nap = tnt_backoff(0, 0), 0
         if swept == TNT_DONE:
-            heard = tnt_listen(&listed.work)
-            if _sweep(True, 0) == TNT_DONE and not tnt_load(&listed.stopping):
-                tnt_sleep(&listed.work, heard, IDLE_NS)
-            else:
-                tnt_sleep(&listed.work, heard, 0)
+            _idle(&ticks_left)
     return NULL
 
 
-cdef void run_in_background(WorkQueue *queue) noexcept nogil:
-    tnt_lock(&listed.lock)
-    if not queue.listed and _has_work(queue):
-        _enlist(queue)
+cdef inline void _start_thread() noexcept nogil:
     if not listed.has_thread:
         listed.has_thread = pthread_create(&listed.thread, NULL, _progress_thread, NULL) == 0
         tnt_store(&listed.lacks_thread, not listed.has_thread)
+
+
+cdef void _list(WorkQueue *queue) noexcept nogil:
+    tnt_lock(&listed.lock)
+    if not queue.listed and _has_work(queue):
+        _enlist(queue)
+    _start_thread()
     tnt_unlock(&listed.lock)
-    tnt_ring(&listed.work)
+
+
+cdef inline bint _is_urgent(const Operation *operation) noexcept nogil:
+    return operation.transfer.layout.bytes > SMALL_REQUEST_BYTES or operation.sync.gpu != NULL
+
+
+cdef void _call_thread(bint is_urgent) noexcept nogil:
+    tnt_add(&listed.was_asked_to_tick, not is_urgent)  # which is also a fence
+    if is_urgent or not tnt_load(&listed.is_ticking):
+        tnt_ring(&listed.work)
+
+
+cdef void run_in_background(WorkQueue *queue) noexcept nogil:
+    _list(queue)
+    _call_thread(True)
+
+
+cdef void start_in_background(WorkQueue *queue, const Operation *started) noexcept nogil:
+    """A small operation is left for about a millisecond to a thread that may come to wait."""
+    _list(queue)
+    _call_thread(_is_urgent(started))
+
+
+cdef void answer_in_background(const WorkQueue *queue) noexcept nogil:
+    """For a group that has ended. Its members may yet ask about this rank, or be owed messages."""
+    if queue.detector.is_setup or (queue.detector.is_shared and not queue.matcher.uses_transport):
+        return
+    if allows_any_thread(queue.paths.link.transport):
+        tnt_lock(&listed.lock)
+        listed.control = queue.paths.link.control
+        _start_thread()
+        tnt_unlock(&listed.lock)
 
 
 def stop_progress_thread():
     """Call once every queue is shut down. The thread starts again when it is next needed."""
     if not listed.has_thread:
+        listed.control = NULL
         return
     tnt_store(&listed.stopping, True)
     tnt_ring(&listed.work)
     with nogil:
         pthread_join(listed.thread, NULL)
-    listed.has_thread = listed.stopping = False
+    listed.has_thread = listed.stopping = listed.is_ticking = False
+    listed.control = NULL
 
 
 cdef bint _slice_is_over(int64_t *ends) noexcept nogil:
@@ -190,11 +249,12 @@ cdef bint _help_others(const WorkQueue *queue) noexcept nogil:
     control message, the user's own messages, or a request that no other thread may advance.
     """
     cdef const Transport *transport = queue.paths.link.transport
+    cdef bint moved = False
     if transport != NULL and (
         allows_any_thread(transport) or transport.first_thread == pthread_self()
     ):
-        progress_control(queue.paths.link.control)
-    return not _thread_does_all(queue) and _sweep(False, 0) == TNT_MOVED
+        moved = progress_control(queue.paths.link.control)
+    return (not _thread_does_all(queue) and _sweep(False, 0) == TNT_MOVED) or moved
 
 
 cdef void _drive(WorkQueue *queue, Operation *awaited) noexcept nogil:
@@ -230,22 +290,34 @@ cdef void _drive(WorkQueue *queue, Operation *awaited) noexcept nogil:
             continue
         if has_given_up(queue, head) or _slice_is_over(&slice_ends):
             return
-        if not _help_others(queue):
+        if _help_others(queue):
+            backoff.since = 0  # more may follow, so the next naps are short
+        else:
             rest(queue, nap)
 
 
 cdef bint _hand_back(WorkQueue *queue, Operation *awaited) noexcept nogil:
     """Once the awaited operation has ended, leave the rest of the queue to the progress thread."""
+    cdef bint is_urgent
     if tnt_load(&awaited.status) == PENDING:
         return False
+    if tnt_load(&queue.matcher.backlogs):
+        _list(queue)
     if tnt_load(&listed.count) and _has_work(queue):
-        tnt_ring(&listed.work)
+        tnt_lock(&queue.lock)
+        is_urgent = queue.head != NULL and _is_urgent(queue.head)
+        tnt_unlock(&queue.lock)
+        _call_thread(is_urgent)
     return True
 
 
-cdef bint try_inline(WorkQueue *queue, Operation *operation) noexcept nogil:
+cdef inline int _inline_polls(const WorkQueue *queue, bint waits) noexcept nogil:
+    return INLINE_POLLS if waits and queue.policy == TNT_OWN_CORE else 1
+
+
+cdef bint try_inline(WorkQueue *queue, Operation *operation, bint waits) noexcept nogil:
     """Try to end a small operation within microseconds, for a caller who would keep the GIL."""
-    cdef int polls = INLINE_POLLS if queue.policy == TNT_OWN_CORE else 1
+    cdef int polls = _inline_polls(queue, waits)
     if operation.transfer.layout.bytes > INLINE_BYTES or not operation.route.shared:
         return False
     if not tnt_try_lock(&queue.driver):
@@ -258,6 +330,19 @@ cdef bint try_inline(WorkQueue *queue, Operation *operation) noexcept nogil:
             tnt_pause()
     release_driver(queue)
     return _hand_back(queue, operation)
+
+
+cdef bint try_p2p_inline(WorkQueue *queue, P2pOp *p2p, bint waits) noexcept nogil:
+    """As `try_inline`. It leaves the data of large messages to `progress_p2p`."""
+    cdef int polls = _inline_polls(queue, waits)
+    cdef bint is_open = tnt_load(&p2p.operation.status) == PENDING
+    if is_open and queue.detector.is_shared and tnt_try_lock(&queue.driver):
+        while polls and p2p.operation.status == PENDING and not has_large_messages(&queue.matcher):
+            polls -= 1
+            if not advance_p2p(queue):
+                tnt_pause()
+        release_driver(queue)
+    return _hand_back(queue, p2p.operation)
 
 
 cdef bint wait(WorkQueue *queue, Operation *operation) noexcept nogil:
@@ -282,6 +367,28 @@ cdef bint wait(WorkQueue *queue, Operation *operation) noexcept nogil:
     return _hand_back(queue, operation)
 
 
+cdef tnt_progress _step_or_sleep(WorkQueue *queue, const P2pOp *p2p, int64_t nap) noexcept nogil:
+    """Sleep without the driver's lock, where a rank of this host can wake this one."""
+    cdef tnt_progress progress = TNT_WAITING
+    cdef tnt_doorbell *doorbell = NULL
+    cdef uint32_t heard = 0
+    if tnt_try_lock(&queue.driver):
+        if queue.matcher.mailboxes.memory != NULL and not queue.has_ended:
+            tnt_add(&queue.sleepers, 1)
+            doorbell = &tnt_own_mailbox(&queue.matcher.mailboxes).doorbell
+            heard = tnt_listen(doorbell)
+        progress = _progress_once(queue, False, True, NULL)
+        release_driver(queue)
+    if progress == TNT_MOVED or tnt_load(&p2p.operation.status) != PENDING or _help_others(queue):
+        progress, nap = TNT_MOVED, 0
+    if doorbell == NULL:
+        tnt_nap(nap)
+    else:
+        tnt_sleep(doorbell, heard, nap)
+        tnt_add(&queue.sleepers, -1)
+    return progress
+
+
 cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogil:
     """Return whether it has ended. If it is AWAITED and has not, handle signals and repeat.
 
@@ -297,20 +404,21 @@ cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogi
     tnt_add(&queue.waiters, 1)
     while tnt_load(&p2p.operation.status) == PENDING:
         progress = TNT_WAITING
-        if tnt_try_lock(&queue.driver):
-            progress = _progress_once(queue, False, nap or mode == POLLED, NULL)
+        if nap:
+            progress = _step_or_sleep(queue, p2p, nap)
+        elif tnt_try_lock(&queue.driver):
+            progress = _progress_once(queue, False, mode == POLLED, NULL)
             release_driver(queue)
         if mode == POLLED:
             _help_others(queue)
         if mode != AWAITED or tnt_load(&p2p.operation.status) != PENDING:
             break
-        if progress == TNT_MOVED:
-            backoff = tnt_backoff(0, 0)
-        nap = tnt_back_off(&backoff, queue.policy, False)
         if (nap or progress == TNT_MOVED) and _slice_is_over(&slice_ends):
             break
-        if nap and not _help_others(queue):
-            tnt_nap(nap)
+        if progress == TNT_MOVED:
+            backoff, nap = tnt_backoff(0, 0), 0
+        else:
+            nap = tnt_back_off(&backoff, queue.policy, queue.detector.is_shared)
     if mode == AWAITED and not tnt_load_long(&p2p.awaited_since) and slice_ends:
         tnt_store_long(&p2p.awaited_since, slice_ends - WAIT_SLICE_NS)
     tnt_add(&queue.waiters, -1)

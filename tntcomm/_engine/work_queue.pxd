@@ -31,6 +31,7 @@ cdef struct WorkQueue:
 
     int driver  # held by the one thread that is advancing the queue
     int waiters  # threads to whom the progress thread leaves the driving
+    int sleepers  # threads that listen at this rank's mailbox, which lies in the segment
     tnt_doorbell doorbell  # rings when an operation ends or the driver lets go
 
     bint listed  # among the queues that have work for the progress thread
@@ -83,6 +84,9 @@ cdef inline bint has_failed(const WorkQueue *queue) noexcept nogil:
 
 cdef inline bint is_warning_due(const WorkQueue *queue) noexcept nogil:
     return tnt_load(&queue.detector.warning_is_due)
+
+cdef inline bint has_flood(const WorkQueue *queue) noexcept nogil:
+    return tnt_load(&queue.matcher.flood.warning_is_due)
 
 cdef inline Operation *head_of(WorkQueue *queue) noexcept nogil:
     tnt_lock(&queue.lock)

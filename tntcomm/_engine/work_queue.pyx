@@ -21,8 +21,8 @@ from tntcomm._engine.detector cimport (
     may_have_departures, note_movement, note_success, peer_table_bytes, suspect_gpu,
 )
 from tntcomm._engine.matching cimport (
-    P2pPeer, abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, fail_matcher,
-    has_p2p, may_advance, send_fins,
+    abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, divert_backlogs,
+    fail_matcher, free_matcher, has_p2p, may_advance, open_matcher, send_fins,
 )
 from tntcomm._engine.operation cimport (
     AGREEING, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW, ON_DEVICE, REPORTING, SHARING_FORM,
@@ -51,6 +51,7 @@ from tntcomm._transport.status cimport (
 )
 
 include "agreement.pxi"
+include "forms.pxi"
 include "metadata.pxi"
 include "paths.pxi"
 include "phases.pxi"
@@ -60,6 +61,19 @@ cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
 
 cdef int64_t _nanoseconds(double seconds) noexcept nogil:
     return <int64_t>max(min(seconds, LONGEST_TIMEOUT) * 1e9, 1.0) if seconds > 0 else 0
+
+
+cdef size_t _mailboxes_at(int size) noexcept:
+    return tnt_round_up(tnt_shared_bytes(size) + peer_table_bytes(size), 2 * TNT_LINE)
+
+
+def segment_bytes(int size):
+    """Return how much of a host's segment must be reserved, and the length of all of it.
+
+    It holds the slots of the collectives, the members' states, the mailboxes and the channels.
+    """
+    cdef size_t reserved = _mailboxes_at(size) + tnt_mailboxes_bytes(size)
+    return reserved, reserved + tnt_channels_bytes(size)
 
 
 cdef int open_queue(
@@ -77,18 +91,19 @@ cdef int open_queue(
     detector.is_shared, detector.is_setup = router.is_shared, blocks is None
     link.peers = <Peer *>calloc(size, sizeof(Peer))
     detector.diagnosis.suspected, detector.askers = <char *>calloc(size, 1), <char *>calloc(size, 1)
-    queue.matcher.peers = <P2pPeer *>calloc(size, sizeof(P2pPeer))
     if router.is_shared:
         detector.table = <PeerTable *>(segment.memory + tnt_shared_bytes(size))
     else:
         detector.table = <PeerTable *>calloc(1, peer_table_bytes(size))
-    if not (
-        link.peers and detector.diagnosis.suspected and detector.askers and detector.table
-        and queue.matcher.peers
-    ):
+    if not (link.peers and detector.diagnosis.suspected and detector.askers and detector.table):
         raise MemoryError
     for member, in_job in enumerate(ranks):
         link.peers[member] = Peer(in_job, 0 if blocks is None else blocks[member])
+    neighbours = router.hosts.members[router.hosts.of[router.rank]]
+    open_matcher(
+        &queue.matcher, NULL if segment is None else segment.memory + _mailboxes_at(len(neighbours)),
+        neighbours, context.settings.single_copy,
+    )
     link.group, queue.paths.offload = identity, offload
     if plane is not None:
         link.control, link.transport = &plane.control, plane.control.transport
@@ -104,6 +119,9 @@ cdef int open_queue(
 
 cdef void close_queue(WorkQueue *queue) noexcept nogil:
     """Its segment may then be unmapped."""
+    while tnt_load(&queue.sleepers):
+        tnt_ring(&tnt_own_mailbox(&queue.matcher.mailboxes).doorbell)
+        tnt_nap(10_000)
     if queue.paths.offload != NULL:
         queue.paths.offload.close(queue.paths.offload)
     queue.paths.shared.segment = NULL
@@ -114,7 +132,7 @@ cdef void free_queue(WorkQueue *queue) noexcept nogil:
     free(queue.detector.diagnosis.suspected)
     free(queue.detector.askers)
     free(queue.paths.link.peers)
-    free(queue.matcher.peers)
+    free_matcher(&queue.matcher)
     release_paths(&queue.paths)
 
 
@@ -174,7 +192,8 @@ cdef Status _let_gpu_finish(WorkQueue *queue, Status departure) noexcept nogil:
 
 
 cdef void _depart(WorkQueue *queue, Status reason, int64_t last, bint is_receiving) noexcept nogil:
-    if announce_departure(&queue.detector, reason, last, queue.matcher.is_used, is_receiving):
+    cdef bint sends_fin = queue.matcher.uses_transport
+    if announce_departure(&queue.detector, reason, last, sends_fin, is_receiving):
         send_fins(&queue.matcher)
 
 
@@ -185,6 +204,7 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     queue.has_ended = True
     revoke(queue, reason)
     reason = queue.failure
+    divert_backlogs(&queue.matcher)
     cdef bint is_busy = head_of(queue) != NULL or has_p2p(&queue.matcher)
     cdef Status departure = INTERRUPTED if reason == CLOSED and is_busy else reason
     if was_in_flight and (departure == CLOSED or departure == PEER_LOST):
@@ -278,6 +298,7 @@ cdef void announce_if_leaving(WorkQueue *queue) noexcept nogil:
         return
     advance_p2p(queue)  # the last messages go first
     cancel_posted(&queue.matcher)
+    divert_backlogs(&queue.matcher)
     tnt_lock(&queue.lock)
     cdef uint64_t last = queue.submitted
     cdef bint works = queue.failure == PENDING

@@ -61,7 +61,6 @@ cdef extern from "layout.h" nogil:
     tnt_span *tnt_append_span(tnt_layout *layout, size_t bytes, size_t alignment)
     tnt_range tnt_piece(tnt_range whole, size_t bytes, size_t index)
     tnt_range tnt_share(tnt_range whole, size_t count, size_t index)
-    char *tnt_allocate_result(size_t bytes)
     void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range part, char *wire)
     void tnt_unpack(const tnt_layout *layout, tnt_range part, const char *wire)
     void tnt_copy_input(const tnt_layout *layout, tnt_range part)
@@ -69,9 +68,17 @@ cdef extern from "layout.h" nogil:
     void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range part, tnt_layout *clipped)
     char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range part)
 
+cdef extern from "pool.h" nogil:
+    enum:
+        TNT_SMALLEST_POOLED_BYTES
+    char *tnt_allocate_result(size_t bytes)
+    void tnt_free_result(void *memory, size_t bytes)
+    void tnt_empty_pool()
+
 cdef extern from "transfer.h" nogil:
     enum:
-        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_NEEDS_NCCL, TNT_GUESSED_BYTES
+        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_NEEDS_NCCL, TNT_DATA_FOLLOWS
+        TNT_GUESSED_BYTES
     ctypedef struct tnt_header:
         uint64_t call, form, lengths
         uint32_t flags
@@ -128,6 +135,8 @@ cdef extern from "<pthread.h>" nogil:
     pthread_t pthread_self()
 
 cdef extern from "shared.h" nogil:
+    enum:
+        TNT_NOTE_BYTES
     ctypedef struct tnt_shared:
         tnt_header *header  # until the ranks have agreed
         char *segment
@@ -137,6 +146,10 @@ cdef extern from "shared.h" nogil:
     void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size, bint oversubscribed)
     void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header)
     tnt_progress tnt_shared_advance(tnt_shared *shared)
+    char *tnt_shared_next_note(const tnt_shared *shared)
+    const char *tnt_shared_note(const tnt_shared *shared, int rank)
+    bint tnt_shared_may_resume(const tnt_shared *shared)
+    void tnt_shared_resume(tnt_shared *shared, const tnt_transfer *transfer)
     char *tnt_shared_next_slot(const tnt_shared *shared)
     void tnt_shared_post(tnt_shared *shared)
     bint tnt_shared_have_arrived(tnt_shared *shared)
@@ -172,6 +185,60 @@ cdef extern from "wait.h" nogil:
     bint tnt_try_lock(int *lock)
     void tnt_lock(int *lock)
     void tnt_unlock(int *lock)
+
+cdef extern from "channel.h" nogil:
+    enum:
+        TNT_SKIPPED_FRAME
+    ctypedef struct tnt_mailbox:
+        tnt_doorbell doorbell
+        int is_closed
+    ctypedef struct tnt_mailboxes:
+        char *memory
+        int rank, size
+    ctypedef struct tnt_frame:
+        unsigned kind, bytes
+    ctypedef struct tnt_channel:
+        char *ring
+        tnt_mailbox *peer
+        size_t bytes, position
+    size_t tnt_mailboxes_bytes(int size)
+    size_t tnt_channels_bytes(int size)
+    tnt_mailbox *tnt_own_mailbox(const tnt_mailboxes *mailboxes)
+    bint tnt_open_writer(const tnt_mailboxes *mailboxes, int peer, tnt_channel *channel)
+    bint tnt_open_reader(const tnt_mailboxes *mailboxes, int peer, tnt_channel *channel)
+    int tnt_next_writer(const tnt_mailboxes *mailboxes, int first)
+    size_t tnt_longest_payload(const tnt_channel *channel)
+    char *tnt_reserve_frame(tnt_channel *channel, size_t bytes)
+    void tnt_commit_frame(tnt_channel *channel, unsigned kind, size_t bytes)
+    const tnt_frame *tnt_next_frame(tnt_channel *channel)
+    void tnt_consume_frame(tnt_channel *channel, const tnt_frame *frame)
+    void tnt_end_writing(tnt_channel *channel)
+    bint tnt_has_writer_ended(const tnt_channel *channel)
+
+cdef extern from "keyed_queues.h" nogil:
+    ctypedef struct tnt_keyed_queues:
+        size_t count
+    bint tnt_push_keyed(tnt_keyed_queues *, int rank, int64_t number, void *item, bint to_front)
+    void *tnt_first_keyed(const tnt_keyed_queues *table, int rank, int64_t number)
+    void *tnt_pop_keyed(tnt_keyed_queues *table, int rank, int64_t number)
+    tnt_queue tnt_clear_keyed(tnt_keyed_queues *table)
+
+cdef extern from "cma.h" nogil:
+    ctypedef struct tnt_cma_descriptor:
+        bint is_refused
+    size_t tnt_cma_descriptor_bytes(const tnt_layout *layout)
+    void tnt_cma_describe(tnt_cma_descriptor *, size_t capacity, const tnt_layout *, tnt_range)
+    bint tnt_cma_can_read(const tnt_cma_descriptor *descriptor)
+    bint tnt_cma_read(const tnt_cma_descriptor *, size_t begin, const tnt_layout *, tnt_range)
+
+cdef extern from "tuner.h" nogil:
+    enum:
+        TNT_TUNED_SIZES
+    ctypedef struct tnt_tuner:
+        pass
+    size_t tnt_size_class(size_t bytes, size_t smallest)
+    bint tnt_next_choice(tnt_tuner *tuner)
+    void tnt_note_time(tnt_tuner *tuner, bint choice, int64_t nanoseconds, size_t bytes)
 
 cdef extern from "description.h" nogil:
     ctypedef struct tnt_description:

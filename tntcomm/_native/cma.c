@@ -18,13 +18,17 @@ __attribute__((constructor)) static void identify(void) {
   own_mark = (uint64_t)tnt_now() << 20 ^ (uint64_t)own_process;
 }
 
+size_t tnt_cma_descriptor_bytes(const tnt_layout *layout) {
+  if (layout->count > 1 && layout->bytes / layout->count < SHORTEST_MEAN_SPAN_BYTES) return 0;
+  return sizeof(tnt_cma_descriptor) + layout->count * sizeof(tnt_span);
+}
+
 void tnt_cma_describe(tnt_cma_descriptor *descriptor, size_t capacity, const tnt_layout *layout,
                       tnt_range range) {
   *descriptor = (tnt_cma_descriptor){false, false, own_process, &own_mark, own_mark, 0};
   if (!layout) return;
-  descriptor->is_refused =
-      sizeof *descriptor + layout->count * sizeof(tnt_span) > capacity ||
-      (layout->count > 1 && layout->bytes / layout->count < SHORTEST_MEAN_SPAN_BYTES);
+  size_t bytes = tnt_cma_descriptor_bytes(layout);
+  descriptor->is_refused = !bytes || bytes > capacity;
   tnt_layout clipped = {.spans = descriptor->spans};
   if (!descriptor->is_refused) tnt_clip(layout, TNT_INPUT, range, &clipped);
   descriptor->count = clipped.count;
@@ -41,12 +45,15 @@ bool tnt_cma_can_read(const tnt_cma_descriptor *descriptor) {
          mark == descriptor->mark;
 }
 
-bool tnt_cma_read(const tnt_cma_descriptor *descriptor, const tnt_layout *layout, tnt_range range) {
+bool tnt_cma_read(const tnt_cma_descriptor *descriptor, size_t begin, const tnt_layout *layout,
+                  tnt_range range) {
   for (const tnt_span *span = descriptor->spans; span < descriptor->spans + descriptor->count;
        span++) {
-    size_t begin = range.begin + span->offset;
-    char *target = tnt_in_place(layout, TNT_OUTPUT, (tnt_range){begin, begin + span->bytes});
-    if (span->bytes && !read_from(descriptor->process, target, span->input, span->bytes))
+    size_t start = begin + span->offset;
+    tnt_range part = {tnt_max(start, range.begin), tnt_min(start + span->bytes, range.end)};
+    if (part.begin < part.end &&
+        !read_from(descriptor->process, tnt_in_place(layout, TNT_OUTPUT, part),
+                   span->input + (part.begin - start), part.end - part.begin))
       return false;
   }
   return true;

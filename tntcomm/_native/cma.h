@@ -18,6 +18,9 @@ typedef struct {
   tnt_span spans[];
 } tnt_cma_descriptor;
 
+// Returns 0 for a layout whose leaves are too short to be worth reading one by one.
+size_t tnt_cma_descriptor_bytes(const tnt_layout *layout);
+
 // `layout` is NULL on a rank that only reads. `capacity` is the bytes that the descriptor may take.
 void tnt_cma_describe(tnt_cma_descriptor *descriptor, size_t capacity, const tnt_layout *layout,
                       tnt_range range);
@@ -25,7 +28,9 @@ void tnt_cma_describe(tnt_cma_descriptor *descriptor, size_t capacity, const tnt
 // Whether the descriptor's writer can be read. One look settles that for good.
 bool tnt_cma_can_read(const tnt_cma_descriptor *descriptor);
 
-// Fills `range` of the outputs. Returns false if the kernel refused.
-bool tnt_cma_read(const tnt_cma_descriptor *descriptor, const tnt_layout *layout, tnt_range range);
+// Fills `range` of the outputs from a descriptor whose own range starts at `begin`. Returns false
+// if the kernel refused.
+bool tnt_cma_read(const tnt_cma_descriptor *descriptor, size_t begin, const tnt_layout *layout,
+                  tnt_range range);
 
 #endif

@@ -5,5 +5,3 @@ NONE_TAG: int
 ARRAY_TAG: int
 FLATTENED: int
 NO_AXIS: int
-
-def alignment(itemsize: int) -> int: ...

@@ -19,7 +19,3 @@ TRAITS = {
     for code in range(<int>TNT_COLLECTIVE_COUNT)
 }
 NONE_TAG, ARRAY_TAG, FLATTENED, NO_AXIS = TNT_NONE_TAG, TNT_ARRAY_TAG, TNT_FLATTENED, TNT_NO_AXIS
-
-
-def alignment(size_t itemsize):
-    return tnt_alignment(itemsize)

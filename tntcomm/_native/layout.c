@@ -1,11 +1,7 @@
-#define _GNU_SOURCE
 #include "layout.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "float_mode.h"
 #include "kernels.h"
@@ -14,16 +10,7 @@ enum {
   // A result this large pushes itself out of the cache anyway. Measured with `tntcomm bench`.
   BYPASS_PACKED_BYTES = 8 << 20,
   BYPASS_PART_BYTES = 2 << 10,
-  HUGE_PAGE_BYTES = 4 << 20, // NumPy asks for huge pages from this size too
 };
-
-char *tnt_allocate_result(size_t bytes) {
-  void *memory;
-  if (posix_memalign(&memory, TNT_LINE, tnt_max(bytes, 1))) return NULL;
-  size_t to_page = -(uintptr_t)memory % (size_t)sysconf(_SC_PAGESIZE);
-  if (bytes >= HUGE_PAGE_BYTES) madvise((char *)memory + to_page, bytes - to_page, MADV_HUGEPAGE);
-  return memory;
-}
 
 // The part of one span that lies in a range.
 typedef struct {

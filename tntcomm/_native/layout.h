@@ -58,9 +58,6 @@ static inline tnt_range tnt_share(tnt_range range, size_t count, size_t index) {
   return tnt_piece(range, bytes, index);
 }
 
-// Memory for `free`, aligned as TensorFlow requires of memory that it adopts; or NULL.
-char *tnt_allocate_result(size_t bytes);
-
 void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire);
 void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire);
 void tnt_copy_input(const tnt_layout *layout, tnt_range range);

@@ -53,16 +53,34 @@ static bool is_read(const tnt_shared *s) {
   return s->size > 1 && (!tnt_traits(transfer->collective)->from_root || s->rank == transfer->root);
 }
 
-static tnt_cma_descriptor *descriptor(const tnt_shared *s, int rank) {
-  return (tnt_cma_descriptor *)payload(s, rank, s->step);
+// Where the input is cut, a slot has a descriptor for each reader. That in the writer's own place
+// says whether any was refused.
+static tnt_cma_descriptor *descriptor(const tnt_shared *s, int rank, int reader) {
+  int place = tnt_traits(s->transfer->collective)->cuts ? reader : 0;
+  return (tnt_cma_descriptor *)slice_place(s, rank, s->step, place);
 }
 
 static void post_descriptor(tnt_shared *s) {
   const tnt_layout *layout = &s->transfer->layout;
-  tnt_cma_descriptor *own = descriptor(s, s->rank);
-  tnt_cma_describe(own, s->capacity, is_read(s) ? layout : NULL, chunk(s, layout, s->step_index));
+  bool cuts = tnt_traits(s->transfer->collective)->cuts;
+  tnt_cma_descriptor *own = descriptor(s, s->rank, s->rank);
+  tnt_cma_describe(own, s->capacity, is_read(s) && !cuts ? layout : NULL,
+                   chunk(s, layout, s->step_index));
+  for (int n = 1; cuts && is_read(s) && n < s->size; n++) {
+    const tnt_layout *part = &s->transfer->parts[nth_peer(s, n)];
+    tnt_cma_descriptor *peers = descriptor(s, s->rank, nth_peer(s, n));
+    tnt_cma_describe(peers, s->slice_bytes, part, chunk(s, part, s->step_index));
+    own->is_refused |= peers->is_refused;
+  }
   own->is_forbidden = s->has_cma_failed;
   s->refuses_cma = own->is_refused; // a peer may fill this slot before this rank looks again
+}
+
+// Where this rank puts what `source` has for it, in a collective that only moves data.
+static tnt_layout part_from(const tnt_shared *s, int source) {
+  const tnt_collective_traits *traits = tnt_traits(s->transfer->collective);
+  if (traits->exchanges && source != s->rank) return s->transfer->parts[s->size + source];
+  return tnt_part(s->transfer, traits->gathers ? source : traits->cuts ? s->rank : 0);
 }
 
 // Returns false, on all ranks alike, if the data must go through the slots after all.
@@ -71,23 +89,24 @@ static bool read_by_cma(tnt_shared *s) {
   bool is_refused = s->refuses_cma;
   s->may_use_cma = !s->has_cma_failed;
   for (int n = 1; n < s->size; n++) {
-    s->may_use_cma &= !descriptor(s, nth_peer(s, n))->is_forbidden;
-    is_refused |= descriptor(s, nth_peer(s, n))->is_refused;
+    const tnt_cma_descriptor *peers = descriptor(s, nth_peer(s, n), nth_peer(s, n));
+    s->may_use_cma &= !peers->is_forbidden;
+    is_refused |= peers->is_refused;
   }
   if (is_refused || !s->may_use_cma) return false;
   for (int n = 0; n < s->size && tnt_has_result(transfer, s->rank); n++) {
-    int source = nth_peer(s, n), block = tnt_traits(transfer->collective)->gathers ? source : 0;
-    if (!tnt_contributes(transfer, source, block)) continue;
-    tnt_layout part = tnt_part(transfer, block);
+    int source = nth_peer(s, n);
+    if (tnt_traits(transfer->collective)->from_root && source != transfer->root) continue;
+    tnt_layout part = part_from(s, source);
     tnt_range range = chunk(s, &part, s->step_index);
+    const tnt_cma_descriptor *sources = descriptor(s, source, s->rank);
     if (source == s->rank) {
       tnt_copy_input(&part, range);
       continue;
     }
-    if (!(s->readable >> source & 1) && tnt_cma_can_read(descriptor(s, source)))
-      s->readable |= 1u << source;
+    if (!(s->readable >> source & 1) && tnt_cma_can_read(sources)) s->readable |= 1u << source;
     s->has_cma_failed |=
-        !(s->readable >> source & 1) || !tnt_cma_read(descriptor(s, source), &part, range);
+        !(s->readable >> source & 1) || !tnt_cma_read(sources, range.begin, &part, range);
   }
   return true;
 }

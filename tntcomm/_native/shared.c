@@ -25,7 +25,9 @@ static size_t capacity(int size) {
 
 static size_t slot_count(int size) { return size == 2 ? 2 : 2 * (size_t)size; }
 
-size_t tnt_shared_bytes(int size) { return APART + slot_count(size) * (APART + capacity(size)); }
+static size_t slot_bytes(int size) { return APART + capacity(size) + TNT_NOTE_BYTES; }
+
+size_t tnt_shared_bytes(int size) { return APART + slot_count(size) * slot_bytes(size); }
 
 void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size, bool oversubscribed) {
   *s = (tnt_shared){
@@ -34,7 +36,7 @@ void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size, bool over
       .rank = rank,
       .size = size,
       .capacity = capacity(size),
-      .slot_bytes = APART + capacity(size),
+      .slot_bytes = slot_bytes(size),
       .slice_bytes = capacity(size) / (size_t)size / TNT_LINE * TNT_LINE,
       .unsliced_bytes = oversubscribed ? OVERSUBSCRIBED_UNSLICED_BYTES : UNSLICED_BYTES,
   };
@@ -69,12 +71,10 @@ static void plan(tnt_shared *s, bool uses_cma) {
 
 // Returns NULL for a transfer that never uses CMA.
 static tnt_tuner *tuner_of(tnt_shared *s, size_t bytes) {
-  bool gathers = tnt_traits(s->transfer->collective)->gathers;
   if (bytes < MIN_CMA_BYTES || !s->may_use_cma || s->size == 1 || s->size > MOST_CMA_RANKS ||
       !tnt_traits(s->transfer->collective)->may_use_cma)
     return NULL;
-  size_t doublings = (size_t)(63 - __builtin_clzl(bytes / MIN_CMA_BYTES));
-  return &s->tuners[gathers][tnt_min(doublings, TNT_TUNED_SIZES - 1)];
+  return &s->tuners[s->transfer->collective][tnt_size_class(bytes, MIN_CMA_BYTES)];
 }
 
 void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *header) {
@@ -87,6 +87,21 @@ void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *h
   s->clock = 0;
   plan(s, s->choice);
 }
+
+void tnt_shared_resume(tnt_shared *s, const tnt_transfer *transfer) {
+  s->longest = tnt_longest(transfer, s->size);
+  s->transfer = transfer;
+  s->tuner = NULL;
+  s->posted = true;
+  plan(s, false);
+}
+
+static char *note(const tnt_shared *s, int rank, uint32_t step) {
+  return (char *)slot(s, rank, step) + s->slot_bytes - TNT_NOTE_BYTES;
+}
+
+char *tnt_shared_next_note(const tnt_shared *s) { return note(s, s->rank, s->step + 1); }
+const char *tnt_shared_note(const tnt_shared *s, int rank) { return note(s, rank, s->step); }
 
 bool tnt_shared_is_missing(const tnt_shared *s, int rank) {
   return rank != s->rank &&

@@ -14,7 +14,7 @@
 #include "transfer.h"
 #include "tuner.h"
 
-enum { TNT_TUNED_SIZES = 12 };
+enum { TNT_NOTE_BYTES = 16 << 10 };
 
 typedef struct {
   char *segment, *slots;
@@ -37,8 +37,8 @@ typedef struct {
   bool may_use_cma; // its owner sets this; see cma.h
   bool uses_cma, refuses_cma, has_cma_failed;
   unsigned readable; // a bit for each rank that is known to be
-  // For broadcasts and gathers, by size. Rank 0 times them, and chooses for the others.
-  tnt_tuner tuners[2][TNT_TUNED_SIZES], *tuner;
+  // By collective and size. Rank 0 times them, and chooses for the others.
+  tnt_tuner tuners[TNT_COLLECTIVE_COUNT][TNT_TUNED_SIZES], *tuner;
   bool choice, next_choice; // true for CMA
   int64_t clock;            // less the wait for the first step
 } tnt_shared;
@@ -53,6 +53,15 @@ void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size, bool
 // set.
 void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header);
 tnt_progress tnt_shared_advance(tnt_shared *shared);
+
+// Each slot also has room for a *note*, which the caller writes before a step and reads after it.
+char *tnt_shared_next_note(const tnt_shared *shared);
+const char *tnt_shared_note(const tnt_shared *shared, int rank);
+
+// Goes on with a transfer from a first step that a flag has made the last. A rank that had begun
+// with no data may join so, if the transfer may resume on the ranks that had some.
+static inline bool tnt_shared_may_resume(const tnt_shared *shared) { return !shared->tuner; }
+void tnt_shared_resume(tnt_shared *shared, const tnt_transfer *transfer);
 
 // A step without a transfer, for up to 64 KiB: fill the next slot, post it, and once all have
 // arrived, read the others' until the next step.

@@ -7,7 +7,12 @@
 
 #include "types.h"
 
-enum { TNT_TRIAL_PERIOD = 64 };
+enum { TNT_TRIAL_PERIOD = 64, TNT_TUNED_SIZES = 12 };
+
+// Each doubling from the smallest size has a tuner of its own.
+static inline size_t tnt_size_class(size_t bytes, size_t smallest) {
+  return tnt_min((size_t)(63 - __builtin_clzl(bytes / smallest | 1)), TNT_TUNED_SIZES - 1);
+}
 
 // For transfers of one kind and about one size. Zeroed, it is ready for use.
 typedef struct {

@@ -19,6 +19,7 @@ from tntcomm._calls.prepare import gather_callers, run_own
 from tntcomm._core import Communicator
 from tntcomm._diagnostics.timeline import Timeline
 from tntcomm._diagnostics.wording import format_ranks
+from tntcomm._engine.work_queue import segment_bytes
 from tntcomm._errors import MismatchError
 from tntcomm._names import Call
 from tntcomm._runtime.tag_lease import NO_BLOCK, Lease
@@ -204,7 +205,7 @@ def _digest(numbers: Sequence[int]) -> int:
 
 
 def _private_memory() -> Mapping:
-    return Mapping(_core.segment_bytes(1))
+    return Mapping(segment_bytes(1)[1])
 
 
 def host_label(membership: Membership) -> int:
@@ -247,9 +248,7 @@ def _map_together(
     with contextlib.ExitStack() as stack:
         own = b""
         if seekers and seekers[0] == setup.rank:
-            own = stack.enter_context(
-                shm_segment.export(make_file, _core.segment_bytes(len(seekers)))
-            )
+            own = stack.enter_context(shm_segment.export(make_file, *segment_bytes(len(seekers))))
         handles = run_own(setup, Call("allgather"), np.array([own], f"S{shm_segment.HANDLE_BYTES}"))
         memory = shm_segment.attach(handles[seekers[0]]) if seekers else None
         return memory, run_own(setup, Call("allgather"), bool(seekers) and memory is None)

@@ -7,7 +7,7 @@ from tntcomm._transport.transport cimport Handle, Transport
 cdef enum:
     MOST_SUSPECTED = 8
     REMEMBERED_SETUPS = 4096
-    INBOXES = 4  # by kind; RTS's serves the later ones too
+    INBOXES = 3  # by kind; the matcher's messages wait in their group's lease
     CONTROL_TAG = 0  # in block 0
 
 # What a member says of itself.
@@ -20,7 +20,7 @@ cdef struct PeerState:
     int cause  # the departure that set off its own
     int suspected_count
     int suspected[MOST_SUSPECTED]  # the first of those for whom it left
-    int uses_p2p, is_receiving  # it has had a point-to-point call; it is still receiving
+    int sends_fin, is_receiving  # after its point-to-point messages; it is still receiving some
 
 cdef enum MessageKind:
     STATE = 0  # for the failure detector
@@ -28,15 +28,17 @@ cdef enum MessageKind:
     FLUSH  # asks for markers; the envelope's tag has a bit for each lane
     RTS  # this and the rest are for the matcher
     CTS
+    READ  # by CMA; the envelope's `data_bytes` are those so far
     FIN_QUERY
     FIN
 
-# Of a point-to-point message. Its description follows, and then its data if `is_eager`.
+# Of a point-to-point message. Its description follows, and then what is attached: its data if
+# `is_eager`, and otherwise a CMA descriptor or nothing.
 cdef struct Envelope:
     int64_t tag
     uint64_t number  # among its sender's
     uint64_t form
-    size_t description_bytes, data_bytes
+    size_t description_bytes, data_bytes, attached_bytes
     bint is_eager
 
 cdef struct ControlMessage:
@@ -49,12 +51,19 @@ cdef struct ControlMessage:
     bint asks
     PeerState state
     Envelope envelope
+    uint64_t arrival  # the matcher numbers those that it keeps
 
 cdef struct Outgoing:
     tnt_node node
     int rank, tag
     ControlMessage *message  # NULL for a marker
     bint is_posted
+    Handle handle
+
+cdef struct Incoming:
+    tnt_node node
+    int sender
+    ControlMessage *message
     Handle handle
 
 cdef struct Control:
@@ -65,9 +74,10 @@ cdef struct Control:
     Leases leases
     tnt_queue outbox
     tnt_queue inboxes[<int>INBOXES]
-    Handle probed, handle
-    int probed_bytes  # the length of a message that is not yet being received, or 0
-    ControlMessage *incoming
+    Handle probed
+    int probed_bytes, probed_sender  # of a message that is not yet being received; else 0 bytes
+    tnt_queue incoming  # those that are being received, or wait for such a one of their sender's
+    char *is_held_up  # by rank, while `incoming` is gone through
     uint64_t closed[REMEMBERED_SETUPS]  # control messages to these are dropped
     size_t closings
     # For each rank that this one gave up on and has not heard from since: how many nanoseconds to
@@ -76,18 +86,24 @@ cdef struct Control:
     int suspects  # how many such ranks there are; loaded without the lock
 
 cdef void send_control(Control *control, int rank, const ControlMessage *message) noexcept nogil
+cdef void send_whole(Control *control, int rank, ControlMessage *message) noexcept nogil
+cdef tnt_queue collect_for_matcher(Control *control, int block) noexcept nogil
 cdef tnt_queue collect(Control *control, uint64_t group, MessageKind kind) noexcept nogil
 cdef ControlMessage *collect_for_setup(
     Control *control, uint64_t setup, int sender, int lane
 ) noexcept nogil
 cdef void abandon_message(Control *control, ControlMessage *message, Handle handle) noexcept nogil
 cdef void discard_all(Control *control, tnt_queue *unread) noexcept nogil
-cdef void progress_control(Control *control) noexcept nogil
+cdef bint progress_control(Control *control) noexcept nogil
 cdef void close_inbox(Control *control, uint64_t group, int block, bint failed) noexcept nogil
 cdef void set_grace(Control *control, int rank, int64_t nanoseconds) noexcept nogil
 
 cdef inline char *payload_of(const ControlMessage *message) noexcept nogil:
     return <char *>(message + 1)
+
+cdef inline size_t message_bytes(const ControlMessage *message) noexcept nogil:
+    cdef const Envelope *envelope = &message.envelope
+    return sizeof(ControlMessage) + envelope.description_bytes + envelope.attached_bytes
 
 
 cdef class ControlPlane:

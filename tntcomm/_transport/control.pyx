@@ -32,7 +32,8 @@ cdef void _send_outbox(Control *control) noexcept nogil:
         if not outgoing.is_posted:
             error = transport.send(
                 transport, outgoing.rank, outgoing.tag, outgoing.message,
-                sizeof(ControlMessage) if outgoing.message != NULL else 0, True, &outgoing.handle,
+                0 if outgoing.message == NULL else message_bytes(outgoing.message), True,
+                &outgoing.handle,
             )
             outgoing.is_posted = True
         if is_complete(transport, &outgoing.handle, &error) or error:
@@ -111,55 +112,88 @@ cdef bint _has_ended(const Control *control, const ControlMessage *message) noex
     return False
 
 
-cdef inline tnt_queue *_inbox(Control *control, MessageKind kind) noexcept nogil:
-    return &control.inboxes[min(<int>kind, INBOXES - 1)]
-
-
 cdef void _keep(Control *control, ControlMessage *message) noexcept nogil:
     if message.state.departure:  # a sign of life
         _set_grace(control, message.sender, 0)
     if _has_ended(control, message):
         _discard(control, message)
+    elif message.kind >= RTS:
+        tnt_push(&control.leases.by_block[message.block].inbox, message)
     else:
-        tnt_push(_inbox(control, message.kind), message)
+        tnt_push(&control.inboxes[<int>message.kind], message)
 
 
-cdef bint _receive(Control *control) noexcept nogil:
-    """Return whether a message has come in whole."""
+cdef bint _begin_receiving(Control *control) noexcept nogil:
+    """Return whether there was another message."""
     cdef Transport *transport = control.transport
-    cdef int error = 0, length = control.probed_bytes
-    if control.incoming == NULL:
-        if not length:
-            error = transport.probe(transport, CONTROL_TAG, &control.probed, &length)
-        control.incoming = <ControlMessage *>malloc(length) if length else NULL
-        control.probed_bytes = length if control.incoming == NULL else 0
-        if control.incoming == NULL:
-            return False
-        error = transport.receive_probed(
-            transport, &control.probed, control.incoming, length, &control.handle
+    if not control.probed_bytes:
+        transport.probe(
+            transport, CONTROL_TAG, &control.probed, &control.probed_sender, &control.probed_bytes
         )
-    if is_complete(transport, &control.handle, &error):
-        _keep(control, control.incoming)
-    elif not error:
+    cdef int length = control.probed_bytes
+    if not length:
         return False
-    control.incoming = NULL
-    return not error
+    cdef Incoming *incoming = <Incoming *>calloc(1, sizeof(Incoming))
+    cdef ControlMessage *message = <ControlMessage *>malloc(length)
+    if incoming == NULL or message == NULL:
+        free(incoming)
+        free(message)
+        return False
+    incoming.sender, incoming.message, control.probed_bytes = control.probed_sender, message, 0
+    if transport.receive_probed(transport, &control.probed, message, length, &incoming.handle):
+        free(incoming)
+        return False
+    tnt_push(&control.incoming, incoming)
+    return True
 
 
-cdef void _exchange(Control *control) noexcept nogil:
+cdef bint _finish_receiving(Control *control) noexcept nogil:
+    """Return whether a message has come whole. A sender that stops holds up only its own."""
+    cdef Incoming *earlier = NULL
+    cdef Incoming *incoming
+    cdef bint has_any = False
+    cdef int error
+    while (incoming := <Incoming *>tnt_after(&control.incoming, earlier)) != NULL:
+        error = 0
+        if not control.is_held_up[incoming.sender] and is_complete(
+            control.transport, &incoming.handle, &error
+        ):
+            _keep(control, incoming.message)
+            has_any = True
+        elif not error:
+            control.is_held_up[incoming.sender], earlier = True, incoming
+            continue
+        free(tnt_take_after(&control.incoming, earlier))
+    while (incoming := <Incoming *>tnt_after(&control.incoming, incoming)) != NULL:
+        control.is_held_up[incoming.sender] = False
+    return has_any
+
+
+cdef bint _exchange(Control *control) noexcept nogil:
+    """Return whether a message has come."""
     if not may_call(control.transport):
-        return
+        return False
     for _ in range(MOST_AT_ONCE):
-        if not _receive(control):
+        if not _begin_receiving(control):
             break
+    cdef bint has_any = _finish_receiving(control)
     drain(&control.leases, control.transport, _ask_to_flush, control)
     _send_outbox(control)
+    return has_any
 
 
 cdef void send_control(Control *control, int rank, const ControlMessage *message) noexcept nogil:
     """It leaves with the next `collect` or `progress_control`."""
     tnt_lock(&control.lock)
     _queue(control, rank, message)
+    tnt_unlock(&control.lock)
+
+
+cdef void send_whole(Control *control, int rank, ControlMessage *message) noexcept nogil:
+    """As `send_control`, but it takes over a message that may have a payload."""
+    tnt_lock(&control.lock)
+    if _new_outgoing(control, rank, CONTROL_TAG, message) == NULL:
+        free(message)
     tnt_unlock(&control.lock)
 
 
@@ -178,22 +212,39 @@ cdef tnt_queue collect(Control *control, uint64_t group, MessageKind kind) noexc
     cdef tnt_queue picked = tnt_queue(NULL, NULL)
     tnt_lock(&control.lock)
     _exchange(control)
-    _pick(_inbox(control, kind), group, &picked)
+    _pick(&control.inboxes[<int>kind], group, &picked)
     tnt_unlock(&control.lock)
     return picked
+
+
+cdef tnt_queue _take_inbox(Control *control, int block) noexcept nogil:
+    cdef tnt_queue *inbox = &control.leases.by_block[block].inbox
+    cdef tnt_queue taken = inbox[0]
+    inbox.first = NULL
+    return taken
+
+
+cdef tnt_queue collect_for_matcher(Control *control, int block) noexcept nogil:
+    """As `collect`, for the group that has leased the block."""
+    tnt_lock(&control.lock)
+    _exchange(control)
+    cdef tnt_queue taken = _take_inbox(control, block)
+    tnt_unlock(&control.lock)
+    return taken
 
 
 cdef ControlMessage *collect_for_setup(
     Control *control, uint64_t setup, int sender, int lane
 ) noexcept nogil:
     """Return the sender's next message on the lane, which the caller frees; or NULL."""
+    cdef tnt_queue *inbox = &control.inboxes[<int>SETUP]
     cdef ControlMessage *earlier = NULL
     cdef ControlMessage *message
     tnt_lock(&control.lock)
     _exchange(control)
-    while (message := <ControlMessage *>tnt_after(_inbox(control, SETUP), earlier)) != NULL:
+    while (message := <ControlMessage *>tnt_after(inbox, earlier)) != NULL:
         if message.group == setup and message.sender == sender and message.envelope.tag == lane:
-            tnt_take_after(_inbox(control, SETUP), earlier)
+            tnt_take_after(inbox, earlier)
             break
         earlier = message
     tnt_unlock(&control.lock)
@@ -209,10 +260,12 @@ cdef void abandon_message(Control *control, ControlMessage *message, Handle hand
     tnt_unlock(&control.lock)
 
 
-cdef void progress_control(Control *control) noexcept nogil:
+cdef bint progress_control(Control *control) noexcept nogil:
+    """Return whether a message has come."""
     tnt_lock(&control.lock)
-    _exchange(control)
+    cdef bint has_any = _exchange(control)
     tnt_unlock(&control.lock)
+    return has_any
 
 
 cdef void discard_all(Control *control, tnt_queue *unread) noexcept nogil:
@@ -235,6 +288,7 @@ cdef void close_inbox(Control *control, uint64_t group, int block, bint failed) 
     cdef int kind
     tnt_lock(&control.lock)
     if block:
+        unread = _take_inbox(control, block)
         end_lease(&control.leases, block)
     else:
         control.closed[control.closings % REMEMBERED_SETUPS] = group
@@ -265,7 +319,8 @@ cdef class ControlPlane:
         self.control.grace_ns = <int64_t *>calloc(self.size, sizeof(int64_t))
         leases.blocks = min(largest_tag // 4 * 3 // TAGS_PER_BLOCK - 1, MOST_BLOCKS)
         leases.by_block = <Lease *>calloc(leases.blocks + 1, sizeof(Lease))
-        if self.control.grace_ns == NULL or leases.by_block == NULL:
+        self.control.is_held_up = <char *>calloc(self.size, 1)
+        if not (self.control.grace_ns and leases.by_block and self.control.is_held_up):
             raise MemoryError
         self.blocks = leases.blocks
         self.creation_tags = range(tag_of(leases.blocks + 1, 0), largest_tag)
@@ -274,6 +329,7 @@ cdef class ControlPlane:
     def __dealloc__(self):
         cdef int kind
         free(self.control.grace_ns)
+        free(self.control.is_held_up)
         free(self.control.leases.by_block)
         for kind in range(INBOXES):
             while self.control.inboxes[kind].first != NULL:
@@ -351,7 +407,7 @@ cdef class ControlPlane:
         """
         cdef ControlMessage *message
         _exchange(&self.control)
-        while (message := <ControlMessage *>tnt_pop(_inbox(&self.control, STATE))) != NULL:
+        while (message := <ControlMessage *>tnt_pop(&self.control.inboxes[<int>STATE])) != NULL:
             if message.group == 0:
                 self.leavers.add(message.sender)
                 for rank in message.state.suspected[:message.state.suspected_count]:
@@ -360,7 +416,7 @@ cdef class ControlPlane:
                 _answer(&self.control, message, STATE)
             free(message)
         # These are for groups that another thread was still opening.
-        while (message := <ControlMessage *>tnt_pop(_inbox(&self.control, FLUSH))) != NULL:
+        while (message := <ControlMessage *>tnt_pop(&self.control.inboxes[<int>FLUSH])) != NULL:
             _discard(&self.control, message)
         _send_outbox(&self.control)
         return self.control.outbox.first == NULL and not awaits_markers(&self.control.leases)

@@ -23,6 +23,7 @@ cdef struct Lease:
     bint must_retire
     bint has_buffers  # the transport may still be using the ended group's memory
     tnt_queue requests, memory, senders
+    tnt_queue inbox  # the control messages for its group's matcher; always under the lock
     int markers_due[<int>TAGS_PER_BLOCK]
 
 # The control plane's lock guards these, and every call below that takes them.

@@ -137,11 +137,11 @@ cdef bint _test_requests(Lease *lease, Transport *transport, int *error) noexcep
 cdef void _drop_messages(Lease *lease, int block, Transport *transport, int *error) noexcept nogil:
     cdef Leftover *left
     cdef Handle probed
-    cdef int lane, length
+    cdef int lane, sender, length
     for lane in range(TAGS_PER_BLOCK):
         while lease.markers_due[lane]:
             length = -1
-            error[0] = error[0] or transport.probe(transport, tag_of(block, lane), &probed, &length)
+            error[0] = error[0] or transport.probe(transport, tag_of(block, lane), &probed, &sender, &length)
             if length < 0:
                 break
             left = <Leftover *>_append(lease, &lease.requests, sizeof(Leftover) + length)

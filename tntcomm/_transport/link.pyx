@@ -31,7 +31,7 @@ cdef ControlMessage *_enclose(
     cdef ControlMessage *message = <ControlMessage *>malloc(sizeof(ControlMessage) + length)
     if message != NULL:
         address_message(message, link, peer, SETUP)
-        message.envelope.tag, message.envelope.data_bytes = lane, length
+        message.envelope.tag, message.envelope.attached_bytes = lane, length
         memcpy(payload_of(message), data, length)
     return message
 
@@ -79,9 +79,8 @@ cdef bint has_ended(Link *link, LinkRequest *request) noexcept nogil:
         message = collect_for_setup(link.control, link.group, request.sender, request.lane)
         if message == NULL:
             return False
-        memcpy(
-            request.target, payload_of(message), min(message.envelope.data_bytes, request.capacity)
-        )
+        length = min(message.envelope.attached_bytes, request.capacity)
+        memcpy(request.target, payload_of(message), length)
         free(message)
     elif is_complete(link.transport, &request.handle, &link.error):
         free(request.message)

@@ -33,6 +33,7 @@ _FUNCTIONS = "Isend", "Issend", "Irecv", "Improbe", "Get_count", "Imrecv", "Canc
 cdef Functions mpi
 cdef Handle byte
 cdef int any_source, lock = 0
+cdef int source_index  # of MPI_SOURCE among the ints of an MPI_Status
 cdef bint needs_lock  # for a library that cannot serve two threads at once
 
 
@@ -45,6 +46,13 @@ cdef void *find(object module, str name) except NULL:
     if symbol == NULL:
         raise OSError(f"the MPI library lacks {name}")
     return symbol
+
+
+cdef int _find_source_index(object module) except -1:
+    status = module.Status()
+    status.source = 12345
+    cdef const int *words = <const int *><uintptr_t>module._addressof(status)
+    return [words[index] for index in range(module._sizeof(status) // sizeof(int))].index(12345)
 
 
 cdef void lock_mpi() noexcept nogil:
@@ -76,13 +84,14 @@ cdef int _receive(
     return unlock_mpi(mpi.receive(data, <int>length, byte, rank, tag, comm, request))
 
 
-cdef int _probe(Transport *table, int tag, Handle *probed, int *length) noexcept nogil:
+cdef int _probe(Transport *table, int tag, Handle *probed, int *rank, int *length) noexcept nogil:
     """A plain receive from any source can miss a message that has already arrived, in MPICH 5.0."""
     cdef int found = False
     cdef MpiStatus status
     probed[0] = 0
     lock_mpi()
     cdef int code = mpi.probe(any_source, tag, (<State *>table).comm, &found, probed, &status)
+    rank[0] = (<int *>&status)[source_index] if found else 0
     return unlock_mpi(code or (found and mpi.count(&status, byte, length)))
 
 
@@ -110,10 +119,11 @@ cdef class MpiTransport:
     cdef readonly uintptr_t table
 
     def __cinit__(self, module, comm):
-        global any_source, byte, needs_lock
+        global any_source, byte, needs_lock, source_index
         for index, name in enumerate(_FUNCTIONS):
             (<void **>&mpi)[index] = find(module, f"MPI_{name}")
         byte, any_source = module.BYTE.handle, module.ANY_SOURCE
+        source_index = _find_source_index(module)
         needs_lock = module.Query_thread() != module.THREAD_MULTIPLE
         self.state.table = Transport(
             b"MPI", NULL, pthread_self(), comm.rank, comm.size, _send,

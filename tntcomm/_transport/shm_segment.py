@@ -42,13 +42,17 @@ def _identity(status: os.stat_result) -> str:
 
 
 @contextlib.contextmanager
-def export(make_file: FileMaker, size: int) -> Iterator[bytes]:
-    """Yield a handle that holds until the block ends, or b"" if the memory cannot be had."""
+def export(make_file: FileMaker, reserved: int, size: int) -> Iterator[bytes]:
+    """Yield a handle that holds until the block ends, or b"" if the memory cannot be had.
+
+    The pages beyond the `reserved` bytes are made when they are first used.
+    """
     with contextlib.ExitStack() as stack:
         try:
             descriptor, path = stack.enter_context(make_file())
             # Reserving the pages now turns a full file system into an error, not a later SIGBUS.
-            os.posix_fallocate(descriptor, 0, size)
+            os.posix_fallocate(descriptor, 0, reserved)
+            os.ftruncate(descriptor, size)
             handle = f"{_identity(os.fstat(descriptor))} {path}".encode()
         except (OSError, AttributeError):  # some Python builds lack memfd_create
             handle = b""

@@ -25,8 +25,8 @@ cdef struct Transport:
     int (*receive)(
         Transport *, int rank, int tag, void *data, size_t length, Handle *
     ) noexcept nogil
-    # Takes the next message from any rank, and sets `length` if there is one.
-    int (*probe)(Transport *, int tag, Handle *probed, int *length) noexcept nogil
+    # Takes the next message from any rank, and sets `rank` and `length` if there is one.
+    int (*probe)(Transport *, int tag, Handle *probed, int *rank, int *length) noexcept nogil
     int (*receive_probed)(
         Transport *, Handle *probed, void *data, int length, Handle *
     ) noexcept nogil

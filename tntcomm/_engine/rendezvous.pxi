@@ -1,0 +1,190 @@
+# The data of a large message, which moves once a receive has taken its RTS.
+#
+# A receiver takes one message from each sender at a time. It either answers with a CTS (clear to
+# send), upon which the sender streams the data, or on one host reads the sender's memory by CMA and
+# answers with a READ. Which is faster depends on the caches, so the receiver times both.
+
+cdef enum:
+    STREAMED_BYTES = 32 * 1024  # in one frame
+    READ_BYTES = 8 * 1024 * 1024  # in one step
+    STREAMED_OFFSET = TNT_LINE - 8  # in a frame's payload, so that the data starts at a line
+
+cdef size_t SEGMENT_BYTES = MESSAGE_BYTES
+
+
+cdef void _answer(Matcher *self, const P2pOp *receive, MessageKind kind) noexcept nogil:
+    cdef P2pPeer *peer = &self.peers[receive.peer]
+    cdef ControlMessage *answer = <ControlMessage *>_allocate(self, sizeof(ControlMessage))
+    if answer == NULL:
+        return
+    address_message(answer, self.link, receive.peer, kind)
+    answer.envelope.number = receive.rts.envelope.number
+    answer.envelope.data_bytes = receive.moved_bytes
+    if peer.is_near:
+        _write_message(self, peer, answer)
+    else:
+        send_whole(self.link.control, self.link.peers[receive.peer].rank, answer)
+        progress_control(self.link.control)
+
+
+cdef void _take_answer(Matcher *self, const ControlMessage *answer) noexcept nogil:
+    cdef P2pPeer *peer = &self.peers[answer.member]
+    cdef uint64_t number = answer.envelope.number
+    cdef P2pOp *send = <P2pOp *>tnt_first_keyed(&self.unanswered, answer.member, number)
+    peer.moved_at = tnt_now()
+    if send == NULL:  # the transport has not yet said that the RTS is sent
+        while (send := <P2pOp *>tnt_after(&peer.posting, send)) != NULL and send.number != number:
+            pass
+        if send != NULL:
+            send.has_cts = True
+    elif answer.kind == CTS:
+        send.has_cts = True
+        tnt_push(&peer.sending, tnt_pop_keyed(&self.unanswered, answer.member, number))
+    elif answer.envelope.data_bytes == send.operation.transfer.layout.bytes:
+        _end(self, <P2pOp *>tnt_pop_keyed(&self.unanswered, answer.member, number), SUCCEEDED)
+
+
+cdef void _begin_segments(Matcher *self, P2pOp *p2p) noexcept nogil:
+    """Segments are sent from copies, so a send that has failed is done with the leaves."""
+    cdef Segments *segments = <Segments *>calloc(1, sizeof(Segments))
+    p2p.segments, p2p.operation.transfer.is_borrowed = segments, True
+    if segments != NULL:
+        segments.step.action = SEND if p2p.sends else RECEIVE
+        segments.step.peer, segments.step.width = p2p.peer, 1
+        segments.round = Round(&segments.step, 1)
+        segments.program = Program(
+            &segments.round, round_count=1, chunks=1, lanes=P2P_LANES, widest=1, most_steps=1,
+            most_places=1, segment_bytes=SEGMENT_BYTES,
+        )
+        segments.run.first_lane, segments.run.most_lanes = FIRST_P2P_LANE, P2P_LANES
+    if segments == NULL or not begin_run(
+        &segments.run, &segments.program, &p2p.operation.transfer, 2
+    ):
+        self.failure = OUT_OF_MEMORY
+
+
+cdef tnt_progress _advance_segments(Matcher *self, P2pOp *p2p) noexcept nogil:
+    cdef tnt_progress progress = advance_run(&p2p.segments.run, self.link)
+    if progress != TNT_WAITING:
+        self.peers[p2p.peer].moved_at = tnt_now()
+    return progress
+
+
+cdef inline tnt_range _next_range(const P2pOp *p2p, size_t most_bytes) noexcept nogil:
+    cdef size_t length = p2p.operation.transfer.layout.bytes
+    return tnt_range(p2p.moved_bytes, min(p2p.moved_bytes + most_bytes, length))
+
+
+cdef tnt_progress _write_data(P2pPeer *peer, P2pOp *send) noexcept nogil:
+    """One frame at a time, so that in an exchange both directions move."""
+    cdef const tnt_layout *layout = &send.operation.transfer.layout
+    cdef tnt_channel *channel = &peer.outgoing
+    cdef size_t most_bytes = min(<size_t>STREAMED_BYTES, tnt_longest_payload(channel) - TNT_LINE)
+    # The receiver idles while the first frame is written, so frames start short.
+    cdef tnt_range part = _next_range(send, min(most_bytes, 8192 + send.moved_bytes // 2 & ~63))
+    cdef size_t length = STREAMED_OFFSET + part.end - part.begin
+    cdef char *payload = tnt_reserve_frame(channel, length)
+    if payload == NULL:
+        return TNT_WAITING
+    tnt_pack(layout, TNT_INPUT, part, payload + STREAMED_OFFSET)
+    tnt_commit_frame(channel, DATA_FRAME, length)
+    tnt_ring(&channel.peer.doorbell)
+    send.moved_bytes, peer.moved_at = part.end, tnt_now()
+    return TNT_DONE if part.end == layout.bytes else TNT_MOVED
+
+
+cdef bint _advance_sending(Matcher *self, P2pPeer *peer) noexcept nogil:
+    cdef P2pOp *send = <P2pOp *>peer.sending.first
+    if send.stage != MOVING_DATA and not peer.is_near:
+        _begin_segments(self, send)
+    send.stage = MOVING_DATA
+    if self.failure:
+        return True
+    progress = _write_data(peer, send) if peer.is_near else _advance_segments(self, send)
+    if progress == TNT_DONE:
+        _end(self, <P2pOp *>tnt_pop(&peer.sending), SUCCEEDED)
+    return progress != TNT_WAITING
+
+
+cdef inline const tnt_cma_descriptor *_descriptor(const P2pOp *receive) noexcept nogil:
+    return <const tnt_cma_descriptor *>_after_description(receive.rts)
+
+
+cdef bint _may_read(const Matcher *self, P2pPeer *peer, const P2pOp *receive) noexcept nogil:
+    if not self.may_use_cma or not receive.rts.envelope.attached_bytes or peer.is_unreadable:
+        return False
+    peer.is_readable = peer.is_readable or (
+        peer.incoming.ring != NULL and tnt_cma_can_read(_descriptor(receive))
+    )
+    peer.is_unreadable = not peer.is_readable
+    return peer.is_readable
+
+
+cdef void _begin_receiving(Matcher *self, P2pPeer *peer, P2pOp *receive) noexcept nogil:
+    cdef size_t size_class = tnt_size_class(receive.rts.envelope.data_bytes, EAGER_BYTES)
+    receive.stage = MOVING_DATA
+    if not peer.is_near:
+        _begin_segments(self, receive)
+    elif _may_read(self, peer, receive):
+        receive.tuner = &self.tuners[<int>(self.large_sends > 0)][size_class]
+        receive.uses_cma, receive.began_at = tnt_next_choice(receive.tuner), tnt_now()
+    if not receive.uses_cma and not self.failure:
+        _answer(self, receive, CTS)
+
+
+cdef void _finish_receiving(Matcher *self, P2pPeer *peer) noexcept nogil:
+    cdef P2pOp *receive = <P2pOp *>tnt_pop(&peer.receiving)
+    cdef ControlMessage *refused = receive.refused
+    if receive.tuner != NULL:
+        tnt_note_time(
+            receive.tuner, receive.uses_cma, peer.moved_at - receive.began_at, receive.moved_bytes
+        )
+    if refused != NULL:  # its data has come whole, and stays for the next receive
+        refused.envelope.is_eager, receive.refused = True, NULL
+        refused.envelope.attached_bytes = refused.envelope.data_bytes
+        _match_arrived(self, refused, True)
+    _end(self, receive, SUCCEEDED if refused == NULL else MISMATCHED)
+
+
+cdef void _read_data(Matcher *self, P2pPeer *peer, const tnt_frame *frame) noexcept nogil:
+    cdef P2pOp *receive = <P2pOp *>peer.receiving.first
+    if receive == NULL:  # the group has ended
+        return
+    cdef const tnt_layout *layout = &receive.operation.transfer.layout
+    cdef tnt_range part = _next_range(receive, frame.bytes - STREAMED_OFFSET)
+    tnt_unpack(layout, part, <const char *>(frame + 1) + STREAMED_OFFSET)
+    receive.moved_bytes, peer.moved_at = part.end, tnt_now()
+    if part.end == layout.bytes:
+        _finish_receiving(self, peer)
+
+
+cdef tnt_progress _read_by_cma(Matcher *self, P2pPeer *peer, P2pOp *receive) noexcept nogil:
+    """A sender that has given up may have changed its data. The next check then fails this too."""
+    cdef const tnt_layout *layout = &receive.operation.transfer.layout
+    cdef tnt_range part = _next_range(receive, READ_BYTES)
+    if tnt_has_writer_ended(&peer.incoming):
+        return TNT_WAITING
+    cdef bint has_read = tnt_cma_read(_descriptor(receive), 0, layout, part)
+    if tnt_has_writer_ended(&peer.incoming):
+        return TNT_WAITING
+    receive.moved_bytes, peer.moved_at = part.end if has_read else 0, tnt_now()
+    if not has_read:
+        peer.is_unreadable, receive.uses_cma, receive.tuner = True, False, NULL
+    _answer(self, receive, READ if has_read else CTS)
+    return TNT_DONE if receive.moved_bytes == layout.bytes else TNT_MOVED
+
+
+cdef bint _advance_receiving(Matcher *self, P2pPeer *peer) noexcept nogil:
+    cdef P2pOp *receive = <P2pOp *>peer.receiving.first
+    cdef tnt_progress progress = TNT_WAITING
+    if receive.stage == MATCHED or self.failure:
+        if not self.failure:
+            _begin_receiving(self, peer, receive)
+        return True
+    if receive.uses_cma:
+        progress = _read_by_cma(self, peer, receive)
+    elif not peer.is_near:
+        progress = _advance_segments(self, receive)
+    if progress == TNT_DONE:
+        _finish_receiving(self, peer)
+    return progress != TNT_WAITING
