@@ -5,6 +5,7 @@ from statistics import geometric_mean, median
 from typing import NamedTuple
 
 import numpy as np
+from speed_cases import BY_SIZE
 
 from tntcomm._cli.arguments import format_bytes
 
@@ -55,6 +56,27 @@ def print_tables(samples: Samples) -> None:
         worst = min(rows, key=lambda size: rows[size].ratio)
         summary.append(f"| {case} | {mean} | {rows[worst].ratio:.2f}x at {format_bytes(worst)} |")
     print(*summary, "", sep="\n")
+    _print_matrix(samples)
+
+
+def _ratios_by_size(samples: Samples) -> dict[str, dict[int, float]]:
+    """Of the cases that were timed at several sizes, against MPI."""
+    return {
+        case: {size: standing(by_peer).ratio for size, by_peer in by_size.items()}
+        for case, by_size in samples.items()
+        if len(by_size) > 1 and case.removesuffix(", rewritten") in BY_SIZE
+    }
+
+
+def _print_matrix(samples: Samples) -> None:
+    matrix = _ratios_by_size(samples)
+    for index, (case, ratios) in enumerate(matrix.items()):
+        if not index:
+            print(f"| call | mean | {' | '.join(map(format_bytes, ratios))} |")
+            print("|---" * (len(ratios) + 2) + "|")
+        cells = [round(ratio, 2) for ratio in (geometric_mean(ratios.values()), *ratios.values())]
+        marked = [f"**{cell:.2f}**" if cell < 1 else f"{cell:.2f}" for cell in cells]
+        print(f"| {case} | {' | '.join(marked)} |")
 
 
 def plot(samples: Samples, path: Path) -> None:

@@ -156,7 +156,7 @@ def time_in_turn(
     for pair, (which, timer) in itertools.product(offsets, enumerate(timers)):
         trial.place(pair)
         trial.verify(statements[which])
-        estimate = min(slowest(timer, 2) for _ in range(2))  # which also warms up
+        estimate = min(slowest(timer, 2) for _ in range(3))  # which also warms up
         calls[which] = calls[which] or max(int(round_seconds / estimate), 2)
         samples[which].append(slowest(timer, calls[which]))
     return [statistics.median(each) for each in samples]

@@ -4,9 +4,6 @@
 # In shared memory the root attaches a *note* to its first step, whether or not anyone will read it,
 # so that learning the form takes no further step. Otherwise it takes two.
 
-cdef enum:
-    RESTARTED_BYTES = 64 * 1024  # from here, a transfer that has a learner may have to start again
-
 # The ranks' numbers of bytes follow, one for a broadcast, and then the description.
 cdef struct Note:
     uint64_t call  # as in the header, which tells it from an old one
@@ -18,25 +15,18 @@ cdef inline int _shares(const Operation *operation) noexcept nogil:
     return operation.size if tnt_traits(operation.transfer.collective).cuts else 1
 
 
-cdef inline void hold_back_data(const Paths *paths, Operation *operation) noexcept nogil:
-    """If the last such call had a learner, the root packs nothing that it would pack again."""
-    if paths.had_learner and operation.has_input and operation.route.shared:
-        if operation.transfer.layout.bytes >= <size_t>RESTARTED_BYTES * _shares(operation):
-            operation.header.flags |= TNT_DATA_FOLLOWS
-
-
 cdef void attach_form(Paths *paths, const Operation *operation) noexcept nogil:
     """For the root, between the beginning of the agreement and its first step."""
     cdef size_t described = _description_bytes(operation)
     cdef int rank, shares = _shares(operation)
     cdef Note *note = <Note *>tnt_shared_next_note(&paths.shared)
     cdef size_t *lengths = <size_t *>(note + 1)
-    paths.has_note = not operation.header.flags & ~TNT_DATA_FOLLOWS and (
+    paths.has_note = not operation.header.flags and (
         sizeof(Note) + shares * sizeof(size_t) + described <= TNT_NOTE_BYTES
     )
     if not paths.has_note:
         return
-    paths.note_has_data = not operation.header.flags and tnt_shared_may_resume(&paths.shared)
+    paths.note_has_data = tnt_shared_may_resume(&paths.shared)
     note[0] = Note(operation.header.call, <uint32_t>described, paths.note_has_data)
     for rank in range(shares):
         lengths[rank] = tnt_part(&operation.transfer, rank).bytes
@@ -86,7 +76,7 @@ cdef Status learn_form(Paths *paths, Operation *operation) noexcept nogil:
     else:
         note = <const Note *>tnt_shared_note(&paths.shared, transfer.root)
         has_note, has_data = note.call == operation.header.call, note.has_data
-    if not has_note or operation.header.flags & ~TNT_DATA_FOLLOWS != TNT_NEEDS_FORM:
+    if not has_note or operation.header.flags != TNT_NEEDS_FORM:
         return size_form(paths, operation)
     if operation.learns_form and (transfer := _learn_from(paths, operation, note)) == NULL:
         return OUT_OF_MEMORY

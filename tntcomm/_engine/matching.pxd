@@ -43,8 +43,10 @@ cdef struct P2pOp:
     ControlMessage *rts  # once a receive has ended, that of a message whose form was not its own
     ControlMessage *refused  # the whole message that such a receive is filling in
     Handle handle
-    bint is_large, has_cts, uses_cma
-    size_t moved_bytes  # on one host
+    bint is_large, has_cts
+    # Of a large message on one host.
+    unsigned way
+    size_t moved_bytes
     tnt_tuner *tuner  # or NULL
     int64_t began_at
     Segments *segments
@@ -110,7 +112,9 @@ cdef struct Matcher:
     int *neighbours  # the ranks of this host
     int next_place  # where a receive from any rank looks first
     bint may_use_cma
-    tnt_tuner tuners[2][<int>TNT_TUNED_SIZES]  # by whether this rank sends too, and by size
+    # By size: for eager sends; and for large receives, also by whether this rank sends meanwhile.
+    tnt_tuner eager_tuners[4]
+    tnt_tuner tuners[2][<int>TNT_TUNED_SIZES]
 
 cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_cma) except -1
 cdef void free_matcher(Matcher *self) noexcept nogil

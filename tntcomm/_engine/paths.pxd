@@ -27,7 +27,7 @@ cdef struct Paths:
     # The operation's own small transfers.
     tnt_transfer meta
     tnt_span meta_span
-    bint has_note, note_has_data, had_learner  # see forms.pxi
+    bint has_note, note_has_data  # see forms.pxi
     # After a mismatch.
     Status verdict
     int64_t locate_by

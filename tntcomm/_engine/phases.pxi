@@ -26,8 +26,6 @@ cdef Status _agree(Paths *paths, Operation *operation) noexcept nogil:
     cdef tnt_transfer *own = &operation.transfer
     cdef const tnt_collective_traits *traits = tnt_traits(own.collective)
     operation.phase = AGREEING
-    if traits.from_root:
-        hold_back_data(paths, operation)
     cdef const tnt_transfer *transfer = own if _moves_as_agreed(operation) else &nothing
     if not traits.cuts:
         pass
@@ -60,8 +58,6 @@ cdef Status _after_agreement(Paths *paths, Operation *operation) noexcept nogil:
         return SUCCEEDED
     if operation.header.flags & TNT_MISMATCH:
         return disagree(paths, operation, MISMATCHED)
-    if tnt_traits(operation.transfer.collective).from_root:
-        paths.had_learner = operation.header.flags & TNT_NEEDS_FORM
     if operation.header.flags & TNT_NEEDS_FORM:
         return learn_form(paths, operation)
     if tnt_traits(operation.transfer.collective).exchanges:

@@ -2,7 +2,7 @@
 #
 # A receiver takes one message from each sender at a time. It either answers with a CTS (clear to
 # send), upon which the sender streams the data, or on one host reads the sender's memory by CMA and
-# answers with a READ. Which is faster depends on the caches, so the receiver times both.
+# answers with a READ. Which is faster depends on the caches, so the receiver times each way.
 
 cdef enum:
     STREAMED_BYTES = 32 * 1024  # in one frame
@@ -19,7 +19,7 @@ cdef void _answer(Matcher *self, const P2pOp *receive, MessageKind kind) noexcep
         return
     address_message(answer, self.link, receive.peer, kind)
     answer.envelope.number = receive.rts.envelope.number
-    answer.envelope.data_bytes = receive.moved_bytes
+    answer.envelope.tag, answer.envelope.data_bytes = receive.way, receive.moved_bytes
     if peer.is_near:
         _write_message(self, peer, answer)
     else:
@@ -38,7 +38,7 @@ cdef void _take_answer(Matcher *self, const ControlMessage *answer) noexcept nog
         if send != NULL:
             send.has_cts = True
     elif answer.kind == CTS:
-        send.has_cts = True
+        send.has_cts, send.way = True, <unsigned>answer.envelope.tag
         tnt_push(&peer.sending, tnt_pop_keyed(&self.unanswered, answer.member, number))
     elif answer.envelope.data_bytes == send.operation.transfer.layout.bytes:
         _end(self, <P2pOp *>tnt_pop_keyed(&self.unanswered, answer.member, number), SUCCEEDED)
@@ -86,7 +86,7 @@ cdef tnt_progress _write_data(P2pPeer *peer, P2pOp *send) noexcept nogil:
     cdef char *payload = tnt_reserve_frame(channel, length)
     if payload == NULL:
         return TNT_WAITING
-    tnt_pack(layout, TNT_INPUT, part, payload + STREAMED_OFFSET)
+    tnt_pack_with(layout, TNT_INPUT, part, payload + STREAMED_OFFSET, <tnt_bypass>send.way)
     tnt_commit_frame(channel, DATA_FRAME, length)
     tnt_ring(&channel.peer.doorbell)
     send.moved_bytes, peer.moved_at = part.end, tnt_now()
@@ -121,14 +121,15 @@ cdef bint _may_read(const Matcher *self, P2pPeer *peer, const P2pOp *receive) no
 
 
 cdef void _begin_receiving(Matcher *self, P2pPeer *peer, P2pOp *receive) noexcept nogil:
-    cdef size_t size_class = tnt_size_class(receive.rts.envelope.data_bytes, EAGER_BYTES)
+    cdef size_t length = receive.rts.envelope.data_bytes
     receive.stage = MOVING_DATA
-    if not peer.is_near:
+    if peer.is_near:
+        ways = tnt_ways_for(length, _may_read(self, peer, receive))
+        receive.tuner = &self.tuners[<int>(self.large_sends > 0)][tnt_size_class(length)]
+        receive.way, receive.began_at = tnt_next_way(receive.tuner, ways, length), tnt_now()
+    else:
         _begin_segments(self, receive)
-    elif _may_read(self, peer, receive):
-        receive.tuner = &self.tuners[<int>(self.large_sends > 0)][size_class]
-        receive.uses_cma, receive.began_at = tnt_next_choice(receive.tuner), tnt_now()
-    if not receive.uses_cma and not self.failure:
+    if receive.way != TNT_BY_CMA and not self.failure:
         _answer(self, receive, CTS)
 
 
@@ -137,7 +138,7 @@ cdef void _finish_receiving(Matcher *self, P2pPeer *peer) noexcept nogil:
     cdef ControlMessage *refused = receive.refused
     if receive.tuner != NULL:
         tnt_note_time(
-            receive.tuner, receive.uses_cma, peer.moved_at - receive.began_at, receive.moved_bytes
+            receive.tuner, receive.way, peer.moved_at - receive.began_at, receive.moved_bytes
         )
     if refused != NULL:  # its data has come whole, and stays for the next receive
         refused.envelope.is_eager, receive.refused = True, NULL
@@ -152,7 +153,9 @@ cdef void _read_data(Matcher *self, P2pPeer *peer, const tnt_frame *frame) noexc
         return
     cdef const tnt_layout *layout = &receive.operation.transfer.layout
     cdef tnt_range part = _next_range(receive, frame.bytes - STREAMED_OFFSET)
-    tnt_unpack(layout, part, <const char *>(frame + 1) + STREAMED_OFFSET)
+    tnt_unpack_with(
+        layout, part, <const char *>(frame + 1) + STREAMED_OFFSET, <tnt_bypass>receive.way
+    )
     receive.moved_bytes, peer.moved_at = part.end, tnt_now()
     if part.end == layout.bytes:
         _finish_receiving(self, peer)
@@ -169,7 +172,7 @@ cdef tnt_progress _read_by_cma(Matcher *self, P2pPeer *peer, P2pOp *receive) noe
         return TNT_WAITING
     receive.moved_bytes, peer.moved_at = part.end if has_read else 0, tnt_now()
     if not has_read:
-        peer.is_unreadable, receive.uses_cma, receive.tuner = True, False, NULL
+        peer.is_unreadable, receive.way, receive.tuner = True, TNT_CACHED, NULL
     _answer(self, receive, READ if has_read else CTS)
     return TNT_DONE if receive.moved_bytes == layout.bytes else TNT_MOVED
 
@@ -181,7 +184,7 @@ cdef bint _advance_receiving(Matcher *self, P2pPeer *peer) noexcept nogil:
         if not self.failure:
             _begin_receiving(self, peer, receive)
         return True
-    if receive.uses_cma:
+    if receive.way == TNT_BY_CMA:
         progress = _read_by_cma(self, peer, receive)
     elif not peer.is_near:
         progress = _advance_segments(self, receive)

@@ -61,6 +61,10 @@ cdef extern from "layout.h" nogil:
     tnt_span *tnt_append_span(tnt_layout *layout, size_t bytes, size_t alignment)
     tnt_range tnt_piece(tnt_range whole, size_t bytes, size_t index)
     tnt_range tnt_share(tnt_range whole, size_t count, size_t index)
+    ctypedef enum tnt_bypass:
+        TNT_CACHED
+    void tnt_pack_with(const tnt_layout *, tnt_side, tnt_range part, char *wire, tnt_bypass)
+    void tnt_unpack_with(const tnt_layout *, tnt_range part, const char *wire, tnt_bypass)
     void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range part, char *wire)
     void tnt_unpack(const tnt_layout *layout, tnt_range part, const char *wire)
     void tnt_copy_input(const tnt_layout *layout, tnt_range part)
@@ -77,8 +81,7 @@ cdef extern from "pool.h" nogil:
 
 cdef extern from "transfer.h" nogil:
     enum:
-        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_NEEDS_NCCL, TNT_DATA_FOLLOWS
-        TNT_GUESSED_BYTES
+        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_NEEDS_NCCL, TNT_GUESSED_BYTES
     ctypedef struct tnt_header:
         uint64_t call, form, lengths
         uint32_t flags
@@ -233,12 +236,13 @@ cdef extern from "cma.h" nogil:
 
 cdef extern from "tuner.h" nogil:
     enum:
-        TNT_TUNED_SIZES
+        TNT_BY_CMA, TNT_SMALLEST_TUNED_BYTES, TNT_TUNED_SIZES
     ctypedef struct tnt_tuner:
         pass
-    size_t tnt_size_class(size_t bytes, size_t smallest)
-    bint tnt_next_choice(tnt_tuner *tuner)
-    void tnt_note_time(tnt_tuner *tuner, bint choice, int64_t nanoseconds, size_t bytes)
+    size_t tnt_size_class(size_t bytes)
+    unsigned tnt_ways_for(size_t bytes, bint may_use_cma)
+    unsigned tnt_next_way(const tnt_tuner *tuner, unsigned ways, size_t bytes)
+    void tnt_note_time(tnt_tuner *tuner, unsigned way, int64_t nanoseconds, size_t bytes)
 
 cdef extern from "description.h" nogil:
     ctypedef struct tnt_description:

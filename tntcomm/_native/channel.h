@@ -38,7 +38,7 @@ typedef struct {
   char *ring;
   tnt_channel_head *head;
   tnt_mailbox *peer;
-  size_t bytes;             // of the ring; a power of two
+  size_t bytes;                 // of the ring; a power of two
   size_t position, end_of_room; // counted over all laps
 } tnt_channel;
 
@@ -94,7 +94,8 @@ static inline char *tnt_reserve_frame(tnt_channel *c, size_t bytes) {
     if (!tnt_has_room(c, to_end)) return NULL;
     tnt_commit_frame(c, TNT_SKIPPED_FRAME, to_end - sizeof(tnt_frame));
   }
-  return tnt_has_room(c, tnt_frame_bytes(bytes)) ? (char *)(tnt_frame_at(c, c->position) + 1) : NULL;
+  return tnt_has_room(c, tnt_frame_bytes(bytes)) ? (char *)(tnt_frame_at(c, c->position) + 1)
+                                                 : NULL;
 }
 
 static inline void tnt_consume_frame(tnt_channel *c, const tnt_frame *frame) {

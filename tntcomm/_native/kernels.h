@@ -1,5 +1,5 @@
 // Loops over contiguous elements, in one variant per instruction set. All variants give the same
-// bits, and no pointer needs any alignment, except an output that bypasses the cache.
+// bits, and no pointer needs any alignment, except what a reduction writes round the cache.
 #ifndef TNT_KERNELS_H
 #define TNT_KERNELS_H
 
@@ -14,7 +14,7 @@ typedef struct {
   char *output;
   char *echo; // a second copy of the output, or NULL
   size_t bytes;
-  bool bypass;                      // write the output round the cache
+  bool bypass, echo_bypass;         // write them round the cache
   float divisor;                    // of a mean
   float first_weight, other_weight; // of the inputs to a 16-bit mean
 } tnt_reduction;

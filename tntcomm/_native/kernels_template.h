@@ -39,7 +39,8 @@ INLINE bool try_string_move(char *to, const char *from, size_t bytes) {
 
 static void copy(char *to, const char *from, size_t bytes, bool bypass) {
   if (!bypass && try_string_move(to, from, bytes)) return;
-  size_t at = 0;
+  size_t at = bypass ? tnt_min(-(uintptr_t)to % TNT_LINE, bytes) : 0;
+  if (at) memcpy(to, from, at);
   for (; at + BLOCK <= bytes; at += BLOCK) {
     look_ahead(from + at, bytes - at, false);
     if (bypass) {
@@ -70,16 +71,16 @@ static void copy(char *to, const char *from, size_t bytes, bool bypass) {
     }                                                                                              \
     return STORE;                                                                                  \
   }                                                                                                \
-  INLINE void name##_at(const tnt_reduction *r, size_t at, size_t width, bool bypass) {            \
+  INLINE void name##_at(const tnt_reduction *r, size_t at, size_t width, bool is_whole) {          \
     stored raw = name##_of(r, r->inputs, r->input_count, at, width);                               \
-    store(r->output + at, &raw, width, bypass);                                                    \
-    if (r->echo) memcpy(r->echo + at, &raw, width);                                                \
+    store(r->output + at, &raw, width, is_whole && r->bypass);                                     \
+    if (r->echo) store(r->echo + at, &raw, width, is_whole && r->echo_bypass);                     \
   }                                                                                                \
   INLINE void name##_from(const tnt_reduction *r, size_t at) {                                     \
     const size_t width = sizeof(stored);                                                           \
-    for (; at + width <= r->bytes; at += width) name##_at(r, at, width, r->bypass);                \
+    for (; at + width <= r->bytes; at += width) name##_at(r, at, width, true);                     \
     if (at < r->bytes) name##_at(r, at, (r->bytes - at) % width, false);                           \
-    end_bypass(r->bypass);                                                                         \
+    end_bypass(r->bypass || r->echo_bypass);                                                       \
   }
 
 #define REDUCTION(name, ...)                                                                       \
@@ -89,17 +90,21 @@ static void copy(char *to, const char *from, size_t bytes, bool bypass) {
     name##_from(&r, 0);                                                                            \
   }
 
-// For the common ones, two inputs get a loop of their own, whose pointers stay in registers.
+// For the common ones, two inputs get a loop of their own, whose pointers stay in registers. Its
+// blocks start at a line of the output, as stores that go round the cache should fill whole lines.
 #define QUICK_REDUCTION(name, stored, ...)                                                         \
   COMBINATION(name, stored, __VA_ARGS__)                                                           \
   static void name(const tnt_reduction *reduction) {                                               \
     enum { WIDTH = sizeof(stored), COUNT = BLOCK / WIDTH };                                        \
     const tnt_reduction r = *reduction;                                                            \
     const char *pair[2] = {r.inputs[0], r.inputs[r.input_count - 1]};                              \
-    size_t at = 0;                                                                                 \
+    size_t at =                                                                                    \
+        r.bypass && r.input_count == 2 ? tnt_min(-(uintptr_t)r.output % TNT_LINE, r.bytes) : 0;    \
+    for (size_t head = 0; head < at; head += WIDTH)                                                \
+      name##_at(&r, head, tnt_min(WIDTH, at - head), false);                                       \
     for (; r.input_count == 2 && at + BLOCK <= r.bytes; at += BLOCK) {                             \
       stored block[COUNT];                                                                         \
-      if (r.echo) look_ahead(r.echo + at, r.bytes - at, true);                                     \
+      if (r.echo && !r.echo_bypass) look_ahead(r.echo + at, r.bytes - at, true);                   \
       UNROLLED for (int i = 0; i < COUNT; i++) block[i] =                                          \
           name##_of(&r, pair, 2, at + i * WIDTH, WIDTH);                                           \
       if (r.bypass)                                                                                \
@@ -108,7 +113,10 @@ static void copy(char *to, const char *from, size_t bytes, bool bypass) {
       else                                                                                         \
         UNROLLED for (int i = 0; i < COUNT; i++)                                                   \
             store(r.output + at + i * WIDTH, &block[i], WIDTH, false);                             \
-      if (r.echo)                                                                                  \
+      if (r.echo_bypass)                                                                           \
+        UNROLLED for (int i = 0; i < COUNT; i++)                                                   \
+            store(r.echo + at + i * WIDTH, &block[i], WIDTH, true);                                \
+      else if (r.echo)                                                                             \
         UNROLLED for (int i = 0; i < COUNT; i++)                                                   \
             store(r.echo + at + i * WIDTH, &block[i], WIDTH, false);                               \
     }                                                                                              \

@@ -2,15 +2,22 @@
 
 #include <math.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "float_mode.h"
 #include "kernels.h"
 
-enum {
-  // A result this large pushes itself out of the cache anyway. Measured with `tntcomm bench`.
-  BYPASS_PACKED_BYTES = 8 << 20,
-  BYPASS_PART_BYTES = 2 << 10,
-};
+enum { BYPASS_PART_BYTES = 2 << 10 }; // each part ends with a fence
+
+size_t tnt_cached_result_bytes = 8 << 20;
+
+// Two ranks' inputs and results share the last cache.
+__attribute__((constructor)) static void size_caches(void) {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  long bytes = sysconf(_SC_LEVEL3_CACHE_SIZE);
+  if (bytes > 0) tnt_cached_result_bytes = (size_t)bytes / 4;
+#endif
+}
 
 // The part of one span that lies in a range.
 typedef struct {
@@ -57,44 +64,53 @@ static inline char *leaf_address(const tnt_layout *layout, const overlap *part, 
   return leaf ? leaf + start + within : NULL;
 }
 
-static inline bool bypasses(const tnt_layout *layout, const overlap *part) {
-  return layout->bytes >= BYPASS_PACKED_BYTES && part->bytes >= BYPASS_PART_BYTES &&
-         part->span->input != part->span->output &&
-         (uintptr_t)leaf_address(layout, part, TNT_OUTPUT) % TNT_BYPASS_ALIGNMENT == 0;
+static inline bool bypasses_wire(const overlap *part, tnt_bypass bypass) {
+  return bypass & TNT_BYPASS_WIRE && part->bytes >= BYPASS_PART_BYTES;
 }
 
-static void read_leaf(const tnt_layout *layout, const overlap *part, tnt_side side, char *wire) {
+// An output that is also the input has just been fetched anyway.
+static inline bool bypasses_output(const overlap *part, tnt_bypass bypass) {
+  return bypass & TNT_BYPASS_OUTPUT && part->bytes >= BYPASS_PART_BYTES &&
+         part->span->input != part->span->output;
+}
+
+static void read_leaf(const tnt_layout *layout, const overlap *part, tnt_side side, char *wire,
+                      bool bypass) {
   const tnt_span *span = part->span;
   const char *leaf = leaf_address(layout, part, side);
   if (leaf_type(span, side) == span->wire_type)
-    tnt_best_kernels->copy(wire, leaf, part->bytes, false);
+    tnt_best_kernels->copy(wire, leaf, part->bytes, bypass);
   else
     tnt_convert(wire, span->wire_type, leaf, leaf_type(span, side), elements(span, part->bytes));
 }
 
-static void write_leaf(const tnt_layout *layout, const overlap *part, const char *wire) {
+static void write_leaf(const tnt_layout *layout, const overlap *part, const char *wire,
+                       bool bypass) {
   const tnt_span *span = part->span;
   char *leaf = leaf_address(layout, part, TNT_OUTPUT);
   if (span->output_type == span->wire_type)
-    tnt_best_kernels->copy(leaf, wire, part->bytes, bypasses(layout, part));
+    tnt_best_kernels->copy(leaf, wire, part->bytes, bypass);
   else
     tnt_convert(leaf, span->output_type, wire, span->wire_type, elements(span, part->bytes));
 }
 
-void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire) {
+void tnt_pack_with(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire,
+                   tnt_bypass bypass) {
   for (overlap part = {0}; next_overlap(layout, range, &part);)
-    read_leaf(layout, &part, side, wire + part.in_range);
+    read_leaf(layout, &part, side, wire + part.in_range, bypasses_wire(&part, bypass));
 }
 
-void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire) {
+void tnt_unpack_with(const tnt_layout *layout, tnt_range range, const char *wire,
+                     tnt_bypass bypass) {
   for (overlap part = {0}; next_overlap(layout, range, &part);)
-    write_leaf(layout, &part, wire + part.in_range);
+    write_leaf(layout, &part, wire + part.in_range, bypasses_output(&part, bypass));
 }
 
-void tnt_copy_input(const tnt_layout *layout, tnt_range range) {
+void tnt_copy_input_with(const tnt_layout *layout, tnt_range range, tnt_bypass bypass) {
   for (overlap part = {0}; next_overlap(layout, range, &part);) {
     const char *input = leaf_address(layout, &part, TNT_INPUT);
-    if (input != leaf_address(layout, &part, TNT_OUTPUT)) write_leaf(layout, &part, input);
+    if (input != leaf_address(layout, &part, TNT_OUTPUT))
+      write_leaf(layout, &part, input, bypasses_output(&part, bypass));
   }
 }
 
@@ -118,13 +134,19 @@ void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range range, tnt_layo
   clipped->bytes += range.end - range.begin;
 }
 
+static inline bool is_aligned(const char *address) {
+  return (uintptr_t)address % TNT_BYPASS_ALIGNMENT == 0;
+}
+
 // `own` and `output` are the leaf's operand and result in the wire's type.
 static void run_kernel(const overlap *part, const tnt_operands *operands, const char *own,
-                       char *output, bool bypass) {
+                       char *output, tnt_bypass bypass) {
   const char *inputs[operands->count];
   for (int i = 0; i < operands->count; i++)
     inputs[i] = operands->wires[i] ? operands->wires[i] + part->in_range : own;
   char *wire = operands->to_wire ? operands->to_wire + part->in_range : NULL;
+  bool wire_bypasses = wire && bypasses_wire(part, bypass) && is_aligned(wire);
+  bool output_bypasses = bypasses_output(part, bypass) && is_aligned(output);
   int summed = operands->first_weight + (operands->count - 1) * operands->other_weight;
   tnt_reduction reduction = {
       .inputs = inputs,
@@ -132,7 +154,8 @@ static void run_kernel(const overlap *part, const tnt_operands *operands, const 
       .output = operands->to_output ? output : wire,
       .echo = operands->to_output ? wire : NULL,
       .bytes = part->bytes,
-      .bypass = bypass,
+      .bypass = operands->to_output ? output_bypasses : wire_bypasses,
+      .echo_bypass = operands->to_output && wire_bypasses,
       .divisor = (float)summed,
       .first_weight = (float)operands->first_weight,
       .other_weight = (float)operands->other_weight,
@@ -155,9 +178,9 @@ static void reduce_converting(const tnt_layout *layout, overlap whole,
   for (size_t at = 0; at < whole.bytes; at += sizeof block) {
     overlap part = {whole.span, whole.in_span + at, whole.in_range + at,
                     tnt_min(sizeof block, whole.bytes - at)};
-    if (reads_leaves(operands)) read_leaf(layout, &part, operands->side, block);
-    run_kernel(&part, operands, block, block, false);
-    if (operands->to_output) write_leaf(layout, &part, block);
+    if (reads_leaves(operands)) read_leaf(layout, &part, operands->side, block, false);
+    run_kernel(&part, operands, block, block, TNT_CACHED);
+    if (operands->to_output) write_leaf(layout, &part, block, false);
   }
 }
 
@@ -194,7 +217,8 @@ static void fill_identity(char *target, const overlap *part, tnt_op op) {
     memcpy(target + done, target, tnt_min(done, part->bytes - done));
 }
 
-void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *operands) {
+void tnt_reduce_with(const tnt_layout *layout, tnt_range range, const tnt_operands *operands,
+                     tnt_bypass bypass) {
   uint64_t mode = tnt_enter_default_float_mode();
   for (overlap part = {0}; next_overlap(layout, range, &part);) {
     if (!operands->count)
@@ -203,8 +227,7 @@ void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *o
                     &part, operands->op);
     else if (part.span->input_type == part.span->wire_type)
       run_kernel(&part, operands, leaf_address(layout, &part, operands->side),
-                 leaf_address(layout, &part, TNT_OUTPUT),
-                 operands->to_output && operands->to_wire && bypasses(layout, &part));
+                 leaf_address(layout, &part, TNT_OUTPUT), bypass);
     else
       reduce_converting(layout, part, operands);
   }

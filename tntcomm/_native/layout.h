@@ -58,10 +58,39 @@ static inline tnt_range tnt_share(tnt_range range, size_t count, size_t index) {
   return tnt_piece(range, bytes, index);
 }
 
-void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire);
-void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire);
-void tnt_copy_input(const tnt_layout *layout, tnt_range range);
-void tnt_reduce(const tnt_layout *layout, tnt_range range, const tnt_operands *operands);
+// Which stores go round the caches, so that the lines need not be fetched first. No bit of a result
+// depends on it.
+typedef enum { TNT_CACHED = 0, TNT_BYPASS_WIRE = 1, TNT_BYPASS_OUTPUT = 2 } tnt_bypass;
+
+// For a caller that has not timed it: a result that would push itself out of the cache bypasses it.
+extern size_t tnt_cached_result_bytes;
+static inline tnt_bypass tnt_usual_bypass(const tnt_layout *layout) {
+  return layout->bytes >= tnt_cached_result_bytes ? TNT_BYPASS_OUTPUT : TNT_CACHED;
+}
+
+void tnt_pack_with(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire,
+                   tnt_bypass bypass);
+void tnt_unpack_with(const tnt_layout *layout, tnt_range range, const char *wire,
+                     tnt_bypass bypass);
+void tnt_copy_input_with(const tnt_layout *layout, tnt_range range, tnt_bypass bypass);
+void tnt_reduce_with(const tnt_layout *layout, tnt_range range, const tnt_operands *operands,
+                     tnt_bypass bypass);
+
+static inline void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire) {
+  tnt_pack_with(layout, side, range, wire, TNT_CACHED);
+}
+static inline void tnt_unpack(const tnt_layout *layout, tnt_range range, const char *wire) {
+  tnt_unpack_with(layout, range, wire, tnt_usual_bypass(layout));
+}
+static inline void tnt_copy_input(const tnt_layout *layout, tnt_range range) {
+  tnt_copy_input_with(layout, range, tnt_usual_bypass(layout));
+}
+// An output that nothing else takes may be read again at once.
+static inline void tnt_reduce(const tnt_layout *layout, tnt_range range,
+                              const tnt_operands *operands) {
+  tnt_reduce_with(layout, range, operands,
+                  operands->to_wire ? tnt_usual_bypass(layout) : TNT_CACHED);
+}
 
 // Appends the range to the packed buffer of `clipped`, which has room for its spans. Its inputs are
 // the leaves of `side`.

@@ -43,7 +43,7 @@ static void reduce_in_rank_order(const tnt_shared *s, const tnt_layout *layout, 
       .to_output = tnt_has_result(transfer, s->rank),
       .to_wire = to_wire,
   };
-  tnt_reduce(layout, range, &operands);
+  tnt_reduce_with(layout, range, &operands, s->bypass);
 }
 
 // Whether any other rank reads this one's slot.
@@ -101,7 +101,7 @@ static bool read_by_cma(tnt_shared *s) {
     tnt_range range = chunk(s, &part, s->step_index);
     const tnt_cma_descriptor *sources = descriptor(s, source, s->rank);
     if (source == s->rank) {
-      tnt_copy_input(&part, range);
+      tnt_copy_input_with(&part, range, s->bypass);
       continue;
     }
     if (!(s->readable >> source & 1) && tnt_cma_can_read(sources)) s->readable |= 1u << source;
@@ -117,14 +117,15 @@ static void fill_slot(const tnt_shared *s) {
   if (!is_read(s)) return;
   if (!s->sliced && !tnt_traits(transfer->collective)->cuts) {
     const tnt_layout *layout = &transfer->layout;
-    tnt_pack(layout, TNT_INPUT, chunk(s, layout, s->step_index), payload(s, s->rank, s->step));
+    tnt_pack_with(layout, TNT_INPUT, chunk(s, layout, s->step_index), payload(s, s->rank, s->step),
+                  s->bypass);
     return;
   }
   for (int n = 1; n < s->size; n++) {
     int owner = nth_peer(s, n);
     const tnt_layout *layout = s->sliced ? &transfer->layout : &transfer->parts[owner];
     tnt_range range = s->sliced ? slice(s, s->step_index, owner) : chunk(s, layout, s->step_index);
-    tnt_pack(layout, TNT_INPUT, range, slice_place(s, s->rank, s->step, owner));
+    tnt_pack_with(layout, TNT_INPUT, range, slice_place(s, s->rank, s->step, owner), s->bypass);
   }
 }
 
@@ -132,7 +133,8 @@ static void read_slices(const tnt_shared *s) {
   const tnt_layout *layout = &s->transfer->layout;
   for (int n = 1; s->step_index && tnt_has_result(s->transfer, s->rank) && n < s->size; n++) {
     int owner = nth_peer(s, n);
-    tnt_unpack(layout, slice(s, s->step_index - 1, owner), slice_place(s, owner, s->step, owner));
+    tnt_unpack_with(layout, slice(s, s->step_index - 1, owner),
+                    slice_place(s, owner, s->step, owner), s->bypass);
   }
   reduce_in_rank_order(s, layout, slice(s, s->step_index, s->rank), s->size, s->rank,
                        slice_place(s, s->rank, s->step + 1, s->rank));
@@ -140,9 +142,10 @@ static void read_slices(const tnt_shared *s) {
 
 static void read_chunk(const tnt_shared *s, const tnt_layout *layout, int source, int place) {
   if (source == s->rank)
-    tnt_copy_input(layout, chunk(s, layout, s->step_index));
+    tnt_copy_input_with(layout, chunk(s, layout, s->step_index), s->bypass);
   else
-    tnt_unpack(layout, chunk(s, layout, s->step_index), slice_place(s, source, s->step, place));
+    tnt_unpack_with(layout, chunk(s, layout, s->step_index), slice_place(s, source, s->step, place),
+                    s->bypass);
 }
 
 static void read_slots(const tnt_shared *s) {

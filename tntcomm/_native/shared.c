@@ -38,6 +38,7 @@ void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size, bool over
       .capacity = capacity(size),
       .slot_bytes = slot_bytes(size),
       .slice_bytes = capacity(size) / (size_t)size / TNT_LINE * TNT_LINE,
+      .is_oversubscribed = oversubscribed,
       .unsliced_bytes = oversubscribed ? OVERSUBSCRIBED_UNSLICED_BYTES : UNSLICED_BYTES,
   };
 }
@@ -69,29 +70,40 @@ static void plan(tnt_shared *s, bool uses_cma) {
   s->step_count += s->sliced || uses_cma;
 }
 
-// Returns NULL for a transfer that never uses CMA.
-static tnt_tuner *tuner_of(tnt_shared *s, size_t bytes) {
-  if (bytes < MIN_CMA_BYTES || !s->may_use_cma || s->size == 1 || s->size > MOST_CMA_RANKS ||
-      !tnt_traits(s->transfer->collective)->may_use_cma)
-    return NULL;
-  return &s->tuners[s->transfer->collective][tnt_size_class(bytes, MIN_CMA_BYTES)];
+// Returns a bit for each. Where ranks share cores, the clock cannot tell the kinds of store apart.
+static unsigned ways(const tnt_shared *s) {
+  bool may_use_cma = s->may_use_cma && s->longest >= MIN_CMA_BYTES && s->size <= MOST_CMA_RANKS &&
+                     tnt_traits(s->transfer->collective)->may_use_cma;
+  if (!s->is_oversubscribed) return tnt_ways_for(s->longest, may_use_cma);
+  unsigned staged = s->longest >= tnt_cached_result_bytes ? TNT_BYPASS_OUTPUT : TNT_CACHED;
+  return 1u << staged | (unsigned)may_use_cma << TNT_BY_CMA;
 }
 
-void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *header) {
-  s->longest = tnt_longest(transfer, s->size);
-  s->transfer = transfer;
-  s->header = header;
-  s->tuner = tuner_of(s, s->longest);
-  s->choice = s->tuner && s->tuner->choice;
-  if (s->tuner && s->rank == 0) s->next_choice = tnt_next_choice(s->tuner);
-  s->clock = 0;
-  plan(s, s->choice);
-}
-
-void tnt_shared_resume(tnt_shared *s, const tnt_transfer *transfer) {
+static void choose_way(tnt_shared *s, const tnt_transfer *transfer) {
   s->longest = tnt_longest(transfer, s->size);
   s->transfer = transfer;
   s->tuner = NULL;
+  s->way = s->bypass = TNT_CACHED;
+  if (s->longest < TNT_SMALLEST_TUNED_BYTES) return;
+  s->bypass = tnt_usual_bypass(&transfer->layout);
+  if (s->size == 1) return;
+  unsigned allowed = ways(s);
+  s->tuner = &s->tuners[transfer->collective][tnt_size_class(s->longest)];
+  s->judge = tnt_traits(transfer->collective)->from_root ? transfer->root : 0;
+  s->way = allowed >> s->tuner->way & 1 ? s->tuner->way : (uint8_t)__builtin_ctz(allowed);
+  if (s->way != TNT_BY_CMA) s->bypass = s->way;
+  if (s->rank == s->judge) s->next_way = (uint8_t)tnt_next_way(s->tuner, allowed, s->longest);
+}
+
+void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *header) {
+  choose_way(s, transfer);
+  s->header = header;
+  s->clock = 0;
+  plan(s, s->way == TNT_BY_CMA);
+}
+
+void tnt_shared_resume(tnt_shared *s, const tnt_transfer *transfer) {
+  choose_way(s, transfer);
   s->posted = true;
   plan(s, false);
 }
@@ -129,7 +141,7 @@ static void post(tnt_shared *s) {
   else
     fill_slot(s);
   slot_head *head = slot(s, s->rank, s->step);
-  head->next_choice = s->next_choice;
+  head->next_way = s->next_way;
   if (s->header) {
     head->flags = (uint16_t)s->header->flags;
     head->call = s->header->call;
@@ -150,14 +162,14 @@ static bool agree(tnt_shared *s) {
   return !header->flags;
 }
 
-// Runs rank 0's stopwatch from a call with -1 to one with +1.
+// Runs the judge's stopwatch from a call with -1 to one with +1.
 static void time_transfer(tnt_shared *s, int sign) {
-  if (s->rank == 0) s->clock += sign * tnt_now();
+  if (s->rank == s->judge) s->clock += sign * tnt_now();
 }
 
 tnt_progress tnt_shared_advance(tnt_shared *s) {
   bool was_posted = s->posted,
-       is_timed = s->tuner && s->step_index == 0 && s->uses_cma == s->choice;
+       is_timed = s->tuner && s->step_index == 0 && s->uses_cma == (s->way == TNT_BY_CMA);
   if (!was_posted) {
     if (is_timed) time_transfer(s, -1);
     post(s);
@@ -167,7 +179,7 @@ tnt_progress tnt_shared_advance(tnt_shared *s) {
   s->posted = false;
   if (s->header && !agree(s)) return TNT_DONE;
   if (is_timed) {
-    s->tuner->choice = s->rank ? slot(s, 0, s->step)->next_choice : s->next_choice;
+    s->tuner->way = s->rank == s->judge ? s->next_way : slot(s, s->judge, s->step)->next_way;
     time_transfer(s, -1);
   }
   if (!s->uses_cma) {
@@ -177,9 +189,9 @@ tnt_progress tnt_shared_advance(tnt_shared *s) {
     return TNT_MOVED;
   }
   if (++s->step_index < s->step_count) return TNT_MOVED;
-  if (s->tuner && s->rank == 0) {
+  if (s->tuner && s->rank == s->judge) {
     time_transfer(s, +1);
-    tnt_note_time(s->tuner, s->choice, s->clock, s->longest);
+    tnt_note_time(s->tuner, s->way, s->clock, s->longest);
   }
   return TNT_DONE;
 }

@@ -37,10 +37,14 @@ typedef struct {
   bool may_use_cma; // its owner sets this; see cma.h
   bool uses_cma, refuses_cma, has_cma_failed;
   unsigned readable; // a bit for each rank that is known to be
-  // By collective and size. Rank 0 times them, and chooses for the others.
+  bool is_oversubscribed;
+  // By collective and size. The *judge*, which is the root that has the input or else rank 0, times
+  // the transfers and chooses the way for the others.
   tnt_tuner tuners[TNT_COLLECTIVE_COUNT][TNT_TUNED_SIZES], *tuner;
-  bool choice, next_choice; // true for CMA
-  int64_t clock;            // less the wait for the first step
+  int judge;
+  uint8_t way, next_way;
+  tnt_bypass bypass;
+  int64_t clock; // less the wait for the first step
 } tnt_shared;
 
 size_t tnt_shared_bytes(int size);
@@ -60,7 +64,7 @@ const char *tnt_shared_note(const tnt_shared *shared, int rank);
 
 // Goes on with a transfer from a first step that a flag has made the last. A rank that had begun
 // with no data may join so, if the transfer may resume on the ranks that had some.
-static inline bool tnt_shared_may_resume(const tnt_shared *shared) { return !shared->tuner; }
+static inline bool tnt_shared_may_resume(const tnt_shared *shared) { return !shared->uses_cma; }
 void tnt_shared_resume(tnt_shared *shared, const tnt_transfer *transfer);
 
 // A step without a transfer, for up to 64 KiB: fill the next slot, post it, and once all have

@@ -12,7 +12,7 @@ enum { APART = 2 * TNT_LINE };
 typedef struct {
   _Atomic uint32_t step;
   uint16_t flags;
-  bool next_choice;
+  uint8_t next_way;
   uint64_t call, form, lengths;
 } slot_head;
 

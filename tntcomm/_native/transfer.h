@@ -13,7 +13,6 @@ enum {
   TNT_UNEVEN = 4,      // a gather or alltoall must exchange lengths first
   TNT_ON_GPU = 8,      // some rank has a leaf on a GPU
   TNT_NEEDS_NCCL = 16, // and named NCCL in its call
-  TNT_DATA_FOLLOWS = 32, // the root has held its data back from the first step
 };
 
 typedef struct {

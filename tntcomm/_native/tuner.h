@@ -1,41 +1,38 @@
-// Chooses by the clock between two ways to move the same bytes.
+// Chooses by the clock among the ways to move the same bytes between two cores.
 //
-// Between cores that share a cache, two copies through a ring take half the time of the kernel's
-// single copy. Between cores that do not, they take twice as long; and the scheduler moves ranks.
+// Between cores that share a cache, two copies through it take half the time of any other way.
+// Between cores that do not, they take twice as long; and the scheduler moves ranks.
 #ifndef TNT_TUNER_H
 #define TNT_TUNER_H
 
-#include "types.h"
+#include "layout.h"
 
-enum { TNT_TRIAL_PERIOD = 64, TNT_TUNED_SIZES = 12 };
+// A *way* is a set of tnt_bypass flags, or this.
+enum { TNT_BY_CMA = 4, TNT_WAYS };
 
-// Each doubling from the smallest size has a tuner of its own.
-static inline size_t tnt_size_class(size_t bytes, size_t smallest) {
-  return tnt_min((size_t)(63 - __builtin_clzl(bytes / smallest | 1)), TNT_TUNED_SIZES - 1);
-}
+enum {
+  TNT_SMALLEST_TUNED_BYTES = 4 << 10, // below this, reading the clock costs more than it can gain
+  TNT_TUNED_SIZES = 16,
+};
 
 // For transfers of one kind and about one size. Zeroed, it is ready for use.
 typedef struct {
-  float nanoseconds[2]; // for a byte, by choice
+  float nanoseconds[TNT_WAYS]; // for a byte; 0 if not yet known
   unsigned transfers;
-  bool choice, last_choice; // of the next transfer, and of the last that was timed
+  uint8_t way, last_way; // that the ranks have agreed on, and of the last transfer that was timed
 } tnt_tuner;
 
-// The choice for the transfer after the one that begins now. A trial is two transfers, as the first
-// finds the caches as the other way left them.
-static inline bool tnt_next_choice(tnt_tuner *tuner) {
-  unsigned next = ++tuner->transfers;
-  if (next < 4) return next >= 2;
-  bool better = tuner->nanoseconds[1] < tuner->nanoseconds[0];
-  return better != (next % TNT_TRIAL_PERIOD >= TNT_TRIAL_PERIOD - 2);
+// Each doubling has a tuner of its own.
+static inline size_t tnt_size_class(size_t bytes) {
+  size_t doublings = (size_t)(63 - __builtin_clzl(bytes / TNT_SMALLEST_TUNED_BYTES | 1));
+  return tnt_min(doublings, TNT_TUNED_SIZES - 1);
 }
 
-static inline void tnt_note_time(tnt_tuner *tuner, bool choice, int64_t nanoseconds, size_t bytes) {
-  float sample = (float)nanoseconds / (float)bytes, *known = &tuner->nanoseconds[choice];
-  // A slow sample may be an interruption, and a quick one cannot.
-  bool is_doubtful = choice == tuner->last_choice && *known > 0 && sample > *known * 1.1f;
-  *known = is_doubtful ? *known * 1.1f : sample;
-  tuner->last_choice = choice;
-}
+// Returns a bit for each way that is worth trying.
+unsigned tnt_ways_for(size_t bytes, bool may_use_cma);
+
+// Mostly the quickest of `ways`, and now and then each of them on trial.
+unsigned tnt_next_way(const tnt_tuner *tuner, unsigned ways, size_t bytes);
+void tnt_note_time(tnt_tuner *tuner, unsigned way, int64_t nanoseconds, size_t bytes);
 
 #endif

@@ -27,7 +27,7 @@ cdef enum MessageKind:
     SETUP  # holds a message of a setup communicator; the envelope's tag is its lane
     FLUSH  # asks for markers; the envelope's tag has a bit for each lane
     RTS  # this and the rest are for the matcher
-    CTS
+    CTS  # the envelope's tag is the way in which to write the data
     READ  # by CMA; the envelope's `data_bytes` are those so far
     FIN_QUERY
     FIN
