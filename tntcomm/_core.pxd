@@ -11,6 +11,7 @@ from tntcomm._transport.offload cimport Offload
 
 cdef class RequestBase:
     cdef Operation operation
+    cdef RequestBase later  # among its communicator's started ones
     cdef bint concluded
     cdef bint has_returned  # from a blocking call, with its work still on the GPU
     cdef bint is_the_users  # from a plan's `start`
@@ -27,6 +28,7 @@ cdef class Communicator:
     cdef readonly str name
     cdef readonly bint closed, is_setup
     cdef bint has_left
+    cdef bint is_busy  # it is among those that have requests
     cdef int forks  # how many this process had been through when it opened the queue
     cdef Router router
     cdef Mapping segment
@@ -34,7 +36,8 @@ cdef class Communicator:
     cdef Offload *offload
     cdef object offload_owner, timeline
     cdef tuple lease  # its key
-    cdef object started
+    cdef RequestBase oldest, newest  # of the started collectives
+    cdef Py_ssize_t started_count
     cdef dict p2p_requests  # the started sends and receives, and whether each is a send
     cdef Py_ssize_t p2p_count_at_reaping
     cdef dict unreported  # its keys are failed requests that nobody waited for; `close` reports one
@@ -46,6 +49,7 @@ cdef class Communicator:
     cdef int check_usable(self) except -1
     cdef int check_request_limit(self) except -1
     cdef int check_offload(self) except -1
+    cdef list started(self)
     cdef int reap(self) except -1
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
     cdef int keep_arrays(self, const Operation *abandoned, object owner) except -1

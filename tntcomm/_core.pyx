@@ -26,7 +26,6 @@ from tntcomm._transport.status cimport (
 )
 from tntcomm._transport.transport cimport allows_any_thread
 
-import collections
 import logging
 import os
 
@@ -120,7 +119,7 @@ cdef class Communicator:
         self.segment, self.context, self.offload_owner = segment, context, offload
         self.offload = NULL if offload is None else <Offload *><uintptr_t>offload.table
         self.lease = context.control, 0 if self.is_setup else blocks[rank], identity
-        self.started, self.p2p_requests, self.unreported = collections.deque(), {}, {}
+        self.p2p_requests, self.unreported = {}, {}
         preferred = "auto" if self.is_setup else context.settings.algorithm
         self.router = Router(name, rank, hosts, preferred)
         self.has_left = True  # until the queue is open
@@ -151,7 +150,7 @@ cdef class Communicator:
         self.reap()
         self.reap_p2p()
         return any(
-            [(<RequestBase>each).is_the_users for each in (*self.started, *self.p2p_requests)]
+            [(<RequestBase>each).is_the_users for each in (*self.started(), *self.p2p_requests)]
         )
 
     @property
@@ -179,7 +178,7 @@ cdef class Communicator:
         self.has_left = True
         self.reap_p2p()
         receives = [request for request, sends in self.p2p_requests.items() if not sends]
-        unfinished = [*self.started, *self.p2p_requests]
+        unfinished = [*self.started(), *self.p2p_requests]
         try:
             for request in receives:
                 request.await_end()
@@ -220,9 +219,9 @@ cdef class Communicator:
     cdef int check_request_limit(self) except -1:
         """For one more request."""
         self.reap()
-        if len(self.started) + len(self.p2p_requests) >= MOST_OPEN_REQUESTS:
+        if self.started_count + len(self.p2p_requests) >= MOST_OPEN_REQUESTS:
             self.reap_p2p()
-        if len(self.started) + len(self.p2p_requests) >= MOST_OPEN_REQUESTS:
+        if self.started_count + len(self.p2p_requests) >= MOST_OPEN_REQUESTS:
             raise ValueError(
                 f"{self.name} has {MOST_OPEN_REQUESTS:,} unfinished requests, which is the limit; "
                 "wait for some before starting more"
@@ -243,7 +242,7 @@ cdef class Communicator:
         if allows_any_thread((<ControlPlane>self.context.control).control.transport):
             return 0
         for other in list(busy):
-            for request in list(other.started) if other is not self else ():
+            for request in other.started() if other is not self else ():
                 if route_of(&request.operation).offloaded and not other.offload.is_open:
                     raise ValueError(
                         'below MPI_THREAD_MULTIPLE, one group at a time may begin to use algorithm '
@@ -251,23 +250,34 @@ cdef class Communicator:
                     )
         return 0
 
+    cdef list started(self):
+        cdef list requests = []
+        cdef RequestBase request = self.oldest
+        while request is not None:
+            requests.append(request)
+            request = request.later
+        return requests
+
     cdef int reap(self) except -1:
         """Let go of the started requests that the engine has done with."""
         cdef RequestBase oldest
-        while self.started:
-            oldest = self.started[0]
+        while (oldest := self.oldest) is not None:
             if status_of(&oldest.operation) == PENDING:
                 return 0
             if not is_finished(&self.queue, &oldest.operation):
                 return 0
-            self.started.popleft()
+            self.oldest, self.started_count = oldest.later, self.started_count - 1
+            oldest.later = None
+            if self.oldest is None:
+                self.newest = None
             self.note_failure(oldest)
             if is_abandoned(&oldest.operation):
                 self.keep_arrays(&oldest.operation, oldest)
             if oldest.has_returned and status_of(&oldest.operation) != SUCCEEDED:
                 self.report_late(oldest)
             oldest = None  # here, as freeing its arrays may run Python, which may reap too
-        if not self.p2p_requests:
+        if self.is_busy and not self.p2p_requests:
+            self.is_busy = False
             busy.discard(self)
         return 0
 
@@ -325,15 +335,19 @@ cdef class Communicator:
         """Keep the request's memory alive until `reap` finds that the engine has done with it."""
         self.reap()
         busy.add(self)
-        self.started.append(request)
+        if self.newest is None:
+            self.oldest = request
+        else:
+            self.newest.later = request
+        self.newest, self.started_count, self.is_busy = request, self.started_count + 1, True
         return 0
 
     cdef int hold_p2p(self, RequestBase request, bint sends) except -1:
         """These end in any order, and a `wait` lets go of its own."""
-        if len(self.p2p_requests) > 2 * self.p2p_count_at_reaping:
+        if len(self.p2p_requests) > 2 * self.p2p_count_at_reaping + 1:
             self.reap_p2p()
         busy.add(self)
-        self.p2p_requests[request] = sends
+        self.p2p_requests[request], self.is_busy = sends, True
         return 0
 
     cdef int reap_p2p(self) except -1:

@@ -3,6 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.long cimport PyLong_AsLongAndOverflow
 
 from tntcomm._api.dispatch cimport communicator_of
 from tntcomm._arrays.forms cimport rebuild
@@ -112,7 +113,8 @@ cdef int _peer(Communicator communicator, str argument, object given) except -1:
     except TypeError:
         hint = "; recv_any takes a message from any rank" * (argument == "source" and given is None)
         raise TypeError(f"{argument} must be an integer, not {given!r}{hint}") from None
-    if not 0 <= peer < communicator.size:
+    cdef int overflowed
+    if not 0 <= PyLong_AsLongAndOverflow(peer, &overflowed) < communicator.size:
         raise ValueError(
             f"{argument} must be a rank of {communicator.name}, from 0 to {communicator.size - 1}, "
             f"not {peer}"

@@ -14,6 +14,7 @@ from tntcomm._cli.bench_cases import ALL_BENCHMARKS, DICT_LEAVES, factor, with_a
 
 # Copy speed depends on how buffers lie against each other, so each round shifts them differently.
 OFFSETS = ((16, 16), (0, 0), (16, 1040), (64, 2112), (2064, 16), (3072, 1024), (528, 3600))
+_WARM_UP_SECONDS, _WARM_UP_CALLS = 0.03, 30
 _ROUND_SECONDS = 0.01
 _PAGE = 4096
 _PROBE_STEPS = 500_000  # about 10 ms, which is longer than the scheduler's time slice
@@ -137,6 +138,13 @@ def slowest(timer: timeit.Timer, calls: int) -> float:
     return largest(timer.timeit(calls) / calls)
 
 
+def _warm_up(timer: timeit.Timer) -> float:
+    """Return about how long a call takes. tntcomm's first calls of a size try several ways."""
+    estimate = slowest(timer, 2)
+    calls = min(max(int(_WARM_UP_SECONDS / estimate), 4), _WARM_UP_CALLS)
+    return min(estimate, slowest(timer, calls), slowest(timer, 2))
+
+
 def time_in_turn(
     trial: Trial,
     offsets: Sequence[Sequence[int]] = OFFSETS,
@@ -156,7 +164,7 @@ def time_in_turn(
     for pair, (which, timer) in itertools.product(offsets, enumerate(timers)):
         trial.place(pair)
         trial.verify(statements[which])
-        estimate = min(slowest(timer, 2) for _ in range(3))  # which also warms up
+        estimate = _warm_up(timer)
         calls[which] = calls[which] or max(int(round_seconds / estimate), 2)
         samples[which].append(slowest(timer, calls[which]))
     return [statistics.median(each) for each in samples]

@@ -45,11 +45,12 @@ cdef bint _write_eager(Matcher *self, P2pPeer *peer, const P2pOp *send) noexcept
         return False
     # Stores through the cache are slow to a core that shares none, and their own time shows that.
     cdef tnt_tuner *tuner = NULL
-    cdef unsigned way = TNT_CACHED
+    cdef unsigned way = TNT_CACHED, ways = 0
     cdef int64_t began = 0
     if layout.bytes >= TNT_SMALLEST_TUNED_BYTES:
         tuner, began = &self.eager_tuners[tnt_size_class(layout.bytes)], tnt_now()
-        way = tnt_next_way(tuner, tnt_ways_for(layout.bytes, False), layout.bytes)
+        ways = tnt_ways_for(layout.bytes, False)
+        way = tnt_next_way(tuner, ways)
     tnt_pack_with(layout, TNT_INPUT, tnt_range(0, layout.bytes), payload + offset, <tnt_bypass>way)
     # The reader polls the first line, so that is written last.
     memcpy(payload + sizeof(EagerHead), description.words, described)
@@ -59,7 +60,7 @@ cdef bint _write_eager(Matcher *self, P2pPeer *peer, const P2pOp *send) noexcept
     tnt_commit_frame(&peer.outgoing, EAGER_FRAME, offset + layout.bytes)
     tnt_ring(&peer.outgoing.peer.doorbell)
     if tuner != NULL:
-        tnt_note_time(tuner, way, tnt_now() - began, layout.bytes)
+        tnt_note_time(tuner, ways, way, tnt_now() - began, layout.bytes)
     return True
 
 

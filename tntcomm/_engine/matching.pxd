@@ -45,7 +45,7 @@ cdef struct P2pOp:
     Handle handle
     bint is_large, has_cts
     # Of a large message on one host.
-    unsigned way
+    unsigned way, ways
     size_t moved_bytes
     tnt_tuner *tuner  # or NULL
     int64_t began_at

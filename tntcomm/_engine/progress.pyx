@@ -208,9 +208,12 @@ cdef void run_in_background(WorkQueue *queue) noexcept nogil:
 
 
 cdef void start_in_background(WorkQueue *queue, const Operation *started) noexcept nogil:
-    """A small operation is left for about a millisecond to a thread that may come to wait."""
+    """A small operation is left for about a millisecond to a thread that may come to wait.
+
+    So is any message within a host, as its receiver can read it without this rank's help.
+    """
     _list(queue)
-    _call_thread(_is_urgent(started))
+    _call_thread(_is_urgent(started) and (started.route != NULL or not queue.detector.is_shared))
 
 
 cdef void answer_in_background(const WorkQueue *queue) noexcept nogil:

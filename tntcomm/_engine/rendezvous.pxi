@@ -124,9 +124,9 @@ cdef void _begin_receiving(Matcher *self, P2pPeer *peer, P2pOp *receive) noexcep
     cdef size_t length = receive.rts.envelope.data_bytes
     receive.stage = MOVING_DATA
     if peer.is_near:
-        ways = tnt_ways_for(length, _may_read(self, peer, receive))
+        receive.ways = tnt_ways_for(length, _may_read(self, peer, receive))
         receive.tuner = &self.tuners[<int>(self.large_sends > 0)][tnt_size_class(length)]
-        receive.way, receive.began_at = tnt_next_way(receive.tuner, ways, length), tnt_now()
+        receive.way, receive.began_at = tnt_next_way(receive.tuner, receive.ways), tnt_now()
     else:
         _begin_segments(self, receive)
     if receive.way != TNT_BY_CMA and not self.failure:
@@ -138,7 +138,8 @@ cdef void _finish_receiving(Matcher *self, P2pPeer *peer) noexcept nogil:
     cdef ControlMessage *refused = receive.refused
     if receive.tuner != NULL:
         tnt_note_time(
-            receive.tuner, receive.way, peer.moved_at - receive.began_at, receive.moved_bytes
+            receive.tuner, receive.ways, receive.way, peer.moved_at - receive.began_at,
+            receive.moved_bytes,
         )
     if refused != NULL:  # its data has come whole, and stays for the next receive
         refused.envelope.is_eager, receive.refused = True, NULL

@@ -241,8 +241,8 @@ cdef extern from "tuner.h" nogil:
         pass
     size_t tnt_size_class(size_t bytes)
     unsigned tnt_ways_for(size_t bytes, bint may_use_cma)
-    unsigned tnt_next_way(const tnt_tuner *tuner, unsigned ways, size_t bytes)
-    void tnt_note_time(tnt_tuner *tuner, unsigned way, int64_t nanoseconds, size_t bytes)
+    unsigned tnt_next_way(const tnt_tuner *tuner, unsigned ways)
+    void tnt_note_time(tnt_tuner *, unsigned ways, unsigned way, int64_t nanoseconds, size_t bytes)
 
 cdef extern from "description.h" nogil:
     ctypedef struct tnt_description:

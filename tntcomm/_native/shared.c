@@ -92,7 +92,7 @@ static void choose_way(tnt_shared *s, const tnt_transfer *transfer) {
   s->judge = tnt_traits(transfer->collective)->from_root ? transfer->root : 0;
   s->way = allowed >> s->tuner->way & 1 ? s->tuner->way : (uint8_t)__builtin_ctz(allowed);
   if (s->way != TNT_BY_CMA) s->bypass = s->way;
-  if (s->rank == s->judge) s->next_way = (uint8_t)tnt_next_way(s->tuner, allowed, s->longest);
+  if (s->rank == s->judge) s->next_way = (uint8_t)tnt_next_way(s->tuner, allowed);
 }
 
 void tnt_shared_begin(tnt_shared *s, const tnt_transfer *transfer, tnt_header *header) {
@@ -191,7 +191,7 @@ tnt_progress tnt_shared_advance(tnt_shared *s) {
   if (++s->step_index < s->step_count) return TNT_MOVED;
   if (s->tuner && s->rank == s->judge) {
     time_transfer(s, +1);
-    tnt_note_time(s->tuner, s->way, s->clock, s->longest);
+    tnt_note_time(s->tuner, ways(s), s->way, s->clock, s->longest);
   }
   return TNT_DONE;
 }

@@ -1,11 +1,13 @@
 #include "tuner.h"
 
 enum {
-  TRIALS_APART = 32,
+  // Trials are spaced so that they take about one part in this many.
+  TRIAL_SHARE = 40,
+  FEWEST_APART = 16,
+  MOST_APART = 256,
+  LONGEST_TRIAL = 8,
   // A shorter result may stay in a core's own caches, where its reader will want it.
   SMALLEST_BYPASSED_OUTPUT_BYTES = 2 << 20,
-  // A shorter trial takes two transfers, as the first finds the caches as another way left them.
-  SINGLE_TRIAL_BYTES = 4 << 20,
 };
 
 unsigned tnt_ways_for(size_t bytes, bool may_use_cma) {
@@ -15,28 +17,56 @@ unsigned tnt_ways_for(size_t bytes, bool may_use_cma) {
   return staged | (unsigned)may_use_cma << TNT_BY_CMA;
 }
 
-static unsigned nth_way(unsigned ways, unsigned n) {
-  for (n %= (unsigned)__builtin_popcount(ways); n; n--) ways &= ways - 1;
-  return (unsigned)__builtin_ctz(ways);
-}
-
-unsigned tnt_next_way(const tnt_tuner *tuner, unsigned ways, size_t bytes) {
-  unsigned turn = bytes < SINGLE_TRIAL_BYTES ? tuner->transfers / 2 : tuner->transfers;
-  // The first way is tried twice, as the very first transfer finds everything cold.
-  if (turn <= TNT_WAYS && turn <= (unsigned)__builtin_popcount(ways)) return nth_way(ways, turn);
-  if (turn % TRIALS_APART == 0) return nth_way(ways, turn / TRIALS_APART);
+static uint8_t quickest(const tnt_tuner *tuner, unsigned ways) {
   const float *times = tuner->nanoseconds;
-  unsigned best = (unsigned)__builtin_ctz(ways);
-  for (unsigned way = best + 1; way < TNT_WAYS; way++)
+  uint8_t best = (uint8_t)__builtin_ctz(ways);
+  for (uint8_t way = best + 1; way < TNT_WAYS; way++)
     if (ways >> way & 1 && times[way] > 0 && times[way] < times[best]) best = way;
   return best;
 }
 
-void tnt_note_time(tnt_tuner *tuner, unsigned way, int64_t nanoseconds, size_t bytes) {
-  float sample = (float)nanoseconds / (float)bytes, *known = &tuner->nanoseconds[way];
-  // A slow sample may be an interruption, and a quick one cannot.
-  bool is_doubtful = way == tuner->last_way && *known > 0 && sample > *known * 1.15f;
-  *known = is_doubtful ? *known * 1.15f : sample;
+static uint8_t nth_way(unsigned ways, unsigned n) {
+  for (n %= (unsigned)__builtin_popcount(ways); n; n--) ways &= ways - 1;
+  return (uint8_t)__builtin_ctz(ways);
+}
+
+// First each way in turn, and the first again, as the very first transfer finds everything cold.
+// Later every other trial is of the first way, whose speed changes most when a rank is moved.
+static void begin_trial(tnt_tuner *tuner, unsigned ways) {
+  unsigned trial = ++tuner->trials, others = ways & ~(1u << quickest(tuner, ways));
+  if (trial <= (unsigned)__builtin_popcount(ways) || !others)
+    tuner->next_way = nth_way(ways, trial);
+  else
+    tuner->next_way = nth_way(others, trial % 2 ? trial / 2 : 0);
+  tuner->is_on_trial = true;
+  tuner->trial_length = 0;
+  tuner->trial_cost = 0;
+}
+
+// A way finds the caches as another has left them, so its trial lasts while it keeps gaining.
+static bool is_trial_over(tnt_tuner *tuner, float sample, size_t bytes) {
+  if (++tuner->trial_length == 1) return bytes > tnt_cached_result_bytes;
+  return tuner->trial_length == LONGEST_TRIAL || sample > tuner->last_sample * 0.9f;
+}
+
+void tnt_note_time(tnt_tuner *tuner, unsigned ways, unsigned way, int64_t nanoseconds,
+                   size_t bytes) {
+  float sample = (float)(nanoseconds + 1) / (float)bytes, *known = &tuner->nanoseconds[way];
+  // A slow sample may be an interruption or a cold cache, and a quick one cannot.
+  float most = way == tuner->last_way ? *known * 1.15f : *known;
+  *known = *known > 0 && sample > most ? most : sample;
+  uint8_t best = quickest(tuner, ways);
+  if (tuner->is_on_trial && way == tnt_next_way(tuner, ways)) {
+    if (sample > tuner->nanoseconds[best]) tuner->trial_cost += sample / tuner->nanoseconds[best] - 1;
+    tuner->is_on_trial = !is_trial_over(tuner, sample, bytes);
+    // The quickest way then has to win the caches back, which costs about as much again.
+    float apart = 2 * TRIAL_SHARE * tuner->trial_cost;
+    tuner->until_trial = apart < MOST_APART ? (unsigned)apart + FEWEST_APART : MOST_APART;
+    if (tuner->trials < (unsigned)__builtin_popcount(ways)) tuner->until_trial = 0;
+  }
   tuner->last_way = (uint8_t)way;
-  tuner->transfers++;
+  tuner->last_sample = sample;
+  if (tuner->is_on_trial) return;
+  tuner->next_way = best;
+  if (!tuner->until_trial--) begin_trial(tuner, ways);
 }

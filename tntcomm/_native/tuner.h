@@ -18,8 +18,13 @@ enum {
 // For transfers of one kind and about one size. Zeroed, it is ready for use.
 typedef struct {
   float nanoseconds[TNT_WAYS]; // for a byte; 0 if not yet known
-  unsigned transfers;
-  uint8_t way, last_way; // that the ranks have agreed on, and of the last transfer that was timed
+  float last_sample;
+  float trial_cost;        // how much longer the trial in hand has taken, counted in transfers
+  unsigned trials, until_trial, trial_length;
+  bool is_on_trial;
+  uint8_t next_way; // that this rank would choose
+  uint8_t last_way; // of the last transfer that was timed
+  uint8_t way;      // that the ranks have agreed on
 } tnt_tuner;
 
 // Each doubling has a tuner of its own.
@@ -31,8 +36,12 @@ static inline size_t tnt_size_class(size_t bytes) {
 // Returns a bit for each way that is worth trying.
 unsigned tnt_ways_for(size_t bytes, bool may_use_cma);
 
-// Mostly the quickest of `ways`, and now and then each of them on trial.
-unsigned tnt_next_way(const tnt_tuner *tuner, unsigned ways, size_t bytes);
-void tnt_note_time(tnt_tuner *tuner, unsigned way, int64_t nanoseconds, size_t bytes);
+// Mostly the quickest of `ways`, and now and then another on trial.
+static inline unsigned tnt_next_way(const tnt_tuner *tuner, unsigned ways) {
+  return ways >> tuner->next_way & 1 ? tuner->next_way : (unsigned)__builtin_ctz(ways);
+}
+
+void tnt_note_time(tnt_tuner *tuner, unsigned ways, unsigned way, int64_t nanoseconds,
+                   size_t bytes);
 
 #endif
