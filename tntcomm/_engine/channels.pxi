@@ -60,7 +60,7 @@ cdef bint _write_eager(Matcher *self, P2pPeer *peer, const P2pOp *send) noexcept
     tnt_commit_frame(&peer.outgoing, EAGER_FRAME, offset + layout.bytes)
     tnt_ring(&peer.outgoing.peer.doorbell)
     if tuner != NULL:
-        tnt_note_time(tuner, ways, way, tnt_now() - began, layout.bytes)
+        tnt_note_time(tuner, ways, way, tnt_with_reader(way, tnt_now() - began), layout.bytes)
     return True
 
 

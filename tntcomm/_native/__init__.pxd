@@ -242,6 +242,7 @@ cdef extern from "tuner.h" nogil:
     size_t tnt_size_class(size_t bytes)
     unsigned tnt_ways_for(size_t bytes, bint may_use_cma)
     unsigned tnt_next_way(const tnt_tuner *tuner, unsigned ways)
+    int64_t tnt_with_reader(unsigned way, int64_t nanoseconds)
     void tnt_note_time(tnt_tuner *, unsigned ways, unsigned way, int64_t nanoseconds, size_t bytes)
 
 cdef extern from "description.h" nogil:

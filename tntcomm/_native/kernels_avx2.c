@@ -14,6 +14,7 @@
 #define VECTOR_BYTES 32
 #define KERNELS tnt_avx2_kernels
 #define KERNELS_NAME "avx2"
+#define STREAM(to, v) _mm256_stream_si256((__m256i *)(to), (__m256i)(v))
 #define WIDEN_F16(v) _mm256_cvtph_ps((__m128i)(v))
 #define NARROW_F16(v) _mm256_cvtps_ph((__m256)(v), _MM_FROUND_TO_NEAREST_INT)
 #include "kernels_template.h"

@@ -1,5 +1,5 @@
 // The body of every variant. Its includer defines VECTOR_BYTES, KERNELS, KERNELS_NAME and, where
-// the processor converts float16, WIDEN_F16 and NARROW_F16.
+// the processor has the instructions, STREAM, WIDEN_F16 and NARROW_F16.
 #include "kernels.h"
 #include "vectors.h"
 
@@ -18,8 +18,13 @@ INLINE void look_ahead(const char *block, size_t left, bool will_write) {
 
 INLINE void copy_block(char *to, const char *from, bool bypass) {
   u8v block[VECTORS];
-  for (int i = 0; i < VECTORS; i++) memcpy(&block[i], from + i * VECTOR_BYTES, VECTOR_BYTES);
-  for (int i = 0; i < VECTORS; i++) store(to + i * VECTOR_BYTES, &block[i], VECTOR_BYTES, bypass);
+  UNROLLED for (int i = 0; i < VECTORS; i++) move(&block[i], from + i * VECTOR_BYTES, VECTOR_BYTES);
+  UNROLLED for (int i = 0; i < VECTORS; i++) {
+    if (bypass)
+      store_aligned(to + i * VECTOR_BYTES, &block[i], VECTOR_BYTES);
+    else
+      move(to + i * VECTOR_BYTES, &block[i], VECTOR_BYTES);
+  }
 }
 
 // x86's string move writes whole lines without fetching them from the core that had them, which
@@ -61,11 +66,11 @@ static void copy(char *to, const char *from, size_t bytes, bool bypass) {
                           size_t width) {                                                          \
     __attribute__((unused)) float weight = r->first_weight;                                        \
     stored raw = {0};                                                                              \
-    memcpy(&raw, inputs[0] + at, width);                                                           \
+    move(&raw, inputs[0] + at, width);                                                             \
     wide a = LOAD;                                                                                 \
     weight = r->other_weight;                                                                      \
     for (int i = 1; i < count; i++) {                                                              \
-      memcpy(&raw, inputs[i] + at, width);                                                         \
+      move(&raw, inputs[i] + at, width);                                                           \
       wide b = LOAD;                                                                               \
       a = COMBINE;                                                                                 \
     }                                                                                              \
@@ -109,7 +114,7 @@ static void copy(char *to, const char *from, size_t bytes, bool bypass) {
           name##_of(&r, pair, 2, at + i * WIDTH, WIDTH);                                           \
       if (r.bypass)                                                                                \
         UNROLLED for (int i = 0; i < COUNT; i++)                                                   \
-            store(r.output + at + i * WIDTH, &block[i], WIDTH, true);                              \
+            store_aligned(r.output + at + i * WIDTH, &block[i], WIDTH);                            \
       else                                                                                         \
         UNROLLED for (int i = 0; i < COUNT; i++)                                                   \
             store(r.output + at + i * WIDTH, &block[i], WIDTH, false);                             \

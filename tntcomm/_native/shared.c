@@ -191,6 +191,8 @@ tnt_progress tnt_shared_advance(tnt_shared *s) {
   if (++s->step_index < s->step_count) return TNT_MOVED;
   if (s->tuner && s->rank == s->judge) {
     time_transfer(s, +1);
+    if (tnt_traits(s->transfer->collective)->from_root && s->step_count <= 2)
+      s->clock = tnt_with_reader(s->way, s->clock);
     tnt_note_time(s->tuner, ways(s), s->way, s->clock, s->longest);
   }
   return TNT_DONE;

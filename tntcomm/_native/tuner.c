@@ -57,7 +57,8 @@ void tnt_note_time(tnt_tuner *tuner, unsigned ways, unsigned way, int64_t nanose
   *known = *known > 0 && sample > most ? most : sample;
   uint8_t best = quickest(tuner, ways);
   if (tuner->is_on_trial && way == tnt_next_way(tuner, ways)) {
-    if (sample > tuner->nanoseconds[best]) tuner->trial_cost += sample / tuner->nanoseconds[best] - 1;
+    if (sample > tuner->nanoseconds[best])
+      tuner->trial_cost += sample / tuner->nanoseconds[best] - 1;
     tuner->is_on_trial = !is_trial_over(tuner, sample, bytes);
     // The quickest way then has to win the caches back, which costs about as much again.
     float apart = 2 * TRIAL_SHARE * tuner->trial_cost;

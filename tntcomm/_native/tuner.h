@@ -19,7 +19,7 @@ enum {
 typedef struct {
   float nanoseconds[TNT_WAYS]; // for a byte; 0 if not yet known
   float last_sample;
-  float trial_cost;        // how much longer the trial in hand has taken, counted in transfers
+  float trial_cost; // how much longer the trial in hand has taken, counted in transfers
   unsigned trials, until_trial, trial_length;
   bool is_on_trial;
   uint8_t next_way; // that this rank would choose
@@ -39,6 +39,11 @@ unsigned tnt_ways_for(size_t bytes, bool may_use_cma);
 // Mostly the quickest of `ways`, and now and then another on trial.
 static inline unsigned tnt_next_way(const tnt_tuner *tuner, unsigned ways) {
   return ways >> tuner->next_way & 1 ? tuner->next_way : (unsigned)__builtin_ctz(ways);
+}
+
+// For a writer that has timed only itself: its reader takes longer over data that is in no cache.
+static inline int64_t tnt_with_reader(unsigned way, int64_t nanoseconds) {
+  return way & TNT_BYPASS_WIRE ? nanoseconds * 7 / 4 : nanoseconds;
 }
 
 void tnt_note_time(tnt_tuner *tuner, unsigned ways, unsigned way, int64_t nanoseconds,

@@ -27,6 +27,16 @@ VECTOR(f64v, double);
 // As many 16-bit floats as an f32v has lanes.
 typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
 
+typedef u8v unaligned __attribute__((aligned(1), may_alias));
+
+// GCC would move a whole vector in halves, by way of the stack, if this were a plain memcpy.
+INLINE void move(void *to, const void *from, size_t bytes) {
+  if (__builtin_constant_p(bytes) && bytes == VECTOR_BYTES)
+    *(unaligned *)to = *(const unaligned *)from;
+  else
+    memcpy(to, from, bytes);
+}
+
 // With `bypass`, the store goes round the cache, so the line is not read first. That takes an
 // address aligned to TNT_BYPASS_ALIGNMENT, and a call to `end_bypass` afterwards.
 INLINE void store(char *to, const void *from, size_t bytes, bool bypass) {
@@ -38,7 +48,18 @@ INLINE void store(char *to, const void *from, size_t bytes, bool bypass) {
   }
 #endif
   (void)bypass;
-  memcpy(to, from, bytes);
+  move(to, from, bytes);
+}
+
+// As `store` with `bypass`, to an address that is aligned to `bytes`.
+INLINE void store_aligned(char *to, const void *from, size_t bytes) {
+#ifdef STREAM
+  if (bytes == VECTOR_BYTES) {
+    STREAM(to, *(const unaligned *)from);
+    return;
+  }
+#endif
+  store(to, from, bytes, true);
 }
 
 INLINE void end_bypass(bool bypass) {
