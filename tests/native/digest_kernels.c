@@ -35,8 +35,10 @@ static uint64_t run(uint64_t sum, tnt_reduce_kernel kernel, int count, size_t by
   for (int i = 0; i < count; i++) operands[i] = inputs[i] + (shift == 1);
   memset(output, 0x55, bytes + 2 * GUARD);
   memset(echo, 0x55, bytes + 2 * GUARD);
+  bool is_aligned = shift % TNT_BYPASS_ALIGNMENT == 0;
   kernel(&(tnt_reduction){operands, count, output + shift, count == 3 ? NULL : echo + shift, bytes,
-                          shift == TNT_BYPASS_ALIGNMENT, 5, 2, 3});
+                          shift == TNT_BYPASS_ALIGNMENT, is_aligned && count != 3 && bytes % 3, 5,
+                          2, 3});
   return digest(digest(sum, output, bytes + shift), echo, bytes + shift);
 }
 
@@ -53,7 +55,7 @@ static uint64_t digest_copy(const tnt_kernels *kernels) {
   uint64_t sum = 0;
   for (size_t bytes = 0; bytes < 1200; bytes++) {
     memset(output, 0x55, bytes + 2 * GUARD);
-    kernels->copy(output + bytes % 32, inputs[0] + bytes % 7, bytes, bytes % 16 == 0);
+    kernels->copy(output + bytes % 32, inputs[0] + bytes % 7, bytes, bytes % 3 == 0);
     sum = digest(sum, output, bytes + 32);
   }
   return sum;

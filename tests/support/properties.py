@@ -130,10 +130,9 @@ def caller(how, collective, *args, plan=None, **kwargs):
         return lambda x, out: plan.start(x, out).wait()
 
     def call(x, out):
-        options = kwargs if collective is tnt.scatter else kwargs | {"out": out}
         if how in ("request", "start"):
-            return tnt.start(collective, x, *args, **options).wait()
-        return collective(x, *args, **options)
+            return tnt.start(collective, x, *args, out=out, **kwargs).wait()
+        return collective(x, *args, out=out, **kwargs)
 
     return call
 
@@ -291,16 +290,30 @@ def check_gather_object(holder, group, seed, objects, root):
     assert gathered == (everyones if group.rank == root % group.size else None)
 
 
-def check_scatter(holder, group, how, seed, form, root, learners):
+def check_scatter(holder, group, how, into, seed, form, root, learners, axis, rows):
+    """With `rows`, all leaves have that many, and the root gives splits."""
     form, root = with_rows(form), root % group.size
     learns = learners >> group.rank & 1 and group.rank != root
+    shares = np.random.default_rng(seed).dirichlet([0.5] * group.size)
+    splits = None if rows is None else np.random.default_rng(seed).multinomial(rows, shares)
+
+    def whole(leaf, rank):
+        shape = list(leaf.shape)
+        shape[axis] = shape[axis] if rows is None else rows
+        return data(leaf, rank, tuple(shape))
+
+    def expect(leaf):
+        cuts = group.size if splits is None else splits.cumsum()
+        return np.array_split(whole(leaf, root), cuts, axis)[group.rank]
+
+    x = dressed(holder, form, group.rank, seed, lambda leaf: whole(leaf, group.rank))
+    own_splits = splits if group.rank == root else None
+    call = caller(how, tnt.scatter, root, axis, own_splits, group=group)
+    out = out_of_other_shape(holder, form, group, seed, into, expect)
+    takes_roots_kind = learns or (splits is not None and group.rank != root)
+    given = None if learns else x
     verify(
-        holder,
-        form,
-        None if learns else own_data(holder, form, group, seed),
-        None,
-        caller(how, tnt.scatter, root, group=group),
-        lambda leaf: np.array_split(data(leaf, root), group.size)[group.rank],
+        holder, form, None if takes_roots_kind else x, out, lambda _, out: call(given, out), expect
     )
 
 
@@ -375,7 +388,14 @@ FURTHER_PROPERTIES = {
     ),
     "scatter": (
         check_scatter,
-        {"how": CALLS["how"], "form": ANY_FORM, "root": ROOT, "learners": SOME_RANKS},
+        CALLS
+        | {
+            "form": ANY_FORM,
+            "root": ROOT,
+            "learners": SOME_RANKS,
+            "axis": st.sampled_from([0, 0, -1]),
+            "rows": st.sampled_from([None, None, 0, 5, 3001]),
+        },
     ),
     "alltoall": (
         check_alltoall,

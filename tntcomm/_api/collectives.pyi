@@ -66,7 +66,14 @@ def gather(
     name: str | None = None,
 ) -> Any: ...
 def scatter(
-    x: Any, root: int = 0, *, group: Group | None = None, name: str | None = None
+    x: Any,
+    root: int = 0,
+    axis: int = 0,
+    splits: Any = None,
+    *,
+    out: Any = None,
+    group: Group | None = None,
+    name: str | None = None,
 ) -> Any: ...
 def alltoall(
     x: Any,

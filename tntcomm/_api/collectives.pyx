@@ -157,12 +157,24 @@ def gather(x, root=0, axis=0, *, out=None, group=None, name=None):
     return _perform(TNT_GATHER, x, out, group, name, "sum", root, axis, "auto", None)
 
 
-def scatter(x, root=0, *, group=None, name=None):
-    """Cut each leaf of the root's `x` on axis 0, as `numpy.array_split` does, and return one piece.
+def scatter(x, root=0, axis=0, splits=None, *, out=None, group=None, name=None):
+    """Cut each leaf of the root's `x` into a piece for each rank, and return this rank's.
 
-    The other ranks pass None, and learn the form from the root.
+    Args:
+        x: On the root, an array or tensor, or any nesting of them. The other ranks pass None, and
+            learn the form from the root.
+        root: The sender's rank in the group.
+        axis: The axis to cut. A rank that passes None takes the root's.
+        splits: The length of each rank's piece; by default, as `numpy.array_split` cuts. Only the
+            root's is used.
+        out: A value of the piece's form to fill and return.
+        group: The ranks that take part; by default, the whole job.
+        name: As in `allreduce`.
+
+    Raises:
+        ValueError: `out` has another form. Unless this is the root, the other ranks do not raise.
     """
-    return _perform(TNT_SCATTER, x, None, group, name, "sum", root, 0, "auto", None)
+    return _perform(TNT_SCATTER, x, out, group, name, "sum", root, axis, "auto", None, splits)
 
 
 def alltoall(x, splits=None, *, out=None, group=None, name=None):

@@ -6,7 +6,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.long cimport PyLong_AsLongAndOverflow
 
 from tntcomm._api.dispatch cimport communicator_of
-from tntcomm._arrays.forms cimport rebuild
+from tntcomm._arrays.forms cimport Piece, rebuild
 from tntcomm._arrays.leaf cimport SYMBOLIC, plain_type
 from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
@@ -98,7 +98,7 @@ cdef class _P2pRequest(Request):
             return Request._collect(self)
         cdef char *packed = take_received(&self.operation, &length)
         cdef const char *description = sent_words(&self.p2p, &described)
-        return rebuild(description, described, packed, length, 0, 0)
+        return rebuild(description, described, packed, length, Piece(0, 0, -1))
 
     cdef bint _is_cancelled(self) noexcept:
         return was_cancelled(&self.p2p)

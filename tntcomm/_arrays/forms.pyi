@@ -2,6 +2,4 @@ from typing import Any
 
 import numpy as np
 
-def materialise(
-    description: bytes, packed: np.ndarray[Any, Any], rank: int = 0, size: int = 0
-) -> Any: ...
+def materialise(description: bytes, packed: np.ndarray[Any, Any]) -> Any: ...

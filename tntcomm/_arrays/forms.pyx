@@ -29,10 +29,15 @@ cdef tuple DTYPES = tuple([None if name == "bfloat16" else np.dtype(name) for na
 cdef dict remembered = {}
 cdef size_t remembered_bytes = 0
 
-# How far the packed buffer is used. Where `size` is not 0, it holds one rank's share of the rows.
 cdef struct Cursor:
-    size_t offset
-    int rank, size
+    size_t offset  # in the packed buffer
+    Piece piece
+
+
+cdef inline int64_t _rows_of(Piece piece, int64_t rows) noexcept:
+    if not piece.size:
+        return rows
+    return piece.rows if piece.rows >= 0 else tnt_share_of_rows(rows, piece.size, piece.rank)
 
 
 cdef class _Node:
@@ -46,12 +51,15 @@ cdef class _Node:
 cdef class _ArrayNode(_Node):
     cdef cnp.dtype dtype, own_dtype
     cdef tuple shape
-    cdef int kind
+    cdef int kind, axis  # that axis travels first
     cdef bint on_gpu
 
     def __init__(self, array):
         self.dtype, self.own_dtype, self.shape = array.dtype, array.own_dtype, array.shape
         self.kind, self.on_gpu = array.kind, array.on_gpu
+        if 0 < array.axis < len(self.shape):
+            self.axis, others = array.axis, list(self.shape)
+            self.shape = (others.pop(self.axis), *others)
         if len(self.shape) > MOST_DIMENSIONS:
             raise ValueError("the description has more dimensions than an array can")
 
@@ -61,8 +69,8 @@ cdef class _ArrayNode(_Node):
         cdef double length = self.dtype.itemsize  # which cannot overflow
         for axis in range(len(self.shape)):
             shape[axis] = PyNumber_AsSsize_t(self.shape[axis], ValueError)
-            if cursor.size and not axis:
-                shape[0] = tnt_share_of_rows(shape[0], cursor.size, cursor.rank)
+            if not axis:
+                shape[0] = _rows_of(cursor.piece, shape[0])
             length *= shape[axis]
         cdef size_t start = tnt_round_up(cursor.offset, tnt_alignment(self.dtype.itemsize))
         if not start + length <= cnp.PyArray_DIM(packed, 0):
@@ -71,6 +79,8 @@ cdef class _ArrayNode(_Node):
         array = view_at(
             packed, cnp.PyArray_BYTES(packed) + start, self.dtype, <int>len(self.shape), shape
         )
+        if self.axis:
+            array = np.ascontiguousarray(np.moveaxis(array, 0, self.axis))
         if self.kind == ARRAY:
             return array if self.own_dtype is self.dtype else array.astype(self.own_dtype)
         if self.kind == SCALAR or self.kind == NUMBER:
@@ -138,10 +148,15 @@ def _compile(node):
     return constant
 
 
-def materialise(bytes description, cnp.ndarray packed, int rank=0, int size=0):
-    """`packed` is an array of bytes. With a `size`, it holds that rank's share of each leaf."""
+def materialise(bytes description, cnp.ndarray packed):
+    """`packed` is an array of bytes."""
+    return _materialise(description, packed, Piece(0, 0, -1))
+
+
+cdef object _materialise(bytes description, cnp.ndarray packed, Piece piece):
     global remembered_bytes
-    cdef Cursor cursor = Cursor(0, rank, size)
+    cdef Cursor cursor
+    cursor.offset, cursor.piece = 0, piece
     top = remembered.get(description)
     if top is None:
         top = _compile(read(description).value)
@@ -155,19 +170,18 @@ def materialise(bytes description, cnp.ndarray packed, int rank=0, int size=0):
 
 
 cdef object rebuild(
-    const char *description, size_t description_bytes, char *packed, size_t length, int rank,
-    int size,
+    const char *description, size_t description_bytes, char *packed, size_t length, Piece piece
 ):
     """As `materialise`. It takes over `packed`, which is from `tnt_allocate_result`."""
     cdef const uint64_t *words = <const uint64_t *>description
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     cdef int type = words[1] >> 8 & 0xff, ndim = words[1] >> 16 & 0xff
-    cdef bint is_one_array = words[1] & 0xff == TNT_ARRAY_TAG and <int>(words[1] >> 32) == ARRAY
-    if is_one_array and type < TNT_OPAQUE and type != TNT_BFLOAT16:
+    cdef bint is_one_array = words[1] & 0xff == TNT_ARRAY_TAG and words[1] >> 24 & 0xff == TNT_NO_AXIS
+    if is_one_array and <int>(words[1] >> 32) == ARRAY and type < TNT_OPAQUE and type != TNT_BFLOAT16:
         memcpy(shape, words + 2, ndim * sizeof(uint64_t))
-        if size:
-            shape[0] = tnt_share_of_rows(shape[0], size, rank)
+        if ndim:
+            shape[0] = _rows_of(piece, shape[0])
         return adopt(packed, <cnp.dtype>DTYPES[type], ndim, shape)
     shape[0] = length
     held = adopt(packed, <cnp.dtype>DTYPES[TNT_UINT8], 1, shape)
-    return materialise(description[:description_bytes], held, rank, size)
+    return _materialise(description[:description_bytes], held, piece)

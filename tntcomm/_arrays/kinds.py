@@ -49,6 +49,9 @@ class Kind:
     def view(self, value: Any) -> View:
         raise NotImplementedError
 
+    def shortcut(self, value: Any) -> Any:
+        """Return the `Shortcut` for values of this one's very class, or None."""
+
     def wrap(self, data: Any, dtype: np.dtype[Any], like: Any) -> Any:
         """Turn a NumPy or CuPy array into one like `like`, which is None if the rank had none."""
         raise NotImplementedError

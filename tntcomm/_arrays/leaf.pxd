@@ -2,6 +2,7 @@
 
 cimport numpy as cnp
 
+from tntcomm._arrays.shortcut cimport Shortcut
 from tntcomm._native cimport *
 
 cdef int ARRAY, SCALAR, NUMBER, TEXT, EAGER, RECORDED, SYMBOLIC, SHAPELESS  # from kinds.py
@@ -23,6 +24,7 @@ cdef class Leaf:
     cdef object copied_from  # on a GPU, kept until the copy has been made
     cdef int kind
     cdef object library  # its registered `Kind`, or None
+    cdef Shortcut shortcut  # that has read it, or None
     cdef tnt_type type
     cdef int tracing
     cdef bint is_variable
@@ -52,6 +54,7 @@ cdef class Leaf:
 cdef tnt_type plain_type(object value) noexcept
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 cdef Leaf as_leaf(object value, bint allow_text)
+cdef Leaf by_shortcut(Shortcut shortcut, object value)
 cdef cnp.ndarray moved(cnp.ndarray array, int source, int destination, int ordinal)
 cdef void *current_stream(int ordinal) except? NULL
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)

@@ -10,6 +10,7 @@ from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
 from libc.stdint cimport uintptr_t
 
 from tntcomm._arrays.pool cimport pooled_array
+from tntcomm._arrays.shortcut cimport learn_shortcut
 
 import numpy as np
 
@@ -262,6 +263,8 @@ cdef class Leaf:
                 result = np.ascontiguousarray(result)
             else:
                 result = _device_view(gpu.contiguous(_real(result)), result.dtype)
+        if self.shortcut is not None:
+            return self.shortcut.wrap(result, self.value)
         if self.library is not None:
             data = result if self.gpu == NO_GPU else _real(result)
             return self.library.wrap(data, result.dtype, self.value)
@@ -338,6 +341,7 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
         leaf.library, leaf.kind = library, library.code
         data, dtype, leaf.is_mutable, leaf.is_variable, leaf.tracing = library.view(value)
         _see(leaf, data, dtype)
+        learn_shortcut(library, value)
     elif not isinstance(value, (str, bytes)):
         raise kinds.not_a_leaf(value)
     elif allow_text:
@@ -367,4 +371,16 @@ cdef Leaf as_leaf(object value, bint allow_text):
         raise TypeError(f"has dtype {dtype}, whose elements are references, not data")
     else:
         leaf.swapped = dtype != (<object>dtype).newbyteorder("=") if dtype.type_num < 256 else False
+    return leaf
+
+
+cdef Leaf by_shortcut(Shortcut shortcut, object value):
+    """Return None if the shortcut declines."""
+    cdef cnp.ndarray array = shortcut.view(value)
+    if array is None:
+        return None
+    cdef Leaf leaf = Leaf.__new__(Leaf)
+    leaf.value, leaf.array, leaf.gpu, leaf.home = value, array, NO_GPU, NO_GPU
+    leaf.shortcut, leaf.library, leaf.kind = shortcut, shortcut.library, shortcut.code
+    leaf.type, leaf.is_mutable = _type_of(array.descr), shortcut.is_mutable
     return leaf

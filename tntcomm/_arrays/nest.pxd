@@ -1,11 +1,12 @@
 # A nest keeps the value alive, and owns its description. Flattening does not change the value.
 
 from tntcomm._arrays.leaf cimport Leaf
+from tntcomm._arrays.shortcut cimport Shortcut
 from tntcomm._native cimport *
 
 cdef enum Use:
     FOR_REDUCTION
-    FOR_SENDING  # the order of each dict's keys is described
+    FOR_SENDING  # the order of each dict's keys is described, and a scatter's axis
     FOR_BROADCAST  # text is allowed
     FOR_BROADCAST_ROOT  # both
     FOR_ALLGATHER  # lengths along the axis are hashed apart
@@ -22,6 +23,7 @@ cdef class Nest:
     cdef object stand_in  # turns each leaf into the array that is described in its place, or None
     cdef int tracing  # the furthest of its leaves
     cdef object tracer  # the `Kind` of that leaf, unless all are eager
+    cdef Shortcut shortcut  # the last that was found to apply
     cdef Py_ssize_t entries  # of its containers so far
     cdef int gpu  # of its leaves, or NO_GPU
     cdef tnt_description description
@@ -33,6 +35,7 @@ cdef class Nest:
     cdef int reordered_ranks
     cdef object narrow_dtype
 
+    cdef inline Leaf _try_shortcut(self, object value)
     cdef object _walk(self, object value, int depth)
     cdef object _walk_container(self, object value, int depth)
     cdef int _describe_leaf(self, Leaf leaf) except -1

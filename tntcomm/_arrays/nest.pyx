@@ -8,7 +8,8 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport INT64_MIN
 
-from tntcomm._arrays.leaf cimport NO_GPU, TEXT, as_leaf
+from tntcomm._arrays.leaf cimport NO_GPU, TEXT, as_leaf, by_shortcut
+from tntcomm._arrays.shortcut cimport shortcut_for
 
 import numpy as np
 
@@ -178,9 +179,16 @@ cdef class Nest:
     def __dealloc__(self):
         tnt_free_description(&self.description)
 
+    cdef inline Leaf _try_shortcut(self, object value):
+        cdef Shortcut shortcut = shortcut_for(value)
+        if shortcut is None or (shortcut is not self.shortcut and not shortcut.applies()):
+            return None
+        self.shortcut = shortcut
+        return by_shortcut(shortcut, value)
+
     cdef object _walk(self, object value, int depth):
-        cdef Leaf leaf
-        if not cnp.PyArray_CheckExact(value):
+        cdef Leaf leaf = None
+        if not cnp.PyArray_CheckExact(value) and (leaf := self._try_shortcut(value)) is None:
             if isinstance(value, (dict, list, tuple)) or _poses_as_dict(value):
                 return self._walk_container(value, depth)
             if value is None:
@@ -188,7 +196,7 @@ cdef class Nest:
                 return None
         if self.stand_in is not None:
             leaf = as_leaf(self.stand_in(value), allow_text=False)
-        else:
+        elif leaf is None:
             leaf = as_leaf(value, self.use == FOR_BROADCAST or self.use == FOR_BROADCAST_ROOT)
         if leaf.tracing > self.tracing:
             self.tracing, self.tracer = leaf.tracing, leaf.library
@@ -252,11 +260,14 @@ cdef class Nest:
             leaf.axis, axis = -1, TNT_FLATTENED
         elif self.use == FOR_ALLGATHER and ndim == 0:
             leaf.axis = -1
-        elif self.use == FOR_ALLGATHER:
+        elif self.use == FOR_ALLGATHER or (self.use == FOR_SENDING and self.axis and ndim):
             if not -ndim <= self.axis < ndim:
                 raise ValueError(f"has {ndim} dimension{'s' * (ndim > 1)}, so no axis {self.axis}")
             leaf.axis = axis = self.axis + ndim if self.axis < 0 else self.axis
+            if self.use == FOR_SENDING and not axis:
+                axis = TNT_NO_AXIS
         leaf.described_at = self.description.count
+        cdef uint64_t lengths = self.description.lengths
         if leaf.swapped:
             tnt_write_word(&self.description, SWAPPED)
             self._write(literals.spell_dtype(leaf.array.descr))
@@ -264,6 +275,11 @@ cdef class Nest:
             &self.description, leaf.type, leaf.kind | (leaf.gpu != NO_GPU) << 8, ndim,
             <intptr_t *>cnp.PyArray_DIMS(leaf.array), axis,
         )
+        if self.use == FOR_SENDING and leaf.axis:  # no length may differ by rank
+            self.description.contents = tnt_mix(
+                self.description.contents, cnp.PyArray_DIM(leaf.array, axis)
+            )
+            self.description.lengths = lengths
         if leaf.gpu != NO_GPU:
             if self.gpu != NO_GPU and self.gpu != leaf.gpu:
                 raise ValueError(

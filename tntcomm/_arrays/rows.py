@@ -1,4 +1,4 @@
-"""Checks how an alltoall is asked to cut its value."""
+"""Checks how an alltoall or a scatter is asked to cut its value."""
 
 import operator
 from typing import Any
@@ -10,8 +10,8 @@ from tntcomm._arrays import gpu
 
 def unequal(leaf: str, rows: int, first_leaf: str, first_rows: int) -> str:
     return (
-        f"{leaf} has {rows} rows, but {first_leaf} has {first_rows}; an alltoall's leaves must "
-        "have equally many, as it returns one count for each rank"
+        f"{leaf} has {rows} rows, but {first_leaf} has {first_rows}; the leaves must have "
+        "equally many, as there is one count for each rank"
     )
 
 

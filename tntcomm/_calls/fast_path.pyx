@@ -12,8 +12,8 @@ from tntcomm._calls.prepare cimport refuse
 from tntcomm._calls.request cimport received_counts, received_value
 from tntcomm._engine.builder cimport (
     add_leaf, ask_for_form, begin_operation, expected_rows, has_input, has_result, has_rows,
-    is_worth_guessing, learns_form, release_operation, route_of, seal, set_output, set_storage,
-    status_of, take_output, traits_of,
+    is_worth_guessing, learns_form, offer_output, release_operation, route_of, seal, set_output,
+    set_storage, status_of, take_output, traits_of,
 )
 from tntcomm._engine.router cimport MPI, NCCL
 from tntcomm._transport.status cimport SUCCEEDED
@@ -76,6 +76,23 @@ cdef inline bint _can_take_result(const Operation *operation, out, cnp.ndarray x
     return (cnp.PyArray_BYTES(target) == cnp.PyArray_BYTES(x) and not in_rows) or are_apart(x, out)
 
 
+cdef bint _offer(Operation *scatter, object out) noexcept:
+    cdef cnp.ndarray array = <cnp.ndarray>out
+    cdef tnt_description description
+    cdef tnt_type type = plain_type(out)
+    if type == TNT_OPAQUE or not cnp.PyArray_ISWRITEABLE(array):
+        return False
+    if not 0 < cnp.PyArray_NDIM(array) <= MOST_DIMENSIONS:
+        return False
+    tnt_begin_description(&description)
+    tnt_describe_array(
+        &description, type, ARRAY, cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array),
+        TNT_NO_AXIS,
+    )
+    offer_output(scatter, cnp.PyArray_BYTES(array), _bytes(array), &description)
+    return True
+
+
 cdef bint prepare_fast(
     FastCall *call, Communicator communicator, const Options *options, object x, object out,
     uint64_t form,
@@ -101,10 +118,11 @@ cdef bint prepare_fast(
         raise
     if route_of(operation).offloaded:
         return False
-    if x is None:
-        if traits.from_root:
-            ask_for_form(operation, True)
-        return out is None and not (traits.from_root and has_input(operation))
+    if x is None and traits.from_root:
+        ask_for_form(operation, True)
+        return not has_input(operation) and (out is None or _offer(operation, out))
+    if x is None or (traits.cuts and not has_input(operation)):
+        return x is None
     set_storage(operation, &call.storage, 1)
     add_leaf(
         operation, cnp.PyArray_BYTES(array), type, cnp.PyArray_ITEMSIZE(array),
@@ -128,9 +146,9 @@ cdef inline object _seal(FastCall *call, object x, object out):
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     cdef bint has_out = out is not None
     cdef int64_t rows = expected_rows(operation, 0) if x is not None and has_rows(operation) else -1
-    if x is None or not has_result(operation):
+    if not has_result(operation):
         out = None
-    else:
+    elif x is not None:
         if not has_out:
             out = new_array(
                 array.descr, cnp.PyArray_NDIM(array),
@@ -147,7 +165,7 @@ cdef inline object _result(Operation *operation, object x, object out):
     cdef int64_t rows
     cdef char *output
     if learns_form(operation):
-        return received_value(operation)
+        return received_value(operation, out)
     if out is None or not has_rows(operation):
         return out
     if (output := take_output(operation, 0, &rows)) != NULL:

@@ -5,6 +5,7 @@ from tntcomm._arrays.nest cimport Nest
 from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport *
 
+cdef int check_structure(Nest out, Nest value) except -1
 cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesses) except -1
 cdef int adopt_outputs(Operation *operation, Nest value) except -1
 cdef object assemble_result(Nest value, Nest out)

@@ -4,6 +4,7 @@ cimport numpy as cnp
 from libc.string cimport memcpy
 
 from tntcomm._arrays.leaf cimport NO_GPU, Leaf, Slab, adopt, current_stream, moved
+from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._arrays.overlap cimport check_ties, separate
 from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.stream_sync cimport drop_result, take_result
@@ -14,6 +15,7 @@ from tntcomm._engine.builder cimport (
 
 import numpy as np
 
+from tntcomm._diagnostics import wording
 from tntcomm._names import OPS
 
 cnp.import_array()
@@ -27,6 +29,14 @@ cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
 
 cdef str _format_device(Leaf leaf):
     return "the host" if leaf.home == NO_GPU else f"GPU {leaf.home}"
+
+
+cdef int check_structure(Nest out, Nest value) except -1:
+    if out.description.structure != value.description.structure:
+        raise ValueError(
+            wording.different_structure(as_bytes(&out.description), as_bytes(&value.description))
+        )
+    return 0
 
 
 cdef int _aim(
@@ -118,8 +128,8 @@ cdef int _prepare_rows(
     if traits_of(operation).cuts and cnp.PyArray_NDIM(leaf.array) == 0:
         raise ValueError(f"{value.name_of(leaf)} is a scalar, which has no rows to cut")
     cdef int ndim = _shape_in_rows(leaf, shape)
-    if out is not None and traits_of(operation).reduces:
-        shape[0] = own_share(operation, shape[0])
+    if out is not None and traits_of(operation).cuts and not traits_of(operation).exchanges:
+        shape[leaf.axis] = own_share(operation, shape[leaf.axis])
         _aim(leaf, out, index, dtype, ndim, shape, -1)
     elif out is not None:  # the length depends on the other ranks, so the engine checks it
         _aim(leaf, out, index, dtype, ndim, shape, max(leaf.axis, 0))

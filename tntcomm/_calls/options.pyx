@@ -58,8 +58,8 @@ cdef int check_options(
         options.compression = _code("compression", compression, COMPRESSION_CODES)
     if traits.from_root or traits.to_root:
         options.root = _integer("root", root)
-    if traits.gathers:
-        options.flatten = axis is None
+    if traits.gathers or (traits.from_root and traits.cuts):
+        options.flatten = axis is None and traits.gathers
         options.axis = 0 if options.flatten else _integer("axis", axis)
     return 0
 

@@ -5,9 +5,9 @@ cimport numpy as cnp
 from tntcomm._arrays.leaf cimport NO_GPU, SYMBOLIC, Leaf
 from tntcomm._arrays.nest cimport (
     FOR_ALLGATHER, FOR_BROADCAST, FOR_BROADCAST_ROOT, FOR_FLAT_ALLGATHER, FOR_REDUCTION,
-    FOR_SENDING, Use, as_bytes, flatten,
+    FOR_SENDING, Use, flatten,
 )
-from tntcomm._calls.fusion cimport fuse
+from tntcomm._calls.fusion cimport check_structure, fuse
 from tntcomm._calls.options cimport check_options, options_of
 from tntcomm._cuda.nccl cimport nccl_reduces
 from tntcomm._diagnostics.location cimport locate
@@ -46,11 +46,13 @@ cdef Request _new_request(Communicator communicator, const Options *options, Nes
     return request
 
 
-cdef int _check_exchange(Request request, const Options *options) except -1:
+cdef int _check_rows(Request request, const Options *options) except -1:
     cdef Nest value = request.value
     cdef Py_ssize_t count, first = -1
     for leaf in value.leaves:
-        count = cnp.PyArray_DIM((<Leaf>leaf).array, 0)
+        if not cnp.PyArray_NDIM((<Leaf>leaf).array):  # `fuse` says so
+            return 0
+        count = cnp.PyArray_DIM((<Leaf>leaf).array, (<Leaf>leaf).axis)
         if count != first and first >= 0:
             name = value.name_of(value.leaves[0])
             raise ValueError(rows.unequal(value.name_of(leaf), count, name, first))
@@ -68,7 +70,12 @@ cdef int _lay_out(Request request, const Options *options) except -1:
     cdef const tnt_collective_traits *traits = traits_of(operation)
     cdef Nest value = request.value
     request.reserve(len(value.leaves))
-    fuse(operation, value, request.out, <tnt_op>options.op, guesses=options.splits == NULL)
+    if traits.exchanges or (options.splits != NULL and has_input(operation)):
+        _check_rows(request, options)
+    fuse(
+        operation, value, request.out, <tnt_op>options.op,
+        guesses=options.splits == NULL or not traits.exchanges,
+    )
     if traits.reduces and request.out is not None:
         in_rank_order = options.algorithm == ORDERED or (
             route_of(operation).shared and value.gpu == NO_GPU
@@ -76,8 +83,6 @@ cdef int _lay_out(Request request, const Options *options) except -1:
         value.is_reduced = True
         value.reordered_ranks = 0 if in_rank_order else request.communicator.size
         value.narrow_dtype = NARROW_DTYPES.get(COMPRESSIONS[options.compression])
-    elif traits.exchanges:
-        _check_exchange(request, options)
     elif value.texts is not None or (value.top is None and not has_input(operation)):
         ask_for_form(operation, value.top is None)
     return 0
@@ -113,17 +118,17 @@ cdef int _check_for_offload(Request request, const Options *options) except -1:
 
 cdef Request prepare(Communicator communicator, const Options *options, Nest value, object out):
     cdef Request request = _new_request(communicator, options, value)
-    if out is not None and has_result(&request.operation):
+    if out is not None and options.collective == TNT_SCATTER and not has_input(&request.operation):
+        flatten(out, "out", FOR_REDUCTION, 0)  # only the root knows yet how long the piece is
+        request.late_out = out
+    elif out is not None and has_result(&request.operation):
         request.out = flatten(
             out, "out", FOR_BROADCAST if options.collective == TNT_BROADCAST else FOR_REDUCTION, 0
         )
         if max(value.tracing, request.out.tracing) >= SYMBOLIC:
             scope = (value.tracer or request.out.tracer).traced_scope
             raise TypeError(f"out= cannot be used inside {scope}; assign the result instead")
-        if request.out.description.structure != value.description.structure:
-            raise ValueError(wording.different_structure(
-                as_bytes(&request.out.description), as_bytes(&value.description)
-            ))
+        check_structure(request.out, value)
     if not tnt_traits(options.collective).has_gpu_path:
         value.bring_to_host(has_input(&request.operation))
     _lay_out(request, options)

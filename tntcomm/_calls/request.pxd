@@ -11,6 +11,7 @@ cdef class Request(RequestBase):
     cdef LeafStorage *storage  # for more
     cdef Communicator communicator
     cdef Nest value, out
+    cdef object late_out  # to be filled from the result
     cdef object name
     cdef bytes location
     cdef object held  # whatever else the operation points into
@@ -29,5 +30,5 @@ cdef class Request(RequestBase):
     cdef object _conclude(self)
     cdef object _collect(self)
 
-cdef object received_value(Operation *operation)
+cdef object received_value(Operation *operation, object out)
 cdef object received_counts(const Operation *alltoall)

@@ -4,14 +4,16 @@ cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 
-from tntcomm._arrays.forms cimport rebuild
+from tntcomm._arrays.forms cimport Piece, rebuild
 from tntcomm._arrays.leaf cimport Leaf, current_stream, new_array
-from tntcomm._calls.fusion cimport adopt_outputs, assemble_result
+from tntcomm._arrays.nest cimport FOR_REDUCTION, flatten
+from tntcomm._calls.fusion cimport adopt_outputs, assemble_result, check_structure, fuse
 from tntcomm._cuda.stream_sync cimport record_ready_event, wait_done_event
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.builder cimport (
-    has_result, learns_form, rank_of, release_operation, roots_description, roots_words, rows_from,
-    set_location, set_storage, size_of, status_of, sync_of, take_received, traits_of,
+    begin_copy, has_result, layout_of, learns_form, own_rows, rank_of, release_operation,
+    roots_description, roots_words, rows_from, set_location, set_storage, size_of, status_of,
+    sync_of, take_received, traits_of,
 )
 from tntcomm._engine.progress cimport (
     explain_background, poll, run_in_background, start_in_background, try_inline, wait_device,
@@ -141,7 +143,7 @@ cdef class Request(RequestBase):
             # CuPy's pool hands the memory that is dropped here to the stream that allocated it.
             if self.stream is not None:
                 gpu.follow_current_stream(self.stream, sync_of(&self.operation).gpu.ordinal)
-            self.value = self.out = self.held = self.stream = None
+            self.value = self.out = self.late_out = self.held = self.stream = None
         except Exception as error:
             self.error = error
         self.concluded = True
@@ -162,26 +164,46 @@ cdef class Request(RequestBase):
         if not has_result(&self.operation):
             return None
         if learns_form(&self.operation):
-            return received_value(&self.operation)
+            return received_value(&self.operation, self.late_out)
         if holder.texts and (form := roots_description(&self.operation)) is not None:
             for leaf, text in zip(holder.texts, texts(read(form).value)):
                 (<Leaf>leaf).result = text
         if traits.gathers or traits.exchanges:
             adopt_outputs(&self.operation, self.value)
         result = assemble_result(self.value, self.out)
+        if self.late_out is not None:
+            return _fill(self.late_out, result)
         return (result, received_counts(&self.operation)) if traits.exchanges else result
 
     cdef object _explain(self):
         return self.communicator.explain(&self.operation, self.value)
 
 
-cdef object received_value(Operation *operation):
+cdef object _fill(object out, object result):
+    """Copy a result into an `out` that could not be checked before the call."""
+    cdef Request copy = Request.__new__(Request)
+    cdef Nest value = flatten(result, "the result", FOR_REDUCTION, 0)
+    cdef Nest target = flatten(out, "out", FOR_REDUCTION, 0)
+    check_structure(target, value)
+    value.bring_to_host(with_data=True)
+    begin_copy(&copy.operation)
+    copy.reserve(len(value.leaves))
+    fuse(&copy.operation, value, target, TNT_SUM, guesses=False)
+    tnt_copy_input(layout_of(&copy.operation), tnt_range(0, layout_of(&copy.operation).bytes))
+    return assemble_result(value, target)
+
+
+cdef object received_value(Operation *operation, object out):
     """The result of a collective on a rank that has learnt the form."""
     cdef size_t length, described
     cdef char *packed = take_received(operation, &length)
+    if packed == NULL:  # the engine has filled `out`
+        return out
     cdef const char *description = roots_words(operation, &described)
     cdef int sharers = size_of(operation) if traits_of(operation).cuts else 0
-    return rebuild(description, described, packed, length, rank_of(operation), sharers)
+    cdef Piece piece = Piece(rank_of(operation), sharers, own_rows(operation))
+    result = rebuild(description, described, packed, length, piece)
+    return result if out is None else _fill(out, result)
 
 
 cdef object received_counts(const Operation *alltoall):

@@ -11,7 +11,7 @@ from cpython.ref cimport PyObject
 
 from tntcomm._cuda.stream_sync cimport StreamSync
 from tntcomm._engine.matching cimport P2pOp
-from tntcomm._engine.operation cimport Operation
+from tntcomm._engine.operation cimport Operation, form_of_rows
 from tntcomm._engine.router cimport Router
 from tntcomm._engine.work_queue cimport WorkQueue
 from tntcomm._native cimport *
@@ -42,6 +42,11 @@ cdef inline void begin_p2p(
     p2p.operation, p2p.sends, p2p.peer, p2p.tag = operation, sends, peer, tag
     operation.transfer.collective = TNT_BROADCAST
     operation.has_input, operation.has_result = sends, not sends
+
+cdef inline void begin_copy(Operation *operation) noexcept nogil:
+    """It is never submitted. Its caller copies the inputs to the outputs."""
+    operation.transfer.collective = TNT_BROADCAST
+    operation.has_input = operation.has_result = True
 
 cdef inline void begin_like(
     Operation *operation, const Operation *model, bint on_gpu
@@ -99,6 +104,8 @@ cdef inline void add_leaf(
         span.input_type, span.wire_type, span.output_type = type, wire, result
 
 cdef inline int64_t own_share(const Operation *operation, int64_t rows) noexcept nogil:
+    if operation.splits != NULL and not traits_of(operation).exchanges:
+        return operation.splits[operation.rank]
     return tnt_share_of_rows(rows, operation.size, operation.rank)
 
 cdef inline int64_t expected_rows(const Operation *operation, size_t leaf) noexcept nogil:
@@ -132,7 +139,7 @@ cdef inline bint allocate_output(Operation *operation, size_t leaf) noexcept nog
 
 cdef inline void set_splits(Operation *operation, const int64_t *splits) noexcept nogil:
     operation.splits = splits
-    operation.header.flags |= TNT_UNEVEN
+    operation.header.flags |= TNT_UNEVEN if traits_of(operation).exchanges else TNT_NEEDS_FORM
 
 cdef inline void require_even(Operation *operation) noexcept nogil:
     """An alltoall then fails on all ranks unless they have equally many rows, and no splits."""
@@ -141,6 +148,13 @@ cdef inline void require_even(Operation *operation) noexcept nogil:
 cdef inline void ask_for_form(Operation *operation, bint has_no_value) noexcept nogil:
     operation.learns_form = has_no_value
     operation.header.flags |= TNT_NEEDS_FORM
+
+cdef inline void offer_output(
+    Operation *operation, char *output, size_t length, const tnt_description *array
+) noexcept nogil:
+    """A receiver that has no value fills this array, if its piece proves to be of that form."""
+    operation.offered, operation.offered_bytes = output, length
+    operation.offered_form = form_of_rows(array.words, array.count)
 
 cdef inline void mark_refused(Operation *operation) noexcept nogil:
     """Every rank then gets a mismatch, which quotes the description."""
@@ -217,6 +231,10 @@ cdef inline int64_t rows_from(const Operation *alltoall, int rank) noexcept nogi
 cdef inline int64_t gathered_rows(const Operation *gather, int rank) noexcept nogil:
     """Of a gather of one leaf."""
     return gather.extents.rows if gather.leaf_rows == NULL else gather.leaf_rows[rank].rows
+
+cdef inline int64_t own_rows(const Operation *scatter) noexcept nogil:
+    """On a rank that has learnt the form: what the root's splits give it, or -1 without any."""
+    return scatter.form.own_rows
 
 cdef inline const char *roots_words(const Operation *operation, size_t *length) noexcept nogil:
     """The root's description, on a rank that has asked for the form."""

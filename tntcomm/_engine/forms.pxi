@@ -35,11 +35,18 @@ cdef void attach_form(Paths *paths, const Operation *operation) noexcept nogil:
 
 cdef tnt_transfer *_receive_whole(Paths *paths, Operation *operation) noexcept nogil:
     """Return the transfer of a receiver that has learnt the form, or NULL if there is no memory."""
-    operation.received_bytes = operation.form.own_bytes
-    operation.received = tnt_allocate_result(operation.received_bytes)
+    cdef size_t length = operation.form.own_bytes
+    cdef char *target = operation.offered
+    if target == NULL or length != operation.offered_bytes or not length or (
+        operation.offered_form != form_of_rows(
+            <const uint64_t *>operation.descriptions,
+            operation.form.description_bytes // sizeof(uint64_t),
+        )
+    ):
+        target = operation.received = tnt_allocate_result(length)
+        operation.received_bytes = length
     cdef tnt_transfer *meta = _meta_transfer(
-        paths, operation.transfer.collective, operation.transfer.root, NULL, operation.received,
-        operation.received_bytes,
+        paths, operation.transfer.collective, operation.transfer.root, NULL, target, length
     )
     meta.is_borrowed = False
     if meta.collective == TNT_SCATTER:
@@ -47,7 +54,7 @@ cdef tnt_transfer *_receive_whole(Paths *paths, Operation *operation) noexcept n
         if meta.parts == NULL:
             return NULL
         meta.parts[paths.rank] = meta.layout
-    return meta if operation.received != NULL else NULL
+    return meta if target != NULL else NULL
 
 
 cdef tnt_transfer *_learn_from(Paths *paths, Operation *operation, const Note *note) noexcept nogil:
@@ -57,7 +64,7 @@ cdef tnt_transfer *_learn_from(Paths *paths, Operation *operation, const Note *n
     operation.descriptions = <char *>malloc(note.description_bytes)
     if operation.form == NULL or operation.descriptions == NULL:
         return NULL
-    operation.form[0] = FormSize(note.description_bytes, lengths[paths.rank % shares], 0)
+    operation.form[0] = FormSize(note.description_bytes, lengths[paths.rank % shares], 0, -1)
     for rank in range(shares):
         operation.form.longest = max(operation.form.longest, lengths[rank])
     memcpy(operation.descriptions, lengths + shares, note.description_bytes)
@@ -97,12 +104,13 @@ cdef Status size_form(Paths *paths, Operation *operation) noexcept nogil:
     operation.form = sizes
     for rank in range(count):
         sizes[1 + rank] = FormSize(
-            _description_bytes(operation), tnt_part(transfer, rank).bytes, transfer.longest
+            _description_bytes(operation), tnt_part(transfer, rank).bytes, transfer.longest,
+            -1 if operation.splits == NULL else operation.splits[rank],
         )
     cdef tnt_transfer *meta = _meta_transfer(
         paths, transfer.collective, transfer.root, sizes + 1, sizes, count * sizeof(FormSize)
     )
-    if meta.collective == TNT_SCATTER and not tnt_cut_parts(meta, &extent, paths.rank, count):
+    if meta.collective == TNT_SCATTER and not tnt_cut_parts(meta, &extent, NULL, paths.rank, count):
         return OUT_OF_MEMORY
     return begin_phase(paths, operation, SIZING_FORM, meta)
 
@@ -119,6 +127,8 @@ cdef Status share_form(Paths *paths, Operation *operation) noexcept nogil:
 
 cdef Status move_with_form(Paths *paths, Operation *operation) noexcept nogil:
     cdef const tnt_transfer *transfer = &operation.transfer
+    # A receiver's own value has no room for a piece that the root's splits have cut.
+    operation.learns_form |= operation.form.own_rows >= 0 and not operation.has_input
     if operation.learns_form and (transfer := _receive_whole(paths, operation)) == NULL:
         return OUT_OF_MEMORY
     return begin_moving(paths, operation, transfer)

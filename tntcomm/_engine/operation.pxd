@@ -13,6 +13,7 @@ cdef enum Phase:  # phases.pxi has the picture
 # What the root tells a receiver that may have no value.
 cdef struct FormSize:
     size_t description_bytes, own_bytes, longest
+    int64_t own_rows  # by a scatter's splits, or -1
 
 cdef struct ReportSize:
     size_t bytes, description_bytes
@@ -32,7 +33,10 @@ cdef struct Operation:
     const Route *form_route  # scatter: that of a broadcast from its root
     const tnt_description *description
     tnt_extent *extents  # where rows are joined or cut: one for each span
-    const int64_t *splits  # alltoall: the rows for each rank, or NULL for even shares
+    const int64_t *splits  # the rows for each rank, or NULL for even shares
+    char *offered  # see `offer_output`
+    size_t offered_bytes
+    uint64_t offered_form
     const char *name  # the user's, in UTF-8; or NULL
     size_t name_bytes
     const char *location  # its file and line; NULL if the thread that waits gives it when asked
@@ -50,6 +54,10 @@ cdef struct Operation:
     char *descriptions  # the root's; after a mismatch, each distinct report
     char *received  # the packed buffer of a receiver that had no value
     size_t received_bytes
+
+cdef inline uint64_t form_of_rows(const uint64_t *words, size_t count) noexcept nogil:
+    """The signature of a description of one array, less its call and its number of rows."""
+    return tnt_mix_words(tnt_mix(count, words[1]), words + 3, count - 3) if count >= 3 else 0
 
 cdef inline bint is_left_on_gpu(const Operation *operation) noexcept nogil:
     """Whether it failed half way, so that the GPU may use its buffers at any later time."""

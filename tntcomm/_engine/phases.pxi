@@ -30,7 +30,7 @@ cdef Status _agree(Paths *paths, Operation *operation) noexcept nogil:
     if not traits.cuts:
         pass
     elif not traits.exchanges:
-        if not tnt_cut_parts(own, operation.extents, paths.rank, paths.size):
+        if not tnt_cut_parts(own, operation.extents, operation.splits, paths.rank, paths.size):
             return OUT_OF_MEMORY
     elif transfer == own and guess_rows(paths, operation) != PENDING:
         return OUT_OF_MEMORY

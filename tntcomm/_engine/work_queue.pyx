@@ -26,7 +26,7 @@ from tntcomm._engine.matching cimport (
 )
 from tntcomm._engine.operation cimport (
     AGREEING, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW, ON_DEVICE, REPORTING, SHARING_FORM,
-    SIZING_FORM, SIZING_REPORTS, FormSize, Phase, ReportSize, result_rows,
+    SIZING_FORM, SIZING_REPORTS, FormSize, Phase, ReportSize, form_of_rows, result_rows,
 )
 from tntcomm._engine.paths cimport (
     BY_AGREEMENT, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE, BY_SHARED,

@@ -57,6 +57,11 @@ class Jax(DLPack):
             )
         return value
 
+    def shortcut(self, value: Any) -> Any:
+        from tntcomm._frameworks import shortcuts
+
+        return shortcuts.JaxShortcut(sys.modules["jax"])
+
     def importer(self, like: Any) -> Any:
         return functools.partial(_from_dlpack, like=like) if "jax" in sys.modules else None
 

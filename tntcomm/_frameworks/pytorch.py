@@ -95,6 +95,14 @@ class PyTorch(DLPack):
         _check_storage(detached)
         return detached.resolve_conj().resolve_neg()
 
+    def shortcut(self, value: Any) -> Any:
+        torch = sys.modules["torch"]
+        if type(value) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        from tntcomm._frameworks import shortcuts
+
+        return shortcuts.PyTorchShortcut(torch)
+
     def importer(self, like: Any) -> Any:
         return getattr(sys.modules.get("torch"), "from_dlpack", None)
 

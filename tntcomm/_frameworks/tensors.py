@@ -155,6 +155,11 @@ class TensorFlow(Kind):
         shape = [] if value.shape.rank is None else [length or 0 for length in value.shape]
         return View(np.broadcast_to(np.zeros((), dtype), shape), dtype, False, is_variable, tracing)
 
+    def shortcut(self, value: Any) -> Any:
+        from tntcomm._frameworks import tf_private
+
+        return tf_private.shortcut(value)
+
     def wrap(self, data: Any, dtype: np.dtype[Any], like: Any) -> Any:
         if gpu.is_cupy(data):
             return _copy_from_cupy(data, dtype, like)

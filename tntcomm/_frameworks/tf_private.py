@@ -6,6 +6,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.eager import record
+from tensorflow.python.framework import ops
+
+from tntcomm._frameworks.shortcuts import TensorFlowShortcut
 
 # AutoGraph would rewrite all of tntcomm that a traced function reaches.
 autograph_config.CONVERSION_RULES = (
@@ -21,3 +24,9 @@ def host_view(tensor: tf.Tensor) -> np.ndarray[Any, Any]:
 
 def is_recorded(tensor: tf.Tensor) -> bool:
     return bool(record.could_possibly_record() and record.should_record_backprop([tensor]))
+
+
+def shortcut(value: Any) -> TensorFlowShortcut | None:
+    if type(value) is not ops.EagerTensor:
+        return None
+    return TensorFlowShortcut(ops.EagerTensor, tf.executing_eagerly, record.could_possibly_record)

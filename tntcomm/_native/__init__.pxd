@@ -115,7 +115,7 @@ cdef extern from "parts.h" nogil:
         uint32_t has_out, requires_even
     int64_t tnt_share_of_rows(int64_t rows, int size, int rank)
     bint tnt_join_parts(tnt_transfer *, const tnt_extent *, const tnt_leaf_rows *, int size)
-    bint tnt_cut_parts(tnt_transfer *, const tnt_extent *, int rank, int size)
+    bint tnt_cut_parts(tnt_transfer *, const tnt_extent *, const int64_t *, int rank, int size)
     bint tnt_exchange_parts(tnt_transfer *, const tnt_extent *, const tnt_peer_rows *, int, int)
 
 cdef extern from "queue.h" nogil:

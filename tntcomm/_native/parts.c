@@ -32,17 +32,19 @@ bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt
   return true;
 }
 
-bool tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, int rank, int size) {
+bool tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, const int64_t *splits,
+                   int rank, int size) {
   if (!(transfer->parts = tnt_new_parts(size, transfer->layout.count))) return false;
   for (size_t index = 0; index < transfer->layout.count; index++) {
     tnt_span leaf = transfer->layout.spans[index];
     for (int owner = 0; owner < size; owner++) {
-      int64_t rows = tnt_share_of_rows(extents[index].rows, size, owner);
+      int64_t rows = splits ? splits[owner] : tnt_share_of_rows(extents[index].rows, size, owner);
       tnt_span *span = take_rows(&transfer->parts[owner], &leaf, &extents[index], rows);
       if (owner == rank) span->output = leaf.output;
     }
   }
-  transfer->longest = transfer->parts[0].bytes;
+  for (int owner = 0; owner < size; owner++)
+    transfer->longest = tnt_max(transfer->longest, transfer->parts[owner].bytes);
   return true;
 }
 

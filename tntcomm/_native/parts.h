@@ -27,8 +27,10 @@ static inline int64_t tnt_share_of_rows(int64_t rows, int size, int rank) {
 bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt_leaf_rows *rows,
                     int size);
 
-// For a scatter or reduce_scatter: every leaf is cut in shares, and `rank` has room for its own.
-bool tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, int rank, int size);
+// For a scatter or reduce_scatter: every leaf is cut by `splits`, or without them in shares, and
+// `rank` has room for its own.
+bool tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, const int64_t *splits,
+                   int rank, int size);
 
 // For an alltoall. `rows` holds this rank's entry for each rank, and then each rank's for this one.
 // Without it, one row moves between any two.

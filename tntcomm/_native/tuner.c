@@ -30,12 +30,13 @@ static uint8_t nth_way(unsigned ways, unsigned n) {
   return (uint8_t)__builtin_ctz(ways);
 }
 
-// First each way in turn, and the first again, as the very first transfer finds everything cold.
+// After the very first transfer, which finds everything cold, each way is tried, from the last.
 // Later every other trial is of the first way, whose speed changes most when a rank is moved.
 static void begin_trial(tnt_tuner *tuner, unsigned ways) {
   unsigned trial = ++tuner->trials, others = ways & ~(1u << quickest(tuner, ways));
-  if (trial <= (unsigned)__builtin_popcount(ways) || !others)
-    tuner->next_way = nth_way(ways, trial);
+  unsigned count = (unsigned)__builtin_popcount(ways);
+  if (trial <= count || !others)
+    tuner->next_way = nth_way(ways, count - trial % count);
   else
     tuner->next_way = nth_way(others, trial % 2 ? trial / 2 : 0);
   tuner->is_on_trial = true;

@@ -1,0 +1,36 @@
+"""Finds the shortcut, if any, for a class of array."""
+
+cdef dict by_class = {}
+
+
+cdef class Shortcut:
+    cdef bint applies(self) except -1:
+        """Whether no mode or tracer of the library is active. It is asked once for each value."""
+        return True
+
+    cdef cnp.ndarray view(self, object value):
+        """Return an array on the value's memory, which keeps that memory alive."""
+        return None
+
+    cdef object wrap(self, cnp.ndarray data, object like):
+        """`like` is a value that `view` has taken. Nobody else has `data`."""
+        raise NotImplementedError
+
+
+cdef Shortcut shortcut_for(object value):
+    return by_class.get(type(value))
+
+
+cdef int learn_shortcut(object library, object value) except -1:
+    """Call once the library has read the value in its own way."""
+    cdef Shortcut shortcut
+    if type(value) in by_class:
+        return 0
+    try:
+        shortcut = library.shortcut(value)
+    except (AttributeError, ImportError, TypeError):  # this release has other private names
+        shortcut = Shortcut()
+    if shortcut is not None:
+        shortcut.library, shortcut.code = library, library.code
+        by_class[type(value)] = shortcut
+    return 0

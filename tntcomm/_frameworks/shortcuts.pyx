@@ -1,0 +1,154 @@
+"""The shortcuts of PyTorch, TensorFlow and JAX.
+
+They use private names. Where a release lacks those, making the shortcut raises.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyBuffer_IsContiguous
+from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+from libc.stdint cimport uintptr_t
+
+from tntcomm._arrays.leaf cimport plain_type, view_at
+from tntcomm._arrays.shortcut cimport Shortcut
+from tntcomm._native cimport *
+
+import importlib
+
+import numpy as np
+
+from tntcomm._native.codes import TYPE_NAMES
+
+cnp.import_array()
+
+cdef enum:
+    MOST_DIMENSIONS = 32
+
+cdef object UINT16 = np.dtype(np.uint16)
+
+
+@cython.final
+cdef class PyTorchShortcut(Shortcut):
+    cdef tuple modes
+    cdef dict dtypes
+    cdef object from_numpy, bfloat16
+
+    def __init__(self, torch):
+        self.is_mutable, self.from_numpy, self.bfloat16 = True, torch.from_numpy, torch.bfloat16
+        self.modes = (
+            torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack,
+            torch._C._is_torch_function_mode_enabled, torch._C._are_functorch_transforms_active,
+        )
+        self.dtypes = {
+            getattr(torch, name): np.dtype(name) for name in TYPE_NAMES if name != "bfloat16"
+        }
+
+    cdef bint applies(self) except -1:
+        for is_active in self.modes:
+            if is_active():
+                return False
+        return True
+
+    cdef cnp.ndarray view(self, object tensor):
+        cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+        cdef size_t start, end, address
+        cdef Py_ssize_t axis
+        own_dtype = tensor.dtype
+        if own_dtype is self.bfloat16 and own_dtype not in self.dtypes:  # it is slow to import
+            self.dtypes[own_dtype] = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        cdef cnp.dtype dtype = self.dtypes.get(own_dtype)
+        if dtype is None or not tensor.is_cpu or tensor.is_neg():
+            return None
+        if cnp.PyDataType_ISCOMPLEX(dtype) and tensor.is_conj():
+            return None
+        try:
+            storage, lengths, address = tensor.untyped_storage(), tensor.shape, tensor.data_ptr()
+            start = storage.data_ptr()
+            if not start or len(lengths) > MOST_DIMENSIONS or not tensor.is_contiguous():
+                return None
+        except RuntimeError:  # it is sparse or nested, or has no memory of its own
+            return None
+        end = dtype.itemsize
+        for axis in range(len(lengths)):
+            shape[axis] = (<tuple>lengths)[axis]
+            end *= shape[axis]
+        if not end or address + end > start + <size_t>storage.nbytes():
+            return None
+        return view_at(storage, <char *><uintptr_t>address, dtype, <int>len(lengths), shape)
+
+    cdef object wrap(self, cnp.ndarray data, object like):
+        if plain_type(data) == TNT_BFLOAT16:
+            return self.from_numpy(data.view(UINT16)).view(self.bfloat16)
+        return self.from_numpy(data)
+
+
+@cython.final
+cdef class TensorFlowShortcut(Shortcut):
+    cdef object make, read, is_eager, may_record
+    cdef str host  # the last device that was the host's
+
+    def __init__(self, eager_tensor, is_eager, may_record):
+        self.make, self.read = eager_tensor, eager_tensor._numpy_internal
+        self.is_eager, self.may_record = is_eager, may_record
+
+    cdef bint applies(self) except -1:
+        return self.is_eager() and not self.may_record()
+
+    cdef cnp.ndarray view(self, object tensor):
+        cdef str device = tensor.device
+        if device != self.host:
+            if not device.rpartition(":")[0].endswith("/device:CPU"):
+                return None
+            self.host = device
+        try:
+            array = self.read(tensor)
+        except Exception:  # the other way raises it in TensorFlow's public terms
+            return None
+        return None if plain_type(array) == TNT_OPAQUE else array
+
+    cdef object wrap(self, cnp.ndarray data, object like):
+        return self.make(data, like.device)
+
+
+@cython.final
+cdef class JaxShortcut(Shortcut):
+    cdef object put, shaped_array, single_device
+    cdef object sharding  # the last that was of one device of the host
+    cdef list devices  # that one
+
+    def __init__(self, jax):
+        self.put = importlib.import_module("jax._src.lib").xla_client.batched_device_put
+        self.shaped_array = jax.core.ShapedArray
+        self.single_device = jax.sharding.SingleDeviceSharding
+        if "enable_x64" not in self.put.__doc__:
+            raise TypeError("this release would narrow 64-bit types")
+
+    cdef list _devices_of(self, object sharding):
+        if sharding is self.sharding:
+            return self.devices
+        devices = list(sharding.device_set)
+        if type(sharding) is not self.single_device or devices[0].platform != "cpu":
+            return None
+        self.sharding, self.devices = sharding, devices
+        return devices
+
+    cdef cnp.ndarray view(self, object array):
+        if array.is_deleted() or self._devices_of(array.sharding) is None:
+            return None
+        try:
+            memory = PyMemoryView_FromObject(array)
+        except (BufferError, TypeError, ValueError):  # its dtype or layout has no buffer
+            return None
+        cdef Py_buffer *buffer = PyMemoryView_GET_BUFFER(memory)
+        if not buffer.len or not PyBuffer_IsContiguous(buffer, b"C"):
+            return None
+        view = view_at(
+            memory, <char *>buffer.buf, array.dtype, buffer.ndim, <cnp.npy_intp *>buffer.shape
+        )
+        return None if plain_type(view) == TNT_OPAQUE else view
+
+    cdef object wrap(self, cnp.ndarray data, object like):
+        sharding, form, shape = like.sharding, like.aval, (<object>data).shape
+        if form.weak_type or form.shape != shape or form.dtype != data.descr:
+            form = self.shaped_array(shape, data.descr)
+        return self.put(form, sharding, [data], self._devices_of(sharding), True, enable_x64=True)
