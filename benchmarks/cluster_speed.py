@@ -1,4 +1,6 @@
-"""Allreduce on 2 hosts of 2 ranks joined at 1 Gbit/s: each algorithm, MPICH's own, and the model.
+"""2 hosts of 2 ranks joined at 1 Gbit/s: allreduce by each algorithm, MPICH's own, and the model.
+
+With --calls it times the other collectives and `sendrecv` beside MPICH's instead.
 
 Run it as root on an idle machine. It prints Markdown tables.
 """
@@ -20,10 +22,25 @@ from predict import predict
 
 import tntcomm as tnt
 from tntcomm._algorithms.cost import Network
+from tntcomm._cli import bench_speed
+from tntcomm._cli.arguments import format_bytes
+from tntcomm._cli.bench_cases import BENCHMARKS
 
 SIZES = [8, 128, 2 << 10, 8 << 10, 32 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
 SCHEDULED = ("hierarchical", "ring", "tree", "recursive_doubling", "halving_doubling", "ordered")
 NAMED = (*SCHEDULED, "mpi")
+CALLS = (
+    "barrier",
+    "broadcast",
+    "allgather",
+    "reduce",
+    "reduce_scatter",
+    "scan",
+    "gather",
+    "scatter",
+    "alltoall",
+    "sendrecv",
+)
 RANKS_PER_HOST = (2, 2)
 SECONDS_PER_BYTE = 8e-9
 ROUND_SECONDS = 0.1
@@ -79,6 +96,19 @@ def _on_rank(path: Path, sizes: list[int], rounds: int) -> None:
         path.write_text(json.dumps(rows))
 
 
+def _compare_calls(calls: list[str], sizes: list[int]) -> None:
+    rows = []
+    for call in calls:
+        case, cells = next(iter(BENCHMARKS[call].cases)), [call]
+        for size in bench_speed.sizes_of(call, case, sizes):
+            trial = bench_speed.Trial(call, case, size)
+            ours, peers = bench_speed.time_in_turn(trial, bench_speed.OFFSETS[:3], ROUND_SECONDS)
+            cells.append(f"{peers / ours:.2f}x ({ours * 1e3:.3g} ms)")
+        rows.append(cells)
+    if tnt.is_master_rank():
+        _print_table(["call", *map(format_bytes, sizes)], rows)
+
+
 def _print_table(headings: list[str], rows: list[list[str]]) -> None:
     for cells in (headings, ["---"] * len(headings), *rows):
         print("|", " | ".join(cells), "|")
@@ -128,8 +158,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, metavar="BYTES")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--calls", nargs="*", choices=BENCHMARKS, metavar="CALL")
     parser.add_argument("--on-rank", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.on_rank and arguments.calls is not None:
+        _compare_calls(arguments.calls or list(CALLS), arguments.sizes)
+        return
     if arguments.on_rank:
         _on_rank(arguments.on_rank, arguments.sizes, arguments.rounds)
         return
@@ -139,7 +173,8 @@ def main() -> None:
         path = hosts.folder / "figures.json"
         command = hosts.command(RANKS_PER_HOST, __file__, *sys.argv[1:], "--on-rank", path)
         subprocess.run(command, check=True, stdin=subprocess.DEVNULL)
-        _report({int(size): row for size, row in json.loads(path.read_text()).items()})
+        if arguments.calls is None:
+            _report({int(size): row for size, row in json.loads(path.read_text()).items()})
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """`tnt.start`. The property tests check its results."""
 
+import time
+
 import numpy as np
 import pytest
-from jobs import on_all_paths, on_ranks
+from jobs import on_all_paths, on_ranks, wait_until
 
 import tntcomm as tnt
 
@@ -70,3 +72,15 @@ def test_what_is_no_array_collective_is_named():
             tnt.start(wrong, 1)
     with pytest.raises(TypeError, match="group must be"):
         tnt.start(tnt.barrier, group=[0])
+
+
+@on_ranks(2)
+def test_small_requests_go_on_though_nobody_waits(tmp_path):
+    x = np.arange(100_000.0)  # which takes several steps
+    for turn in range(3):  # the progress thread is not yet there, is ticking, and is asleep
+        time.sleep(0.1 * (turn == 2))
+        request, mark = tnt.start(tnt.allreduce, x), tmp_path / str(turn)
+        if tnt.get_rank():
+            wait_until(mark.exists)
+        assert np.array_equal(request.wait(), 2 * x)
+        mark.touch()

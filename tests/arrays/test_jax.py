@@ -1,6 +1,7 @@
 """JAX's kinds of array. The checks share a job, as each job spends seconds on the import."""
 
 import os
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -53,6 +54,18 @@ def check_64_bits_are_not_narrowed(jax):
     assert not jax.config.jax_enable_x64
 
 
+def check_plain_arrays_take_the_shortcut(jax):
+    leaves = [jax.numpy.ones((2, 3)), jax.numpy.array([True]), jax.numpy.full(2, 1.0)]
+    tnt.allgather(leaves)
+    with mock.patch.multiple(jax_arrays.Jax, view=None, wrap=None):
+        joined = tnt.allgather(leaves)
+    for leaf, result in zip(leaves, joined, strict=True):
+        assert (result.dtype, result.weak_type) == (leaf.dtype, False)
+        assert (result + 0).tolist() == 2 * leaf.tolist()
+    jax.jit(lambda x: x + 1, donate_argnums=0)(leaves[0])
+    assert leaves[0].is_deleted()
+
+
 def check_float8(jax):
     names = [name for name in dir(jax.numpy) if name.startswith("float8_")]
     assert "float8_e4m3fn" in names
@@ -77,6 +90,7 @@ def test_jaxs_kinds():
     os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_force_host_platform_device_count=2")
     import jax
 
+    check_plain_arrays_take_the_shortcut(jax)
     check_arrays_that_are_not_one_block(jax)
     check_layouts_and_devices(jax)
     check_64_bits_are_not_narrowed(jax)

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,7 @@ from jobs import needs, on_ranks
 from values import check_that_it_moves
 
 import tntcomm as tnt
+from tntcomm._frameworks import pytorch
 
 
 def assert_refused(tensor, remedy):
@@ -158,6 +160,19 @@ def check_tied_weights(torch):
     assert torch.equal(model[1].weight, expected)
 
 
+def check_plain_tensors_take_the_shortcut(torch):
+    leaves = [torch.ones(2, 3), torch.tensor(1j), torch.ones(5, dtype=torch.bfloat16)[1:]]
+    leaves.append(torch.nn.Parameter(torch.ones(2)))
+    tnt.allreduce(leaves)
+    with mock.patch.multiple(pytorch.PyTorch, view=None, wrap=None):
+        request = tnt.start(tnt.allreduce, leaves)
+        expected = [2 * leaf for leaf in leaves]
+        leaves[-1].data = torch.zeros(2)  # its old memory must stay
+        for total, right in zip(request.wait(), expected, strict=True):
+            assert (type(total), total.dtype) == (torch.Tensor, right.dtype)
+            assert torch.equal(total, right)
+
+
 def check_float8(torch):
     names = [name for name in dir(torch) if name.startswith("float8_")]
     assert "float8_e4m3fn" in names
@@ -178,6 +193,7 @@ def test_pytorchs_kinds(tmp_path):
     import torch
 
     warnings.simplefilter("ignore")  # many of these kinds are prototypes, and say so
+    check_plain_tensors_take_the_shortcut(torch)
     check_distributed_tensors(torch, tmp_path / "store")
     check_tensors_whose_memory_is_not_their_values(torch)
     check_tracers_record_no_result_as_a_constant(torch)

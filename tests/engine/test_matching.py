@@ -81,6 +81,26 @@ def test_a_large_send_fails_once_its_receiver_has_left():
             assert str(error).startswith("rank 1 exited or left the group before send(dest=1")
 
 
+@on_ranks(1, timeout=300)
+def test_a_sender_that_stops_in_mid_message_holds_up_no_other():
+    for seed in SEEDS:
+        with network(3, seed) as net:
+            net.stopped.add(2)
+            late = [
+                tnt.start_send(2, 0, group=net.groups[2]),
+                tnt.start_recv(2, group=net.groups[0]),
+            ]
+            for _ in range(20):
+                net.poll(late)
+            healthy = [
+                tnt.start_send(1, 0, group=net.groups[1]),
+                tnt.start_recv(1, group=net.groups[0]),
+            ]
+            assert (net.outcomes(healthy), late[1].done()) == ([None, 1], False)
+            net.stopped.clear()
+            assert net.outcomes(late) == [None, 2]
+
+
 @on_ranks(1)
 def test_an_error_of_the_transport_is_named():
     with network(2, seed=0) as net:

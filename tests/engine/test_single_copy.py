@@ -1,4 +1,4 @@
-"""Large broadcasts and gathers read a peer's memory, where the host lets them."""
+"""Large transfers read a peer's memory, where the host lets them."""
 
 import ctypes
 import platform
@@ -32,6 +32,10 @@ def trade_once(rank, size):
     )
     gathered = tnt.gather(pieces[rank], 1)
     assert gathered is None if rank != 1 else np.array_equal(gathered, np.concatenate(pieces))
+    share = np.array_split(ramp, size)[rank]
+    assert np.array_equal(tnt.scatter(ramp if rank == 1 else None, 1), share)
+    received, _ = tnt.alltoall(pieces[rank])
+    assert np.array_equal(received, np.concatenate([np.array_split(p, size)[rank] for p in pieces]))
 
 
 def trade(rank, size):
@@ -70,6 +74,21 @@ def test_after_one_refusal_all_ranks_copy_twice(monkeypatch, setting, expected):
         rank = tnt.get_rank()
         attempts = forbid_reading_others() if rank == 0 else []
         trade(rank, 2)
+        return len(attempts)
+
+    monkeypatch.setenv("TNTCOMM_SINGLE_COPY", setting)
+    assert testing.run(job, 2) == expected
+
+
+@pytest.mark.skipif(READ_CALL is None, reason="needs the system call's number")
+@pytest.mark.parametrize(("setting", "expected"), [("1", [1, 0]), ("0", [0, 0])])
+def test_after_one_refusal_a_receiver_has_messages_streamed(monkeypatch, setting, expected):
+    def job():
+        rank, ramp = tnt.get_rank(), np.arange(100_000)
+        attempts = forbid_reading_others() if rank == 0 else []
+        for _ in range(5):
+            received = tnt.sendrecv([ramp + rank, ramp], 1 - rank, 1 - rank)
+            assert np.array_equal(received, [ramp + 1 - rank, ramp])
         return len(attempts)
 
     monkeypatch.setenv("TNTCOMM_SINGLE_COPY", setting)

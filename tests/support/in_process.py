@@ -49,6 +49,7 @@ class Request:
     length: int
     copy: bytes | None = None  # of a send that completes before it is received
     is_complete: bool = False
+    send: "Request | None" = None  # that was probed, and whose data is yet to come
 
 
 def complete(send, receive):
@@ -106,7 +107,8 @@ class Transport:
 
     def receive_probed(self, probed, data, length, handle):
         send = self._requests.pop(probed[0])
-        complete(send, self._register(Request(send.source, send.tag, data, length), handle))
+        receive = self._register(Request(send.source, send.tag, data, length), handle)
+        receive.send = send
 
     def cancel(self, handle):
         if (receive := self._requests[handle[0]]) in self.posted:
@@ -115,7 +117,10 @@ class Transport:
 
     def test(self, handle, is_complete):
         """A handle is void once its request has been found complete."""
-        is_complete[0] = self._requests[handle[0]].is_complete
+        request, network = self._requests[handle[0]], self.network
+        if request.send and request.source not in network.stopped and network.random.random() < 0.5:
+            complete(request.send, request)
+        is_complete[0] = request.is_complete
         if is_complete[0]:
             del self._requests[handle[0]]
 
@@ -123,6 +128,7 @@ class Transport:
 class Network:
     def __init__(self, size, seed):
         self.random, self.faults = random.Random(seed), []
+        self.stopped = set()  # ranks whose messages can be probed, but do not arrive whole
         self.in_flight = collections.defaultdict(collections.deque)
         self.transports = [Transport(self, rank, size) for rank in range(size)]
         self.controls = [ControlPlane(transport, 32_767) for transport in self.transports]

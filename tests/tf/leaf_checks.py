@@ -1,5 +1,7 @@
 """Eager tensors and variables in the core's collectives."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -31,6 +33,16 @@ def check_each_leaf_keeps_its_kind():
         ]
         assert [np.asarray(leaf).tolist() for leaf in result] == [[2, 2]] * 4 + [2]
     assert x[1].numpy().tolist() == [1, 1]
+
+
+def check_plain_tensors_take_the_shortcut():
+    leaves = [tf.ones((2, 3)), tf.ones(300_000, tf.int64), tf.ones(3, tf.bfloat16)]
+    tnt.allreduce(leaves)
+    with mock.patch.multiple(tensors.TensorFlow, view=None, wrap=None):
+        totals, _ = tnt.allreduce(leaves), tnt.allreduce([3 * leaf for leaf in leaves])
+    for leaf, total in zip(leaves, totals, strict=True):
+        assert (type(total), total.dtype, total.device) == (type(leaf), leaf.dtype, leaf.device)
+        assert_array_equal(total, 2 * leaf)
 
 
 def check_every_dtype_pairs_with_numpy():

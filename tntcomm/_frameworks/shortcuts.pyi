@@ -7,9 +7,7 @@ class PyTorchShortcut:
 
 @final
 class TensorFlowShortcut:
-    def __init__(
-        self, eager_tensor: type, is_eager: Callable[[], bool], may_record: Callable[[], bool]
-    ) -> None: ...
+    def __init__(self, tf: Any, eager_tensor: type, may_record: Callable[[], bool]) -> None: ...
 
 @final
 class JaxShortcut:

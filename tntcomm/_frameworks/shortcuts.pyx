@@ -84,17 +84,22 @@ cdef class PyTorchShortcut(Shortcut):
 
 @cython.final
 cdef class TensorFlowShortcut(Shortcut):
-    cdef object make, read, is_eager, may_record
+    cdef object make, read, code_of, is_eager, may_record
+    cdef frozenset codes  # of the plain dtypes; a quantized one would be read as integers
     cdef str host  # the last device that was the host's
 
-    def __init__(self, eager_tensor, is_eager, may_record):
+    def __init__(self, tf, eager_tensor, may_record):
         self.make, self.read = eager_tensor, eager_tensor._numpy_internal
-        self.is_eager, self.may_record = is_eager, may_record
+        self.code_of, self.may_record = eager_tensor._datatype_enum, may_record
+        self.is_eager = tf.executing_eagerly
+        self.codes = frozenset([getattr(tf, name).as_datatype_enum for name in TYPE_NAMES])
 
     cdef bint applies(self) except -1:
         return self.is_eager() and not self.may_record()
 
     cdef cnp.ndarray view(self, object tensor):
+        if self.code_of(tensor) not in self.codes:
+            return None
         cdef str device = tensor.device
         if device != self.host:
             if not device.rpartition(":")[0].endswith("/device:CPU"):

@@ -29,4 +29,4 @@ def is_recorded(tensor: tf.Tensor) -> bool:
 def shortcut(value: Any) -> TensorFlowShortcut | None:
     if type(value) is not ops.EagerTensor:
         return None
-    return TensorFlowShortcut(ops.EagerTensor, tf.executing_eagerly, record.could_possibly_record)
+    return TensorFlowShortcut(tf, ops.EagerTensor, record.could_possibly_record)

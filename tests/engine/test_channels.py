@@ -1,0 +1,169 @@
+"""Messages that outrun their receiver, or whose peer stops, leaves or is suspended."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from faults import run_script
+from jobs import on_all_paths, on_ranks, open_group, wait_until, warnings_logged
+
+import tntcomm as tnt
+
+RING_BYTES = 1 << 20  # between two ranks
+LARGE = 700_001
+
+
+def more_than_a_ring():
+    lengths = [0, 1, 4000, 17, 1000] * 150
+    long_form = {f"{index:400}": index for index in range(3000)}
+    return [*(np.full(length, index) for index, length in enumerate(lengths)), long_form, 7]
+
+
+@on_all_paths(3)
+def test_small_sends_need_no_receiver_and_outlive_their_group(group):
+    if group.rank:
+        for x in more_than_a_ring():
+            tnt.send(x, 0, group=group)
+        group.close()
+    tnt.barrier()
+    for source in () if group.rank else (2, 1):
+        for x in more_than_a_ring():
+            np.testing.assert_equal(tnt.recv(source, group=group), x)
+    if group.rank == 0:
+        with pytest.raises(tnt.PeerLostError):
+            tnt.recv(1, group=group)
+
+
+@on_ranks(2)
+def test_a_backlog_is_sent_while_its_sender_does_other_things(tmp_path):
+    if tnt.get_rank():
+        for x in more_than_a_ring():
+            tnt.send(x, 0)
+        (tmp_path / "sent").touch()
+        wait_until((tmp_path / "received").exists)
+    else:
+        wait_until((tmp_path / "sent").exists)
+        np.testing.assert_equal([tnt.recv(1) for _ in more_than_a_ring()], more_than_a_ring())
+        (tmp_path / "received").touch()
+
+
+@on_ranks(2)
+def test_a_large_send_behind_a_backlog_ends_while_its_group_closes():
+    group, x = tnt.Group([0, 1]), np.arange(LARGE)
+    if group.rank:
+        for small in more_than_a_ring():
+            tnt.send(small, 0, group=group)
+        request = tnt.start_send(x, 0, tag=1, group=group)
+        tnt.barrier()
+        group.close()
+        assert request.wait() is None
+    else:
+        tnt.barrier()
+        time.sleep(0.1)
+        assert np.array_equal(tnt.recv(1, tag=1, group=group), x)
+        assert [tnt.recv(1, group=group) for _ in more_than_a_ring()][-1] == 7
+
+
+def test_every_message_of_a_backlog_that_nobody_receives_is_counted(tmp_path):
+    source = """
+        import numpy as np, tntcomm as tnt
+        for _ in range(300 * tnt.get_rank()):
+            tnt.send(np.ones(4000), 0)
+        tnt.barrier()
+    """
+    ended = run_script(tmp_path, source)
+    assert (ended.status, ended.err) == (
+        0,
+        "tntcomm: rank 0 never received 300 messages that were sent to it\n",
+    )
+
+
+@on_ranks(2)
+def test_old_data_in_a_ring_is_not_taken_for_a_message():
+    """Each word of the first lap is the stamp that line 1,000 has in the second."""
+    other, lookalike = 1 - tnt.get_rank(), np.full(8000, RING_BYTES // 64 + 1001, np.uint32)
+    for _ in range(RING_BYTES // lookalike.nbytes):
+        tnt.sendrecv(lookalike, other, other)
+    for number in range(2000):
+        if other:
+            tnt.send(number, other)
+        assert tnt.recv(other) == number
+        if not other:
+            tnt.send(number, other)
+
+
+@on_all_paths(2)
+def test_many_open_messages_match_in_any_order(group):
+    other, tags = 1 - group.rank, range(3000)
+    early = [tnt.start_recv(other, tag=tag, group=group) for tag in tags[::-2]]
+    for tag in tags:
+        tnt.send(tag, other, tag=tag, group=group)
+    late = [tnt.recv_any(tag=tag, group=group)[0] for tag in tags[-2::-2]]
+    assert ([each.wait() for each in early], late) == (list(tags[::-2]), list(tags[-2::-2]))
+
+
+@on_ranks(2)
+def test_a_flood_is_reported_with_its_sender_and_tag():
+    x, count = np.ones(32_768, np.uint8), 9000
+    with warnings_logged() as warnings:
+        if tnt.get_rank():
+            for _ in range(count):
+                tnt.send(x, 0, tag=5)
+            tnt.send(0, 0)
+        tnt.barrier()
+        if not tnt.get_rank():
+            tnt.recv(1)
+            assert all(tnt.recv(1, tag=5)[-1] for _ in range(count))
+    (warning,) = warnings
+    assert warning.startswith(f"tntcomm: rank {tnt.get_rank()} holds over 256 MiB of messages")
+    assert "from rank 1 to rank 0, with tag 5" in warning
+
+
+@on_ranks(2)
+def test_a_sender_that_has_given_up_hands_out_no_changed_data():
+    group, x = tnt.Group([0, 1]), np.ones(LARGE)
+    tnt.sendrecv(x, *((1, None), (None, 0))[group.rank], group=group)  # so the next is pulled
+    group.timeout = 0.2 + 10 * group.rank
+    if group.rank == 0:
+        with pytest.raises(tnt.CommTimeoutError):
+            tnt.send(x, 1, group=group)
+        x[:] = 2
+    tnt.barrier()
+    if group.rank == 1:
+        with pytest.raises(tnt.PeerLostError):
+            tnt.recv(0, group=group)
+    tnt.barrier()
+
+
+@on_ranks(7)
+def test_a_rank_that_makes_no_more_calls_is_known_to_have_left(tmp_path):
+    """Rank 3 is none of those whom rank 0 tells unasked."""
+    group = open_group("blocks")
+    if group.rank == 0:
+        group.close()
+        wait_until((tmp_path / "told").exists)
+    if group.rank == 3:
+        with pytest.raises(tnt.PeerLostError, match=r"^rank 0 exited or left"):
+            tnt.recv(0, group=group)
+        (tmp_path / "told").touch()
+    tnt.barrier()
+
+
+@on_ranks(3)
+def test_a_job_that_was_suspended_beyond_its_timeout_goes_on():
+    processes, group = tnt.allgather(os.getpid()).tolist()[:2], tnt.Group([0, 1, 2])
+    group.timeout = 3
+    if group.rank == 0:
+        assert tnt.recv(1, group=group) == 5
+    elif group.rank == 1:
+        for _ in range(40):
+            time.sleep(0.01)
+        tnt.send(5, 0, group=group)
+    else:
+        for pause, sent in ((0.25, signal.SIGSTOP), (3.2, signal.SIGCONT)):
+            time.sleep(pause)
+            for process in processes:
+                os.kill(process, sent)
+    tnt.barrier()
