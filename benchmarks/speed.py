@@ -33,7 +33,7 @@ ENVIRONMENTS = {
     "tensorflow": ".venv",
 }
 MPIS, LEVELS = list(ENVIRONMENTS)[:3], ("single", "multiple")
-AGAINST_MPI = (*BY_SIZE, "allreduce, rewritten", "dict", "resnet")
+AGAINST_MPI = (*BY_SIZE, "allreduce, rewritten", "dict", "resnet", "heat")
 AGAINST_ITSELF = ("float16", "bfloat16", "floor", "round trip")
 CROWDS = {"4 ranks": 4, "8 ranks": 8}
 CASES = (*AGAINST_MPI, *AGAINST_ITSELF, *LIBRARIES, "gloo", *CROWDS, "import")

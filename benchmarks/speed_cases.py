@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import json
+import runpy
 import statistics
 import timeit
 from collections.abc import Iterator, Sequence
@@ -173,6 +174,32 @@ def gloo(sizes: Sequence[int], store: Path) -> Iterator[Timing]:
     distributed.destroy_process_group()
 
 
+def heat() -> Iterator[Timing]:
+    """A sweep of examples/heat.py. The peer is the same solver on mpi4py's calls on buffers."""
+    from mpi4py import MPI
+
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "heat.py"))
+    comm, rank, change = MPI.COMM_WORLD, tnt.get_rank(), np.zeros(1)
+    above, below = (MPI.PROC_NULL, 1) if rank == 0 else (0, MPI.PROC_NULL)
+
+    def with_mpi(band: np.ndarray[Any, Any], own_change: float) -> float:
+        comm.Sendrecv(band[1], above, 0, band[-1], below)
+        comm.Sendrecv(band[-2], below, 0, band[0], above)
+        change[0] = own_change
+        comm.Allreduce(MPI.IN_PLACE, change, MPI.MAX)
+        return float(change[0])
+
+    def solve(exchange: Any) -> Any:
+        band = example["cold_plate"](example["ROWS"] // 2, is_top=rank == 0)
+        return example["relax"](band, exchange), band
+
+    names = {"solve": solve, "ours": example["with_neighbours"], "peers": with_mpi}
+    sweeps, band = solve(with_mpi)
+    check(solve(names["ours"])[1], band, "the solver")
+    seconds = timed(names, ["solve(ours)", "solve(peers)"])
+    yield Timing("heat", band[0].nbytes, *(each / sweeps for each in seconds))
+
+
 def measure(
     name: str, sizes: Sequence[int], launch: int, folder: Path, rewrites: bool
 ) -> Iterator[Timing]:
@@ -181,6 +208,8 @@ def measure(
             return nested(name)
         case "float16" | "bfloat16":
             return narrow(name, sizes)
+        case "heat":
+            return heat()
         case "floor":
             return floor(sizes, launch)
         case "round trip":

@@ -6,7 +6,9 @@ from libc.string cimport memset
 
 from tntcomm._arrays.leaf cimport RECORDED, SHAPELESS, SYMBOLIC
 from tntcomm._arrays.nest cimport Nest, as_bytes
-from tntcomm._calls.fast_path cimport FastCall, describe_plain, fast_request, prepare_fast, run_fast
+from tntcomm._calls.fast_path cimport (
+    FastCall, describe_plain, fast_request, prepare_fast, reduce_float, run_fast,
+)
 from tntcomm._calls.options cimport as_call
 from tntcomm._calls.prepare cimport flatten_for, prepare, refuse
 from tntcomm._calls.request cimport Request
@@ -144,4 +146,7 @@ cdef object perform(group, const Options *options, x, out, bint blocking, Plan p
         &fast, communicator, options, x, out, 0 if plan is None else plan.form
     ):
         return run_fast(&fast, communicator, options.code, x, out)
+    if blocking and options.collective == TNT_ALLREDUCE and out is None and plan is None:
+        if (total := reduce_float(&fast, communicator, options, x)) is not None:
+            return total
     return _perform_by_request(communicator, group, options, x, out, blocking, plan, tracer)

@@ -61,7 +61,7 @@ cdef Request _prepare(Communicator communicator, const Options *options, x, out)
 
 
 cdef Request _prepare_object(tnt_collective collective, int code, obj, root, group, name):
-    """A broadcast's root is its own `out`, which saves it a copy and is never written."""
+    """A broadcast's root is its own `out`, which saves it a copy."""
     cdef Communicator communicator = communicator_of(group)
     cdef Options options
     try:

@@ -175,9 +175,10 @@ cdef object rebuild(
     """As `materialise`. It takes over `packed`, which is from `tnt_allocate_result`."""
     cdef const uint64_t *words = <const uint64_t *>description
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
-    cdef int type = words[1] >> 8 & 0xff, ndim = words[1] >> 16 & 0xff
-    cdef bint is_one_array = words[1] & 0xff == TNT_ARRAY_TAG and words[1] >> 24 & 0xff == TNT_NO_AXIS
-    if is_one_array and <int>(words[1] >> 32) == ARRAY and type < TNT_OPAQUE and type != TNT_BFLOAT16:
+    cdef int tag = words[1] & 0xff, type = words[1] >> 8 & 0xff, ndim = words[1] >> 16 & 0xff
+    cdef int axis = words[1] >> 24 & 0xff, kind = words[1] >> 32
+    cdef bint is_one_array = tag == TNT_ARRAY_TAG and kind == ARRAY and axis == TNT_NO_AXIS
+    if is_one_array and type < TNT_OPAQUE and type != TNT_BFLOAT16:
         memcpy(shape, words + 2, ndim * sizeof(uint64_t))
         if ndim:
             shape[0] = _rows_of(piece, shape[0])

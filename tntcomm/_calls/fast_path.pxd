@@ -18,4 +18,5 @@ cdef bint prepare_fast(
     uint64_t form,
 ) except -1
 cdef object run_fast(FastCall *call, Communicator communicator, int code, object x, object out)
+cdef object reduce_float(FastCall *call, Communicator, const Options *options, object x)
 cdef Request fast_request(Communicator, const Options *options, x, out, uint64_t form)

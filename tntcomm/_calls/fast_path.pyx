@@ -5,9 +5,10 @@ It halves the latency of a small call, and leaves every unusual or wrong value t
 
 cimport cython
 cimport numpy as cnp
+from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_CheckExact
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport ARRAY, adopt, new_array, plain_type
+from tntcomm._arrays.leaf cimport ARRAY, NUMBER, SCALAR, adopt, new_array, plain_type
 from tntcomm._calls.prepare cimport refuse
 from tntcomm._calls.request cimport received_counts, received_value
 from tntcomm._engine.builder cimport (
@@ -19,6 +20,9 @@ from tntcomm._engine.router cimport MPI, NCCL
 from tntcomm._transport.status cimport SUCCEEDED
 
 cnp.import_array()
+
+cdef cnp.dtype FLOAT64 = cnp.PyArray_DescrFromType(cnp.NPY_FLOAT64)
+cdef object NUMPYS_FLOAT = (<object>FLOAT64).type
 
 cdef enum:
     MOST_DIMENSIONS = TNT_INLINE_WORDS - 2  # more would need memory for the description
@@ -186,6 +190,29 @@ cdef object run_fast(FastCall *call, Communicator communicator, int code, object
         return _result(call.operation, x, out)
     finally:
         release_operation(call.operation)
+
+
+cdef object reduce_float(
+    FastCall *call, Communicator communicator, const Options *options, object x
+):
+    """For Python's float or NumPy's float64, as programs reduce a loss or a residual at each step.
+
+    Return None if the call is not one for the fast path.
+    """
+    cdef bint is_pythons = PyFloat_CheckExact(x)
+    if not is_pythons and type(x) is not NUMPYS_FLOAT:
+        return None
+    cdef cnp.ndarray array = new_array(FLOAT64, 0, NULL)
+    cdef double *number = <double *>cnp.PyArray_DATA(array)
+    number[0] = PyFloat_AS_DOUBLE(x)
+    if not prepare_fast(call, communicator, options, array, array, 0):
+        return None
+    tnt_begin_description(&call.description)
+    tnt_describe_array(
+        &call.description, TNT_FLOAT64, NUMBER if is_pythons else SCALAR, 0, NULL, TNT_NO_AXIS
+    )
+    run_fast(call, communicator, options.code, array, array)
+    return <object>number[0] if is_pythons else array[()]
 
 
 @cython.final

@@ -6,11 +6,14 @@ from tntcomm._transport.link cimport LinkRequest
 
 cdef enum:
     PIGGYBACK_BYTES = 32 * 1024  # about what a network carries in the time of a message's latency
+    SURPLUS_BYTES = 8 * 1024  # the same, where most of it is for other ranks
+    NOTE_BYTES = 4 * 1024
 
 cdef struct Packet:
     uint64_t group
     tnt_header header
-    char payload[PIGGYBACK_BYTES]
+    size_t payload_bytes
+    char payload[PIGGYBACK_BYTES + NOTE_BYTES]
 
 cdef enum Leg:
     TO_LEADER, BETWEEN_HOSTS, FROM_LEADER
@@ -19,7 +22,8 @@ cdef struct Agreement:
     const Program *pattern  # between the hosts
     const tnt_transfer *piggybacked  # the transfer whose data travels with the header, or NULL
     tnt_header *header
-    size_t packet_bytes
+    bint is_from_root  # the payload is then the root's note and data; see forms.pxi
+    const Packet *merged  # once it is done
     int rank, round
     Leg leg
     bint is_posted

@@ -3,36 +3,25 @@
 # Each host's first rank, its *leader*, merges its host's through shared memory, merges with the
 # other leaders by messages, and hands the result back. The pattern is the same whatever the call,
 # and every receive has room for the largest packet, so ranks that disagree still meet. A small
-# value is piggybacked on the header, and needs no transfer of its own.
+# value is piggybacked on the header, and needs no transfer of its own; see piggyback.pxi.
 
-cdef size_t HEAD_BYTES = sizeof(Packet) - PIGGYBACK_BYTES
+
+cdef inline size_t _packet_bytes(const Packet *packet) noexcept nogil:
+    return packet.payload - <const char *>packet + packet.payload_bytes
 
 
 cdef void _post_to_host(Agreement *agreement, Hosts *hosts, Leg leg) noexcept nogil:
     if (hosts.shared.rank == 0) == (leg == FROM_LEADER):
-        memcpy(tnt_shared_next_slot(&hosts.shared), agreement.own, agreement.packet_bytes)
+        memcpy(tnt_shared_next_slot(&hosts.shared), agreement.own, _packet_bytes(agreement.own))
     tnt_shared_post(&hosts.shared)
     agreement.leg = leg
 
 
-cdef void begin_agreement(
-    Agreement *agreement, Hosts *hosts, tnt_header *header, const tnt_transfer *transfer,
-    bint may_piggyback,
-) noexcept nogil:
-    cdef tnt_range packed = tnt_range(0, transfer.layout.bytes)
-    cdef size_t payload_bytes = packed.end * tnt_blocks(transfer, hosts.size)
-    cdef int block = agreement.rank if tnt_traits(transfer.collective).gathers else 0
-    cdef bint piggybacks = may_piggyback and payload_bytes <= PIGGYBACK_BYTES
-    agreement.header = header
-    agreement.own.group, agreement.own.header = hosts.rail.group, header[0]
+cdef void begin_agreement(Agreement *agreement, Hosts *hosts, Operation *operation) noexcept nogil:
+    agreement.header = &operation.header
+    agreement.own.group, agreement.own.header = hosts.rail.group, operation.header
     agreement.leg, agreement.round, agreement.is_posted = BETWEEN_HOSTS, 0, False
-    agreement.piggybacked = transfer if piggybacks else NULL
-    agreement.packet_bytes = HEAD_BYTES + payload_bytes * piggybacks
-    if piggybacks:
-        # Data that is only moved lies among zeros, so that a bitwise or merges it.
-        memset(agreement.own.payload, 0, payload_bytes)
-    if piggybacks and tnt_contributes(transfer, agreement.rank, block):
-        tnt_pack(&transfer.layout, TNT_INPUT, packed, agreement.own.payload + block * packed.end)
+    load_payload(agreement, operation)
     if hosts.shared.size > 1:
         _post_to_host(agreement, hosts, TO_LEADER)
 
@@ -40,20 +29,8 @@ cdef void begin_agreement(
 cdef void _merge(
     Agreement *agreement, int size, const Step *step, int rank, const Packet *incoming
 ) noexcept nogil:
-    cdef char *own = agreement.own.payload
-    cdef const tnt_transfer *piggybacked = agreement.piggybacked
-    cdef size_t i
     tnt_merge_header(&agreement.own.header, &incoming.header)
-    if agreement.own.header.flags or piggybacked == NULL:
-        return
-    if tnt_traits(piggybacked.collective).reduces:
-        reduce_step(
-            step, rank, size, piggybacked.op, &piggybacked.layout,
-            tnt_range(0, piggybacked.layout.bytes), incoming.payload, own, own,
-        )
-    else:
-        for i in range(tnt_divide_up(agreement.packet_bytes - HEAD_BYTES, sizeof(size_t))):
-            (<size_t *>own)[i] |= (<const size_t *>incoming.payload)[i]
+    merge_payload(agreement, size, step, rank, incoming)
 
 
 cdef void _merge_host(Agreement *agreement, const Hosts *hosts) noexcept nogil:
@@ -65,19 +42,8 @@ cdef void _merge_host(Agreement *agreement, const Hosts *hosts) noexcept nogil:
         _merge(agreement, hosts.size, &step, 0, <Packet *>tnt_shared_slot(&hosts.shared, place))
 
 
-cdef tnt_progress _deliver(Agreement *agreement, int size, const Packet *packet) noexcept nogil:
-    cdef const tnt_transfer *piggybacked = agreement.piggybacked
-    cdef tnt_layout part
-    cdef int block
-    agreement.header[0] = packet.header
-    if (
-        packet.header.flags or piggybacked == NULL
-        or not tnt_has_result(piggybacked, agreement.rank)
-    ):
-        return TNT_DONE
-    for block in range(tnt_blocks(piggybacked, size)):
-        part = tnt_part(piggybacked, block)
-        tnt_unpack(&part, tnt_range(0, part.bytes), packet.payload + block * part.bytes)
+cdef tnt_progress _deliver(Agreement *agreement, const Packet *packet) noexcept nogil:
+    agreement.header[0], agreement.merged = packet.header, packet
     return TNT_DONE
 
 
@@ -85,7 +51,8 @@ cdef void _post(
     Agreement *agreement, Link *link, const Step *step, LinkRequest *request
 ) noexcept nogil:
     if step.action == SEND:
-        start_send(link, step.peer, AGREEMENT_LANE, agreement.own, agreement.packet_bytes, request)
+        length = _packet_bytes(agreement.own)
+        start_send(link, step.peer, AGREEMENT_LANE, agreement.own, length, request)
     else:
         start_receive(link, step.peer, AGREEMENT_LANE, agreement.incoming, sizeof(Packet), request)
 
@@ -109,7 +76,7 @@ cdef tnt_progress _run_round(Agreement *agreement, Link *link, int size) noexcep
         if now.steps[i].action == REDUCE:
             _merge(agreement, size, &now.steps[i], link.rank, agreement.incoming)
         elif now.steps[i].action == RECEIVE:
-            memcpy(agreement.own, agreement.incoming, agreement.packet_bytes)
+            memcpy(agreement.own, agreement.incoming, _packet_bytes(agreement.incoming))
     agreement.is_posted = False
     agreement.round += 1
     return TNT_MOVED if agreement.round < agreement.pattern.round_count else TNT_DONE
@@ -123,7 +90,7 @@ cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept
         if progress != TNT_DONE:
             return progress
         if hosts.shared.size < 2:
-            return _deliver(agreement, hosts.size, merged)
+            return _deliver(agreement, merged)
         _post_to_host(agreement, hosts, FROM_LEADER)
         return TNT_MOVED
     if not tnt_shared_have_arrived(&hosts.shared):
@@ -131,7 +98,7 @@ cdef tnt_progress advance_agreement(Agreement *agreement, Hosts *hosts) noexcept
     if agreement.leg == FROM_LEADER:
         if hosts.shared.rank:
             merged = <const Packet *>tnt_shared_slot(&hosts.shared, 0)
-        return _deliver(agreement, hosts.size, merged)
+        return _deliver(agreement, merged)
     if hosts.shared.rank:
         _post_to_host(agreement, hosts, FROM_LEADER)
     else:

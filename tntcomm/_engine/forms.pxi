@@ -1,36 +1,54 @@
 # Tells the root's form to the receivers that have no value. Each function that returns a Status
 # begins the next phase and returns PENDING, or returns why the operation failed.
 #
-# In shared memory the root attaches a *note* to its first step, whether or not anyone will read it,
-# so that learning the form takes no further step. Otherwise it takes two.
-
-# The ranks' numbers of bytes follow, one for a broadcast, and then the description.
-cdef struct Note:
-    uint64_t call  # as in the header, which tells it from an old one
-    uint32_t description_bytes
-    bint has_data  # the first step has carried its share, so the transfer goes on from there
+# The root attaches a *note* to its header, whether or not anyone will read it, so that learning the
+# form takes no further step. Where the note has no room for the description, it takes two.
 
 
-cdef inline int _shares(const Operation *operation) noexcept nogil:
-    return operation.size if tnt_traits(operation.transfer.collective).cuts else 1
-
-
-cdef void attach_form(Paths *paths, const Operation *operation) noexcept nogil:
-    """For the root, between the beginning of the agreement and its first step."""
-    cdef size_t described = _description_bytes(operation)
-    cdef int rank, shares = _shares(operation)
-    cdef Note *note = <Note *>tnt_shared_next_note(&paths.shared)
+cdef size_t write_note(
+    const Operation *operation, Note *note, size_t room, bint has_data
+) noexcept nogil:
+    """Return its length, or 0 if there is no room for one."""
+    cdef int index, parts = _part_count(&operation.transfer, operation.size)
     cdef size_t *lengths = <size_t *>(note + 1)
-    paths.has_note = not operation.header.flags and (
-        sizeof(Note) + shares * sizeof(size_t) + described <= TNT_NOTE_BYTES
-    )
-    if not paths.has_note:
-        return
-    paths.note_has_data = tnt_shared_may_resume(&paths.shared)
-    note[0] = Note(operation.header.call, <uint32_t>described, paths.note_has_data)
-    for rank in range(shares):
-        lengths[rank] = tnt_part(&operation.transfer, rank).bytes
-    memcpy(lengths + shares, operation.description.words, described)
+    cdef size_t head = sizeof(Note) + parts * sizeof(size_t)
+    cdef size_t described = _description_bytes(operation)
+    if head > room:
+        return 0
+    if head + described > room:
+        described = 0
+    note[0] = Note(operation.header.call, <uint32_t>described, has_data)
+    for index in range(parts):
+        lengths[index] = tnt_part(&operation.transfer, index).bytes
+    memcpy(lengths + parts, operation.description.words, described)
+    return head + described
+
+
+cdef void attach_note(Paths *paths, const Operation *operation) noexcept nogil:
+    """For the root in shared memory, between the beginning of the agreement and its first step.
+
+    It keeps a copy of the head, as a peer may write to the slot as soon as that step is over.
+    """
+    cdef Note *note = <Note *>tnt_shared_next_note(&paths.shared)
+    paths.own_note.call = ~operation.header.call
+    if not operation.header.flags and write_note(
+        operation, note, TNT_NOTE_BYTES, tnt_shared_may_resume(&paths.shared)
+    ):
+        paths.own_note = note[0]
+
+
+cdef bint unpack_after(
+    const Note *note, const Operation *operation, const tnt_transfer *transfer
+) noexcept nogil:
+    """Return whether the data follows the note of an agreement between hosts."""
+    cdef const size_t *lengths = <const size_t *>(note + 1)
+    cdef int index, parts = _part_count(transfer, operation.size)
+    cdef const char *data = <const char *>(lengths + parts) + note.description_bytes
+    for index in range(operation.rank % parts):
+        data += lengths[index]
+    if note.has_data:
+        _unpack_part(transfer, operation.rank % parts, data)
+    return note.has_data
 
 
 cdef tnt_transfer *_receive_whole(Paths *paths, Operation *operation) noexcept nogil:
@@ -59,7 +77,7 @@ cdef tnt_transfer *_receive_whole(Paths *paths, Operation *operation) noexcept n
 
 cdef tnt_transfer *_learn_from(Paths *paths, Operation *operation, const Note *note) noexcept nogil:
     cdef const size_t *lengths = <const size_t *>(note + 1)
-    cdef int rank, shares = _shares(operation)
+    cdef int rank, shares = _part_count(&operation.transfer, paths.size)
     operation.form = <FormSize *>malloc(sizeof(FormSize))
     operation.descriptions = <char *>malloc(note.description_bytes)
     if operation.form == NULL or operation.descriptions == NULL:
@@ -71,24 +89,33 @@ cdef tnt_transfer *_learn_from(Paths *paths, Operation *operation, const Note *n
     return _receive_whole(paths, operation)
 
 
+cdef const Note *_roots_note(const Paths *paths, const Operation *operation) noexcept nogil:
+    """Return NULL unless it has the description, and the lack of that is the only flag."""
+    cdef const Note *note = &paths.own_note
+    if operation.header.flags != TNT_NEEDS_FORM:
+        return NULL
+    if paths.active == BY_AGREEMENT and paths.agreement.merged.payload_bytes:
+        note = <const Note *>paths.agreement.merged.payload
+    elif paths.active == BY_AGREEMENT or not operation.route.shared:
+        return NULL
+    elif not operation.has_input:
+        note = <const Note *>tnt_shared_note(&paths.shared, operation.transfer.root)
+    return note if note.call == operation.header.call and note.description_bytes else NULL
+
+
 cdef Status learn_form(Paths *paths, Operation *operation) noexcept nogil:
-    """The root may not read its own note, as a peer may be writing there by now."""
-    cdef const Note *note = NULL
+    """This may also return SUCCEEDED."""
+    cdef const Note *note = _roots_note(paths, operation)
     cdef const tnt_transfer *transfer = &operation.transfer
-    cdef bint has_note = False, has_data = False
-    if paths.active != BY_SHARED or not operation.route.shared:
-        pass
-    elif operation.has_input:
-        has_note, has_data = paths.has_note, paths.note_has_data
-    else:
-        note = <const Note *>tnt_shared_note(&paths.shared, transfer.root)
-        has_note, has_data = note.call == operation.header.call, note.has_data
-    if not has_note or operation.header.flags != TNT_NEEDS_FORM:
+    if note == NULL:
         return size_form(paths, operation)
     if operation.learns_form and (transfer := _learn_from(paths, operation, note)) == NULL:
         return OUT_OF_MEMORY
-    if not has_data:
+    if not note.has_data:
         return begin_moving(paths, operation, transfer)
+    if paths.active == BY_AGREEMENT:
+        unpack_after(note, operation, transfer)
+        return SUCCEEDED
     operation.phase = MOVING
     tnt_shared_resume(&paths.shared, transfer)
     return PENDING

@@ -13,6 +13,13 @@ from tntcomm._transport.status cimport Status
 cdef enum Path:
     BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_HIERARCHY, BY_OFFLOAD, BY_DEVICE, BY_CALLER
 
+# The head of what a root tells of its value; see forms.pxi.
+# The parts' numbers of bytes follow, then the description, and between hosts then the data.
+cdef struct Note:
+    uint64_t call  # as in the header, which tells it from an old one
+    uint32_t description_bytes  # or 0
+    bint has_data  # as much of it as one step carries has gone with the header
+
 cdef struct Paths:
     int rank, size
     tnt_shared shared  # no segment: the ranks share no memory
@@ -27,7 +34,7 @@ cdef struct Paths:
     # The operation's own small transfers.
     tnt_transfer meta
     tnt_span meta_span
-    bint has_note, note_has_data  # see forms.pxi
+    Note own_note
     # After a mismatch.
     Status verdict
     int64_t locate_by

@@ -15,45 +15,35 @@ cdef tnt_transfer nothing
 nothing.collective = TNT_BARRIER
 
 
-cdef inline bint _moves_as_agreed(const Operation *operation) noexcept nogil:
-    """Whether its data may travel with the header."""
-    if tnt_traits(operation.transfer.collective).exchanges and not operation.route.shared:
-        return False
-    return not operation.header.flags
-
-
 cdef Status _agree(Paths *paths, Operation *operation) noexcept nogil:
+    """Unless there is a flag, the data may travel with the header."""
     cdef tnt_transfer *own = &operation.transfer
     cdef const tnt_collective_traits *traits = tnt_traits(own.collective)
+    cdef bint has_flags = operation.header.flags
     operation.phase = AGREEING
-    cdef const tnt_transfer *transfer = own if _moves_as_agreed(operation) else &nothing
-    if not traits.cuts:
-        pass
-    elif not traits.exchanges:
+    if traits.cuts and not traits.exchanges:
         if not tnt_cut_parts(own, operation.extents, operation.splits, paths.rank, paths.size):
             return OUT_OF_MEMORY
-    elif transfer == own and guess_rows(paths, operation) != PENDING:
+    elif traits.exchanges and not has_flags and guess_rows(paths, operation) != PENDING:
         return OUT_OF_MEMORY
-    if paths.shared.segment != NULL:
-        paths.active = BY_SHARED
-        tnt_shared_begin(
-            &paths.shared, transfer if operation.route.shared else &nothing, &operation.header
-        )
-        if traits.from_root and operation.has_input and operation.route.shared:
-            attach_form(paths, operation)
-    else:
+    if paths.shared.segment == NULL:
         paths.active = BY_AGREEMENT
-        begin_agreement(
-            &paths.agreement, &paths.hierarchy.hosts, &operation.header, transfer,
-            operation.route.may_piggyback,
-        )
+        begin_agreement(&paths.agreement, &paths.hierarchy.hosts, operation)
+        return PENDING
+    paths.active = BY_SHARED
+    tnt_shared_begin(
+        &paths.shared, own if operation.route.shared and not has_flags else &nothing,
+        &operation.header,
+    )
+    if traits.from_root and operation.has_input and operation.route.shared:
+        attach_note(paths, operation)
     return PENDING
 
 
 cdef Status _after_agreement(Paths *paths, Operation *operation) noexcept nogil:
-    if _moves_as_agreed(operation) and (
+    if not operation.header.flags and (
         operation.route.shared
-        or (paths.active == BY_AGREEMENT and paths.agreement.piggybacked != NULL)
+        or (paths.active == BY_AGREEMENT and unload_payload(&paths.agreement, operation))
     ):
         return SUCCEEDED
     if operation.header.flags & TNT_MISMATCH:

@@ -141,9 +141,7 @@ cdef class Router:
         hosts, name = self.hosts, COLLECTIVES[collective]
         cdef bint chooses = algorithm == AUTO or algorithm == HIERARCHICAL
         # The agreement is a hierarchical barrier already.
-        cdef bint may_piggyback = tnt_traits(collective).may_piggyback if algorithm == AUTO else (
-            chooses and collective == TNT_BARRIER
-        )
+        cdef bint may_piggyback = algorithm == AUTO or (chooses and collective == TNT_BARRIER)
         if not (chooses and minds_hosts) or hosts.count == self.size or collective == TNT_BARRIER:
             named = "auto" if chooses else ALGORITHMS[algorithm]
             choices = _algorithms().plan(name, named, self.rank, self.size, root)

@@ -14,7 +14,8 @@ from tntcomm._cuda.stream cimport has_stalled
 from tntcomm._cuda.stream_sync cimport NO_OBSTACLE
 from tntcomm._diagnostics.timeline cimport record
 from tntcomm._engine.agreement cimport (
-    BETWEEN_HOSTS, FROM_LEADER, PIGGYBACK_BYTES, TO_LEADER, Agreement, Leg, Packet,
+    BETWEEN_HOSTS, FROM_LEADER, NOTE_BYTES, PIGGYBACK_BYTES, SURPLUS_BYTES, TO_LEADER, Agreement,
+    Leg, Packet,
 )
 from tntcomm._engine.detector cimport (
     PeerTable, announce_departure, check_departures, check_stall, close_detector, has_failed_member,
@@ -30,7 +31,7 @@ from tntcomm._engine.operation cimport (
 )
 from tntcomm._engine.paths cimport (
     BY_AGREEMENT, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE, BY_SHARED,
-    awaited_memory, has_agreed,
+    Note, awaited_memory, has_agreed,
 )
 from tntcomm._transport.control cimport ControlPlane
 from tntcomm._transport.executor cimport (
@@ -55,6 +56,7 @@ include "forms.pxi"
 include "metadata.pxi"
 include "paths.pxi"
 include "phases.pxi"
+include "piggyback.pxi"
 
 cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
 
@@ -100,10 +102,8 @@ cdef int open_queue(
     for member, in_job in enumerate(ranks):
         link.peers[member] = Peer(in_job, 0 if blocks is None else blocks[member])
     neighbours = router.hosts.members[router.hosts.of[router.rank]]
-    open_matcher(
-        &queue.matcher, NULL if segment is None else segment.memory + _mailboxes_at(len(neighbours)),
-        neighbours, context.settings.single_copy,
-    )
+    mailboxes = <char *>NULL if segment is None else segment.memory + _mailboxes_at(len(neighbours))
+    open_matcher(&queue.matcher, mailboxes, neighbours, context.settings.single_copy)
     link.group, queue.paths.offload = identity, offload
     if plane is not None:
         link.control, link.transport = &plane.control, plane.control.transport

@@ -20,7 +20,7 @@ cdef extern from "types.h" nogil:
     enum:
         TNT_LINE
     ctypedef struct tnt_collective_traits:
-        bint reduces, from_root, to_root, gathers, cuts, exchanges, may_piggyback, has_gpu_path
+        bint reduces, from_root, to_root, gathers, cuts, exchanges, has_gpu_path
     const tnt_collective_traits *tnt_traits(tnt_collective collective)
     bint tnt_is_integer(tnt_type type)
     size_t tnt_type_bytes(tnt_type type)

@@ -141,7 +141,9 @@ cdef void _drop_messages(Lease *lease, int block, Transport *transport, int *err
     for lane in range(TAGS_PER_BLOCK):
         while lease.markers_due[lane]:
             length = -1
-            error[0] = error[0] or transport.probe(transport, tag_of(block, lane), &probed, &sender, &length)
+            error[0] = error[0] or transport.probe(
+                transport, tag_of(block, lane), &probed, &sender, &length
+            )
             if length < 0:
                 break
             left = <Leftover *>_append(lease, &lease.requests, sizeof(Leftover) + length)
