@@ -2,7 +2,7 @@
 
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from speed_cases import BY_SIZE
@@ -79,12 +79,9 @@ def _print_matrix(samples: Samples) -> None:
         print(f"| {case} | {' | '.join(marked)} |")
 
 
-def plot(samples: Samples, path: Path) -> None:
-    from matplotlib.figure import Figure
+def _plot_times(axes: Any, samples: Samples) -> None:
     from matplotlib.ticker import FuncFormatter
 
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    times, speedups = figure.subplots(1, 2, sharex=True)
     curves = [
         ("tntcomm", "allreduce", "ours", "o-"),
         ("best MPI", "allreduce", "peers", "s-"),
@@ -93,20 +90,32 @@ def plot(samples: Samples, path: Path) -> None:
     ]
     for label, case, whose, style in (curve for curve in curves if curve[1] in samples):
         seconds = [getattr(standing(by_peer), whose) for by_peer in samples[case].values()]
-        times.loglog(list(samples[case]), [1e6 * s for s in seconds], style, label=label, ms=3)
-    for case in (case for case in ("allreduce", "broadcast", "allgather") if case in samples):
-        sizes, rows = list(samples[case]), list(map(standing, samples[case].values()))
-        speedups.plot(sizes, [row.ratio for row in rows], "o-", label=case, ms=3)
-        lowest, highest = ([end(row.ratios) for row in rows] for end in (min, max))
-        speedups.fill_between(sizes, lowest, highest, alpha=0.15)
-    speedups.axhline(1, color="grey", linewidth=1)
-    # One launch in which a peer stalled would flatten the rest.
-    speedups.set_ylim(0, 1.3 * max(np.max(line.get_ydata()) for line in speedups.lines))
-    titles = ("allreduce on 2 ranks (µs)", "speed-up over the best MPI, with its range")
-    for axes, title in zip((times, speedups), titles, strict=True):
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_bytes(int(size))))
-        axes.set_title(title)
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
+        axes.loglog(list(samples[case]), [1e6 * s for s in seconds], style, label=label, ms=3)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_bytes(int(size))))
+    axes.set_title("allreduce on 2 ranks (µs)")
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+
+
+def _plot_matrix(axes: Any, samples: Samples) -> None:
+    matrix = _ratios_by_size(samples)
+    ratios = np.array([list(by_size.values()) for by_size in matrix.values()])
+    sizes = [format_bytes(size) for size in next(iter(matrix.values()))]
+    axes.imshow(np.log2(ratios), cmap="RdBu", vmin=-2.5, vmax=2.5, aspect="auto")
+    for (row, column), ratio in np.ndenumerate(ratios):
+        color = "white" if ratio > 3 else "black"
+        axes.text(column, row, f"{ratio:.1f}", ha="center", va="center", size=8, color=color)
+    axes.set_xticks(range(len(sizes)), sizes, rotation=45, ha="right")
+    axes.set_yticks(range(len(matrix)), list(matrix))
+    axes.set_title("speed-up over the best MPI; red is a loss")
+
+
+def plot(samples: Samples, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    times, speedups = figure.subplots(1, 2, width_ratios=(2, 3))
+    _plot_times(times, samples)
+    _plot_matrix(speedups, samples)
     figure.savefig(path, dpi=90)
