@@ -45,6 +45,7 @@ cdef class Communicator:
     cdef bint has_raised  # a call has raised the group's failure, so `close` need not
     cdef object __weakref__
 
+    cdef int finish_sending(self) except -1
     cdef int check_process(self) except -1
     cdef int check_usable(self) except -1
     cdef int check_request_limit(self) except -1

@@ -12,7 +12,7 @@ from tntcomm._engine.explain cimport (
 )
 from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu
 from tntcomm._engine.progress cimport (
-    announce_leaving, answer_in_background, shut_down, try_inline, wait, wait_device,
+    announce_leaving, answer_in_background, deliver_owed, shut_down, try_inline, wait, wait_device,
 )
 from tntcomm._engine.work_queue cimport (
     close_queue, free_queue, has_failed, is_finished, is_warning_due, open_queue, record_queue,
@@ -195,6 +195,7 @@ cdef class Communicator:
             self.p2p_requests.clear()
             self.reap()
             self.segment = None
+        self.finish_sending()
         unraised = None if self.has_raised else self.late_error  # `_explain` would set `has_raised`
         for request in (*self.unreported, *unfinished):
             if _has_unreported_failure(request):
@@ -204,6 +205,16 @@ cdef class Communicator:
         self.unreported.clear()
         if unraised is not None:
             raise unraised
+
+    cdef int finish_sending(self) except -1:
+        cdef int64_t since = tnt_now()
+        cdef bint is_over
+        while True:
+            with nogil:
+                is_over = deliver_owed(&self.queue, since)
+            if is_over:
+                return 0
+            PyErr_CheckSignals()
 
     cdef int check_process(self) except -1:
         if self.forks != forks:

@@ -123,3 +123,16 @@ def test_gather_object_reports_a_rank_that_cannot_pickle_or_has_another_root():
     with pytest.raises(tnt.MismatchError, match=r"rank 2: +gather_object\(root=1\)"):
         tnt.gather_object(rank, rank // 2)
     assert tnt.gather_object({rank}, 2) == ([{0}, {1}, {2}] if rank == 2 else None)
+
+
+@on_ranks(2)
+def test_a_receiver_never_takes_an_earlier_calls_form():
+    def on_root(value):
+        return None if tnt.get_rank() else value
+
+    for barriers in range(16):
+        assert tnt.broadcast_object("earlier") == "earlier"
+        for _ in range(barriers):
+            tnt.barrier()
+        assert tnt.broadcast(on_root({"run": "abc", "step": 3})) == {"run": "abc", "step": 3}
+        assert len(tnt.scatter(on_root(np.ones(3)), splits=[1, 2])) == 1 + tnt.get_rank()

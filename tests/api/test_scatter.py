@@ -38,5 +38,7 @@ def test_what_the_root_refuses_raises_on_every_rank(group):
             tnt.scatter(None if group.rank else GRID, group=group, **(arguments, {})[group.rank])
     with pytest.raises(tnt.MismatchError, match="axis"):
         tnt.scatter(GRID, axis=group.rank, group=group)
+    with pytest.raises(tnt.MismatchError, match=r"float64\[6, 3\], on axis 1"):
+        tnt.scatter(GRID[:, group.rank :], axis=1, group=group)
     piece = tnt.scatter(None if group.rank else GRID, axis=1 - group.rank, group=group)
     assert np.array_equal(piece, np.split(GRID, 2, axis=1)[group.rank])

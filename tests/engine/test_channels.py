@@ -1,5 +1,6 @@
 """Messages that outrun their receiver, or whose peer stops, leaves or is suspended."""
 
+import collections
 import os
 import signal
 import time
@@ -64,6 +65,62 @@ def test_a_large_send_behind_a_backlog_ends_while_its_group_closes():
         time.sleep(0.1)
         assert np.array_equal(tnt.recv(1, tag=1, group=group), x)
         assert [tnt.recv(1, group=group) for _ in more_than_a_ring()][-1] == 7
+
+
+@pytest.mark.parametrize(
+    ("level", "ending"),
+    [("multiple", "group.close()"), ("single", "group.close()"), ("multiple", "abandon()")],
+)
+def test_a_backlog_arrives_though_its_sender_has_left_and_makes_no_call(tmp_path, level, ending):
+    source = f"""
+        import pathlib, time, numpy as np, tntcomm as tnt
+        group, marks = tnt.Group([0, 1]), pathlib.Path(__file__).parent
+        abandon = group._communicator.abandon
+        if group.rank:
+            for index in range(1000):
+                tnt.send(np.full(4000, index), 0, group=group)
+            (marks / "sent").touch()
+            {ending}
+        while not (marks / ("received" if group.rank else "sent")).exists():
+            time.sleep(0.01)
+        if not group.rank:
+            time.sleep(0.2)
+            assert [tnt.recv(1, group=group)[-1] for _ in range(1000)] == list(range(1000))
+            (marks / "received").touch()
+    """
+    ended = run_script(tmp_path, source, deadline=20, MPI4PY_RC_THREAD_LEVEL=level)
+    assert (ended.status, ended.err) == (0, "")
+
+
+@on_ranks(2)
+def test_closing_cancels_no_receive_whose_send_has_returned():
+    for _ in range(10):
+        with tnt.Group([0, 1]) as group:
+            requests = [tnt.start_recv(1, group=group) for _ in range(0 if group.rank else 201)]
+            for index in range(200 * group.rank):
+                tnt.send(np.full(3000, index), 0, group=group)
+            tnt.barrier(group=group)
+        if requests:
+            assert [request.wait()[0] for request in requests[:200]] == list(range(200))
+            with pytest.raises(tnt.CommError):
+                requests[200].wait()
+
+
+@on_ranks(4)
+def test_recv_any_serves_ranks_near_and_far_in_turn():
+    group = open_group("blocks")
+    if group.rank:
+        while tnt.sendrecv(0, 0, 0, group=group):
+            pass
+        return
+    served, stopped = collections.Counter(), 0
+    while stopped < 3:
+        _, worker = tnt.recv_any(group=group)
+        time.sleep(0.002)
+        served[worker] += 1
+        stopped += served.total() > 150
+        tnt.send(served.total() <= 150, worker, group=group)
+    assert min(served.values()) > 15
 
 
 def test_every_message_of_a_backlog_that_nobody_receives_is_counted(tmp_path):

@@ -11,10 +11,11 @@ from libc.string cimport memcpy
 from tntcomm._arrays.leaf cimport ARRAY, NUMBER, SCALAR, adopt, view_at
 
 import collections
+import enum
 
 import numpy as np
 
-from tntcomm._arrays.description import Array, Container, read
+from tntcomm._arrays.description import Array, Container, read, walk
 from tntcomm._arrays.kinds import REGISTERED
 from tntcomm._arrays.literals import Tag, UnknownMember, find_class
 from tntcomm._native.codes import TYPE_NAMES
@@ -112,7 +113,7 @@ cdef class _DictNode(_Node):
 
     def __init__(self, container):
         for key in container.keys:
-            if _is_unknown(key):
+            if _holds(key, UnknownMember):
                 raise ValueError(
                     f"the root's value has the key {key}, whose enum is not defined here"
                 )
@@ -133,8 +134,8 @@ def _namedtuple(name, fields):
     return collections.namedtuple(name[1].rpartition(".")[2], fields, rename=True)
 
 
-def _is_unknown(key):
-    return any(map(_is_unknown, key)) if isinstance(key, tuple) else isinstance(key, UnknownMember)
+def _holds(key, cls):
+    return isinstance(key, cls) or (type(key) is tuple and any([_holds(item, cls) for item in key]))
 
 
 def _compile(node):
@@ -159,11 +160,15 @@ cdef object _materialise(bytes description, cnp.ndarray packed, Piece piece):
     cursor.offset, cursor.piece = 0, piece
     top = remembered.get(description)
     if top is None:
-        top = _compile(read(description).value)
+        value = read(description).value
+        top = _compile(value)
         if remembered_bytes + len(description) > REMEMBERED_BYTES:
             remembered.clear()
             remembered_bytes = 0
-        if len(description) <= REMEMBERED_BYTES:
+        # A notebook may define an enum anew.
+        if len(description) <= REMEMBERED_BYTES and not any(
+            [_holds(node.keys, enum.Enum) for _, node in walk(value) if isinstance(node, Container)]
+        ):
             remembered[description] = top
             remembered_bytes += len(description)
     return (<_Node>top).build(packed, &cursor)

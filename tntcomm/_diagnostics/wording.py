@@ -80,6 +80,11 @@ def _essence(node: Node) -> Hashable:
     return type(node).__name__
 
 
+def _whole_essence(node: Node) -> Hashable:
+    """In a scatter, the ranks must also agree on the length of the axis."""
+    return _essence(node), node.shape if isinstance(node, Array) else None
+
+
 def _format_dict(node: Container, others: Sequence[Node]) -> str:
     key_sets = [
         dict.fromkeys(map(repr, other.keys))
@@ -129,7 +134,8 @@ def _value_remarks(calls: Sequence[Description], spelled: Sequence[str]) -> list
     with_values = [
         i for i in compared if not _has(calls[i], "from_root") or calls[i].value is not None
     ]
-    difference = _first_difference([calls[i].value for i in with_values])
+    same = _whole_essence if made and _has(calls[made[0]], "from_root") else _essence
+    difference = _first_difference([calls[i].value for i in with_values], same)
     if difference or len(made) < len(calls) or len(set(spelled)) > 1:
         compared = with_values
     else:

@@ -95,6 +95,7 @@ cdef void divert_backlogs(Matcher *self) noexcept nogil:
         if peer.backlog.first != NULL:
             _write_backlog(self, peer)
         if peer.backlog.first != NULL:
+            self.owes_messages = True
             _divert(self, peer)
 
 
@@ -128,6 +129,8 @@ cdef void _write_message(Matcher *self, P2pPeer *peer, ControlMessage *message) 
         _count_backlogs(self, 1)
     tnt_push(&peer.backlog, message)
     _add_to_flood(self, message)
+    if _may_write(self, peer):
+        tnt_count_queued_message(&peer.outgoing)
     _write_backlog(self, peer)
 
 
@@ -172,7 +175,7 @@ cdef void _read_piece(Matcher *self, P2pPeer *peer, const tnt_frame *frame) noex
     memcpy(<char *>message + peer.arrived_bytes, frame + 1, frame.bytes)
     peer.arrived_bytes += frame.bytes
     if peer.arrived_bytes == message_bytes(message):
-        peer.arriving = NULL
+        peer.arriving, peer.arrived_count = NULL, peer.arrived_count + 1
         _handle_message(self, message)
 
 
@@ -216,6 +219,37 @@ cdef bint _read_for_any(Matcher *self) noexcept nogil:
                 moved, self.next_place = True, place + 1
             place = tnt_next_writer(&self.mailboxes, place + 1)
     return moved
+
+
+cdef P2pPeer *_next_writer(Matcher *self, const P2pPeer *earlier) noexcept nogil:
+    """Among the ranks that have opened a channel to this one. `earlier` is NULL at first."""
+    if self.mailboxes.memory == NULL:
+        return NULL
+    cdef int place = tnt_next_writer(&self.mailboxes, 0 if earlier == NULL else earlier.place + 1)
+    return NULL if place < 0 else &self.peers[self.neighbours[place]]
+
+
+cdef void _read_all_channels(Matcher *self) noexcept nogil:
+    cdef P2pPeer *peer = NULL
+    while (peer := _next_writer(self, peer)) != NULL:
+        _read_channel(self, peer, True)
+
+
+cdef void _note_backlogs(Matcher *self) noexcept nogil:
+    """Note how many messages each peer has queued for this rank so far."""
+    cdef P2pPeer *peer = NULL
+    while (peer := _next_writer(self, peer)) != NULL:
+        _next_frame(self, peer)  # which opens the channel
+        peer.due_count = tnt_queued_messages(&peer.incoming)
+
+
+cdef bint _awaits_backlogs(Matcher *self) noexcept nogil:
+    """Whether an open receive may be for one of those messages, and that has not yet come."""
+    cdef P2pPeer *peer = NULL
+    while (peer := _next_writer(self, peer)) != NULL:
+        if peer.arrived_count < peer.due_count and (peer.open_count or self.receives_from_any):
+            return True
+    return False
 
 
 cdef void _close_channels(Matcher *self) noexcept nogil:

@@ -17,7 +17,7 @@ cdef size_t write_note(
         return 0
     if head + described > room:
         described = 0
-    note[0] = Note(operation.header.call, <uint32_t>described, has_data)
+    note[0] = Note(<uint32_t>described, has_data)
     for index in range(parts):
         lengths[index] = tnt_part(&operation.transfer, index).bytes
     memcpy(lengths + parts, operation.description.words, described)
@@ -30,11 +30,11 @@ cdef void attach_note(Paths *paths, const Operation *operation) noexcept nogil:
     It keeps a copy of the head, as a peer may write to the slot as soon as that step is over.
     """
     cdef Note *note = <Note *>tnt_shared_next_note(&paths.shared)
-    paths.own_note.call = ~operation.header.call
-    if not operation.header.flags and write_note(
+    if operation.header.flags or not write_note(
         operation, note, TNT_NOTE_BYTES, tnt_shared_may_resume(&paths.shared)
     ):
-        paths.own_note = note[0]
+        note[0] = Note(0, False)
+    paths.own_note = note[0]
 
 
 cdef bint unpack_after(
@@ -100,7 +100,7 @@ cdef const Note *_roots_note(const Paths *paths, const Operation *operation) noe
         return NULL
     elif not operation.has_input:
         note = <const Note *>tnt_shared_note(&paths.shared, operation.transfer.root)
-    return note if note.call == operation.header.call and note.description_bytes else NULL
+    return note if note.description_bytes else NULL
 
 
 cdef Status learn_form(Paths *paths, Operation *operation) noexcept nogil:

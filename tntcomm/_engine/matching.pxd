@@ -76,6 +76,7 @@ cdef struct P2pPeer:
     bint is_diverted  # they go by the control plane, as one end has closed
     ControlMessage *arriving
     size_t arrived_bytes
+    int64_t arrived_count, due_count  # of its backlog's messages; see `cancel_posted`
     bint is_readable, is_unreadable  # by CMA, as far as is known
 
 # What this rank holds of small messages that no receive has taken.
@@ -101,6 +102,8 @@ cdef struct Matcher:
     P2pPeer *peers  # by rank
     tnt_queue busy  # the peers with something open
     bint uses_transport  # it has done, or may have
+    bint is_cancelling
+    bint owes_messages  # it has diverted some as it left
     P2pOp *newest  # of the open ones
     int receives, receives_from_any, large_sends, large_receives
     tnt_keyed_queues posted, unexpected  # receives and RTSs, by sender and tag

@@ -242,6 +242,9 @@ cdef void _match_posted(Matcher *self, P2pOp *p2p) noexcept nogil:
     cdef ControlMessage *rts = NULL
     if self.unexpected.count:
         rts = _first_unexpected(self, p2p.peer, p2p.tag)
+    if rts != NULL and p2p.peer == ANY_SOURCE:  # or what waits in a channel might never get a turn
+        _read_all_channels(self)
+        rts = _first_unexpected(self, p2p.peer, p2p.tag)
     if rts == NULL:
         p2p.stage = POSTED
         _file(self, &self.posted, p2p.peer, p2p.tag, p2p, False)
@@ -343,6 +346,7 @@ cdef bint _collect(Matcher *self) noexcept nogil:
     while (message := <ControlMessage *>tnt_pop(&messages)) != NULL:
         if self.peers[message.member].is_near:  # what it wrote to its channel came first
             _read_channel(self, &self.peers[message.member], True)
+            self.peers[message.member].arrived_count += message.kind < FIN_QUERY
         _handle_message(self, message)
     return has_any
 
@@ -401,16 +405,30 @@ cdef bint advance_matcher(Matcher *self) noexcept nogil:
             (<P2pPeer *>tnt_take_after(&self.busy, earlier)).is_busy = False
     if self.receives_from_any and self.mailboxes.memory != NULL:
         moved |= _read_for_any(self)
+    if self.is_cancelling and self.posted.count:
+        _cancel_when_due(self)
     if self.link.error:
         self.failure = TRANSPORT_FAILED
     return moved
 
 
-cdef void cancel_posted(Matcher *self) noexcept nogil:
-    """Cancel the receives that no message has reached, as one may never come."""
+cdef void _cancel_when_due(Matcher *self) noexcept nogil:
+    if _awaits_backlogs(self):
+        return
     cdef tnt_queue posted = tnt_clear_keyed(&self.posted)
     while posted.first != NULL:
         _end(self, <P2pOp *>tnt_pop(&posted), CLOSED)
+
+
+cdef void cancel_posted(Matcher *self) noexcept nogil:
+    """Cancel the receives that no message has reached, as one may never come.
+
+    A send that has returned may still lie in its sender's backlog, so that is awaited first.
+    """
+    if not self.is_cancelling:
+        _note_backlogs(self)
+    self.is_cancelling = True
+    _cancel_when_due(self)
 
 
 cdef void abandon_matcher(Matcher *self) noexcept nogil:

@@ -16,7 +16,6 @@ cdef enum Path:
 # The head of what a root tells of its value; see forms.pxi.
 # The parts' numbers of bytes follow, then the description, and between hosts then the data.
 cdef struct Note:
-    uint64_t call  # as in the header, which tells it from an old one
     uint32_t description_bytes  # or 0
     bint has_data  # as much of it as one step carries has gone with the header
 

@@ -3,6 +3,7 @@
 from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.work_queue cimport WorkQueue
+from tntcomm._native cimport *
 from tntcomm._transport.status cimport Status
 
 cdef enum P2pMode:  # what the user does about a send or receive
@@ -11,6 +12,7 @@ cdef enum P2pMode:  # what the user does about a send or receive
 cdef void run_in_background(WorkQueue *queue) noexcept nogil
 cdef void start_in_background(WorkQueue *queue, const Operation *started) noexcept nogil
 cdef void answer_in_background(const WorkQueue *queue) noexcept nogil
+cdef bint deliver_owed(const WorkQueue *queue, int64_t since) noexcept nogil
 cdef str explain_background(const WorkQueue *queue, const Operation *operation)
 cdef bint try_inline(WorkQueue *queue, Operation *operation, bint waits) noexcept nogil
 cdef bint try_p2p_inline(WorkQueue *queue, P2pOp *p2p, bint waits) noexcept nogil

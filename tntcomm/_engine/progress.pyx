@@ -156,9 +156,10 @@ cdef void _idle(int *ticks_left) noexcept nogil:
     tnt_lock(&listed.lock)
     cdef Control *control = listed.control
     tnt_unlock(&listed.lock)
-    if control != NULL and not ticks_left[0]:
+    cdef bint delivers = control != NULL and tnt_load(&control.undelivered)
+    if delivers or (control != NULL and not ticks_left[0]):
         progress_control(control)
-    tnt_sleep(&listed.work, heard, TICK_NS if ticks_left[0] else IDLE_NS)
+    tnt_sleep(&listed.work, heard, TICK_NS if delivers or ticks_left[0] else IDLE_NS)
 
 
 cdef void *_progress_thread(void *unused) noexcept nogil:
@@ -216,15 +217,38 @@ cdef void start_in_background(WorkQueue *queue, const Operation *started) noexce
     _call_thread(_is_urgent(started) and (started.route != NULL or not queue.detector.is_shared))
 
 
-cdef void answer_in_background(const WorkQueue *queue) noexcept nogil:
-    """For a group that has ended. Its members may yet ask about this rank, or be owed messages."""
-    if queue.detector.is_setup or (queue.detector.is_shared and not queue.matcher.uses_transport):
-        return
+cdef void _serve_control_plane(const WorkQueue *queue) noexcept nogil:
     if allows_any_thread(queue.paths.link.transport):
         tnt_lock(&listed.lock)
         listed.control = queue.paths.link.control
         _start_thread()
         tnt_unlock(&listed.lock)
+
+
+cdef void answer_in_background(const WorkQueue *queue) noexcept nogil:
+    """For a group that has ended. Its members may yet ask about this rank, or be owed messages."""
+    if queue.detector.is_setup or (queue.detector.is_shared and not queue.matcher.uses_transport):
+        return
+    _serve_control_plane(queue)
+    tnt_ring(&listed.work)
+
+
+cdef bint deliver_owed(const WorkQueue *queue, int64_t since) noexcept nogil:
+    """For a group that has ended, do what the progress thread may not, up to its timeout.
+
+    Return whether that is over; if not, handle signals and call again.
+    """
+    cdef Control *control = queue.paths.link.control
+    cdef tnt_backoff backoff = tnt_backoff(TNT_MANY_POLLS, since)
+    cdef int64_t slice_ends = 0, timeout = tnt_load_long(&queue.detector.timeout)
+    if not queue.matcher.owes_messages or _thread_does_all(queue):
+        return True
+    while tnt_load(&control.undelivered) and not (timeout and tnt_now() - since > timeout):
+        if _slice_is_over(&slice_ends):
+            return False
+        progress_control(control)
+        tnt_nap(min(tnt_back_off(&backoff, queue.policy, False), <int64_t>TICK_NS))
+    return True
 
 
 def stop_progress_thread():
@@ -306,6 +330,7 @@ cdef bint _hand_back(WorkQueue *queue, Operation *awaited) noexcept nogil:
         return False
     if tnt_load(&queue.matcher.backlogs):
         _list(queue)
+        _serve_control_plane(queue)  # to which a failure would divert them
     if tnt_load(&listed.count) and _has_work(queue):
         tnt_lock(&queue.lock)
         is_urgent = queue.head != NULL and _is_urgent(queue.head)
@@ -425,6 +450,8 @@ cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogi
     if mode == AWAITED and not tnt_load_long(&p2p.awaited_since) and slice_ends:
         tnt_store_long(&p2p.awaited_since, slice_ends - WAIT_SLICE_NS)
     tnt_add(&queue.waiters, -1)
+    if mode == POLLED and tnt_load(&listed.count):  # the thread may have left the queue to this one
+        _call_thread(False)
     return _hand_back(queue, p2p.operation)
 
 

@@ -117,13 +117,13 @@ cdef class TensorFlowShortcut(Shortcut):
 
 @cython.final
 cdef class JaxShortcut(Shortcut):
-    cdef object put, shaped_array, single_device
+    cdef object put, shaped_array, single_device, config
     cdef object sharding  # the last that was of one device of the host
     cdef list devices  # that one
 
     def __init__(self, jax):
         self.put = importlib.import_module("jax._src.lib").xla_client.batched_device_put
-        self.shaped_array = jax.core.ShapedArray
+        self.shaped_array, self.config = jax.core.ShapedArray, jax.config
         self.single_device = jax.sharding.SingleDeviceSharding
         if "enable_x64" not in self.put.__doc__:
             raise TypeError("this release would narrow 64-bit types")
@@ -153,6 +153,8 @@ cdef class JaxShortcut(Shortcut):
         return None if plain_type(view) == TNT_OPAQUE else view
 
     cdef object wrap(self, cnp.ndarray data, object like):
+        if self.config.jax_transfer_guard_host_to_device:  # it would count this as a transfer
+            return self.library.wrap(data, data.descr, like)
         sharding, form, shape = like.sharding, like.aval, (<object>data).shape
         if form.weak_type or form.shape != shape or form.dtype != data.descr:
             form = self.shaped_array(shape, data.descr)

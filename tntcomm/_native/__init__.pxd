@@ -215,6 +215,8 @@ cdef extern from "channel.h" nogil:
     void tnt_commit_frame(tnt_channel *channel, unsigned kind, size_t bytes)
     const tnt_frame *tnt_next_frame(tnt_channel *channel)
     void tnt_consume_frame(tnt_channel *channel, const tnt_frame *frame)
+    void tnt_count_queued_message(tnt_channel *channel)
+    int64_t tnt_queued_messages(const tnt_channel *channel)
     void tnt_end_writing(tnt_channel *channel)
     bint tnt_has_writer_ended(const tnt_channel *channel)
 

@@ -30,6 +30,7 @@ enum { TNT_SKIPPED_FRAME = 0 }; // fills the end of the ring; other kinds are th
 
 typedef struct {
   int64_t consumed;
+  int64_t queued;       // messages that the writer has had to queue, written since or not
   int has_writer_ended; // so its memory must no longer be read
 } tnt_channel_head;
 
@@ -111,6 +112,14 @@ static inline const tnt_frame *tnt_next_frame(tnt_channel *c) {
     if (frame->kind != TNT_SKIPPED_FRAME) return frame;
     tnt_consume_frame(c, frame);
   }
+}
+
+static inline void tnt_count_queued_message(tnt_channel *c) {
+  tnt_store_long(&c->head->queued, c->head->queued + 1);
+}
+
+static inline int64_t tnt_queued_messages(const tnt_channel *c) {
+  return tnt_load_long(&c->head->queued);
 }
 
 // The fences order these against all writes after the first, and all reads before the second.

@@ -58,6 +58,7 @@ cdef struct Outgoing:
     int rank, tag
     ControlMessage *message  # NULL for a marker
     bint is_posted
+    bint is_the_users  # it needs no receive to complete, if the transport can buffer it
     Handle handle
 
 cdef struct Incoming:
@@ -73,6 +74,7 @@ cdef struct Control:
     size_t unreceived  # messages whose groups were closed
     Leases leases
     tnt_queue outbox
+    int undelivered  # the users' messages among those; loaded without the lock
     tnt_queue inboxes[<int>INBOXES]
     Handle probed
     int probed_bytes, probed_sender  # of a message that is not yet being received; else 0 bytes

@@ -32,11 +32,12 @@ cdef void _send_outbox(Control *control) noexcept nogil:
         if not outgoing.is_posted:
             error = transport.send(
                 transport, outgoing.rank, outgoing.tag, outgoing.message,
-                0 if outgoing.message == NULL else message_bytes(outgoing.message), True,
-                &outgoing.handle,
+                0 if outgoing.message == NULL else message_bytes(outgoing.message),
+                not outgoing.is_the_users, &outgoing.handle,
             )
             outgoing.is_posted = True
         if is_complete(transport, &outgoing.handle, &error) or error:
+            tnt_add(&control.undelivered, -outgoing.is_the_users)
             free(outgoing.message)
             free(tnt_take_after(&control.outbox, earlier))
         else:
@@ -192,8 +193,12 @@ cdef void send_control(Control *control, int rank, const ControlMessage *message
 cdef void send_whole(Control *control, int rank, ControlMessage *message) noexcept nogil:
     """As `send_control`, but it takes over a message that may have a payload."""
     tnt_lock(&control.lock)
-    if _new_outgoing(control, rank, CONTROL_TAG, message) == NULL:
+    cdef Outgoing *outgoing = _new_outgoing(control, rank, CONTROL_TAG, message)
+    if outgoing == NULL:
         free(message)
+    elif message.kind == RTS:
+        outgoing.is_the_users = True
+        tnt_add(&control.undelivered, 1)
     tnt_unlock(&control.lock)
 
 
