@@ -6,7 +6,8 @@
 # on delivering after the group has ended.
 
 cdef enum FrameKind:
-    EAGER_FRAME = 1, PIECE_FRAME, DATA_FRAME
+    EAGER_FRAME = 1  # the channel keeps 0 for itself
+    PIECE_FRAME, DATA_FRAME
 
 # The start of an eager frame. The description follows, and then the data.
 cdef struct EagerHead:

@@ -190,8 +190,6 @@ cdef extern from "wait.h" nogil:
     void tnt_unlock(int *lock)
 
 cdef extern from "channel.h" nogil:
-    enum:
-        TNT_SKIPPED_FRAME
     ctypedef struct tnt_mailbox:
         tnt_doorbell doorbell
         int is_closed
