@@ -93,6 +93,7 @@ def _plot_times(axes: Any, samples: Samples) -> None:
         axes.loglog(list(samples[case]), [1e6 * s for s in seconds], style, label=label, ms=3)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_bytes(int(size))))
+    axes.tick_params("x", labelrotation=45)
     axes.set_title("allreduce on 2 ranks (µs)")
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")
