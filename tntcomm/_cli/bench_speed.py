@@ -15,6 +15,7 @@ from tntcomm._cli.bench_cases import ALL_BENCHMARKS, DICT_LEAVES, factor, with_a
 # Copy speed depends on how buffers lie against each other, so each round shifts them differently.
 OFFSETS = ((16, 16), (0, 0), (16, 1040), (64, 2112), (2064, 16), (3072, 1024), (528, 3600))
 _WARM_UP_SECONDS, _WARM_UP_CALLS = 0.03, 30
+_TUNING_CALLS = 20
 _ROUND_SECONDS = 0.01
 _PAGE = 4096
 _PROBE_STEPS = 500_000  # about 10 ms, which is longer than the scheduler's time slice
@@ -138,10 +139,11 @@ def slowest(timer: timeit.Timer, calls: int) -> float:
     return largest(timer.timeit(calls) / calls)
 
 
-def _warm_up(timer: timeit.Timer) -> float:
+def _warm_up(timer: timeit.Timer, is_first: bool) -> float:
     """Return about how long a call takes. tntcomm's first calls of a size try several ways."""
     estimate = slowest(timer, 2)
-    calls = min(max(int(_WARM_UP_SECONDS / estimate), 4), _WARM_UP_CALLS)
+    fewest = _TUNING_CALLS if is_first else 4
+    calls = min(max(int(_WARM_UP_SECONDS / estimate), fewest), _WARM_UP_CALLS)
     return min(estimate, slowest(timer, calls), slowest(timer, 2))
 
 
@@ -164,7 +166,7 @@ def time_in_turn(
     for pair, (which, timer) in itertools.product(offsets, enumerate(timers)):
         trial.place(pair)
         trial.verify(statements[which])
-        estimate = _warm_up(timer)
+        estimate = _warm_up(timer, is_first=not samples[which])
         calls[which] = calls[which] or max(int(round_seconds / estimate), 2)
         samples[which].append(slowest(timer, calls[which]))
     return [statistics.median(each) for each in samples]
