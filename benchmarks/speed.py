@@ -94,7 +94,7 @@ def _import_seconds() -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--launches", type=int, default=5)
+    parser.add_argument("--launches", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--peers", nargs="+", choices=MPIS, default=MPIS)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, metavar="BYTES")
