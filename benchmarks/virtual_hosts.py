@@ -1,6 +1,6 @@
 """Two hosts on one machine: network namespaces joined by a link of a set speed.
 
-It needs root, iproute2 and MPICH. No traffic leaves the two namespaces.
+It needs root, iproute2, and MPICH or Open MPI. No traffic leaves the two namespaces.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ ADDRESSES = ("10.77.0.1", "10.77.0.2")
 _ENTER = """#!/bin/sh
 host={prefix}-${{1##*.}}
 shift
-exec ip netns exec "$host" unshare --uts sh -c "hostname $host && exec $*"
+exec ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"
 """
 
 
@@ -46,15 +46,16 @@ class Hosts(NamedTuple):
     folder: Path
 
     def on(self, host: int, *command: str | Path) -> list[str]:
-        """Return the words that run a command on a host, with MPICH set up for the link."""
+        """Return the words that run a command on a host, with MPI set up for the link."""
         variables = [
             "HYDRA_LAUNCHER=rsh",
             f"HYDRA_LAUNCHER_EXEC={self.folder / 'enter'}",
             f"HYDRA_IFACE={LINK}",
             "UCX_TLS=tcp,self",  # or the data would go round the link, through shared memory
             f"UCX_NET_DEVICES={LINK}",
+            f"PRTE_MCA_plm_ssh_agent={self.folder / 'enter'}",
         ]
-        words = shlex.join(["env", *variables, *map(str, command)])
+        words = shlex.join(["exec", "env", *variables, *map(str, command)])
         return [str(self.folder / "enter"), ADDRESSES[host], words]
 
     def command(self, ranks: Sequence[int], *program: str | Path) -> list[str]:

@@ -1,4 +1,10 @@
-"""Fast collective communication for nested arrays, over any MPI or NCCL."""
+"""Fast collective communication for nested arrays, over any MPI or NCCL.
+
+A *job* is a set of processes, its *ranks*, that run the same program. A *collective* is a call that
+all ranks make together, in the same order. What a call sends is a *value*: an array, tensor or
+number, or any nesting of them in dicts, lists, tuples and dataclasses. Each array or number in it
+is a *leaf*. The value's *form* is its nesting, with each leaf's dtype and shape.
+"""
 
 import importlib as _importlib
 from typing import Any as _Any
@@ -37,7 +43,7 @@ from tntcomm._runtime.state import (
     is_master_rank,
 )
 
-_frameworks.register_all(tensorflow_ops="tntcomm.tf._collectives")
+_frameworks.register_all(tensorflow_ops="tntcomm.tf._collectives", jax_ops="tntcomm.jax._traced")
 
 __version__ = _VERSION
 
@@ -90,7 +96,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("compat", "keras", "testing", "tf"):
+    if name in ("compat", "jax", "keras", "testing", "tf", "torch"):
         return _importlib.import_module(f"{__name__}.{name}")
     if name in ("Model", "ParallelStrategy"):
         return getattr(__getattr__("keras"), name)

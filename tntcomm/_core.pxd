@@ -28,6 +28,9 @@ cdef class Communicator:
     cdef readonly str name
     cdef readonly bint closed, is_setup
     cdef bint has_left
+    cdef bint is_shrunk, has_warned_of_shrink
+    cdef readonly object identity
+    cdef object opening_error  # with which all calls fail, if it stands for one that did not open
     cdef bint is_busy  # it is among those that have requests
     cdef int forks  # how many this process had been through when it opened the queue
     cdef Router router
@@ -43,8 +46,12 @@ cdef class Communicator:
     cdef dict unreported  # its keys are failed requests that nobody waited for; `close` reports one
     cdef object late_error  # of a call that had already returned
     cdef bint has_raised  # a call has raised the group's failure, so `close` need not
+    # A framework that runs traced calls in threads of its own sets this to a function that waits
+    # for them, so that no later call overtakes them.
+    cdef public object await_traced_calls
     cdef object __weakref__
 
+    cpdef void refuse_votes(self) noexcept
     cdef int finish_sending(self) except -1
     cdef int check_process(self) except -1
     cdef int check_usable(self) except -1
@@ -65,4 +72,5 @@ cdef class Communicator:
     cdef int warn_of_stall(self) except -1
     cdef str place(self, const Operation *operation)
     cdef object explain(self, const Operation *operation, Nest value, str p2p=*)
+    cdef object add_shrink_hint(self, error)
     cdef object explain_p2p(self, const Operation *operation, const P2pOp *p2p, object mismatch)

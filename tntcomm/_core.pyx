@@ -9,11 +9,13 @@ from tntcomm._diagnostics.timeline cimport Timeline
 from tntcomm._engine.builder cimport route_of, set_location, status_of, wants_location
 from tntcomm._engine.explain cimport (
     explain_failure, explain_length, format_other_form, format_p2p, format_place, log_stall,
+    peers_departure,
 )
 from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu
 from tntcomm._engine.progress cimport (
     announce_leaving, answer_in_background, deliver_owed, shut_down, try_inline, wait, wait_device,
 )
+from tntcomm._engine.revocation cimport close_votes, collect_votes, find_absent, send_vote
 from tntcomm._engine.work_queue cimport (
     close_queue, count_direct, free_queue, has_failed, is_finished, is_warning_due, open_queue,
     record_queue, set_timeout, submit, timeout_of,
@@ -22,10 +24,12 @@ from tntcomm._native cimport *
 from tntcomm._transport cimport leases
 from tntcomm._transport.control cimport ControlPlane
 from tntcomm._transport.status cimport (
-    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, SUCCEEDED, WRONG_LENGTH,
+    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, RAISED, SHRUNK, SUCCEEDED, WRONG_LENGTH,
 )
 from tntcomm._transport.transport cimport allows_any_thread
 
+import contextlib
+import copy
 import logging
 import os
 
@@ -118,7 +122,7 @@ cdef class Communicator:
         self, str name, ranks, int rank, blocks, hosts, Mapping segment, uint64_t identity,
         context, offload=None,
     ):
-        self.name, self.forks, self.ranks = name, forks, tuple(ranks)
+        self.name, self.forks, self.ranks, self.identity = name, forks, tuple(ranks), identity
         self.rank, self.size, self.is_setup = rank, len(self.ranks), blocks is None
         self.segment, self.context, self.offload_owner = segment, context, offload
         self.offload = NULL if offload is None else <Offload *><uintptr_t>offload.table
@@ -144,6 +148,7 @@ cdef class Communicator:
     def __dealloc__(self):
         if self.forks == forks and self.router is not None and not self.has_left:
             shut_down(&self.queue, CLOSED)
+            self.refuse_votes()
             close_queue(&self.queue)
         free_queue(&self.queue)
 
@@ -176,11 +181,18 @@ cdef class Communicator:
     def timeout(self, double seconds):
         set_timeout(&self.queue, seconds)
 
+    def finish_traced_calls(self):
+        if self.await_traced_calls is not None:
+            with contextlib.suppress(RuntimeError):  # the framework reports their errors
+                self.await_traced_calls()
+
     def stop(self):
         """Take no more calls, and tell the peers. Follow this with `close`."""
         if self.closed or self.forks != forks:
             return
+        self.finish_traced_calls()
         self.closed = True
+        self.refuse_votes()
         with nogil:
             announce_leaving(&self.queue)
 
@@ -409,6 +421,49 @@ cdef class Communicator:
         with nogil:
             shut_down(&self.queue, INTERRUPTED)
 
+    def fail_with(self, opening_error):
+        """Have a setup communicator stand for a group that other members may have opened."""
+        self.opening_error = opening_error
+        with nogil:
+            shut_down(&self.queue, SHRUNK)
+
+    def leave_on_exception(self):
+        if self.forks == forks and not self.has_left:
+            with nogil:
+                shut_down(&self.queue, RAISED)
+            self.refuse_votes()
+
+    def revoke(self):
+        """Fail its calls, to begin a shrink. The next four methods serve that."""
+        self.check_usable()
+        if self.is_shrunk:  # a member that voted again might break what it has promised
+            raise ValueError(
+                f"this rank has already called shrink() on {self.name}; shrink the group that it "
+                "returned. If that call raised or was interrupted, this rank cannot go on."
+            )
+        self.is_shrunk = self.has_raised = True
+        with nogil:
+            shut_down(&self.queue, SHRUNK)
+        self.reap_p2p()
+        self.reap()
+        self.unreported.clear()
+
+    def send_vote(self, bytes vote):
+        self.check_usable()
+        send_vote(&self.queue, vote)
+
+    def collect_votes(self):
+        return collect_votes(&self.queue)
+
+    def find_absent(self, bint reads_states):
+        self.check_usable()  # another thread may have closed it, and unmapped its segment
+        return find_absent(&self.queue, reads_states)
+
+    cpdef void refuse_votes(self) noexcept:
+        if not self.has_left and (not self.is_setup or self.opening_error is not None):
+            with nogil:
+                close_votes(&self.queue)
+
     cdef int warn_of_stall(self) except -1:
         return log_stall(&self.queue, self.name) if is_warning_due(&self.queue) else 0
 
@@ -418,11 +473,35 @@ cdef class Communicator:
     cdef object explain(self, const Operation *operation, Nest value, str p2p=None):
         """Return the error for an operation that did not succeed. `value` may be None."""
         if status_of(operation) == WRONG_LENGTH:
-            return explain_length(operation, self.place(operation), value)
-        if status_of(operation) >= PEER_LOST:
-            self.reap()
-            self.has_raised |= has_failed(&self.queue)
-        return explain_failure(&self.queue, operation, self.name, p2p)
+            return explain_length(operation, self.place(operation), value, self.ranks)
+        if status_of(operation) < PEER_LOST:
+            return explain_failure(&self.queue, operation, self.name, p2p)
+        self.reap()
+        self.has_raised |= has_failed(&self.queue)
+        # After an interrupt no Python code may run here: it would take an op's pending exception.
+        if self.opening_error is None:
+            error = explain_failure(&self.queue, operation, self.name, p2p)
+        else:
+            error = copy.copy(self.opening_error)
+        if self.is_shrunk:
+            return self.add_shrink_hint(error)
+        if error.ranks:
+            self.context.control.noticed.update(error.ranks)
+        departure = peers_departure(&self.queue)
+        if departure == RAISED:
+            self.context.control.announce_saving(None)
+        elif departure in (CLOSED, INTERRUPTED):  # its exception may be passing a `with` block
+            self.context.control.announce_saving(error.ranks)
+        return error
+
+    cdef object add_shrink_hint(self, error):
+        """A retry loop that has left out `group=` would catch this error for ever, so warn too."""
+        hint = f"Pass the group that shrink returned as group=, in place of {self.name}."
+        if not self.has_warned_of_shrink:
+            self.has_warned_of_shrink = True
+            log.warning("tntcomm: a call was made on a group that has been shrunk. %s", hint)
+        error.args = (f"{error} {hint}",)
+        return error
 
     cdef object explain_p2p(self, const Operation *operation, const P2pOp *p2p, object mismatch):
         """As `explain`. `mismatch` is the type of error for a message of another form."""

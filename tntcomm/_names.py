@@ -85,6 +85,10 @@ class Call(NamedTuple):
     name: str | None = None
 
 
+def gradient_name(forward: Call) -> str | None:
+    return None if forward.name is None else f"gradient of {forward.name}"
+
+
 def public_name(call: str) -> str:
     """An exclusive scan is a collective of its own, which users call as `scan`."""
     return call.removeprefix("exclusive_")

@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     log_level: str
     tf_nccl: bool
     single_copy: bool
+    exit_grace: float
 
     def to_agree_on(self) -> dict[str, str]:
         return {
@@ -88,6 +89,7 @@ def read_settings() -> Settings:
         _choice("TNTCOMM_LOG_LEVEL", _LOG_LEVELS, ""),
         tensorflow_uses_nccl(),
         _choice("TNTCOMM_SINGLE_COPY", ("0", "1"), "1") == "1",
+        _seconds("TNTCOMM_EXIT_GRACE", 600),
     )
 
 

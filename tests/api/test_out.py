@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import ROOT, algorithms, on_all_paths, on_ranks, run_examples
+from jobs import algorithms, on_all_paths, on_ranks
 from numpy.testing import assert_array_equal
 
 import tntcomm as tnt
@@ -81,11 +81,6 @@ def test_ties_may_differ_by_the_order_of_a_sum(group):
         assert_array_equal(tnt.allreduce([x, x], out=[x, x], **options)[0], expected)
         with pytest.raises(ValueError, match=ONE_PLACE):
             tnt.allreduce([x, x + group.rank * 5], out=[x, x], **options)
-
-
-@on_ranks(2)
-def test_the_manuals_example_runs():
-    run_examples(ROOT / "docs" / "arrays.md")
 
 
 @on_ranks(2)

@@ -160,6 +160,7 @@ def test_only_a_wait_times_out_and_a_warning_comes_first():
             assert not request.done()
             message = (
                 r"^rank 1 did not arrive within 0.5 s, so recv\(source=1, tag=4\) of the group"
+                ".*Check that the tags match"
             )
             with warnings_logged() as warnings, pytest.raises(tnt.CommTimeoutError, match=message):
                 request.wait()

@@ -138,5 +138,5 @@ def test_jax():
         assert x[0, 0] == rank + 1
         learned = tnt.broadcast(None if rank else [x[0], x])[1]
         assert (isinstance(learned, jax.Array), learned.tolist()) == (True, [[1] * 3] * 2)
-    with pytest.raises(TypeError, match=r"x is a \w*Tracer"):
-        jax.jit(tnt.allreduce)(x)
+    with pytest.raises(TypeError, match="gather cannot be used inside JAX's jit"):
+        jax.jit(tnt.gather)(x)

@@ -40,6 +40,17 @@ def test_lines_appear_as_they_are_printed_and_none_is_lost(tmp_path):
     assert job.returncode not in (0, 124)
 
 
+def test_unbuffered_lines_stay_whole(tmp_path):
+    source = """
+        import tntcomm as tnt
+        print("begun", end=" ")
+        tnt.barrier()
+        print("ended")
+    """
+    command = [*RUN, "-x", "PYTHONUNBUFFERED=1", write_script(tmp_path, source)]
+    assert subprocess.check_output(command, text=True, timeout=60) == "begun ended\n" * 2
+
+
 @pytest.mark.parametrize("kind", ["file", "pipe", "terminal"])
 def test_rank_0_alone_reads_the_input(tmp_path, kind):
     source = "import sys, tntcomm as tnt; print(tnt.get_rank(), len(sys.stdin.buffer.read()))"
@@ -188,3 +199,21 @@ def test_open_mpis_launcher_with_mpichs_library(tmp_path):
     job = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert "LaunchError: 2 ranks were launched, but by Open MPI's mpiexec" in job.stderr
     assert (bool(job.returncode), "abort" in job.stderr.lower()) == (True, False)
+
+
+def test_each_rank_gets_the_variables_that_pytorch_reads(tmp_path):
+    source = """
+        import os
+        import tntcomm as tnt
+        names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"
+        rank = str(tnt.get_rank())
+        assert [os.environ[name] for name in names] == [rank, rank, "2", "2", "it's $HOME"]
+        assert os.environ["odd.name"] == "kept"
+        tnt.assert_identical(int(os.environ["MASTER_PORT"]))
+        assert tnt.spawn(lambda: {*names, "MASTER_PORT"} & {*os.environ}, 1) == [set()]
+    """
+    environment = os.environ | {"RANK": "7", "odd.name": "kept", "MASTER_ADDR": "it's $HOME"}
+    job = command_line("run", "-n2", write_script(tmp_path, source), env=environment)
+    assert job.returncode == 0, job.stderr
+    job = command_line("run", "-n1", "-xRANK=own", "sh", "-c", "echo $RANK $MASTER_ADDR")
+    assert job.stdout == "own 127.0.0.1\n"

@@ -12,6 +12,7 @@ from few_tags import BLOCKS, await_drained, start_with_few_tags
 from jobs import allocated_mib, needs_mpi, on_ranks, wait_until
 
 import tntcomm as tnt
+from tntcomm import _core
 from tntcomm._runtime import state, tag_lease
 
 
@@ -144,13 +145,25 @@ def test_a_block_is_not_reused_while_a_member_may_still_send_on_it():
 
 
 @on_ranks(2)
-def test_an_opening_that_fails_gives_its_block_back():
+def test_a_rank_whose_opening_fails_retires_the_block_that_its_peer_sends_on():
     start_with_few_tags("mpi")
-    failure = mock.patch("tntcomm._runtime.comm_factory._share_memory", side_effect=MemoryError)
-    with failure, pytest.raises(MemoryError):
-        tnt.Group([0, 1])
-    await_drained()
+
+    def open_only_setups(name, ranks, rank, blocks, *others):
+        if blocks:
+            raise MemoryError
+        return _core.Communicator(name, ranks, rank, blocks, *others)
+
+    if tnt.get_rank() == 0:
+        failure = mock.patch("tntcomm._runtime.comm_factory.Communicator", open_only_setups)
+        with failure, pytest.raises(MemoryError):
+            tnt.Group([0, 1])
+    else:
+        with tnt.Group([0, 1]) as group:
+            group.timeout = 0.5
+            with pytest.raises(tnt.CommError):
+                broadcast_by("ring")(np.full(600_000, 1_000_000), group).wait()
     check_healthy_group()
+    await_drained(retired=int(tnt.get_rank() == 0))
 
 
 @needs_mpi

@@ -140,6 +140,15 @@ class TestUnderSlurm:
         job = cluster.run("salloc", "-N2", "-n4", "tntcomm", "run", *options, program)
         assert list(map(int, job.stdout.split())) == expected, job.stderr
 
+    def test_run_sets_the_variables_that_pytorch_reads(self, cluster, tmp_path):
+        source = """
+    import os, socket
+    found = [os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")]
+    assert found == [str(rank), str(rank % 2), "4", tnt.broadcast_object(socket.gethostname())]
+    """
+        job = cluster.run("salloc", "-N2", "-n4", "tntcomm", "run", script(tmp_path, source))
+        assert job.returncode == 0, job.stderr
+
     def test_plain_srun_works_and_without_a_pmi_says_why_not(self, cluster, tmp_path):
         program = sys.executable, script(tmp_path, "    print(tnt.allreduce(1))")
         assert cluster.run("srun", "-n4", "--mpi=pmi2", *program).stdout == "4\n" * 4

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import virtual_hosts
-from jobs import needs, write_script
+from jobs import needs, require_mpich, write_script
 
 from tntcomm import _settings
 from tntcomm._bootstrap import pmi, stores
@@ -269,6 +269,23 @@ def test_a_job_across_hosts_starts_mpi_or_says_why_it_cannot(tmp_path, mpi_vendo
         assert [refusals[mpi_vendor] in output for output in outputs] == [True] * 3
     else:
         assert outputs == [f"3.0 {local} False\n3 3.0\n3\nTrue\n" for local in (2, 2, 1)]
+
+
+def test_two_jobs_across_hosts_share_none_of_mpichs_memory(tmp_path):
+    require_mpich()
+    source = """
+        print(*{word for word in open("/proc/self/maps").read().split() if "mpich_shm" in word})
+    """
+    places = [(rank, 3) for rank in range(3)]
+
+    def mapped_files(folder):
+        folder.mkdir()
+        outputs = run_ranks(folder, ON_TWO_HOSTS, INIT, source, places=places, FI_TCP_IFACE="lo")
+        return set(outputs[0].split())
+
+    first, second = mapped_files(tmp_path / "first"), mapped_files(tmp_path / "second")
+    assert first
+    assert first.isdisjoint(second)
 
 
 @pytest.mark.exhaustive

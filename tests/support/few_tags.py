@@ -27,6 +27,7 @@ def _count_free_blocks():
     return len(blocks)
 
 
-def await_drained(open_groups=0):
-    """Collective. Wait until every block is free, but for the world's and the open groups'."""
-    wait_until(lambda: tnt.allreduce(_count_free_blocks() == BLOCKS - 1 - open_groups, "and"))
+def await_drained(open_groups=0, retired=0):
+    """Collective. Wait until every block is free, but for the world's and those given."""
+    free = BLOCKS - 1 - open_groups - retired
+    wait_until(lambda: tnt.allreduce(_count_free_blocks() == free, "and"))

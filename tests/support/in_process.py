@@ -38,6 +38,7 @@ class Table(ctypes.Structure):
     _fields_ = (
         *[("name", c_char_p), ("thread_limit", c_char_p), ("first_thread", c_ulong)],
         *[("is_funneled", c_int), ("rank", c_int), ("size", c_int), *FUNCTIONS.items()],
+        ("has_failed", c_void_p),
     )
 
 

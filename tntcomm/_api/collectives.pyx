@@ -43,18 +43,18 @@ cdef inline object _perform(
 
 
 def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compression=None, name=None):
-    """Combine every rank's `x` element by element, and return the same bits on all of them.
+    """Combine every rank's `x` element by element, and return the same result on all ranks.
 
     Args:
-        x: An array, tensor or number, or any nesting of them in dicts, lists and tuples.
+        x: An array, tensor or number, or dicts, lists, tuples and dataclasses of them.
         op: "sum", "mean", "prod", "min", "max", "and", "or", "bitand", "bitor" or "bitxor", or a
             `ReductionOp`.
         out: A value of the result's structure to fill and return; `out=x` works in place.
         group: The ranks that take part; by default, the whole job.
         algorithm: "auto", "shared", "hierarchical", "ring", "tree", "recursive_doubling",
             "halving_doubling", "ordered", "mpi" or "nccl".
-        compression: "fp16" or "bf16" narrows float32 and float64 leaves while they travel.
-        name: A label that every rank must give alike, to tell this call from others of its form.
+        compression: "fp16" or "bf16" sends float32 and float64 arrays as 16-bit floats.
+        name: A label that all ranks must give alike. It catches two calls that were swapped.
 
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
@@ -66,8 +66,8 @@ def broadcast(x, root=0, *, out=None, group=None, algorithm="auto", name=None):
     """Return the root's `x` on every rank.
 
     Args:
-        x: On the root, the value; it may also hold str and bytes. On the other ranks, a value of
-            the same form, whose contents are ignored, or None to learn the form from the root.
+        x: On the root, the value; it may also hold str and bytes. The other ranks pass None,
+            or a value with the root's nesting, dtypes and shapes, whose contents are ignored.
         root: The sender's rank in the group.
         out: A value of the result's structure to fill and return; `out=x` works in place.
         group: The ranks that take part; by default, the whole job.
@@ -81,11 +81,11 @@ def broadcast(x, root=0, *, out=None, group=None, algorithm="auto", name=None):
 
 
 def allgather(x, axis=0, *, out=None, group=None, algorithm="auto", name=None):
-    """Join every rank's `x` in rank order, leaf by leaf, as `numpy.concatenate` does.
+    """Join the ranks' arrays in rank order, as `numpy.concatenate` does.
 
     Args:
         x: An array, tensor or number, or any nesting of them. A scalar gives shape (size,).
-        axis: The axis to join on, whose length may differ by rank; None flattens each leaf first.
+        axis: The axis to join on, whose length may differ by rank; None flattens each array first.
         out: A value of the result's structure to fill and return.
         group: The ranks that take part; by default, the whole job.
         algorithm: "auto", "shared", "hierarchical", "ring", "tree", "recursive_doubling", "mpi" or
@@ -119,10 +119,10 @@ def reduce(x, op="sum", root=0, *, out=None, group=None, name=None):
 
 
 def reduce_scatter(x, op="sum", *, out=None, group=None, name=None):
-    """As `allreduce`, but return only this rank's rows of each leaf.
+    """As `allreduce`, but return only this rank's rows of each array.
 
     Axis 0 is cut as `numpy.array_split` cuts it: the first ranks get one more row if need be.
-    The leaves of `out` have this rank's number of rows.
+    The arrays of `out` must have this rank's number of rows.
     """
     return _perform(TNT_REDUCE_SCATTER, x, out, group, name, op, 0, 0, "auto", None)
 
@@ -134,7 +134,7 @@ def scan(x, op="sum", *, exclusive=False, out=None, group=None, name=None):
         x: An array, tensor or number, or any nesting of them.
         op: As in `allreduce`.
         exclusive: Leave out this rank's own `x`. Rank 0 then gets the op's identity, such as 0 for
-            "sum", or the dtype's largest value for "min". "mean" has none.
+            "sum", or the dtype's largest value for "min". "mean" has none, and is refused.
         out: A value of the result's structure to fill and return; `out=x` works in place.
         group: The ranks that take part; by default, the whole job.
         name: As in `allreduce`.
@@ -158,21 +158,20 @@ def gather(x, root=0, axis=0, *, out=None, group=None, name=None):
 
 
 def scatter(x, root=0, axis=0, splits=None, *, out=None, group=None, name=None):
-    """Cut each leaf of the root's `x` into a piece for each rank, and return this rank's.
+    """Cut each array of the root's `x` into a piece for each rank, and return this rank's.
 
     Args:
-        x: On the root, an array or tensor, or any nesting of them. The other ranks pass None, and
-            learn the form from the root.
+        x: On the root, an array or tensor, or any nesting of them. The other ranks pass None.
         root: The sender's rank in the group.
         axis: The axis to cut. A rank that passes None takes the root's.
         splits: The length of each rank's piece; by default, as `numpy.array_split` cuts. Only the
             root's is used.
-        out: A value of the piece's form to fill and return.
+        out: Arrays to fill and return, with the nesting, dtypes and shapes of this rank's piece.
         group: The ranks that take part; by default, the whole job.
         name: As in `allreduce`.
 
     Raises:
-        ValueError: `out` has another form. Unless this is the root, the other ranks do not raise.
+        ValueError: `out` does not fit the piece. If this is the root, all ranks raise.
     """
     return _perform(TNT_SCATTER, x, out, group, name, "sum", root, axis, "auto", None, splits)
 

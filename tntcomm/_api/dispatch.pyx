@@ -56,6 +56,8 @@ cdef Communicator communicator_of(object group):
         _check_group(group)
         communicator = group._communicator
     communicator.check_usable()
+    if communicator.await_traced_calls is not None:
+        communicator.await_traced_calls()
     return communicator
 
 
@@ -146,6 +148,8 @@ cdef object _perform_by_request(
 cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan):
     cdef Communicator communicator = communicator_of(group)
     cdef object tracer = _active_tracer() if x is None else None  # there is no tensor to tell
+    if tracer is not None and options.collective != TNT_BARRIER and not tracer.traces_none:
+        tracer = None
     cdef Operation operation
     cdef FastCall fast
     fast.operation = <Operation *>memset(&operation, 0, operation_bytes)

@@ -11,7 +11,7 @@ import numpy as np
 from tntcomm import _core
 from tntcomm._bootstrap import startup
 from tntcomm._calls.prepare import decline, run_own
-from tntcomm._diagnostics.wording import format_ranks
+from tntcomm._diagnostics.wording import name_group
 from tntcomm._names import Call
 from tntcomm._runtime import state
 
@@ -34,26 +34,22 @@ def _check_members(ranks: Iterable[int], own: int, size: int) -> tuple[int, ...]
     return members
 
 
-def _name(members: Iterable[int]) -> str:
-    return f"the group of {format_ranks(members)}"
-
-
-def _open(ranks: Iterable[int], salt: int = 0) -> _core.Communicator:
+def _open(ranks: Iterable[int], salt: int = 0, timeout: float | None = None) -> _core.Communicator:
     job = state.current()
     members = _check_members(ranks, job.membership.rank, job.membership.size)
-    return job.factory.open(_name(members), members, salt)
+    return job.factory.open(name_group(members), members, salt, timeout)
 
 
 class Group:
     """Ranks that take part in collectives together.
 
-    Each group has a queue of its own: its collectives pair in the order they were started, and
-    never wait for another group's.
+    The members' collectives on a group are matched in the order in which they were started. They
+    never wait for those of another group.
 
     Args:
         ranks: The members' ranks in the job, in the order of their ranks in the group. Every
-            member, and no other rank, makes this call with the same list. Without it, the group is
-            the whole job's default one, and nothing is sent.
+            member, and no other rank, makes this call with the same list. Without it, you get the
+            default group of all ranks, and no other rank has to take part.
     """
 
     __module__ = "tntcomm"
@@ -65,19 +61,25 @@ class Group:
 
     @classmethod
     def from_mpi(cls, comm: "Intracomm") -> Self:
-        """Open a group of the members of an mpi4py communicator, in its order. All of them call."""
+        """Open a group of the members of an mpi4py communicator, in its order. All call this."""
         job = state.current()
         ranks = job.membership.ranks_of(comm)
         if min(ranks) < 0:
             raise ValueError("comm has members outside the communicator that was given to init()")
-        job.factory.await_members(_name(ranks), ranks)  # which names a missing one, as MPI cannot
+        job.factory.await_members(
+            name_group(ranks), ranks
+        )  # which names a missing one, as MPI cannot
         return cls._open_apart(ranks, startup.draw_number(comm, job.settings))
 
     @classmethod
-    def _open_apart(cls, ranks: Iterable[int], salt: int) -> Self:
+    def _open_apart(cls, ranks: Iterable[int], salt: int, timeout: float | None = None) -> Self:
         """A random salt keeps this opening apart from one that another thread has under way."""
+        return cls._around(_open(ranks, salt, timeout))
+
+    @classmethod
+    def _around(cls, communicator: _core.Communicator) -> Self:
         group = cls.__new__(cls)
-        group._is_default, group._communicator, group._sites = False, _open(ranks, salt), set()
+        group._is_default, group._communicator, group._sites = False, communicator, set()
         return group
 
     @property
@@ -134,6 +136,21 @@ class Group:
         alike = [rank for rank, row in enumerate(rows) if row[:2] == rows[self.rank][:2]]
         alike.sort(key=lambda rank: rows[rank][2])
         return self._open_apart([self.ranks[rank] for rank in alike], salt=rows[alike[0]][3])
+
+    def shrink(self) -> Self:
+        """Return a new group of the members that are left. Each of them calls this, once.
+
+        From now on, this group's calls raise on every member. `shrink` does not wait for members
+        that have died or closed the group, and waits `timeout` seconds for any other. The new group
+        has the same members on all of them, in their old order, and keeps the `timeout`. If another
+        member is lost meanwhile, the new group's first call may fail; then shrink that group too.
+
+        Raises:
+            PeerLostError: The others have gone on without this rank. Or the group spans hosts, and
+                this rank cannot reach a majority of its members.
+        """
+        self._communicator.revoke()
+        return self._around(state.current().shrink(self._communicator))
 
     def close(self) -> None:
         """Finish this rank's open requests and leave the group. The default group stays open."""

@@ -23,7 +23,7 @@ import numpy as np
 
 from tntcomm._calls.prepare import gather_callers, run_own
 from tntcomm._diagnostics import wording
-from tntcomm._errors import MismatchError
+from tntcomm._errors import MismatchError, with_ranks
 from tntcomm._names import CALLS, Call
 
 cnp.import_array()
@@ -122,10 +122,10 @@ cdef cnp.ndarray _digests(Nest value):
 
 
 def assert_identical(x, *, group=None, name=None):
-    """Check that `x` has the same bits on every rank. Only 16 bytes travel for each leaf.
+    """Check that `x` is the same on every rank, bit for bit. Only a hash of each array travels.
 
     Raises:
-        MismatchError: On every rank, naming the first leaf that differs and the ranks that do.
+        MismatchError: On every rank, naming the first array that differs, and on which ranks.
     """
     cdef Communicator communicator = communicator_of(group)
     cdef Options options
@@ -155,4 +155,6 @@ def assert_identical(x, *, group=None, name=None):
             communicator.place(&request.operation), value.name_of(value.leaves[differing[0]]),
             by_rank.tolist(), len(differing) - 1,
         )
-        raise MismatchError(text + gather_callers(communicator))
+        own_digest = by_rank[communicator.rank]
+        others = [rank for rank, digest in zip(communicator.ranks, by_rank) if digest != own_digest]
+        raise with_ranks(MismatchError(text + gather_callers(communicator)), others)

@@ -45,6 +45,11 @@ cdef class _P2pRequest(Request):
     def __dealloc__(self):
         release_p2p(&self.p2p)
 
+    @property
+    def _source(self):
+        """The sender's rank, once a receive has ended."""
+        return source_of(&self.p2p)
+
     cdef bint _progress(self, P2pMode mode) noexcept:
         with nogil:
             return progress_p2p(&self.communicator.queue, &self.p2p, mode)
@@ -199,7 +204,7 @@ def send(x, dest, *, tag=0, group=None):
     independent of the group's collectives.
 
     Args:
-        x: An array, tensor or number, or any nesting of them. The receiver learns its form.
+        x: An array, tensor or number, or any nesting of them. The receiver need not know its shape.
         dest: The receiver's rank in the group.
         tag: Any integer from 0; only a receive with the same tag takes the message.
         group: By default, the whole job.
@@ -212,12 +217,12 @@ def recv(source, *, out=None, tag=0, group=None):
 
     Args:
         source: The sender's rank in the group.
-        out: A value of the message's form to fill and return.
+        out: Arrays to fill and return, with the message's nesting, dtypes and shapes.
         tag: As in `send`.
         group: By default, the whole job.
 
     Raises:
-        ValueError: `out` has another form. The message stays, for the next receive.
+        ValueError: `out` does not fit the message. The message stays, for the next receive.
         PeerLostError: `source` has left without sending it.
     """
     cdef Communicator communicator = communicator_of(group)
@@ -229,7 +234,7 @@ def recv_any(*, tag=0, group=None):
     """Return the next message with this tag from any rank, and that rank.
 
     Raises:
-        PeerLostError: All other ranks have left.
+        PeerLostError: All other ranks have exited, died or closed the group.
     """
     cdef _P2pRequest request = _receiving(communicator_of(group), ANY_SOURCE, None, tag)
     value = request.run()
@@ -254,10 +259,17 @@ def start_recv(source, *, out=None, tag=0, group=None):
     return _receiving(communicator, _peer(communicator, "source", source), out, tag).start()
 
 
+def start_recv_any(out, tag, group):
+    """For the PyTorch backend, which reads the request's `_source`."""
+    cdef Communicator communicator = communicator_of(group)
+    communicator.check_request_limit()
+    return _receiving(communicator, ANY_SOURCE, out, tag).start()
+
+
 def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     """Send `x` to `dest` while receiving from `source`, so that ranks in a ring never deadlock.
 
-    Either peer may be this rank, or None to skip that half. `out` may be `x`.
+    `dest` or `source` may be this rank, or None to skip that half. `out` may be `x`.
 
     Returns:
         The message, or None if `source` is None.

@@ -14,7 +14,9 @@ from tntcomm._native cimport *
 cdef class TensorAllreducer(Plan):
     """TensorAllreducer(x, group=None, *, op="sum", algorithm="auto", compression=None, name=None)
 
-    An `allreduce` for values of the form of `x`. Building it sends nothing.
+    A reusable `allreduce` for values with the nesting, dtypes and shapes of `x`.
+
+    Building it sends nothing.
     """
 
     def __init__(self, x, group=None, *, op="sum", algorithm="auto", compression=None, name=None):
@@ -33,9 +35,10 @@ cdef class TensorAllreducer(Plan):
 cdef class TensorBroadcaster(Plan):
     """TensorBroadcaster(x, root_rank=0, group=None, *, algorithm="auto", name=None)
 
-    A `broadcast` for values of the form of `x`. Building it sends nothing.
+    A reusable `broadcast` for values with the nesting, dtypes and shapes of `x`.
 
-    A receiver may build it from None, and then learns the form from the root at each call.
+    Building it sends nothing. A receiver may build it from None, and then gets whatever the root
+    sends.
     """
 
     def __init__(self, x, root_rank=0, group=None, *, algorithm="auto", name=None):
@@ -49,7 +52,7 @@ cdef class TensorBroadcaster(Plan):
             self.form = 0
 
     def broadcast(self, x=None, out=None):
-        """Run the collective and return its result. Only the root need pass `x`."""
+        """Run the collective and return its result. Only the root has to pass `x`."""
         return self.call(x, out, blocking=True)
 
     def start(self, x=None, out=None):
@@ -60,9 +63,9 @@ cdef class TensorBroadcaster(Plan):
 cdef class TensorAllgatherer(Plan):
     """TensorAllgatherer(x, group=None, *, axis=None, algorithm="auto", name=None)
 
-    An `allgather` for values of the form of `x`, of any length on `axis`.
+    A reusable `allgather` for values like `x`, whose length on `axis` may vary.
 
-    With `axis=None` each leaf is flattened. Building it sends nothing.
+    With `axis=None` each array is flattened. Building it sends nothing.
     """
 
     def __init__(self, x, group=None, *, axis=None, algorithm="auto", name=None):

@@ -77,7 +77,7 @@ cdef Request _claim(Communicator communicator, str call, name, length):
 
 
 def empty(shape, dtype=float, *, group=None, name=None):
-    """Return a new NumPy array of this rank's own, in memory that its host's other ranks can reach.
+    """Return a new NumPy array for this rank, in memory that the other ranks of its host can see.
 
     Every rank calls this. Collectives on such arrays, and on their contiguous views, save a copy.
 
@@ -105,9 +105,9 @@ def empty(shape, dtype=float, *, group=None, name=None):
 
 
 def empty_like(x, *, group=None, name=None):
-    """As `empty`, for each leaf of a nested value. All leaves lie in one mapping, in C order.
+    """As `empty`, for each array of a nested value. The new arrays are in C order.
 
-    PyTorch's leaves give tensors. All others, numbers too, give NumPy arrays.
+    PyTorch's tensors give tensors. All other arrays, and numbers too, give NumPy arrays.
     """
     cdef Communicator communicator = communicator_of(group)
     cdef Nest value
@@ -131,13 +131,13 @@ def share(x, root=0, *, group=None, name=None):
     """Return the root's `x` on every rank, read-only, and stored once on each host.
 
     Args:
-        x: On the root, any value that `broadcast` carries on the host. The other ranks pass None.
+        x: On the root, any value that `broadcast` takes, not on a GPU. The other ranks pass None.
         root: The sender's rank in the group.
         group: The ranks that take part; by default, the whole job.
         name: As in `allreduce`.
 
     Returns:
-        A copy of `x`. PyTorch's leaves give tensors, and all other arrays give NumPy arrays.
+        A copy of `x`. PyTorch's tensors give tensors, and all other arrays give NumPy arrays.
 
     Raises:
         MemoryError: On every rank, if any host has too little memory.

@@ -13,6 +13,7 @@ def spawn(
     *,
     args: Sequence[Any] = (),
     timeout: float | None = None,
+    survive: bool = False,
 ) -> list[_T]:
     """Call `function(*args)` on every rank of a fresh job on this host, and return the results.
 
@@ -25,14 +26,16 @@ def spawn(
             cloudpickle, as must `args` and its results.
         ranks: How many processes to start. They inherit the environment and `sys.path`.
         args: Every rank gets a copy.
-        timeout: The seconds that the whole job may take; by default, any number.
+        timeout: The seconds that the whole job may take; by default, there is no limit.
+        survive: Let the other ranks go on if one raises or dies; see `Group.shrink`.
 
     Returns:
-        Each rank's result, in rank order.
+        Each rank's result, in rank order. With `survive`, a lost rank's entry is a `PeerLostError`
+        that gives the cause.
 
     Raises:
-        RuntimeError: A rank raised or died, and the others were ended. The message holds that
-            rank's traceback.
+        RuntimeError: A rank raised or died, and the others were ended; with `survive`, all ranks
+            were lost. The message holds the first one's traceback.
         TimeoutError: The time ran out. The message shows where each rank was.
     """
     from tntcomm._bootstrap import spawner
@@ -43,4 +46,4 @@ def spawn(
         raise TypeError(
             f"args must be a tuple of arguments, such as (x,), not {type(args).__name__}"
         )
-    return spawner.call_on_ranks(function, ranks, tuple(args), seconds)
+    return spawner.call_on_ranks(function, ranks, tuple(args), seconds, survives=bool(survive))

@@ -6,6 +6,8 @@ root. The value's nodes follow in pre-order, each headed as in `literals.py`:
     NONE, STR, BYTES    as literals
     LIST, TUPLE         the children
     NAMEDTUPLE          the field names, the class's name, the children
+    NODE                the class's last name, the static data and the steps to the children; then
+                        the class's whole name, the node's maker, and the children
     DICT                each key and its child, by sorted key
     ORDERED_DICT        the same, then the keys in the order they were inserted
     ARRAY               the head holds a byte each for type, rank, axis, kind and whether it is on
@@ -39,9 +41,16 @@ class Array(NamedTuple):
 
 class Container(NamedTuple):
     tag: Tag
-    keys: tuple[Any, ...]  # a dict's sorted keys, or a namedtuple's fields
+    keys: tuple[Any, ...]  # a dict's sorted keys, a namedtuple's fields, or a NODE's steps
     children: list["Node"]
-    detail: Any = None  # an ORDERED_DICT's keys, or a namedtuple's class name
+    detail: Any = None  # an ORDERED_DICT's keys, a namedtuple's class name, or a `NodeDetail`
+
+
+class NodeDetail(NamedTuple):
+    title: str
+    static: Any
+    class_name: tuple[str, ...]
+    maker: int
 
 
 class Refusal(NamedTuple):
@@ -91,6 +100,11 @@ def _node(reader: Reader, depth: int) -> Node:
         case Tag.NAMEDTUPLE:
             fields, name = strings(reader.item(depth), count), strings(reader.item(depth), 2)
             return Container(tag, fields, [_node(reader, depth + 1) for _ in range(count)], name)
+        case Tag.NODE:
+            (title,), static = strings(reader.item(depth), 1), reader.item(depth)
+            steps, name = strings(reader.item(depth), count), strings(reader.item(depth), 2)
+            detail = NodeDetail(title, static, name, reader.item(depth))
+            return Container(tag, steps, [_node(reader, depth + 1) for _ in range(count)], detail)
         case Tag.DICT | Tag.ORDERED_DICT:
             entries = [(reader.item(depth), _node(reader, depth + 1)) for _ in range(count)]
             keys = tuple(key for key, _ in entries)
@@ -130,6 +144,8 @@ def read(data: bytes) -> Description:
 
 
 def step_to(container: Container, index: int) -> str:
+    if container.tag == Tag.NODE:
+        return str(container.keys[index])
     if container.tag == Tag.NAMEDTUPLE:
         return f".{container.keys[index]}"
     return f"[{container.keys[index]!r}]" if container.tag == Tag.DICT else f"[{index}]"

@@ -15,6 +15,7 @@ import enum
 
 import numpy as np
 
+from tntcomm._arrays import nodes
 from tntcomm._arrays.description import Array, Container, read, walk
 from tntcomm._arrays.kinds import REGISTERED
 from tntcomm._arrays.literals import Tag, UnknownMember, find_class
@@ -106,14 +107,18 @@ cdef class _ArrayNode(_Node):
 cdef class _SequenceNode(_Node):
     cdef list children
     cdef object container
-    cdef bint is_list, is_named
+    cdef bint is_list, is_named, is_node
 
     def __init__(self, container):
         self.container, self.children = container, [_compile(each) for each in container.children]
         self.is_list, self.is_named = container.tag == Tag.LIST, container.tag == Tag.NAMEDTUPLE
+        self.is_node = container.tag == Tag.NODE
 
     cdef object build(self, cnp.ndarray packed, Cursor *cursor):
         cdef list items = [(<_Node>child).build(packed, cursor) for child in self.children]
+        if self.is_node:
+            _, static, class_name, maker = self.container.detail
+            return nodes.make(class_name, maker, self.container.keys, static, items)
         if self.is_named:
             return _namedtuple(self.container.detail, self.container.keys)._make(items)
         return items if self.is_list else tuple(items)

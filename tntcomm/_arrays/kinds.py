@@ -30,6 +30,16 @@ class View(NamedTuple):
     tracing: Tracing = Tracing.EAGER
 
 
+class Node(NamedTuple):
+    """A container that is no dict, list or tuple, taken apart; see `nodes.py`."""
+
+    steps: tuple[str, ...]  # to each child, such as ".bias"
+    children: list[Any]
+    rebuild: Callable[[list[Any]], Any]  # returns a new one with other children
+    maker: int  # who can build one from its description
+    static: Any = None  # a literal that the ranks must agree on
+
+
 class Kind:
     """One library's arrays. It finds the library in `sys.modules`, and never imports it.
 
@@ -43,6 +53,7 @@ class Kind:
     may_be_donated = False  # so a call on a GPU must not hold it after returning
     wraps_shared_memory = False  # so `empty_like` and `share` return its arrays, and not NumPy's
     traced_scope = ""  # what it calls its traced functions, if it has a tracer
+    traces_none = True  # so a receiver that passes None is traced too, and not only a barrier
 
     def matches(self, value: Any) -> bool:
         raise NotImplementedError
@@ -77,6 +88,13 @@ class Kind:
     def backing(self, value: Any) -> Any:
         """Return one object for all that stand for the same variable."""
         return value
+
+    def take_apart(self, value: Any) -> Node | None:
+        """Return None unless the value's class is registered with the library as a container."""
+        return None
+
+    def make_node(self, cls: type, static: Any, children: list[Any]) -> Any:
+        """Return a container of that class, or None if the library does not know it."""
 
     def is_tracing(self) -> bool:
         return False
@@ -123,5 +141,5 @@ def not_a_leaf(value: Any) -> TypeError:
     *titles, last = (kind.title for kind in REGISTERED.values())
     return TypeError(
         f"is a {type(value).__name__}; a leaf must be a Python number, or an array of NumPy, "
-        f"{', '.join(titles)} or {last}, nested in dicts, lists and tuples"
+        f"{', '.join(titles)} or {last}, nested in dicts, lists, tuples and dataclasses"
     )

@@ -349,7 +349,8 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
     else:
         raise TypeError(
             f"is a {type(value).__name__}, which only broadcast carries; "
-            "to collect Python objects, use allgather_object"
+            "to collect Python objects, use allgather_object; to send one, pass "
+            "numpy.frombuffer(pickle.dumps(it), numpy.uint8)"
         )
 
 

@@ -44,6 +44,7 @@ class Tag(enum.IntEnum):
     ARRAY = ARRAY_TAG
     SWAPPED = 13
     REFUSED = 14
+    NODE = 16
 
 
 def head(tag: Tag, count: int = 0) -> bytes:

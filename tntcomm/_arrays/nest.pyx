@@ -13,7 +13,7 @@ from tntcomm._arrays.shortcut cimport shortcut_for
 
 import numpy as np
 
-from tntcomm._arrays import containers, kinds, literals
+from tntcomm._arrays import containers, kinds, literals, nodes
 from tntcomm._arrays.literals import Tag
 
 cdef extern from "Python.h":
@@ -23,7 +23,8 @@ cnp.import_array()
 
 cdef uint64_t STR = Tag.STR, BYTES = Tag.BYTES, INT = Tag.INT
 cdef uint64_t TUPLE = Tag.TUPLE, LIST = Tag.LIST, NAMEDTUPLE = Tag.NAMEDTUPLE, DICT = Tag.DICT
-cdef uint64_t ORDERED_DICT = Tag.ORDERED_DICT, SWAPPED = Tag.SWAPPED
+cdef uint64_t ORDERED_DICT = Tag.ORDERED_DICT, SWAPPED = Tag.SWAPPED, NODE = Tag.NODE
+cdef tuple BUILT_IN_LEAVES = (float, int, np.generic, np.ndarray, complex, str, bytes)
 cdef int MAX_DEPTH = literals.MAX_DEPTH
 cdef Py_ssize_t MOST_ENTRIES = literals.MOST_ENTRIES
 
@@ -42,9 +43,12 @@ cdef class Branch:
     cdef object container
     cdef uint64_t tag
     cdef list keys  # of a dict, sorted
+    cdef object node  # of a NODE
     cdef list children
 
     cdef str step_to(self, Py_ssize_t index):
+        if self.tag == NODE:
+            return self.node.steps[index]
         if self.tag == NAMEDTUPLE:
             return f".{self.container._fields[index]}"
         return f"[{self.keys[index]!r}]" if self.tag == DICT else f"[{index}]"
@@ -131,7 +135,7 @@ cdef int _pair_leaves(object node, object other, list pairs) except -1:
 
 
 cdef int _find_repeats(Branch branch, dict seen, list pairs) except -1:
-    if branch.tag == LIST or branch.tag == DICT:
+    if branch.tag in (LIST, DICT) or (branch.tag == NODE and nodes.is_mutable(branch.container)):
         first = seen.setdefault(id(branch.container), branch)
         if first is not branch:
             return _pair_leaves(first, branch, pairs)
@@ -160,6 +164,8 @@ cdef object _assemble(Nest nest, object node, bint in_place):
         return container
     if type(container) is tuple:
         return container if in_place and _are_identical(items, list(container)) else tuple(items)
+    if branch.tag == NODE:
+        return nodes.rebuild(container, branch.node, items, in_place)
     try:
         return containers.rebuild(container, branch.keys, items, in_place)
     except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
@@ -190,10 +196,12 @@ cdef class Nest:
         cdef Leaf leaf = None
         if not cnp.PyArray_CheckExact(value) and (leaf := self._try_shortcut(value)) is None:
             if isinstance(value, (dict, list, tuple)) or _poses_as_dict(value):
-                return self._walk_container(value, depth)
+                return self._walk_container(value, None, depth)
             if value is None:
                 tnt_describe_none(&self.description)
                 return None
+            if not isinstance(value, BUILT_IN_LEAVES) and (node := nodes.take_apart(value)):
+                return self._walk_container(value, node, depth)
         if self.stand_in is not None:
             leaf = as_leaf(self.stand_in(value), allow_text=False)
         elif leaf is None:
@@ -210,19 +218,21 @@ cdef class Nest:
             self.leaves.append(leaf)
         return leaf
 
-    cdef object _walk_container(self, object value, int depth):
+    cdef object _walk_container(self, object value, object node, int depth):
         cdef Branch branch = Branch.__new__(Branch)
         cdef bint ordered = False
         if depth == MAX_DEPTH:
             raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
-        self.entries += len(value)
+        self.entries += len(value if node is None else node.children)
         if self.entries > MOST_ENTRIES:
             raise ValueError(
                 f"takes the value beyond {MOST_ENTRIES:,} entries; pass many numbers as one array"
             )
         branch.container = value
         branch.children = []
-        if isinstance(value, dict) or not isinstance(value, (list, tuple)):
+        if node is not None:
+            branch.tag, branch.node = NODE, node
+        elif isinstance(value, dict) or not isinstance(value, (list, tuple)):
             if type(value) is not dict and kinds.remedy_for(value):  # such as SciPy's DOK matrix
                 raise kinds.not_a_leaf(value)
             branch.tag, branch.keys = DICT, _sorted_keys(value)
@@ -231,13 +241,21 @@ cdef class Nest:
             branch.tag = LIST
         else:
             branch.tag = NAMEDTUPLE if hasattr(value, "_fields") else TUPLE
-        cdef list items = _values_of(value, branch.keys) if branch.tag == DICT else list(value)
+        cdef list items = (
+            _values_of(value, branch.keys) if branch.tag == DICT
+            else list(value if node is None else node.children)
+        )
         cdef uint64_t count = len(items)
         tnt_write_word(&self.description, (ORDERED_DICT if ordered else branch.tag) | count << 8)
         self._mark(branch.tag | count << 8)
         if branch.tag == NAMEDTUPLE:
             self._hash(tuple(value._fields), &self.description.structure)
             self._write(literals.class_name(type(value)))
+        elif branch.tag == NODE:
+            for agreed in ((type(value).__name__,), node.static, node.steps):
+                self._hash(agreed, &self.description.structure)
+            self._write(literals.class_name(type(value)))
+            self._write(node.maker)
         try:
             for item in items:
                 if branch.tag == DICT:
@@ -362,3 +380,16 @@ cdef Nest flatten(object value, str name, Use use, int axis, object stand_in=Non
     if nest.description.out_of_memory:
         raise MemoryError
     return nest
+
+
+def map_leaves(function, value):
+    """Return `value` with `function(leaf)` in place of each leaf, called in the order of travel."""
+    cdef list results = []
+    cdef Leaf leaf
+    cdef object blank = np.empty(0)
+    cdef Nest nest = flatten(
+        value, "x", FOR_REDUCTION, 0, lambda given: results.append(function(given)) or blank
+    )
+    for leaf, result in zip(nest.leaves, results):
+        leaf.result = result
+    return nest.assemble(in_place=False)

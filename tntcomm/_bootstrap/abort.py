@@ -16,11 +16,12 @@ from typing import Any
 
 from tntcomm._bootstrap import launch_env, watchdog
 
-_EXIT_SECONDS = 4  # for threads to end and exit handlers to run
+EXIT_SECONDS = 4  # for threads to end and exit handlers to run
 
 is_aborting = False
 has_joined_by_store = False  # so a failing exit is all that its launcher or peers need to see
 _has_peers = False
+_before_abort: Callable[[], None] | None = None
 
 
 def flush_output() -> None:
@@ -46,7 +47,8 @@ def abort_at_exit(error: BaseException) -> None:
     is_aborting = True
     mpi = sys.modules.get("mpi4py.MPI")
     launch = launch_env.find_launch()
-    if has_joined_by_store or (launch and launch.kind is not launch_env.Kind.MPI):
+    is_mpis_affair = not has_joined_by_store and not launch_env.survives()
+    if not is_mpis_affair or (launch and launch.kind is not launch_env.Kind.MPI):
         watchdog.fail_at_exit()
     elif mpi and mpi.Is_initialized():
         from mpi4py.run import set_abort_status
@@ -54,6 +56,22 @@ def abort_at_exit(error: BaseException) -> None:
         set_abort_status(error if isinstance(error, Exception | KeyboardInterrupt) else 1)
     else:
         atexit.register(_die)
+
+
+def limit_exit(extra_seconds: float = 0) -> None:
+    survives = launch_env.survives()  # its launcher would take a kill for a loss, and excuse it
+    text = f"tntcomm: ending {'this rank' if survives else 'the job'} for the error above"
+    watchdog.arm(0, "", EXIT_SECONDS + extra_seconds, text, by_exit=survives)
+
+
+def kill_self() -> None:
+    """For a rank whose exception has been caught and reported for it."""
+    flush_output()
+    try:
+        if _before_abort:
+            _before_abort()
+    finally:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _is_interactive() -> bool:
@@ -84,7 +102,7 @@ def install_hook(process: int) -> None:
             if os.getpid() == process and uncaught_error() is error:
                 abort_at_exit(error)
                 flush_output()
-                watchdog.arm(0, "", _EXIT_SECONDS, "tntcomm: ending the job for the error above")
+                limit_exit()
 
     sys.excepthook = abort_job
 
@@ -107,6 +125,8 @@ def hook_exit(
     process: int, mpi: Any, leave: Callable[[], None], before_abort: Callable[[], None]
 ) -> None:
     """Leave the job when Python exits or MPI ends, or else end the job as a failure."""
+    global _before_abort
+    _before_abort = before_abort
     has_peers_in_mpi = mpi is not None and mpi.COMM_WORLD.size > 1
 
     def at_exit() -> None:

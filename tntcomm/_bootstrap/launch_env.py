@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 OWN_LAUNCH = "_TNTCOMM_LAUNCH"  # the rank, the size, and the folder in which the ranks meet
+SETS_RANK = f"{OWN_LAUNCH}_SETS_RANK"  # `tntcomm run` has set the variables that torchrun would
+SURVIVES = f"{OWN_LAUNCH}_SURVIVES"  # the job is to outlive its ranks
 _PARENT = "_TNTCOMM_PARENT"
 _MPI_SIZES = (
     *("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"),
@@ -47,6 +49,7 @@ class Given(NamedTuple):
     rank: int
     size: int
     store: object
+    is_store_new: bool = True  # if not, earlier jobs may have left their keys in it
 
 
 class Launch(NamedTuple):
@@ -127,6 +130,12 @@ def launched_rank() -> int:
     return 0 if launch is None else launch.rank
 
 
+def survives() -> bool:
+    """A torchrun inside such a job has its own way with losses."""
+    launch = find_launch() if SURVIVES in os.environ else None
+    return launch is not None and launch.kind is not Kind.TORCHRUN
+
+
 def is_launched_by_mpi() -> bool:
     launch = find_launch()
     return launch is not None and launch.kind is Kind.MPI
@@ -134,7 +143,8 @@ def is_launched_by_mpi() -> bool:
 
 def without_launchers() -> dict[str, str]:
     """Return the environment for a job that this process launches, and is no rank of."""
-    of_torchrun = _OF_TORCHRUN if "TORCHELASTIC_RUN_ID" in os.environ else ()
+    are_a_launchers = "TORCHELASTIC_RUN_ID" in os.environ or SETS_RANK in os.environ
+    of_torchrun = (*_OF_TORCHRUN, "MASTER_ADDR", "MASTER_PORT") if are_a_launchers else ()
     prefixes = (OWN_LAUNCH, _PARENT, "TORCHELASTIC_", *_OF_MPI_LAUNCHERS)
     return {
         name: value

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tntcomm._bootstrap import launch_env
+from tntcomm._bootstrap import launch_env, processes
 from tntcomm._bootstrap.startup import INSTALL_HINT
 from tntcomm._errors import LaunchError
 
@@ -26,6 +26,8 @@ print("Cray MPICH" if "CRAY" in MPI.Get_library_version() else MPI.get_vendor()[
 paths = [line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")]
 print(next((path for path in paths if path.rpartition("/")[2].startswith("libmpi")), "/"))
 print(any(path.rpartition("/")[2].startswith("libpmix") for path in paths))
+import ctypes
+print(hasattr(ctypes.CDLL(MPI.__file__), "ompi_ftmpi_enabled"))
 """
 _PROBE_SECONDS = 120
 
@@ -51,6 +53,7 @@ class Library(NamedTuple):
     vendor: str
     path: Path
     has_pmix: bool
+    has_ulfm: bool = False
 
 
 class Launcher(NamedTuple):
@@ -65,6 +68,7 @@ class Launcher(NamedTuple):
         *,
         hosts: Mapping[str, int] | None = None,
         tag_output: bool = False,
+        with_ulfm: bool = False,
     ) -> list[str]:
         words = [str(self.path)]
         if hosts and self.family.hosts:
@@ -73,6 +77,7 @@ class Launcher(NamedTuple):
             # By default it binds a rank to one core, which the rank's threads would have to share.
             words += ["--oversubscribe", "--bind-to", "none"]
             words += ["--allow-run-as-root"] * (os.geteuid() == 0)
+            words += ["--with-ft", "ulfm"] * with_ulfm
         for name, value in variables.items():
             words += (
                 ["-x", f"{name}={value}"] if self.family is _OPEN_MPI else ["-genv", name, value]
@@ -80,7 +85,7 @@ class Launcher(NamedTuple):
         words += [self.family.tag_output] * tag_output
         # Open MPI takes some of the program's options for its own, and rewrites others.
         if self.family is _OPEN_MPI and any(word[:1] == "-" and word[2:] for word in program):
-            program = ["/bin/sh", "-c", f"exec {shlex.join(program)}"]
+            program = processes.in_shell(f"exec {shlex.join(program)}")
         if not hosts or self.family.hosts:
             return [*words, "-n", str(ranks), *program]
         for host, count in hosts.items():
@@ -135,13 +140,13 @@ def find_library() -> Library:
     if probe.returncode:
         reason = probe.stderr.strip().rpartition("\n")[2]
         raise LaunchError(f"no MPI library can be loaded ({reason}). {INSTALL_HINT}")
-    vendor, path, has_pmix = probe.stdout.splitlines()[-3:]
-    return Library(vendor, Path(path), has_pmix == "True")
+    vendor, path, has_pmix, has_ulfm = probe.stdout.splitlines()[-4:]
+    return Library(vendor, Path(path), has_pmix == "True", has_ulfm == "True")
 
 
 @functools.cache
 def find_launcher() -> Launcher:
-    vendor, library, _ = find_library()
+    vendor, library, *_ = find_library()
     family = _FAMILIES.get(vendor, _MPICH)
     for path in _candidates(library, family.names):
         if _belongs_to(path, family):

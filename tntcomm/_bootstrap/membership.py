@@ -20,6 +20,7 @@ class Membership(NamedTuple):
     # Each of this host's ranks locks the byte of its number in this file for as long as it lives.
     lock_file: IO[bytes] | None = None
     has_launcher: bool = True  # which ends all ranks if one fails
+    survives: bool = False  # its launcher has been told to let the job outlive a rank
 
     def ranks_of(self, comm: Any) -> list[int]:
         """Return the job's rank for each member of `comm`; negative for one outside the job."""

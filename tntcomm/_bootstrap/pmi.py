@@ -76,14 +76,14 @@ def _relay(server: socket.socket, rendezvous: Rendezvous, has_started: threading
                 os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _start_server(hosts: list[str]) -> tuple[socket.socket, socket.socket]:
+def _start_server(hosts: list[str], job: str) -> tuple[socket.socket, socket.socket]:
     """Return the sockets that lead to it, for the library and for the relay."""
     own, servers = zip(socket.socketpair(), socket.socketpair(), strict=True)
     descriptors = [each.fileno() for each in servers]
     program = Path(__file__).with_name("pmi_server.py")
     with servers[0], servers[1]:
         server = subprocess.Popen(
-            [sys.executable, "-I", "-S", program, *map(str, descriptors), _mapping(hosts)],
+            [sys.executable, "-I", "-S", program, *map(str, descriptors), _mapping(hosts), job],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=descriptors,
@@ -100,9 +100,9 @@ def _find_intels_providers() -> None:
         os.environ["FI_PROVIDER_PATH"] = str(folder)
 
 
-def _initialize(mpi: Any, rendezvous: Rendezvous, hosts: list[str]) -> None:
+def _initialize(mpi: Any, rendezvous: Rendezvous, hosts: list[str], job: str) -> None:
     """Unlike mpi4py, ctypes lets go of the GIL, which the relay needs."""
-    for_library, for_relay = _start_server(hosts)
+    for_library, for_relay = _start_server(hosts, job)
     has_started, library = threading.Event(), ctypes.CDLL(mpi.__file__)
     threading.Thread(target=_relay, args=(for_relay, rendezvous, has_started), daemon=True).start()
     _find_intels_providers()
@@ -133,7 +133,7 @@ def start_mpi(rendezvous: Rendezvous, hosts: list[str], settings: Settings, need
     mpi = sys.modules["mpi4py.MPI"]
     if not any(earlier_jobs):
         with startup.watched(settings):
-            _initialize(mpi, rendezvous, hosts)
+            _initialize(mpi, rendezvous, hosts, numbers[0])
         _started = os.getpid(), rendezvous.rank, numbers[0]
     elif len(set(earlier_jobs)) > 1 or mpi.COMM_WORLD.size != rendezvous.size:
         raise LaunchError(

@@ -59,6 +59,17 @@ def rank_environments(ranks: int, folder: Path, given: Mapping[str, str]) -> lis
     return [common | {launch_env.OWN_LAUNCH: f"{rank} {ranks} {folder}"} for rank in range(ranks)]
 
 
+def in_shell(script: str, *arguments: str) -> list[str]:
+    """Return a command. Unlike dash, bash passes on variables with names such as `a.b`."""
+    shell = ["/bin/bash", "--posix"] if os.access("/bin/bash", os.X_OK) else ["/bin/sh"]
+    return [*shell, "-c", script, *arguments]
+
+
+def exit_status(status: int) -> int:
+    """As a shell reports it."""
+    return status if status >= 0 else 128 - status
+
+
 def format_status(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"

@@ -62,7 +62,7 @@ class Rendezvous:
             if not number:
                 self._follow_session(own)
             # Read first, as a rank may complete the round and then end.
-            refusal, ended = (None, None) if number else map(self._store.get, (_REFUSED, ENDED))
+            refusal, ended = None if number else self._store.get(_REFUSED), self._store.get(ENDED)
             if self.rank == 0:
                 self._collect(number, collected)
             entries = json.loads(self._store.get(self._key(number, "all")) or "[]")

@@ -4,10 +4,12 @@ It tells ranks that still wait for it that it will not come, and waits until all
 MPI_Finalize would. But it sleeps, and it does not wait for ever for a rank that it gave up on.
 """
 
+import contextlib
 import logging
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -96,6 +98,21 @@ class _LocalBarrier:
         return True
 
 
+class _SurvivorsBarrier:
+    """Under ULFM a rank's exit is a failure to its peers, who may then lose its last messages."""
+
+    has_met = False
+
+    def __init__(self, membership: Membership, control: ControlPlane) -> None:
+        self._ranks, self._control = range(membership.size), control
+        control.ask_who_has_left()
+
+    def is_passed(self, is_quiet: bool) -> bool:
+        control = self._control
+        gone = control.leavers | control.others_suspects.keys()
+        return all(rank in gone or control.has_died(rank) for rank in self._ranks)
+
+
 def _report_unreceived(rank: int, control: ControlPlane) -> None:
     if count := control.unreceived:
         messages = "a message that was" if count == 1 else f"{count:,} messages that were"
@@ -104,8 +121,9 @@ def _report_unreceived(rank: int, control: ControlPlane) -> None:
 
 class _Leaver:
     def __init__(self, membership: Membership, control: ControlPlane, settings: Settings) -> None:
-        self._membership, self._control = membership, control
-        self._barrier = (_MpiBarrier if membership.mpi else _LocalBarrier)(membership, control)
+        self._membership, self._control, self._settings = membership, control, settings
+        over_mpi = _SurvivorsBarrier if membership.survives else _MpiBarrier
+        self._barrier = (over_mpi if membership.mpi else _LocalBarrier)(membership, control)
         self._warning_after = settings.stall_warning or math.inf
         self._asked_after = math.inf
         self._has_warned = self._is_over = False
@@ -116,8 +134,11 @@ class _Leaver:
             self._is_over = True
         return self._is_over
 
+    def await_savers(self) -> None:
+        await_savers(self._membership, self._control, self._settings, self.all_have_left)
+
     def has_suspects(self) -> bool:
-        return bool(self._control.suspects())
+        return not self._membership.survives and bool(self._control.suspects())
 
     def watch(self, lingered: float) -> None:
         if self._barrier.has_met:
@@ -165,6 +186,55 @@ def leave(membership: Membership, control: ControlPlane, settings: Settings) -> 
     """Does not wait, as the program may have more to do with the other ranks."""
     _leavers.append(_Leaver(membership, control, settings))
     _forget_ended_jobs()
+
+
+def await_savers(
+    membership: Membership,
+    control: ControlPlane,
+    settings: Settings,
+    all_have_left: Callable[[], bool] = lambda: False,
+) -> None:
+    """For a rank that dies of an exception, after which its launcher may end the job."""
+    if membership.has_launcher:
+        abort.limit_exit(abort.EXIT_SECONDS + settings.exit_grace)
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            _wait_for_savers(membership, control, settings, all_have_left)
+        abort.limit_exit()
+
+
+def await_savers_of_left_job() -> None:
+    """The same for a rank whose exception has passed a `finally` that called `finalize`."""
+    for leaver in _leavers[-1:]:
+        leaver.await_savers()
+
+
+def _wait_for_savers(
+    membership: Membership,
+    control: ControlPlane,
+    settings: Settings,
+    all_have_left: Callable[[], bool],
+) -> None:
+    """Wait a few seconds for ranks to notice, and then for those that have, as they may save."""
+    started, has_warned = time.monotonic(), False
+    control.ask_who_has_left()
+    while not all_have_left():
+        control.answer_for_absence()
+        waited, others = time.monotonic() - started, set(range(membership.size)) - control.leavers
+        running = {rank for rank in others if not control.has_died(rank)}
+        is_late = waited > abort.EXIT_SECONDS
+        if not running or (is_late and not running & control.savers):
+            return
+        savers = format_ranks(running & control.savers)
+        if is_late and waited > settings.exit_grace:
+            _log.error("tntcomm: the time for %s to end is up; see TNTCOMM_EXIT_GRACE", savers)
+            return
+        if is_late and not has_warned:
+            has_warned = True
+            _log.warning(
+                "tntcomm: rank %d has failed, and gives %s up to %g s to save and end",
+                *(membership.rank, savers, settings.exit_grace),
+            )
+        time.sleep(min(max(waited / 8, _SHORTEST_NAP), _LONGEST_NAP))
 
 
 def linger() -> None:

@@ -6,6 +6,7 @@ import functools
 import io
 import linecache
 import locale
+import logging
 import marshal
 import math
 import os
@@ -21,10 +22,11 @@ from typing import IO, Any
 
 import cloudpickle
 
-from tntcomm._bootstrap import launch_env, processes
+from tntcomm._bootstrap import launch_env, losses, processes
 from tntcomm._bootstrap.launcher import Launcher
 from tntcomm._bootstrap.processes import GRACE_SECONDS, Processes
 from tntcomm._diagnostics.wording import format_ranks
+from tntcomm._errors import PeerLostError, with_ranks
 
 _QUOTED_CHARACTERS = 4000
 _CHUNK_BYTES = 1 << 16
@@ -56,10 +58,13 @@ def _write_call(path: Path, function: Callable[..., object], args: tuple[Any, ..
 class _Job:
     """Its ranks report through files in the folder."""
 
-    def __init__(self, folder: Path, ranks: int, merges_output: bool) -> None:
-        self._folder, self._ranks, self._merges_output = folder, ranks, merges_output
+    def __init__(
+        self, folder: Path, ranks: int, is_test: bool, launcher: Launcher | None, survives: bool
+    ) -> None:
+        self._folder, self._ranks, self._is_test = folder, ranks, is_test
+        self._launcher, self._survives = launcher, survives
         self._last_output = ""
-        self._has_launcher = False
+        self._losses: dict[int, str] = {}
         self._processes = Processes(folder, self._read)
 
     def _read(self, index: int, pipe: IO[bytes], is_stderr: bool) -> Iterator[Callable[[], None]]:
@@ -70,31 +75,51 @@ class _Job:
 
     def _show(self, text: str, is_stderr: bool) -> None:
         print(text, end="", file=sys.stderr if is_stderr else sys.stdout, flush=True)
-        if is_stderr or self._merges_output:
+        if is_stderr or self._is_test:
             self._last_output = (self._last_output + text)[-_QUOTED_CHARACTERS:]
 
-    def _start(self, launcher: Launcher | None, may_use_mpi: bool) -> None:
+    def _start(self) -> None:
         command = [sys.executable, "-P", "-m", "tntcomm._bootstrap.worker", str(self._folder)]
-        options = {"stderr": subprocess.STDOUT} if self._merges_output else {}
-        if launcher:
-            self._has_launcher = True
+        options = {"stderr": subprocess.STDOUT} if self._is_test else {}
+        if launcher := self._launcher:
             threads = processes.thread_variables(self._ranks, {})
             words = launcher.command(self._ranks, command, {})
             # It stays in this process's group, so that whatever ends a test run ends it too.
             environment = launcher.environment() | threads
             self._processes.start(words, environment, start_new_session=False, **options)
             return
-        environments = processes.rank_environments(self._ranks, self._folder, {})
-        if may_use_mpi and self._ranks == 1:
+        variables = {launch_env.SURVIVES: "1"} if self._survives else {}
+        environments = processes.rank_environments(self._ranks, self._folder, variables)
+        if self._is_test and self._ranks == 1:
             environments = [launch_env.without_launchers()]
         for environment in environments:
             self._processes.start([*command, str(os.getpid())], environment, **options)
 
-    def run(self, timeout: float, launcher: Launcher | None, may_use_mpi: bool) -> list[Any]:
+    def _wait(self, timeout: float) -> bool:
+        if not self._survives:
+            return self._processes.wait(timeout)
+        return losses.watch(
+            self._processes, self._folder, losses.Verdict(self._ranks, self._log), timeout
+        )
+
+    def _log(self, rank: int, status: int | None) -> None:
+        self._losses[rank] = cause = self._raised_by(rank) or losses.format_loss(rank, status)
+        logging.getLogger("tntcomm").warning("tntcomm: %s", cause)
+
+    def _raised_by(self, rank: int) -> str:
+        return "".join(path.read_text() for path in self._folder.glob(f"failure-*-{rank}"))
+
+    def _outcome(self, rank: int) -> Any:
+        if self._result(rank).exists():
+            return pickle.loads(self._result(rank).read_bytes())
+        cause = self._losses.get(rank, f"rank {rank} exited without a result")
+        return with_ranks(PeerLostError(cause), [rank])
+
+    def run(self, timeout: float) -> list[Any]:
         with self._processes:
             try:
-                self._start(launcher, may_use_mpi)
-                has_ended = self._processes.wait(timeout)
+                self._start()
+                has_ended = self._wait(timeout)
             except KeyboardInterrupt:
                 self._processes.send(signal.SIGINT)
                 self._await_end()
@@ -104,32 +129,30 @@ class _Job:
             if not has_ended:
                 self._signal_ranks(signal.SIGQUIT)  # so that each writes down its stack and dies
                 self._await_end()
+        if self._survives and has_ended and len(unfinished) < self._ranks:
+            return list(map(self._outcome, range(self._ranks)))
         who = format_ranks(unfinished) if unfinished else "the job"
         # A rank that was killed makes others raise, so it is the cause.
-        was_killed = failure and not self._has_launcher and not self._raised(failure[0], raised)
-        if raised and not was_killed:
+        was_killed = failure and not self._launcher and not self._raised_by(failure[0])
+        if raised and not was_killed and (has_ended or not self._survives):
             raise RuntimeError(raised[0].read_text())
         if not has_ended:
             raise TimeoutError(f"{who} did not finish within {timeout:g} s\n{self._stacks()}")
         if failure or unfinished:
             index, status = failure or (unfinished[0], 0)
-            whose = "the launcher" if self._has_launcher else f"rank {index}"
+            whose = "the launcher" if self._launcher else f"rank {index}"
             raise RuntimeError(
                 f"{who} did not finish, as {whose} {processes.format_status(status)}\n"
                 f"{self._stacks()}{self._last_output}"
             )
-        return [pickle.loads(self._result(rank).read_bytes()) for rank in range(self._ranks)]
-
-    @staticmethod
-    def _raised(rank: int, reports: list[Path]) -> bool:
-        return any(path.name.endswith(f"-{rank}") for path in reports)
+        return list(map(self._outcome, range(self._ranks)))
 
     def _result(self, rank: int) -> Path:
         return self._folder / f"result-{rank}"
 
     def _await_end(self) -> None:
         """A launcher that is killed outright could leave its ranks behind."""
-        if not self._processes.wait(GRACE_SECONDS, ends_on_failure=False) and self._has_launcher:
+        if not self._processes.wait(GRACE_SECONDS, ends_on_failure=False) and self._launcher:
             self._signal_ranks(signal.SIGKILL)
             self._processes.send(signal.SIGTERM)
             self._processes.wait(GRACE_SECONDS)
@@ -165,8 +188,9 @@ def call_on_ranks(
     *,
     is_test: bool = False,
     launcher: Launcher | None = None,
+    survives: bool = False,
 ) -> list[Any]:
     """A test's ranks write all output to `sys.stdout`, and may use MPI if there is a library."""
     with tempfile.TemporaryDirectory(prefix="tntcomm-") as name:
         _write_call(Path(name) / "call", function, args)
-        return _Job(Path(name), int(ranks), merges_output=is_test).run(timeout, launcher, is_test)
+        return _Job(Path(name), int(ranks), is_test, launcher, survives).run(timeout)

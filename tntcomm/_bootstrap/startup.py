@@ -53,7 +53,9 @@ def watched(settings: Settings) -> Iterator[None]:
 
 
 def end_mpi(mpi: Any, process: int, finalize: Callable[[], object]) -> None:
-    if os.getpid() == process and not (mpi.Is_finalized() or abort.is_aborting):
+    """It would wait for good for a rank that has stalled, even under ULFM."""
+    is_skipped = abort.is_aborting or launch_env.survives()
+    if os.getpid() == process and not (mpi.Is_finalized() or is_skipped):
         finalize()
 
 
@@ -190,7 +192,7 @@ def join_communicator(mpi: Any, comm: Any, settings: Settings) -> Membership:
         local_ranks,
         in_world == list(range(mpi.COMM_WORLD.size)),
         f"-{in_world[0]}" if private.size < mpi.COMM_WORLD.size else "",
-        MpiTransport(mpi, private),
+        MpiTransport(mpi, private, launch_env.survives() and launch_env.is_launched_by_mpi()),
         mpi.COMM_WORLD.Get_attr(mpi.TAG_UB),
         functools.partial(mpi_collectives.MpiCollectives, private),
         mpi,

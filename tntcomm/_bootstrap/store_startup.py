@@ -88,7 +88,8 @@ def join_launch(launch: Launch, settings: Settings, hook_exit: Callable[[Any], N
 
 def join_given(given: Given, settings: Settings, hook_exit: Callable[[Any], None]) -> Membership:
     rendezvous = Rendezvous(stores.of_user(given.store), given.rank, given.size, settings)
-    rendezvous.claim_rank()
+    if given.is_store_new:
+        rendezvous.claim_rank()
     if given.size == 1:
         hook_exit(None)
         return Membership()

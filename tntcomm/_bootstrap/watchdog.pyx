@@ -23,6 +23,7 @@ cdef Alarm first, last
 cdef tnt_doorbell doorbell
 cdef pthread_t thread
 cdef int armed = False
+cdef bint exits = False
 
 
 cdef bint _sounds(const Alarm *alarm) noexcept nogil:
@@ -38,6 +39,8 @@ cdef bint _sounds(const Alarm *alarm) noexcept nogil:
 cdef void *_watch(void *unused) noexcept nogil:
     _sounds(&first)
     if _sounds(&last):
+        if exits:
+            _exit(1)
         kill(getpid(), SIGKILL)
     return NULL
 
@@ -50,9 +53,11 @@ cdef _set(Alarm *alarm, double seconds, str text):
         alarm.text[index] = <char><unsigned char>byte
 
 
-def arm(double warning_after, str warning, double timeout, str last_words):
-    """Both texts go to standard error. A time of 0 means never."""
+def arm(double warning_after, str warning, double timeout, str last_words, bint by_exit=False):
+    """Both texts go to standard error. A time of 0 means never. `by_exit` gives status 1."""
+    global exits
     disarm()
+    exits = by_exit
     _set(&first, 0 if 0 < timeout <= warning_after else warning_after, warning)
     _set(&last, timeout, last_words)
     tnt_store(&armed, True)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from tntcomm._bootstrap.abort import flush_output
+from tntcomm._bootstrap.abort import kill_self
 from tntcomm._bootstrap.launch_env import launched_rank
 from tntcomm._bootstrap.processes import die_with_parent
 
@@ -59,9 +59,7 @@ def main(folder: Path) -> None:
         _publish(
             folder / f"failure-{time.monotonic_ns():020}-{rank}", report.encode(errors="replace")
         )
-        flush_output()
-        # Dying makes the launcher end the other ranks, wherever they wait.
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill_self()  # which makes the launcher end the other ranks, wherever they wait
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 from tntcomm import _settings
 from tntcomm._bootstrap import launch_env, processes
 from tntcomm._bootstrap.launcher import find_launcher, find_library, has_library
-from tntcomm._cli import checks, hostfile, slurm, supervising
+from tntcomm._cli import checks, hostfile, slurm, supervising, surviving, torch_variables
 from tntcomm._cli.arguments import UsageError, rank_count
 
 
@@ -51,6 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="set a variable in every rank's environment; may be repeated",
     )
     parser.add_argument("--tag-output", action="store_true", help="mark each line with its rank")
+    parser.add_argument(
+        "--survive", action="store_true", help="let the other ranks go on when one is lost"
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the launcher's command only")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, help="script.py or a command, and its arguments"
@@ -69,18 +72,20 @@ def _program(words: list[str]) -> list[str]:
 
 
 def _with_srun(arguments: argparse.Namespace, ranks: int, program: list[str], pmi: str) -> int:
-    command = slurm.command(
+    variables = dict(arguments.variables)
+    words = functools.partial(
+        slurm.command,
         pmi,
         ranks,
-        program,
-        dict(arguments.variables),
+        variables=variables,
         per_node=arguments.n_per_node,
         tag_output=arguments.tag_output,
     )
     if arguments.dry_run:
-        print(shlex.join(command))
+        print(shlex.join(words(program)))
         return 0
-    return slurm.run(command, launch_env.without_launchers())
+    program = torch_variables.wrap(program, ranks, variables, slurm.allocated_nodes())
+    return slurm.run(words(program), launch_env.without_launchers())
 
 
 def _without_srun(arguments: argparse.Namespace, ranks: int, program: list[str]) -> int:
@@ -93,8 +98,12 @@ def _without_srun(arguments: argparse.Namespace, ranks: int, program: list[str])
         placed = hostfile.place(ranks, dict.fromkeys(nodes or ["localhost"]), arguments.n_per_node)
         hosts = placed if nodes else None
     is_here = set(hosts or ()) <= {"localhost", socket.gethostname()}
-    if is_here and not has_library() and (not slurm.has_allocation() or slurm.is_only_node()):
+    is_one_host = is_here and (not slurm.has_allocation() or slurm.is_only_node())
+    if is_one_host and (arguments.survive or not has_library()):
         return _without_mpi(arguments, ranks, program)
+    if arguments.survive:
+        surviving.check_library()
+        variables |= {launch_env.SURVIVES: "1", "MPI4PY_RC_FINALIZE": "0"}
     launcher = find_launcher()
     threads = processes.thread_variables(max(hosts.values()) if hosts else ranks, variables)
     words = functools.partial(
@@ -102,12 +111,17 @@ def _without_srun(arguments: argparse.Namespace, ranks: int, program: list[str])
         ranks,
         variables=variables if is_here else threads | variables,
         hosts=hosts,
+        with_ulfm=arguments.survive,
         tag_output=arguments.tag_output,
     )
     if arguments.dry_run:
         print(shlex.join(words(program)))
         return 0
+    nodes = list(hosts or (slurm.allocated_nodes() if slurm.has_allocation() else ()))
+    program = torch_variables.wrap(program, ranks, variables, nodes)
     environment = launcher.environment() | threads
+    if arguments.survive:
+        return surviving.run(words(surviving.wrap(program)), ranks, environment)
     # A launcher that may reach other hosts takes this process's place, as ssh needs the terminal.
     if not is_here or slurm.has_allocation():
         os.execve(launcher.path, words(program), environment)
@@ -120,9 +134,14 @@ def _without_srun(arguments: argparse.Namespace, ranks: int, program: list[str])
 
 def _without_mpi(arguments: argparse.Namespace, ranks: int, program: list[str]) -> int:
     if arguments.dry_run:
-        print(f"# With no MPI library, tntcomm itself starts {ranks} of:\n{shlex.join(program)}")
+        why = "With --survive" if arguments.survive else "With no MPI library"
+        print(f"# {why}, tntcomm itself starts {ranks} of:\n{shlex.join(program)}")
         return 0
-    return supervising.run_ranks(ranks, program, dict(arguments.variables), arguments.tag_output)
+    variables = dict(arguments.variables) | (
+        {launch_env.SURVIVES: "1"} if arguments.survive else {}
+    )
+    program = torch_variables.wrap(program, ranks, variables, None)
+    return supervising.run_ranks(ranks, program, variables, arguments.tag_output)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -140,6 +159,7 @@ def execute(arguments: argparse.Namespace) -> int:
             "this SLURM job is heterogeneous, and `run` would use only its first component; start "
             "the ranks with `srun --het-group=...`"
         )
-    if takes_allocation and has_library() and (pmi := slurm.find_pmi(find_library())):
+    may_use_srun = takes_allocation and not arguments.survive  # ULFM needs Open MPI's own launcher
+    if may_use_srun and has_library() and (pmi := slurm.find_pmi(find_library())):
         return _with_srun(arguments, ranks, program, pmi)
     return _without_srun(arguments, ranks, program)

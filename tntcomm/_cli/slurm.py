@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tntcomm._bootstrap.launcher import Library, ask
+from tntcomm._bootstrap.processes import exit_status
 
 
 def has_allocation() -> bool:
@@ -101,4 +102,4 @@ def run(words: Sequence[str], environment: Mapping[str, str]) -> int:
 
         for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP"):
             signal.signal(getattr(signal, name), pass_on)
-    return srun.returncode if srun.returncode >= 0 else 128 - srun.returncode
+    return exit_status(srun.returncode)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import math
 import os
 import signal
 import sys
@@ -13,17 +14,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from tntcomm._bootstrap import launch_env, processes
+from tntcomm._bootstrap import launch_env, losses, processes
 from tntcomm._bootstrap.processes import Processes
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGCONT")
+_STOPPING = {signal.SIGINT, signal.SIGTERM}
 _CHUNK_BYTES = 1 << 16
 _BACKGROUND_NAP_SECONDS = 0.2
 
 
 def _exit_status(job: Processes) -> int:
-    status = job.failure[1] if job.failure else 0
-    return status if status >= 0 else 128 - status
+    return processes.exit_status(job.failure[1] if job.failure else 0)
 
 
 def _pass_signals_on(send: Callable[[int], None], suspend: int) -> None:
@@ -52,6 +53,7 @@ def run_ranks(
     """Start the ranks without MPI."""
     dying = functools.partial(processes.die_with_parent, os.getpid())
     signals: list[int] = []
+    verdict = losses.Verdict(ranks)
     with (
         tempfile.TemporaryDirectory(prefix="tntcomm-") as folder,
         Processes(Path(folder), _tag_lines if tag_output else None) as job,
@@ -64,11 +66,17 @@ def run_ranks(
         def send(number: int) -> None:
             signals.append(number)
             job.send(signal.SIGKILL if signals.count(signal.SIGINT) > 2 else number)
+            if number in _STOPPING:
+                verdict.note_stop()
+                job.send(signal.SIGCONT)  # or a stopped rank would never act on it
 
         # The kernel drops SIGTSTP in a session without a terminal.
         _pass_signals_on(send, suspend=signal.SIGSTOP)
+        if launch_env.SURVIVES in variables:
+            losses.watch(job, Path(folder), verdict, math.inf)
+            return processes.exit_status(verdict.failure())
         job.wait()
-        if job.failure and {signal.SIGINT, signal.SIGTERM} & set(signals):  # others may be saving
+        if job.failure and _STOPPING & set(signals):  # others may be saving
             job.wait(processes.GRACE_SECONDS, ends_on_failure=False)
     if job.failure and ranks > 1:
         rank, status = job.failure
@@ -114,7 +122,7 @@ def _reading_from(descriptor: int, program: Sequence[str]) -> list[str]:
         'if [ "${OMPI_COMM_WORLD_RANK:-$PMI_RANK}" != 0 ]; then exec </dev/null; '
         'elif [ -r "$0" ]; then exec <"$0"; fi; exec "$@"'
     )
-    return ["/bin/sh", "-c", script, f"/proc/{os.getpid()}/fd/{descriptor}", *program]
+    return processes.in_shell(script, f"/proc/{os.getpid()}/fd/{descriptor}", *program)
 
 
 def _children_of(parent: int) -> Iterator[int]:

@@ -33,6 +33,10 @@ def format_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(runs)}"
 
 
+def name_group(ranks: Iterable[int]) -> str:
+    return f"the group of {format_ranks(ranks)}"
+
+
 def source_line() -> str:
     """Return, for example, " at train.py:12": where this thread is in the user's own code."""
     return f" at {found}" if (found := location()) else ""
@@ -76,7 +80,8 @@ def _essence(node: Node) -> Hashable:
         fixed = [length for axis, length in enumerate(node.shape) if axis != node.axis]
         return node.dtype.str, str(node.dtype), node.axis, node.axis == FLATTENED or tuple(fixed)
     if isinstance(node, Container):
-        return node.tag, repr(node.keys), len(node.children)
+        compared = node.detail[:2] if node.tag == Tag.NODE else None
+        return node.tag, repr((node.keys, compared)), len(node.children)
     return type(node).__name__
 
 
@@ -112,6 +117,10 @@ def _format_node(node: Node, others: Sequence[Node]) -> str:
         return _format_dict(node, others)
     if node.tag == Tag.NAMEDTUPLE:
         return f"a namedtuple of {', '.join(node.keys)}"
+    if node.tag == Tag.NODE:
+        children = ", ".join(step.removeprefix(".") for step in node.keys) or "nothing"
+        static = "" if node.detail.static in (None, ()) else f" and static {node.detail.static!r}"
+        return f"a {node.detail.title} of {children}{static}"
     return f"a {node.tag.name.lower()} of {len(node.children)}"
 
 

@@ -50,6 +50,8 @@ cdef void suspect_leaver(Detector *self, int rank, const PeerState *state) noexc
 cdef Status check_departures(Detector *self, const Operation *operation) noexcept nogil
 cdef bint has_failed_member(Detector *self) noexcept nogil
 cdef Status check_stall(Detector *self, const Operation *operation) noexcept nogil
+cdef Status check_votes(Detector *self, const Operation *operation) noexcept nogil
+cdef Status suspect_dead(Detector *self, const Operation *operation) noexcept nogil
 cdef Status suspect_gpu(Detector *self) noexcept nogil
 cdef void clear_suspects(const Detector *self) noexcept nogil
 cdef bint announce_departure(
@@ -61,6 +63,13 @@ cdef void close_detector(Detector *self, Status reason) noexcept nogil
 cdef inline int64_t notice_before(int64_t deadline) noexcept nogil:
     """How long before a warning or timeout a waiting rank starts to look for signs of life."""
     return min(deadline // 2, <int64_t>5 * 1_000_000_000)
+
+cdef inline uint64_t votes_address(const Link *link) noexcept nogil:
+    """It is not the group's own, whose messages are dropped once the group has failed."""
+    return ~link.group
+
+cdef inline bint may_be_revoked(const Detector *self) noexcept nogil:
+    return self.link.control != NULL and tnt_load(&self.link.control.has_votes)
 
 cdef inline size_t peer_table_bytes(int size) noexcept nogil:
     return sizeof(PeerTable) + (size - 1) * sizeof(PeerState)

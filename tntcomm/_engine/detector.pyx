@@ -5,7 +5,8 @@ memory it tells the members at a distance of a power of two, who fail in turn an
 that fails half way tells all.
 
 Before a warning or a timeout, a waiting rank probes the others. Only members that wait too answer.
-In a job that no MPI launcher has started, it also looks whether the others on its host still live.
+In a job that no MPI launcher has started, it also looks whether the others on its host still live,
+and under ULFM it asks MPI which have failed.
 """
 
 from libc.stdlib cimport free
@@ -13,11 +14,13 @@ from libc.string cimport memset
 
 from tntcomm._engine.paths cimport BY_SHARED, has_agreed
 from tntcomm._transport.control cimport (
-    MOST_SUSPECTED, STATE, ControlMessage, close_inbox, collect, has_died, note_death,
+    MOST_SUSPECTED, STATE, ControlMessage, close_inbox, collect, find_vote, has_died, note_death,
     progress_control, send_control, set_grace, watches_lives,
 )
 from tntcomm._transport.link cimport address_message, own_block
-from tntcomm._transport.status cimport CLOSED, DIED, INTERRUPTED, PEER_LOST, PENDING, TIMED_OUT
+from tntcomm._transport.status cimport (
+    CLOSED, DIED, INTERRUPTED, PEER_LOST, PENDING, SHRUNK, TIMED_OUT,
+)
 
 cdef int64_t SECOND = 1_000_000_000
 cdef int64_t GRACE_AFTER_TIMEOUT = 5 * SECOND
@@ -84,10 +87,12 @@ cdef void _adopt(Detector *self, const PeerState *state) noexcept nogil:
 cdef void suspect_leaver(Detector *self, int rank, const PeerState *state) noexcept nogil:
     """One that left because it had lost others passes the suspicion on to them."""
     cdef int departure = tnt_load(&state.departure)
-    self.diagnosis.cause = <Status>(state.cause if departure == PEER_LOST else departure)
+    cdef Status cause = <Status>(state.cause if departure == PEER_LOST else departure)
+    if cause != SHRUNK or not self.diagnosis.cause:  # any other cause says more
+        self.diagnosis.cause = cause
     if departure == PEER_LOST:
         _adopt(self, state)
-    else:
+    elif departure != SHRUNK:
         self.diagnosis.suspected[rank] = True
 
 
@@ -228,6 +233,29 @@ cdef Status check_stall(Detector *self, const Operation *operation) noexcept nog
     self.next_warning *= 2
     tnt_store(&self.warning_is_due, is_first)
     return PENDING
+
+
+cdef Status check_votes(Detector *self, const Operation *operation) noexcept nogil:
+    """Return PEER_LOST if a member has begun to shrink the group, and else PENDING."""
+    cdef PeerState state
+    if not find_vote(self.link.control, votes_address(self.link), &state):
+        return PENDING
+    begin_diagnosis(self, operation)
+    _adopt(self, &state)
+    self.diagnosis.cause = <Status>state.cause if state.departure == PEER_LOST else SHRUNK
+    return PEER_LOST
+
+
+cdef Status suspect_dead(Detector *self, const Operation *operation) noexcept nogil:
+    """For an error of the transport. Return PEER_LOST if a member's death explains it."""
+    cdef Status reason = PENDING
+    cdef int rank
+    for rank in range(self.size if watches_lives(self.link.control) else 0):
+        if has_died(self.link.control, self.link.peers[rank].rank):
+            if reason == PENDING:
+                begin_diagnosis(self, operation)
+            reason, self.diagnosis.cause, self.diagnosis.suspected[rank] = PEER_LOST, DIED, True
+    return reason
 
 
 cdef Status suspect_gpu(Detector *self) noexcept nogil:

@@ -9,20 +9,24 @@ from tntcomm._engine.matching cimport ANY_SOURCE, Flood, sent_words
 from tntcomm._engine.operation cimport ReportSize, result_rows
 from tntcomm._engine.work_queue cimport has_flood
 from tntcomm._native cimport *
+from tntcomm._transport.link cimport Link
 from tntcomm._transport.status cimport (
-    DIED, GPU_FAILED, INTERRUPTED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, TIMED_OUT,
-    TRANSPORT_FAILED, WRONG_THREAD,
+    DIED, GPU_FAILED, INTERRUPTED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, RAISED, SHRUNK,
+    TIMED_OUT, TRANSPORT_FAILED, WRONG_THREAD,
 )
 
 import logging
 
 from tntcomm._arrays.description import read_call
 from tntcomm._diagnostics import wording
-from tntcomm._errors import CUDA_EXTRA, CommError, CommTimeoutError, MismatchError, PeerLostError
+from tntcomm._errors import (
+    CUDA_EXTRA, CommError, CommTimeoutError, MismatchError, PeerLostError, with_ranks,
+)
 
 cdef object log = logging.getLogger("tntcomm")
 cdef dict DEPARTURES = {
     TIMED_OUT: ", on a timeout,",
+    RAISED: ", on an uncaught exception,",
     INTERRUPTED: ", on an interrupt,",
     TRANSPORT_FAILED: ", on an error of {},",
     GPU_FAILED: ", on an error of its GPU,",
@@ -124,8 +128,8 @@ cdef object explain_uneven(const Operation *operation, str place):
     return MismatchError(wording.uneven_under_xla(place) + _format_callers(operation))
 
 
-cdef object explain_length(const Operation *operation, str place, Nest value):
-    """For WRONG_LENGTH. `value` is None for a lone array."""
+cdef object explain_length(const Operation *operation, str place, Nest value, tuple ranks):
+    """For WRONG_LENGTH. `value` is None for a lone array. `ranks` are the members' in the job."""
     cdef size_t leaf = 0, count = operation.transfer.layout.count, size = operation.size, peer
     if operation.leaf_rows == NULL:
         return explain_uneven(operation, place)
@@ -140,10 +144,11 @@ cdef object explain_length(const Operation *operation, str place, Nest value):
         return ValueError(f"{name} has length {own} on the axis, but the result has {total}")
     total = needed[wrong[0]]
     wrong = [rank for rank in wrong if needed[rank] == total]
-    return MismatchError(
+    error = MismatchError(
         f"{wording.format_ranks(wrong)} refused {place}: there {name} does not have the result's "
         f"length, {total}. No output was touched.{_format_callers(operation)}"
     )
+    return with_ranks(error, [ranks[rank] for rank in wrong])
 
 
 cdef str _transport_name(const WorkQueue *queue):
@@ -162,7 +167,19 @@ cdef str _format_cause(const WorkQueue *queue, int status):
         )
     if status == GPU_FAILED:
         return explain_device(&queue.paths.device)
+    if status == RAISED:
+        return "this rank is ending on an uncaught exception"
     return "an interrupt ended a call" if status == INTERRUPTED else "the group was closed"
+
+
+cdef object _about(error, const WorkQueue *queue, list members):
+    cdef const Link *link = &queue.paths.link
+    return with_ranks(error, [link.peers[member].rank for member in members if member != link.rank])
+
+
+cdef int peers_departure(const WorkQueue *queue) noexcept:
+    """Return why the peer left whose loss has failed the queue, as a Status; or else 0."""
+    return queue.detector.diagnosis.cause if queue.failure == PEER_LOST else 0
 
 
 cdef object explain_failure(const WorkQueue *queue, const Operation *operation, str name, str p2p):
@@ -171,13 +188,17 @@ cdef object explain_failure(const WorkQueue *queue, const Operation *operation, 
     cdef int status = operation.status
     place = p2p or format_place(queue, name, operation)
     if status == MISMATCHED:
-        return MismatchError(wording.mismatch(place, _reports(operation)))
+        reports = _reports(operation)
+        others = [report.ranks for report in reports if operation.rank not in report.ranks]
+        return _about(MismatchError(wording.mismatch(place, reports)), queue, sum(others, []))
     if status == NO_NCCL:
         return ValueError(
             f'algorithm="nccl" cannot run {place}: {_format_obstacle(operation.sync.nccl_check)}. '
             'No output was touched; "auto" would go through host memory.'
         )
     ending = "" if queue.detector.is_setup else " The group refuses further calls."
+    if status == SHRUNK:
+        return PeerLostError(f"this rank has shrunk the group, so {place} failed.")
     if status != PEER_LOST and status != TIMED_OUT:
         return CommError(f"{_format_cause(queue, status)}, so {place} failed.{ending}")
     if p2p and not diagnosis.sequence:
@@ -186,18 +207,28 @@ cdef object explain_failure(const WorkQueue *queue, const Operation *operation, 
         ending = f" This rank waited in {_format_call(queue)}{wording.source_line()}.{ending}"
     elif diagnosis.sequence:  # this is a later call
         place = _format_number(queue, name, diagnosis.sequence)
+    suspected = _suspected(queue)
+    who = _format_members(queue, suspected, diagnosis.unnamed)
     if status == TIMED_OUT:
-        return CommTimeoutError(
+        if p2p and not diagnosis.sequence:
+            ending += " Check that the tags match, and that two ranks do not both send first."
+        error = CommTimeoutError(
             f"{_format_lateness(queue)}, so {place} failed.{ending} "
             "To wait longer, set TNTCOMM_TIMEOUT or the group's timeout."
         )
-    who = _format_members(queue, _suspected(queue), diagnosis.unnamed)
-    if diagnosis.cause == DIED:
-        return PeerLostError(
+    elif diagnosis.cause == SHRUNK:
+        why = f", having given up on {who}," if suspected else ""
+        error = PeerLostError(
+            f"a member has begun to shrink the group{why} before {place}.{ending}"
+        )
+    elif diagnosis.cause == DIED:
+        error = PeerLostError(
             f"{who} died, or ended without leaving the job, before {place}.{ending}"
         )
-    why = DEPARTURES.get(diagnosis.cause, "").format(_transport_name(queue))
-    return PeerLostError(f"{who} exited or left the group{why} before {place}.{ending}")
+    else:
+        why = DEPARTURES.get(diagnosis.cause, "").format(_transport_name(queue))
+        error = PeerLostError(f"{who} exited or left the group{why} before {place}.{ending}")
+    return _about(error, queue, suspected)
 
 
 cdef str format_p2p(str group, const P2pOp *p2p):

@@ -11,7 +11,8 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
 from tntcomm._engine.detector cimport (
-    begin_diagnosis, notice_before, read_states, state_of, suspect_leaver,
+    begin_diagnosis, check_votes, may_be_revoked, notice_before, read_states, state_of,
+    suspect_leaver,
 )
 from tntcomm._transport.control cimport (
     CTS, FIN, FIN_QUERY, READ, RTS, Envelope, MessageKind, abandon_message,
@@ -388,6 +389,8 @@ cdef bint advance_matcher(Matcher *self) noexcept nogil:
     # Within a host only a member that leaves may turn to the control plane.
     if self.size > 1 and (not self.detector.is_shared or tnt_load(&self.detector.table.departures)):
         moved = _collect(self)
+        if may_be_revoked(self.detector):  # two members may never have to wait for each other
+            self.failure = self.failure or check_votes(self.detector, NULL)
     if tnt_load(&self.has_fresh):
         fresh, moved = _take_fresh(self), True
         while (p2p := <P2pOp *>tnt_pop(&fresh)) != NULL:

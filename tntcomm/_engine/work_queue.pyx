@@ -18,8 +18,9 @@ from tntcomm._engine.agreement cimport (
     Leg, Packet,
 )
 from tntcomm._engine.detector cimport (
-    PeerTable, announce_departure, check_departures, check_stall, close_detector, has_failed_member,
-    may_have_departures, note_movement, note_success, peer_table_bytes, suspect_gpu,
+    PeerTable, announce_departure, check_departures, check_stall, check_votes, close_detector,
+    has_failed_member, may_be_revoked, may_have_departures, note_movement, note_success,
+    peer_table_bytes, suspect_dead, suspect_gpu,
 )
 from tntcomm._engine.matching cimport (
     abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, divert_backlogs,
@@ -205,6 +206,8 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     if queue.has_ended:
         return
     queue.has_ended = True
+    if reason == TRANSPORT_FAILED:
+        reason = suspect_dead(&queue.detector, head_of(queue)) or reason
     revoke(queue, reason)
     reason = queue.failure
     divert_backlogs(&queue.matcher)
@@ -328,6 +331,8 @@ cdef bint has_given_up(WorkQueue *queue, const Operation *head) noexcept nogil:
         reason = check_stall(&queue.detector, head)
     if reason == PENDING and may_advance(&queue.matcher):
         reason = check_matcher(&queue.matcher)
+    if reason == PENDING and may_be_revoked(&queue.detector):
+        reason = check_votes(&queue.detector, head)
     if reason != PENDING:
         fail(queue, reason)
     return reason != PENDING

@@ -4,10 +4,10 @@ from tntcomm._arrays import kinds
 from tntcomm._frameworks import cupy_arrays, dlpack_arrays, jax_arrays, pytorch, remedies, tensors
 
 
-def register_all(tensorflow_ops: str) -> None:
-    """`tensorflow_ops` names the module that serves traced calls, which lies above this one."""
-    tensors.KIND.ops = tensorflow_ops
-    for kind in (cupy_arrays.CuPy(), tensors.KIND, pytorch.PyTorch(), jax_arrays.Jax()):
+def register_all(tensorflow_ops: str, jax_ops: str) -> None:
+    """The arguments name the modules that serve traced calls, which lie above this one."""
+    tensors.KIND.ops, jax_arrays.KIND.ops = tensorflow_ops, jax_ops
+    for kind in (cupy_arrays.CuPy(), tensors.KIND, pytorch.PyTorch(), jax_arrays.KIND):
         kinds.register(kind)
     kinds.register(dlpack_arrays.DLPack())
     kinds.ADVISERS.append(remedies.find)

@@ -1,12 +1,20 @@
-"""Which of JAX's arrays lie in one block of memory, and how a result becomes one."""
+"""Which of JAX's arrays lie in one block of memory, and how a result becomes one.
+
+A call on tracers is handed to `tntcomm.jax`.
+"""
 
 import functools
 import importlib
 import sys
 from typing import Any
 
+import numpy as np
+
 from tntcomm._arrays import dlpack
+from tntcomm._arrays.kinds import Node, Tracing, View
+from tntcomm._frameworks import jax_nodes
 from tntcomm._frameworks.dlpack_arrays import DLPack
+from tntcomm._names import CORE, Call, public_name
 
 
 def _keeping_64_bits() -> Any:
@@ -32,18 +40,50 @@ def _copy(array: Any) -> Any:
         return array.copy()
 
 
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, sys.modules["jax"].core.Tracer)
+
+
+@functools.cache
+def _trace_states() -> tuple[Any, Any]:
+    """Return the function that gives this thread's state, and the state outside of any trace."""
+    get_state = importlib.import_module("jax.extend.core").get_opaque_trace_state
+    with sys.modules["jax"].core.eval_context():
+        return get_state, get_state()
+
+
+def is_tracing() -> bool:
+    get_state, outside = _trace_states()
+    return bool(get_state() != outside)
+
+
+def _check_dtype(value: Any) -> None:
+    jax = sys.modules["jax"]
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise TypeError("it holds random keys; pass jax.random.key_data() of it")
+    if value.dtype.name not in dlpack.TYPES:  # JAX packs those of less than a byte
+        raise TypeError(f"tntcomm does not carry JAX's {value.dtype}; pass numpy.asarray() of it")
+
+
+def traced_dtype(value: Any) -> Any:
+    try:
+        _check_dtype(value)
+    except TypeError as error:
+        raise TypeError(f"is a {type(value).__name__} that cannot be read: {error}") from None
+    return np.dtype(value.dtype)
+
+
 class Jax(DLPack):
     title, may_export_copy, is_immutable, may_be_donated = "JAX", False, True, True
+    packages, traced_scope, traces_none = ("jax",), "JAX's jit, grad and other transforms", False
+    is_tracing = staticmethod(is_tracing)
+    ops: str
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
     def readable(self, value: Any) -> Any:
-        jax = sys.modules["jax"]
-        if isinstance(value, jax.core.Tracer):
-            raise TypeError("it has no values yet; call tntcomm outside of jit, grad and vmap")
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            raise TypeError("it holds random keys; pass jax.random.key_data() of it")
+        _check_dtype(value)
         if value.is_deleted():
             raise TypeError("it was deleted or donated; pass the array that took its place")
         if (devices := len(value.sharding.device_set)) > 1:
@@ -51,19 +91,47 @@ class Jax(DLPack):
                 f"it lies on {devices} devices; pass jax.device_get() of it, or its "
                 "addressable_data(i) for one device's part"
             )
-        if value.dtype.name not in dlpack.TYPES:  # JAX packs those of less than a byte
-            raise TypeError(
-                f"tntcomm does not carry JAX's {value.dtype}; pass numpy.asarray() of it"
-            )
         return value
+
+    def view(self, value: Any) -> View:
+        """A tracer's has its form alone."""
+        if not is_tracer(value):
+            return super().view(value)
+        form = np.broadcast_to(np.zeros((), traced_dtype(value)), value.shape)
+        return View(form, form.dtype, tracing=Tracing.SYMBOLIC)
 
     def shortcut(self, value: Any) -> Any:
         from tntcomm._frameworks import shortcuts
 
-        return shortcuts.JaxShortcut(sys.modules["jax"])
+        return None if is_tracer(value) else shortcuts.JaxShortcut(sys.modules["jax"])
 
     def importer(self, like: Any) -> Any:
         return functools.partial(_from_dlpack, like=like) if "jax" in sys.modules else None
 
     def copier(self, like: Any) -> Any:
         return _copy
+
+    def take_apart(self, value: Any) -> Node | None:
+        return jax_nodes.take_apart(value, self.code)
+
+    def make_node(self, cls: type, static: Any, children: list[Any]) -> Any:
+        return jax_nodes.make(cls, static, children)
+
+    def can_trace(self, collective: str, is_symbolic: bool) -> bool:
+        if is_symbolic and collective not in CORE:
+            raise TypeError(
+                f"{public_name(collective)} cannot be used inside {self.traced_scope}; allreduce, "
+                "allgather, broadcast and barrier can"
+            )
+        return is_symbolic
+
+    def trace(self, call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:
+        if not is_blocking:
+            raise TypeError(
+                f"a request cannot be started inside {self.traced_scope}; call {call.collective} "
+                "itself"
+            )
+        return importlib.import_module(self.ops).run(call, x)
+
+
+KIND = Jax()

@@ -4,6 +4,7 @@ from typing import Any, final
 @final
 class PyTorchShortcut:
     def __init__(self, torch: Any) -> None: ...
+    def as_array(self, tensor: Any) -> Any: ...
 
 @final
 class TensorFlowShortcut:

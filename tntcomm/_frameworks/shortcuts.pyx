@@ -31,10 +31,11 @@ cdef object UINT16 = np.dtype(np.uint16)
 cdef class PyTorchShortcut(Shortcut):
     cdef tuple modes
     cdef dict dtypes
-    cdef object from_numpy, bfloat16
+    cdef object from_numpy, bfloat16, plain
 
     def __init__(self, torch):
         self.is_mutable, self.from_numpy, self.bfloat16 = True, torch.from_numpy, torch.bfloat16
+        self.plain = torch.Tensor
         self.modes = (
             torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack,
             torch._C._is_torch_function_mode_enabled, torch._C._are_functorch_transforms_active,
@@ -75,6 +76,14 @@ cdef class PyTorchShortcut(Shortcut):
         if not end or address + end > start + <size_t>storage.nbytes():
             return None
         return view_at(storage, <char *><uintptr_t>address, dtype, <int>len(lengths), shape)
+
+    def as_array(self, tensor):
+        """Return a writable NumPy array on a plain tensor's memory, or else the tensor.
+
+        Unlike after `tensor.numpy()`, its storage can still be resized, which FSDP needs.
+        """
+        cdef cnp.ndarray array = self.view(tensor) if type(tensor) is self.plain else None
+        return tensor if array is None or tnt_is_sealed(cnp.PyArray_BYTES(array)) else array
 
     cdef object wrap(self, cnp.ndarray data, object like):
         if plain_type(data) == TNT_BFLOAT16:

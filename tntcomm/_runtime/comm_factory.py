@@ -19,11 +19,12 @@ from tntcomm._bootstrap.membership import Membership
 from tntcomm._calls.prepare import gather_callers, run_own
 from tntcomm._core import Communicator
 from tntcomm._diagnostics.timeline import Timeline
-from tntcomm._diagnostics.wording import format_ranks
+from tntcomm._diagnostics.wording import format_ranks, name_group
 from tntcomm._engine.work_queue import segment_bytes
-from tntcomm._errors import MismatchError
+from tntcomm._errors import CommError, MismatchError, with_ranks
 from tntcomm._names import Call
 from tntcomm._runtime import host_files
+from tntcomm._runtime.host_log import HostLog
 from tntcomm._runtime.tag_lease import NO_BLOCK, Lease
 from tntcomm._settings import Settings
 from tntcomm._transport import shm_segment
@@ -32,6 +33,7 @@ from tntcomm._transport.mapping import Mapping
 
 _MOST_CORES = 2048
 _MOST_GROUPS = 2048
+_START = "the start of the job"
 _log = logging.getLogger("tntcomm")
 
 
@@ -61,15 +63,22 @@ class CommFactory:
         self._by_identity = weakref.WeakValueDictionary()
         self._context = context._replace(oversubscribed=self._is_oversubscribed())
 
-    def open(self, name: str, ranks: Sequence[int], salt: int = 0) -> Communicator:
-        """Collective over `ranks`. Openings on the same ranks pair in order, or by `salt`."""
+    def open(
+        self, name: str, ranks: Sequence[int], salt: int = 0, timeout: float | None = None
+    ) -> Communicator:
+        """Collective over `ranks`. Openings on the same ranks pair in order, or by `salt`.
+
+        `timeout` replaces the job's, for the opening and for the communicator.
+        """
         _core.reap_all()
+        timeout = self._context.settings.timeout if timeout is None else timeout
         identity = self._identify(sorted(ranks), salt)
         control = self._context.control if len(ranks) > 1 else None
         with Lease(control, identity + 1, may_open=self._is_below_limit()) as lease:
             with self._setup_communicator(
                 f"the opening of {name}", sorted(ranks), identity
             ) as setup:
+                setup.timeout = timeout
                 blocks, labels, orders = lease.agree(
                     setup, host_label(self._membership), _digest(ranks)
                 )
@@ -77,6 +86,7 @@ class CommFactory:
                 refusal = self._refusal(setup, name, ranks, block_of, orders)
                 memory, labels = (None, labels) if refusal else _share_memory(setup, labels)
             if refusal:
+                lease.is_refused = True
                 raise refusal
             label_of = dict(zip(setup.ranks, labels, strict=True))
             hosts = Hosts(label_of[rank] for rank in ranks)
@@ -92,6 +102,7 @@ class CommFactory:
                 self._context,
                 open_offload(lease.creation_tag) if open_offload and lease.creation_tag else None,
             )
+        opened.timeout = timeout
         with self._lock:
             self._by_identity[identity] = opened
         if self._timeline:
@@ -99,6 +110,37 @@ class CommFactory:
         if opened.rank == 0:
             _log.info("tntcomm: %s uses %s", name, _format_means(hosts))
         return opened
+
+    def open_successor(self, shrunk: Communicator, ranks: Sequence[int]) -> Communicator:
+        """Collective over `ranks`, the members that are left.
+
+        A further loss may fail the opening on only some of them. Those get a communicator that has
+        failed, so that all return the same members and can shrink again together.
+        """
+        name, salt = name_group(ranks), shrunk.identity
+        try:
+            return self.open(name, ranks, salt, shrunk.timeout)
+        except CommError as error:
+            identity = self._identify(sorted(ranks), salt) + 1
+            failed = self._new_setup(name, ranks, identity)
+            failed.timeout = shrunk.timeout
+            failed.fail_with(error.with_traceback(None))
+        with self._lock:
+            self._by_identity[identity - 1] = failed
+        return failed
+
+    def open_host_log(self) -> HostLog | None:
+        """Collective over the ranks of this host. Return None if they can share no file."""
+        ranks = self._membership.local_ranks
+        with self._setup_communicator(_START, ranks, self._identify(ranks)) as setup:
+            file, _ = host_files.open_together(
+                setup, Hosts([0] * len(ranks)), (0, 0), shm_segment.open_exported, None
+            )
+        return HostLog(file) if file else None
+
+    def leave_on_exception(self) -> None:
+        for communicator in self._communicators():
+            communicator.leave_on_exception()
 
     def record(self) -> Timeline:
         """Have all communicators, present and future, record their collectives from now on."""
@@ -117,6 +159,10 @@ class CommFactory:
             f"the opening of {name}", sorted(ranks), self._identify(sorted(ranks))
         ) as setup:
             run_own(setup, Call("barrier"), None)
+
+    def finish_traced_calls(self) -> None:
+        for communicator in self._communicators():
+            communicator.finish_traced_calls()
 
     def close_all(self) -> None:
         """All stop first: their peers may be the very ranks that an open request waits for."""
@@ -144,10 +190,11 @@ class CommFactory:
         orders: list[int],
     ) -> Exception | None:
         if len(set(orders)) > 1:
-            return MismatchError(
+            error = MismatchError(
                 f"the members of {name} list them in different orders; this rank has "
                 f"{list(ranks)}.{gather_callers(setup)}"
             )
+            return with_ranks(error, np.compress(np.not_equal(orders, _digest(ranks)), setup.ranks))
         if full := [rank for rank, block in block_of.items() if block == NO_BLOCK]:
             control = self._context.control
             limit = min(_MOST_GROUPS, control.blocks) if control else _MOST_GROUPS
@@ -166,11 +213,8 @@ class CommFactory:
             self._setups[members] += 1
             return _digest([members, self._setups[members]])
 
-    @contextlib.contextmanager
-    def _setup_communicator(
-        self, name: str, ranks: Sequence[int], identity: int
-    ) -> Iterator[Communicator]:
-        setup = Communicator(
+    def _new_setup(self, name: str, ranks: Sequence[int], identity: int) -> Communicator:
+        return Communicator(
             name,
             ranks,
             ranks.index(self._membership.rank),
@@ -180,6 +224,12 @@ class CommFactory:
             identity,
             self._context,
         )
+
+    @contextlib.contextmanager
+    def _setup_communicator(
+        self, name: str, ranks: Sequence[int], identity: int
+    ) -> Iterator[Communicator]:
+        setup = self._new_setup(name, ranks, identity)
         try:
             yield setup
         except BaseException:
@@ -188,9 +238,7 @@ class CommFactory:
         setup.close()
 
     def _run_at_start(self, ranks: Sequence[int], call: Call, value: Any) -> Any:
-        with self._setup_communicator(
-            "the start of the job", ranks, self._identify(ranks)
-        ) as setup:
+        with self._setup_communicator(_START, ranks, self._identify(ranks)) as setup:
             return run_own(setup, call, value)
 
     def _is_oversubscribed(self) -> bool:

@@ -22,12 +22,12 @@ def open_together(
     hosts: Hosts,
     sizes: tuple[int, int],
     attach: Callable[[bytes], _Opened | None],
-    fallback: str,
+    fallback: str | None,
 ) -> tuple[_Opened | None, Hosts]:
     """Collective. Return what `attach` has made of this host's file, and who shares one.
 
     `sizes` are the reserved and the whole bytes of this host's file. A rank that is alone on its
-    host gets none. A host on which any rank gets none falls apart, and warns of the `fallback`.
+    host gets none. A host on which any rank gets none falls apart, and warns of any `fallback`.
     """
     own_host = hosts.of[communicator.rank]
     neighbours = hosts.members[own_host]
@@ -39,7 +39,7 @@ def open_together(
             found, has_failed = _try(communicator, make_file, seekers, sizes, attach)
             lacking = {hosts.of[rank] for rank in np.flatnonzero(has_failed)}
             opened = None if own_host in lacking else opened or found
-    if own_host in lacking and communicator.rank == neighbours[0]:
+    if fallback and own_host in lacking and communicator.rank == neighbours[0]:
         _log.warning(
             "tntcomm: no shared memory was to be had at %s; %s", communicator.name, fallback
         )

@@ -12,15 +12,19 @@ import numpy as np
 
 from tntcomm import _settings
 from tntcomm._arrays import pool
-from tntcomm._bootstrap import abort, launch_env, shutdown, startup
+from tntcomm._bootstrap import abort, launch_env, losses, shutdown, startup
 from tntcomm._bootstrap.launch_env import Given, Kind, Place
 from tntcomm._bootstrap.membership import Membership
+from tntcomm._bootstrap.processes import GRACE_SECONDS
+from tntcomm._core import Communicator
 from tntcomm._diagnostics.trace import Trace
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._engine import progress
 from tntcomm._errors import LaunchError
 from tntcomm._names import VERSION
+from tntcomm._runtime import shrinking
 from tntcomm._runtime.comm_factory import CommFactory, Context
+from tntcomm._runtime.host_log import HostLog
 from tntcomm._settings import Settings
 from tntcomm._transport.control import ControlPlane
 
@@ -58,9 +62,17 @@ def _join(
     return store_startup.join_given(given, settings, hook_exit)
 
 
+def _silent_ranks(control: ControlPlane) -> set[int]:
+    return {rank for rank, seconds in control.suspects().items() if seconds <= GRACE_SECONDS}
+
+
 class Job:
     def __init__(
-        self, given: "Intracomm | Given | None", began: int, hook_exit: Callable[[Any], None]
+        self,
+        given: "Intracomm | Given | None",
+        began: int,
+        hook_exit: Callable[[Any], None],
+        arrival_timeout: float | None,
     ) -> None:
         """`began` is when the program did, by the wall clock. `hook_exit` is given MPI."""
         self.process = os.getpid()
@@ -69,7 +81,10 @@ class Job:
         self.devices_per_node: int | None = None
         self.has_selected = False
         self.given = given if isinstance(given, Given) else None
-        self.membership = _join(given, self.settings, hook_exit)
+        timeout = self.settings.timeout if arrival_timeout is None else arrival_timeout
+        self.membership = _join(given, self.settings._replace(timeout=timeout), hook_exit)
+        if self.given is None and launch_env.survives():
+            self.membership = self.membership._replace(has_launcher=False, survives=True)
         transport, largest_tag = self.membership.transport, self.membership.largest_tag
         self._control = ControlPlane(transport, largest_tag) if transport else None
         rank, neighbours = self.membership.rank, self.membership.local_ranks
@@ -82,6 +97,8 @@ class Job:
         if self.membership.size > 1:
             abort.install_hook(self.process)
         self._trace: Trace | None = None
+        self.log: HostLog | None = None
+        self._left_out: set[int] = set()
         try:
             self._open(began)
         except BaseException:
@@ -92,6 +109,7 @@ class Job:
         self.factory = CommFactory(
             self.membership, Context(self.settings, self._control, self.membership.open_offload)
         )
+        self.log = self.factory.open_host_log()
         own = json.dumps([{"tntcomm's version": VERSION} | self.settings.to_agree_on(), began])
         gathered = self.factory.gather_at_start(np.frombuffer(f"{own}\n".encode(), np.uint8))
         settings, times = zip(*map(json.loads, gathered.tobytes().splitlines()), strict=True)
@@ -115,9 +133,56 @@ class Job:
         if trace:
             trace.write(self.membership.rank)
 
+    def shrink(self, revoked: Communicator) -> Communicator:
+        log = self.log if set(revoked.ranks) <= set(self.membership.local_ranks) else None
+        ranks = shrinking.find_survivors(
+            revoked, log, self.settings.stall_warning, self._note_shrink
+        )
+        if self._control:  # a member that was only late is no loss
+            self._control.noticed.difference_update(ranks)
+        return self.factory.open_successor(revoked, ranks)
+
+    def _note_shrink(self, left_out: list[int], silent: list[int]) -> None:
+        self._left_out.update(left_out)
+        for rank in silent:
+            assert self._control
+            self._control.give_up_on(rank, GRACE_SECONDS)
+        # The launcher is told now, as this rank may be killed before it exits.
+        if silent and self._control and self.membership.survives:
+            self._report(losses.Report((), self._left_out, _silent_ranks(self._control)))
+
+    def _report(self, report: losses.Report) -> None:
+        if self.membership.is_whole:
+            losses.send(self.membership.rank, report)
+
+    def _report_losses(self, control: ControlPlane) -> None:
+        """Also stop waiting for silent ranks, as the launcher will end them."""
+        control.answer_for_absence()
+        silent = _silent_ranks(control)
+        for rank in silent:
+            control.count_as_dead(rank)
+        silent.update(filter(control.has_died, range(self.membership.size)))
+        self._report(losses.Report(control.noticed, self._left_out, silent))
+
+    def leave_on_exception(self) -> None:
+        """Fail the peers' calls. If the launcher will end them with this rank, let them save."""
+        abort.limit_exit()
+        self.finish_trace()
+        if not self._control:
+            return
+        self._control.mark_raised()
+        self.factory.leave_on_exception()
+        if self.membership.survives:
+            self._report_losses(self._control)
+        shutdown.await_savers(self.membership, self._control, self.settings)
+
     def _leave(self) -> None:
         progress.stop_progress_thread()
         pool.empty_pool()
+        if self.log:
+            self.log.close()
+        if self._control and self.membership.survives:
+            self._report_losses(self._control)
         if self._control:
             shutdown.leave(self.membership, self._control, self.settings)
 

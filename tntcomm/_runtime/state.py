@@ -31,8 +31,9 @@ if launched_size() > 1 and not launch_env.is_ranks_child():
     launch_env.mark_children()
     abort.install_hook(_importer)
     # Under a launcher the output is a pipe, whose lines would wait and be lost if the job fails.
+    # Unbuffered, each piece of a line would be written apart, and the ranks' lines would mix.
     with contextlib.suppress(AttributeError, ValueError):
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
 
 
 def _leave_for_good() -> None:
@@ -49,26 +50,37 @@ def _leave_for_good() -> None:
     wait_for_teardowns(_last_timeout)
 
 
-def _finish_trace() -> None:
-    if running:
-        running.finish_trace()
+def leave_on_exception() -> None:
+    from tntcomm._bootstrap import shutdown
+
+    if running and running.process == os.getpid():
+        running.leave_on_exception()
+    else:
+        shutdown.await_savers_of_left_job()
 
 
 def _hook_exit(mpi: Any) -> None:
-    abort.hook_exit(os.getpid(), mpi, _leave_for_good, _finish_trace)
+    abort.hook_exit(os.getpid(), mpi, _leave_for_good, leave_on_exception)
 
 
-def _is_ranks_child() -> bool:
+def is_ranks_child() -> bool:
     return launch_env.is_ranks_child() or (os.getpid() != _importer and launched_size() > 1)
 
 
-def current(given: "Intracomm | Given | None" = None) -> "Job":
+def is_running() -> bool:
+    """A forked child has its parent's job in memory, but is no rank of it."""
+    return running is not None and running.process == os.getpid()
+
+
+def current(
+    given: "Intracomm | Given | None" = None, arrival_timeout: float | None = None
+) -> "Job":
     """Return the running job, starting it if need be."""
     global running, _last_timeout, _needs_store
     if running is None:
         with _starting:
             if running is None:
-                if not isinstance(given, Given) and _is_ranks_child():
+                if not isinstance(given, Given) and is_ranks_child():
                     raise CommError("a rank's child process is not a rank, and cannot communicate")
                 if given is None and _needs_store:
                     raise LaunchError(
@@ -78,16 +90,16 @@ def current(given: "Intracomm | Given | None" = None) -> "Job":
                 from tntcomm._runtime.job import Job
 
                 _needs_store = isinstance(given, Given)
-                running = Job(given, _IMPORTED_AT, _hook_exit)
+                running = Job(given, _IMPORTED_AT, _hook_exit, arrival_timeout)
                 _last_timeout = running.settings.timeout
     return running
 
 
-def _start_with_store(given: Given) -> "Job":
+def start_with_store(given: Given, arrival_timeout: float | None = None) -> "Job":
     global running
     if running and running.process != os.getpid():
         running = None
-    job = current(given)
+    job = current(given, arrival_timeout)
     if job.given != given:
         raise ValueError(
             f"this process is rank {job.place.rank} of {job.place.size} in a job that was started "
@@ -127,20 +139,20 @@ def init(
     size: int | None = None,
     store: object = None,
 ) -> None:
-    """Start the job. Optional: the first call that needs the job starts it.
+    """Connect this rank to the others. If you leave this out, the first call that needs them does.
 
-    Every rank must start it. A repeated call does nothing, or raises ValueError if its arguments
+    Every rank must connect. A repeated call does nothing, or raises ValueError if its arguments
     conflict with the running job.
 
     Args:
         devices_per_node: How many of each host's GPUs to use; by default, all that are visible.
-            CuPy and TensorFlow get number `get_local_rank() % devices_per_node`, unless you have
+            CuPy and TensorFlow get the GPU `get_local_rank() % devices_per_node`, unless you have
             chosen one. With 0, they get none.
         comm: An mpi4py communicator whose members make up the job; by default, all processes.
         rank: This process's rank, if no launcher has started it, as in a pool of processes.
         size: The number of ranks.
-        store: Where those ranks meet: a folder that all of them see, or an object with the `set`,
-            `get`, `add` and `check` of PyTorch's stores. Each job needs a new one.
+        store: Where those ranks find each other: a folder that all see, or an object with the
+            `set`, `get`, `add` and `check` of PyTorch's stores. Each job needs a new one.
     """
     if devices_per_node is not None and operator.index(devices_per_node) < 0:
         raise ValueError(f"devices_per_node must be 0 or more, not {devices_per_node}")
@@ -148,7 +160,7 @@ def init(
     if rank is None and size is None and store is None:
         job = start(comm)
     else:
-        job = _start_with_store(_check_given(rank, size, store, comm))
+        job = start_with_store(_check_given(rank, size, store, comm))
     if job is None:
         return
     if devices_per_node is not None and job.devices_per_node not in (None, devices_per_node):
@@ -159,11 +171,13 @@ def init(
 
 
 def finalize() -> None:
-    """Finish open requests and close all groups. Optional: it also happens at exit.
+    """Finish open requests and close all groups. If you leave this out, it happens at exit.
 
     MPI itself ends only at exit, so `init` works again afterwards.
     """
     global running, _last_place
+    if running and is_running():  # first, as they look for the running job
+        running.factory.finish_traced_calls()
     with _starting:
         if running:  # the next job, unless `init` says otherwise, is of all processes
             _last_place = running.place if running.membership.is_whole else None

@@ -26,6 +26,7 @@ class Lease:
 
     def __init__(self, control: ControlPlane | None, group: int, *, may_open: bool) -> None:
         self.group, self.creation_tag = group, 0
+        self.is_refused = False  # by all members alike, so that none has opened the group
         self._control = control if may_open else None
         self._block = 0 if may_open and control is None else NO_BLOCK
 
@@ -34,7 +35,7 @@ class Lease:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind and self._control and self._block != NO_BLOCK:
-            self._control.give_back(self._block)
+            self._control.give_back(self._block, may_be_in_use=not self.is_refused)
 
     def agree(self, setup: Communicator, *numbers: int) -> list[list[int]]:
         """Return every member's block or NO_BLOCK, and then every member's of each of `numbers`."""

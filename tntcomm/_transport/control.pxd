@@ -7,7 +7,7 @@ from tntcomm._transport.transport cimport Handle, Transport
 cdef enum:
     MOST_SUSPECTED = 8
     REMEMBERED_SETUPS = 4096
-    INBOXES = 3  # by kind; the matcher's messages wait in their group's lease
+    INBOXES = 4  # by kind; the matcher's messages wait in their group's lease
     CONTROL_TAG = 0  # in block 0
 
 # What a member says of itself.
@@ -21,11 +21,13 @@ cdef struct PeerState:
     int suspected_count
     int suspected[MOST_SUSPECTED]  # the first of those for whom it left
     int sends_fin, is_receiving  # after its point-to-point messages; it is still receiving some
+    int refuses_votes  # it has closed the group, or has ended its shrink
 
 cdef enum MessageKind:
     STATE = 0  # for the failure detector
     SETUP  # holds a message of a setup communicator; the envelope's tag is its lane
     FLUSH  # asks for markers; the envelope's tag has a bit for each lane
+    VOTE  # of a member that shrinks the group
     RTS  # this and the rest are for the matcher
     CTS  # the envelope's tag is the way in which to write the data
     READ  # by CMA; the envelope's `data_bytes` are those so far
@@ -90,7 +92,9 @@ cdef struct Control:
     int64_t *grace_ns
     int suspects  # how many such ranks there are; loaded without the lock
     int sent, received  # control messages, modulo 2**32
+    int has_votes  # in its inbox; loaded without the lock
     # The rest need no lock.
+    int leaves_as  # the Status with which it answers for the groups that it has left
     int lock_file  # in which each watched rank locks a byte while it lives; or -1
     int *lives  # by rank
     int knows_of_death  # of any rank, on any host
@@ -108,6 +112,7 @@ cdef void discard_all(Control *control, tnt_queue *unread) noexcept nogil
 cdef bint progress_control(Control *control) noexcept nogil
 cdef void close_inbox(Control *control, uint64_t group, int block, bint failed) noexcept nogil
 cdef void set_grace(Control *control, int rank, int64_t nanoseconds) noexcept nogil
+cdef bint find_vote(Control *control, uint64_t address, PeerState *state) noexcept nogil
 cdef bint has_died(Control *control, int rank) noexcept nogil
 
 cdef inline int post_control(
@@ -121,7 +126,7 @@ cdef inline int post_control(
     )
 
 cdef inline bint watches_lives(const Control *control) noexcept nogil:
-    return control != NULL and control.lock_file >= 0
+    return control != NULL and (control.lock_file >= 0 or control.transport.has_failed != NULL)
 
 cdef inline void note_death(Control *control, int rank) noexcept nogil:
     tnt_store(&control.lives[rank], DEAD)
@@ -143,5 +148,6 @@ cdef class ControlPlane:
     cdef object transport, lock_file
     cdef int rank, size
     cdef readonly object blocks, creation_tags
-    cdef readonly set leavers
+    cdef set told_of_saving
+    cdef readonly set leavers, savers, noticed
     cdef readonly dict others_suspects

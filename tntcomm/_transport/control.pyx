@@ -16,7 +16,7 @@ from tntcomm._transport.leases cimport (
     TAGS_PER_BLOCK, Lease, Sender, awaits_markers, drain, end_lease, is_open, tag_of, take_block,
     take_creation_tag,
 )
-from tntcomm._transport.status cimport CLOSED, DIED
+from tntcomm._transport.status cimport CLOSED, DIED, RAISED
 from tntcomm._transport.transport cimport is_complete, may_call
 
 cdef enum:
@@ -31,6 +31,11 @@ cdef void _send_outbox(Control *control) noexcept nogil:
     cdef int error
     while (outgoing := <Outgoing *>tnt_after(&control.outbox, earlier)) != NULL:
         error = 0
+        if is_known_dead(control, outgoing.rank):  # its message is leaked if the transport has it
+            tnt_add(&control.undelivered, -outgoing.is_the_users)
+            free(NULL if outgoing.is_posted else outgoing.message)
+            free(tnt_take_after(&control.outbox, earlier))
+            continue
         if not outgoing.is_posted and outgoing.message == NULL:
             error = transport.send(
                 transport, outgoing.rank, outgoing.tag, NULL, 0, True, &outgoing.handle
@@ -77,7 +82,7 @@ cdef void _answer(Control *control, const ControlMessage *message, MessageKind k
     memset(&answer, 0, sizeof(answer))
     answer.group, answer.member, answer.kind = message.group, message.addressee, kind
     answer.block = message.senders_block
-    answer.state.departure = answer.state.cause = CLOSED
+    answer.state.departure = answer.state.cause = tnt_load(&control.leaves_as)
     _queue(control, message.sender, &answer)
 
 
@@ -97,6 +102,8 @@ cdef void _discard(Control *control, ControlMessage *message) noexcept nogil:
     # The sender of an eager message waits for nothing.
     if message.kind == FIN_QUERY or (message.kind == RTS and not message.envelope.is_eager):
         _answer(control, message, FIN)
+    elif message.kind == VOTE and message.asks:
+        _answer(control, message, VOTE)
     for lane in range(TAGS_PER_BLOCK if message.kind == FLUSH else 0):
         if message.envelope.tag >> lane & 1:
             _new_outgoing(control, message.sender, tag_of(message.senders_block, lane), NULL)
@@ -120,6 +127,10 @@ cdef bint _has_ended(const Control *control, const ControlMessage *message) noex
     return False
 
 
+cdef inline void _note_votes(Control *control) noexcept nogil:
+    tnt_store(&control.has_votes, control.inboxes[<int>VOTE].first != NULL)
+
+
 cdef void _keep(Control *control, ControlMessage *message) noexcept nogil:
     control.received += 1
     if message.state.cause == DIED:
@@ -132,6 +143,7 @@ cdef void _keep(Control *control, ControlMessage *message) noexcept nogil:
         tnt_push(&control.leases.by_block[message.block].inbox, message)
     else:
         tnt_push(&control.inboxes[<int>message.kind], message)
+        _note_votes(control)
 
 
 cdef bint _begin_receiving(Control *control) noexcept nogil:
@@ -269,7 +281,7 @@ cdef ControlMessage *collect_for_setup(
 cdef void abandon_message(Control *control, ControlMessage *message, Handle handle) noexcept nogil:
     """Take over a message that its sender has posted itself, and free it once it is sent."""
     tnt_lock(&control.lock)
-    cdef Outgoing *outgoing = _new_outgoing(control, 0, CONTROL_TAG, message)
+    cdef Outgoing *outgoing = _new_outgoing(control, control.transport.rank, CONTROL_TAG, message)
     if outgoing != NULL:
         outgoing.handle, outgoing.is_posted = handle, True
     tnt_unlock(&control.lock)
@@ -311,6 +323,7 @@ cdef void close_inbox(Control *control, uint64_t group, int block, bint failed) 
     control.has_failure = control.has_failure or failed
     for kind in range(INBOXES):
         _pick(&control.inboxes[kind], group, &unread)
+    _note_votes(control)
     while unread.first != NULL:
         _discard(control, <ControlMessage *>tnt_pop(&unread))
     _exchange(control)
@@ -323,10 +336,26 @@ cdef void set_grace(Control *control, int rank, int64_t nanoseconds) noexcept no
     tnt_unlock(&control.lock)
 
 
+cdef bint find_vote(Control *control, uint64_t address, PeerState *state) noexcept nogil:
+    """Return whether one is waiting, and copy its sender's state."""
+    cdef ControlMessage *message = NULL
+    tnt_lock(&control.lock)
+    while (message := <ControlMessage *>tnt_after(&control.inboxes[<int>VOTE], message)) != NULL:
+        if message.group == address:
+            state[0] = message.state
+            break
+    tnt_unlock(&control.lock)
+    return message != NULL
+
+
 cdef bint has_died(Control *control, int rank) noexcept nogil:
     """The kernel drops a process's locks however it ends, and its children do not inherit them."""
     cdef flock asked
-    if watches_lives(control) and tnt_load(&control.lives[rank]) == WATCHED:
+    if control.transport.has_failed != NULL and control.transport.has_failed(
+        control.transport, rank
+    ):
+        note_death(control, rank)
+    if control.lock_file >= 0 and tnt_load(&control.lives[rank]) == WATCHED:
         memset(&asked, 0, sizeof(asked))
         asked.l_type, asked.l_whence, asked.l_start, asked.l_len = F_WRLCK, SEEK_SET, rank, 1
         if fcntl(control.lock_file, F_GETLK, &asked) == 0 and asked.l_type == F_UNLCK:
@@ -334,151 +363,4 @@ cdef bint has_died(Control *control, int rank) noexcept nogil:
     return is_known_dead(control, rank)
 
 
-@cython.final
-cdef class ControlPlane:
-    """A job's. A quarter of the tags are `creation_tags`, and the rest are cut into blocks."""
-
-    def __cinit__(self, transport, int largest_tag):
-        cdef Leases *leases = &self.control.leases
-        self.transport, self.control.transport = transport, <Transport *><uintptr_t>transport.table
-        self.rank, self.size = self.control.transport.rank, self.control.transport.size
-        self.control.grace_ns = <int64_t *>calloc(self.size, sizeof(int64_t))
-        leases.blocks = min(largest_tag // 4 * 3 // TAGS_PER_BLOCK - 1, MOST_BLOCKS)
-        leases.by_block = <Lease *>calloc(leases.blocks + 1, sizeof(Lease))
-        self.control.is_held_up = <char *>calloc(self.size, 1)
-        self.control.lives, self.control.lock_file = <int *>calloc(self.size, sizeof(int)), -1
-        if not (
-            self.control.grace_ns and leases.by_block and self.control.is_held_up
-            and self.control.lives
-        ):
-            raise MemoryError
-        self.blocks = leases.blocks
-        self.creation_tags = range(tag_of(leases.blocks + 1, 0), largest_tag)
-        self.leavers, self.others_suspects = {self.rank}, {}
-
-    def __dealloc__(self):
-        cdef int kind
-        free(self.control.grace_ns)
-        free(self.control.is_held_up)
-        free(self.control.lives)
-        free(self.control.leases.by_block)
-        for kind in range(INBOXES):
-            while self.control.inboxes[kind].first != NULL:
-                free(tnt_pop(&self.control.inboxes[kind]))
-
-    def watch(self, lock_file, ranks, bint lingers):
-        """Notice the deaths of these ranks, each of which has locked its byte of the file."""
-        self.lock_file, self.control.lock_file = lock_file, lock_file.fileno()
-        self.control.does_not_linger = not lingers
-        for rank in ranks:
-            self.control.lives[<int>rank] = WATCHED if rank != self.rank else UNWATCHED
-
-    def lease(self, uint64_t group):
-        """Return a block for the group, or 0 if none is free now."""
-        cdef int block
-        with nogil:
-            tnt_lock(&self.control.lock)
-            _exchange(&self.control)
-            block = take_block(&self.control.leases, group)
-            tnt_unlock(&self.control.lock)
-        return block
-
-    def lease_creation_tag(self, int block, int tag):
-        """Return False if another of this rank's groups has it."""
-        tnt_lock(&self.control.lock)
-        cdef bint is_free = take_creation_tag(&self.control.leases, block, tag)
-        tnt_unlock(&self.control.lock)
-        return is_free
-
-    def give_back(self, int block):
-        """End the lease of a group that did not open."""
-        with nogil:
-            close_inbox(&self.control, self.control.leases.by_block[block].group, block, False)
-
-    def has_buffers(self, int block, uint64_t group):
-        """Return whether the transport may still be using the memory of a group that has failed."""
-        cdef const Lease *lease = &self.control.leases.by_block[block]
-        tnt_lock(&self.control.lock)
-        cdef bint has_buffers = lease.group == group and lease.has_buffers
-        tnt_unlock(&self.control.lock)
-        return has_buffers
-
-    # The rest are for a rank that has left the job, when no other thread uses the control plane.
-
-    @property
-    def has_failure(self):
-        return self.control.has_failure
-
-    @property
-    def unreceived(self):
-        return self.control.unreceived
-
-    @property
-    def counts(self):
-        """How many control messages this rank has sent, and received."""
-        return <unsigned>self.control.sent, <unsigned>self.control.received
-
-    @property
-    def owes_messages(self):
-        return self.control.undelivered > 0
-
-    def has_died(self, int rank):
-        return has_died(&self.control, rank)
-
-    def knows_of_death(self):
-        cdef int rank
-        for rank in range(self.size):
-            has_died(&self.control, rank)
-        return bool(self.control.knows_of_death)
-
-    def stop_watching(self):
-        """From now on this rank counts as dead to its peers."""
-        self.control.lock_file = -1
-        if self.lock_file is not None:
-            self.lock_file.close()
-
-    def suspects(self):
-        """Return the seconds to wait for each rank that this one gave up on."""
-        if not self.control.suspects:
-            return {}
-        seconds = [self.control.grace_ns[rank] / 1e9 for rank in range(self.size)]
-        return {rank: each for rank, each in enumerate(seconds) if each}
-
-    def ask_who_has_left(self):
-        """The answers gather in `leavers`. The messages also tell of suspects and deaths."""
-        cdef ControlMessage message
-        cdef int index
-        memset(&message, 0, sizeof(message))
-        message.asks, message.state.cause = True, DIED if self.control.knows_of_death else 0
-        suspects = list(self.suspects())
-        for first in range(0, max(len(suspects), 1), <int>MOST_SUSPECTED):
-            message.state.suspected_count = min(len(suspects) - first, <int>MOST_SUSPECTED)
-            for index in range(message.state.suspected_count):
-                message.state.suspected[index] = suspects[first + index]
-                message.state.waited = max(
-                    message.state.waited, self.control.grace_ns[message.state.suspected[index]]
-                )
-            for rank in range(self.size):
-                if rank != self.rank:
-                    send_control(&self.control, rank, &message)
-
-    def answer_for_absence(self):
-        """Tell those who wait for this rank that it will not come.
-
-        Return whether all is sent, and every block is drained.
-        """
-        cdef ControlMessage *message
-        _exchange(&self.control)
-        while (message := <ControlMessage *>tnt_pop(&self.control.inboxes[<int>STATE])) != NULL:
-            if message.group == 0:
-                self.leavers.add(message.sender)
-                for rank in message.state.suspected[:message.state.suspected_count]:
-                    self.others_suspects[rank] = message.state.waited / 1e9
-            if message.asks:
-                _answer(&self.control, message, STATE)
-            free(message)
-        # These are for groups that another thread was still opening.
-        while (message := <ControlMessage *>tnt_pop(&self.control.inboxes[<int>FLUSH])) != NULL:
-            _discard(&self.control, message)
-        _send_outbox(&self.control)
-        return self.control.outbox.first == NULL and not awaits_markers(&self.control.leases)
+include "control_plane.pxi"

@@ -21,7 +21,9 @@ cdef struct Lease:
     LeaseState state
     int creation_tag  # of the communicator of the group's offload; 0 for none
     bint must_retire
-    bint has_buffers  # the transport may still be using the ended group's memory
+    # The ended group whose memory the transport may still be using, or 0. It is read without the
+    # lock, by a pending call that a transport in Python may run while this thread holds that.
+    int64_t buffers_of
     tnt_queue requests, memory, senders
     tnt_queue inbox  # the control messages for its group's matcher; always under the lock
     int markers_due[<int>TAGS_PER_BLOCK]

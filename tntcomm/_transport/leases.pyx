@@ -60,7 +60,7 @@ cdef void *_append(Lease *lease, tnt_queue *queue, size_t length) noexcept nogil
 
 cdef void leave_request(Lease *lease, Handle handle, bint is_receive) noexcept nogil:
     cdef Leftover *left = <Leftover *>_append(lease, &lease.requests, sizeof(Leftover))
-    lease.has_buffers = True
+    tnt_store_long(&lease.buffers_of, lease.group)
     if left != NULL:
         left.kind, left.handle = TO_CANCEL if is_receive else TO_COMPLETE, handle
 
@@ -101,8 +101,8 @@ cdef bint _release_unused(Lease *lease) noexcept nogil:
     while (left := <Leftover *>tnt_pop(&lease.memory)) != NULL:
         free(left.memory)
         free(left)
-    if lease.has_buffers:
-        lease.has_buffers = False
+    if lease.buffers_of:
+        tnt_store_long(&lease.buffers_of, 0)
         on_release()
     if not _awaits_markers(lease):
         lease.state, lease.creation_tag = FREE, 0

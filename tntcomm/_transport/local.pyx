@@ -317,7 +317,7 @@ cdef class LocalTransport:
         self.mapping, self.table = mapping, <uintptr_t>&self.state
         self.state.table = Transport(
             b"shared memory", NULL, pthread_self(), False, rank, size, _send, _receive, _probe,
-            _receive_probed, _cancel, _test,
+            _receive_probed, _cancel, _test, NULL,
         )
         self.state.mailboxes = tnt_mailboxes(mapping.memory + _mailboxes_at(size), rank, size)
         self.state.peers = <Peer *>calloc(size, sizeof(Peer))

@@ -2,10 +2,11 @@
 
 cimport cython
 from libc.stdint cimport uintptr_t
+from libc.stdlib cimport calloc, free
 from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen, dlsym
 
 from tntcomm._native cimport *
-from tntcomm._transport.transport cimport Handle, Transport
+from tntcomm._transport.transport cimport Handle, Transport, may_call
 
 import os
 
@@ -23,6 +24,13 @@ cdef struct Functions:
     int (*cancel)(Handle *) noexcept nogil
     int (*test)(Handle *, int *, void *) noexcept nogil
 
+# Open MPI's extension for fault tolerance, and what it takes to read its answer.
+cdef struct UlfmFunctions:
+    int (*acknowledge)(Handle, int, int *) noexcept nogil
+    int (*get_failed)(Handle, Handle *) noexcept nogil
+    int (*translate)(Handle, int, const int *, Handle, int *) noexcept nogil
+    int (*free_group)(Handle *) noexcept nogil
+
 # Larger than any library's MPI_Status, whose layout and "ignore" constant both vary.
 cdef struct MpiStatus:
     uintptr_t words[16]
@@ -30,10 +38,18 @@ cdef struct MpiStatus:
 cdef struct State:
     Transport table
     Handle comm
+    # The rest are for ULFM.
+    Handle group
+    int failures_lock, failure_count
+    char *has_failed  # by rank
 
 _FUNCTIONS = "Isend", "Issend", "Irecv", "Improbe", "Get_count", "Imrecv", "Cancel", "Test"
+_ULFM_FUNCTIONS = (
+    "MPIX_Comm_ack_failed", "MPIX_Comm_get_failed", "MPI_Group_translate_ranks", "MPI_Group_free",
+)
 
 cdef Functions mpi
+cdef UlfmFunctions ulfm
 cdef Handle byte
 cdef int any_source, lock = 0
 cdef int source_index  # of MPI_SOURCE among the ints of an MPI_Status
@@ -89,6 +105,33 @@ cdef int _receive(
     return unlock_mpi(mpi.receive(data, <int>length, byte, rank, tag, comm, request))
 
 
+cdef void _note_failures(State *self) noexcept nogil:
+    """Under `lock_mpi`. Until a failure is acknowledged, no probe of any source succeeds."""
+    cdef Handle failed
+    cdef int count = 0, index, rank
+    if ulfm.acknowledge(self.comm, self.table.size, &count) or count == self.failure_count:
+        return
+    if ulfm.get_failed(self.comm, &failed):
+        return
+    for index in range(count):
+        if not ulfm.translate(failed, 1, &index, self.group, &rank) and rank >= 0:
+            self.has_failed[rank] = True
+    self.failure_count = count
+    ulfm.free_group(&failed)
+
+
+cdef bint _has_failed(Transport *table, int rank) noexcept nogil:
+    cdef State *self = <State *>table
+    tnt_lock(&self.failures_lock)
+    if may_call(table):
+        lock_mpi()
+        _note_failures(self)
+        unlock_mpi(0)
+    cdef bint has_failed = self.has_failed[rank]
+    tnt_unlock(&self.failures_lock)
+    return has_failed
+
+
 cdef int _probe(Transport *table, int tag, Handle *probed, int *rank, int *length) noexcept nogil:
     """A plain receive from any source can miss a message that has already arrived, in MPICH 5.0."""
     cdef int found = False
@@ -97,7 +140,10 @@ cdef int _probe(Transport *table, int tag, Handle *probed, int *rank, int *lengt
     lock_mpi()
     cdef int code = mpi.probe(any_source, tag, (<State *>table).comm, &found, probed, &status)
     rank[0] = (<int *>&status)[source_index] if found else 0
-    return unlock_mpi(code or (found and mpi.count(&status, byte, length)))
+    code = unlock_mpi(code or (found and mpi.count(&status, byte, length)))
+    if code and table.has_failed != NULL:
+        _has_failed(table, 0)
+    return code
 
 
 cdef int _receive_probed(
@@ -122,8 +168,12 @@ cdef int _test(Transport *table, Handle *request, int *is_complete) noexcept nog
 cdef class MpiTransport:
     cdef State state
     cdef readonly uintptr_t table
+    cdef object group
 
-    def __cinit__(self, module, comm):
+    def __dealloc__(self):
+        free(self.state.has_failed)
+
+    def __cinit__(self, module, comm, bint has_ulfm):
         global any_source, byte, needs_lock, source_index
         for index, name in enumerate(_FUNCTIONS):
             (<void **>&mpi)[index] = find(module, f"MPI_{name}")
@@ -132,8 +182,15 @@ cdef class MpiTransport:
         needs_lock = module.Query_thread() != module.THREAD_MULTIPLE
         self.state.table = Transport(
             b"MPI", NULL, pthread_self(), module.Query_thread() < module.THREAD_SERIALIZED,
-            comm.rank, comm.size, _send, _receive, _probe, _receive_probed, _cancel, _test,
+            comm.rank, comm.size, _send, _receive, _probe, _receive_probed, _cancel, _test, NULL,
         )
         if needs_lock:
             self.state.table.thread_limit = b"MPI was started below MPI_THREAD_MULTIPLE"
         self.state.comm, self.table = comm.handle, <uintptr_t>&self.state
+        if has_ulfm:
+            for index, name in enumerate(_ULFM_FUNCTIONS):
+                (<void **>&ulfm)[index] = find(module, name)
+            self.group, self.state.has_failed = comm.Get_group(), <char *>calloc(comm.size, 1)
+            if self.state.has_failed == NULL:
+                raise MemoryError
+            self.state.group, self.state.table.has_failed = self.group.handle, _has_failed

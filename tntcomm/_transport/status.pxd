@@ -16,4 +16,6 @@ cdef enum Status:
     GPU_FAILED
     OUT_OF_MEMORY
     WRONG_THREAD  # one that may not call the transport had to
+    SHRUNK  # this member has begun to shrink the group
+    RAISED  # its program has died of an exception
     DIED  # only as the cause of PEER_LOST: its process ended without leaving the group

@@ -33,6 +33,8 @@ cdef struct Transport:
     ) noexcept nogil
     int (*cancel)(Transport *, Handle *request) noexcept nogil  # a receive; then `test` it
     int (*test)(Transport *, Handle *request, int *is_complete) noexcept nogil
+    # NULL unless the transport outlives a rank. One that has failed may only be out of reach.
+    bint (*has_failed)(Transport *, int rank) noexcept nogil
 
 cdef inline bint is_complete(Transport *transport, Handle *request, int *error) noexcept nogil:
     """Return False for good once there is an error."""

@@ -1,0 +1,94 @@
+"""Containers other than dicts, lists and tuples: dataclasses, and classes that a library registers.
+
+Such a *node* has children, which travel, and may have static data, which ranks only compare.
+"""
+
+import copy
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+from tntcomm._arrays import kinds, literals
+from tntcomm._arrays.kinds import Node
+
+# A node's maker is one of these, or else the code of the library's `Kind`.
+NO_MAKER, DATACLASS = -1, -2
+
+
+def _is_cached(cls: type, name: str) -> bool:
+    return isinstance(getattr(cls, name, None), functools.cached_property)
+
+
+def _set_fields(instance: Any, names: list[str], values: list[Any]) -> Any:
+    """No `__init__` runs, as it might change the values once more."""
+    for name in [name for name in getattr(instance, "__dict__", ()) if name not in names]:
+        if _is_cached(type(instance), name):
+            del instance.__dict__[name]
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _field_names(dataclass: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(dataclass)]
+
+
+def _of_dataclass(value: Any) -> Node:
+    names = _field_names(value)
+    if unset := [name for name in names if not hasattr(value, name)]:
+        raise TypeError(f"is a {type(value).__name__} whose field {unset[0]} has no value")
+    others = getattr(value, "__dict__", {}).keys() - {*names, "__orig_class__"}
+    return Node(
+        steps=tuple(f".{name}" for name in names),
+        children=[getattr(value, name) for name in names],
+        rebuild=lambda children: _set_fields(copy.copy(value), names, children),
+        maker=DATACLASS if all(_is_cached(type(value), name) for name in others) else NO_MAKER,
+    )
+
+
+def take_apart(value: Any) -> Node | None:
+    """Return None if the value is no node. A library's registration comes before the fields."""
+    node = next(filter(None, (kind.take_apart(value) for kind in kinds.REGISTERED.values())), None)
+    if node is None and not dataclasses.is_dataclass(type(value)):
+        return None
+    if kinds.remedy_for(value) or any(kind.matches(value) for kind in kinds.REGISTERED.values()):
+        return None
+    return node or _of_dataclass(value)
+
+
+def is_mutable(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not value.__dataclass_params__.frozen  # type: ignore[union-attr]
+
+
+def rebuild(value: Any, node: Node, items: list[Any], in_place: bool) -> Any:
+    """Return the value, or a new one like it, holding `items`."""
+    if in_place and all(map(operator.is_, node.children, items)):
+        return value
+    rebuilt = node.rebuild(items)
+    if not (in_place and is_mutable(value)):
+        return rebuilt
+    names = _field_names(value)
+    return _set_fields(value, names, [getattr(rebuilt, name) for name in names])
+
+
+def make(
+    class_name: tuple[str, str], maker: int, steps: tuple[str, ...], static: Any, items: list[Any]
+) -> Any:
+    """Build a peer's node from its description alone."""
+    cls = literals.find_class(*class_name)
+    reason = "its class is not defined here as it is there"
+    if maker == NO_MAKER:
+        reason = "it has attributes or static data that do not travel"
+    elif cls and maker == DATACLASS and hasattr(cls, "__dataclass_fields__"):
+        names = _field_names(cls)
+        if steps == tuple(f".{name}" for name in names):
+            return _set_fields(object.__new__(cls), names, items)
+    elif cls and maker in kinds.REGISTERED:
+        made = kinds.REGISTERED[maker].make_node(cls, static, items)
+        if made is not None:
+            return made
+    raise TypeError(
+        f"the sender's value holds a {'.'.join(class_name)}, which this rank cannot build, as "
+        f"{reason}; pass a value of the same form, in place of None or as out="
+    )
