@@ -13,7 +13,7 @@ _cli
 compat testing
 __init__
 keras
-tf
+tf torch jax
 _frameworks
 _api
 _runtime
@@ -36,7 +36,7 @@ CONFINED = {
     ),
     # Frameworks register with the core, which names none. Only PyTorch can reach torchrun's store.
     r"\b(tensorflow|keras|torch|jax|tf\.function)\b": (
-        "tntcomm _frameworks tf keras compat _cli _bootstrap.stores"
+        "tntcomm _frameworks tf torch jax keras compat _cli _bootstrap.stores"
     ),
     # Others use the engine's structs through its functions.
     r"(\.(operation|queue|p2p|model)|(?<![\w./])(operation|queue|p2p))\.(?!py|px|h\b)[a-z]": (

@@ -35,6 +35,22 @@ def test_pytorch(cupy):
         assert bool((x[0] == 3).all())
 
 
+@needs("torch", on_gpu=True)
+@on_gpus(1)
+def test_the_pytorch_backend_pairs_with_nccl(cupy):
+    import torch
+    import torch.distributed as dist
+
+    assert tnt.torch
+    dist.init_process_group("cpu:tntcomm,cuda:nccl", rank=0, world_size=1, store=dist.HashStore())
+    for device in ("cpu", "cuda"):
+        x = torch.arange(3.0, device=device)
+        dist.all_gather_single(joined := torch.zeros_like(x), x)
+        assert joined.equal(x)
+    assert dist.group.WORLD._get_backend(torch.device("cuda"))._get_sequence_number_for_group() == 1
+    dist.destroy_process_group()
+
+
 @needs("jax", on_gpu=True)
 @on_gpus(2)
 def test_jax(cupy):

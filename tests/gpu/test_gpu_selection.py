@@ -40,6 +40,23 @@ def test_by_default_all_gpus_are_used_but_an_implicit_start_selects_none():
     assert current_gpu() == tnt.get_rank()
 
 
+@pytest.mark.parametrize(
+    ("start", "gpus"),
+    [
+        ("import tntcomm.compat.tarantella", [0, 1]),
+        ("from tntcomm.compat.horovod._basics import init; init()", [0, 0]),
+        ("from tntcomm.compat.ml_comm import init_mpi; init_mpi()", [0, 0]),
+    ],
+    ids=["tarantella", "horovod", "ml_comm"],
+)
+def test_of_the_other_libraries_only_tarantella_selects(start, gpus):
+    def job():
+        exec(start)
+        return current_gpu()
+
+    assert testing.run(job, 2) == gpus
+
+
 @on_ranks(2)
 def test_the_users_choice_stands():
     import cupy

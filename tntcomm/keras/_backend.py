@@ -12,5 +12,7 @@ if not keras.__version__.startswith("3."):
 if keras.backend.backend() != "tensorflow":
     raise ImportError(
         f"tntcomm.keras needs Keras's TensorFlow backend, not {keras.backend.backend()!r}; "
-        "set KERAS_BACKEND=tensorflow"
+        "set KERAS_BACKEND=tensorflow. On the torch backend, call "
+        'torch.distributed.init_process_group("tntcomm") and use the plain Keras model, which '
+        "then trains on all ranks; see the manual's page on PyTorch."
     )

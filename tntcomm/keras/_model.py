@@ -20,15 +20,15 @@ def _source(distribute: bool, micro_batch_size: int | None) -> Source:
 
 
 class Model(_private.Checkpointed):
-    """Wraps a Keras model, so that the ranks share its work and get the one-process result.
+    """Wraps a Keras model, so that the ranks share its work and get the result of one process.
 
-    Every rank builds it, and calls the methods below. Anything else, `compile` included, goes to
-    the plain model. Weights and optimizer state start from rank 0's.
+    Every rank builds it, and calls the methods below. All other methods, `compile` included, are
+    the wrapped model's. Weights and optimizer state start from rank 0's.
 
     Args:
         model: A Functional, Sequential or subclassed Keras model.
         parallel_strategy: `DATA` shares out each batch, `PIPELINING` gives each rank one of the
-            partitions between the model's `SplitLayer`s, and `ALL` does what the ranks allow.
+            partitions between the model's `SplitLayer`s, and `ALL` does both.
         micro_batches: Into how many pieces a pipeline cuts its share of a batch.
         group: The ranks that take part; by default, the whole job.
     """
@@ -84,10 +84,10 @@ class Model(_private.Checkpointed):
         tnt_validation_micro_batch_size: int | None = None,
         **options: Any,
     ) -> keras.callbacks.History:
-        """As Keras's `fit`. The batch size is global, and the history is the same on every rank.
+        """As Keras's `fit`. The batch size counts all ranks' samples, and all get the same history.
 
         Args:
-            tnt_distribute_dataset: False if each rank passes its own shard of the data.
+            tnt_distribute_dataset: False if each rank passes its own part of the data.
             tnt_distribute_validation_dataset: The same for `validation_data`.
             tnt_micro_batch_size: One rank's part of a batch. For arrays it stands in for
                 `batch_size`; other data is checked against it.
@@ -117,7 +117,7 @@ class Model(_private.Checkpointed):
         tnt_micro_batch_size: int | None = None,
         **options: Any,
     ) -> Any:
-        """As Keras's `predict`, with all outputs on every rank. Shards come in rank order."""
+        """As Keras's `predict`, with all outputs on every rank. Rank 0's data comes first."""
         data = _source(tnt_distribute_dataset, tnt_micro_batch_size)
         with self._twin(data=data) as model:
             return model.predict(*arguments, **options)
@@ -156,5 +156,5 @@ class Model(_private.Checkpointed):
     def save_weights(
         self, *arguments: Any, tnt_save_all_devices: bool = False, **options: Any
     ) -> None:
-        """As Keras's `save_weights`, in the manner of `save`."""
+        """As Keras's `save_weights`, from rank 0. See `save`."""
         self._write(self.local.save_weights, tnt_save_all_devices, *arguments, **options)

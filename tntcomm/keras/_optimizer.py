@@ -237,7 +237,7 @@ def DistributedOptimizer(
     Args:
         optimizer: Any Keras optimizer, or its name.
         op: "mean" or "sum".
-        compression: "fp16" or "bf16" narrows dense gradients while they travel.
+        compression: "fp16" or "bf16" sends dense gradients as 16-bit floats.
         group: The ranks that take part; by default, the whole job.
     """
     call = _gradients.reduction(op, compression, group)

@@ -1,4 +1,4 @@
-"""Callbacks for `fit` on several ranks. Unless in a `Model`, every rank passes the same ones."""
+"""Callbacks for `fit` on several ranks. With a plain model, all ranks pass the same ones."""
 
 import numbers
 from typing import Any
@@ -134,7 +134,7 @@ class LearningRateWarmup(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 class Callback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Tells a `Model` how to run a Keras callback, whose attributes can be read through it.
+    """Wraps a Keras callback, to tell a `Model` how to run it. Its attributes stay readable.
 
     Args:
         callback: Any Keras callback.

@@ -17,7 +17,7 @@ def SyncBatchNormalization(*arguments: Any, group: Group | None = None, **option
     saved model opens without tntcomm.
 
     Args:
-        group: The ranks that take part; by default, the whole job. In a `Model`, always its own.
+        group: The ranks that take part; by default, the whole job. A `Model` uses its own group.
     """
     check_group(group)
     layer = keras.layers.BatchNormalization(*arguments, synchronized=True, **options)

@@ -24,10 +24,6 @@ class Forward(NamedTuple):
         return self.run(Call("allreduce", self.call.group, self.call.algorithm, op, compression), x)
 
 
-def gradient_name(forward: Call) -> str | None:
-    return None if forward.name is None else f"gradient of {forward.name}"
-
-
 def is_differentiable(tensor: tf.Tensor) -> bool:
     return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tntcomm._api.ffi.sites import Traced, refuse_call
 from tntcomm._arrays import rows
 from tntcomm._frameworks import tensors
-from tntcomm._names import Call
+from tntcomm._names import Call, gradient_name
 from tntcomm.tf import _adjoints, _graphs, _ops, _tf_private, _xla
 
 Tensors = list[tf.Tensor]
@@ -142,7 +142,7 @@ class Collective:
         return _adjoints.adjoint(site, upstream)
 
     def _another(self, call: Call, x: Any) -> Any:
-        return run(call._replace(name=_adjoints.gradient_name(self.call)), x, self.in_xla)
+        return run(call._replace(name=gradient_name(self.call)), x, self.in_xla)
 
 
 class _Exchange(Collective):
@@ -193,7 +193,7 @@ class _Exchange(Collective):
     def _adjoint(self, inputs: Tensors, results: Tensors, upstream: Tensors) -> list[Any]:
         """Each row's gradient goes back the way that the row came."""
         given = _adjoints.by_leaf(inputs, results, upstream)
-        call = self.call._replace(name=_adjoints.gradient_name(self.call))
+        call = self.call._replace(name=gradient_name(self.call))
         returned, _ = exchange(call, given, None if self.in_xla else results[-1], self.in_xla)
         return [returned.get(index) for index in range(len(inputs))]
 

@@ -23,7 +23,7 @@ def allreduce(
     compression: str | None = None,
     name: str | None = None,
 ) -> Any:
-    """`tntcomm.allreduce` as a differentiable op. Every leaf returns as a tensor."""
+    """`tntcomm.allreduce` as a differentiable op. Each array and number returns as a tensor."""
     return run(Call("allreduce", group, algorithm, op, compression, name=name), x)
 
 
@@ -35,7 +35,7 @@ def broadcast(
     algorithm: str = "auto",
     name: str | None = None,
 ) -> Any:
-    """`tntcomm.broadcast` as a differentiable op. Receivers pass a value of the root's form."""
+    """`tntcomm.broadcast` as a differentiable op. No rank may pass None."""
     return run(Call("broadcast", group, algorithm, root=root, name=name), x)
 
 
@@ -63,7 +63,8 @@ def alltoall(
 ) -> Any:
     """`tntcomm.alltoall` as a differentiable op. `splits` may be a tensor.
 
-    Under XLA there are no splits, and all ranks have the same rows, a multiple of their number.
+    Under XLA it takes no `splits`. All ranks must then have equally many rows, and the number of
+    ranks must divide that.
     """
     return exchange(Call("alltoall", group, name=name), x, splits)
 

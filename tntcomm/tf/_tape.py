@@ -30,16 +30,16 @@ def _decide(combined: _gradients.Combined, own: Any) -> Any:
 
 
 class DistributedGradientTape:
-    """Wraps a `tf.GradientTape`, before or after it records, so that `gradient` is collective.
+    """Wraps a `tf.GradientTape`, before or after it records, to combine all ranks' gradients.
 
-    Gradients travel in buckets while the backward pass goes on. A gradient that is None on some
+    Gradients are sent while the backward pass still goes on. A gradient that is None on some
     ranks counts as zero there. One that is None on all stays None in eager code, and is zero inside
     `tf.function`. Sparse gradients stay sparse. Other attributes are the tape's own.
 
     Args:
         tape: The tape to wrap.
         op: "mean" or "sum".
-        compression: "fp16" or "bf16" narrows dense gradients while they travel.
+        compression: "fp16" or "bf16" sends dense gradients as 16-bit floats.
         group: The ranks that take part; by default, the whole job.
     """
 

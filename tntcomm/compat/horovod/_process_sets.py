@@ -106,7 +106,7 @@ def _ranks_of(process_set: ProcessSet) -> list[int]:
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Put a process set, or one of these ranks, to use and return it. Every rank calls this."""
+    """Add a process set, or make one from a list of ranks, and return it. Every rank calls this."""
     _check_added(global_process_set)
     with checking("allgather"):
         added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
@@ -128,7 +128,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Return False for the global set, and for one that is not in use."""
+    """Remove a process set. Return False if it is the global set, or has not been added."""
     if process_set is global_process_set or process_set not in _added:
         return False
     if process_set._group is not None:

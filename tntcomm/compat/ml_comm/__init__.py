@@ -1,4 +1,4 @@
-"""Stands in for `ml_comm`, of the Cray PE ML plugin, as programs that call it show it to be."""
+"""Stands in for `ml_comm`, of the Cray PE ML plugin. It is modelled on programs that call it."""
 
 from tntcomm import barrier, get_rank
 from tntcomm import get_size as get_nranks

@@ -2,7 +2,7 @@
 
 ALTERNATIVES = {
     "join": "give all ranks the same number of steps; tntcomm.Model takes uneven data",
-    "elastic": "save checkpoints and start the job again, on any number of ranks",
+    "elastic": "use tntcomm.Group.shrink, or save checkpoints and start the job again",
     "PartialDistributedOptimizer": "use the one in its keras module",
     "LocalGradientAggregationHelper": "give DistributedOptimizer backward_passes_per_step",
     "BroadcastGlobalVariablesHook": "run broadcast_variables(tf.compat.v1.global_variables(), 0)",

@@ -39,7 +39,7 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Join the ranks' tensors on the first axis. Its gradient averages the upstream ones."""
+    """Join the ranks' tensors on the first axis. The backward pass averages over the ranks."""
     return grouped_allgather([tensor], name, process_set=process_set)[0]
 
 
@@ -56,7 +56,7 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Return the root's tensor. Its gradient averages the upstream ones."""
+    """Return the root's tensor. The backward pass averages over the ranks."""
     group = group_of(process_set)
     return with_gradient_times(_broadcast([tensor], root_rank, name, group)[0], 1 / group.size)
 

@@ -1,0 +1,212 @@
+"""The backend's handles, futures, errors and groups."""
+
+import datetime
+import threading
+import time
+import types
+from unittest import mock
+
+import pytest
+from jobs import wait_until, warnings_logged
+from torch_jobs import checks_in, run_checks
+
+import tntcomm as tnt
+from tntcomm._runtime import state
+
+torch = pytest.importorskip("torch")
+dist = torch.distributed
+SHORT = datetime.timedelta(seconds=0.3)
+
+
+def check_a_call_ends_in_the_background_and_completes_its_future(gloo):
+    x, has_ended = torch.ones(3_000_000), threading.Event()
+    if dist.get_rank() == 1:
+        dist.barrier(gloo)
+    work = dist.all_reduce(x, async_op=True)
+    future = work.get_future().then(lambda future: has_ended.set() or future.value()[0])
+    if dist.get_rank() == 0:
+        assert (work.is_completed(), future.done()) == (False, False)
+        with pytest.raises(TimeoutError, match="still under way"):
+            work.wait(SHORT / 10)
+        dist.barrier(gloo)
+    assert has_ended.wait(20)
+    assert (future.wait() is x, x.min(), x.max(), work.is_success()) == (True, 2, 2, True)
+
+    x = torch.ones(4, 6).T  # is filled only by the binding's own copy
+    wait_until(dist.all_reduce(x, async_op=True).is_completed)
+    assert x.min() == 2
+
+
+def check_a_barrier_ends_the_calls_before_it(gloo):
+    work = dist.all_gather(
+        outputs := [torch.zeros(1), torch.zeros(1)], torch.ones(1), async_op=True
+    )
+    dist.barrier()
+    assert outputs == [1, 1]
+    outputs[0] += 1
+    work.wait()
+    assert outputs == [2, 1]
+
+
+def check_collectives_in_callbacks_keep_their_order(gloo):
+    """The calls have one form, so a wrong order would give wrong sums and no error."""
+
+    def add(value):
+        return dist.all_reduce(torch.tensor([value]), async_op=True).get_future()
+
+    for late in (0, 1) * 10:
+        futures = []
+        for value in (1, 100, 10_000):
+            time.sleep(0.002 * (dist.get_rank() == late))
+            futures.append(add(value).then(lambda done: add(int(done.value()[0]) + 1).wait()[0]))
+        dist.all_reduce(last := torch.tensor([7]))
+        assert [int(each.wait()) for each in futures] + [last] == [6, 402, 40_002, 14]
+
+
+def check_futures_of_messages_end_in_any_order(gloo):
+    if dist.get_rank() == 0:
+        first, second = (dist.irecv(torch.zeros(1), tag=tag).get_future() for tag in (1, 2))
+        assert (second.wait()[0], first.done()) == (2, False)
+        dist.barrier()
+        assert first.wait()[0] == 1
+    else:
+        dist.send(torch.tensor([2.0]), 0, tag=2)
+        dist.barrier()
+        dist.send(torch.tensor([1.0]), 0, tag=1)
+
+
+def check_mismatches_name_the_users_line(gloo):
+    rank, shown = dist.get_rank(), r"(?s)float32\[2\].*test_torch_work.py:\d+.*float32\[3\]"
+    with pytest.raises(tnt.MismatchError, match=shown):
+        dist.all_reduce(torch.ones(2 + rank))
+    with pytest.raises(tnt.MismatchError, match=shown):
+        dist.all_reduce(torch.ones(2 + rank), async_op=True).wait()
+    with pytest.raises(RuntimeError, match=shown):
+        dist.all_reduce(torch.ones(2 + rank), async_op=True).get_future().wait()
+    with pytest.raises((tnt.MismatchError, ValueError), match="has 3 elements, but needs 2"):
+        dist.all_gather_single(torch.ones(2 + rank), torch.ones(1))
+    with pytest.raises(tnt.MismatchError):
+        dist.all_gather([torch.ones(1 + rank), torch.ones(2 - rank)], torch.ones(1))
+    with pytest.raises(ValueError, match=r"sent this one \[1, 1\] elements"):
+        dist.all_to_all_single(torch.ones(2), torch.ones(2), [2, 0], [1, 1])
+    dist.all_reduce(x := torch.ones(()) if rank else torch.ones(1))
+    assert x == 2
+
+
+def check_a_mismatch_reaches_the_user_of_ddp(gloo):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    with pytest.raises(RuntimeError, match="barrier"):
+        dist.barrier() if dist.get_rank() else model(torch.ones(2)).sum().backward()
+
+
+def check_what_gloo_lacks(gloo):
+    rank, lengths = dist.get_rank(), (1, 3)
+    outputs = [torch.zeros(length) for length in lengths]
+    dist.all_gather(outputs, torch.full([lengths[rank]], rank + 1.0))
+    assert torch.cat(outputs).tolist() == [1, 2, 2, 2]
+    dist.reduce_scatter(piece := torch.zeros(lengths[rank]), outputs)
+    assert piece.tolist() == [[2], [4, 4, 4]][rank]
+    dist.all_reduce(x := torch.ones(2, 2).T, dist._make_nccl_premul_sum(0.25))
+    assert x.tolist() == [[0.5, 0.5]] * 2
+    dist.all_reduce(flags := torch.tensor([rank == 0, False, True]))
+    assert flags.tolist() == [True, False, True]
+    whole = torch.arange(4.0) + 10 * rank
+    dist.all_gather_single(whole, whole[2 * rank :][:2])
+    assert whole.tolist() == [0, 1, 12, 13]
+    if hasattr(dist, "gather_single"):
+        dist.gather_single(whole[:2] + rank, None if rank else whole)
+        assert rank or whole.tolist() == [0, 1, 1, 2]
+        dist.monitored_barrier()
+
+
+def check_the_short_forms_of_the_methods(gloo):
+    group, x = dist.group.WORLD, torch.tensor([dist.get_rank() + 1.0])
+    group.allgather(outputs := [x.clone(), x.clone()], x).wait()
+    group.broadcast(y := x.clone(), root=1).wait()
+    group.allreduce(x, dist.ReduceOp.MIN).wait()
+    group.allreduce([x]).wait()
+    group.allreduce(x, op=dist.ReduceOp.MAX).wait()
+    group.barrier(timeout=100 * SHORT).wait()
+    assert [*outputs, x, y] == [1, 2, 2, 2]
+
+
+def check_autograd_and_storage_are_left_as_gloo_leaves_them(gloo):
+    x = torch.zeros(2, requires_grad=True)
+    dist.all_reduce(y := x.exp())
+    y.sum().backward()
+    with torch.inference_mode():
+        dist.all_reduce(z := torch.ones(2))
+    assert (x.grad.tolist(), z.tolist()) == ([2, 2], [2, 2])
+    y.untyped_storage().resize_(0)
+
+
+def check_what_cannot_be_served_raises_by_name(gloo):
+    with pytest.raises(TypeError, match="for CPU tensors, but allreduce was given one on meta"):
+        dist.all_reduce(torch.ones(1, device="meta"))
+    with pytest.raises(TypeError, match=r"ReduceOp\.AVG needs floating-point"):
+        dist.all_reduce(torch.ones(1, dtype=torch.int32), dist.ReduceOp.AVG)
+    with pytest.raises(TypeError, match=r"only the COO layout and ReduceOp\.SUM"):
+        dist.all_reduce(torch.ones(2).to_sparse(), dist.ReduceOp.MAX)
+    with pytest.raises(NotImplementedError, match="split_group"):
+        dist.group.WORLD.split_group([0])
+    with pytest.raises(ValueError, match="for CPU tensors, not cuda"):
+        dist.new_group(backend="cuda:tntcomm")
+
+
+def check_other_devices_go_to_the_paired_backend(gloo):
+    """Gloo stands in for NCCL, and a CPU tensor that denies being one for a GPU's."""
+
+    class Elsewhere(torch.Tensor):
+        is_cpu = False
+
+    for backend in ("cpu:tntcomm,cuda:gloo", "cuda:gloo,cpu:tntcomm"):
+        group = dist.new_group(backend=backend)
+        paired = group._get_backend(torch.device("cuda"))
+        assert (paired.name(), [each.type for each in group._device_types]) == (
+            "gloo",
+            ["cpu", "cuda"],
+        )
+        group._others._register_backend(torch.device("cpu"), dist.ProcessGroup.GLOO, paired)
+        x, y = torch.ones(1), torch.ones(1).as_subclass(Elsewhere)
+        before = paired._get_sequence_number_for_group()
+        dist.all_reduce(x, group=group)
+        dist.all_reduce(y, group=group)
+        assert (x, y, paired._get_sequence_number_for_group()) == (2, 2, before + 1)
+        dist.destroy_process_group(group)
+
+
+def check_groups_of_some_ranks(gloo):
+    rank, alone = dist.get_rank(), [dist.new_group([rank]) for rank in range(2)]
+    backwards = dist.new_group([1, 0], sort_ranks=False, group_desc="backwards")
+    dist.all_reduce(x := torch.tensor([rank + 1]), group=alone[rank])
+    dist.all_gather_single(joined := torch.zeros(2, dtype=x.dtype), x, backwards)
+    assert (joined.tolist(), backwards.group_desc, backwards.name()) == (
+        [2, 1],
+        "backwards",
+        "tntcomm",
+    )
+    dist.destroy_process_group(backwards)
+    with pytest.raises(ValueError, match="closed"):
+        backwards.allreduce([x])
+
+
+def check_timeouts_and_stalls_name_the_missing_rank(gloo):
+    factory = state.current().factory
+    settings = factory._context.settings._replace(stall_warning=0.1)
+    with mock.patch.object(factory, "_context", factory._context._replace(settings=settings)):
+        groups = types.SimpleNamespace(
+            short=dist.new_group(timeout=SHORT * 3), usual=dist.new_group()
+        )
+    if dist.get_rank() == 0:
+        with warnings_logged() as messages, pytest.raises(tnt.CommTimeoutError, match="rank 1"):
+            dist.all_reduce(torch.ones(1), group=groups.short)
+        assert "rank 1" in messages[0]
+        with pytest.raises(tnt.CommTimeoutError, match="rank 1"):
+            dist.barrier(groups.usual, timeout=SHORT)
+        with pytest.raises(tnt.CommTimeoutError, match="rank 1"):
+            dist.new_group(timeout=SHORT)
+    dist.barrier(gloo)
+
+
+def test_handles_errors_and_groups():
+    run_checks(checks_in(globals()), 2)
