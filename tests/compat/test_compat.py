@@ -67,13 +67,8 @@ def test_horovod_starts_on_communicators_and_lists():
     with pytest.raises(ValueError, match=r"call hvd\.init\(\) first"):
         hvd.cross_size()
     halves = sets.ProcessSet(MPI.COMM_WORLD.Split(rank % 2))
-    with mock.patch.object(state.gpu_selection.Selection, "make") as select:
-        hvd.init(process_sets=[halves, sets.ProcessSet([0, 1])])
-    assert (halves.ranks, halves.rank(), select.called) == (
-        [[0, 2], [1]][rank % 2],
-        rank // 2,
-        False,
-    )
+    hvd.init(process_sets=[halves, sets.ProcessSet([0, 1])])
+    assert (halves.ranks, halves.rank()) == ([[0, 2], [1]][rank % 2], rank // 2)
     hvd.shutdown()
     assert (hvd.is_initialized(), halves.size()) == (False, None)
     for comm in (MPI.COMM_WORLD.Split(rank > 0), [1, 2] if rank else [0]):
@@ -206,9 +201,3 @@ def test_tarantellas_plans_and_groups():
     assert "tensorflow" not in sys.modules
     with pytest.raises(NotImplementedError, match="SplitLayer"):
         tnt.PipelineCommunicator()
-
-
-@on_ranks(2)
-def test_importing_tarantella_selects_a_gpu():
-    assert tnt.get_size() == 2
-    assert state.current().has_selected

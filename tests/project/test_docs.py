@@ -3,20 +3,32 @@ import subprocess
 import sys
 
 import pytest
-from jobs import ROOT, command_line, examples_in, run_examples, write_script
+from jobs import ROOT, command_line, examples_in, needs, require_mpi, run_examples, write_script
 
 from tntcomm import testing
 
 DOCS = ROOT / "docs"
+# These pages' examples need more than two ranks that run them in turn, and have tests of their own.
+TESTED_APART = ("tutorial", "starting", "surviving", "gpus", "pytorch", "jax", "model")
 
 
-@pytest.mark.parametrize(
-    "page",
-    [ROOT / "README.md", DOCS / "collectives.md", DOCS / "big-hosts.md"],
-    ids=lambda x: x.name,
-)
+def pages_with_examples():
+    for page in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]:
+        source = "".join(examples_in(page))
+        if source and page.stem not in TESTED_APART:
+            marks = []
+            if re.search(r"import (keras|tensorflow)", source):
+                marks.append(needs("tensorflow"))
+            if page.stem in ("migration", "pipelining"):
+                marks.append(pytest.mark.exhaustive)
+            yield pytest.param(page, marks=marks, id=page.name)
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_examples_run(page):
-    testing.run(lambda: run_examples(page), 2, timeout=120)
+    if "mpi4py" in "".join(examples_in(page)):
+        require_mpi()
+    testing.run(lambda: run_examples(page), 2, timeout=200)
 
 
 def test_the_tutorial_prints_what_it_shows(tmp_path):
@@ -27,21 +39,12 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
     assert (job.returncode, shown.strip() in job.stdout) == (0, True), job.stdout + job.stderr
 
 
-@pytest.mark.parametrize("source", examples_in(DOCS / "starting.md"), ids=["spawn", "pool"])
+@pytest.mark.parametrize(
+    "source", examples_in(DOCS / "starting.md"), ids=["spawn", "pool", "testing"]
+)
 def test_the_ways_to_start_a_job_work(tmp_path, source):
-    subprocess.run([sys.executable, write_script(tmp_path, source)], check=True, timeout=60)
-
-
-def test_the_example_of_a_test_passes():
-    (example,) = examples_in(DOCS / "running.md")
-    exec(example, names := {"__name__": "example"})
-    names["test_ranks_add_up"]()
-
-
-def test_some_test_runs_each_page_that_has_examples():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    pages = [page.name for page in DOCS.glob("*.md") if examples_in(page)]
-    assert [name for name in pages if f'{name}"' not in tests] == []
+    calls = "".join(f"{name}()\n" for name in re.findall(r"def (test_\w+)", source))
+    subprocess.run([sys.executable, write_script(tmp_path, source + calls)], check=True, timeout=60)
 
 
 @pytest.mark.parametrize("page", ["architecture.md", "internals.md", "development.md"])

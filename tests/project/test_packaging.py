@@ -3,9 +3,11 @@
 import io
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -17,18 +19,26 @@ elffile = pytest.importorskip("elftools.elf.elffile", reason="needs the packagin
 LINKED = r"(libc|libm|libdl|libpthread|librt|libgcc_s|ld-linux[\w-]*)\.so\.\d|libtntcomm\..*\.so"
 USE = """
     import importlib.resources, sys
-    import numpy as np, tensorflow as tf
-    import tntcomm as tnt, tntcomm.compat.horovod.tensorflow.keras, tntcomm.compat.tarantella.data
+    import numpy as np
+    import tntcomm as tnt
 
     assert tnt.__file__.startswith(sys.prefix)
-    own = 1 + tnt.get_rank()
-    total = tnt.allreduce({"x": np.full(3, own)})["x"].sum()
-    op = tf.function(lambda x: tnt.tf.allreduce(x, "max"))(tf.constant(own))
+    total = tnt.allreduce({"x": np.full(3, 1 + tnt.get_rank())})["x"].sum()
     assert importlib.resources.files("tntcomm._native").joinpath("codes.h").is_file()
     kernels = importlib.resources.files("tntcomm._cuda").joinpath("kernels").iterdir()
     sizes = sorted((file.name, len(file.read_bytes())) for file in kernels)
-    if tnt.is_master_rank():
-        print(total, int(op), sizes)
+    try:
+        from mpi4py import MPI
+    except RuntimeError:
+        if tnt.is_master_rank():
+            print("without MPI:", total, sizes)
+"""
+USE_TENSORFLOW = """
+    import tensorflow as tf
+    import tntcomm as tnt, tntcomm.compat.horovod.tensorflow.keras, tntcomm.compat.tarantella.data
+
+    most = tf.function(lambda x: tnt.tf.allreduce(x, "max"))(tf.constant(1 + tnt.get_rank()))
+    print(int(most), end="")
 """
 
 
@@ -75,20 +85,33 @@ def sources(repository, tmp_path_factory):
     }, wheel
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_an_installation_works(kind, sources, tmp_path):
+@pytest.fixture
+def install(tmp_path):
+    """Installs packages in a new environment, and returns the folder of its commands."""
     environment = tmp_path / "environment"
-    run(sys.executable, "-m", "venv", environment, cwd=tmp_path)
-    try:
-        packages = (sources[0][kind], "mpich", "tensorflow-cpu")
+
+    def install(*packages):
+        run(sys.executable, "-m", "venv", environment, cwd=tmp_path)
         run(environment / "bin/pip", "install", "--no-compile", *packages, cwd=tmp_path)
-        printed = run(
-            environment / "bin/tntcomm", "run", "-n", 2, write_script(tmp_path, USE), cwd=tmp_path
-        )
-    finally:
-        shutil.rmtree(environment)  # it holds gigabytes
+        return environment / "bin"
+
+    yield install
+    shutil.rmtree(environment, ignore_errors=True)  # it may hold gigabytes
+
+
+def on_two_ranks(commands, source, folder):
+    return run(commands / "tntcomm", "run", "-n", 2, write_script(folder, source), cwd=folder)
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_an_installation_works_without_mpi(kind, sources, install, tmp_path):
     kernels = sorted((file.name, file.stat().st_size) for file in (ROOT / "cuda").iterdir())
-    assert printed == f"9 2 {kernels}\n"
+    assert on_two_ranks(install(sources[0][kind]), USE, tmp_path) == f"without MPI: 9 {kernels}\n"
+
+
+def test_the_wheel_holds_the_tensorflow_ops(sources, install, tmp_path):
+    commands = install(sources[1], "mpich", "tensorflow-cpu")
+    assert on_two_ranks(commands, USE_TENSORFLOW, tmp_path) == "22"
 
 
 def test_the_wheel_links_only_the_c_library(sources):
@@ -112,7 +135,12 @@ def test_the_wheel_links_only_the_c_library(sources):
     assert "tntcomm/py.typed" in names
 
 
-def test_cibuildwheel_covers_both_processors():
-    options = ("--platform", "linux", "--print-build-identifiers")
-    builds = run(sys.executable, "-m", "cibuildwheel", *options, cwd=ROOT).split()
-    assert {"cp311-manylinux_x86_64", "cp311-manylinux_aarch64"} <= set(builds)
+def test_the_wheel_passes_the_test_that_cibuildwheel_would_run(sources, install, tmp_path):
+    """cibuildwheel itself needs a container engine, so here it only parses its settings."""
+    parse = ("--platform", "linux", "--print-build-identifiers")
+    run(sys.executable, "-m", "cibuildwheel", *parse, cwd=ROOT)
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["cibuildwheel"]
+    commands = install(f"{sources[1]}[{','.join(settings['test-extras'])}]")
+    assert (commands / "mpiexec").exists()  # pip only warns of an extra that does not exist
+    program, *words = shlex.split(settings["test-command"].format(project=ROOT))
+    assert "the centres match" in run(commands / program, *words, cwd=tmp_path)

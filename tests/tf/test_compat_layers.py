@@ -1,18 +1,11 @@
 import pytest
-from jobs import ROOT, command_line, run_examples
+from jobs import ROOT, command_line
 from tf_jobs import suite
-
-from tntcomm import testing
 
 ONE_JOB = ("horovod_checks", "horovod_keras_checks", "ml_comm_checks", "tarantella_checks")
 test_horovod, test_horovod_keras, test_ml_comm, test_tarantella = (
     suite(module, 3, along_with=ONE_JOB) for module in ONE_JOB
 )
-
-
-@pytest.mark.exhaustive
-def test_the_migration_page_runs():
-    testing.run(lambda: run_examples(ROOT / "docs" / "migration.md"), 2, timeout=200)
 
 
 @pytest.mark.exhaustive

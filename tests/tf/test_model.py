@@ -5,13 +5,13 @@ import tempfile
 
 import pytest
 from faults import run_script
-from jobs import ROOT, examples_in, run_examples
+from jobs import ROOT, examples_in
 from tf_jobs import suite
 
 from tntcomm import testing
 
-ONE_JOB = ("model_checks", "copy_checks", "release_checks")
-test_model, test_copies, test_other_releases = (
+ONE_JOB = ("model_checks", "copy_checks", "release_checks", "stored_checks")
+test_model, test_copies, test_other_releases, test_stored_files = (
     suite(module, 3, along_with=ONE_JOB) for module in ONE_JOB
 )
 test_model_properties = pytest.mark.exhaustive(suite("model_property_checks", 4))
@@ -99,8 +99,3 @@ def test_one_rank_saves_and_evaluates_after_losing_the_other(tmp_path):
     reader = subprocess.run([sys.executable, "-c", reading], capture_output=True, timeout=200)
     assert (ended.status, reader.stdout) == (0, b"True\n")
     assert 0 < ended.number("loss") < 10
-
-
-@pytest.mark.exhaustive
-def test_the_pipelining_page_runs():
-    testing.run(lambda: run_examples(ROOT / "docs" / "pipelining.md"), 2, timeout=200)

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from jobs import ROOT, command_line, run_examples
+from jobs import ROOT, command_line
 from tf_jobs import suite
 
 from tntcomm import testing
@@ -77,10 +77,6 @@ def test_a_graph_from_another_process_is_refused(tmp_path):
     assert saving.returncode == 0, saving.stderr
     loading = python(f"{start}module = tf.saved_model.load({str(tmp_path)!r}); module.f()")
     assert "traced in another process" in loading.stderr
-
-
-def test_the_manuals_examples_run():
-    testing.run(lambda: run_examples(ROOT / "docs" / "tensorflow.md"), 2, timeout=200)
 
 
 @pytest.mark.exhaustive
