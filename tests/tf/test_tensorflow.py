@@ -12,7 +12,8 @@ ONE_JOB = ("leaf_checks", "optimizer_checks", "fit_checks", "jit_checks")
 test_eager_leaves, test_optimizer, test_fit_on_2_ranks, test_jit = (
     suite(module, 2, along_with=ONE_JOB) for module in ONE_JOB
 )
-test_ops = suite("op_checks", 2)
+OF_OPS = ("op_checks", "gradient_checks")
+test_ops, test_gradients = (suite(module, 2, along_with=OF_OPS) for module in OF_OPS)
 test_op_properties = pytest.mark.exhaustive(suite("property_checks", 3))
 test_tape = suite("tape_checks", 2)  # alone, as it changes a setting before start-up
 test_fit_on_3_ranks = pytest.mark.exhaustive(suite("fit_checks", 3))
