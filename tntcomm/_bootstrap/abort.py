@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from tntcomm._bootstrap import launch_env, watchdog
+from tntcomm._bootstrap import children, launch_env, watchdog
 
 EXIT_SECONDS = 4  # for threads to end and exit handlers to run
 
@@ -114,7 +114,7 @@ def _report(error: BaseException) -> None:
 def at_any_exit(function: Callable[[], None]) -> None:
     """A pool's worker may end without running Python's exit handlers, or may run both kinds."""
     atexit.register(function)
-    if launch_env.is_pool_worker():
+    if children.is_pool_worker():
         from multiprocessing.util import Finalize
 
         Finalize(None, function, exitpriority=0)

@@ -1,12 +1,8 @@
-"""Reads the launchers' variables, and tells a rank's child processes that they are not ranks.
-
-A child, such as a pool's worker, inherits those variables, so it would pass for its parent.
-"""
+"""Reads the launchers' variables, and hides them from a job that this process launches."""
 
 import contextlib
 import enum
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +10,7 @@ from typing import NamedTuple
 OWN_LAUNCH = "_TNTCOMM_LAUNCH"  # the rank, the size, and the folder in which the ranks meet
 SETS_RANK = f"{OWN_LAUNCH}_SETS_RANK"  # `tntcomm run` has set the variables that torchrun would
 SURVIVES = f"{OWN_LAUNCH}_SURVIVES"  # the job is to outlive its ranks
-_PARENT = "_TNTCOMM_PARENT"
+PARENT_MARK = "_TNTCOMM_PARENT"  # see `children.py`
 _MPI_SIZES = (
     *("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"),
     *("FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE"),
@@ -130,6 +126,21 @@ def launched_rank() -> int:
     return 0 if launch is None else launch.rank
 
 
+def launched_place() -> Place | None:
+    """An MPI launcher's variables do not tell all of it."""
+    launch = find_launch()
+    if launch is None or launch.kind is Kind.MPI:
+        return None
+    if launch.kind is Kind.OWN:
+        return Place(launch.rank, launch.size, launch.rank, launch.size)
+    return Place(*(_number(os.environ, name) for name in _OF_TORCHRUN))
+
+
+def is_launch_inherited() -> bool:
+    """Whether the parent process was started with the same launch's variables."""
+    return find_launch() in next(_launches_of_ancestors(), [])
+
+
 def survives() -> bool:
     """A torchrun inside such a job has its own way with losses."""
     launch = find_launch() if SURVIVES in os.environ else None
@@ -145,7 +156,7 @@ def without_launchers() -> dict[str, str]:
     """Return the environment for a job that this process launches, and is no rank of."""
     are_a_launchers = "TORCHELASTIC_RUN_ID" in os.environ or SETS_RANK in os.environ
     of_torchrun = (*_OF_TORCHRUN, "MASTER_ADDR", "MASTER_PORT") if are_a_launchers else ()
-    prefixes = (OWN_LAUNCH, _PARENT, "TORCHELASTIC_", *_OF_MPI_LAUNCHERS)
+    prefixes = (OWN_LAUNCH, PARENT_MARK, "TORCHELASTIC_", *_OF_MPI_LAUNCHERS)
     return {
         name: value
         for name, value in os.environ.items()
@@ -168,56 +179,3 @@ def posing_as_launcher(**variables: str) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(hidden)
-
-
-def mark_children(place: Place | None = None) -> None:
-    """Before it has joined, a rank knows its place only from a launcher that tells all of it."""
-    launch = find_launch()
-    if place is None and launch is not None and launch.kind is Kind.OWN:
-        place = Place(launch.rank, launch.size, launch.rank, launch.size)
-    elif place is None and launch is not None and launch.kind is Kind.TORCHRUN:
-        place = Place(*(_number(os.environ, name) for name in _OF_TORCHRUN))
-    numbers = " ".join(map(str, [os.getpid(), *(place or ())]))
-    os.environ[_PARENT] = f"{numbers}|{launch}"
-
-
-def _read_mark() -> list[int]:
-    """Return the process that has marked its children in this launch, and then its place."""
-    numbers, _, launch = os.environ.get(_PARENT, "").partition("|")
-    return list(map(int, numbers.split())) if launch == str(find_launch()) else []
-
-
-def parent_rank() -> Place | None:
-    """Return the place of the rank that this process descends from, if that is known."""
-    process, *place = _read_mark() or [0]
-    return Place(*place) if place and process != os.getpid() else None
-
-
-def is_pool_worker() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    # A spawned worker learns of its parent only after it has run the script's top level again.
-    return multiprocessing is not None and (
-        multiprocessing.parent_process() is not None
-        or getattr(multiprocessing.current_process(), "_inheriting", False)
-    )
-
-
-def _is_lone_fork() -> bool:
-    """The workers of a `Pool` or a `DataLoader` are daemons."""
-    multiprocessing = sys.modules["multiprocessing"]
-    is_forked = multiprocessing.get_start_method(allow_none=True) == "fork"
-    return is_forked and not multiprocessing.current_process().daemon
-
-
-def is_ranks_child() -> bool:
-    """Under an MPI launcher, a rank that has not joined may leave that to one child of its own."""
-    mark = _read_mark()
-    if mark[:1] == [os.getpid()]:
-        return False
-    if parent_rank():
-        return True
-    if not is_pool_worker() or launched_size() == 1:
-        return False
-    if not mark and is_launched_by_mpi() and _is_lone_fork():
-        return False
-    return bool(mark) or find_launch() in next(_launches_of_ancestors(), [])

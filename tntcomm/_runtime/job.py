@@ -12,7 +12,7 @@ import numpy as np
 
 from tntcomm import _settings
 from tntcomm._arrays import pool
-from tntcomm._bootstrap import abort, launch_env, losses, shutdown, startup
+from tntcomm._bootstrap import abort, children, launch_env, losses, shutdown, startup
 from tntcomm._bootstrap.launch_env import Given, Kind, Place
 from tntcomm._bootstrap.membership import Membership
 from tntcomm._bootstrap.processes import GRACE_SECONDS
@@ -93,7 +93,7 @@ class Job:
             lingers = self.membership.has_launcher or self.membership.mpi is not None
             self._control.watch(self.membership.lock_file, neighbours, lingers)
         if self.membership.size > 1 or launch_env.launched_size() > 1:
-            launch_env.mark_children(self.place)
+            children.mark_children(self.place)
         if self.membership.size > 1:
             abort.install_hook(self.process)
         self._trace: Trace | None = None

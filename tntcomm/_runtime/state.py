@@ -8,7 +8,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from tntcomm._bootstrap import abort, launch_env
+from tntcomm._bootstrap import abort, children
 from tntcomm._bootstrap.launch_env import Given, Place, launched_size
 from tntcomm._errors import CommError, LaunchError
 from tntcomm._runtime import gpu_selection
@@ -27,8 +27,8 @@ _needs_store = False  # the last job had one, so a call after `finalize` must no
 _starting = threading.RLock()
 _importer = os.getpid()
 
-if launched_size() > 1 and not launch_env.is_ranks_child():
-    launch_env.mark_children()
+if launched_size() > 1 and not children.is_ranks_child():
+    children.mark_children()
     abort.install_hook(_importer)
     # Under a launcher the output is a pipe, whose lines would wait and be lost if the job fails.
     # Unbuffered, each piece of a line would be written apart, and the ranks' lines would mix.
@@ -64,7 +64,7 @@ def _hook_exit(mpi: Any) -> None:
 
 
 def is_ranks_child() -> bool:
-    return launch_env.is_ranks_child() or (os.getpid() != _importer and launched_size() > 1)
+    return children.is_ranks_child() or (os.getpid() != _importer and launched_size() > 1)
 
 
 def is_running() -> bool:
@@ -110,7 +110,7 @@ def start_with_store(given: Given, arrival_timeout: float | None = None) -> "Job
 
 def start(comm: "Intracomm | None" = None) -> "Job | None":
     """As `init`, but select no GPU. Return None in a rank's child process."""
-    if launch_env.is_ranks_child():  # a spawned worker runs its parent's top-level code again
+    if children.is_ranks_child():  # a spawned worker runs its parent's top-level code again
         return None
     job = current(comm)
     if comm is not None and job.membership.ranks_of(comm) != list(range(job.membership.size)):
@@ -187,7 +187,7 @@ def finalize() -> None:
 
 
 def _place() -> Place:
-    return running.place if running else _last_place or launch_env.parent_rank() or current().place
+    return running.place if running else _last_place or children.parent_rank() or current().place
 
 
 def get_rank() -> int:
