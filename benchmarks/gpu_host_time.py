@@ -1,14 +1,17 @@
-"""Measures the host's time for an allreduce over NCCL, non-blocking beside blocking.
+"""Measures the host's time for an allreduce over NCCL, beside raw NCCL. One GPU is enough.
 
 tntcomm uses non-blocking NCCL, which it can abort safely. That starts a thread for each batch of
-calls, and NCCL_COMM_BLOCKING=1 shows what the thread costs. One GPU is enough.
+calls, and NCCL_COMM_BLOCKING=1 shows what the thread costs.
 """
 
+import argparse
 import functools
+import importlib
 import os
 import statistics
 import time
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +20,9 @@ from tntcomm import testing
 from tntcomm._arrays import gpu
 
 MANY_LEAVES = 201
+LEAF = np.ones(256, np.float32)
+
+Call = Callable[[], Sequence[Any]]
 
 
 class Seconds(NamedTuple):
@@ -24,41 +30,81 @@ class Seconds(NamedTuple):
     leaf: float  # each further one
 
 
-def time_call(leaves: int, calls: int) -> float:
+def new_leaves(library: str, count: int) -> list[Any]:
+    if library == "PyTorch":
+        torch = importlib.import_module("torch")
+        return [torch.tensor(LEAF, device=gpu.current()) for _ in range(count)]
+    return [gpu.upload(LEAF) for _ in range(count)]
+
+
+def by_tntcomm(library: str, has_out: bool, count: int) -> Call:
+    x, out = new_leaves(library, count), new_leaves(library, count) if has_out else None
+    return lambda: tnt.allreduce(x, out=out, algorithm="nccl")
+
+
+def by_raw_nccl(nccl: Any, communicator: Any, count: int) -> Call:
+    x, out = new_leaves("CuPy", count), new_leaves("CuPy", count)
+    options = LEAF.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, gpu.current_stream(gpu.current()).ptr
+
+    def call() -> list[Any]:
+        nccl.groupStart()
+        for source, target in zip(x, out, strict=True):
+            communicator.allReduce(source.data.ptr, target.data.ptr, *options)
+        nccl.groupEnd()
+        return out
+
+    return call
+
+
+def time_call(call: Call, calls: int) -> float:
     """Return the median time until a call returns. The GPU's own time is not counted."""
-    x = [gpu.upload(np.ones(256, np.float32)) for _ in range(leaves)]
     times = []
     for _ in range(calls):
-        tnt.barrier(algorithm="nccl")
+        tnt.barrier()
         started = time.perf_counter()
-        total = tnt.allreduce(x, algorithm="nccl")
+        total = call()
         times.append(time.perf_counter() - started)
-        if not (total[-1].get() == tnt.get_size()).all():
+        last = total[-1].get() if gpu.is_cupy(total[-1]) else total[-1].cpu().numpy()
+        if not (last == tnt.get_size()).all():
             raise RuntimeError("wrong result on the GPU")
     return statistics.median(times)
 
 
-def measure(is_blocking: bool, calls: int) -> Seconds:
+def measure(is_blocking: bool, libraries: Sequence[str], calls: int) -> dict[str, Seconds]:
     os.environ["NCCL_COMM_BLOCKING"] = str(int(is_blocking))
     tnt.init()
     if gpu.count() < tnt.get_size():
         os.environ["NCCL_HOSTID"] = f"host-{tnt.get_rank()}"  # NCCL then lets ranks share a GPU
-    one, many = time_call(1, calls), time_call(MANY_LEAVES, calls)
-    return Seconds(one, (many - one) / (MANY_LEAVES - 1))
-
-
-def compare(calls: int = 500) -> dict[str, Seconds]:
+    makers: dict[str, Callable[[int], Call]] = {
+        library + ", with out=" * has_out: functools.partial(by_tntcomm, library, has_out)
+        for library in libraries
+        for has_out in (False, True)
+    }
+    if is_blocking:  # CuPy cannot use NCCL in any other way
+        nccl = importlib.import_module("cupy.cuda.nccl")
+        identity = tnt.broadcast(nccl.get_unique_id() if tnt.is_master_rank() else None)
+        communicator = nccl.NcclCommunicator(tnt.get_size(), identity, tnt.get_rank())
+        makers["raw NCCL"] = functools.partial(by_raw_nccl, nccl, communicator)
     times = {}
-    for name in ("non-blocking", "blocking"):
-        job = functools.partial(measure, name == "blocking", calls)
-        times[name] = seconds = max(testing.run(job, 2, timeout=120))
-        print(
-            f"{name} NCCL: {seconds.call * 1e6:.1f} µs a call, {seconds.leaf * 1e6:.2f} µs a leaf"
-        )
-    ratio = times["non-blocking"].call / times["blocking"].call
-    print(f"a non-blocking call takes {ratio:.2f} times as long as a blocking one")
+    for name, make in makers.items():
+        tnt.barrier(algorithm="nccl")  # tntcomm then leaves NCCL to the other communicator
+        one, many = (time_call(make(count), calls) for count in (1, MANY_LEAVES))
+        times[name] = Seconds(one, (many - one) / (MANY_LEAVES - 1))
+    return times
+
+
+def compare(libraries: Sequence[str], calls: int) -> dict[tuple[str, str], Seconds]:
+    times = {}
+    for mode in ("non-blocking", "blocking"):
+        job = functools.partial(measure, mode == "blocking", libraries, calls)
+        by_rank = testing.run(job, 2, timeout=120)
+        for name in by_rank[0]:
+            times[mode, name] = call, leaf = max(each[name] for each in by_rank)
+            print(f"{mode:13} {name:19} {call * 1e6:6.1f} µs a call {leaf * 1e6:6.2f} µs a leaf")
     return times
 
 
 if __name__ == "__main__":
-    compare()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--torch", action="store_true", help="time PyTorch's tensors too")
+    compare(["CuPy", "PyTorch"] if parser.parse_args().torch else ["CuPy"], calls=100)

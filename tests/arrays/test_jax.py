@@ -61,7 +61,8 @@ def check_plain_arrays_take_the_shortcut(jax):
         joined = tnt.allgather(leaves)
     for leaf, result in zip(leaves, joined, strict=True):
         assert (result.dtype, result.weak_type) == (leaf.dtype, False)
-        assert (result + 0).tolist() == 2 * leaf.tolist()
+        # From JAX 0.11 on, `tolist` itself keeps an array from being donated.
+        assert (result + 0).tolist() == 2 * (leaf + 0).tolist()
     with jax.transfer_guard("disallow"):
         assert tnt.allreduce(leaves[0]).shape == (2, 3)
     jax.jit(lambda x: x + 1, donate_argnums=0)(leaves[0])

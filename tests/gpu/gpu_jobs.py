@@ -19,6 +19,7 @@ TRANSPORTS = ("nccl", "staging")
 stand_in_only = pytest.mark.skipif(
     IS_REAL, reason="needs the stand-in's counters, faults or four GPUs"
 )
+real_gpu_only = pytest.mark.skipif(not IS_REAL, reason="needs a GPU")
 
 _SPIN = """
 extern "C" __global__ void spin(long long cycles, const volatile int *is_released) {

@@ -34,8 +34,7 @@ def assert_hosts_bits(arrays, op, skip=0, **options):
         assert to_host(result).tobytes() == wanted.tobytes(), (array.dtype, op, skip, options)
 
 
-@on_gpus(2)
-def test_every_dtype_and_op_gives_the_hosts_bits(cupy):
+def check_every_dtype_and_op():
     arrays = [any_bits(dtype) for dtype in values.NUMERIC]
     for op, skip in itertools.product(OPS, (0, 1)):
         legal = [array for array in arrays if array.dtype in values.dtypes_for(op)]
@@ -44,11 +43,20 @@ def test_every_dtype_and_op_gives_the_hosts_bits(cupy):
             assert_hosts_bits([array], op, skip, algorithm="ring")
 
 
-@on_gpus(2)
-def test_compression_gives_the_hosts_bits(cupy):
+def check_compression():
     arrays = [any_bits(np.dtype(name)) for name in ("float32", "float64", "int32")]
     for compression, op, skip in itertools.product(("fp16", "bf16"), ("sum", "mean"), (0, 1)):
         assert_hosts_bits(arrays, op, skip, algorithm="tree", compression=compression)
+
+
+@on_gpus(2)
+def test_every_dtype_and_op_gives_the_hosts_bits(cupy):
+    check_every_dtype_and_op()
+
+
+@on_gpus(2)
+def test_compression_gives_the_hosts_bits(cupy):
+    check_compression()
 
 
 @on_gpus(3)

@@ -1,10 +1,12 @@
 """The benchmarks run and check their results. Their figures are printed, and not judged."""
 
+import importlib.util
 import json
 
 import gpu_host_time
-from gpu_jobs import IS_REAL
-from jobs import command_line
+import gpu_staging
+from gpu_jobs import IS_REAL, real_gpu_only
+from jobs import command_line, needs_mpi
 
 
 def test_packing_and_allreduce_beside_their_peers():
@@ -20,6 +22,16 @@ def test_packing_and_allreduce_beside_their_peers():
 
 
 def test_the_hosts_time():
-    times = gpu_host_time.compare(calls=100 if IS_REAL else 5)
-    assert set(times) == {"non-blocking", "blocking"}
+    has_torch = IS_REAL and importlib.util.find_spec("torch")
+    times = gpu_host_time.compare(
+        ["CuPy", "PyTorch"] if has_torch else ["CuPy"], 50 if IS_REAL else 2
+    )
+    assert {("non-blocking", "CuPy"), ("blocking", "raw NCCL")} < set(times)
     assert min(each.call for each in times.values()) > 0
+
+
+@real_gpu_only
+@needs_mpi
+def test_staging_beside_mpi():
+    times = gpu_staging.compare(gpu_staging.SIZES, ranks=2)
+    assert min(map(min, times.values())) > 0

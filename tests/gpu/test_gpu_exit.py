@@ -1,8 +1,10 @@
 """A job that has used NCCL ends, and its exit status says whether it went well."""
 
+import re
 import textwrap
 from pathlib import Path
 
+import pytest
 from gpu_jobs import stand_in_only
 from jobs import ROOT, command_line, wait_until, write_script
 
@@ -18,9 +20,9 @@ delay(0)
 """
 
 
-def run(folder, source):
+def run(folder, source, *options, ranks=2):
     script = write_script(folder, PRELUDE + textwrap.dedent(source))
-    return command_line("run", "-n", 2, script, timeout=45)
+    return command_line("run", *options, "-n", ranks, script, timeout=45)
 
 
 def test_open_groups_and_unfinished_work_end_well(tmp_path):
@@ -80,6 +82,36 @@ def test_a_killed_peer_ends_the_job(tmp_path):
 def test_a_peers_exception_ends_the_job(tmp_path):
     job = end_rank_1_while_rank_0_waits(tmp_path, "raise KeyError('the cause')")
     assert "KeyError: 'the cause'" in job.stderr
+
+
+@pytest.mark.parametrize("is_in_flight", [False, True])
+def test_survivors_go_on_over_nccl(tmp_path, is_in_flight):
+    source = f"""
+        group, other, held = tnt.Group(), tnt.Group([2, 1, 0]), stream_held()
+        tnt.allreduce(x, group=other).get()
+        tnt.barrier()
+        if rank == 1 and {is_in_flight}:
+            held.__enter__()
+            tnt.allreduce(x)
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            tnt.start(tnt.allreduce, x).wait()
+        except tnt.PeerLostError as error:
+            assert error.ranks == (1,), error
+            group = group.shrink()
+        sys.stdout.write(f"{{tnt.allreduce(x, group=group, algorithm='nccl').get().tolist()}}\\n")
+    """
+    job = run(tmp_path, source, "--survive", ranks=3)
+    assert (job.returncode, job.stdout.count("[2.0, 2.0, 2.0]")) == (0, 2), job.stderr
+
+
+def test_the_doctor_finds_no_fault_with_the_gpu():
+    lines = command_line("doctor").stdout.splitlines()
+    assert [line.split()[:2] for line in lines if re.match(r"\w+ +(GPU|NCCL) ", line)] == [
+        ["ok", "GPU"],
+        ["ok", "NCCL"],
+    ], lines
 
 
 @stand_in_only

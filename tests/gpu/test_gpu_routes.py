@@ -115,6 +115,21 @@ def test_a_receiver_learns_that_the_roots_leaves_are_on_a_gpu(cupy):
         assert to_host(result["weights"]).tolist() == [1, 2]
 
 
+@on_gpus(2)
+def test_ties_and_columns_in_out(cupy):
+    tied = to_gpu(np.ones(3))
+    tnt.allreduce([tied, tied], out=[tied, tied])
+    assert tnt.sendrecv([tied, tied], *[1 - tnt.get_rank()] * 2, out=[tied, tied])[1] is tied
+    with pytest.raises(ValueError, match="are one place"):
+        tnt.allreduce([tied, to_gpu(np.zeros(3))], out=[tied, tied])
+    assert tied.get().tolist() == [2, 2, 2]
+
+    grid = to_gpu(np.ones((2, 9)))
+    columns = [grid[:, index] for index in range(9)]
+    tnt.allreduce(columns, out=columns)
+    assert grid.get().tolist() == [[2] * 9] * 2
+
+
 @on_ranks(2, 120)
 def test_nccl_from_the_environment_applies_where_it_can():
     os.environ["TNTCOMM_ALGORITHM"] = "nccl"

@@ -5,7 +5,18 @@ import gc
 
 import numpy as np
 import pytest
-from gpu_jobs import calls_during, count, delay, on_gpus, plant, stand_in_only, to_gpu, to_host
+from gpu_jobs import (
+    calls_during,
+    count,
+    delay,
+    on_gpus,
+    plant,
+    real_gpu_only,
+    stand_in_only,
+    stream_held,
+    to_gpu,
+    to_host,
+)
 from jobs import open_group, wait_until
 from other_libraries import Minimal, Standard, on_own_stream
 
@@ -110,6 +121,22 @@ def test_a_call_returns_before_its_work_has_run_and_synchronises_nothing(cupy):
     assert is_all(results[0][0], 2)
 
 
+@real_gpu_only
+@on_gpus(2, ["nccl"])
+def test_a_call_returns_while_its_stream_is_busy(cupy):
+    x = [to_gpu(np.ones(3)), to_gpu(np.ones(4))]
+    for algorithm in ("auto", "ring"):
+        plan = tnt.TensorAllreducer(x, algorithm=algorithm)
+        plan.allreduce(x)[0].get()  # NCCL waits for the device as it connects
+        with stream_held():
+            total, request = plan.allreduce(x), plan.start(x)
+            tnt.barrier()
+            assert not request.done()
+            tnt.barrier()
+        assert is_all(total[0], 2)
+        assert is_all(request.wait()[1], 2)
+
+
 @on_gpus(2)
 def test_many_requests_in_flight_on_two_groups(cupy):
     groups = [open_group("shared"), open_group("mpi")]
@@ -158,11 +185,23 @@ def test_memory_is_let_go_without_another_call(cupy):
     wait_until(lambda: count("ncclCommDestroy") == count("ncclCommInitRankConfig"))
 
 
-@stand_in_only
+@real_gpu_only
+@on_gpus(2)
+def test_cupys_other_allocators(cupy):
+    for allocator in (None, cupy.cuda.malloc_managed, cupy.cuda.MemoryAsyncPool().malloc):
+        with cupy.cuda.using_allocator(allocator), cupy.cuda.Stream(non_blocking=True):
+            x = slowly_filled(cupy, tnt.get_rank() + 1)
+            assert is_all(tnt.allreduce([x, x])[1], 3)
+            assert tnt.allgather(x[: tnt.get_rank() + 1]).get().tolist() == [1, 2, 2]
+
+
 @on_gpus(1, ["nccl"])
 def test_graph_capture_is_refused(cupy):
     x = to_gpu([1.0])
-    with cupy.cuda.Stream() as stream:
-        cupy.cuda.call("stand_in_capture", stream.ptr, True, check=False)
-        with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
-            tnt.allreduce(x)
+    for call in (tnt.allreduce, tnt.allgather, tnt.reduce, tnt.allreduce):
+        with cupy.cuda.Stream() as stream:
+            stream.begin_capture()
+            with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
+                call(x)
+            stream.end_capture()
+        assert is_all(call(x), 1)

@@ -104,9 +104,12 @@ cdef tnt_progress advance_device(Device *device) noexcept nogil
 cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil
 cdef bint watch(Device *device) noexcept nogil
 cdef bint wind_down(Device *device) noexcept nogil
-cdef void close_device(Device *device) noexcept nogil
+cdef void close_device(Device *device, bint must_abort) noexcept nogil
 cdef void free_device(Device *device) noexcept nogil
 cdef str explain_device(const Device *device)
+
+cdef inline bint uses_nccl(const Device *device) noexcept nogil:
+    return device.nccl.comm != NULL
 
 cdef inline bint is_in_flight(const Device *device) noexcept nogil:
     """Whether the GPU has work of this group that is not known to have ended."""

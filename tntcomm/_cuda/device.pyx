@@ -341,8 +341,11 @@ cdef bint wind_down(Device *device) noexcept nogil:
     return device.checked == device.stream.marked
 
 
-cdef void close_device(Device *device) noexcept nogil:
-    """Stop NCCL's kernels, so that no stream waits for a peer any longer."""
+cdef void close_device(Device *device, bint must_abort) noexcept nogil:
+    """Stop NCCL's kernels, so that no stream waits for a peer any longer.
+
+    Pass `must_abort` if a peer may never close its end, for which a destroy would wait.
+    """
     if not tnt_load(&device.attached):
         return
     tnt_store(&device.attached, False)
@@ -356,7 +359,7 @@ cdef void close_device(Device *device) noexcept nogil:
         pop_context(device.stream.gpu)
     tear_down(
         device.stream.gpu, device.nccl.comm, device.staging.pinned if is_idle else NULL,
-        is_idle and not _has_failed(device),
+        is_idle and not (must_abort or _has_failed(device)),
     )
     withdraw(&device.launch)  # last, as the next launch must wait for an abort
 

@@ -49,9 +49,11 @@ cdef void begin_diagnosis(Detector *self, const Operation *operation) noexcept n
 cdef void suspect_leaver(Detector *self, int rank, const PeerState *state) noexcept nogil
 cdef Status check_departures(Detector *self, const Operation *operation) noexcept nogil
 cdef bint has_failed_member(Detector *self) noexcept nogil
+cdef bint has_lost_member(Detector *self) noexcept nogil
 cdef Status check_stall(Detector *self, const Operation *operation) noexcept nogil
 cdef Status check_votes(Detector *self, const Operation *operation) noexcept nogil
 cdef Status suspect_dead(Detector *self, const Operation *operation) noexcept nogil
+cdef Status suspect_vanished(Detector *self, const Operation *operation) noexcept nogil
 cdef Status suspect_gpu(Detector *self) noexcept nogil
 cdef void clear_suspects(const Detector *self) noexcept nogil
 cdef bint announce_departure(

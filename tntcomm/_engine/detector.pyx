@@ -135,6 +135,25 @@ cdef bint has_failed_member(Detector *self) noexcept nogil:
     return False
 
 
+cdef bint _has_vanished(Detector *self, int rank) noexcept nogil:
+    """Whether it has died without leaving the group."""
+    if not watches_lives(self.link.control):
+        return False
+    if not has_died(self.link.control, self.link.peers[rank].rank):
+        return False
+    read_states(self)  # it may have left just before it ended
+    return not tnt_load(&state_of(self, rank).departure)
+
+
+cdef bint has_lost_member(Detector *self) noexcept nogil:
+    """Whether a member, which may be this rank, has failed or died."""
+    cdef int rank
+    for rank in range(self.size):
+        if _has_vanished(self, rank):
+            return True
+    return has_failed_member(self)
+
+
 cdef bint _is_missing(const Detector *self, int rank) noexcept nogil:
     cdef const PeerState *state = state_of(self, rank)
     cdef int64_t ahead = tnt_load_long(&state.reached) - self.diagnosis.sequence
@@ -176,6 +195,15 @@ cdef bint _awaits_dead(const Detector *self, int rank) noexcept nogil:
     )
 
 
+cdef Status _blame_death(
+    Detector *self, const Operation *operation, int rank, Status so_far
+) noexcept nogil:
+    if so_far == PENDING:
+        begin_diagnosis(self, operation)
+    self.diagnosis.cause, self.diagnosis.suspected[rank] = DIED, True
+    return PEER_LOST
+
+
 cdef Status _check_lives(Detector *self, const Operation *operation, int64_t now) noexcept nogil:
     cdef bint is_any_dead = False
     cdef int rank
@@ -192,9 +220,7 @@ cdef Status _check_lives(Detector *self, const Operation *operation, int64_t now
         return reason
     for rank in range(self.size):
         if _awaits_dead(self, rank):
-            if reason == PENDING:
-                begin_diagnosis(self, operation)
-            reason, self.diagnosis.cause, self.diagnosis.suspected[rank] = PEER_LOST, DIED, True
+            reason = _blame_death(self, operation, rank, reason)
     return reason
 
 
@@ -252,9 +278,17 @@ cdef Status suspect_dead(Detector *self, const Operation *operation) noexcept no
     cdef int rank
     for rank in range(self.size if watches_lives(self.link.control) else 0):
         if has_died(self.link.control, self.link.peers[rank].rank):
-            if reason == PENDING:
-                begin_diagnosis(self, operation)
-            reason, self.diagnosis.cause, self.diagnosis.suspected[rank] = PEER_LOST, DIED, True
+            reason = _blame_death(self, operation, rank, reason)
+    return reason
+
+
+cdef Status suspect_vanished(Detector *self, const Operation *operation) noexcept nogil:
+    """For work on a GPU. Return PEER_LOST if a member has died without leaving the group."""
+    cdef Status reason = PENDING
+    cdef int rank
+    for rank in range(self.size):
+        if _has_vanished(self, rank):
+            reason = _blame_death(self, operation, rank, reason)
     return reason
 
 

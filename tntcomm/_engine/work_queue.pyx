@@ -8,7 +8,7 @@ from libc.string cimport memcpy, memset, strlen
 
 from tntcomm._cuda.device cimport (
     advance_device, allocate_on_device, begin_on_device, close_device, confirm_completion,
-    free_device, is_done_on_gpu, is_in_flight, watch, wind_down,
+    free_device, is_done_on_gpu, is_in_flight, uses_nccl, watch, wind_down,
 )
 from tntcomm._cuda.stream cimport has_stalled
 from tntcomm._cuda.stream_sync cimport NO_OBSTACLE
@@ -18,9 +18,9 @@ from tntcomm._engine.agreement cimport (
     Leg, Packet,
 )
 from tntcomm._engine.detector cimport (
-    PeerTable, announce_departure, check_departures, check_stall, check_votes, close_detector,
-    has_failed_member, may_be_revoked, may_have_departures, note_movement, note_success,
-    peer_table_bytes, suspect_dead, suspect_gpu,
+    LIFE_CHECK_NS, PeerTable, announce_departure, check_departures, check_stall, check_votes,
+    close_detector, has_failed_member, has_lost_member, may_be_revoked, may_have_departures,
+    note_movement, note_success, peer_table_bytes, suspect_dead, suspect_gpu, suspect_vanished,
 )
 from tntcomm._engine.matching cimport (
     abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, divert_backlogs,
@@ -208,6 +208,9 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     queue.has_ended = True
     if reason == TRANSPORT_FAILED:
         reason = suspect_dead(&queue.detector, head_of(queue)) or reason
+    elif uses_nccl(&queue.paths.device) and (reason == GPU_FAILED or reason == PEER_LOST):
+        # A death makes NCCL fail, here or on a peer that has then left.
+        reason = suspect_vanished(&queue.detector, head_of(queue)) or reason
     revoke(queue, reason)
     reason = queue.failure
     divert_backlogs(&queue.matcher)
@@ -218,8 +221,9 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     _depart(queue, departure, queue.completed, False)
     abandon_paths(&queue.paths, head_of(queue))
     abandon_matcher(&queue.matcher)
+    cdef bint must_abort = uses_nccl(&queue.paths.device) and has_lost_member(&queue.detector)
     close_detector(&queue.detector, departure)
-    close_device(&queue.paths.device)
+    close_device(&queue.paths.device, must_abort)
     while head_of(queue) != NULL:
         _end_head(queue, reason)
     fail_matcher(&queue.matcher, reason)
@@ -288,6 +292,9 @@ cdef Status _check_gpu(WorkQueue *queue) noexcept nogil:
         on_release()
     elif timeout and has_stalled(&paths.device.stream, timeout):
         return suspect_gpu(&queue.detector)
+    elif uses_nccl(&paths.device) and has_stalled(&paths.device.stream, LIFE_CHECK_NS):
+        # Within a host, NCCL's kernels wait for a dead peer without an error.
+        return suspect_vanished(&queue.detector, NULL)
     return PENDING
 
 

@@ -82,6 +82,12 @@ class Stream:
     def synchronize(self):
         call("cuStreamSynchronize", self.ptr)
 
+    def begin_capture(self):
+        call("stand_in_capture", self.ptr, True, check=False)
+
+    def end_capture(self):
+        call("stand_in_capture", self.ptr, False, check=False)
+
     def record(self):
         assert self.device_id in (-1, runtime.getDevice()), "the stream is another device's"
         event = Event()

@@ -1,0 +1,216 @@
+"""PyTorch with its data on a GPU."""
+
+import copy
+
+import ml_dtypes
+import numpy as np
+import pytest
+from gpu_jobs import on_gpus, real_gpu_only
+from gpu_values import OnGpu, check_properties
+from jobs import needs, on_ranks
+from values import check_that_it_moves
+
+import tntcomm as tnt
+
+pytestmark = [real_gpu_only, needs("torch")]
+
+SLEEP_CYCLES = 300_000_000
+
+
+class InPyTorch(OnGpu):
+    def __init__(self, torch):
+        self.torch = torch
+
+    def on_gpu(self, array, seed, writable):
+        torch, style = self.torch, np.random.default_rng(seed).integers(6)
+        if style == 0:
+            return super().on_gpu(array, seed, writable)
+        bits = torch.tensor(np.frombuffer(array.tobytes(), np.uint8), device="cuda")
+        dtype = getattr(torch, array.dtype.name)
+        if style == 1 and array.size:  # contiguous, but off a 16-byte boundary
+            bits = torch.cat([bits[: array.itemsize], bits])[array.itemsize :]
+        tensor = (bits.view(dtype) if array.size else bits.to(dtype)).reshape(array.shape)
+        if style == 2 and array.ndim > 1:
+            return tensor.mT.contiguous().mT
+        return tensor.requires_grad_(style == 3 and tensor.is_floating_point())
+
+    def to_numpy(self, value):
+        if not isinstance(value, self.torch.Tensor):
+            return super().to_numpy(value)
+        assert value.is_cuda
+        if value.dtype == self.torch.bfloat16:
+            return value.detach().view(self.torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
+        return value.detach().cpu().numpy()
+
+    def share_memory(self, one, other):
+        if not isinstance(one, self.torch.Tensor):
+            return super().share_memory(one, other)
+        return one.numel() and one.data_ptr() == other.data_ptr()
+
+
+def with_torch(ranks, transports=("nccl", "staging")):
+    """Run the decorated test, which takes PyTorch, on the GPU that tntcomm has chosen."""
+
+    def decorate(body):
+        def test(cupy):
+            import torch
+
+            torch.cuda.set_device(cupy.cuda.runtime.getDevice())
+            body(torch)
+
+        return on_gpus(ranks, transports)(test)
+
+    return decorate
+
+
+@with_torch(2)
+def test_result_is_numpys(torch):
+    check_properties(InPyTorch(torch))
+    check_that_it_moves(
+        lambda bits: torch.tensor(bits, device="cuda").view(torch.float8_e4m3fn),
+        ml_dtypes.float8_e4m3fn,
+        lambda tensor: tensor.view(torch.uint8).cpu().numpy(),
+    )
+
+
+@with_torch(2)
+def test_its_current_stream_is_followed(torch):
+    def late(number, dtype=torch.float32):
+        tensor = torch.zeros(99, 2, dtype=dtype, device="cuda")
+        torch.cuda._sleep(SLEEP_CYCLES // 4)
+        return tensor.add_(number)
+
+    calls = [
+        lambda x: tnt.allreduce(x),
+        lambda x: tnt.allreduce([x, x.T])[1],
+        lambda x: tnt.allreduce(x, out=x),
+        lambda x: tnt.allreduce([x, x], out=[late(0, x.dtype), late(0, x.dtype)])[0],
+        lambda x: tnt.allreduce(x.T, out=late(0, x.dtype).T),
+        lambda x: tnt.start(tnt.allreduce, x).wait(),
+        lambda x: tnt.reduce_scatter(x),
+        lambda x: tnt.allgather(x[tnt.get_rank() :] * 0 + 3),
+    ]
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        for index, call in enumerate(calls):
+            with torch.cuda.stream(stream):
+                x = late(tnt.get_rank() + 1, (torch.float32, torch.bfloat16)[index % 2])
+                total = call(x)
+                copied = total.clone()
+                x.zero_()
+                total.zero_()
+                assert (copied.dtype, copied.device) == (x.dtype, x.device)
+                assert bool((copied == 3).all()), (index, stream)
+
+
+@with_torch(2)
+def test_a_request_may_be_waited_for_on_another_stream(torch):
+    x = torch.ones(1000, device="cuda")
+    torch.cuda.synchronize()
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(first):
+        request = tnt.start(tnt.allreduce, x)
+    with torch.cuda.stream(second):
+        total = request.wait()
+        torch.cuda._sleep(SLEEP_CYCLES)
+        copied = total.clone()
+    del total, request
+    with torch.cuda.stream(first):
+        others = [torch.full_like(x, 7) for _ in range(9)]
+    torch.cuda.synchronize()
+    assert (set(copied.tolist()), set(others[0].tolist())) == ({2}, {7})
+
+
+@with_torch(2, ["nccl"])
+def test_a_call_does_not_wait_for_the_stream(torch):
+    x = [torch.ones(9, device="cuda"), torch.ones(3, 3, device="cuda").T]
+    tnt.allreduce(x)[0].tolist()
+    torch.cuda._sleep(10 * SLEEP_CYCLES)
+    total = tnt.allreduce(x)
+    assert not torch.cuda.current_stream().query()
+    assert total[0].tolist() == [2] * 9
+
+
+@with_torch(1, ["nccl"])
+def test_graph_capture_is_refused(torch):
+    x = torch.ones(3, device="cuda")
+    for call in (tnt.allreduce, tnt.reduce, tnt.allreduce):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            doubled = 2 * x
+            with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
+                call(x)
+        graph.replay()
+        assert call(doubled).tolist() == [2] * 3
+
+
+@with_torch(2, ["nccl"])
+def test_tensors_in_pinned_memory_are_on_the_host(torch):
+    x = torch.ones(3, 2).pin_memory()
+    for leaf in (x, x.T, x):
+        total = tnt.allreduce(leaf)
+        assert (total.device, total.sum()) == (x.device, 12)
+    assert tnt.allreduce(x.T, out=x.T).sum() == x.sum() == 12
+
+
+@on_ranks(2, 120)
+def test_training_needs_no_word_of_cupy():
+    import torch
+
+    torch.set_default_device("cuda")
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    rows = torch.randn(8, 4)
+    torch.manual_seed(tnt.get_rank())
+    model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.Tanh(), torch.nn.Linear(9, 1))
+    tnt.broadcast(model.state_dict(), out=model.state_dict())
+    serial = copy.deepcopy(model)
+
+    def train(model, rows, average):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(rows).square().mean().backward()
+            average([each.grad for each in model.parameters()])
+            optimizer.step()
+
+    train(model, rows[tnt.get_rank() :: 2], lambda x: tnt.allreduce(x, "mean", out=x))
+    train(serial, rows, lambda x: None)
+    torch.testing.assert_close(model.state_dict(), serial.state_dict())
+    tnt.assert_identical(model.state_dict())
+
+
+def start_backend(name, folder):
+    import torch.distributed as dist
+
+    import tntcomm.torch  # noqa: F401
+
+    place = {"rank": tnt.get_rank(), "world_size": tnt.get_size()}
+    dist.init_process_group(name, f"file://{folder}/store-{len(name)}", **place)
+    return dist
+
+
+def test_the_backend_pairs_with_nccl(tmp_path):
+    @with_torch(2, ["nccl"])
+    def job(torch):
+        dist = start_backend("cpu:tntcomm,cuda:nccl", tmp_path)
+        for group in (dist.group.WORLD, dist.new_group([0, 1])):
+            for device in ("cpu", "cuda"):
+                dist.all_reduce(x := torch.arange(3.0, device=device), group=group)
+                assert x.tolist() == [0, 2, 4]
+            assert group._get_backend(torch.device("cuda"))._get_sequence_number_for_group() == 1
+
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, device="cuda"))
+        for _ in range(3):
+            model(torch.full((1, 2), 2.0 * tnt.get_rank(), device="cuda")).sum().backward()
+        assert model.module.weight.grad.tolist() == [[3, 3]]
+        dist.all_gather_object(ranks := [None, None], tnt.get_rank())
+        assert ranks == [0, 1]
+        dist.barrier()
+        dist.destroy_process_group()
+
+        start_backend("tntcomm", tmp_path)
+        dist.barrier()
+        with pytest.raises(TypeError, match='start the group with "cpu:tntcomm,cuda:nccl"'):
+            dist.all_reduce(torch.ones(1, device="cuda"))
+        dist.destroy_process_group()
+
+    job("nccl")
