@@ -19,6 +19,7 @@ import tntcomm as tnt
 from tntcomm import testing
 from tntcomm._arrays import gpu
 
+FRAMEWORKS = {"PyTorch": "torch", "JAX": "jax"}
 MANY_LEAVES = 201
 LEAF = np.ones(256, np.float32)
 
@@ -34,6 +35,9 @@ def new_leaves(library: str, count: int) -> list[Any]:
     if library == "PyTorch":
         torch = importlib.import_module("torch")
         return [torch.tensor(LEAF, device=gpu.current()) for _ in range(count)]
+    if library == "JAX":
+        jax = importlib.import_module("jax")
+        return [jax.device_put(LEAF, jax.devices()[gpu.current()]) for _ in range(count)]
     return [gpu.upload(LEAF) for _ in range(count)]
 
 
@@ -57,21 +61,21 @@ def by_raw_nccl(nccl: Any, communicator: Any, count: int) -> Call:
 
 
 def time_call(call: Call, calls: int) -> float:
-    """Return the median time until a call returns. The GPU's own time is not counted."""
+    """Return the median time until a call returns. Only a call with JAX waits for the GPU."""
     times = []
     for _ in range(calls):
         tnt.barrier()
         started = time.perf_counter()
         total = call()
         times.append(time.perf_counter() - started)
-        last = total[-1].get() if gpu.is_cupy(total[-1]) else total[-1].cpu().numpy()
-        if not (last == tnt.get_size()).all():
+        if not (gpu.from_dlpack(total[-1]).get() == tnt.get_size()).all():
             raise RuntimeError("wrong result on the GPU")
     return statistics.median(times)
 
 
 def measure(is_blocking: bool, libraries: Sequence[str], calls: int) -> dict[str, Seconds]:
     os.environ["NCCL_COMM_BLOCKING"] = str(int(is_blocking))
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     tnt.init()
     if gpu.count() < tnt.get_size():
         os.environ["NCCL_HOSTID"] = f"host-{tnt.get_rank()}"  # NCCL then lets ranks share a GPU
@@ -79,6 +83,7 @@ def measure(is_blocking: bool, libraries: Sequence[str], calls: int) -> dict[str
         library + ", with out=" * has_out: functools.partial(by_tntcomm, library, has_out)
         for library in libraries
         for has_out in (False, True)
+        if not (has_out and library == "JAX")
     }
     if is_blocking:  # CuPy cannot use NCCL in any other way
         nccl = importlib.import_module("cupy.cuda.nccl")
@@ -93,10 +98,10 @@ def measure(is_blocking: bool, libraries: Sequence[str], calls: int) -> dict[str
     return times
 
 
-def compare(libraries: Sequence[str], calls: int) -> dict[tuple[str, str], Seconds]:
+def compare(frameworks: Sequence[str], calls: int) -> dict[tuple[str, str], Seconds]:
     times = {}
-    for mode in ("non-blocking", "blocking"):
-        job = functools.partial(measure, mode == "blocking", libraries, calls)
+    for mode, timed in (("non-blocking", ["CuPy", *frameworks]), ("blocking", ["CuPy"])):
+        job = functools.partial(measure, mode == "blocking", timed, calls)
         by_rank = testing.run(job, 2, timeout=120)
         for name in by_rank[0]:
             times[mode, name] = call, leaf = max(each[name] for each in by_rank)
@@ -106,5 +111,5 @@ def compare(libraries: Sequence[str], calls: int) -> dict[tuple[str, str], Secon
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--torch", action="store_true", help="time PyTorch's tensors too")
-    compare(["CuPy", "PyTorch"] if parser.parse_args().torch else ["CuPy"], calls=100)
+    parser.add_argument("--also", nargs="+", default=[], choices=FRAMEWORKS, help="besides CuPy")
+    compare(parser.parse_args().also, calls=100)

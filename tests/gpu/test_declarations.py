@@ -94,6 +94,7 @@ def test_the_real_cupy_has_what_its_stand_in_offers():
         cuda.Stream.synchronize cuda.runtime.getDevice cuda.runtime.getDeviceCount
         cuda.Stream.record cuda.Stream.wait_event cuda.Stream.__eq__ cuda.using_allocator
         cuda.alloc_pinned_memory cuda.PinnedMemoryPointer.ptr get_default_memory_pool
+        cuda.Stream.begin_capture cuda.Stream.end_capture
         cuda.nccl.get_unique_id cuda.nccl.groupStart cuda.nccl.groupEnd cuda.nccl.NCCL_FLOAT32
         cuda.nccl.NCCL_SUM cuda.nccl.NcclCommunicator.allReduce
     """

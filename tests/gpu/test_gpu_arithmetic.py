@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import values
-from gpu_jobs import on_gpus, to_gpu, to_host
+from gpu_jobs import IS_REAL, on_gpus, to_gpu, to_host
 
 import tntcomm as tnt
 from tntcomm._names import OPS
@@ -118,7 +118,8 @@ def test_nccls_own_collectives(cupy):
 
 @on_gpus(2)
 def test_a_value_of_many_windows_and_segments(cupy):
-    rank, ramp = tnt.get_rank(), np.arange(9_000_001, dtype=np.int32)
+    # A segment has 64 MiB. The stand-in is slow, so on it the ring's chunks have only one.
+    rank, ramp = tnt.get_rank(), np.arange(35_000_001 if IS_REAL else 17_000_011, dtype=np.int32)
     x = [to_gpu(ramp + rank), ramp[:1_500_000] * rank, to_gpu(np.int8([1, 2, 3]))]
     for algorithm in ("auto", "ring", "tree"):
         on_gpu, on_host, last = map(to_host, tnt.allreduce(x, algorithm=algorithm))
@@ -126,8 +127,8 @@ def test_a_value_of_many_windows_and_segments(cupy):
         assert np.array_equal(on_host, ramp[:1_500_000])
         assert last.tolist() == [2, 4, 6]
         assert np.array_equal(to_host(tnt.broadcast(x, 1, algorithm=algorithm)[0]), ramp + 1)
-        gathered = to_host(tnt.allgather(x[0][: 5_000_000 * rank + 9], algorithm=algorithm))
-        assert np.array_equal(gathered, np.concatenate([ramp[:9], ramp[:5_000_009] + 1]))
+        gathered = to_host(tnt.allgather(x[0][: 17_000_000 * rank + 9], algorithm=algorithm))
+        assert np.array_equal(gathered, np.concatenate([ramp[:9], ramp[:17_000_009] + 1]))
 
 
 @on_gpus(2)

@@ -1,7 +1,7 @@
 """The benchmarks run and check their results. Their figures are printed, and not judged."""
 
-import importlib.util
 import json
+from importlib.util import find_spec
 
 import gpu_host_time
 import gpu_staging
@@ -22,10 +22,8 @@ def test_packing_and_allreduce_beside_their_peers():
 
 
 def test_the_hosts_time():
-    has_torch = IS_REAL and importlib.util.find_spec("torch")
-    times = gpu_host_time.compare(
-        ["CuPy", "PyTorch"] if has_torch else ["CuPy"], 50 if IS_REAL else 2
-    )
+    installed = [name for name, module in gpu_host_time.FRAMEWORKS.items() if find_spec(module)]
+    times = gpu_host_time.compare(installed, 30) if IS_REAL else gpu_host_time.compare([], 2)
     assert {("non-blocking", "CuPy"), ("blocking", "raw NCCL")} < set(times)
     assert min(each.call for each in times.values()) > 0
 

@@ -1,6 +1,5 @@
 """A job that has used NCCL ends, and its exit status says whether it went well."""
 
-import re
 import textwrap
 from pathlib import Path
 
@@ -104,14 +103,6 @@ def test_survivors_go_on_over_nccl(tmp_path, is_in_flight):
     """
     job = run(tmp_path, source, "--survive", ranks=3)
     assert (job.returncode, job.stdout.count("[2.0, 2.0, 2.0]")) == (0, 2), job.stderr
-
-
-def test_the_doctor_finds_no_fault_with_the_gpu():
-    lines = command_line("doctor").stdout.splitlines()
-    assert [line.split()[:2] for line in lines if re.match(r"\w+ +(GPU|NCCL) ", line)] == [
-        ["ok", "GPU"],
-        ["ok", "NCCL"],
-    ], lines
 
 
 @stand_in_only

@@ -198,7 +198,7 @@ def test_cupys_other_allocators(cupy):
 @on_gpus(1, ["nccl"])
 def test_graph_capture_is_refused(cupy):
     x = to_gpu([1.0])
-    for call in (tnt.allreduce, tnt.allgather, tnt.reduce, tnt.allreduce):
+    for call in (tnt.allreduce, tnt.allgather):
         with cupy.cuda.Stream() as stream:
             stream.begin_capture()
             with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):

@@ -22,7 +22,7 @@ class InPyTorch(OnGpu):
         self.torch = torch
 
     def on_gpu(self, array, seed, writable):
-        torch, style = self.torch, np.random.default_rng(seed).integers(6)
+        torch, style = self.torch, int(np.random.default_rng(seed).integers(6))
         if style == 0:
             return super().on_gpu(array, seed, writable)
         bits = torch.tensor(np.frombuffer(array.tobytes(), np.uint8), device="cuda")
@@ -89,6 +89,11 @@ def test_its_current_stream_is_followed(torch):
         lambda x: tnt.start(tnt.allreduce, x).wait(),
         lambda x: tnt.reduce_scatter(x),
         lambda x: tnt.allgather(x[tnt.get_rank() :] * 0 + 3),
+        lambda x: tnt.allgather(x * 0 + 3, 1),
+        lambda x: tnt.allreduce([x, x], out=[x, x])[0],
+        lambda x: tnt.allreduce(x[1:], out=x[:-1]),
+        lambda x: tnt.scan(x * 0 + 3, "max", out=x),
+        lambda x: tnt.sendrecv(x * 0 + 3, *[1 - tnt.get_rank()] * 2, out=x),
     ]
     for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
         for index, call in enumerate(calls):
@@ -138,6 +143,8 @@ def test_graph_capture_is_refused(torch):
             doubled = 2 * x
             with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
                 call(x)
+            with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
+                call(x[::2])
         graph.replay()
         assert call(doubled).tolist() == [2] * 3
 

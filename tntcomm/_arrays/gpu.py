@@ -58,6 +58,16 @@ def follow_current_stream(stream: Any, ordinal: int) -> None:
             stream.wait_event(current.record())
 
 
+def order_streams(other: int, ordinal: int, cupy_first: bool) -> None:
+    """Of the current stream and another library's, make one wait for the other's work so far."""
+    cuda = cupy().cuda
+    if other != (own := cuda.get_current_stream(ordinal).ptr):
+        with cuda.Device(ordinal):
+            event = cuda.Event(disable_timing=True)
+            cuda.runtime.eventRecord(event.ptr, own if cupy_first else other)
+            cuda.runtime.streamWaitEvent(other if cupy_first else own, event.ptr)
+
+
 @functools.cache
 def _import_stream(ordinal: int) -> Any:
     with cupy().cuda.Device(ordinal):
@@ -96,6 +106,13 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
         return module.empty(shape, storage_dtype(dtype))
     with module.cuda.Device(ordinal):
         return module.empty(shape, storage_dtype(dtype))
+
+
+def alias(view: np.ndarray[Any, Any], ordinal: int) -> Any:
+    """Return an array on the memory of a contiguous device view."""
+    cuda = cupy().cuda
+    memory = cuda.UnownedMemory(view.ctypes.data, view.nbytes, view, ordinal)
+    return cupy().ndarray(view.shape, storage_dtype(view.dtype), cuda.MemoryPointer(memory, 0))
 
 
 def copy(target: Any, source: Any) -> None:

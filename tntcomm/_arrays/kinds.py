@@ -75,6 +75,10 @@ class Kind:
     def follow_cupy(self, data: Any, dtype: np.dtype[Any], like: Any) -> None:
         """Make the library's stream wait for CuPy's, which writes `data`."""
 
+    def current_stream(self, value: Any) -> int:
+        """Return the address of its stream on the value's GPU, if its shortcut has streams."""
+        raise NotImplementedError
+
     def prepare_to_fill(self, value: Any, dtype: np.dtype[Any]) -> tuple[int, Any]:
         """Return 0 and None; or the flags of a lazy view, and a plain array on its memory."""
         return 0, None

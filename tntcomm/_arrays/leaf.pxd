@@ -47,6 +47,7 @@ cdef class Leaf:
     cdef int prepare_to_fill(self) except -1
     cdef const char *read(self, bint must_copy) except? NULL
     cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab) except? NULL
+    cdef cnp.ndarray _empty_on_gpu(self, cnp.dtype dtype, tuple shape)
     cdef int follow_cupy(self, cnp.ndarray written) except -1
     cdef object finish(self)
     cdef object placeholder(self)
@@ -55,6 +56,7 @@ cdef tnt_type plain_type(object value) noexcept
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 cdef Leaf as_leaf(object value, bint allow_text)
 cdef Leaf by_shortcut(Shortcut shortcut, object value)
+cdef cnp.ndarray device_view(object on_gpu, cnp.dtype dtype)
 cdef cnp.ndarray moved(cnp.ndarray array, int source, int destination, int ordinal)
 cdef void *current_stream(int ordinal) except? NULL
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)

@@ -1,7 +1,7 @@
 """The one place where arrays enter. Each is seen as a NumPy array.
 
 For data on a GPU that is a *device view*: it has the right address, shape, strides and dtype, and
-must never be read. Its base is the CuPy array, through which any copying is done.
+must never be read. Its base keeps the memory alive. Any copying is done through CuPy.
 """
 
 cimport cython
@@ -85,7 +85,7 @@ cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
     return _new(dtype, ndim, shape, NULL)
 
 
-cdef cnp.ndarray _device_view(object on_gpu, cnp.dtype dtype):
+cdef cnp.ndarray device_view(object on_gpu, cnp.dtype dtype):
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     cdef cnp.npy_intp strides[MOST_DIMENSIONS]
     cdef tuple lengths = on_gpu.shape, steps = on_gpu.strides
@@ -103,15 +103,16 @@ cdef cnp.ndarray _device_view(object on_gpu, cnp.dtype dtype):
     return array
 
 
-cdef inline object _real(object view):
-    return view.base
+cdef object _real(object view, int ordinal):
+    """Return a CuPy array on a device view's memory."""
+    return view.base if gpu.is_cupy(view.base) else gpu.alias(view, ordinal)
 
 
 cdef cnp.ndarray moved(cnp.ndarray array, int source, int destination, int ordinal):
     """As numpy.moveaxis, for an array on the GPU `ordinal`, which may be NO_GPU."""
     if ordinal == NO_GPU:
         return np.moveaxis(array, source, destination)
-    return _device_view(gpu.move_axis(_real(array), source, destination), array.descr)
+    return device_view(gpu.move_axis(_real(array, ordinal), source, destination), array.descr)
 
 
 cdef void *current_stream(int ordinal) except? NULL:
@@ -181,14 +182,16 @@ cdef class Leaf:
     cdef int bring_to_host(self, bint with_data) except -1:
         """`finish` takes the result back."""
         if self.gpu != NO_GPU:
-            on_gpu = _real(self.array)
+            on_gpu = _real(self.array, self.gpu)
             on_host = gpu.download(on_gpu) if with_data else np.empty(on_gpu.shape, on_gpu.dtype)
             self.array, self.gpu, self.private = on_host.view(self.array.descr), NO_GPU, True
         return 0
 
     cdef cnp.ndarray on_host(self, cnp.ndarray array):
         """Return one of this leaf's arrays, or a copy of it, that may be read."""
-        return array if self.gpu == NO_GPU else gpu.download(_real(array)).view(array.descr)
+        if self.gpu == NO_GPU:
+            return array
+        return gpu.download(_real(array, self.gpu)).view(array.descr)
 
     cdef int prepare_to_fill(self) except -1:
         """For a leaf of `out`: see to it that `array` is the value's own memory, or raise."""
@@ -208,8 +211,8 @@ cdef class Leaf:
         """Return the data in C order and native byte order, copying it if it is not."""
         if self.gpu != NO_GPU:
             if must_copy or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
-                self.copied_from = _real(self.array)
-                self.array = _device_view(gpu.contiguous(self.copied_from), self.array.descr)
+                self.copied_from = _real(self.array, self.gpu)
+                self.array = device_view(gpu.contiguous(self.copied_from), self.array.descr)
                 self.private = True
         elif must_copy or self.swapped or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
             self.array = self.array.astype(self.native_dtype(), order="C")
@@ -230,30 +233,41 @@ cdef class Leaf:
         ):
             self.buffer = self.target
         elif self.gpu != NO_GPU:
-            lengths = tuple([shape[axis] for axis in range(ndim)])
-            self.buffer = _device_view(gpu.empty(lengths, dtype, self.gpu), dtype)
+            self.buffer = self._empty_on_gpu(dtype, tuple([shape[axis] for axis in range(ndim)]))
         elif slab is not None:
             self.buffer = slab.carve(dtype, ndim, shape)
         else:
             self.buffer = new_array(dtype, ndim, shape)
         return cnp.PyArray_BYTES(self.buffer)
 
+    cdef cnp.ndarray _empty_on_gpu(self, cnp.dtype dtype, tuple shape):
+        """Only memory that becomes the result may be the library's. Other memory is read by CuPy's
+        stream, for which the library's pool would not wait.
+        """
+        cdef cnp.ndarray own = None
+        if self.shortcut is not None and self.target is None and self.axis <= 0:
+            own = self.shortcut.empty_on_gpu(self.value, dtype, shape)
+        return own if own is not None else device_view(gpu.empty(shape, dtype, self.gpu), dtype)
+
     cdef int follow_cupy(self, cnp.ndarray written) except -1:
-        """Make the stream of the value's library wait for the work that writes an array."""
-        if self.gpu != NO_GPU:
-            self.library.follow_cupy(_real(written), written.descr, self.value)
+        """Make the stream of the value's library wait for the work that writes an array.
+
+        For a shortcut's leaves, their nest does that once.
+        """
+        if self.gpu != NO_GPU and self.shortcut is None:
+            self.library.follow_cupy(_real(written, self.gpu), written.descr, self.value)
         return 0
 
     cdef object finish(self):
         """Fill the target, or else return the result in the kind of the user's value."""
         if self.gpu != self.home:
-            self.buffer = _device_view(gpu.upload(self.buffer, self.home), self.buffer.descr)
+            self.buffer = device_view(gpu.upload(self.buffer, self.home), self.buffer.descr)
             self.gpu = self.home
         if self.target is not None:
             if self.buffer is not self.target and self.gpu == NO_GPU:
                 np.copyto(self.target, self.buffer)
             elif self.buffer is not self.target:
-                gpu.copy(_real(self.target), _real(self.buffer))
+                gpu.copy(_real(self.target, self.gpu), _real(self.buffer, self.gpu))
             self.follow_cupy(self.buffer)  # or its stream could overwrite the input too soon
             return None
         result = self.buffer
@@ -262,11 +276,13 @@ cdef class Leaf:
             if self.gpu == NO_GPU:
                 result = np.ascontiguousarray(result)
             else:
-                result = _device_view(gpu.contiguous(_real(result)), result.dtype)
-        if self.shortcut is not None:
+                result = device_view(gpu.contiguous(_real(result, self.gpu)), result.dtype)
+        if self.shortcut is not None and self.gpu == NO_GPU:
             return self.shortcut.wrap(result, self.value)
+        if self.shortcut is not None and (own := self.shortcut.wrap_on_gpu(result)) is not None:
+            return own
         if self.library is not None:
-            data = result if self.gpu == NO_GPU else _real(result)
+            data = result if self.gpu == NO_GPU else _real(result, self.gpu)
             return self.library.wrap(data, result.dtype, self.value)
         if self.kind != ARRAY:
             if cnp.PyArray_NDIM(result):
@@ -314,7 +330,7 @@ cdef _see(Leaf leaf, object data, cnp.dtype dtype):
         leaf.array = data if data.dtype is dtype else data.view(dtype)
         return
     leaf.gpu = leaf.home = data.data.device_id
-    leaf.array = _device_view(data, dtype)
+    leaf.array = device_view(data, dtype)
     if not cnp.PyArray_ISALIGNED(leaf.array):
         raise ValueError("is not aligned for its dtype, as a GPU requires")
 
@@ -377,11 +393,14 @@ cdef Leaf as_leaf(object value, bint allow_text):
 
 cdef Leaf by_shortcut(Shortcut shortcut, object value):
     """Return None if the shortcut declines."""
+    cdef int ordinal = NO_GPU
     cdef cnp.ndarray array = shortcut.view(value)
     if array is None:
-        return None
+        array = shortcut.view_on_gpu(value, &ordinal)
+        if array is None or not cnp.PyArray_ISALIGNED(array):
+            return None
     cdef Leaf leaf = Leaf.__new__(Leaf)
-    leaf.value, leaf.array, leaf.gpu, leaf.home = value, array, NO_GPU, NO_GPU
+    leaf.value, leaf.array, leaf.gpu, leaf.home = value, array, ordinal, ordinal
     leaf.shortcut, leaf.library, leaf.kind = shortcut, shortcut.library, shortcut.code
     leaf.type, leaf.is_mutable = _type_of(array.descr), shortcut.is_mutable
     return leaf

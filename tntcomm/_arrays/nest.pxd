@@ -24,6 +24,7 @@ cdef class Nest:
     cdef int tracing  # the furthest of its leaves
     cdef object tracer  # the `Kind` of that leaf, unless all are eager
     cdef Shortcut shortcut  # the last that was found to apply
+    cdef Leaf streamed  # its first on a GPU whose shortcut has streams, or None
     cdef Py_ssize_t entries  # of its containers so far
     cdef int gpu  # of its leaves, or NO_GPU
     cdef tnt_description description
@@ -43,6 +44,7 @@ cdef class Nest:
     cdef inline void _mark(self, uint64_t word) noexcept
     cdef int _hash(self, object literal, uint64_t *signature) except -1
     cdef int bring_to_host(self, bint with_data) except -1
+    cdef int order_streams(self, bint cupy_first) except -1
     cdef str name_of(self, Leaf leaf)
     cdef list repeated_leaves(self)
     cdef object assemble(self, bint in_place)

@@ -13,7 +13,7 @@ from tntcomm._arrays.shortcut cimport shortcut_for
 
 import numpy as np
 
-from tntcomm._arrays import containers, kinds, literals, nodes
+from tntcomm._arrays import containers, gpu, kinds, literals, nodes
 from tntcomm._arrays.literals import Tag
 
 cdef extern from "Python.h":
@@ -305,6 +305,9 @@ cdef class Nest:
                     "a rank has one GPU"
                 )
             self.gpu = leaf.gpu
+            if self.streamed is None and leaf.shortcut is not None and leaf.shortcut.has_streams:
+                self.streamed = leaf
+                self.order_streams(cupy_first=False)
             tnt_describe_on_gpu(&self.description, len(self.leaves))
         if leaf.type == TNT_OPAQUE:
             self._hash(literals.spell_dtype(leaf.native_dtype()), &self.description.contents)
@@ -346,6 +349,13 @@ cdef class Nest:
         for leaf in self.leaves if self.gpu != NO_GPU else ():
             (<Leaf>leaf).bring_to_host(with_data)
         self.gpu = NO_GPU
+        return 0
+
+    cdef int order_streams(self, bint cupy_first) except -1:
+        """Order CuPy's stream and that of a shortcut's library, as DLPack would for each leaf."""
+        cdef Leaf leaf = self.streamed
+        if leaf is not None:
+            gpu.order_streams(leaf.library.current_stream(leaf.value), leaf.home, cupy_first)
         return 0
 
     cdef str name_of(self, Leaf leaf):

@@ -1,5 +1,5 @@
-# A library's quick way to read and make its plainest arrays on the host, with no code in Python.
-# A value for which `view` returns None goes to the library's `Kind`.
+# A library's quick way to read and make its plainest arrays, with no code in Python.
+# Where a method returns None, the library's `Kind` does the work.
 
 cimport numpy as cnp
 
@@ -8,10 +8,14 @@ cdef class Shortcut:
     cdef object library
     cdef int code  # of that `Kind`
     cdef bint is_mutable
+    cdef bint has_streams  # other than CuPy's, which that `Kind` then tells
 
     cdef bint applies(self) except -1
     cdef cnp.ndarray view(self, object value)
     cdef object wrap(self, cnp.ndarray data, object like)
+    cdef cnp.ndarray view_on_gpu(self, object value, int *ordinal)
+    cdef cnp.ndarray empty_on_gpu(self, object like, cnp.dtype dtype, tuple shape)
+    cdef object wrap_on_gpu(self, cnp.ndarray data)
 
 cdef Shortcut shortcut_for(object value)
 cdef int learn_shortcut(object library, object value) except -1

@@ -9,12 +9,24 @@ cdef class Shortcut:
         return True
 
     cdef cnp.ndarray view(self, object value):
-        """Return an array on the value's memory, which keeps that memory alive."""
+        """Return an array on the value's host memory, which keeps that memory alive."""
         return None
 
     cdef object wrap(self, cnp.ndarray data, object like):
         """`like` is a value that `view` has taken. Nobody else has `data`."""
         raise NotImplementedError
+
+    cdef cnp.ndarray view_on_gpu(self, object value, int *ordinal):
+        """Return a device view that keeps the value's memory alive, and set its GPU's number."""
+        return None
+
+    cdef cnp.ndarray empty_on_gpu(self, object like, cnp.dtype dtype, tuple shape):
+        """Return a device view of a new array of the library, for the result of `like`."""
+        return None
+
+    cdef object wrap_on_gpu(self, cnp.ndarray data):
+        """Return the library's array behind a result, if it is one that needs no copy."""
+        return None
 
 
 cdef Shortcut shortcut_for(object value):

@@ -198,7 +198,7 @@ cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesse
 
 
 cdef int adopt_outputs(Operation *operation, Nest value) except -1:
-    """Results on a GPU are copied into CuPy's memory, which follows its streams."""
+    """Results on a GPU are copied into a library's memory, which follows its streams."""
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     cdef Py_ssize_t index
     cdef int64_t rows
@@ -216,6 +216,7 @@ cdef int adopt_outputs(Operation *operation, Nest value) except -1:
             continue
         try:
             copy = leaf.reserve(leaf.array.descr, ndim, shape, None)
+            value.order_streams(cupy_first=False)
         except BaseException:
             drop_result(sync_of(operation).gpu, output)
             raise
@@ -245,8 +246,10 @@ cdef object assemble_result(Nest value, Nest out):
                 given.follow_cupy(leaf.buffer)
             filled = leaf.target is not None or given.is_variable
             given.result = given.value if filled else leaf.result
+    value.order_streams(cupy_first=True)
     if out is None:
         return value.assemble(in_place=False)
+    out.order_streams(cupy_first=True)
     for given in out.library_leaves or ():
         if given.lazy_flags:
             given.library.undo_flags(given.value)

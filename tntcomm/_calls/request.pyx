@@ -16,7 +16,7 @@ from tntcomm._engine.builder cimport (
     sync_of, take_received, traits_of,
 )
 from tntcomm._engine.progress cimport (
-    explain_background, poll, run_in_background, start_in_background, try_inline, wait_device,
+    explain_background, poll, start_in_background, try_inline, wait_device, watch_in_background,
 )
 from tntcomm._engine.work_queue cimport WorkQueue, submit
 from tntcomm._native cimport *
@@ -85,7 +85,7 @@ cdef class Request(RequestBase):
         if not sync_of(&self.operation).mark:
             return self._conclude()
         communicator.hold(self)
-        run_in_background(&communicator.queue)
+        watch_in_background(&communicator.queue)
         libraries = {(<Leaf>leaf).library for leaf in self.value.leaves} - {None}
         if self.value.top is None or any([library.may_be_donated for library in libraries]):
             communicator.block_on_gpu(&self.operation)
@@ -95,6 +95,7 @@ cdef class Request(RequestBase):
 
     cdef int follow_stream(self) except -1:
         """Have the work on the GPU follow what the caller's stream has now."""
+        self.value.order_streams(cupy_first=False)  # again, as the results' memory is new
         self.stream = gpu.current_stream(sync_of(&self.operation).gpu.ordinal)
         return record_ready_event(sync_of(&self.operation), <void *><uintptr_t>self.stream.ptr)
 

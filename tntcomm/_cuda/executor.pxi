@@ -4,7 +4,9 @@
 # host does not wait for the data. There is one lane.
 
 cdef enum:
-    MESSAGE_BYTES = 16 * 1024 * 1024  # bounds the memory for incoming data; not tuned on a GPU
+    # It bounds the memory for incoming data. A round costs the host about 0.25 ms, in which a fast
+    # link carries this much.
+    MESSAGE_BYTES = 64 * 1024 * 1024
 
 
 cdef Bucket _piece(const Rounds *rounds, int chunk, size_t segment) noexcept nogil:

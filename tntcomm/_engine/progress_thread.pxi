@@ -166,6 +166,12 @@ cdef void run_in_background(WorkQueue *queue) noexcept nogil:
     _call_thread(True)
 
 
+cdef void watch_in_background(WorkQueue *queue) noexcept nogil:
+    """For work that is on a GPU's stream, and needs nobody in order to advance."""
+    _list(queue)
+    _call_thread(False)
+
+
 cdef void start_in_background(WorkQueue *queue, const Operation *started) noexcept nogil:
     """A small operation is left for about a millisecond to a thread that may come to wait.
 

@@ -20,6 +20,11 @@ class CuPy(Kind):
     def view(self, value: Any) -> View:
         return View(gpu.storage(value), value.dtype, is_mutable=True)
 
+    def shortcut(self, value: Any) -> Any:
+        from tntcomm._frameworks import shortcuts
+
+        return shortcuts.CuPyShortcut()
+
     def wrap(self, data: Any, dtype: np.dtype[Any], like: Any) -> Any:
         return data if data.dtype is dtype else data.view(dtype)
 

@@ -24,14 +24,22 @@ def _keeping_64_bits() -> Any:
     return switches.enable_x64(True)
 
 
+def _place(array: Any) -> tuple[Any, str]:
+    (device,) = array.sharding.device_set
+    return device, array.sharding.memory_kind
+
+
 def _from_dlpack(source: Any, like: Any) -> Any:
     """Return an array of the source's dtype, on the device of `like` unless that is None."""
     jax = sys.modules["jax"]
     with _keeping_64_bits():
         result = jax.numpy.from_dlpack(source)
-        # DLPack does not tell the host's devices apart.
-        if like is not None and like.sharding.device_set != result.sharding.device_set:
-            return jax.device_put(result, *like.sharding.device_set)
+        # DLPack does not tell the host's devices apart, nor a GPU's pinned memory from them.
+        if like is not None and _place(like) != _place(result):
+            device, kind = _place(like)
+            return jax.device_put(
+                result, jax.sharding.SingleDeviceSharding(device, memory_kind=kind)
+            )
         return result
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tntcomm._arrays import dlpack
+from tntcomm._arrays.kinds import View
 from tntcomm._frameworks import remedies
 from tntcomm._frameworks.dlpack_arrays import DLPack
 
@@ -72,6 +73,14 @@ def _check_not_traced() -> None:
         raise TypeError("it is being traced; call tntcomm outside of torch.jit.trace and make_fx")
 
 
+def _check_not_captured(tensor: Any) -> None:
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_initialized() and cuda.is_current_stream_capturing() and tensor.is_cuda:
+        raise ValueError(
+            "is on a stream that is being captured; a collective cannot be captured in a CUDA graph"
+        )
+
+
 def _without_flags(tensor: Any) -> Any:
     """Return a plain tensor on the same memory."""
     empty = sys.modules["torch"].empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -94,6 +103,14 @@ class PyTorch(DLPack):
             _check_class(detached)
         _check_storage(detached)
         return detached.resolve_conj().resolve_neg()
+
+    def view(self, value: Any) -> View:
+        _check_not_captured(value)
+        return super().view(value)
+
+    def current_stream(self, value: Any) -> int:
+        _check_not_captured(value)
+        return int(sys.modules["torch"].cuda.current_stream(value.get_device()).cuda_stream)
 
     def shortcut(self, value: Any) -> Any:
         torch = sys.modules["torch"]

@@ -2,6 +2,10 @@ from collections.abc import Callable
 from typing import Any, final
 
 @final
+class CuPyShortcut:
+    def __init__(self) -> None: ...
+
+@final
 class PyTorchShortcut:
     def __init__(self, torch: Any) -> None: ...
     def as_array(self, tensor: Any) -> Any: ...

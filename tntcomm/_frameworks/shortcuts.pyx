@@ -1,6 +1,6 @@
-"""The shortcuts of PyTorch, TensorFlow and JAX.
+"""The shortcuts of CuPy, PyTorch, TensorFlow and JAX.
 
-They use private names. Where a release lacks those, making the shortcut raises.
+Most use private names. Where a release lacks those, making the shortcut raises.
 """
 
 cimport cython
@@ -9,7 +9,7 @@ from cpython.buffer cimport PyBuffer_IsContiguous
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from libc.stdint cimport uintptr_t
 
-from tntcomm._arrays.leaf cimport plain_type, view_at
+from tntcomm._arrays.leaf cimport device_view, plain_type, view_at
 from tntcomm._arrays.shortcut cimport Shortcut
 from tntcomm._native cimport *
 
@@ -28,14 +28,35 @@ cdef object UINT16 = np.dtype(np.uint16)
 
 
 @cython.final
+cdef class CuPyShortcut(Shortcut):
+    def __init__(self):
+        self.is_mutable = True
+
+    cdef cnp.ndarray view_on_gpu(self, object array, int *ordinal):
+        cdef cnp.dtype dtype = array.dtype
+        if cnp.PyDataType_ISUSERDEF(dtype):  # it must be held as integers
+            return None
+        ordinal[0] = array.data.device_id
+        return device_view(array, dtype)
+
+    cdef object wrap_on_gpu(self, cnp.ndarray data):
+        return (<object>data).base
+
+
+@cython.final
 cdef class PyTorchShortcut(Shortcut):
     cdef tuple modes
     cdef dict dtypes
-    cdef object from_numpy, bfloat16, plain
+    cdef object from_numpy, bfloat16, plain, empty_like
+    cdef object stream_address, stream  # the current one of a GPU
 
     def __init__(self, torch):
         self.is_mutable, self.from_numpy, self.bfloat16 = True, torch.from_numpy, torch.bfloat16
-        self.plain = torch.Tensor
+        self.plain, self.empty_like = torch.Tensor, torch.empty_like
+        self.stream_address = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self.stream = torch.cuda.current_stream
+        # Under ROCm, tensors on AMD's GPUs claim to be CUDA's.
+        self.has_streams = self.stream_address is not None and torch.version.cuda is not None
         self.modes = (
             torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack,
             torch._C._is_torch_function_mode_enabled, torch._C._are_functorch_transforms_active,
@@ -51,6 +72,15 @@ cdef class PyTorchShortcut(Shortcut):
         return True
 
     cdef cnp.ndarray view(self, object tensor):
+        return self._on_memory_of(tensor) if tensor.is_cpu else None
+
+    cdef cnp.ndarray view_on_gpu(self, object tensor, int *ordinal):
+        if not (self.has_streams and tensor.is_cuda):
+            return None
+        ordinal[0] = tensor.get_device()
+        return self._on_memory_of(tensor)
+
+    cdef cnp.ndarray _on_memory_of(self, object tensor):
         cdef cnp.npy_intp shape[MOST_DIMENSIONS]
         cdef size_t start, end, address
         cdef Py_ssize_t axis
@@ -58,7 +88,7 @@ cdef class PyTorchShortcut(Shortcut):
         if own_dtype is self.bfloat16 and own_dtype not in self.dtypes:  # it is slow to import
             self.dtypes[own_dtype] = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
         cdef cnp.dtype dtype = self.dtypes.get(own_dtype)
-        if dtype is None or not tensor.is_cpu or tensor.is_neg():
+        if dtype is None or tensor.is_neg():
             return None
         if cnp.PyDataType_ISCOMPLEX(dtype) and tensor.is_conj():
             return None
@@ -89,6 +119,27 @@ cdef class PyTorchShortcut(Shortcut):
         if plain_type(data) == TNT_BFLOAT16:
             return self.from_numpy(data.view(UINT16)).view(self.bfloat16)
         return self.from_numpy(data)
+
+    cdef cnp.ndarray empty_on_gpu(self, object like, cnp.dtype dtype, tuple shape):
+        cdef cnp.npy_intp lengths[MOST_DIMENSIONS]
+        cdef Py_ssize_t axis
+        if self.dtypes[like.dtype] != dtype or 0 in shape:
+            return None
+        for axis in range(len(shape)):
+            lengths[axis] = shape[axis]
+        tensor = self.empty_like(like) if like.shape == shape else like.new_empty(shape)
+        owner = tensor, self.stream_address(tensor.get_device())
+        return view_at(owner, <char *><uintptr_t>tensor.data_ptr(), dtype, <int>len(shape), lengths)
+
+    cdef object wrap_on_gpu(self, cnp.ndarray data):
+        owner = (<object>data).base
+        if type(owner) is not tuple:
+            return None
+        tensor, allocated_on = <tuple>owner
+        ordinal = tensor.get_device()
+        if self.stream_address(ordinal) != allocated_on:  # the user waits on another stream
+            tensor.record_stream(self.stream(ordinal))
+        return tensor
 
 
 @cython.final
