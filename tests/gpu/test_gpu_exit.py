@@ -83,22 +83,30 @@ def test_a_peers_exception_ends_the_job(tmp_path):
     assert "KeyError: 'the cause'" in job.stderr
 
 
-@pytest.mark.parametrize("is_in_flight", [False, True])
-def test_survivors_go_on_over_nccl(tmp_path, is_in_flight):
+@pytest.mark.parametrize(
+    "fate",
+    [
+        "os.kill(os.getpid(), signal.SIGKILL)",
+        "held.__enter__(); tnt.allreduce(x); os.kill(os.getpid(), signal.SIGKILL)",
+        "os.kill(os.getpid(), signal.SIGSTOP)",
+    ],
+    ids=["killed", "killed with work on its GPU", "stopped"],
+)
+def test_survivors_go_on_over_nccl(tmp_path, fate):
     source = f"""
         group, other, held = tnt.Group(), tnt.Group([2, 1, 0]), stream_held()
         tnt.allreduce(x, group=other).get()
         tnt.barrier()
-        if rank == 1 and {is_in_flight}:
-            held.__enter__()
-            tnt.allreduce(x)
         if rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            {fate}
+        group.timeout = {2 if "STOP" in fate else 600}
         try:
             tnt.start(tnt.allreduce, x).wait()
-        except tnt.PeerLostError as error:
+        except (tnt.PeerLostError, tnt.CommTimeoutError) as error:
             assert error.ranks == (1,), error
+            other.close()
             group = group.shrink()
+        group.timeout = 600
         sys.stdout.write(f"{{tnt.allreduce(x, group=group, algorithm='nccl').get().tolist()}}\\n")
     """
     job = run(tmp_path, source, "--survive", ranks=3)

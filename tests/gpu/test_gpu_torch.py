@@ -11,6 +11,7 @@ from jobs import needs, on_ranks
 from values import check_that_it_moves
 
 import tntcomm as tnt
+from tntcomm._arrays import gpu
 
 pytestmark = [real_gpu_only, needs("torch")]
 
@@ -77,7 +78,7 @@ def test_result_is_numpys(torch):
 def test_its_current_stream_is_followed(torch):
     def late(number, dtype=torch.float32):
         tensor = torch.zeros(99, 2, dtype=dtype, device="cuda")
-        torch.cuda._sleep(SLEEP_CYCLES // 4)
+        torch.cuda._sleep(SLEEP_CYCLES // 10)
         return tensor.add_(number)
 
     calls = [
@@ -95,16 +96,22 @@ def test_its_current_stream_is_followed(torch):
         lambda x: tnt.scan(x * 0 + 3, "max", out=x),
         lambda x: tnt.sendrecv(x * 0 + 3, *[1 - tnt.get_rank()] * 2, out=x),
     ]
-    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+    cuda = gpu.cupy().cuda
+    for stream, cupys in [
+        (torch.cuda.default_stream(), cuda.Stream.null),
+        (torch.cuda.default_stream(), cuda.Stream(non_blocking=True)),
+        (torch.cuda.Stream(), cuda.Stream.null),
+        (torch.cuda.Stream(), cuda.Stream.ptds),
+    ]:
         for index, call in enumerate(calls):
-            with torch.cuda.stream(stream):
+            with torch.cuda.stream(stream), cupys:
                 x = late(tnt.get_rank() + 1, (torch.float32, torch.bfloat16)[index % 2])
                 total = call(x)
                 copied = total.clone()
                 x.zero_()
                 total.zero_()
                 assert (copied.dtype, copied.device) == (x.dtype, x.device)
-                assert bool((copied == 3).all()), (index, stream)
+                assert bool((copied == 3).all()), (index, stream, cupys)
 
 
 @with_torch(2)
@@ -136,6 +143,30 @@ def test_a_call_does_not_wait_for_the_stream(torch):
 
 
 @with_torch(1, ["nccl"])
+def test_a_container_may_compute_its_items(torch):
+    class Lazy(dict):
+        def __getitem__(self, key):
+            item = torch.zeros(9, device="cuda")
+            torch.cuda._sleep(SLEEP_CYCLES)
+            return item.add_(3)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):  # the first call teaches tntcomm the class of the tensors
+            total = tnt.reduce([torch.ones(1, device="cuda"), Lazy(a=None)])
+            assert total[1].get("a").tolist() == [3] * 9
+
+
+@with_torch(2, ["nccl"])
+def test_an_uneven_allgather_needs_no_room_for_an_even_one(torch):
+    mib, total = 2**20, torch.cuda.get_device_properties(0).total_memory
+    tnt.allgather(torch.ones(1, device="cuda"))
+    torch.cuda.set_per_process_memory_fraction(150 * mib / total)
+    x = torch.ones(1 if tnt.get_rank() else 60 * mib, dtype=torch.int8, device="cuda")
+    joined = tnt.allgather(x)
+    assert (len(joined), joined.min()) == (60 * mib + 1, 1)
+
+
+@with_torch(1, ["nccl"])
 def test_graph_capture_is_refused(torch):
     x = torch.ones(3, device="cuda")
     for call in (tnt.allreduce, tnt.reduce, tnt.allreduce):
@@ -162,14 +193,18 @@ def test_tensors_in_pinned_memory_are_on_the_host(torch):
 def test_training_needs_no_word_of_cupy():
     import torch
 
-    torch.set_default_device("cuda")
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
-    rows = torch.randn(8, 4)
+    rows = torch.randn(8, 4).cuda()
     torch.manual_seed(tnt.get_rank())
     model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.Tanh(), torch.nn.Linear(9, 1))
-    tnt.broadcast(model.state_dict(), out=model.state_dict())
-    serial = copy.deepcopy(model)
+    with torch.device("cuda"):  # under such a mode, tensors go by DLPack
+        tnt.broadcast(model.cuda().state_dict(), out=model.state_dict())
+    hooked, serial, requests = copy.deepcopy(model), copy.deepcopy(model), []
+    for parameter in hooked.parameters():  # on a GPU, these run in a thread of PyTorch's
+        parameter.register_post_accumulate_grad_hook(
+            lambda x: requests.append(tnt.start(tnt.allreduce, x.grad, "mean", out=x.grad))
+        )
 
     def train(model, rows, average):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -180,9 +215,11 @@ def test_training_needs_no_word_of_cupy():
             optimizer.step()
 
     train(model, rows[tnt.get_rank() :: 2], lambda x: tnt.allreduce(x, "mean", out=x))
-    train(serial, rows, lambda x: None)
-    torch.testing.assert_close(model.state_dict(), serial.state_dict())
-    tnt.assert_identical(model.state_dict())
+    train(hooked, rows[tnt.get_rank() :: 2], lambda _: [each.wait() for each in requests])
+    train(serial, rows, lambda _: None)
+    for trained in (model, hooked):
+        torch.testing.assert_close(trained.state_dict(), serial.state_dict())
+        tnt.assert_identical(trained.state_dict())
 
 
 def start_backend(name, folder):

@@ -24,7 +24,7 @@ cdef class Nest:
     cdef int tracing  # the furthest of its leaves
     cdef object tracer  # the `Kind` of that leaf, unless all are eager
     cdef Shortcut shortcut  # the last that was found to apply
-    cdef Leaf streamed  # its first on a GPU whose shortcut has streams, or None
+    cdef Leaf streamed  # one on a GPU whose shortcut has streams, or None
     cdef Py_ssize_t entries  # of its containers so far
     cdef int gpu  # of its leaves, or NO_GPU
     cdef tnt_description description

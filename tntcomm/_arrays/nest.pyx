@@ -305,9 +305,8 @@ cdef class Nest:
                     "a rank has one GPU"
                 )
             self.gpu = leaf.gpu
-            if self.streamed is None and leaf.shortcut is not None and leaf.shortcut.has_streams:
+            if leaf.shortcut is not None and leaf.shortcut.has_streams:
                 self.streamed = leaf
-                self.order_streams(cupy_first=False)
             tnt_describe_on_gpu(&self.description, len(self.leaves))
         if leaf.type == TNT_OPAQUE:
             self._hash(literals.spell_dtype(leaf.native_dtype()), &self.description.contents)
@@ -385,6 +384,7 @@ cdef Nest flatten(object value, str name, Use use, int axis, object stand_in=Non
     tnt_begin_description(&nest.description)
     try:
         nest.top = nest._walk(value, 0)
+        nest.order_streams(cupy_first=False)  # only now, as a container may compute its items
     except (TypeError, ValueError, _Fault) as error:
         raise (error if isinstance(error, _Fault) else _Fault(error)).named(name) from None
     if nest.description.out_of_memory:

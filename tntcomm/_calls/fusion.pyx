@@ -224,6 +224,7 @@ cdef int adopt_outputs(Operation *operation, Nest value) except -1:
             sync_of(operation).gpu, copy, output, cnp.PyArray_NBYTES(leaf.buffer),
             current_stream(leaf.gpu),
         ))
+        value.order_streams(cupy_first=True)  # even if a later leaf raises
     return 0
 
 

@@ -111,6 +111,10 @@ cdef str explain_device(const Device *device)
 cdef inline bint uses_nccl(const Device *device) noexcept nogil:
     return device.nccl.comm != NULL
 
+cdef inline bint is_launching(const Device *device) noexcept nogil:
+    """Whether NCCL may have work of the operation in hand, which no mark covers yet."""
+    return uses_nccl(device) and device.task != IDLE
+
 cdef inline bint is_in_flight(const Device *device) noexcept nogil:
     """Whether the GPU has work of this group that is not known to have ended."""
     return tnt_load(&device.attached) and (

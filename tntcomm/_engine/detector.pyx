@@ -14,12 +14,12 @@ from libc.string cimport memset
 
 from tntcomm._engine.paths cimport BY_SHARED, has_agreed
 from tntcomm._transport.control cimport (
-    MOST_SUSPECTED, STATE, ControlMessage, close_inbox, collect, find_vote, has_died, note_death,
-    progress_control, send_control, set_grace, watches_lives,
+    MOST_SUSPECTED, STATE, ControlMessage, close_inbox, collect, find_vote, has_died, is_suspect,
+    note_death, progress_control, send_control, set_grace, watches_lives,
 )
 from tntcomm._transport.link cimport address_message, own_block
 from tntcomm._transport.status cimport (
-    CLOSED, DIED, INTERRUPTED, PEER_LOST, PENDING, SHRUNK, TIMED_OUT,
+    CLOSED, DIED, GPU_FAILED, INTERRUPTED, PEER_LOST, PENDING, SHRUNK, TIMED_OUT,
 )
 
 cdef int64_t SECOND = 1_000_000_000
@@ -28,6 +28,11 @@ cdef int64_t GRACE_AFTER_TIMEOUT = 5 * SECOND
 
 cdef inline bint _is_orderly(int departure) noexcept nogil:
     return departure == CLOSED or departure == PEER_LOST
+
+
+cdef inline bint _has_lost_others(int departure, int cause) noexcept nogil:
+    """One that had to drop its work on a GPU leaves with GPU_FAILED, also for a death."""
+    return departure == PEER_LOST or (departure == GPU_FAILED and cause == DIED)
 
 
 cdef inline bint _has_failed(const Detector *self, int rank) noexcept nogil:
@@ -87,10 +92,11 @@ cdef void _adopt(Detector *self, const PeerState *state) noexcept nogil:
 cdef void suspect_leaver(Detector *self, int rank, const PeerState *state) noexcept nogil:
     """One that left because it had lost others passes the suspicion on to them."""
     cdef int departure = tnt_load(&state.departure)
-    cdef Status cause = <Status>(state.cause if departure == PEER_LOST else departure)
+    cdef bint passes_on = _has_lost_others(departure, state.cause)
+    cdef Status cause = <Status>(state.cause if passes_on else departure)
     if cause != SHRUNK or not self.diagnosis.cause:  # any other cause says more
         self.diagnosis.cause = cause
-    if departure == PEER_LOST:
+    if passes_on:
         _adopt(self, state)
     elif departure != SHRUNK:
         self.diagnosis.suspected[rank] = True
@@ -146,10 +152,10 @@ cdef bint _has_vanished(Detector *self, int rank) noexcept nogil:
 
 
 cdef bint has_lost_member(Detector *self) noexcept nogil:
-    """Whether a member, which may be this rank, has failed or died."""
+    """Whether a member, which may be this rank, has failed, died, or stalled in any group."""
     cdef int rank
     for rank in range(self.size):
-        if _has_vanished(self, rank):
+        if _has_vanished(self, rank) or is_suspect(self.link.control, self.link.peers[rank].rank):
             return True
     return has_failed_member(self)
 
@@ -292,6 +298,15 @@ cdef Status suspect_vanished(Detector *self, const Operation *operation) noexcep
     return reason
 
 
+cdef Status check_vanished(Detector *self) noexcept nogil:
+    """As `suspect_vanished`, for a caller that asks again and again."""
+    cdef int64_t now = tnt_now()
+    if now - self.gpu_peers_checked_at < LIFE_CHECK_NS:
+        return PENDING
+    self.gpu_peers_checked_at = now
+    return suspect_vanished(self, NULL)
+
+
 cdef Status suspect_gpu(Detector *self) noexcept nogil:
     """For a timeout at which no rank is missing."""
     begin_diagnosis(self, NULL)
@@ -336,7 +351,7 @@ cdef bint announce_departure(
     tnt_store(&own.sends_fin, sends_fin)
     tnt_store(&own.is_receiving, is_receiving)
     own.waited, own.cause = self.diagnosis.waited, self.diagnosis.cause
-    for rank in range(self.size if reason == PEER_LOST or reason == TIMED_OUT else 0):
+    for rank in range(self.size if _has_lost_others(reason, own.cause) or reason == TIMED_OUT else 0):
         if self.diagnosis.suspected[rank] and own.suspected_count < MOST_SUSPECTED:
             own.suspected[own.suspected_count] = rank
         own.suspected_count += self.diagnosis.suspected[rank]

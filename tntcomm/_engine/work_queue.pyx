@@ -8,7 +8,7 @@ from libc.string cimport memcpy, memset, strlen
 
 from tntcomm._cuda.device cimport (
     advance_device, allocate_on_device, begin_on_device, close_device, confirm_completion,
-    free_device, is_done_on_gpu, is_in_flight, uses_nccl, watch, wind_down,
+    free_device, is_done_on_gpu, is_in_flight, is_launching, uses_nccl, watch, wind_down,
 )
 from tntcomm._cuda.stream cimport has_stalled
 from tntcomm._cuda.stream_sync cimport NO_OBSTACLE
@@ -18,9 +18,10 @@ from tntcomm._engine.agreement cimport (
     Leg, Packet,
 )
 from tntcomm._engine.detector cimport (
-    LIFE_CHECK_NS, PeerTable, announce_departure, check_departures, check_stall, check_votes,
-    close_detector, has_failed_member, has_lost_member, may_be_revoked, may_have_departures,
-    note_movement, note_success, peer_table_bytes, suspect_dead, suspect_gpu, suspect_vanished,
+    LIFE_CHECK_NS, PeerTable, announce_departure, check_departures, check_stall, check_vanished,
+    check_votes, close_detector, has_failed_member, has_lost_member, may_be_revoked,
+    may_have_departures, note_movement, note_success, peer_table_bytes, suspect_dead, suspect_gpu,
+    suspect_vanished,
 )
 from tntcomm._engine.matching cimport (
     abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, divert_backlogs,
@@ -208,8 +209,7 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     queue.has_ended = True
     if reason == TRANSPORT_FAILED:
         reason = suspect_dead(&queue.detector, head_of(queue)) or reason
-    elif uses_nccl(&queue.paths.device) and (reason == GPU_FAILED or reason == PEER_LOST):
-        # A death makes NCCL fail, here or on a peer that has then left.
+    elif reason == GPU_FAILED and uses_nccl(&queue.paths.device):  # a death makes NCCL fail
         reason = suspect_vanished(&queue.detector, head_of(queue)) or reason
     revoke(queue, reason)
     reason = queue.failure
@@ -218,6 +218,8 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     cdef Status departure = INTERRUPTED if reason == CLOSED and is_busy else reason
     if was_in_flight and (departure == CLOSED or departure == PEER_LOST):
         departure = _let_gpu_finish(queue, departure)
+    if departure == PEER_LOST and is_launching(&queue.paths.device):
+        departure = GPU_FAILED  # the abort may spoil the peers' results
     _depart(queue, departure, queue.completed, False)
     abandon_paths(&queue.paths, head_of(queue))
     abandon_matcher(&queue.matcher)
@@ -294,7 +296,7 @@ cdef Status _check_gpu(WorkQueue *queue) noexcept nogil:
         return suspect_gpu(&queue.detector)
     elif uses_nccl(&paths.device) and has_stalled(&paths.device.stream, LIFE_CHECK_NS):
         # Within a host, NCCL's kernels wait for a dead peer without an error.
-        return suspect_vanished(&queue.detector, NULL)
+        return check_vanished(&queue.detector)
     return PENDING
 
 

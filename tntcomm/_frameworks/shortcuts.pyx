@@ -47,14 +47,14 @@ cdef class CuPyShortcut(Shortcut):
 cdef class PyTorchShortcut(Shortcut):
     cdef tuple modes
     cdef dict dtypes
-    cdef object from_numpy, bfloat16, plain, empty_like
+    cdef object from_numpy, bfloat16, plain, empty_like, out_of_memory
     cdef object stream_address, stream  # the current one of a GPU
 
     def __init__(self, torch):
         self.is_mutable, self.from_numpy, self.bfloat16 = True, torch.from_numpy, torch.bfloat16
         self.plain, self.empty_like = torch.Tensor, torch.empty_like
         self.stream_address = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-        self.stream = torch.cuda.current_stream
+        self.stream, self.out_of_memory = torch.cuda.current_stream, torch.cuda.OutOfMemoryError
         # Under ROCm, tensors on AMD's GPUs claim to be CUDA's.
         self.has_streams = self.stream_address is not None and torch.version.cuda is not None
         self.modes = (
@@ -127,7 +127,10 @@ cdef class PyTorchShortcut(Shortcut):
             return None
         for axis in range(len(shape)):
             lengths[axis] = shape[axis]
-        tensor = self.empty_like(like) if like.shape == shape else like.new_empty(shape)
+        try:
+            tensor = self.empty_like(like) if like.shape == shape else like.new_empty(shape)
+        except self.out_of_memory as error:  # a gather may do without its guess
+            raise MemoryError(str(error)) from error
         owner = tensor, self.stream_address(tensor.get_device())
         return view_at(owner, <char *><uintptr_t>tensor.data_ptr(), dtype, <int>len(shape), lengths)
 

@@ -112,6 +112,7 @@ cdef void discard_all(Control *control, tnt_queue *unread) noexcept nogil
 cdef bint progress_control(Control *control) noexcept nogil
 cdef void close_inbox(Control *control, uint64_t group, int block, bint failed) noexcept nogil
 cdef void set_grace(Control *control, int rank, int64_t nanoseconds) noexcept nogil
+cdef bint is_suspect(Control *control, int rank) noexcept nogil
 cdef bint find_vote(Control *control, uint64_t address, PeerState *state) noexcept nogil
 cdef bint has_died(Control *control, int rank) noexcept nogil
 

@@ -336,6 +336,14 @@ cdef void set_grace(Control *control, int rank, int64_t nanoseconds) noexcept no
     tnt_unlock(&control.lock)
 
 
+cdef bint is_suspect(Control *control, int rank) noexcept nogil:
+    """Whether it has been given a grace, and not been heard from since."""
+    tnt_lock(&control.lock)
+    cdef bint has_grace = control.grace_ns[rank] > 0
+    tnt_unlock(&control.lock)
+    return has_grace
+
+
 cdef bint find_vote(Control *control, uint64_t address, PeerState *state) noexcept nogil:
     """Return whether one is waiting, and copy its sender's state."""
     cdef ControlMessage *message = NULL
