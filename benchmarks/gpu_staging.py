@@ -18,8 +18,10 @@ from tntcomm._arrays import gpu
 
 SIZES = [2**power for power in (12, 16, 20, 22, 24, 26, 28)]
 
+Call = Callable[[], object]
 
-def by_mpi(x: Any, out: Any) -> Callable[[], None]:
+
+def by_mpi(x: Any, out: Any) -> Call:
     from mpi4py import MPI
 
     pinned = np.frombuffer(gpu.cupy().cuda.alloc_pinned_memory(x.nbytes), x.dtype, x.size)
@@ -31,7 +33,7 @@ def by_mpi(x: Any, out: Any) -> Callable[[], None]:
     return call
 
 
-def seconds_for(call: Callable[[], object]) -> float:
+def seconds_for(call: Call) -> float:
     """It includes the wait for the result on the GPU."""
     stream = gpu.current_stream(gpu.current())
     tnt.barrier()
@@ -47,7 +49,7 @@ def measure(sizes: Sequence[int]) -> dict[int, list[float]]:
     times = {}
     for size in sizes:
         x, *outs = (gpu.upload(np.ones(size // 4, np.float32)) for _ in range(3))
-        calls = [functools.partial(tnt.allreduce, x, out=outs[0]), by_mpi(x, outs[1])]
+        calls: list[Call] = [functools.partial(tnt.allreduce, x, out=outs[0]), by_mpi(x, outs[1])]
         rounds = [list(map(seconds_for, calls)) for _ in range(min(max(2**29 // size, 7), 101))]
         if not all((out.get() == tnt.get_size()).all() for out in outs):
             raise RuntimeError("wrong result on the GPU")

@@ -351,7 +351,8 @@ cdef bint announce_departure(
     tnt_store(&own.sends_fin, sends_fin)
     tnt_store(&own.is_receiving, is_receiving)
     own.waited, own.cause = self.diagnosis.waited, self.diagnosis.cause
-    for rank in range(self.size if _has_lost_others(reason, own.cause) or reason == TIMED_OUT else 0):
+    cdef bint has_suspects = reason == TIMED_OUT or _has_lost_others(reason, own.cause)
+    for rank in range(self.size if has_suspects else 0):
         if self.diagnosis.suspected[rank] and own.suspected_count < MOST_SUSPECTED:
             own.suspected[own.suspected_count] = rank
         own.suspected_count += self.diagnosis.suspected[rank]
