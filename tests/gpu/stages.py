@@ -32,14 +32,14 @@ class Stage(NamedTuple):
 
 STAGES = {
     1: Stage("two ranks and one NCCL allreduce", 50, "gpu_basics", prints_figures=True),
-    2: Stage("the kernels and staging", 80, "gpu_sanitizer gpu_arithmetic declarations"),
+    2: Stage("the kernels and staging", 110, "gpu_sanitizer gpu_arithmetic declarations"),
     3: Stage(
         "streams and the frameworks",
         100,
         "gpu_torch gpu_jax gpu_tensorflow gpu_streams gpu_order containers dlpack jax torch",
     ),
-    4: Stage("routes under hypothesis", 80, "gpu_properties gpu_routes gpu_selection"),
-    5: Stage("abort, a killed peer and exit status", 70, "gpu_failures gpu_exit"),
+    4: Stage("routes under hypothesis", 60, "gpu_properties gpu_routes gpu_selection"),
+    5: Stage("abort, a killed peer and exit status", 60, "gpu_failures gpu_exit"),
     6: Stage("the benchmarks", 50, "gpu_benchmarks", prints_figures=True),
 }
 

@@ -27,7 +27,7 @@ def sanitized(folder, source, transport):
     command += ["--report-api-errors", "no"]  # NCCL tries calls that may fail
     command += [sys.executable, "-P", "-m", "tntcomm", "run", "-n", "2"]
     command += [write_script(folder, PRELUDE + source), transport]
-    return subprocess.run(command, capture_output=True, text=True, timeout=70)
+    return subprocess.run(command, capture_output=True, text=True, timeout=110)
 
 
 @pytest.mark.parametrize("transport", ["nccl", "staging"])

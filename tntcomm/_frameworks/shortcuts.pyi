@@ -2,8 +2,7 @@ from collections.abc import Callable
 from typing import Any, final
 
 @final
-class CuPyShortcut:
-    def __init__(self) -> None: ...
+class CuPyShortcut: ...
 
 @final
 class PyTorchShortcut:
