@@ -4,7 +4,7 @@
 # host does not wait for the data. There is one lane.
 
 cdef enum:
-    # It bounds the memory for incoming data. A round costs the host about 0.25 ms, in which a fast
+    # It bounds the memory for incoming data. A round costs the host about 0.3 ms, in which a fast
     # link carries this much.
     MESSAGE_BYTES = 64 * 1024 * 1024
 

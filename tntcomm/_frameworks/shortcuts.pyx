@@ -29,7 +29,7 @@ cdef object UINT16 = np.dtype(np.uint16)
 
 @cython.final
 cdef class CuPyShortcut(Shortcut):
-    def __init__(self):
+    def __cinit__(self):
         self.is_mutable = True
 
     cdef cnp.ndarray view_on_gpu(self, object array, int *ordinal):
