@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from few_tags import await_drained, start_with_few_tags
 from jobs import algorithms, allocated_mib, open_group, resident_mib
+from properties import scaled
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -97,7 +98,9 @@ def job(total):
     return tally, memory
 
 
-@pytest.mark.parametrize("total", [6000, pytest.param(1_000_000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "total", [6000, pytest.param(20 * scaled(50_000), marks=pytest.mark.exhaustive)]
+)
 def test_soak(total):
     results = testing.run(lambda: job(total), RANKS, timeout=120 + total / 300)
     tallies, memories = zip(*results, strict=True)
@@ -179,7 +182,9 @@ def churning_job(total):
     return tally, memory
 
 
-@pytest.mark.parametrize("total", [300, pytest.param(15_000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "total", [300, pytest.param(30 * scaled(500), marks=pytest.mark.exhaustive)]
+)
 def test_threads_open_fail_and_close_groups_with_few_tags(total):
     results = testing.run(lambda: churning_job(total), RANKS, timeout=180 + total / 5)
     tallies, memories = zip(*results, strict=True)

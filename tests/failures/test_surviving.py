@@ -8,6 +8,7 @@ import chaos
 import pytest
 from faults import WHOLE_LINES, run_script
 from jobs import ROOT, command_line, examples_in, require_mpich, write_script
+from properties import scaled
 
 import tntcomm as tnt
 from tntcomm._bootstrap import losses
@@ -227,9 +228,9 @@ def test_chaos(tmp_path, by_messages, stops):
 
 
 @pytest.mark.exhaustive
-def test_chaos_with_1000_kills(tmp_path):
+def test_chaos_with_many_kills(tmp_path):
     kills, seed = 0, 99
-    while kills < 1000:
+    while kills < scaled(1000):
         seed += 1
         (folder := tmp_path / str(seed)).mkdir()
         kills += chaos.run(folder, seed, by_messages=seed % 3 == 0, stops=0.4 * (seed % 5 == 0))

@@ -66,5 +66,6 @@ def test_tensorflow_with_its_cpu_standing_in_for_a_gpu():
     os.environ.update(TNTCOMM_TF_NCCL="1", STAND_IN_UNPROTECTED="1", STAND_IN_GPUS="1")
     os.environ.update(TF_CPP_MIN_LOG_LEVEL="2")
     tensors.GPU = "CPU"
+    tensors.KIND.shortcut = lambda value: None  # it would read the tensors as the host's
     start("nccl")
     check_tensorflow(goes_by_nccl)

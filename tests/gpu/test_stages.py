@@ -8,8 +8,10 @@ TESTS = {
     "fails": "def test_it(): raise KeyError('the cause')",
     "has_a_typo": "import no_such_module",
     "hangs_in_a_job": """
-        import time
+        import os, time, stages
         from tntcomm import testing
+        # This leaves the job 4 s, however long pytest has taken to start.
+        stages._SECONDS_TO_REPORT = float(os.environ[stages._DEADLINE]) - time.time() - 4
         def test_it(): testing.run(lambda: time.sleep(99), 1)
     """,
     "hangs": "import time; time.sleep(99)",
@@ -38,4 +40,4 @@ def test_a_stage_that_fails_or_hangs_is_explained_and_stops_no_other(tmp_path, m
     expected += ["No module named 'no_such_module'", "has_a_typo: FAILED", "passes: passed"]
     places = [output.index(text) for text in expected]
     assert places == sorted(places)
-    assert "rank 0 did not finish within" in run(hangs_in_a_job=14)[1]
+    assert "rank 0 did not finish within" in run(hangs_in_a_job=60)[1]

@@ -27,6 +27,11 @@ CALLS = {
 EXAMPLES = int(os.environ.get("EXAMPLES", "150"))
 
 
+def scaled(count):
+    """Shorten a long run as much as the search for examples."""
+    return count * EXAMPLES // 150
+
+
 def routes(collective, paths=(*PATHS, *PLACEMENTS)):
     """Draw a path and an algorithm. `auto` is drawn most, as it has the most ways."""
     names = ["auto"] + [name for name in SERVED_BY if collective in SERVED_BY[name]]
