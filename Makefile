@@ -96,7 +96,7 @@ test-thread: SANITIZE = -fsanitize=thread -Wno-tsan
 test-thread: RUNTIME = libtsan.so
 
 # A rank that is meant to die would hide a report, so reports go to files. Freed memory is held
-# back here, so growth is not tested.
+# back here, and the sanitizer has memory of its own, so the use of memory is not tested.
 test-address test-thread: test-%: build $(VENV)/group-test
 	CFLAGS='$(SANITIZE)' LDFLAGS='$(SANITIZE)' $(BIN)/python setup.py --quiet \
 		build --build-base build/$* --build-lib build/$*/lib
@@ -107,7 +107,8 @@ test-address test-thread: test-%: build $(VENV)/group-test
 		TSAN_OPTIONS=ignore_noninstrumented_modules=1:log_path=$(CURDIR)/build/$*/report \
 		LD_PRELOAD=$$($(CC) -print-file-name=$(RUNTIME)) && \
 	$(BIN)/python -P -c 'import tntcomm; assert "/build/$*/" in tntcomm.__file__' && \
-	$(BIN)/pytest $(wildcard $(SANITIZED_TESTS:%=tests/*/test_%.py)) -k "not leave_no_memory"
+	$(BIN)/pytest $(wildcard $(SANITIZED_TESTS:%=tests/*/test_%.py)) \
+		-k "not leave_no_memory and not hold_one_copy"
 	! cat build/$*/report.* 2>/dev/null
 
 test-gpu: export EXAMPLES ?= 30
