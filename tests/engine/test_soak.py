@@ -11,8 +11,7 @@ import time
 import numpy as np
 import pytest
 from few_tags import await_drained, start_with_few_tags
-from jobs import algorithms, allocated_mib, open_group, resident_mib
-from properties import scaled
+from jobs import algorithms, allocated_mib, open_group, resident_mib, scaled
 
 import tntcomm as tnt
 from tntcomm import testing

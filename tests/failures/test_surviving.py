@@ -7,8 +7,7 @@ import sys
 import chaos
 import pytest
 from faults import WHOLE_LINES, run_script
-from jobs import ROOT, command_line, examples_in, require_mpich, write_script
-from properties import scaled
+from jobs import ROOT, command_line, examples_in, require_mpich, scaled, write_script
 
 import tntcomm as tnt
 from tntcomm._bootstrap import losses

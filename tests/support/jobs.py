@@ -6,6 +6,7 @@ import functools
 import gc
 import importlib.util
 import logging
+import os
 import re
 import resource
 import subprocess
@@ -26,9 +27,15 @@ from tntcomm._runtime import comm_factory, state
 from tntcomm._transport import shm_segment
 
 ROOT = Path(__file__).parents[2]
+EXAMPLES = int(os.environ.get("EXAMPLES", "150"))
 PATHS = ("shared", "mpi")
 # Each gives a rank's simulated host. On 7 ranks they hold 2, 2 and 3; or 4 and 3.
 PLACEMENTS = {"blocks": lambda rank: min(rank // 2, 2), "interleaved": lambda rank: rank % 2}
+
+
+def scaled(count):
+    """Shorten a long run as much as the search for examples."""
+    return count * EXAMPLES // 150
 
 
 def open_group(path, ranks=None, preferred=None, **facts):

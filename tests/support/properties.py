@@ -4,14 +4,13 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import os
 import traceback
 
 import hypothesis
 import numpy as np
 import values
 from hypothesis import strategies as st
-from jobs import PATHS, PLACEMENTS, open_group, wait_until
+from jobs import EXAMPLES, PATHS, PLACEMENTS, open_group, wait_until
 from values import assert_same, data, map_leaves, pair_leaves
 
 import tntcomm as tnt
@@ -24,12 +23,6 @@ CALLS = {
     "into": st.sampled_from(["fresh", "out", "in place"]),
     "seed": st.integers(0, 999),
 }
-EXAMPLES = int(os.environ.get("EXAMPLES", "150"))
-
-
-def scaled(count):
-    """Shorten a long run as much as the search for examples."""
-    return count * EXAMPLES // 150
 
 
 def routes(collective, paths=(*PATHS, *PLACEMENTS)):
