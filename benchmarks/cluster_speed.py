@@ -27,6 +27,8 @@ from tntcomm._cli.arguments import format_bytes
 from tntcomm._cli.bench_cases import BENCHMARKS
 
 SIZES = [8, 128, 2 << 10, 8 << 10, 32 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
+# With larger blocks, the warm-up of the other calls would take over a quarter of an hour.
+SIZES_OF_CALLS = [8, 2 << 10, 32 << 10, 256 << 10, 4 << 20]
 SCHEDULED = ("hierarchical", "ring", "tree", "recursive_doubling", "halving_doubling", "ordered")
 NAMED = (*SCHEDULED, "mpi")
 CALLS = (
@@ -156,16 +158,16 @@ def _report(rows: dict[int, Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, metavar="BYTES")
+    parser.add_argument("--sizes", type=int, nargs="+", metavar="BYTES")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--calls", nargs="*", choices=BENCHMARKS, metavar="CALL")
     parser.add_argument("--on-rank", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.on_rank and arguments.calls is not None:
-        _compare_calls(arguments.calls or list(CALLS), arguments.sizes)
+        _compare_calls(arguments.calls or list(CALLS), arguments.sizes or SIZES_OF_CALLS)
         return
     if arguments.on_rank:
-        _on_rank(arguments.on_rank, arguments.sizes, arguments.rounds)
+        _on_rank(arguments.on_rank, arguments.sizes or SIZES, arguments.rounds)
         return
     if not virtual_hosts.are_possible():
         sys.exit("this benchmark makes network namespaces, and needs root and iproute2")

@@ -80,6 +80,8 @@ def _launch(job: Job, launch: int, folder: Path, samples: Samples, rewrites: boo
         "MPI4PY_RC_THREAD_LEVEL": job.level,
         "OPENBLAS_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
+        "OMPI_MCA_osc": "^ucx",  # which would print an error for each shared window
+        "TF_CPP_MIN_LOG_LEVEL": "2",
     }
     words = [*program, *["--rewrite"] * rewrites, "--cases", *job.cases, "--sizes", *job.sizes]
     subprocess.run(
