@@ -49,6 +49,8 @@ test-frameworks: build .venv-with-frameworks/installed
 	.venv-with-frameworks/bin/pytest --numprocesses 2 tests/arrays tests/bindings \
 		tests/runtime/test_torchrun.py tests/runtime/test_spawn.py::test_a_notebook
 
+# Open MPI's component for libfabric adds a second to each job's start. `all-openmpi` keeps it.
+test-openmpi: export OMPI_MCA_btl ?= ^ofi
 test-openmpi: export EXAMPLES ?= 30
 test-openmpi: build .venv-with-openmpi/installed
 	.venv-with-openmpi/bin/pytest $(BY_FILE) $(NOT_ON_MPI:%=--ignore=%)
@@ -107,7 +109,7 @@ test-address test-thread: test-%: build $(VENV)/group-test
 		TSAN_OPTIONS=ignore_noninstrumented_modules=1:log_path=$(CURDIR)/build/$*/report \
 		LD_PRELOAD=$$($(CC) -print-file-name=$(RUNTIME)) && \
 	$(BIN)/python -P -c 'import tntcomm; assert "/build/$*/" in tntcomm.__file__' && \
-	$(BIN)/pytest $(wildcard $(SANITIZED_TESTS:%=tests/*/test_%.py)) \
+	$(BIN)/pytest $(BY_FILE) $(wildcard $(SANITIZED_TESTS:%=tests/*/test_%.py)) \
 		-k "not leave_no_memory and not hold_one_copy"
 	! cat build/$*/report.* 2>/dev/null
 

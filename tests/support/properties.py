@@ -11,6 +11,7 @@ import numpy as np
 import values
 from hypothesis import strategies as st
 from jobs import EXAMPLES, PATHS, PLACEMENTS, open_group, wait_until
+from value_strategies import LONG_LENGTHS, forms, leaves
 from values import assert_same, data, map_leaves, pair_leaves
 
 import tntcomm as tnt
@@ -372,13 +373,13 @@ def check_sendrecv(holder, group, seed, form, distance, into):
 
 
 def reductions(op):
-    return st.tuples(st.just(op), values.forms(values.leaves(values.dtypes_for(op))))
+    return st.tuples(st.just(op), forms(leaves(values.dtypes_for(op))))
 
 
-ANY_FORM = values.forms(values.leaves(values.NUMERIC + values.MOVED_ONLY))
+ANY_FORM = forms(leaves(values.NUMERIC + values.MOVED_ONLY))
 REDUCTION = st.sampled_from(OPS).flatmap(reductions)
 ROOT, SOME_RANKS = st.integers(0, 6), st.sampled_from([0, 127]) | st.integers(0, 127)
-OBJECTS = st.none() | st.lists(st.text()) | st.sampled_from(values.LONG_LENGTHS).map(bytes)
+OBJECTS = st.none() | st.lists(st.text()) | st.sampled_from(LONG_LENGTHS).map(bytes)
 GATHERING = {"form": ANY_FORM, "axis": st.sampled_from([0, 1, -1, None]), "uneven": st.booleans()}
 PROPERTIES = {
     "allreduce": (check_allreduce, {"case": REDUCTION}),

@@ -1,7 +1,7 @@
-"""Hypothesis strategies for nested values, and NumPy's answers for them.
+"""Nested values, and NumPy's answers for them.
 
-A strategy draws a *form*, which is the same on every rank. From it any rank can work out every
-rank's data, and dress its own in strides, byte order, kinds and key order of its own.
+A value has a *form*, which is the same on every rank. From it any rank can work out every rank's
+data, and dress its own in strides, byte order, kinds and key order of its own.
 """
 
 import collections
@@ -10,7 +10,6 @@ import warnings
 
 import ml_dtypes
 import numpy as np
-from hypothesis import strategies as st
 
 import tntcomm as tnt
 from tntcomm._native.codes import TYPE_NAMES
@@ -23,8 +22,6 @@ MOVED_ONLY = [
     for spelled in ("M8[s]", "m8[ns]", "S3", "U2", [("id", "i2"), ("at", "f8", (2,))])
 ]
 PYTHON_TYPES = [np.dtype(name) for name in ("bool", "int64", "float64", "complex128")]
-# Around the sizes at which a payload leaves the header's line, the agreement and a single chunk.
-LONG_LENGTHS = [33, 513, 4099, 20011, 70001, 300007]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,27 +29,6 @@ class Leaf:
     dtype: np.dtype
     shape: tuple
     seed: int
-
-
-def leaves(dtypes):
-    short = st.lists(st.integers(0, 4), max_size=3).map(tuple)
-    long = st.sampled_from(LONG_LENGTHS).map(lambda length: (length,))
-    shapes = st.one_of(short, short, long)
-    return st.builds(Leaf, st.sampled_from(dtypes), shapes, st.integers(0, 999))
-
-
-def forms(leaf_forms):
-    keys = st.one_of(st.text("abé", max_size=9), st.integers(-2, 2), st.tuples(st.booleans()))
-    return st.recursive(
-        st.one_of(leaf_forms, leaf_forms, leaf_forms, st.none()),
-        lambda children: st.one_of(
-            st.lists(children, max_size=4),
-            st.lists(children, max_size=3).map(tuple),
-            st.dictionaries(keys, children, max_size=4),
-            st.builds(Pair, children, children),
-        ),
-        max_leaves=8,
-    )
 
 
 def map_leaves(function, form, reverse_keys=False):

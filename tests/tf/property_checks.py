@@ -6,6 +6,7 @@ import tensorflow as tf
 import values
 from hypothesis import strategies as st
 from tf_jobs import MODES, compiled
+from value_strategies import forms, leaves
 from values import data, map_leaves, pair_leaves
 
 import tntcomm as tnt
@@ -16,7 +17,7 @@ CALLS = {
     "mode": st.sampled_from(MODES),
     "started": st.booleans(),
 }
-FORMS = values.forms(values.leaves(values.NUMERIC))
+FORMS = forms(leaves(values.NUMERIC))
 
 
 def verify(form, mode, own, call, expect, tolerance=lambda leaf: 0):

@@ -1,6 +1,7 @@
 """Runs many checks in one job, because each job spends seconds importing TensorFlow."""
 
 import functools
+import gc
 import importlib
 import re
 from pathlib import Path
@@ -28,6 +29,7 @@ def checks_in(module):
 
 
 def _run_checks(checks):
+    gc.set_threshold(100_000)  # or a sixth of the time would go on TensorFlow's many objects
     for module, name in checks:
         print(f"check_{name}")
         getattr(importlib.import_module(module), f"check_{name}")()
