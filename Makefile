@@ -8,6 +8,7 @@ C_SOURCES := $(wildcard tntcomm/_native/*.[ch] bindings/tf/*.[ch])
 CUDA_SOURCES := $(wildcard cuda/*)
 NATIVE_TESTS := $(wildcard benchmarks/*.c tests/native/*.c* tests/gpu/stand_in/*.cc tests/gpu/stand_in/*.h)
 CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.px[di]')
+GENERATED = build/cython/numpy-$(shell $(BIN)/python -c 'import numpy; print(numpy.__version__)')
 WARNINGS := -Wall -Wextra -Werror -Itntcomm/_native -Icuda
 OTHER_MPIS := openmpi impi-rt
 SANITIZED_TESTS := algorithms arithmetic channels detector direct failures groups identity matching mismatches \
@@ -153,7 +154,7 @@ lint-native: build $(VENV)/group-lint
 	$(CC) $(WARNINGS) -fsyntax-only -DNPY_NO_DEPRECATED_API=NPY_1_22_API_VERSION \
 		$$($(BIN)/python -c 'import numpy, sysconfig; \
 			print("-I", numpy.get_include(), "-I", sysconfig.get_path("include"))') \
-		$(patsubst %.pyx,build/cython/%.c,$(filter %.pyx,$(CYTHON_SOURCES)))
+		$(patsubst %.pyx,$(GENERATED)/%.c,$(filter %.pyx,$(CYTHON_SOURCES)))
 
 format: $(VENV)/group-lint
 	$(BIN)/ruff check --fix-only

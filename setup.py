@@ -85,7 +85,8 @@ TF_OPS = Extension(
 def cython_extensions() -> list[Extension]:
     return cythonize(
         [extension(source) for source in sorted(Path("tntcomm").rglob("*.pyx"))],
-        build_dir="build/cython",
+        # The C code suits only the NumPy that it was made with, and pip may build with another.
+        build_dir=f"build/cython/numpy-{np.__version__}",
         compiler_directives={
             "language_level": 3,
             "cdivision": True,
