@@ -16,6 +16,7 @@ from jobs import ROOT, write_script
 pytestmark = pytest.mark.exhaustive
 elffile = pytest.importorskip("elftools.elf.elffile", reason="needs the packaging group")
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 LINKED = r"(libc|libm|libdl|libpthread|librt|libgcc_s|ld-linux[\w-]*)\.so\.\d|libtntcomm\..*\.so"
 USE = """
     import importlib.resources, sys
@@ -110,7 +111,7 @@ def test_an_installation_works_without_mpi(kind, sources, install, tmp_path):
 
 
 def test_the_wheel_holds_the_tensorflow_ops(sources, install, tmp_path):
-    commands = install(sources[1], "mpich", "tensorflow-cpu")
+    commands = install(sources[1], "mpich", *PROJECT["dependency-groups"]["tf"])
     assert on_two_ranks(commands, USE_TENSORFLOW, tmp_path) == "22"
 
 
@@ -139,7 +140,7 @@ def test_the_wheel_passes_the_test_that_cibuildwheel_would_run(sources, install,
     """cibuildwheel itself needs a container engine, so here it only parses its settings."""
     parse = ("--platform", "linux", "--print-build-identifiers")
     run(sys.executable, "-m", "cibuildwheel", *parse, cwd=ROOT)
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["cibuildwheel"]
+    settings = PROJECT["tool"]["cibuildwheel"]
     commands = install(f"{sources[1]}[{','.join(settings['test-extras'])}]")
     assert (commands / "mpiexec").exists()  # pip only warns of an extra that does not exist
     program, *words = shlex.split(settings["test-command"].format(project=ROOT))
