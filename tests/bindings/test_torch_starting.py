@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import virtual_hosts
-from jobs import ROOT, examples_in, needs, needs_mpi, require_mpich, write_script
+from jobs import ROOT, TNTCOMM, examples_in, needs, needs_mpi, require_mpich, write_script
 
 from tntcomm._bootstrap.launcher import find_launcher
 
 pytestmark = needs("torch")
-RUN = (sys.executable, "-m", "tntcomm", "run", "-n", "2")
+RUN = (*TNTCOMM, "run", "-n", "2")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
 ALONE = (*TORCHRUN, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 EXAMPLE = ROOT / "examples/torch_ddp.py"

@@ -4,11 +4,10 @@ import json
 import os
 import queue
 import re
-import sys
 from unittest import mock
 
 import pytest
-from jobs import command_line, needs_mpi, on_ranks
+from jobs import TNTCOMM, command_line, needs_mpi, on_ranks
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -110,7 +109,7 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path):
 @pytest.mark.parametrize("collective", ["broadcast", "allgather", "barrier"])
 def test_bench_under_a_launcher(collective):
     bench = ["bench", "--collective", collective, "--algorithm", "tree", "--max-bytes", 8, "--json"]
-    job = command_line("run", "-n", 2, sys.executable, "-P", "-m", "tntcomm", *bench)
+    job = command_line("run", "-n", 2, *TNTCOMM, *bench)
     report, cases = json.loads(job.stdout), len(BENCHMARKS[collective].cases)
     assert (report["collective"], report["ranks"], len(report["results"])) == (collective, 2, cases)
 

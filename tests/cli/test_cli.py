@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from jobs import ROOT, command_line, needs_mpi, wait_until, write_script
+from jobs import ROOT, TNTCOMM, command_line, needs_mpi, wait_until, write_script
 
 import tntcomm as tnt
 
@@ -50,7 +50,7 @@ def test_run_passes_signals_to_every_rank(tmp_path, number):
         if signal.sigtimedwait([{int(number)}], 30):
             pathlib.Path(f"got-{{rank}}").touch()
     """
-    command = [sys.executable, "-m", "tntcomm", "run", "-n", "2", write_script(tmp_path, source)]
+    command = [*TNTCOMM, "run", "-n", "2", write_script(tmp_path, source)]
     with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.DEVNULL) as job:
         wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
         job.send_signal(number)
@@ -130,7 +130,7 @@ def test_the_preemptible_example_ignores_a_signal_that_arrives_as_it_exits(tmp_p
 def test_the_preemptible_example_resumes_bit_for_bit_after_a_signal_to_one_rank(tmp_path):
     example = [sys.executable, ROOT / "examples" / "preemptible.py", "--pause=0.005", "--steps=200"]
     noting = ["sh", "-c", 'echo $$ >> pids; exec "$@"', "sh", *example, "run.npz"]
-    command = [sys.executable, "-m", "tntcomm", "run", "-n", "2", *noting]
+    command = [*TNTCOMM, "run", "-n", "2", *noting]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
         assert job.stdout.readline() == "starting at step 0\n"
         os.kill(int((tmp_path / "pids").read_text().split()[0]), signal.SIGUSR1)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 from faults import run_script
-from jobs import command_line, is_running, require_mpich, wait_until, write_script
+from jobs import TNTCOMM, command_line, is_running, require_mpich, wait_until, write_script
 
-RUN = (sys.executable, "-m", "tntcomm", "run", "-n2")
+RUN = (*TNTCOMM, "run", "-n2")
 
 
 @pytest.fixture(autouse=True)

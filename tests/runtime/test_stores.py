@@ -163,7 +163,7 @@ def test_no_call_starts_a_lone_job_by_mistake(tmp_path):
     source = """
         import subprocess
         child = "import tntcomm; tntcomm.init(); print(tntcomm.get_rank()); tntcomm.barrier()"
-        ended = subprocess.run([sys.executable, "-c", child], capture_output=True, text=True)
+        ended = subprocess.run([sys.executable, "-P", "-c", child], capture_output=True, text=True)
         assert (ended.stdout, "is not a rank" in ended.stderr) == (f"{rank}\\n", True)
         for call in (lambda: tnt.init(rank=0, size=9, store=folder), tnt.finalize, tnt.barrier):
             try:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from jobs import wait_until, write_script
+from jobs import TNTCOMM, wait_until, write_script
 
 from tntcomm._bootstrap.launcher import find_launcher, has_library
 
@@ -44,7 +44,7 @@ def run_script(folder, *sources, ranks=2, deadline=60, wrapper=(), **variables):
     """Start the joined sources by plain `mpiexec python`, or without MPI by `tntcomm run`."""
     script = write_script(folder, "\n".join(map(textwrap.dedent, [WHOLE_LINES, *sources])))
     segments, environment = set(Path("/dev/shm").glob("tntcomm*")), os.environ
-    command = [sys.executable, "-P", "-m", "tntcomm", "run", f"-n{ranks}", str(script)]
+    command = [*TNTCOMM, "run", f"-n{ranks}", str(script)]
     if has_library():
         command = find_launcher().command(ranks, [sys.executable, str(script)], {})
         environment = find_launcher().environment()

@@ -28,6 +28,8 @@ from tntcomm._transport import shm_segment
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = int(os.environ.get("EXAMPLES", "150"))
+# Without -P, the checkout would hide the package that the environment has installed.
+TNTCOMM = (sys.executable, "-P", "-m", "tntcomm")
 PATHS = ("shared", "mpi")
 # Each gives a rank's simulated host. On 7 ranks they hold 2, 2 and 3; or 4 and 3.
 PLACEMENTS = {"blocks": lambda rank: min(rank // 2, 2), "interleaved": lambda rank: rank % 2}
@@ -144,7 +146,7 @@ def allocated_mib():
 
 
 def command_line(*words, timeout=120, **options):
-    command = [sys.executable, "-P", "-m", "tntcomm", *map(str, words)]
+    command = [*TNTCOMM, *map(str, words)]
     return subprocess.run(
         command,
         capture_output=True,

@@ -22,16 +22,14 @@ FORMS = forms(leaves(values.NUMERIC))
 
 def verify(form, mode, own, call, expect, tolerance=lambda leaf: 0):
     """tf.function cannot sort keys of mixed types, so the tensors cross it as flat lists."""
-    leaves = [leaf for leaf, _ in pair_leaves(form, form)]
+    drawn = [leaf for leaf, _ in pair_leaves(form, form)]
 
     def flat_call(tensors):
         remaining = iter(tensors)
         return [x for _, x in pair_leaves(form, call(map_leaves(lambda _: next(remaining), form)))]
 
-    results = compiled(flat_call, mode, autograph=False)(
-        [tf.constant(own(leaf)) for leaf in leaves]
-    )
-    for leaf, result in zip(leaves, results, strict=True):
+    results = compiled(flat_call, mode, autograph=False)([tf.constant(own(leaf)) for leaf in drawn])
+    for leaf, result in zip(drawn, results, strict=True):
         values.assert_same(result.numpy(), expect(leaf), tolerance(leaf))
     return b"".join(result.numpy().tobytes() for result in results)
 
