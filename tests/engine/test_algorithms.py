@@ -100,6 +100,10 @@ def test_mpis_own_is_right_or_refuses():
     means = tnt.allreduce(large, "mean", group=group, algorithm="mpi")
     assert ((means[0] == 1).all(), means[1], means[2].tolist()) == (True, 1, [0, 1, 2])
     assert tnt.allgather(large[0], group=group, algorithm="mpi")[-1] == 2
+    for lengths in ([20_011, 0, 10_005], [1, 200_000, 100_000]):
+        own = np.full(lengths[group.rank], group.rank, np.float32)
+        joined = tnt.allgather(own, group=group, algorithm="mpi")
+        assert np.array_equal(joined, np.repeat(range(3), lengths))
     tnt.barrier(group=group, algorithm="mpi")
 
 

@@ -86,6 +86,7 @@ def check_together(check, strategy, examples=EXAMPLES, takes_algorithm=True):
             bits, problem = check(group=group, **arguments), ""
         except Exception:
             bits, problem = b"", traceback.format_exc()
+            print(example)  # once a group has failed, shrinking loses the example that caused it
         failed, digests = share([bool(problem), digest(bits)]).T
         agreed = not failed.any() and len(set(digests)) == 1
         assert agreed, f"failed on {np.flatnonzero(failed)}, or the bits differ\n{problem}"

@@ -6,6 +6,7 @@ They run on copies, a window at a time: MPI must not write to the leaves, and kn
 cimport cython
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memset
 
 from tntcomm._native cimport *
 from tntcomm._transport.leases cimport leave_request
@@ -57,6 +58,8 @@ cdef struct Functions:
 cdef Functions mpi
 cdef Handle types[<int>TNT_TYPE_COUNT]
 cdef Handle ops[2][<int>TNT_OP_COUNT]  # for numbers, and for bools, whose every byte but 0 is true
+# Intel MPI's Iallgatherv never ends if its pieces are tens of KiB long and differ in length.
+cdef bint pads_pieces
 
 # MPI's names, where they are not ours in capitals. It reduces no 16-bit floats.
 _TYPES = {
@@ -73,6 +76,8 @@ _FUNCTIONS = (
 
 
 def bind(module):
+    global pads_pieces
+    pads_pieces = module.get_vendor()[0] == "Intel MPI"
     for index, name in enumerate(_FUNCTIONS):
         (<void **>&mpi)[index] = find(module, f"MPI_{name}")
     for index, name in enumerate(TYPE_NAMES):
@@ -190,6 +195,10 @@ cdef int _start(State *state, int rank, char *sent, char *received) noexcept nog
         part = tnt_part(transfer, block)
         counts[block] = <int>(_within(state, &part).end - _within(state, &part).begin)
         places[block] = <int>(block * state.window_bytes)
+    if pads_pieces:
+        memset(sent + counts[rank], 0, length - counts[rank])
+        for block in range(state.size):
+            counts[block] = length
     return mpi.allgather(
         sent, counts[rank], byte, received, counts, places, byte, comm, &state.handle
     )
