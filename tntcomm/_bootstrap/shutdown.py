@@ -22,6 +22,7 @@ from tntcomm._settings import Settings
 from tntcomm._transport.control import ControlPlane
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0002, 0.02
+_NAP_WHILE_SENDING = 0.001  # Intel MPI delivers only one large message between two naps
 _QUIET_SECONDS = 6
 _ANSWER_SECONDS = 1
 _MOST_ROUNDS = 100
@@ -113,6 +114,11 @@ class _SurvivorsBarrier:
         return all(rank in gone or control.has_died(rank) for rank in self._ranks)
 
 
+def _nap(waited: float, owes_messages: bool) -> None:
+    longest = _NAP_WHILE_SENDING if owes_messages else _LONGEST_NAP
+    time.sleep(min(max(waited / 8, _SHORTEST_NAP), longest))
+
+
 def _report_unreceived(rank: int, control: ControlPlane) -> None:
     if count := control.unreceived:
         messages = "a message that was" if count == 1 else f"{count:,} messages that were"
@@ -136,6 +142,9 @@ class _Leaver:
 
     def await_savers(self) -> None:
         await_savers(self._membership, self._control, self._settings, self.all_have_left)
+
+    def owes_messages(self) -> bool:
+        return self._control.owes_messages
 
     def has_suspects(self) -> bool:
         return not self._membership.survives and bool(self._control.suspects())
@@ -234,7 +243,7 @@ def _wait_for_savers(
                 "tntcomm: rank %d has failed, and gives %s up to %g s to save and end",
                 *(membership.rank, savers, settings.exit_grace),
             )
-        time.sleep(min(max(waited / 8, _SHORTEST_NAP), _LONGEST_NAP))
+        _nap(waited, control.owes_messages)
 
 
 def linger() -> None:
@@ -244,7 +253,7 @@ def linger() -> None:
     while _leavers:
         try:
             lingered = time.monotonic() - started
-            time.sleep(min(max(lingered / 8, _SHORTEST_NAP), _LONGEST_NAP))
+            _nap(lingered, any(leaver.owes_messages() for leaver in _leavers))
             _forget_ended_jobs()
             for leaver in _leavers:
                 leaver.watch(lingered)
