@@ -2,11 +2,10 @@
 
 import shutil
 import subprocess
-import sys
 
 import pytest
 from gpu_jobs import real_gpu_only
-from jobs import ROOT, write_script
+from jobs import ROOT, TNTCOMM, write_script
 
 pytestmark = [
     real_gpu_only,
@@ -25,7 +24,7 @@ cupy.cuda.set_allocator(None)  # in a pool, the bytes beside an array would be v
 def sanitized(folder, source, transport):
     command = ["compute-sanitizer", "--kernel-name", "kns=tnt_", "--error-exitcode", "9"]
     command += ["--report-api-errors", "no"]  # NCCL tries calls that may fail
-    command += [sys.executable, "-P", "-m", "tntcomm", "run", "-n", "2"]
+    command += [*TNTCOMM, "run", "-n", "2"]
     command += [write_script(folder, PRELUDE + source), transport]
     return subprocess.run(command, capture_output=True, text=True, timeout=110)
 
