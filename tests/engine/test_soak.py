@@ -184,10 +184,12 @@ def churning_job(total):
 @pytest.mark.parametrize(
     "total", [300, pytest.param(30 * scaled(500), marks=pytest.mark.exhaustive)]
 )
-def test_threads_open_fail_and_close_groups_with_few_tags(total):
+def test_threads_open_fail_and_close_groups_with_few_tags(total, mpi_vendor):
     results = testing.run(lambda: churning_job(total), RANKS, timeout=180 + total / 5)
     tallies, memories = zip(*results, strict=True)
     print(tallies, [[round(each, 1) for each in memory] for memory in memories])
     assert min(tally["results"] for tally in tallies) > total
     assert min(tally["failures"] for tally in tallies) > total / 10
-    assert max(min(memory[-3:]) - max(memory[:4]) for memory in memories) < 3  # MPI grows pools
+    # MPI grows its pools at any time. Intel MPI does so in steps of 3 to 4 MiB.
+    allowed = 8 if mpi_vendor == "Intel MPI" else 3
+    assert max(min(memory[-3:]) - max(memory[:4]) for memory in memories) < allowed
