@@ -40,6 +40,10 @@ def _store(variable: Any, wide: tf.Tensor) -> None:
     backing.assign(_narrowed(wide, backing.dtype))
 
 
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float | np.floating)
+
+
 def _is_number(value: Any) -> bool:
     return bool(
         tf.is_tensor(value)
@@ -103,15 +107,14 @@ class Tally:
 
     def close(self, logs: Any) -> Any:
         """Return `logs` with their scalars averaged."""
-        entries = [
-            tf.constant(entry, _WIDE)
-            if isinstance(entry, float | np.floating)
-            else tensors.backing(entry)
-            for entry in tf.nest.flatten(logs)
-        ]
+        given = tf.nest.flatten(logs)
+        entries = [tf.constant(x, _WIDE) if _is_float(x) else tensors.backing(x) for x in given]
         numbers = [index for index, entry in enumerate(entries) if _is_number(entry)]
         for index, mean in zip(numbers, self.merge([entries[i] for i in numbers]), strict=True):
             entries[index] = _narrowed(mean, entries[index].dtype)
+            if _is_float(given[index]) and tf.executing_eagerly():
+                # Keras 3.6 would put the tensor into the history as it is.
+                entries[index] = type(given[index])(mean.numpy())
         return tf.nest.pack_sequence_as(logs, entries)
 
 
