@@ -105,7 +105,7 @@ def check_a_variable_in_a_scope_is_read_as_it_seems_and_refused_as_out():
     variable = keras.Variable(np.ones(2, "f4"))
     casting = autocast_variable.create_autocast_variable(tf.Variable([1.0, 1.0]))
     for x, scope, dtype in [
-        (variable, keras.src.backend.common.autocast_scope.AutocastScope("float16"), tf.float16),
+        (variable, keras.src.backend.common.AutocastScope("float16"), tf.float16),
         (variable, keras.StatelessScope([(variable, tf.ones(2))]), tf.float32),
         (casting, autocast_variable.enable_auto_cast_variables(tf.float16), tf.float16),
     ]:

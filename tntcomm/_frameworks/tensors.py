@@ -40,7 +40,7 @@ def is_tensor(value: Any) -> bool:
     # Weak tensors and mirrored values pass on a tensor's methods. Through DLPack, that tensor
     # would seem mutable.
     return isinstance(backing(value), tf.Tensor | tf.Variable) or (
-        type(value).__module__.startswith("tensorflow.") and hasattr(value, "__dlpack_device__")
+        type(value).__module__.startswith("tensorflow.") and hasattr(value, "backing_device")
     )
 
 
