@@ -315,7 +315,8 @@ def gradient_in(group, mode):
 
 
 def check_a_dropped_group_is_freed_with_the_graph():
-    for mode in MODES:
+    # TensorFlow 2.17 never frees a graph that has a custom gradient.
+    for mode in ["eager"] if tf.__version__.startswith("2.17.") else MODES:
         group = tnt.Group([0, 1])
         step, communicator = gradient_in(group, mode), weakref.ref(group._communicator)
         assert step(tf.ones(())) == step(tf.ones(())) == 4
