@@ -1,12 +1,12 @@
 """Measures the host's time for an allreduce over NCCL, beside raw NCCL. One GPU is enough.
 
-tntcomm uses non-blocking NCCL, which it can abort safely. That starts a thread for each batch of
-calls, and NCCL_COMM_BLOCKING=1 shows what the thread costs.
+A job that is to survive a lost rank uses NCCL's non-blocking mode, which is timed too.
 """
 
 import argparse
 import functools
 import importlib
+import itertools
 import os
 import statistics
 import time
@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tntcomm as tnt
-from tntcomm import testing
 from tntcomm._arrays import gpu
 
 FRAMEWORKS = {"PyTorch": "torch", "JAX": "jax"}
+RAW, SURVIVING = "raw NCCL", "surviving"
 MANY_LEAVES = 201
+TURNS = 5
 LEAF = np.ones(256, np.float32)
 
 Call = Callable[[], Sequence[Any]]
@@ -43,6 +44,8 @@ def new_leaves(library: str, count: int) -> list[Any]:
 
 def by_tntcomm(library: str, has_out: bool, count: int) -> Call:
     x, out = new_leaves(library, count), new_leaves(library, count) if has_out else None
+    if count == 1:
+        return lambda: [tnt.allreduce(x[0], out=out and out[0], algorithm="nccl")]
     return lambda: tnt.allreduce(x, out=out, algorithm="nccl")
 
 
@@ -60,56 +63,63 @@ def by_raw_nccl(nccl: Any, communicator: Any, count: int) -> Call:
     return call
 
 
-def time_call(call: Call, calls: int) -> float:
-    """Return the median time until a call returns. Only a call with JAX waits for the GPU."""
-    times = []
-    for _ in range(calls):
-        tnt.barrier()
-        started = time.perf_counter()
-        total = call()
-        times.append(time.perf_counter() - started)
-        if not (gpu.from_dlpack(total[-1]).get() == tnt.get_size()).all():
-            raise RuntimeError("wrong result on the GPU")
-    return statistics.median(times)
+def time_in_turn(calls: Sequence[Call], rounds: int) -> list[float]:
+    """Return each call's median time until it returns. Only a call with JAX waits for the GPU."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _, (call, samples) in itertools.product(range(TURNS), zip(calls, times, strict=True)):
+        tnt.barrier(algorithm="nccl")  # tntcomm then leaves NCCL to the other communicator
+        for _ in range(max(rounds // TURNS, 1)):
+            tnt.barrier()
+            started = time.perf_counter()
+            total = call()
+            samples.append(time.perf_counter() - started)
+            if not (gpu.from_dlpack(total[-1]).get() == tnt.get_size()).all():
+                raise RuntimeError("wrong result on the GPU")
+    return list(map(statistics.median, times))
 
 
-def measure(is_blocking: bool, libraries: Sequence[str], calls: int) -> dict[str, Seconds]:
-    os.environ["NCCL_COMM_BLOCKING"] = str(int(is_blocking))
+def measure(libraries: Sequence[str], rounds: int) -> dict[str, Seconds]:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     tnt.init()
     if gpu.count() < tnt.get_size():
         os.environ["NCCL_HOSTID"] = f"host-{tnt.get_rank()}"  # NCCL then lets ranks share a GPU
+    nccl = importlib.import_module("cupy.cuda.nccl")
+    identity = tnt.broadcast(nccl.get_unique_id() if tnt.is_master_rank() else None)
+    communicator = nccl.NcclCommunicator(tnt.get_size(), identity, tnt.get_rank())
     makers: dict[str, Callable[[int], Call]] = {
         library + ", with out=" * has_out: functools.partial(by_tntcomm, library, has_out)
         for library in libraries
         for has_out in (False, True)
         if not (has_out and library == "JAX")
     }
-    if is_blocking:  # CuPy cannot use NCCL in any other way
-        nccl = importlib.import_module("cupy.cuda.nccl")
-        identity = tnt.broadcast(nccl.get_unique_id() if tnt.is_master_rank() else None)
-        communicator = nccl.NcclCommunicator(tnt.get_size(), identity, tnt.get_rank())
-        makers["raw NCCL"] = functools.partial(by_raw_nccl, nccl, communicator)
-    times = {}
-    for name, make in makers.items():
-        tnt.barrier(algorithm="nccl")  # tntcomm then leaves NCCL to the other communicator
-        one, many = (time_call(make(count), calls) for count in (1, MANY_LEAVES))
-        times[name] = Seconds(one, (many - one) / (MANY_LEAVES - 1))
-    return times
+    makers[RAW] = functools.partial(by_raw_nccl, nccl, communicator)
+    ones, manys = (
+        time_in_turn([make(count) for make in makers.values()], each)
+        for count, each in ((1, rounds), (MANY_LEAVES, rounds // 5))
+    )
+    return {
+        name: Seconds(one, (many - one) / (MANY_LEAVES - 1))
+        for name, one, many in zip(makers, ones, manys, strict=True)
+    }
 
 
-def compare(frameworks: Sequence[str], calls: int) -> dict[tuple[str, str], Seconds]:
+def compare(frameworks: Sequence[str], rounds: int) -> dict[tuple[str, str], Seconds]:
+    """Each library has a job of its own, in which its calls take turns with raw NCCL's."""
     times = {}
-    for mode, timed in (("non-blocking", ["CuPy", *frameworks]), ("blocking", ["CuPy"])):
-        job = functools.partial(measure, mode == "blocking", timed, calls)
-        by_rank = testing.run(job, 2, timeout=120)
-        for name in by_rank[0]:
-            times[mode, name] = call, leaf = max(each[name] for each in by_rank)
-            print(f"{mode:13} {name:19} {call * 1e6:6.1f} µs a call {leaf * 1e6:6.2f} µs a leaf")
+    for mode, library in [*(("usual", each) for each in ("CuPy", *frameworks)), (SURVIVING, "CuPy")]:
+        job = functools.partial(measure, [library], rounds)
+        by_rank = tnt.spawn(job, 2, timeout=120, survive=mode == SURVIVING)
+        slowest = {name: max(each[name] for each in by_rank) for name in by_rank[0]}
+        for name, (call, leaf) in slowest.items():
+            times[mode, name] = slowest[name]
+            print(
+                f"{mode:9} {name:19} {call * 1e6:6.1f} µs a call, {call / slowest[RAW].call:5.2f} "
+                f"times NCCL's; {leaf * 1e6:6.2f} µs a leaf"
+            )
     return times
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--also", nargs="+", default=[], choices=FRAMEWORKS, help="besides CuPy")
-    compare(parser.parse_args().also, calls=100)
+    compare(parser.parse_args().also, rounds=200)

@@ -15,14 +15,28 @@ typedef struct {
   unsigned char source_type, target_type;
 } tnt_move;
 
-// output = first op second. The output may be either operand.
+enum { TNT_INLINE_OPERANDS = 8, TNT_MOST_RESULTS = 16 };
+
+// output = operand 0 op operand 1 op ..., from left to right. The output may be one of them.
 typedef struct {
-  const char *first, *second;
+  const char *operands[TNT_INLINE_OPERANDS];
+  const char *const *table; // on the GPU, in their place if there are more
   char *output;
   unsigned long long bytes;
-  float first_weight, second_weight; // in a 16-bit mean, how many ranks each operand stands for
-  float divisor;                     // of a mean
+  unsigned count;
+  float first_weight, other_weight; // in a 16-bit mean, how many ranks each operand stands for
+  float divisor;                    // of a mean
+  char identity[16];                // the result of no operands, as often as it fits
   unsigned char type, op;
-} tnt_pair;
+  unsigned char is_aligned; // all addresses are multiples of 16
+} tnt_fold;
+
+// Memory to be spoiled if a flag in pinned memory is set.
+typedef struct {
+  const volatile unsigned long *has_failed;
+  char *starts[TNT_MOST_RESULTS];
+  unsigned long long bytes[TNT_MOST_RESULTS];
+  unsigned count;
+} tnt_results;
 
 #endif

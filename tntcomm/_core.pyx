@@ -6,7 +6,7 @@ from libc.stdint cimport uintptr_t
 
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._diagnostics.timeline cimport Timeline
-from tntcomm._engine.builder cimport route_of, set_location, status_of, wants_location
+from tntcomm._engine.builder cimport attach_gpu, route_of, set_location, status_of, wants_location
 from tntcomm._engine.explain cimport (
     explain_failure, explain_length, format_other_form, format_p2p, format_place, log_stall,
     peers_departure,
@@ -17,8 +17,8 @@ from tntcomm._engine.progress cimport (
 )
 from tntcomm._engine.revocation cimport close_votes, collect_votes, find_absent, send_vote
 from tntcomm._engine.work_queue cimport (
-    close_queue, count_direct, free_queue, has_failed, is_finished, is_warning_due, open_queue,
-    record_queue, set_timeout, submit, timeout_of,
+    answer_for_gpu, close_queue, count_direct, free_queue, gpu_of, has_failed, is_finished,
+    is_warning_due, open_queue, record_queue, set_timeout, submit, timeout_of, wants_gpu,
 )
 from tntcomm._native cimport *
 from tntcomm._transport cimport leases
@@ -33,6 +33,7 @@ import copy
 import logging
 import os
 
+from tntcomm._arrays import gpu
 from tntcomm._errors import CommError
 
 cdef extern from "Python.h":
@@ -356,7 +357,7 @@ cdef class Communicator:
                 if wants_location(operation):
                     location = locate()
                     set_location(operation, location)
-                PyErr_CheckSignals()
+                self.serve_engine()
                 self.warn_of_stall()
                 with nogil:
                     wait(&self.queue, operation)
@@ -365,9 +366,25 @@ cdef class Communicator:
             raise
         return 0
 
+    cdef int home_gpu(self) except -2:
+        """Return the GPU for arrays that arrive with no place given, or -1 if the rank has none."""
+        ordinal = gpu_of(&self.queue)
+        return ordinal if ordinal >= 0 else gpu.home() if gpu.is_available() else -1
+
+    cdef int serve_engine(self) except -1:
+        """Do what needs Python, between two slices of a wait."""
+        PyErr_CheckSignals()
+        if wants_gpu(&self.queue):
+            if (ordinal := self.home_gpu()) >= 0:
+                attach_gpu(&self.queue, self.router, ordinal)
+            answer_for_gpu(&self.queue)
+        return 0
+
     cdef int block_on_gpu(self, Operation *operation) except -1:
-        """As `block`, and then wait for its work on the GPU."""
-        self.block(operation)
+        return self.block(operation) or self.await_gpu(operation)
+
+    cdef int await_gpu(self, Operation *operation) except -1:
+        """For an operation that has ended, wait for its work on the GPU."""
         while not is_finished(&self.queue, operation):
             PyErr_CheckSignals()
             with nogil:
@@ -395,10 +412,14 @@ cdef class Communicator:
 
     cdef int reap_p2p(self) except -1:
         cdef RequestBase request
+        cdef Operation *operation
         for request in list(self.p2p_requests):
-            if status_of(&request.operation) != PENDING:
+            operation = &request.operation
+            if status_of(operation) != PENDING and is_finished(&self.queue, operation):
                 self.p2p_requests.pop(request, None)
                 self.note_failure(request)
+                if is_left_on_gpu(operation):
+                    self.keep_arrays(operation, request)
         self.p2p_count_at_reaping = len(self.p2p_requests)
         return 0
 

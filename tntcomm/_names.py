@@ -40,7 +40,7 @@ def having(*traits: str) -> tuple[str, ...]:
 
 
 COLLECTIVES, OPS = tuple(codes.TRAITS), codes.OPS
-CORE = having("has_gpu_path")
+CORE = having("is_core")
 # These run as the collective beside them, but pair only with their own kind.
 DERIVED = {
     "broadcast_object": "broadcast",

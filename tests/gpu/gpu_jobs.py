@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ from jobs import on_ranks
 
 import tntcomm as tnt
 from tntcomm._arrays import gpu
+from tntcomm._cuda import device
 
 IS_REAL = os.environ.get("TEST_GPU") == "1"
-TRANSPORTS = ("nccl", "staging")
+TRANSPORTS = ("nccl", "ipc", "staging")
+IPC_HALF_BYTES = 2**18  # so that values of a test's size have several windows
 stand_in_only = pytest.mark.skipif(
     IS_REAL, reason="needs the stand-in's counters, faults or four GPUs"
 )
@@ -37,11 +40,16 @@ def nvidia_headers():
 
 
 def start(transport="nccl"):
-    """Return CuPy. For staging, all ranks share a GPU."""
+    """Return CuPy. Unless it is "nccl", all ranks share a GPU.
+
+    Values of all sizes then take the path that is named, or for "shared" the usual one.
+    """
     import cupy
 
     assert cupy.cuda.runtime.getDeviceCount() > 0
-    tnt.init(devices_per_node=1 if transport == "staging" else None)
+    tnt.init(devices_per_node=None if transport == "nccl" else 1)
+    if transport in ("ipc", "staging"):
+        device.set_ipc_sizes(0 if transport == "ipc" else sys.maxsize, IPC_HALF_BYTES)
     if transport == "nccl" and cupy.cuda.runtime.getDeviceCount() < tnt.get_size():
         os.environ["NCCL_HOSTID"] = f"host-{tnt.get_rank()}"  # NCCL then lets ranks share a GPU
     return cupy

@@ -5,7 +5,6 @@ import properties
 import values
 from gpu_jobs import to_gpu, to_host
 
-import tntcomm as tnt
 from tntcomm._arrays import gpu
 
 
@@ -47,5 +46,5 @@ def check_properties(holder):
     examples = properties.examples_for_job() // 2
     for name in properties.PROPERTIES:
         properties.check_property(name, holder, examples)
-    for name in properties.FURTHER_PROPERTIES if tnt.get_size() == 2 else ():
+    for name in properties.FURTHER_PROPERTIES:
         properties.check_property(name, holder, examples // 2)

@@ -54,8 +54,8 @@ def test_the_real_nccl_loads():
 def test_the_kernels_compile(architecture):
     image = compiler.compile_kernels(architecture)
     assert image.startswith(b"\x7fELF")
-    assert b".text.tnt_move_leaves" in image
-    assert b".text.tnt_reduce_pair" in image
+    for kernel in (b"move_leaves", b"fold_operands", b"spoil_results"):
+        assert b".text.tnt_" + kernel in image
 
 
 def test_an_unknown_architecture_is_explained():
@@ -90,7 +90,8 @@ def test_the_real_cupy_has_what_its_stand_in_offers():
     listed = """
         empty asarray copyto moveaxis from_dlpack ndarray.view ndarray.get ndarray.strides
         ndarray.device ndarray.data ndarray.__dlpack__ cuda.MemoryPointer.device_id
-        cuda.MemoryPointer.ptr cuda.Device.use cuda.Device.__enter__ cuda.get_current_stream
+        cuda.MemoryPointer.ptr cuda.MemoryPointer.__add__
+        cuda.Device.use cuda.Device.__enter__ cuda.get_current_stream
         cuda.Stream.synchronize cuda.runtime.getDevice cuda.runtime.getDeviceCount
         cuda.Stream.record cuda.Stream.wait_event cuda.Stream.__eq__ cuda.using_allocator
         cuda.alloc_pinned_memory cuda.PinnedMemoryPointer.ptr get_default_memory_pool

@@ -4,7 +4,7 @@ import json
 from importlib.util import find_spec
 
 import gpu_host_time
-import gpu_staging
+import gpu_sharing
 from gpu_jobs import IS_REAL, real_gpu_only
 from jobs import command_line, needs_mpi
 
@@ -24,12 +24,13 @@ def test_packing_and_allreduce_beside_their_peers():
 def test_the_hosts_time():
     installed = [name for name, module in gpu_host_time.FRAMEWORKS.items() if find_spec(module)]
     times = gpu_host_time.compare(installed, 30) if IS_REAL else gpu_host_time.compare([], 2)
-    assert {("non-blocking", "CuPy"), ("blocking", "raw NCCL")} < set(times)
+    assert {("usual", "CuPy"), ("surviving", "raw NCCL")} < set(times)
     assert min(each.call for each in times.values()) > 0
 
 
 @real_gpu_only
 @needs_mpi
-def test_staging_beside_mpi():
-    times = gpu_staging.compare(gpu_staging.SIZES, ranks=2)
+def test_a_shared_gpu_beside_mpi():
+    times = gpu_sharing.compare(gpu_sharing.SIZES, ranks=2)
     assert min(map(min, times.values())) > 0
+    assert min(gpu_sharing.compare_weights(gpu_sharing.resnet50_sizes()).values()) > 0

@@ -11,7 +11,7 @@ from gpu_jobs import calls_during, count, on_gpus, plant, stand_in_only, start, 
 from jobs import PATHS, ROOT, on_ranks, open_group, run_examples, warnings_logged
 
 import tntcomm as tnt
-from tntcomm import _algorithms, testing
+from tntcomm import testing
 from tntcomm._cuda import libraries
 
 NCCL_CALLS = ("ncclAllReduce", "ncclBroadcast", "ncclAllGather", "ncclSend")
@@ -49,7 +49,7 @@ def test_each_algorithm_makes_its_own_calls(cupy):
 def test_small_leaves_are_packed_in_one_launch_and_large_ones_not_at_all(cupy):
     small = [to_gpu(np.ones(i + 1, "f4" if i % 2 else "i8")) for i in range(200)]
     large = [to_gpu(np.ones(2**20, "f4")) for _ in range(2)]
-    names = ("cuLaunchKernel", "ncclGroupEnd", "ncclAllReduce")
+    names = ("kernels", "ncclGroupEnd", "ncclAllReduce")
     assert calls_during(lambda: tnt.allreduce(small + large), *names) == [2, 1, 4]
     assert calls_during(lambda: tnt.allreduce(large, "mean"), *names) == [1, 1, 2]
     assert calls_during(lambda: tnt.allreduce(large), *names) == [0, 1, 2]
@@ -179,17 +179,6 @@ def test_an_old_nccl_is_not_used(cupy):
     with warnings_logged() as warnings:
         assert calls_during(assert_adds_up, *NCCL_CALLS) == [0, 0, 0, 0]
     assert "is older than NCCL 2.27" in warnings[0]
-
-
-@on_gpus(2, ["nccl"])
-def test_a_schedule_with_steps_that_a_gpu_lacks_is_refused(cupy):
-    plan = _algorithms.plan
-    with (
-        mock.patch.object(_algorithms, "plan", lambda name, _, *rest: plan(name, "ordered", *rest)),
-        pytest.raises(ValueError, match='algorithm="tree" has steps that cannot run on a GPU'),
-    ):
-        assert_adds_up(algorithm="tree")
-    assert_adds_up()
 
 
 @on_ranks(1)

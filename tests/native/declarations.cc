@@ -39,7 +39,13 @@ SAME(CU_EVENT_DISABLE_TIMING);
 SAME(CU_MEMHOSTALLOC_DEVICEMAP);
 SAME(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 SAME(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+SAME(CU_STREAM_CAPTURE_MODE_RELAXED);
+SAME(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+SAME(CU_MEM_ALLOCATION_TYPE_PINNED);
+SAME(CU_MEM_LOCATION_TYPE_DEVICE);
+SAME(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
 SAME(ncclInProgress);
+SAME(ncclSystemError);
 SAME(ncclSum);
 SAME(ncclProd);
 SAME(ncclMax);
@@ -54,6 +60,12 @@ SAME(ncclFloat16);
 SAME(ncclFloat32);
 SAME(ncclFloat64);
 SAME(ncclBfloat16);
+
+static_assert(sizeof(tnt_pool_properties) == sizeof(CUmemPoolProps));
+static_assert(offsetof(tnt_pool_properties, allocType) == offsetof(CUmemPoolProps, allocType));
+static_assert(offsetof(tnt_pool_properties, location_type) ==
+              offsetof(CUmemPoolProps, location.type));
+static_assert(offsetof(tnt_pool_properties, location_id) == offsetof(CUmemPoolProps, location.id));
 
 #define SAME_FIELD(name)                                                                           \
   static_assert(offsetof(tnt_nccl_config, name) == offsetof(ncclConfig_t, name), #name)

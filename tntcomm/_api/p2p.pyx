@@ -2,28 +2,31 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.exc cimport PyErr_CheckSignals
 from cpython.long cimport PyLong_AsLongAndOverflow
+from libc.stdlib cimport free
 
 from tntcomm._api.dispatch cimport communicator_of
-from tntcomm._arrays.forms cimport Piece, rebuild
-from tntcomm._arrays.leaf cimport SYMBOLIC, plain_type
+from tntcomm._arrays.forms cimport Piece
+from tntcomm._arrays.leaf cimport NO_GPU, SYMBOLIC, Leaf, plain_type
 from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._calls.fast_path cimport are_apart, describe_plain
-from tntcomm._calls.fusion cimport fuse
-from tntcomm._calls.request cimport Request
+from tntcomm._calls.fusion cimport assemble_result, fuse
+from tntcomm._calls.request cimport Request, build_received
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport (
-    Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form, seal, set_output,
-    status_of, take_received,
+    Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form,
+    place_message_on_gpu, seal, set_output, status_of, sync_of, take_received,
 )
 from tntcomm._engine.explain cimport warn_of_flood, warn_of_p2p
 from tntcomm._engine.matching cimport (
-    ANY_SOURCE, P2pOp, release_p2p, sent_words, source_of, unblock_sender, was_cancelled,
+    ANY_SOURCE, EAGER_BYTES, P2pOp, promise_to_wait, release_p2p, sent_words, source_of,
+    unblock_sender, was_cancelled,
 )
+from tntcomm._engine.operation cimport is_left_on_gpu
 from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, P2pMode, progress_p2p, start_in_background, try_p2p_inline,
+    wait_device,
 )
 from tntcomm._engine.work_queue cimport WorkQueue, has_flood, submit_p2p
 from tntcomm._native cimport *
@@ -54,16 +57,23 @@ cdef class _P2pRequest(Request):
         with nogil:
             return progress_p2p(&self.communicator.queue, &self.p2p, mode)
 
+    cdef inline int follow_gpu(self) except -1:
+        """Call before `submit`, once the value has been copied as it needs."""
+        return self.follow_stream() if sync_of(&self.operation).gpu != NULL else 0
+
     cdef inline void submit(self) noexcept:
         submit_p2p(&self.communicator.queue, &self.p2p)
 
     cdef object run(self):
+        promise_to_wait(&self.p2p)
+        self.follow_gpu()
         self.submit()
         self.await_end()
         return self._conclude()
 
     cdef int enqueue(self) except -1:
         cdef WorkQueue *queue = &self.communicator.queue
+        self.follow_gpu()
         self.submit()
         if try_p2p_inline(queue, &self.p2p, False) and status_of(&self.operation) == SUCCEEDED:
             return 0
@@ -77,33 +87,55 @@ cdef class _P2pRequest(Request):
         return 0
 
     cdef bint _has_ended(self) except -1:
-        return self._progress(POLLED)
+        cdef WorkQueue *queue = &self.communicator.queue
+        cdef bint has_ended = self._progress(POLLED)
+        with nogil:
+            return has_ended and wait_device(queue, &self.operation, False)
 
     cdef int await_end(self) except -1:
         cdef WorkQueue *queue = &self.communicator.queue
         try:
             if not try_p2p_inline(queue, &self.p2p, True):
                 while not self._progress(AWAITED):
-                    PyErr_CheckSignals()
+                    self.communicator.serve_engine()
                     warn_of_p2p(queue, self.communicator.name, &self.p2p)
+            if sync_of(&self.operation).mark:
+                self.communicator.await_gpu(&self.operation)
             if has_flood(queue):
                 warn_of_flood(queue, self.communicator.name)
         except BaseException:
             self.communicator.abandon()
+            wait_device(queue, &self.operation, False)  # which fails it, if its work was cut off
             raise
+        finally:
+            if is_left_on_gpu(&self.operation):
+                self.communicator.keep_arrays(&self.operation, self)
         if self.is_the_users:
             self.communicator.p2p_requests.pop(self, None)
         return 0
 
     cdef object _collect(self):
-        cdef size_t length, described
+        cdef size_t described
         if self.is_plain:
             return self.result
         if not learns_form(&self.operation):
             return Request._collect(self)
-        cdef char *packed = take_received(&self.operation, &length)
+        if self.out is not None:
+            return self._upload()
         cdef const char *description = sent_words(&self.p2p, &described)
-        return rebuild(description, described, packed, length, Piece(0, 0, -1))
+        return build_received(
+            self.communicator, &self.operation, description, described, Piece(0, 0, -1)
+        )
+
+    cdef object _upload(self):
+        """Fill an `out` on a GPU with a message that was whole on the host before the receive."""
+        cdef size_t length
+        cdef _P2pRequest copy = _new_request(self.communicator, False, 0, 0)
+        _lay_out_into(copy, self.held, on_host=True)
+        cdef char *packed = take_received(&self.operation, &length)
+        tnt_unpack(layout_of(&copy.operation), tnt_range(0, length), packed)
+        free(packed)
+        return assemble_result(copy.value, copy.out)
 
     cdef bint _is_cancelled(self) noexcept:
         return was_cancelled(&self.p2p)
@@ -143,17 +175,34 @@ cdef _P2pRequest _new_request(Communicator communicator, bint sends, int peer, o
     return request
 
 
-cdef _P2pRequest _lay_out(_P2pRequest request, Nest value):
+cdef bint _is_eager(Nest value) noexcept:
+    cdef size_t total = 0
+    for leaf in value.leaves:
+        total += cnp.PyArray_NBYTES((<Leaf>leaf).array)
+    return total <= EAGER_BYTES
+
+
+cdef _P2pRequest _lay_out(_P2pRequest request, Nest value, bint on_host):
+    """A message that must not wait for its receiver is held in host memory."""
+    cdef Communicator communicator = request.communicator
     if value.tracing >= SYMBOLIC:
         raise TypeError(
             f"point-to-point messages cannot be used inside {value.tracer.traced_scope}"
         )
-    value.bring_to_host(with_data=has_input(&request.operation))
+    if value.gpu != NO_GPU and (on_host or _is_eager(value)):
+        value.bring_to_host(with_data=has_input(&request.operation))
     request.value = value
     request.reserve(len(value.leaves))
     fuse(&request.operation, value, request.out, TNT_SUM, guesses=False)
+    if value.gpu != NO_GPU:
+        place_message_on_gpu(&request.operation, &communicator.queue, communicator.router, value.gpu)
     seal(&request.operation, &value.description)
     return request
+
+
+cdef _P2pRequest _lay_out_into(_P2pRequest request, object out, bint on_host):
+    request.out, request.held = flatten(out, "out", FOR_REDUCTION, 0), out
+    return _lay_out(request, flatten(out, "out", FOR_REDUCTION, 0), on_host)
 
 
 cdef bint _lay_out_plain(_P2pRequest request, object value) except -1:
@@ -178,10 +227,11 @@ cdef bint _lay_out_plain(_P2pRequest request, object value) except -1:
 
 
 cdef _P2pRequest _sending(Communicator communicator, x, dest, tag, bint may_be_plain=True):
-    request = _new_request(communicator, True, _peer(communicator, "dest", dest), tag)
+    cdef int peer = _peer(communicator, "dest", dest)
+    request = _new_request(communicator, True, peer, tag)
     if may_be_plain and _lay_out_plain(request, x):
         return request
-    return _lay_out(request, flatten(x, "x", FOR_SENDING, 0))
+    return _lay_out(request, flatten(x, "x", FOR_SENDING, 0), peer == communicator.rank)
 
 
 cdef _P2pRequest _receiving(
@@ -192,8 +242,7 @@ cdef _P2pRequest _receiving(
         request.reserve(1)
         ask_for_form(&request.operation, True)
     elif not (may_be_plain and _lay_out_plain(request, out)):
-        request.out = flatten(out, "out", FOR_REDUCTION, 0)
-        _lay_out(request, flatten(out, "out", FOR_REDUCTION, 0))
+        _lay_out_into(request, out, on_host=False)
     return request
 
 
@@ -290,9 +339,14 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     if may_overlap:
         separate(sending.value, receiving.value, receiving.out, layout_of(&sending.operation))
     unblock_sender(&receiving.p2p)  # as it may be waiting here too
+    promise_to_wait(&receiving.p2p)
+    sending.follow_gpu()
+    receiving.follow_gpu()
     sending.submit()
     receiving.submit()
-    sending.await_end()
-    receiving.await_end()
+    try:
+        sending.await_end()
+    finally:  # after an interrupt too, as the GPU may yet write to the receive's arrays
+        receiving.await_end()
     sending._conclude()
     return receiving._conclude()

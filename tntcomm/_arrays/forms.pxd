@@ -7,6 +7,16 @@ cdef struct Piece:
     int rank, size  # no size: it has all
     int64_t rows  # or -1 for its even share
 
+
+# A value's data as it has come, and how far the building has got.
+cdef class Arrival:
+    cdef Piece piece
+    cdef object on_gpu  # CuPy's bytes, if the sender's leaves on a GPU have stayed on one; or None
+    cdef size_t offset, gpu_offset
+    cdef bint is_shared  # see `materialise`
+
+    cdef int find_gpu(self) except -2
+
 cdef object rebuild(
-    const char *description, size_t description_bytes, char *packed, size_t length, Piece piece
+    const char *description, size_t description_bytes, char *packed, size_t length, Arrival arrival
 )

@@ -8,14 +8,14 @@ cimport numpy as cnp
 from cpython.number cimport PyNumber_AsSsize_t
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport ARRAY, NUMBER, SCALAR, adopt, view_at
+from tntcomm._arrays.leaf cimport ARRAY, NO_GPU, NUMBER, SCALAR, adopt, view_at
 
 import collections
 import enum
 
 import numpy as np
 
-from tntcomm._arrays import nodes
+from tntcomm._arrays import gpu, nodes
 from tntcomm._arrays.description import Array, Container, read, walk
 from tntcomm._arrays.kinds import REGISTERED
 from tntcomm._arrays.literals import Tag, UnknownMember, find_class
@@ -31,10 +31,11 @@ cdef tuple DTYPES = tuple([None if name == "bfloat16" else np.dtype(name) for na
 cdef dict remembered = {}
 cdef size_t remembered_bytes = 0
 
-cdef struct Cursor:
-    size_t offset  # in the packed buffer
-    Piece piece
-    bint is_shared  # see `materialise`
+
+cdef class Arrival:
+    cdef int find_gpu(self) except -2:
+        """Return the GPU for leaves that have come through the host, or NO_GPU."""
+        return NO_GPU
 
 
 cdef inline int64_t _rows_of(Piece piece, int64_t rows) noexcept:
@@ -46,7 +47,7 @@ cdef inline int64_t _rows_of(Piece piece, int64_t rows) noexcept:
 cdef class _Node:
     cdef object constant
 
-    cdef object build(self, cnp.ndarray packed, Cursor *cursor):
+    cdef object build(self, cnp.ndarray packed, Arrival arrival):
         return self.constant
 
 
@@ -66,24 +67,27 @@ cdef class _ArrayNode(_Node):
         if len(self.shape) > MOST_DIMENSIONS:
             raise ValueError("the description has more dimensions than an array can")
 
-    cdef object build(self, cnp.ndarray packed, Cursor *cursor):
+    cdef object build(self, cnp.ndarray packed, Arrival arrival):
         cdef cnp.npy_intp shape[MOST_DIMENSIONS]
         cdef Py_ssize_t axis
         cdef double length = self.dtype.itemsize  # which cannot overflow
         for axis in range(len(self.shape)):
             shape[axis] = PyNumber_AsSsize_t(self.shape[axis], ValueError)
             if not axis:
-                shape[0] = _rows_of(cursor.piece, shape[0])
+                shape[0] = _rows_of(arrival.piece, shape[0])
             length *= shape[axis]
-        cdef size_t alignment = TNT_LINE if cursor.is_shared else tnt_alignment(self.dtype.itemsize)
-        cdef size_t start = tnt_round_up(cursor.offset, alignment)
+        cdef size_t alignment = TNT_LINE if arrival.is_shared else tnt_alignment(self.dtype.itemsize)
+        cdef size_t start = tnt_round_up(arrival.offset, alignment)
         if not start + length <= cnp.PyArray_DIM(packed, 0):
             raise ValueError("the description has more data than was sent")
-        cursor.offset = start + <size_t>length
+        arrival.offset = start + <size_t>length
+        if self.on_gpu and arrival.on_gpu is not None:
+            lengths = tuple([shape[axis] for axis in range(len(self.shape))])
+            return self.build_on_gpu(arrival, lengths, <size_t>length)
         array = view_at(
             packed, cnp.PyArray_BYTES(packed) + start, self.dtype, <int>len(self.shape), shape
         )
-        if cursor.is_shared:
+        if arrival.is_shared:
             return self.without_copy(array.view(self.own_dtype))
         if self.axis:
             array = np.ascontiguousarray(np.moveaxis(array, 0, self.axis))
@@ -91,13 +95,24 @@ cdef class _ArrayNode(_Node):
             return array if self.own_dtype is self.dtype else array.astype(self.own_dtype)
         if self.kind == SCALAR or self.kind == NUMBER:
             return array[()] if self.kind == SCALAR else array.item()
-        return REGISTERED[self.kind].receive(array, self.on_gpu)
+        library = REGISTERED[self.kind]
+        if self.on_gpu and library.receives_on_gpu and (ordinal := arrival.find_gpu()) != NO_GPU:
+            array = gpu.upload(array, ordinal)
+        return library.receive(array, self.dtype)
+
+    cdef object build_on_gpu(self, Arrival arrival, tuple shape, size_t length):
+        array = gpu.view_of_bytes(arrival.on_gpu, arrival.gpu_offset, shape, self.dtype)
+        arrival.gpu_offset += tnt_round_up(length, TNT_GPU_ALIGNMENT)
+        if self.axis:
+            array = gpu.contiguous(gpu.move_axis(array, 0, self.axis))
+        library = REGISTERED[self.kind]
+        return library.receive(array if library.receives_on_gpu else gpu.download(array), self.dtype)
 
     cdef object without_copy(self, object array):
         if self.kind == SCALAR or self.kind == NUMBER:
             return array.copy()[()] if self.kind == SCALAR else array.item()
         if self.kind != ARRAY and REGISTERED[self.kind].wraps_shared_memory:
-            array = REGISTERED[self.kind].receive(array, False)
+            array = REGISTERED[self.kind].receive(array, array.dtype)
         if isinstance(array, np.ndarray):
             array.flags.writeable = False
         return array
@@ -114,8 +129,8 @@ cdef class _SequenceNode(_Node):
         self.is_list, self.is_named = container.tag == Tag.LIST, container.tag == Tag.NAMEDTUPLE
         self.is_node = container.tag == Tag.NODE
 
-    cdef object build(self, cnp.ndarray packed, Cursor *cursor):
-        cdef list items = [(<_Node>child).build(packed, cursor) for child in self.children]
+    cdef object build(self, cnp.ndarray packed, Arrival arrival):
+        cdef list items = [(<_Node>child).build(packed, arrival) for child in self.children]
         if self.is_node:
             _, static, class_name, maker = self.container.detail
             return nodes.make(class_name, maker, self.container.keys, static, items)
@@ -138,10 +153,10 @@ cdef class _DictNode(_Node):
         self.entries = list(zip(container.keys, map(_compile, container.children)))
         self.blank = dict.fromkeys(container.detail)
 
-    cdef object build(self, cnp.ndarray packed, Cursor *cursor):
+    cdef object build(self, cnp.ndarray packed, Arrival arrival):
         cdef dict built = self.blank.copy()
         for key, child in self.entries:
-            built[key] = (<_Node>child).build(packed, cursor)
+            built[key] = (<_Node>child).build(packed, arrival)
         return built
 
 
@@ -172,13 +187,13 @@ def materialise(bytes description, cnp.ndarray packed, bint is_shared=False):
 
     If it `is_shared`, each leaf starts at a cache line, has its own byte order, and is not copied.
     """
-    return _materialise(description, packed, Piece(0, 0, -1), is_shared)
+    cdef Arrival arrival = Arrival()
+    arrival.is_shared = is_shared
+    return _materialise(description, packed, arrival)
 
 
-cdef object _materialise(bytes description, cnp.ndarray packed, Piece piece, bint is_shared):
+cdef object _materialise(bytes description, cnp.ndarray packed, Arrival arrival):
     global remembered_bytes
-    cdef Cursor cursor
-    cursor.offset, cursor.piece, cursor.is_shared = 0, piece, is_shared
     top = remembered.get(description)
     if top is None:
         value = read(description).value
@@ -192,11 +207,11 @@ cdef object _materialise(bytes description, cnp.ndarray packed, Piece piece, bin
         ):
             remembered[description] = top
             remembered_bytes += len(description)
-    return (<_Node>top).build(packed, &cursor)
+    return (<_Node>top).build(packed, arrival)
 
 
 cdef object rebuild(
-    const char *description, size_t description_bytes, char *packed, size_t length, Piece piece
+    const char *description, size_t description_bytes, char *packed, size_t length, Arrival arrival
 ):
     """As `materialise`. It takes over `packed`, which is from `tnt_allocate_result`."""
     cdef const uint64_t *words = <const uint64_t *>description
@@ -207,8 +222,8 @@ cdef object rebuild(
     if is_one_array and type < TNT_OPAQUE and type != TNT_BFLOAT16:
         memcpy(shape, words + 2, ndim * sizeof(uint64_t))
         if ndim:
-            shape[0] = _rows_of(piece, shape[0])
+            shape[0] = _rows_of(arrival.piece, shape[0])
         return adopt(packed, <cnp.dtype>DTYPES[type], ndim, shape)
     shape[0] = length
     held = adopt(packed, <cnp.dtype>DTYPES[TNT_UINT8], 1, shape)
-    return _materialise(description[:description_bytes], held, piece, False)
+    return _materialise(description[:description_bytes], held, arrival)

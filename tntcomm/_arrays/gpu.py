@@ -6,6 +6,7 @@ integers, which every CuPy can copy.
 
 import functools
 import sys
+import threading
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from tntcomm._errors import CUDA_EXTRA, CommError
 
 _FIRST_USER_TYPE = 256
 _PER_THREAD_STREAM = 2
+
+_chosen: tuple[threading.Thread, int] | None = None  # the rank's GPU, and where it is current
 
 
 def cupy() -> Any:
@@ -47,6 +50,16 @@ def current() -> int:
         raise CommError(f"this rank has no GPU, or no NVIDIA driver: {error}") from error
 
 
+def note_choice(ordinal: int) -> None:
+    global _chosen
+    _chosen = threading.current_thread(), ordinal
+
+
+def home() -> int:
+    """Return the rank's GPU. A new thread's current one is GPU 0, whatever the rank has chosen."""
+    return current() if _chosen is None or _chosen[0] is threading.current_thread() else _chosen[1]
+
+
 def current_stream(ordinal: int) -> Any:
     return sys.modules["cupy"].cuda.get_current_stream(ordinal)
 
@@ -58,14 +71,13 @@ def follow_current_stream(stream: Any, ordinal: int) -> None:
             stream.wait_event(current.record())
 
 
-def order_streams(other: int, ordinal: int, cupy_first: bool) -> None:
-    """Of the current stream and another library's, make one wait for the other's work so far."""
+def order_streams(first: int, second: int, ordinal: int) -> None:
+    """Make the second stream wait for the work that the first has now."""
     cuda = cupy().cuda
-    if other != (own := cuda.get_current_stream(ordinal).ptr):
-        with cuda.Device(ordinal):
-            event = cuda.Event(disable_timing=True)
-            cuda.runtime.eventRecord(event.ptr, own if cupy_first else other)
-            cuda.runtime.streamWaitEvent(other if cupy_first else own, event.ptr)
+    with cuda.Device(ordinal):
+        event = cuda.Event(disable_timing=True)
+        cuda.runtime.eventRecord(event.ptr, first)
+        cuda.runtime.streamWaitEvent(second, event.ptr)
 
 
 @functools.cache
@@ -103,9 +115,9 @@ def storage(array: Any) -> Any:
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
     module = sys.modules["cupy"]
     if module.cuda.runtime.getDevice() == ordinal:
-        return module.empty(shape, storage_dtype(dtype))
+        return module.ndarray(shape, storage_dtype(dtype))
     with module.cuda.Device(ordinal):
-        return module.empty(shape, storage_dtype(dtype))
+        return module.ndarray(shape, storage_dtype(dtype))
 
 
 def alias(view: np.ndarray[Any, Any], ordinal: int) -> Any:
@@ -113,6 +125,10 @@ def alias(view: np.ndarray[Any, Any], ordinal: int) -> Any:
     cuda = cupy().cuda
     memory = cuda.UnownedMemory(view.ctypes.data, view.nbytes, view, ordinal)
     return cupy().ndarray(view.shape, storage_dtype(view.dtype), cuda.MemoryPointer(memory, 0))
+
+
+def view_of_bytes(block: Any, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    return type(block)(shape, storage_dtype(dtype), block.data + offset)
 
 
 def copy(target: Any, source: Any) -> None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tntcomm._arrays import gpu
 from tntcomm._names import Call
 
 ARRAY, SCALAR, NUMBER, TEXT = _BUILT_IN = range(4)  # a SCALAR is NumPy's, and a NUMBER Python's
@@ -51,6 +50,7 @@ class Kind:
     packages: tuple[str, ...] = ()  # the first is the library's module
     may_export_copy = False
     may_be_donated = False  # so a call on a GPU must not hold it after returning
+    receives_on_gpu = True  # a leaf that its sender had there
     wraps_shared_memory = False  # so `empty_like` and `share` return its arrays, and not NumPy's
     traced_scope = ""  # what it calls its traced functions, if it has a tracer
     traces_none = True  # so a receiver that passes None is traced too, and not only a barrier
@@ -68,16 +68,15 @@ class Kind:
         """Turn a NumPy or CuPy array into one like `like`, which is None if the rank had none."""
         raise NotImplementedError
 
-    def receive(self, array: Any, was_on_gpu: bool) -> Any:
-        data = gpu.upload(array) if was_on_gpu and gpu.is_available() else array
-        return self.wrap(data, array.dtype, None)
+    def receive(self, data: Any, dtype: np.dtype[Any]) -> Any:
+        """As `wrap`, on a rank that had no value."""
+        return self.wrap(data, dtype, None)
 
     def follow_cupy(self, data: Any, dtype: np.dtype[Any], like: Any) -> None:
         """Make the library's stream wait for CuPy's, which writes `data`."""
 
-    def current_stream(self, value: Any) -> int:
-        """Return the address of its stream on the value's GPU, if its shortcut has streams."""
-        raise NotImplementedError
+    def check_stream(self, value: Any) -> None:
+        """Raise ValueError if its current stream, which is not CuPy's, is being captured."""
 
     def prepare_to_fill(self, value: Any, dtype: np.dtype[Any]) -> tuple[int, Any]:
         """Return 0 and None; or the flags of a lazy view, and a plain array on its memory."""

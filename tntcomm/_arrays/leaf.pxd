@@ -32,7 +32,7 @@ cdef class Leaf:
     cdef bint is_tied  # its place in `out` is another leaf's too; see ties.pxi
     cdef int lazy_flags  # of a lazy view in `out`, and of the leaf whose target that is
     cdef int gpu  # unless NO_GPU, its arrays are device views
-    cdef int home  # its GPU, also while it is on the host for a call that runs only there
+    cdef int home  # its GPU, also while it is on the host for a call that needs it there
     cdef size_t described_at  # its first word in the description
     cdef bint swapped  # not in native byte order
     cdef bint private  # `array` is a copy that nobody else sees
@@ -58,6 +58,7 @@ cdef Leaf as_leaf(object value, bint allow_text)
 cdef Leaf by_shortcut(Shortcut shortcut, object value)
 cdef cnp.ndarray device_view(object on_gpu, cnp.dtype dtype)
 cdef cnp.ndarray moved(cnp.ndarray array, int source, int destination, int ordinal)
+cdef object stream_on(int ordinal)
 cdef void *current_stream(int ordinal) except? NULL
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 cdef cnp.ndarray view_at(owner, char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)

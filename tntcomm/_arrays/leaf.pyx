@@ -38,6 +38,7 @@ ARRAY, SCALAR, NUMBER, TEXT = kinds.ARRAY, kinds.SCALAR, kinds.NUMBER, kinds.TEX
 EAGER, RECORDED, SYMBOLIC, SHAPELESS = kinds.Tracing
 
 cdef tnt_type types_by_number[BUILT_IN_TYPES]
+cdef object get_current_stream = None  # CuPy's
 cdef int bfloat16_number = -1  # ml_dtypes registers it at run time
 
 
@@ -115,8 +116,16 @@ cdef cnp.ndarray moved(cnp.ndarray array, int source, int destination, int ordin
     return device_view(gpu.move_axis(_real(array, ordinal), source, destination), array.descr)
 
 
+cdef object stream_on(int ordinal):
+    """As `gpu.current_stream`, without a call of Python code."""
+    global get_current_stream
+    if get_current_stream is None:
+        get_current_stream = gpu.cupy().cuda.get_current_stream
+    return get_current_stream(ordinal)
+
+
 cdef void *current_stream(int ordinal) except? NULL:
-    return <void *><uintptr_t>gpu.current_stream(ordinal).ptr
+    return <void *><uintptr_t>stream_on(ordinal).ptr
 
 
 cdef tnt_type plain_type(object value) noexcept:
@@ -246,7 +255,7 @@ cdef class Leaf:
         """
         cdef cnp.ndarray own = None
         if self.shortcut is not None and self.target is None and self.axis <= 0:
-            own = self.shortcut.empty_on_gpu(self.value, dtype, shape)
+            own = self.shortcut.empty_on_gpu(self.value, self.gpu, dtype, shape)
         return own if own is not None else device_view(gpu.empty(shape, dtype, self.gpu), dtype)
 
     cdef int follow_cupy(self, cnp.ndarray written) except -1:

@@ -26,6 +26,7 @@ cdef class Nest:
     cdef Shortcut shortcut  # the last that was found to apply
     cdef Leaf streamed  # one on a GPU whose shortcut has streams, or None
     cdef Py_ssize_t entries  # of its containers so far
+    cdef bint may_be_donated  # some leaf on a GPU may
     cdef int gpu  # of its leaves, or NO_GPU
     cdef tnt_description description
     # Of `out`; each is None if empty:

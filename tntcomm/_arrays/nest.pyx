@@ -6,9 +6,9 @@ from cpython.dict cimport PyDict_Copy, PyDict_Keys, PyDict_Values
 from cpython.list cimport PyList_GET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport INT64_MIN
+from libc.stdint cimport INT64_MIN, uintptr_t
 
-from tntcomm._arrays.leaf cimport NO_GPU, TEXT, as_leaf, by_shortcut
+from tntcomm._arrays.leaf cimport NO_GPU, TEXT, as_leaf, by_shortcut, current_stream
 from tntcomm._arrays.shortcut cimport shortcut_for
 
 import numpy as np
@@ -307,6 +307,8 @@ cdef class Nest:
             self.gpu = leaf.gpu
             if leaf.shortcut is not None and leaf.shortcut.has_streams:
                 self.streamed = leaf
+            elif leaf.shortcut is None:
+                self.may_be_donated |= leaf.library.may_be_donated
             tnt_describe_on_gpu(&self.description, len(self.leaves))
         if leaf.type == TNT_OPAQUE:
             self._hash(literals.spell_dtype(leaf.native_dtype()), &self.description.contents)
@@ -344,7 +346,7 @@ cdef class Nest:
         return 0
 
     cdef int bring_to_host(self, bint with_data) except -1:
-        """For a call that has no way of its own on a GPU."""
+        """For a call that needs the data there."""
         for leaf in self.leaves if self.gpu != NO_GPU else ():
             (<Leaf>leaf).bring_to_host(with_data)
         self.gpu = NO_GPU
@@ -353,8 +355,13 @@ cdef class Nest:
     cdef int order_streams(self, bint cupy_first) except -1:
         """Order CuPy's stream and that of a shortcut's library, as DLPack would for each leaf."""
         cdef Leaf leaf = self.streamed
-        if leaf is not None:
-            gpu.order_streams(leaf.library.current_stream(leaf.value), leaf.home, cupy_first)
+        if leaf is None:
+            return 0
+        cdef uintptr_t cupys = <uintptr_t>current_stream(leaf.home)
+        cdef uintptr_t own = <uintptr_t>leaf.shortcut.current_stream(leaf.home)
+        if own != cupys:
+            leaf.library.check_stream(leaf.value)
+            gpu.order_streams(cupys if cupy_first else own, own if cupy_first else cupys, leaf.home)
         return 0
 
     cdef str name_of(self, Leaf leaf):

@@ -8,13 +8,14 @@ cdef class Shortcut:
     cdef object library
     cdef int code  # of that `Kind`
     cdef bint is_mutable
-    cdef bint has_streams  # other than CuPy's, which that `Kind` then tells
+    cdef bint has_streams  # other than CuPy's
 
     cdef bint applies(self) except -1
     cdef cnp.ndarray view(self, object value)
     cdef object wrap(self, cnp.ndarray data, object like)
     cdef cnp.ndarray view_on_gpu(self, object value, int *ordinal)
-    cdef cnp.ndarray empty_on_gpu(self, object like, cnp.dtype dtype, tuple shape)
+    cdef cnp.ndarray empty_on_gpu(self, object like, int ordinal, cnp.dtype dtype, tuple shape)
+    cdef void *current_stream(self, int ordinal) except? NULL
     cdef object wrap_on_gpu(self, cnp.ndarray data)
 
 cdef Shortcut shortcut_for(object value)

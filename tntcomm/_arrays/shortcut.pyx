@@ -20,9 +20,13 @@ cdef class Shortcut:
         """Return a device view that keeps the value's memory alive, and set its GPU's number."""
         return None
 
-    cdef cnp.ndarray empty_on_gpu(self, object like, cnp.dtype dtype, tuple shape):
+    cdef cnp.ndarray empty_on_gpu(self, object like, int ordinal, cnp.dtype dtype, tuple shape):
         """Return a device view of a new array of the library, for the result of `like`."""
         return None
+
+    cdef void *current_stream(self, int ordinal) except? NULL:
+        """For one that `has_streams`."""
+        raise NotImplementedError
 
     cdef object wrap_on_gpu(self, cnp.ndarray data):
         """Return the library's array behind a result, if it is one that needs no copy."""

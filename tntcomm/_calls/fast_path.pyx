@@ -14,8 +14,9 @@ from tntcomm._calls.request cimport received_counts, received_value
 from tntcomm._engine.builder cimport (
     add_leaf, ask_for_form, begin_operation, expected_rows, has_input, has_result, has_rows,
     is_worth_guessing, learns_form, offer_output, release_operation, route_of, seal, set_output,
-    set_storage, status_of, take_output, traits_of,
+    set_storage, status_of, sync_of, take_output, traits_of,
 )
+from tntcomm._engine.progress cimport wait_device
 from tntcomm._engine.router cimport MPI, NCCL
 from tntcomm._transport.status cimport SUCCEEDED
 
@@ -163,18 +164,28 @@ cdef inline object _seal(FastCall *call, object x, object out):
     return out
 
 
-cdef inline object _result(Operation *operation, object x, object out):
+cdef inline object _result(Communicator communicator, Operation *operation, object x, object out):
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     cdef int64_t rows
     cdef char *output
     if learns_form(operation):
-        return received_value(operation, out)
+        return received_value(communicator, operation, out)
     if out is None or not has_rows(operation):
         return out
     if (output := take_output(operation, 0, &rows)) != NULL:
         out = adopt(output, array.descr, cnp.PyArray_NDIM(array), _with_rows(array, rows, shape))
     return (out, received_counts(operation)) if traits_of(operation).exchanges else out
+
+
+cdef int _await_gpu(Communicator communicator, Operation *operation) except -1:
+    """For a receiver that has learnt of leaves on a GPU. Nothing holds it once the call is over."""
+    try:
+        return communicator.await_gpu(operation)
+    except BaseException:
+        communicator.abandon()
+        wait_device(&communicator.queue, operation, False)  # which fails it, if it was cut off
+        raise
 
 
 cdef object run_fast(FastCall *call, Communicator communicator, int code, object x, object out):
@@ -185,9 +196,11 @@ cdef object run_fast(FastCall *call, Communicator communicator, int code, object
         raise
     try:
         communicator.run(call.operation, x, out)
+        if x is None and sync_of(call.operation).mark:
+            _await_gpu(communicator, call.operation)
         if status_of(call.operation) != SUCCEEDED:
             raise communicator.explain(call.operation, None)
-        return _result(call.operation, x, out)
+        return _result(communicator, call.operation, x, out)
     finally:
         release_operation(call.operation)
 
@@ -220,7 +233,7 @@ cdef class _FastRequest(Request):
     cdef FastCall call
 
     cdef object _collect(self):
-        return _result(&self.operation, self.held, self.result)
+        return _result(self.communicator, &self.operation, self.held, self.result)
 
 
 cdef Request fast_request(

@@ -12,8 +12,8 @@ from tntcomm._calls.options cimport check_options, options_of
 from tntcomm._cuda.nccl cimport nccl_reduces
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.builder cimport (
-    ask_for_form, avoid_offload, begin_operation, has_input, has_result, layout_of, mark_refused,
-    place_on_gpu, route_of, seal, set_splits, traits_of,
+    ask_for_form, avoid_offload, begin_operation, has_input, has_result, layout_of, learns_form,
+    mark_refused, place_on_gpu, route_of, seal, set_splits, traits_of,
 )
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.router cimport MPI, NCCL, ORDERED
@@ -130,8 +130,6 @@ cdef Request prepare(Communicator communicator, const Options *options, Nest val
             scope = (value.tracer or request.out.tracer).traced_scope
             raise TypeError(f"out= cannot be used inside {scope}; assign the result instead")
         check_structure(request.out, value)
-    if not tnt_traits(options.collective).has_gpu_path:
-        value.bring_to_host(has_input(&request.operation))
     _lay_out(request, options)
     if options.algorithm == MPI or route_of(&request.operation).offloaded:
         _check_for_offload(request, options)
@@ -145,7 +143,8 @@ cdef int _check_for_nccl(Request request, const Options *options) except -1:
     cdef Nest value = request.value
     cdef const tnt_span *span
     cdef Leaf leaf
-    if value.gpu == NO_GPU and options.collective != TNT_BARRIER:
+    cdef bint has_value = options.collective != TNT_BARRIER and not learns_form(&request.operation)
+    if has_value and value.gpu == NO_GPU:
         raise ValueError(
             'algorithm="nccl" needs a value with a leaf on a GPU, on every rank; use "auto"'
         )
@@ -166,7 +165,9 @@ cdef int _send_to_gpu(Request request, const Options *options) except -1:
     cdef Communicator communicator = request.communicator
     if options.algorithm == NCCL:
         _check_for_nccl(request, options)
-    cdef int ordinal = gpu.current() if request.value.gpu == NO_GPU else request.value.gpu
+    cdef int ordinal = request.value.gpu
+    if ordinal == NO_GPU and (ordinal := communicator.home_gpu()) == NO_GPU:
+        ordinal = gpu.current()  # which says what is missing
     place_on_gpu(&request.operation, &communicator.queue, communicator.router, options, ordinal)
     return request.follow_stream() if request.value.stand_in is None else 0
 

@@ -1,5 +1,6 @@
 # A request holds all that its operation points into. Its methods need the GIL.
 
+from tntcomm._arrays.forms cimport Piece
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._core cimport Communicator, RequestBase
 from tntcomm._engine.builder cimport LeafStorage
@@ -30,5 +31,9 @@ cdef class Request(RequestBase):
     cdef object _conclude(self)
     cdef object _collect(self)
 
-cdef object received_value(Operation *operation, object out)
+cdef object build_received(
+    Communicator communicator, Operation *operation, const char *description, size_t described,
+    Piece piece,
+)
+cdef object received_value(Communicator communicator, Operation *operation, object out)
 cdef object received_counts(const Operation *alltoall)

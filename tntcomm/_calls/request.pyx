@@ -4,16 +4,19 @@ cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 
-from tntcomm._arrays.forms cimport Piece, rebuild
-from tntcomm._arrays.leaf cimport Leaf, current_stream, new_array
+from tntcomm._arrays.forms cimport Arrival, rebuild
+from tntcomm._arrays.leaf cimport NO_GPU, Leaf, current_stream, new_array, stream_on
 from tntcomm._arrays.nest cimport FOR_REDUCTION, flatten
 from tntcomm._calls.fusion cimport adopt_outputs, assemble_result, check_structure, fuse
-from tntcomm._cuda.stream_sync cimport record_ready_event, wait_done_event
+from tntcomm._cuda.driver cimport check
+from tntcomm._cuda.stream_sync cimport (
+    StreamSync, drop_result, record_ready_event, take_result, wait_done_event,
+)
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.builder cimport (
-    begin_copy, has_result, layout_of, learns_form, own_rows, rank_of, release_operation,
-    roots_description, roots_words, rows_from, set_location, set_storage, size_of, status_of,
-    sync_of, take_received, traits_of,
+    attach_gpu, begin_copy, has_received, has_result, layout_of, learns_form, own_rows, rank_of,
+    release_operation, roots_description, roots_words, rows_from, set_location, set_storage,
+    size_of, status_of, sync_of, take_received, take_received_on_gpu, traits_of,
 )
 from tntcomm._engine.progress cimport (
     explain_background, poll, start_in_background, try_inline, wait_device, watch_in_background,
@@ -32,7 +35,7 @@ from tntcomm._arrays.description import read, texts
 
 cnp.import_array()
 
-cdef cnp.dtype INT64 = np.dtype(np.int64)
+cdef cnp.dtype INT64 = np.dtype(np.int64), UINT8 = np.dtype(np.uint8)
 cdef set warned = set()
 cdef object concluding = threading.RLock()
 
@@ -81,13 +84,15 @@ cdef class Request(RequestBase):
     cdef object run(self):
         """Take the group's next sequence number, and return the result."""
         cdef Communicator communicator = self.communicator
+        cdef StreamSync *sync = sync_of(&self.operation)
+        if sync.gpu != NULL:
+            sync.returns_early = self.value.top is not None and not self.value.may_be_donated
         communicator.run(&self.operation, self, None)
-        if not sync_of(&self.operation).mark:
+        if not sync.mark:
             return self._conclude()
         communicator.hold(self)
         watch_in_background(&communicator.queue)
-        libraries = {(<Leaf>leaf).library for leaf in self.value.leaves} - {None}
-        if self.value.top is None or any([library.may_be_donated for library in libraries]):
+        if not sync.returns_early:
             communicator.block_on_gpu(&self.operation)
             communicator.reap()
         self.has_returned = status_of(&self.operation) == SUCCEEDED
@@ -96,7 +101,7 @@ cdef class Request(RequestBase):
     cdef int follow_stream(self) except -1:
         """Have the work on the GPU follow what the caller's stream has now."""
         self.value.order_streams(cupy_first=False)  # again, as the results' memory is new
-        self.stream = gpu.current_stream(sync_of(&self.operation).gpu.ordinal)
+        self.stream = stream_on(sync_of(&self.operation).gpu.ordinal)
         return record_ready_event(sync_of(&self.operation), <void *><uintptr_t>self.stream.ptr)
 
     cdef int locate_at(self, bytes location) except -1:
@@ -153,7 +158,7 @@ cdef class Request(RequestBase):
     cdef object _conclude(self):
         if status_of(&self.operation) != SUCCEEDED:
             raise self._explain()
-        if sync_of(&self.operation).gpu != NULL:
+        if sync_of(&self.operation).event != NULL:
             wait_done_event(
                 sync_of(&self.operation), current_stream(sync_of(&self.operation).gpu.ordinal)
             )
@@ -165,7 +170,7 @@ cdef class Request(RequestBase):
         if not has_result(&self.operation):
             return None
         if learns_form(&self.operation):
-            return received_value(&self.operation, self.late_out)
+            return received_value(self.communicator, &self.operation, self.late_out)
         if holder.texts and (form := roots_description(&self.operation)) is not None:
             for leaf, text in zip(holder.texts, texts(read(form).value)):
                 (<Leaf>leaf).result = text
@@ -185,25 +190,71 @@ cdef object _fill(object out, object result):
     cdef Request copy = Request.__new__(Request)
     cdef Nest value = flatten(result, "the result", FOR_REDUCTION, 0)
     cdef Nest target = flatten(out, "out", FOR_REDUCTION, 0)
+    cdef tnt_span *span
+    cdef Leaf leaf
     check_structure(target, value)
-    value.bring_to_host(with_data=True)
     begin_copy(&copy.operation)
     copy.reserve(len(value.leaves))
     fuse(&copy.operation, value, target, TNT_SUM, guesses=False)
+    for index, leaf in enumerate(value.leaves):
+        if leaf.gpu != NO_GPU:  # `finish` copies it
+            span = &layout_of(&copy.operation).spans[index]
+            leaf.buffer, span.output = leaf.array, <char *>span.input
     tnt_copy_input(layout_of(&copy.operation), tnt_range(0, layout_of(&copy.operation).bytes))
     return assemble_result(value, target)
 
 
-cdef object received_value(Operation *operation, object out):
-    """The result of a collective on a rank that has learnt the form."""
-    cdef size_t length, described
+cdef class _Arrival(Arrival):
+    cdef Communicator communicator
+
+    cdef int find_gpu(self) except -2:
+        """The group keeps it, so that a request's leaves stay on a GPU from now on."""
+        cdef int ordinal = self.communicator.home_gpu()
+        if ordinal != NO_GPU:
+            attach_gpu(&self.communicator.queue, self.communicator.router, ordinal)
+        return ordinal
+
+
+cdef object _adopt_on_gpu(Operation *operation):
+    """Return the leaves that have stayed on a GPU as CuPy's bytes, which follow its streams."""
+    cdef size_t length
+    cdef char *received = take_received_on_gpu(operation, &length)
+    cdef int ordinal = sync_of(operation).gpu.ordinal
+    try:
+        block, stream = gpu.empty((length,), UINT8, ordinal), stream_on(ordinal)
+    except BaseException:
+        drop_result(sync_of(operation).gpu, received)
+        raise
+    check(take_result(
+        sync_of(operation).gpu, <char *><uintptr_t>block.data.ptr, received, length,
+        <void *><uintptr_t>stream.ptr,
+    ))
+    return block
+
+
+cdef object build_received(
+    Communicator communicator, Operation *operation, const char *description, size_t described,
+    Piece piece,
+):
+    """Return the value of a receiver that has learnt the form."""
+    cdef _Arrival arrival = _Arrival.__new__(_Arrival)
+    cdef size_t length
+    arrival.communicator, arrival.piece = communicator, piece
+    if sync_of(operation).received != NULL:
+        arrival.on_gpu = _adopt_on_gpu(operation)
     cdef char *packed = take_received(operation, &length)
-    if packed == NULL:  # the engine has filled `out`
+    return rebuild(description, described, packed, length, arrival)
+
+
+cdef object received_value(Communicator communicator, Operation *operation, object out):
+    """The result of a collective on a rank that has learnt the form."""
+    cdef size_t described
+    if not has_received(operation):  # the engine has filled `out`
         return out
     cdef const char *description = roots_words(operation, &described)
     cdef int sharers = size_of(operation) if traits_of(operation).cuts else 0
     cdef Piece piece = Piece(rank_of(operation), sharers, own_rows(operation))
-    result = rebuild(description, described, packed, length, piece)
+    result = build_received(communicator, operation, description, described, piece)
     return result if out is None else _fill(out, result)
 
 

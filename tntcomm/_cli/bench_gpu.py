@@ -21,7 +21,7 @@ _ROUNDS = 7
 _ROUND_SECONDS = 0.05
 
 
-def _resnet50_sizes() -> list[int]:
+def resnet50_sizes() -> list[int]:
     """Return the elements of each trainable variable of Keras's ResNet50."""
 
     def convolution(side: int, inputs: int, outputs: int) -> list[int]:
@@ -49,7 +49,7 @@ def _verify(arrays: Sequence[Any], expected: np.ndarray[Any, Any]) -> None:
 
 
 def _packing() -> list[Figure]:
-    cupy, sizes = gpu.cupy(), _resnet50_sizes()
+    cupy, sizes = gpu.cupy(), resnet50_sizes()
     starts, data = [0, *itertools.accumulate(sizes)], pattern(sum(sizes))
     leaves = [cupy.asarray(part) for part in np.split(data, starts[1:-1])]
     results = [cupy.empty((size,), np.float32) for size in sizes]

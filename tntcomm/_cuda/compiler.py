@@ -16,7 +16,7 @@ from tntcomm._errors import CUDA_EXTRA, CommError
 
 _SOURCES = Path(__file__).with_name("kernels")
 _CODES = Path(__file__).parents[1] / "_native" / "codes.h"
-_PROGRAM = b'#include "move.cu"\n#include "reduce.cu"\n'
+_PROGRAM = b'#include "move.cu"\n#include "reduce.cu"\n#include "spoil.cu"\n'
 # A fused multiply-add would round otherwise than the host's kernels.
 _OPTIONS = (b"--std=c++17", b"--fmad=false")
 # A cached file is this line, the SHA-256 of the rest, and the machine code.

@@ -1,165 +1,132 @@
 """Moves a value that has leaves on a GPU, on any rank, once the ranks have agreed on the call.
 
-    CHOOSING <-> INITIALIZING, the first time
-     |   '-> OPENING_WINDOW <-> CLOSING_WINDOW ---------------------------------------> ENDING
-     '-> PROPOSING -> DECIDING -> QUEUEING -> CONNECTING -> POSTING <-> SETTLING -> UNPACKING -'
+    STARTING -> COMPARING -> SURVEYING -> ON_PATH -> LEAVING_PATH -> MEASURING_HOST -> ENDING
 
-All ranks choose from the same facts, so they take the same way. The operation ends when its work
-is on the stream. That work is then *in flight*, and is watched until it completes.
+The ranks find out whether they have the same leaves on a GPU, and the first time also which GPUs
+those are. All then choose the same *path* from the same facts. The leaves in host memory follow,
+unless the path has taken them along. The operation ends when its work is on the stream. That work
+is then *in flight*, and is watched until it completes.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdlib cimport calloc, free, malloc
+from posix.unistd cimport _exit
 
 from tntcomm._cuda.driver cimport (
-    TNT_CU_MEMHOSTALLOC_DEVICEMAP, Gpu, check, cu, explain_cuda, open_gpu, pop_context,
-    push_context,
+    TNT_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, TNT_CU_MEMHOSTALLOC_DEVICEMAP,
+    TNT_CUDA_ERROR_OUT_OF_MEMORY, cu, explain_cuda, open_gpu, pop_context, push_context,
 )
 from tntcomm._cuda.nccl cimport (
-    abort, allgather, allreduce, begin_batch, broadcast, connect, destroy, end_batch, explain_nccl,
-    is_ready, make_id, nccl_reduces, nccl_version, receive, send,
+    NCCL_ALLGATHER, NCCL_ALLREDUCE, NCCL_BROADCAST, NCCL_RECEIVE, NCCL_REDUCE, NCCL_REDUCE_SCATTER,
+    NCCL_SEND, abort, add_reduction, add_transfer, connect, destroy, explain_nccl, hash_connections,
+    is_ready, make_id, nccl_reduces, nccl_version, run_batch,
 )
 from tntcomm._cuda.stream cimport (
-    add_move, can_mark, catch_up, close_stream, launch_moves, launch_reduction, mark, note,
-    open_stream, release, reserve, tnt_pair,
+    Reduction, add_copy, add_move, add_spoiled, can_mark, catch_up, close_stream, has_passed,
+    launch_moves, launch_reduction, launch_spoiler, mark, note, open_stream, release, reserve,
 )
 from tntcomm._cuda.stream_sync cimport (
-    BY_NCCL, BY_ROUNDS, BY_STAGING, LACKS_NCCL, NO_OBSTACLE, OTHER_NCCL, PLACED_APART, SHARES_GPU,
+    BY_NCCL, BY_QUICKEST, BY_ROUNDS, BY_STAGING, LACKS_NCCL, NO_OBSTACLE, OTHER_NCCL, PLACED_APART,
+    SHARES_GPU,
 )
-from tntcomm._transport.executor cimport COPY, RECEIVE, REDUCE, SEND, Round, Step, choose_program
+from tntcomm._transport.executor cimport (
+    COPY, FOLD, RECEIVE, REDUCE, SEND, Round, Step, choose_program,
+)
 
 from tntcomm._errors import CommTimeoutError
 
+cdef extern from "<stdio.h>" nogil:
+    int dprintf(int descriptor, const char *format, ...)
+
 include "buckets.pxi"
-include "executor.pxi"
-include "nccl_init.pxi"
+include "group.pxi"
+include "ipc.pxi"
+include "ipc_buffers.pxi"
+include "nccl_collectives.pxi"
 include "nccl_lock.pxi"
+include "nccl_paths.pxi"
+include "nccl_threads.pxi"
 include "ordering.pxi"
+include "rounds.pxi"
 include "spans.pxi"
 include "staging.pxi"
+include "survey.pxi"
 include "teardown.pxi"
 
-cdef enum:
-    WIND_DOWN_NS = 2_000_000_000
-    NAP_NS = 100_000
+cdef GpuPath ALONE = GpuPath(pack_for_kernels, run_alone, False)
+cdef GpuPath STAGING = GpuPath(begin_staging, advance_staging, False)
+cdef GpuPath IPC = GpuPath(begin_ipc, advance_ipc, False)
+cdef GpuPath NCCLS_OWN = GpuPath(begin_nccl, advance_nccl, True)
+cdef GpuPath ROUNDS = GpuPath(begin_rounds, advance_nccl, True)
 
 
-cdef int attach(Device *device, int ordinal, int size, str name) except -1:
-    """Give the group its GPU, unless it has it already."""
-    cdef const Gpu *gpu = device.stream.gpu
-    if gpu == NULL:
-        from tntcomm._cuda import libraries
-
-        gpu = open_gpu(ordinal)
-        if size > 1:
-            libraries.load_nccl()
-    if device.stream.gpu == NULL:  # another thread may have been quicker
-        push_context(gpu)
-        open_stream(&device.stream, gpu)
-        pop_context(gpu)
-        check(device.stream.error)
-        device.nccl.stream = device.stream.handle
-        tnt_store(&device.attached, True)
-    if device.stream.gpu.ordinal != ordinal:
-        raise ValueError(
-            f"x is on GPU {ordinal}, but this rank has used GPU {device.stream.gpu.ordinal} for "
-            f"{name}; a rank has one GPU"
-        )
-    return 0
+cdef inline bint has_failed(const Device *device) noexcept nogil:
+    return device.stream.error or device.launch.nccl.error
 
 
-cdef str explain_device(const Device *device):
-    if device.nccl.error:
-        return explain_nccl(&device.nccl)
-    if device.stream.error:
-        return explain_cuda(device.stream.error)
-    return "the host ran out of memory"
+cdef Stream *open_device(Device *device) noexcept nogil:
+    """Call within the GPU's context."""
+    if device.stream.gpu == NULL:
+        open_stream(&device.stream, device.group.gpu)
+        device.launch.nccl.stream = device.stream.handle
+    return &device.stream
+
+
+cdef bint reserve_pinned_words(Device *device) noexcept nogil:
+    if device.pinned_words == NULL:
+        note(&device.stream, cu.MemHostAlloc(
+            <char **>&device.pinned_words, (device.size + 1) * sizeof(uint64_t),
+            TNT_CU_MEMHOSTALLOC_DEVICEMAP,
+        ))
+        if not device.stream.error:
+            device.pinned_words[device.size] = False
+    return not device.stream.error
+
+
+cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil:
+    cdef Buffer buffer = Buffer(NULL, 0)
+    cdef int mode = push_context(device.group.gpu)
+    reserve(open_device(device), &buffer, max(length, 1u))
+    pop_context(device.group.gpu, mode)
+    return buffer.memory
+
+
+cdef bint place_received(
+    Device *device, StreamSync *sync, tnt_layout *layout, char *on_host
+) noexcept nogil:
+    """Give the sender's spans outputs on a receiver that has no value. False means a CUDA error.
+
+    `on_host` has room for the packed buffer. If the group has a GPU, the leaves that the sender has
+    on one lie side by side in `sync.received` instead.
+    """
+    cdef bint has_gpu = tnt_load(&device.group.attached) and has_leaf_on_gpu(layout)
+    cdef size_t leaf, end = 0
+    cdef tnt_span *span
+    for leaf in range(layout.count if has_gpu else 0):
+        if layout.spans[leaf].on_gpu:
+            sync.received_bytes += tnt_round_up(layout.spans[leaf].bytes, TNT_GPU_ALIGNMENT)
+    if has_gpu:
+        sync.gpu, sync.received = device.group.gpu, allocate_on_device(device, sync.received_bytes)
+    for leaf in range(layout.count):
+        span = &layout.spans[leaf]
+        span.input, span.on_gpu = NULL, span.on_gpu and has_gpu
+        span.output = sync.received + end if span.on_gpu else on_host + span.offset
+        end += tnt_round_up(span.bytes, TNT_GPU_ALIGNMENT) if span.on_gpu else 0
+    return not has_failed(device)
 
 
 cdef void begin_on_device(
-    Device *device, StreamSync *sync, const tnt_transfer *transfer, int rank, int size,
-    bint placed_alike, bint insists,
+    Device *device, StreamSync *sync, const tnt_transfer *transfer, bint may_differ, bint insists
 ) noexcept nogil:
-    """With `insists`, a value that NCCL cannot take is refused and not staged."""
-    device.sync, device.transfer, device.rank, device.size = sync, transfer, rank, size
-    device.placed_alike, device.insists, device.task = placed_alike, insists, CHOOSING
+    """Unless they `may_differ`, the ranks have the same leaves on a GPU.
+
+    With `insists`, a value that NCCL cannot take is refused.
+    """
+    device.sync, device.transfer, device.stage, device.path = sync, transfer, STARTING, NULL
+    device.may_differ, device.insists = may_differ, insists
 
 
-cdef inline Stream *_stream(Device *device) noexcept nogil:
-    return &device.stream if device.sync.gpu != NULL else NULL
-
-
-cdef inline bint _has_failed(const Device *device) noexcept nogil:
-    return device.stream.error or device.nccl.error
-
-
-cdef bint _keeps_our_rules(const tnt_span *span, tnt_op op) noexcept nogil:
-    """NCCL's min and max drop NaN, and its float16 sum has less range than a running mean."""
-    if op == TNT_MIN or op == TNT_MAX:
-        return tnt_is_integer(<tnt_type>span.wire_type)
-    return op != TNT_MEAN or span.input_type != TNT_FLOAT16
-
-
-cdef bint _takes_nccls_own(const Device *device) noexcept nogil:
-    cdef const tnt_transfer *transfer = device.transfer
-    cdef const tnt_span *span
-    cdef size_t leaf
-    if device.size == 1 or device.sync.method == BY_ROUNDS:
-        return False
-    for leaf in range(transfer.layout.count if transfer.collective == TNT_ALLREDUCE else 0):
-        span = &transfer.layout.spans[leaf]
-        if span.on_gpu and not (
-            nccl_reduces(<tnt_type>span.wire_type, transfer.op)
-            and (device.sync.method == BY_NCCL or _keeps_our_rules(span, transfer.op))
-        ):
-            return False
-    return True
-
-
-cdef tnt_progress _begin_buckets(Device *device) noexcept nogil:
-    cdef bint by_nccl = _takes_nccls_own(device)
-    if not pack_buckets(
-        &device.buckets, &device.stream, device.transfer, device.rank, device.size, by_nccl
-    ):
-        return TNT_FAILED
-    device.task = PROPOSING
-    if device.size == 1:
-        run_alone(&device.buckets, &device.stream)
-        device.task = UNPACKING
-    elif not by_nccl:
-        begin_rounds(
-            &device.rounds,
-            choose_program(device.sync.schedules, tnt_longest(device.transfer, device.size)),
-            &device.buckets,
-        )
-    return TNT_MOVED
-
-
-cdef tnt_progress _choose(Device *device) noexcept nogil:
-    cdef StreamSync *sync = device.sync
-    cdef NcclCheck nccl_check = device.init.nccl_check
-    cdef bint staged = not device.placed_alike or (sync.method == BY_STAGING and device.size > 1)
-    if not staged and device.size > 1 and device.init.stage != DECIDED:
-        device.task = INITIALIZING
-        return TNT_MOVED
-    if not device.placed_alike:
-        nccl_check.obstacle = PLACED_APART
-    if device.insists and nccl_check.obstacle != NO_OBSTACLE:
-        sync.nccl_check, device.task = nccl_check, IDLE
-        return TNT_DONE
-    if sync.event != NULL:
-        note(&device.stream, cu.StreamWaitEvent(device.stream.handle, sync.event, 0))
-    if not staged and nccl_check.obstacle == NO_OBSTACLE:
-        return _begin_buckets(device)
-    device.task = OPENING_WINDOW
-    if not begin_staging(
-        &device.staging, _stream(device), device.transfer, device.rank, device.size
-    ):
-        return TNT_FAILED
-    return TNT_MOVED
-
-
-cdef void _gather_on_host(Device *device, void *items, size_t item_bytes) noexcept nogil:
+cdef tnt_progress gather_on_host(Device *device, void *items, size_t item_bytes) noexcept nogil:
     """This rank's item is in its place already."""
     device.gathering.collective, device.gathering.is_borrowed = TNT_ALLGATHER, True
     device.gathering.layout = tnt_layout(&device.gathered, 0, 0, 0)
@@ -167,206 +134,151 @@ cdef void _gather_on_host(Device *device, void *items, size_t item_bytes) noexce
     device.gathered.input = <char *>items + device.rank * item_bytes
     device.gathered.output = <char *>items
     device.for_host = &device.gathering
-
-
-cdef tnt_progress _join(Device *device) noexcept nogil:
-    cdef tnt_progress progress = advance_nccl_init(
-        &device.init, &device.nccl, device.stream.gpu, device.rank, device.size
-    )
-    if progress == TNT_MOVED:
-        _gather_on_host(device, device.init.infos, sizeof(RankInfo))
-    if progress != TNT_DONE:
-        return progress
-    device.task = CHOOSING
     return TNT_MOVED
 
 
-cdef tnt_progress _stage(Device *device) noexcept nogil:
-    if device.task == CLOSING_WINDOW:
-        close_window(&device.staging, _stream(device))
-        device.task = OPENING_WINDOW
-    elif device.staging.current == device.staging.windows:
-        device.task = ENDING
-    else:
-        device.for_host = open_window(&device.staging, _stream(device))
-        if device.for_host == NULL:
-            return TNT_WAITING
-        device.task = CLOSING_WINDOW
-    return TNT_MOVED
+cdef tnt_progress gather_word(Device *device, uint64_t word) noexcept nogil:
+    device.words[device.rank] = word
+    return gather_on_host(device, device.words, sizeof(uint64_t))
 
 
-cdef tnt_progress _propose(Device *device) noexcept nogil:
-    cdef uint64_t key = tnt_mix_words(
-        0, <uint64_t *>&device.init.id, sizeof(device.init.id) // sizeof(uint64_t)
-    )
-    if device.proposals == NULL:
-        device.proposals = <uint64_t *>calloc(device.size, sizeof(uint64_t))
-    if device.proposals == NULL:
+cdef uint64_t largest_word(const Device *device) noexcept nogil:
+    cdef uint64_t largest = 0
+    cdef int rank
+    for rank in range(device.size):
+        largest = max(largest, device.words[rank])
+    return largest
+
+
+cdef tnt_progress take_path(Device *device, const GpuPath *path) noexcept nogil:
+    device.stage, device.path, device.buckets.has_host_leaves = ON_PATH, path, False
+    return TNT_MOVED if path.begin(device) else TNT_FAILED
+
+
+cdef tnt_progress _start(Device *device) noexcept nogil:
+    cdef const tnt_layout *layout = &device.transfer.layout
+    cdef uint64_t placement = tnt_mix(0, device.sync.gpu != NULL)
+    cdef size_t leaf
+    if device.words == NULL:
+        device.words = <uint64_t *>calloc(device.size, sizeof(uint64_t))
+        device.operands = <const char **>calloc(device.size, sizeof(char *))
+    if device.words == NULL or device.operands == NULL:
         return TNT_FAILED
-    device.proposals[device.rank] = propose(&device.launch, key)
-    _gather_on_host(device, device.proposals, sizeof(uint64_t))
-    device.task = DECIDING
-    return TNT_MOVED
-
-
-cdef tnt_progress _queue(Device *device) noexcept nogil:
-    if device.task == DECIDING:
-        decide(&device.launch, device.proposals, device.size)
-        device.task = QUEUEING
-    if not is_first(&device.launch):
-        return TNT_WAITING
-    # The groups' streams could otherwise run their kernels in another order than the host's.
-    note(&device.stream, cu.StreamWaitEvent(device.stream.handle, device.stream.gpu.launched, 0))
-    device.task = CONNECTING if device.nccl.comm == NULL else POSTING
-    return TNT_MOVED
-
-
-cdef tnt_progress _connect(Device *device) noexcept nogil:
-    if device.nccl.comm == NULL:
-        connect(&device.nccl, &device.init.id, device.rank, device.size)
-    if not is_ready(&device.nccl):
-        return TNT_WAITING
-    device.task = POSTING
-    return TNT_MOVED
-
-
-cdef tnt_progress _exchange(Device *device) noexcept nogil:
-    cdef bint by_nccl = device.buckets.by_nccl
-    if device.task == POSTING:
-        if by_nccl:
-            run_collectives(&device.buckets, &device.nccl)
-        else:
-            post_round(&device.rounds, &device.stream, &device.nccl)
-        device.task = SETTLING
+    device.stage = COMPARING
+    if not device.may_differ:
         return TNT_MOVED
-    if not is_ready(&device.nccl):
-        return TNT_WAITING
-    if not by_nccl:
-        finish_round(&device.rounds, &device.stream)
-        mark(&device.stream)
-        if has_rounds(&device.rounds):
-            device.task = POSTING
-            return TNT_MOVED
-    note(&device.stream, cu.EventRecord(device.stream.gpu.launched, device.stream.handle))
-    withdraw(&device.launch)
-    device.task = UNPACKING
-    return TNT_MOVED
+    for leaf in range(layout.count):
+        placement = tnt_mix(placement, layout.spans[leaf].on_gpu)
+    return gather_word(device, placement)
 
 
-cdef tnt_progress _call_nccl(Device *device) noexcept nogil:
-    cdef tnt_progress progress
-    if not try_lock_nccl():
-        return TNT_WAITING
-    if device.task == INITIALIZING:
-        progress = _join(device)
-    elif device.task == CONNECTING:
-        progress = _connect(device)
-    else:
-        progress = _exchange(device)
-    unlock_nccl()
-    return progress
+cdef bint _are_placed_alike(const Device *device) noexcept nogil:
+    cdef int rank
+    for rank in range(device.size if device.may_differ else 0):
+        if device.words[rank] != device.words[0]:
+            return False
+    return device.sync.gpu != NULL
 
 
-cdef tnt_progress _advance_task(Device *device) noexcept nogil:
-    if device.task == CHOOSING:
-        return _choose(device)
-    if device.task == OPENING_WINDOW or device.task == CLOSING_WINDOW:
-        return _stage(device)
-    if device.task == PROPOSING:
-        return _propose(device)
-    if device.task == DECIDING or device.task == QUEUEING:
-        return _queue(device)
-    if device.task in (INITIALIZING, CONNECTING, POSTING, SETTLING):
-        return _call_nccl(device)
-    if device.task == UNPACKING:
-        unpack_buckets(&device.buckets, &device.stream)
-        if tnt_longest(&device.buckets.on_host, device.size):
-            device.for_host = &device.buckets.on_host
-        device.task = ENDING
-        return TNT_MOVED
+cdef const GpuPath *_choose(const Device *device) noexcept nogil:
+    """For ranks that have the same leaves on a GPU, and have been surveyed."""
+    if device.survey.nccl_check.obstacle == NO_OBSTACLE:
+        return &NCCLS_OWN if suits_nccls_own(device) else &ROUNDS
+    return &IPC if suits_ipc(device) else &STAGING
+
+
+cdef tnt_progress _set_out(Device *device, const GpuPath *path, NcclCheck check) noexcept nogil:
+    if device.insists and check.obstacle != NO_OBSTACLE:
+        device.sync.refusal, device.stage = check, IDLE
+        return TNT_DONE
     if device.sync.event != NULL:
-        note(&device.stream, cu.EventRecord(device.sync.event, device.stream.handle))
-    if device.sync.gpu != NULL:
-        device.sync.mark = mark(&device.stream)
-    device.task = IDLE
+        note(&device.stream, cu.StreamWaitEvent(device.stream.handle, device.sync.event, 0))
+    return take_path(device, path)
+
+
+cdef tnt_progress _compare(Device *device) noexcept nogil:
+    if not _are_placed_alike(device):
+        return _set_out(device, &STAGING, NcclCheck(PLACED_APART, 0, 0))
+    if device.size == 1 or device.sync.method == BY_STAGING:
+        return _set_out(
+            device, &ALONE if device.size == 1 else &STAGING, NcclCheck(NO_OBSTACLE, 0, 0)
+        )
+    device.stage = SURVEYING
+    return TNT_MOVED
+
+
+cdef tnt_progress _move_host_leaves(Device *device) noexcept nogil:
+    """Where the input is cut, no rank knows all parts, so they first find the longest."""
+    cdef Buckets *buckets = &device.buckets
+    if not buckets.has_host_leaves:
+        device.stage = ENDING
+        return TNT_MOVED
+    if device.stage == MEASURING_HOST:
+        buckets.on_host.longest = largest_word(device)
+    elif not list_host_leaves(buckets):
+        return TNT_FAILED
+    elif tnt_traits(device.transfer.collective).cuts:
+        device.stage = MEASURING_HOST
+        return gather_word(device, tnt_longest(&buckets.on_host, device.size))
+    if tnt_longest(&buckets.on_host, device.size):
+        device.for_host = &buckets.on_host
+    device.stage = ENDING
+    return TNT_MOVED
+
+
+cdef tnt_progress _end(Device *device) noexcept nogil:
+    cdef StreamSync *sync = device.sync
+    if sync.event != NULL:
+        note(&device.stream, cu.EventRecord(sync.event, device.stream.handle))
+    if sync.gpu != NULL:
+        sync.completed, sync.mark = &device.completed, mark(&device.stream)
+    device.stage = IDLE
     return TNT_DONE
+
+
+cdef tnt_progress _step(Device *device) noexcept nogil:
+    cdef tnt_progress progress
+    if device.stage == STARTING:
+        return _start(device)
+    if device.stage == COMPARING:
+        return _compare(device)
+    if device.stage == SURVEYING:
+        if (progress := advance_survey(device)) != TNT_DONE:
+            return progress
+        return _set_out(device, _choose(device), device.survey.nccl_check)
+    if device.stage == ON_PATH:
+        if (progress := device.path.advance(device)) != TNT_DONE:
+            return progress
+        device.stage = LEAVING_PATH
+    return _end(device) if device.stage == ENDING else _move_host_leaves(device)
 
 
 cdef tnt_progress advance_device(Device *device) noexcept nogil:
     """If TNT_DONE comes with a transfer in `for_host`, run that and call again."""
     cdef const Gpu *gpu = device.sync.gpu
-    cdef tnt_progress progress = TNT_WAITING
+    cdef tnt_progress progress = TNT_MOVED
+    cdef int steps = 0, mode = push_context(gpu)
     device.for_host = NULL
-    if gpu != NULL and (device.task == OPENING_WINDOW or not can_mark(&device.stream)):
-        watch(device)
-    push_context(gpu)
-    if not _has_failed(device) and (gpu == NULL or can_mark(&device.stream)):
-        progress = _advance_task(device)
-    pop_context(gpu)
-    if _has_failed(device) or progress == TNT_FAILED:
+    if gpu != NULL and not can_mark(open_device(device)):
+        watch_device(device)
+    while progress == TNT_MOVED and device.for_host == NULL and not has_failed(device):
+        progress = _step(device) if gpu == NULL or can_mark(&device.stream) else TNT_WAITING
+        steps += progress == TNT_MOVED
+    pop_context(gpu, mode)
+    if has_failed(device) or progress == TNT_FAILED:
         return TNT_FAILED
-    return TNT_DONE if device.for_host != NULL else progress
-
-
-cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil:
-    cdef Buffer buffer = Buffer(NULL, 0)
-    push_context(device.stream.gpu)
-    reserve(&device.stream, &buffer, max(length, 1u))
-    pop_context(device.stream.gpu)
-    return buffer.memory
-
-
-cdef bint watch(Device *device) noexcept nogil:
-    """Learn what the GPU has passed. Return False after an error, when nothing more counts."""
-    push_context(device.stream.gpu)
-    catch_up(&device.stream)
-    if device.nccl.comm == NULL:
-        device.checked = device.stream.passed
-    elif try_lock_nccl():
-        is_ready(&device.nccl)
-        unlock_nccl()
-        if not device.nccl.error:
-            device.checked = device.stream.passed
-    pop_context(device.stream.gpu)
-    return not _has_failed(device)
-
-
-cdef bint wind_down(Device *device) noexcept nogil:
-    """Give work that the peers have finished a while to end here too. Return whether it has."""
-    cdef int64_t deadline = tnt_now() + WIND_DOWN_NS
-    while watch(device) and device.checked < device.stream.marked:
-        if device.stream.passed < device.stream.marked and tnt_now() > deadline:
-            break
-        tnt_nap(NAP_NS)
-    return device.checked == device.stream.marked
-
-
-cdef void close_device(Device *device, bint must_abort) noexcept nogil:
-    """Stop NCCL's kernels, so that no stream waits for a peer any longer.
-
-    Pass `must_abort` if a peer may never close its end, for which a destroy would wait.
-    """
-    if not tnt_load(&device.attached):
-        return
-    tnt_store(&device.attached, False)
-    # Otherwise the transport or the GPU may still be using the memory.
-    cdef bint is_idle = device.completed == device.stream.marked and device.task == IDLE
-    if is_idle:
-        push_context(device.stream.gpu)
-        release(&device.stream, &device.buckets.scratch)
-        release(&device.stream, &device.rounds.incoming)
-        close_stream(&device.stream)
-        pop_context(device.stream.gpu)
-    tear_down(
-        device.stream.gpu, device.nccl.comm, device.staging.pinned if is_idle else NULL,
-        is_idle and not (must_abort or _has_failed(device)),
-    )
-    withdraw(&device.launch)  # last, as the next launch must wait for an abort
+    if device.for_host != NULL or progress == TNT_DONE:
+        return TNT_DONE
+    return TNT_MOVED if steps else TNT_WAITING
 
 
 cdef void free_device(Device *device) noexcept nogil:
-    free(device.init.infos)
-    free(device.proposals)
+    free(device.survey.infos)
+    free(device.words)
+    free(device.operands)
+    free(device.launch.nccl.calls)
     free(device.staging.parts)
+    free(device.ipc.offers)
+    free(device.ipc.buffers)
     free(device.buckets.all)
     free(device.buckets.host_parts)

@@ -8,6 +8,13 @@ cdef extern from "cuda_api.h" nogil:
         TNT_CU_EVENT_DISABLE_TIMING, TNT_CU_MEMHOSTALLOC_DEVICEMAP
         TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
         TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+        TNT_CU_STREAM_CAPTURE_MODE_RELAXED, TNT_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        TNT_CU_MEM_ALLOCATION_TYPE_PINNED, TNT_CU_MEM_LOCATION_TYPE_DEVICE
+        TNT_CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    ctypedef struct tnt_ipc_handle:
+        pass
+    ctypedef struct tnt_pool_properties:
+        int allocType, location_type, location_id
     ctypedef struct tnt_cuda_api:
         int Init(unsigned) nogil
         int GetErrorString(int, const char **) nogil
@@ -19,6 +26,7 @@ cdef extern from "cuda_api.h" nogil:
         int CtxPushCurrent(void *) nogil
         int CtxPopCurrent(void **) nogil
         int CtxSynchronize() nogil
+        int ThreadExchangeStreamCaptureMode(int *) nogil
         int ModuleLoadData(void **, const void *) nogil
         int ModuleGetFunction(void **, void *, const char *) nogil
         int LaunchKernel(
@@ -33,8 +41,14 @@ cdef extern from "cuda_api.h" nogil:
         int EventDestroy(void *) nogil
         int EventRecord(void *, void *) nogil
         int EventQuery(void *) nogil
-        int MemAllocAsync(char **, size_t, void *) nogil
+        int MemPoolCreate(void **, const tnt_pool_properties *) nogil
+        int MemPoolSetAttribute(void *, int, void *) nogil
+        int MemAllocFromPoolAsync(char **, size_t, void *, void *) nogil
         int MemFreeAsync(char *, void *) nogil
+        int MemAlloc(char **, size_t) nogil
+        int MemFree(char *) nogil
+        int IpcGetMemHandle(tnt_ipc_handle *, char *) nogil
+        int IpcOpenMemHandle(char **, tnt_ipc_handle, unsigned) nogil
         int MemHostAlloc(char **, size_t, unsigned) nogil
         int MemFreeHost(char *) nogil
         int MemcpyAsync(char *, const char *, size_t, void *) nogil
@@ -49,19 +63,29 @@ cdef struct Gpu:
     uint64_t identity  # equal for GPUs that NCCL takes for the same one
     void *context
     void *move_kernel
-    void *reduce_kernel
+    void *fold_kernel
+    void *spoil_kernel
+    void *pool  # of the engine's memory
+    void *spare_stream  # for frees; work on the default stream would break a graph's capture
     void *launched  # an event that follows the NCCL work of every group so far
 
 cdef const Gpu *open_gpu(int ordinal) except NULL
 cdef str explain_cuda(int error)
 cdef int check(int error) except -1
 
-# Every driver call that follows needs this, as any thread may drive a group.
-cdef inline void push_context(const Gpu *gpu) noexcept nogil:
+cdef inline int push_context(const Gpu *gpu) noexcept nogil:
+    """Every driver call needs this, as any thread may drive a group. Return what to pop with.
+
+    In the usual capture mode, even a query of an event would break any capture of a CUDA graph.
+    """
+    cdef int mode = TNT_CU_STREAM_CAPTURE_MODE_RELAXED
     if gpu != NULL:
         cu.CtxPushCurrent(gpu.context)
+        cu.ThreadExchangeStreamCaptureMode(&mode)
+    return mode
 
-cdef inline void pop_context(const Gpu *gpu) noexcept nogil:
+cdef inline void pop_context(const Gpu *gpu, int mode) noexcept nogil:
     cdef void *context
     if gpu != NULL:
+        cu.ThreadExchangeStreamCaptureMode(&mode)
         cu.CtxPopCurrent(&context)

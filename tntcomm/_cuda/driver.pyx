@@ -1,11 +1,15 @@
 """Loads the CUDA driver at run time, and readies a GPU for use."""
 
 cimport cython
+from libc.string cimport memset
 from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
 
 import os
 
 from tntcomm._errors import CommError
+
+# The default pool returns its memory at each synchronisation, and getting it back takes long.
+cdef uint64_t KEPT_POOL_BYTES = 256 * 1024 * 1024
 
 cdef bint loaded = False
 cdef dict opened = {}
@@ -53,6 +57,17 @@ cdef int _attribute(int device, int which) except -1:
     return value
 
 
+cdef void *_new_pool(int ordinal) except NULL:
+    cdef tnt_pool_properties properties
+    cdef void *pool
+    memset(&properties, 0, sizeof(properties))
+    properties.allocType = TNT_CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location_type, properties.location_id = TNT_CU_MEM_LOCATION_TYPE_DEVICE, ordinal
+    check(cu.MemPoolCreate(&pool, &properties))
+    check(cu.MemPoolSetAttribute(pool, TNT_CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &KEPT_POOL_BYTES))
+    return pool
+
+
 @cython.final
 cdef class _Opened:
     cdef Gpu gpu
@@ -72,14 +87,19 @@ cdef class _Opened:
             10 * _attribute(device, TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
             + _attribute(device, TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
         )
-        push_context(&self.gpu)
+        cdef int mode = push_context(&self.gpu)
         try:
             check(cu.ModuleLoadData(&module, <const char *>image))
             check(cu.ModuleGetFunction(&self.gpu.move_kernel, module, b"tnt_move_leaves"))
-            check(cu.ModuleGetFunction(&self.gpu.reduce_kernel, module, b"tnt_reduce_pair"))
+            check(cu.ModuleGetFunction(&self.gpu.fold_kernel, module, b"tnt_fold_operands"))
+            check(cu.ModuleGetFunction(&self.gpu.spoil_kernel, module, b"tnt_spoil_results"))
+            check(cu.StreamCreateWithPriority(
+                &self.gpu.spare_stream, TNT_CU_STREAM_NON_BLOCKING, 0
+            ))
+            self.gpu.pool = _new_pool(ordinal)
             check(cu.EventCreate(&self.gpu.launched, TNT_CU_EVENT_DISABLE_TIMING))
         finally:
-            pop_context(&self.gpu)
+            pop_context(&self.gpu, mode)
 
 
 cdef const Gpu *open_gpu(int ordinal) except NULL:

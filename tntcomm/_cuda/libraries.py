@@ -27,8 +27,8 @@ def load_nccl() -> None:
         nccl.bind(find("nccl"))
     except OSError as error:
         logging.getLogger("tntcomm").warning(
-            "tntcomm: NCCL cannot be loaded (%s), so values on a GPU travel through host memory, "
-            "which is slower; %s",
+            "tntcomm: NCCL cannot be loaded (%s), so values travel between GPUs through host "
+            "memory, which is slower; %s",
             error,
             CUDA_EXTRA,
         )

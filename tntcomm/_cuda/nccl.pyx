@@ -4,6 +4,7 @@ Calls come in *batches*. A batch is on its stream only once `is_ready` says so, 
 nothing else may be put on that stream. Lengths are in bytes.
 """
 
+from libc.stdlib cimport realloc
 from libc.string cimport strncpy
 from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
 
@@ -11,7 +12,7 @@ import os
 
 cdef extern from "nccl_api.h" nogil:
     enum:
-        TNT_NCCL_OLDEST, TNT_ncclInProgress
+        TNT_NCCL_OLDEST, TNT_ncclSystemError, TNT_ncclInProgress
         TNT_ncclSum, TNT_ncclProd, TNT_ncclMax, TNT_ncclMin
         TNT_ncclInt8, TNT_ncclUint8, TNT_ncclInt32, TNT_ncclUint32, TNT_ncclInt64, TNT_ncclUint64
         TNT_ncclFloat16, TNT_ncclFloat32, TNT_ncclFloat64, TNT_ncclBfloat16
@@ -29,11 +30,13 @@ cdef extern from "nccl_api.h" nogil:
         int GroupStart() nogil
         int GroupEnd() nogil
         int AllReduce(const void *, void *, size_t, int, int, void *, void *) nogil
+        int Reduce(const void *, void *, size_t, int, int, int, void *, void *) nogil
+        int ReduceScatter(const void *, void *, size_t, int, int, void *, void *) nogil
         int Broadcast(const void *, void *, size_t, int, int, void *, void *) nogil
         int AllGather(const void *, void *, size_t, int, void *, void *) nogil
         int Send(const void *, size_t, int, int, void *, void *) nogil
         int Recv(void *, size_t, int, int, void *, void *) nogil
-    tnt_nccl_config tnt_nonblocking_config()
+    tnt_nccl_config tnt_new_nccl_config(int blocking)
     const char *tnt_find_nccl(tnt_nccl_api *api, void *library)
 
 cdef tnt_nccl_api api
@@ -107,9 +110,11 @@ cdef void make_id(Nccl *nccl, tnt_nccl_id *id) noexcept nogil:
     _check(nccl, api.GetUniqueId(id))
 
 
-cdef void connect(Nccl *nccl, const tnt_nccl_id *id, int rank, int size) noexcept nogil:
-    """Begin to connect the current GPU; `is_ready` tells when it is done."""
-    cdef tnt_nccl_config config = tnt_nonblocking_config()
+cdef void connect(
+    Nccl *nccl, const tnt_nccl_id *id, int rank, int size, bint blocks
+) noexcept nogil:
+    """Connect the current GPU; `is_ready` tells when it is done. `blocks` is NCCL's mode."""
+    cdef tnt_nccl_config config = tnt_new_nccl_config(blocks)
     _check(nccl, api.CommInitRankConfig(&nccl.comm, size, id[0], rank, &config))
 
 
@@ -132,45 +137,74 @@ cdef void abort(void *comm) noexcept nogil:
     api.CommAbort(comm)
 
 
-cdef void begin_batch(Nccl *nccl) noexcept nogil:
-    _check(nccl, api.GroupStart())
+cdef void _add(Nccl *nccl, NcclCall call) noexcept nogil:
+    cdef void *grown
+    if nccl.count == nccl.capacity:
+        grown = realloc(nccl.calls, (2 * nccl.capacity + 16) * sizeof(NcclCall))
+        if grown == NULL:
+            nccl.error = nccl.error or TNT_ncclSystemError
+            return
+        nccl.calls, nccl.capacity = <NcclCall *>grown, 2 * nccl.capacity + 16
+    nccl.calls[nccl.count] = call
+    nccl.count += call.count > 0
 
 
-cdef void end_batch(Nccl *nccl) noexcept nogil:
-    _check(nccl, api.GroupEnd())
-
-
-cdef void allreduce(
-    Nccl *nccl, const char *source, char *target, size_t length, tnt_type type, tnt_op op
+cdef void add_reduction(
+    Nccl *nccl, NcclFunction function, const char *source, char *target, size_t length,
+    tnt_type type, tnt_op op, int root,
 ) noexcept nogil:
     """The caller divides a mean, because ncclAvg multiplies by 1/n rounded to the data's type."""
     cdef tnt_type part = tnt_part_type(type)
-    if length:
-        _check(nccl, api.AllReduce(
-            source, target, length // tnt_type_bytes(part), _type_code(part), _op_code(type, op),
-            nccl.comm, nccl.stream,
-        ))
+    _add(nccl, NcclCall(
+        function, source, target, length // tnt_type_bytes(part), _type_code(part),
+        _op_code(type, op), root,
+    ))
 
 
-cdef void broadcast(
-    Nccl *nccl, const char *source, char *target, size_t length, int root
+cdef void add_transfer(
+    Nccl *nccl, NcclFunction function, const char *source, char *target, size_t length, int peer
 ) noexcept nogil:
-    if length:
-        _check(nccl, api.Broadcast(
-            source, target, length, TNT_ncclUint8, root, nccl.comm, nccl.stream
-        ))
+    _add(nccl, NcclCall(function, source, target, length, TNT_ncclUint8, 0, peer))
 
 
-cdef void allgather(Nccl *nccl, const char *source, char *target, size_t length) noexcept nogil:
-    if length:
-        _check(nccl, api.AllGather(source, target, length, TNT_ncclUint8, nccl.comm, nccl.stream))
+cdef uint64_t hash_connections(const Nccl *nccl) noexcept nogil:
+    """Batches that have the same hash need the same connections. It is never 0.
+
+    NCCL connects for an algorithm when it first picks it, which may depend on all arguments.
+    """
+    cdef uint64_t mixed = 0
+    cdef const NcclCall *call
+    cdef size_t index
+    for index in range(nccl.count):
+        call = &nccl.calls[index]
+        mixed = tnt_mix(mixed, <uint64_t>call.peer << 8 | call.function)
+        if call.function in (NCCL_ALLREDUCE, NCCL_REDUCE_SCATTER, NCCL_ALLGATHER):
+            mixed = tnt_mix(mixed, call.count << 16 | call.type << 8 | call.op)
+    return mixed | 1
 
 
-cdef void send(Nccl *nccl, const char *source, size_t length, int peer) noexcept nogil:
-    if length:
-        _check(nccl, api.Send(source, length, TNT_ncclUint8, peer, nccl.comm, nccl.stream))
+cdef int _call(const NcclCall *call, void *comm, void *stream) noexcept nogil:
+    cdef const char *source = call.source
+    cdef char *target = call.target
+    if call.function == NCCL_ALLREDUCE:
+        return api.AllReduce(source, target, call.count, call.type, call.op, comm, stream)
+    if call.function == NCCL_REDUCE:
+        return api.Reduce(source, target, call.count, call.type, call.op, call.peer, comm, stream)
+    if call.function == NCCL_REDUCE_SCATTER:
+        return api.ReduceScatter(source, target, call.count, call.type, call.op, comm, stream)
+    if call.function == NCCL_BROADCAST:
+        return api.Broadcast(source, target, call.count, call.type, call.peer, comm, stream)
+    if call.function == NCCL_ALLGATHER:
+        return api.AllGather(source, target, call.count, call.type, comm, stream)
+    if call.function == NCCL_SEND:
+        return api.Send(source, call.count, call.type, call.peer, comm, stream)
+    return api.Recv(target, call.count, call.type, call.peer, comm, stream)
 
 
-cdef void receive(Nccl *nccl, char *target, size_t length, int peer) noexcept nogil:
-    if length:
-        _check(nccl, api.Recv(target, length, TNT_ncclUint8, peer, nccl.comm, nccl.stream))
+cdef void run_batch(Nccl *nccl) noexcept nogil:
+    cdef size_t index
+    _check(nccl, api.GroupStart())
+    for index in range(nccl.count):
+        _check(nccl, _call(&nccl.calls[index], nccl.comm, nccl.stream))
+    _check(nccl, api.GroupEnd())
+    nccl.count = 0

@@ -20,12 +20,10 @@ cdef uint64_t propose(LaunchStamp *launch, uint64_t key) noexcept nogil:
     return launch.stamp
 
 
-cdef void decide(LaunchStamp *launch, const uint64_t *proposals, int size) noexcept nogil:
+cdef void decide(LaunchStamp *launch, uint64_t largest_proposal) noexcept nogil:
     global clock
-    cdef int rank
     tnt_lock(&order_lock)
-    for rank in range(size):
-        launch.stamp = max(launch.stamp, proposals[rank])
+    launch.stamp = largest_proposal
     clock = max(clock, launch.stamp)
     tnt_unlock(&order_lock)
 

@@ -1,103 +1,121 @@
-# Sends leaves that are on a GPU by the host's transports, through pinned memory.
+# The path by the host's transports, through pinned memory. It serves any ranks and any value.
 #
-# The packed buffer is cut into *windows*, each a transfer of its own. The GPU unpacks the last
-# window and packs the next while the host moves this one. Leaves on the host stay where they are,
-# and a rank with no others, whose `stream` is NULL, takes part all the same.
+# Each part is cut into *windows*, each a transfer of its own. The GPU unpacks the last window and
+# packs the next while the host moves this one. Leaves on the host stay where they are, and a rank
+# that has no others takes part all the same.
 
 cdef enum:
-    PINNED_BYTES = 4 * 1024 * 1024  # measured with benchmarks/gpu_staging.py
+    PINNED_BYTES = 4 * 1024 * 1024  # measured with benchmarks/gpu_sharing.py
 
 
-cdef void _clip(Staging *staging, size_t window) noexcept nogil:
-    cdef tnt_layout part
-    cdef int block
-    for block in range(staging.blocks):
-        part = tnt_part(staging.whole, block)
-        staging.parts[block].count = staging.parts[block].bytes = 0
+cdef inline int _count_parts(const Device *device) noexcept nogil:
+    return tnt_count_parts(device.transfer, device.size)
+
+
+cdef inline bint _has_own_output(const Device *device) noexcept nogil:
+    """Whether the result needs a place apart from the inputs, as not all routes work in place."""
+    return device.transfer.collective == TNT_REDUCE_SCATTER
+
+
+cdef void _clip(Device *device, size_t window) noexcept nogil:
+    cdef Staging *staging = &device.staging
+    cdef tnt_layout layout
+    cdef int part
+    for part in range(_count_parts(device)):
+        layout = tnt_part(device.transfer, part)
+        staging.parts[part].count = staging.parts[part].bytes = 0
         tnt_clip(
-            &part, TNT_INPUT, tnt_piece(tnt_range(0, part.bytes), staging.window_bytes, window),
-            &staging.parts[block],
+            &layout, TNT_INPUT, tnt_piece(tnt_range(0, layout.bytes), staging.window_bytes, window),
+            &staging.parts[part],
         )
 
 
 cdef inline char *_wire(
-    const Staging *staging, size_t window, int block, const tnt_span *span
+    const Device *device, size_t window, int part, const tnt_span *span, tnt_side side
 ) noexcept nogil:
-    return staging.pinned + window % 2 * PINNED_BYTES + block * staging.window_bytes + span.offset
+    cdef int place = _count_parts(device) if side == TNT_OUTPUT and _has_own_output(device) else part
+    cdef size_t offset = place * device.staging.window_bytes + span.offset
+    return device.staging.pinned + window % 2 * PINNED_BYTES + offset
 
 
-cdef void _move_window(
-    Staging *staging, Stream *stream, size_t window, bint packing
-) noexcept nogil:
+cdef void _move_window(Device *device, size_t window, tnt_side side) noexcept nogil:
     cdef const tnt_span *span
+    cdef char *wire
     cdef size_t leaf
-    cdef int block
-    cdef bint is_own
-    _clip(staging, window)
-    for block in range(staging.blocks):
-        is_own = tnt_contributes(staging.whole, staging.rank, block)
-        for leaf in range(staging.parts[block].count):
-            span = &staging.parts[block].spans[leaf]
-            if span.on_gpu and not packing:
-                unpack_span(
-                    stream, staging.whole, span, _wire(staging, window, block, span), is_own, 1
-                )
-            elif span.on_gpu and is_own:
-                pack_span(stream, span, _wire(staging, window, block, span), 1)
-    launch_moves(stream)
+    cdef int part
+    cdef bint is_given, is_taken
+    _clip(device, window)
+    for part in range(_count_parts(device)):
+        is_given = tnt_gives_part(device.transfer, device.rank, device.size, part)
+        is_taken = tnt_takes_part(device.transfer, device.rank, device.size, part)
+        for leaf in range(device.staging.parts[part].count):
+            span = &device.staging.parts[part].spans[leaf]
+            wire = _wire(device, window, part, span, side)
+            if span.on_gpu and side == TNT_OUTPUT and is_taken:
+                unpack_span(&device.stream, device.transfer, span, wire, is_given, 1)
+            elif span.on_gpu and side == TNT_INPUT and is_given:
+                pack_span(&device.stream, span, wire, 1)
+    launch_moves(&device.stream)
 
 
-cdef void _fill(Staging *staging, Stream *stream, size_t window) noexcept nogil:
+cdef void _fill(Device *device, size_t window) noexcept nogil:
     """The mark also says that the buffer's earlier contents have been unpacked."""
-    if stream != NULL and window < staging.windows:
-        _move_window(staging, stream, window, True)
-        staging.filled[window % 2] = mark(stream)
+    if device.sync.gpu != NULL and window < device.staging.windows:
+        _move_window(device, window, TNT_INPUT)
+        device.staging.filled[window % 2] = mark(&device.stream)
 
 
-cdef bint begin_staging(
-    Staging *staging, Stream *stream, const tnt_transfer *transfer, int rank, int size
-) noexcept nogil:
-    """Return False if there is no memory for it."""
-    staging.whole, staging.rank, staging.current = transfer, rank, 0
-    staging.blocks = tnt_blocks(transfer, size)
-    staging.window_bytes = PINNED_BYTES // staging.blocks // TNT_LINE * TNT_LINE
-    staging.windows = tnt_divide_up(tnt_longest(transfer, size), staging.window_bytes)
+cdef bint begin_staging(Device *device) noexcept nogil:
+    cdef Staging *staging = &device.staging
+    cdef int places = _count_parts(device) + _has_own_output(device)
+    staging.current, staging.is_open = 0, False
+    staging.window_bytes = PINNED_BYTES // places // TNT_LINE * TNT_LINE
+    staging.windows = tnt_divide_up(tnt_longest(device.transfer, device.size), staging.window_bytes)
     free(staging.parts)
-    staging.parts = tnt_new_parts(staging.blocks, transfer.layout.count)
+    staging.parts = tnt_new_parts(_count_parts(device), device.transfer.layout.count)
     if staging.parts == NULL:
         return False
-    if stream != NULL and staging.pinned == NULL:
-        note(stream, cu.MemHostAlloc(
+    if device.sync.gpu != NULL and staging.pinned == NULL:
+        note(&device.stream, cu.MemHostAlloc(
             &staging.pinned, 2 * PINNED_BYTES, TNT_CU_MEMHOSTALLOC_DEVICEMAP
         ))
-    _fill(staging, stream, 0)
-    _fill(staging, stream, 1)
+    _fill(device, 0)
+    _fill(device, 1)
     return True
 
 
-cdef const tnt_transfer *open_window(Staging *staging, Stream *stream) noexcept nogil:
-    """Return the current window for the host to move, or NULL while the GPU has its buffer."""
+cdef void _open_window(Device *device) noexcept nogil:
+    cdef Staging *staging = &device.staging
+    cdef tnt_range longest = tnt_piece(
+        tnt_range(0, device.transfer.longest), staging.window_bytes, staging.current
+    )
     cdef tnt_span *span
     cdef size_t leaf
-    cdef int block
-    if stream != NULL and stream.passed < staging.filled[staging.current % 2]:
-        return NULL
-    _clip(staging, staging.current)
-    for block in range(staging.blocks):
-        for leaf in range(staging.parts[block].count):
-            span = &staging.parts[block].spans[leaf]
+    cdef int part
+    _clip(device, staging.current)
+    for part in range(_count_parts(device)):
+        for leaf in range(staging.parts[part].count):
+            span = &staging.parts[part].spans[leaf]
             if span.on_gpu:
-                span.input = span.output = _wire(staging, staging.current, block, span)
+                span.input = _wire(device, staging.current, part, span, TNT_INPUT)
+                span.output = _wire(device, staging.current, part, span, TNT_OUTPUT)
                 span.input_type = span.output_type = span.wire_type
-    cdef bint gathers = staging.whole.collective == TNT_ALLGATHER
-    staging.window = staging.whole[0]
-    staging.window.layout = staging.parts[staging.rank if gathers else 0]
-    staging.window.parts = staging.parts if gathers else NULL
-    return &staging.window
+    staging.window = with_parts(device.transfer, staging.parts, device.rank)
+    staging.window.longest = longest.end - longest.begin
+    device.for_host, staging.is_open = &staging.window, True
 
 
-cdef void close_window(Staging *staging, Stream *stream) noexcept nogil:
-    if stream != NULL:
-        _move_window(staging, stream, staging.current, False)
-    _fill(staging, stream, staging.current + 2)
-    staging.current += 1
+cdef tnt_progress advance_staging(Device *device) noexcept nogil:
+    cdef Staging *staging = &device.staging
+    if staging.is_open:
+        if device.sync.gpu != NULL:
+            _move_window(device, staging.current, TNT_OUTPUT)
+        _fill(device, staging.current + 2)
+        staging.current, staging.is_open = staging.current + 1, False
+        return TNT_MOVED
+    if staging.current == staging.windows:
+        return TNT_DONE
+    if device.sync.gpu != NULL and not has_passed(&device.stream, staging.filled[staging.current % 2]):
+        return TNT_WAITING
+    _open_window(device)
+    return TNT_MOVED

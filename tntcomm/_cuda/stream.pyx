@@ -1,6 +1,8 @@
-"""A group's CUDA stream: its marks, its memory and its kernel launches."""
+"""The engine's CUDA stream: its marks, its memory and its kernel launches."""
 
+from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, realloc
+from libc.string cimport memset
 
 from tntcomm._cuda.driver cimport (
     TNT_CU_EVENT_DISABLE_TIMING, TNT_CU_STREAM_NON_BLOCKING, TNT_CUDA_ERROR_NOT_READY,
@@ -61,7 +63,9 @@ cdef char *reserve(Stream *stream, Buffer *buffer, size_t length) noexcept nogil
     """Growing the buffer loses its contents."""
     if length > buffer.bytes:
         release(stream, buffer)
-        note(stream, cu.MemAllocAsync(&buffer.memory, length, stream.handle))
+        note(stream, cu.MemAllocFromPoolAsync(
+            &buffer.memory, length, stream.gpu.pool, stream.handle
+        ))
         buffer[0] = Buffer(NULL, 0) if stream.error else Buffer(buffer.memory, length)
     return buffer.memory
 
@@ -111,12 +115,13 @@ cdef void _launch(Stream *stream, void *kernel, size_t tiles, void **arguments) 
         ))
 
 
-cdef char *_upload_moves(Stream *stream) noexcept nogil:
-    cdef size_t done = 0, length = stream.move_count * sizeof(tnt_move)
-    cdef char *table = reserve(stream, &stream.table, stream.move_capacity * sizeof(tnt_move))
+cdef char *_upload(Stream *stream, const void *items, size_t length) noexcept nogil:
+    """The copy lasts until the next upload."""
+    cdef size_t done = 0
+    cdef char *table = reserve(stream, &stream.table, tnt_round_up(length, UPLOAD_BYTES))
     while done < length and not stream.error:
         note(stream, cu.MemcpyHtoDAsync(
-            table + done, <char *>stream.moves + done, min(length - done, <size_t>UPLOAD_BYTES),
+            table + done, <const char *>items + done, min(length - done, <size_t>UPLOAD_BYTES),
             stream.handle,
         ))
         done += UPLOAD_BYTES
@@ -131,12 +136,53 @@ cdef void launch_moves(Stream *stream) noexcept nogil:
     if count == 1 and only.source_type == TNT_OPAQUE and not stream.error:
         note(stream, cu.MemcpyAsync(only.target, only.source, only.count, stream.handle))
     elif count:
-        table = _upload_moves(stream)
+        table = _upload(stream, stream.moves, count * sizeof(tnt_move))
         arguments[0], arguments[1] = &table, &count
         _launch(stream, stream.gpu.move_kernel, stream.tiles, arguments)
     stream.move_count = stream.tiles = 0
 
 
-cdef void launch_reduction(Stream *stream, tnt_pair pair) noexcept nogil:
-    cdef void *argument = &pair
-    _launch(stream, stream.gpu.reduce_kernel, tnt_divide_up(pair.bytes, TNT_TILE_BYTES), &argument)
+cdef void launch_reduction(Stream *stream, Reduction reduction) noexcept nogil:
+    cdef int index, summed = reduction.first_weight + (reduction.count - 1) * reduction.other_weight
+    cdef uintptr_t addresses = <uintptr_t>reduction.output
+    cdef size_t at, item_bytes = tnt_type_bytes(reduction.type)
+    cdef tnt_fold fold
+    cdef void *argument = memset(&fold, 0, sizeof(fold))
+    if not reduction.bytes:
+        return
+    fold.output, fold.bytes, fold.count = reduction.output, reduction.bytes, reduction.count
+    fold.first_weight, fold.other_weight = reduction.first_weight, reduction.other_weight
+    fold.divisor, fold.type = summed, reduction.type
+    fold.op = tnt_step_op(reduction.op, reduction.type, summed, reduction.size)
+    if fold.op == TNT_SUM or fold.op == TNT_MEAN:
+        fold.type = tnt_part_type(reduction.type)
+    for index in range(reduction.count):
+        addresses |= <uintptr_t>reduction.operands[index]
+        fold.operands[index % TNT_INLINE_OPERANDS] = reduction.operands[index]
+    fold.is_aligned = addresses % 16 == 0
+    if reduction.count > TNT_INLINE_OPERANDS:
+        fold.table = <const char **>_upload(
+            stream, reduction.operands, reduction.count * sizeof(char *)
+        )
+    for at in range(0 if reduction.count else sizeof(fold.identity) // item_bytes):
+        tnt_write_identity(fold.identity + at * item_bytes, reduction.type, reduction.op)
+    _launch(stream, stream.gpu.fold_kernel, tnt_divide_up(fold.bytes, TNT_TILE_BYTES), &argument)
+
+
+cdef void add_spoiled(Stream *stream, char *start, size_t length) noexcept nogil:
+    """Have that memory overwritten if `results.has_failed` is set when the GPU gets here."""
+    cdef tnt_results *results = &stream.results
+    cdef int last = <int>results.count - 1
+    if last >= 0 and results.starts[last] + results.bytes[last] == start:
+        results.bytes[last] += length
+    elif length:
+        if results.count == TNT_MOST_RESULTS:
+            launch_spoiler(stream)
+        results.starts[results.count], results.bytes[results.count] = start, length
+        results.count += 1
+
+
+cdef void launch_spoiler(Stream *stream) noexcept nogil:
+    cdef void *argument = &stream.results
+    _launch(stream, stream.gpu.spoil_kernel, stream.results.count > 0, &argument)
+    stream.results.count = 0

@@ -10,54 +10,63 @@ cdef enum:
 cdef struct Teardown:
     const Gpu *gpu
     void *comm
+    NcclJob *job  # that has the communicator, or NULL
     char *pinned
+    char *more_pinned
     bint is_orderly
     int number  # among the destroys
 
 cdef int under_way = 0
 
 
-cdef void _end(const Teardown *teardown) noexcept nogil:
+cdef inline bint _must_abort(const Teardown *teardown) noexcept nogil:
+    return not teardown.is_orderly and (teardown.comm != NULL or teardown.job != NULL)
+
+
+cdef void _take_down(const Teardown *teardown) noexcept nogil:
+    cdef int mode = push_context(teardown.gpu)
+    cdef void *comm = teardown.comm
     cdef int64_t until
-    push_context(teardown.gpu)
-    if teardown.comm != NULL and teardown.is_orderly:
-        until = begin_destroy(teardown.number)
-        destroy(teardown.comm)
-        end_destroy(until)
-    elif teardown.comm != NULL:
+    if _must_abort(teardown):
         tnt_nap(ABORT_DELAY_NS)
         begin_abort()
-        abort(teardown.comm)
+        if teardown.job != NULL:
+            comm = give_up_job(teardown.job)
+        if comm != NULL:
+            abort(comm)
         end_abort()
+    elif comm != NULL:
+        until = begin_destroy(teardown.number)
+        destroy(comm)
+        end_destroy(until)
     if teardown.pinned != NULL:
         cu.MemFreeHost(teardown.pinned)
-    pop_context(teardown.gpu)
+    if teardown.more_pinned != NULL:
+        cu.MemFreeHost(teardown.more_pinned)
+    pop_context(teardown.gpu, mode)
 
 
-cdef void *_end_in_thread(void *teardown) noexcept nogil:
-    _end(<Teardown *>teardown)
+cdef void *_take_down_in_thread(void *teardown) noexcept nogil:
+    _take_down(<Teardown *>teardown)
     free(teardown)
     tnt_add(&under_way, -1)
     return NULL
 
 
-cdef void tear_down(const Gpu *gpu, void *comm, char *pinned, bint is_orderly) noexcept nogil:
-    cdef Teardown here = Teardown(gpu, comm, pinned, is_orderly, 0)
+cdef void tear_down(Teardown here) noexcept nogil:
     cdef Teardown *teardown = <Teardown *>malloc(sizeof(Teardown))
-    cdef pthread_t thread
-    if comm != NULL and is_orderly:
-        here.number = announce_destroy()
-    elif comm != NULL:
+    if _must_abort(&here):
         announce_abort()
+    elif here.comm != NULL:
+        here.number = announce_destroy()
     if teardown != NULL:
         teardown[0] = here
         tnt_add(&under_way, 1)
-        if pthread_create(&thread, NULL, _end_in_thread, teardown) == 0:
-            pthread_detach(thread)
+        if start_thread(_take_down_in_thread, teardown):
             return
         tnt_add(&under_way, -1)
         free(teardown)
-    _end(&here)
+    _take_down(&here)
 
 
 def wait_for_teardowns(double timeout):

@@ -26,7 +26,7 @@ def time_copies(int ordinal, list copies, int calls):
     cdef const Gpu *gpu = open_gpu(ordinal)
     cdef Stream stream
     memset(&stream, 0, sizeof(stream))
-    push_context(gpu)
+    cdef int mode = push_context(gpu)
     try:
         open_stream(&stream, gpu)
         check(stream.error or cu.CtxSynchronize())
@@ -36,4 +36,4 @@ def time_copies(int ordinal, list copies, int calls):
         return (tnt_now() - started) / 1e9 / calls
     finally:
         close_stream(&stream)
-        pop_context(gpu)
+        pop_context(gpu, mode)

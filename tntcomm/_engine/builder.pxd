@@ -32,6 +32,8 @@ cdef struct LeafStorage:
 cdef const char *encode_name(object name, Py_ssize_t *length) except NULL
 cdef int begin_operation(Operation *operation, Router router, const Options *options) except -1
 cdef int avoid_offload(Operation *operation, Router router) except -1
+cdef int attach_gpu(WorkQueue *queue, Router router, int ordinal) except -1
+cdef int place_message_on_gpu(Operation *, WorkQueue *, Router, int ordinal) except -1
 cdef int place_on_gpu(Operation *, WorkQueue *, Router, const Options *, int ordinal) except -1
 cdef void release_operation(Operation *operation) noexcept nogil
 
@@ -56,7 +58,7 @@ cdef inline void begin_like(
     operation.transfer.layout.count = operation.transfer.layout.bytes = 0
     if model.transfer.layout.count and not on_gpu:
         operation.sync.gpu = NULL
-        if not operation.header.flags & TNT_NEEDS_NCCL:
+        if not operation.header.flags & TNT_INSISTS:
             operation.header.flags &= ~TNT_ON_GPU
 
 cdef inline const tnt_collective_traits *traits_of(const Operation *operation) noexcept nogil:
@@ -173,7 +175,7 @@ cdef inline void seal(Operation *operation, tnt_description *description) noexce
     operation.header.form = 0 if operation.learns_form else tnt_form(description)
     operation.header.lengths = description.lengths
     # A barrier that names NCCL must differ from one that does not.
-    if operation.header.flags & TNT_NEEDS_NCCL and not count:
+    if operation.header.flags & TNT_INSISTS and not count:
         operation.header.lengths += 1
     for leaf in range(count if operation.extents != NULL and operation.has_result else 0):
         if (
@@ -219,10 +221,19 @@ cdef inline char *take_output(Operation *operation, size_t leaf, int64_t *rows) 
     rows[0], extent.allocated = extent.capacity, False
     return output
 
+cdef inline bint has_received(const Operation *operation) noexcept nogil:
+    return operation.received != NULL
+
 cdef inline char *take_received(Operation *operation, size_t *length) noexcept nogil:
-    """Likewise the packed buffer of a receiver that had no value."""
+    """As `take_output`, for the packed buffer of a receiver that had no value."""
     cdef char *received = operation.received
     length[0], operation.received = operation.received_bytes, NULL
+    return received
+
+cdef inline char *take_received_on_gpu(Operation *operation, size_t *length) noexcept nogil:
+    """Likewise its leaves that have stayed on a GPU; or NULL."""
+    cdef char *received = operation.sync.received
+    length[0], operation.sync.received = operation.sync.received_bytes, NULL
     return received
 
 cdef inline int64_t rows_from(const Operation *alltoall, int rank) noexcept nogil:

@@ -5,12 +5,12 @@ from libc.stdlib cimport free
 
 from tntcomm._cuda.device cimport attach
 from tntcomm._cuda.stream_sync cimport (
-    BY_NCCL, BY_NCCL_IF_EXACT, BY_ROUNDS, BY_STAGING, drop_result, end_sync,
+    BY_NCCL, BY_QUICKEST, BY_ROUNDS, BY_STAGING, IN_RANK_ORDER, drop_result, end_sync,
 )
 from tntcomm._engine.operation cimport is_left_on_gpu
 from tntcomm._engine.router cimport AUTO, HIERARCHICAL, MPI, NCCL, ORDERED, SHARED
 
-from tntcomm._names import ALGORITHMS, NARROW_DTYPES
+from tntcomm._names import NARROW_DTYPES
 from tntcomm._native.codes import TYPE_NAMES
 
 cdef tnt_type[3] NARROW_TYPES = [TNT_OPAQUE, *map(TYPE_NAMES.index, NARROW_DTYPES.values())]
@@ -59,6 +59,8 @@ cdef int begin_operation(Operation *operation, Router router, const Options *opt
         <uint64_t>options.root << 32 | options.compression << 24 | algorithm << 16
         | options.op << 8 | options.code
     )
+    if algorithm != AUTO and not operation.has_input:  # it may yet learn of leaves on a GPU
+        _choose_for_gpu(operation, router, algorithm)
     return 0 if <object>options.name is None else _set_name(operation, <object>options.name)
 
 
@@ -67,28 +69,42 @@ cdef int avoid_offload(Operation *operation, Router router) except -1:
     return 0
 
 
+cdef int _choose_for_gpu(Operation *operation, Router router, int algorithm) except -1:
+    cdef StreamSync *sync = &operation.sync
+    if algorithm == AUTO or algorithm == NCCL:
+        sync.method = BY_NCCL if algorithm == NCCL else BY_QUICKEST
+    elif algorithm in (SHARED, HIERARCHICAL, MPI):
+        sync.method = BY_STAGING
+    else:
+        sync.method = IN_RANK_ORDER if algorithm == ORDERED else BY_ROUNDS
+    cdef bint may_take_rounds = sync.method == BY_ROUNDS or traits_of(operation).reduces
+    if router.size > 1 and may_take_rounds and sync.method != BY_STAGING:
+        sync.schedules = router.schedules(
+            operation.transfer.collective, AUTO if algorithm == NCCL else algorithm,
+            operation.transfer.root, minds_hosts=False,
+        )
+    return 0
+
+
+cdef int attach_gpu(WorkQueue *queue, Router router, int ordinal) except -1:
+    return attach(&queue.paths.devices, ordinal, router.size, router.name)
+
+
+cdef int place_message_on_gpu(
+    Operation *operation, WorkQueue *queue, Router router, int ordinal
+) except -1:
+    attach_gpu(queue, router, ordinal)
+    operation.sync.gpu = queue.paths.devices.gpu
+    return 0
+
+
 cdef int place_on_gpu(
     Operation *operation, WorkQueue *queue, Router router, const Options *options, int ordinal
 ) except -1:
     cdef int algorithm = router.resolve(options.collective, options.algorithm)
-    cdef StreamSync *sync = &operation.sync
-    attach(&queue.paths.device, ordinal, router.size, router.name)
-    operation.header.flags |= TNT_ON_GPU | (TNT_NEEDS_NCCL if options.algorithm == NCCL else 0)
-    sync.gpu = queue.paths.device.stream.gpu
-    if algorithm == AUTO or algorithm == NCCL:
-        sync.method = BY_NCCL if algorithm == NCCL else BY_NCCL_IF_EXACT
-    else:
-        sync.method = BY_STAGING if algorithm in (SHARED, HIERARCHICAL, ORDERED, MPI) else BY_ROUNDS
-    if router.size > 1 and sync.method != BY_STAGING:
-        sync.schedules = router.schedules(
-            options.collective, AUTO if algorithm == NCCL else algorithm, options.root,
-            minds_hosts=False,
-        )
-        if sync.schedules.needs_host:
-            raise ValueError(
-                f'algorithm="{ALGORITHMS[algorithm]}" has steps that cannot run on a GPU'
-            )
-    return 0
+    place_message_on_gpu(operation, queue, router, ordinal)
+    operation.header.flags |= TNT_ON_GPU | (TNT_INSISTS if options.algorithm == NCCL else 0)
+    return _choose_for_gpu(operation, router, algorithm)
 
 
 cdef inline void _free(void *block) noexcept nogil:
@@ -104,6 +120,8 @@ cdef void release_operation(Operation *operation) noexcept nogil:
         end_sync(&operation.sync)
     if is_left_on_gpu(operation):
         return
+    if operation.sync.received != NULL:
+        drop_result(operation.sync.gpu, operation.sync.received)
     for leaf in range(operation.transfer.layout.count if operation.extents != NULL else 0):
         span = &operation.transfer.layout.spans[leaf]
         if operation.extents[leaf].allocated and span.on_gpu:
@@ -111,6 +129,7 @@ cdef void release_operation(Operation *operation) noexcept nogil:
         elif operation.extents[leaf].allocated:
             free(span.output)
     _free(operation.form)
+    _free(operation.spans)
     _free(operation.leaf_rows)
     _free(operation.peer_rows)
     _free(operation.report_sizes)

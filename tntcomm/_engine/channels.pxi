@@ -156,7 +156,7 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
     if rts == NULL:
         return
     rts.kind, rts.member, rts.addressee = RTS, sender, self.rank
-    rts.envelope = Envelope(head.tag, 0, head.form, described, head.data_bytes, kept, True)
+    rts.envelope = Envelope(head.tag, 0, head.form, described, head.data_bytes, kept, True, False)
     memcpy(payload_of(rts), head + 1, described)
     if is_awaited:
         _accept(self, p2p, rts, data)

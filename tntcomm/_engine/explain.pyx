@@ -1,8 +1,7 @@
 """Puts into words why an operation stalls, or did not succeed."""
 
 from tntcomm._arrays.nest cimport as_bytes
-from tntcomm._cuda.device cimport explain_device
-from tntcomm._cuda.stream cimport Stream
+from tntcomm._cuda.device cimport explain_devices, has_stalled
 from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, NcclCheck
 from tntcomm._engine.detector cimport Detector, Diagnosis
 from tntcomm._engine.matching cimport ANY_SOURCE, Flood, sent_words
@@ -11,8 +10,8 @@ from tntcomm._engine.work_queue cimport has_flood
 from tntcomm._native cimport *
 from tntcomm._transport.link cimport Link
 from tntcomm._transport.status cimport (
-    DIED, GPU_FAILED, INTERRUPTED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, RAISED, SHRUNK,
-    TIMED_OUT, TRANSPORT_FAILED, WRONG_THREAD,
+    DIED, GPU_FAILED, INTERRUPTED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, RAISED, REFUSED_ON_GPU,
+    SHRUNK, TIMED_OUT, TRANSPORT_FAILED, WRONG_THREAD,
 )
 
 import logging
@@ -92,14 +91,13 @@ cdef list _suspected(const WorkQueue *queue):
 
 cdef str _format_lateness(const WorkQueue *queue):
     cdef const Diagnosis *diagnosis = &queue.detector.diagnosis
-    cdef const Stream *stream = &queue.paths.device.stream
     suspected, seconds = _suspected(queue), f"{diagnosis.waited / 1e9:g} s"
     if suspected:
         who = _format_members(queue, suspected, diagnosis.unnamed)
         if diagnosis.has_agreed:
             return f"{who} arrived, but then took no part for {seconds}"
         return f"{who} did not arrive within {seconds}"
-    if stream.passed < stream.marked:
+    if has_stalled(&queue.paths.devices, 0):
         return f"the GPU's work, which waits for every rank's stream, did not end within {seconds}"
     return f"every rank arrived, but no data moved for {seconds}"
 
@@ -166,7 +164,7 @@ cdef str _format_cause(const WorkQueue *queue, int status):
             "thread other than the main one needed it"
         )
     if status == GPU_FAILED:
-        return explain_device(&queue.paths.device)
+        return explain_devices(&queue.paths.devices)
     if status == RAISED:
         return "this rank is ending on an uncaught exception"
     return "an interrupt ended a call" if status == INTERRUPTED else "the group was closed"
@@ -191,10 +189,10 @@ cdef object explain_failure(const WorkQueue *queue, const Operation *operation, 
         reports = _reports(operation)
         others = [report.ranks for report in reports if operation.rank not in report.ranks]
         return _about(MismatchError(wording.mismatch(place, reports)), queue, sum(others, []))
-    if status == NO_NCCL:
+    if status == REFUSED_ON_GPU:
         return ValueError(
-            f'algorithm="nccl" cannot run {place}: {_format_obstacle(operation.sync.nccl_check)}. '
-            'No output was touched; "auto" would go through host memory.'
+            f'algorithm="nccl" cannot run {place}: {_format_obstacle(operation.sync.refusal)}. '
+            'No output was touched; use "auto".'
         )
     ending = "" if queue.detector.is_setup else " The group refuses further calls."
     if status == SHRUNK:

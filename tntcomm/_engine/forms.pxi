@@ -82,7 +82,7 @@ cdef tnt_transfer *_learn_from(Paths *paths, Operation *operation, const Note *n
     operation.descriptions = <char *>malloc(note.description_bytes)
     if operation.form == NULL or operation.descriptions == NULL:
         return NULL
-    operation.form[0] = FormSize(note.description_bytes, lengths[paths.rank % shares], 0, -1)
+    operation.form[0] = FormSize(note.description_bytes, lengths[paths.rank % shares], 0, 0, -1)
     for rank in range(shares):
         operation.form.longest = max(operation.form.longest, lengths[rank])
     memcpy(operation.descriptions, lengths + shares, note.description_bytes)
@@ -132,7 +132,7 @@ cdef Status size_form(Paths *paths, Operation *operation) noexcept nogil:
     for rank in range(count):
         sizes[1 + rank] = FormSize(
             _description_bytes(operation), tnt_part(transfer, rank).bytes, transfer.longest,
-            -1 if operation.splits == NULL else operation.splits[rank],
+            transfer.layout.count, -1 if operation.splits == NULL else operation.splits[rank],
         )
     cdef tnt_transfer *meta = _meta_transfer(
         paths, transfer.collective, transfer.root, sizes + 1, sizes, count * sizeof(FormSize)
@@ -152,10 +152,54 @@ cdef Status share_form(Paths *paths, Operation *operation) noexcept nogil:
     ))
 
 
+cdef Status _share_spans(Paths *paths, Operation *operation) noexcept nogil:
+    """Tell each receiver where its leaves lie in the packed buffer, and which are on a GPU."""
+    cdef const tnt_transfer *transfer = &operation.transfer
+    cdef size_t length = operation.form.leaves * sizeof(tnt_span)
+    cdef int count = _part_count(transfer, paths.size)
+    cdef tnt_extent extent = tnt_extent(count, length, 1, 1, True, False)
+    operation.spans = <tnt_span *>malloc(length + 1)
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, transfer.collective, transfer.root, tnt_part(transfer, 0).spans, operation.spans,
+        count * length,
+    )
+    if operation.spans == NULL or (
+        meta.collective == TNT_SCATTER and not tnt_cut_parts(meta, &extent, NULL, paths.rank, count)
+    ):
+        return OUT_OF_MEMORY
+    return begin_phase(paths, operation, SHARING_SPANS, meta)
+
+
 cdef Status move_with_form(Paths *paths, Operation *operation) noexcept nogil:
     cdef const tnt_transfer *transfer = &operation.transfer
     # A receiver's own value has no room for a piece that the root's splits have cut.
     operation.learns_form |= operation.form.own_rows >= 0 and not operation.has_input
+    if operation.header.flags & TNT_ON_GPU:
+        return _share_spans(paths, operation)
     if operation.learns_form and (transfer := _receive_whole(paths, operation)) == NULL:
         return OUT_OF_MEMORY
+    return begin_moving(paths, operation, transfer)
+
+
+cdef Status move_with_spans(Paths *paths, Operation *operation) noexcept nogil:
+    cdef tnt_layout layout = tnt_layout(
+        operation.spans, operation.form.leaves, operation.form.own_bytes, 0
+    )
+    if not operation.learns_form:
+        return begin_moving(paths, operation, &operation.transfer)
+    # Only a blocking call has no location yet, and so a thread that is sure to wait.
+    if operation.phase == SHARING_SPANS and operation.location == NULL and (
+        operation.offered == NULL and ask_for_gpu(&paths.devices, &layout)
+    ):
+        operation.phase, paths.active = AWAITING_GPU, BY_ANY_WAITER
+        return PENDING
+    cdef tnt_transfer *transfer = _receive_whole(paths, operation)
+    if transfer == NULL:
+        return OUT_OF_MEMORY
+    if operation.received != NULL:  # or else it fills an array on the host
+        if not place_received(&paths.device, &operation.sync, &layout, operation.received):
+            return GPU_FAILED
+        transfer.layout = layout
+        if transfer.parts != NULL:
+            transfer.parts[paths.rank] = layout
     return begin_moving(paths, operation, transfer)

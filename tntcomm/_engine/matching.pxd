@@ -1,5 +1,6 @@
 # For the driver, but for `add_p2p`. Messages from one rank with one tag match in order.
 
+from tntcomm._cuda.device cimport Device, Devices
 from tntcomm._engine.detector cimport Detector
 from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport *
@@ -35,6 +36,7 @@ cdef struct P2pOp:
     int peer  # a receive from ANY_SOURCE gets its sender here
     int64_t tag
     bint unblocks_sender  # a receive that refuses a message takes its data all the same
+    bint may_ask_for_gpu  # a receive for which a thread is sure to wait
 
     P2pOp *earlier  # among the open ones
     P2pOp *later
@@ -55,6 +57,18 @@ cdef struct P2pOp:
     int64_t awaited_since, stalled_for  # any thread may use these and `is_watched`
     int64_t nearly_due_at  # the first check that found its timeout close
 
+cdef struct Errand:  # see gpu_messages.pxi
+    P2pOp p2p
+    Operation operation
+    tnt_description description
+
+# The messages in one direction between two ranks that have leaves on a GPU.
+cdef struct GpuLink:
+    tnt_queue messages  # that have been matched; only the first moves
+    Device device
+    Errand errands[2]
+    tnt_span peers_item
+
 cdef struct P2pPeer:
     tnt_node node
     bint is_busy  # it is in the matcher's queue of those
@@ -62,6 +76,7 @@ cdef struct P2pPeer:
     # Of P2pOps. Only the first of each moves.
     tnt_queue posting  # sends whose RTS the transport still has
     tnt_queue sending, receiving  # large messages that have been matched
+    GpuLink *gpu_links[2]  # from the peer, and to it; each may be NULL
     int64_t moved_at
     PeerState fin
     bint gets_fin  # when this rank leaves
@@ -97,6 +112,7 @@ cdef struct Matcher:
     Flood flood
     Detector *detector
     Link *link
+    Devices *devices
     int rank, size
     Status failure  # why the group must end, or PENDING
     P2pPeer *peers  # by rank
@@ -150,6 +166,9 @@ cdef inline bint has_large_messages(const Matcher *self) noexcept nogil:
 
 cdef inline void unblock_sender(P2pOp *receive) noexcept nogil:
     receive.unblocks_sender = True
+
+cdef inline void promise_to_wait(P2pOp *p2p) noexcept nogil:
+    p2p.may_ask_for_gpu = True
 
 cdef inline int source_of(const P2pOp *receive) noexcept nogil:
     return receive.peer

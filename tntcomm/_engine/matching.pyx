@@ -8,12 +8,16 @@ On one host all this travels through channels in shared memory, and otherwise by
 """
 
 from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
+from tntcomm._cuda.device cimport (
+    add_device, advance_device, ask_for_gpu, begin_on_device, free_device, place_received,
+)
 from tntcomm._engine.detector cimport (
     begin_diagnosis, check_votes, may_be_revoked, notice_before, read_states, state_of,
     suspect_leaver,
 )
+from tntcomm._engine.operation cimport ON_DEVICE
 from tntcomm._transport.control cimport (
     CTS, FIN, FIN_QUERY, READ, RTS, Envelope, MessageKind, abandon_message,
     collect_for_matcher, discard_all, has_died, is_known_dead, message_bytes, payload_of,
@@ -23,7 +27,8 @@ from tntcomm._transport.executor cimport RECEIVE, SEND, abandon_run, advance_run
 from tntcomm._transport.leases cimport FIRST_P2P_LANE, P2P_LANES
 from tntcomm._transport.link cimport address_message, expect_unmatched, own_block
 from tntcomm._transport.status cimport (
-    DIED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT, TRANSPORT_FAILED,
+    DIED, GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT,
+    TRANSPORT_FAILED,
 )
 from tntcomm._transport.transport cimport is_complete
 
@@ -31,6 +36,7 @@ from tntcomm._names import MESSAGE_BYTES
 
 include "absence.pxi"
 include "channels.pxi"
+include "gpu_messages.pxi"
 include "rendezvous.pxi"
 
 cdef size_t FLOOD_BYTES = 256 * 1024 * 1024
@@ -53,6 +59,10 @@ cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_c
 
 
 cdef void free_matcher(Matcher *self) noexcept nogil:
+    cdef int rank
+    for rank in range(self.size if self.peers != NULL else 0):
+        _free_gpu_link(self.peers[rank].gpu_links[0])
+        _free_gpu_link(self.peers[rank].gpu_links[1])
     free(self.peers)
     free(self.neighbours)
 
@@ -177,6 +187,8 @@ cdef void _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts, const char *da
     cdef char *packed = NULL
     _set_source(self, p2p, rts.member)
     p2p.rts, p2p.stage = rts, MATCHED
+    if rts.envelope.is_eager and operation.sync.gpu != NULL:  # the caller takes it to the GPU
+        operation.learns_form = True
     if operation.learns_form:
         packed = operation.received = tnt_allocate_result(length)
         operation.received_bytes = length
@@ -195,7 +207,10 @@ cdef void _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts, const char *da
         return
     p2p.is_large = True
     self.large_receives += 1
-    tnt_push(&self.peers[p2p.peer].receiving, p2p)
+    if rts.envelope.on_gpu or operation.sync.gpu != NULL:
+        _queue_on_device(self, p2p)
+    else:
+        tnt_push(&self.peers[p2p.peer].receiving, p2p)
 
 
 cdef inline P2pOp *_first_posted(const Matcher *self, int sender, int64_t tag) noexcept nogil:
@@ -264,8 +279,11 @@ cdef ControlMessage *_new_rts(Matcher *self, const P2pOp *p2p) noexcept nogil:
     cdef Envelope envelope = Envelope(
         p2p.tag, p2p.number, operation.header.form, operation.description.count * sizeof(uint64_t),
         layout.bytes, 0 if p2p.is_large else layout.bytes, not p2p.is_large,
+        operation.sync.gpu != NULL,
     )
-    if p2p.is_large and self.may_use_cma and self.peers[p2p.peer].is_near:
+    if envelope.on_gpu:
+        envelope.attached_bytes = layout.count * sizeof(tnt_span)
+    elif p2p.is_large and self.may_use_cma and self.peers[p2p.peer].is_near:
         envelope.attached_bytes = tnt_cma_descriptor_bytes(layout)
     cdef ControlMessage *rts = <ControlMessage *>_allocate(
         self, sizeof(ControlMessage) + envelope.description_bytes + envelope.attached_bytes
@@ -277,6 +295,8 @@ cdef ControlMessage *_new_rts(Matcher *self, const P2pOp *p2p) noexcept nogil:
     memcpy(payload_of(rts), operation.description.words, envelope.description_bytes)
     if envelope.is_eager:
         tnt_pack(layout, TNT_INPUT, tnt_range(0, layout.bytes), _after_description(rts))
+    elif envelope.on_gpu:
+        memcpy(_after_description(rts), layout.spans, envelope.attached_bytes)
     elif envelope.attached_bytes:
         tnt_cma_describe(
             <tnt_cma_descriptor *>_after_description(rts), envelope.attached_bytes, layout,
@@ -290,7 +310,7 @@ cdef void _after_rts(Matcher *self, P2pOp *send) noexcept nogil:
     if not send.is_large:
         _end(self, send, self.failure or SUCCEEDED)
     elif send.has_cts:
-        tnt_push(&self.peers[send.peer].sending, send)
+        _clear_to_send(self, send)
     else:
         _file(self, &self.unanswered, send.peer, send.number, send, False)
 
@@ -300,8 +320,8 @@ cdef void _send(Matcher *self, P2pOp *p2p) noexcept nogil:
     cdef Link *link = self.link
     cdef bint to_self = p2p.peer == self.rank
     p2p.stage = AWAITING_CTS
-    if not to_self and _refuses_sends(self, p2p):  # it fails at the next check
-        return
+    if not (to_self or _is_errand(p2p)) and _refuses_sends(self, p2p):
+        return  # it fails at the next check
     p2p.is_large = not to_self and p2p.operation.transfer.layout.bytes > EAGER_BYTES
     self.large_sends += p2p.is_large
     if peer.is_near and not p2p.is_large and _write_eager(self, peer, p2p):
@@ -322,6 +342,14 @@ cdef void _send(Matcher *self, P2pOp *p2p) noexcept nogil:
         tnt_push(&peer.posting, p2p)
         return
     _after_rts(self, p2p)
+
+
+cdef inline void _start(Matcher *self, P2pOp *p2p) noexcept nogil:
+    _begin(self, p2p)
+    if p2p.sends:
+        _send(self, p2p)
+    else:
+        _match_posted(self, p2p)
 
 
 cdef void _handle_message(Matcher *self, ControlMessage *message) noexcept nogil:
@@ -374,6 +402,9 @@ cdef bint _advance_peer(Matcher *self, P2pPeer *peer) noexcept nogil:
         moved |= _advance_sending(self, peer)
     if peer.receiving.first != NULL:
         moved |= _advance_receiving(self, peer)
+    if has_large_messages(self):
+        moved |= _advance_gpu_link(self, peer.gpu_links[0])
+        moved |= _advance_gpu_link(self, peer.gpu_links[1])
     if peer.is_near and peer.open_count:
         moved |= _read_channel(self, peer, False)
     return moved
@@ -394,11 +425,7 @@ cdef bint advance_matcher(Matcher *self) noexcept nogil:
     if tnt_load(&self.has_fresh):
         fresh, moved = _take_fresh(self), True
         while (p2p := <P2pOp *>tnt_pop(&fresh)) != NULL:
-            _begin(self, p2p)
-            if p2p.sends:
-                _send(self, p2p)
-            else:
-                _match_posted(self, p2p)
+            _start(self, p2p)
     while (peer := <P2pPeer *>tnt_after(&self.busy, earlier)) != NULL:
         if peer.open_count or peer.backlog.first != NULL:
             moved |= _advance_peer(self, peer)
@@ -418,8 +445,12 @@ cdef void _cancel_when_due(Matcher *self) noexcept nogil:
     if _awaits_backlogs(self):
         return
     cdef tnt_queue posted = tnt_clear_keyed(&self.posted)
-    while posted.first != NULL:
-        _end(self, <P2pOp *>tnt_pop(&posted), CLOSED)
+    cdef P2pOp *p2p
+    while (p2p := <P2pOp *>tnt_pop(&posted)) != NULL:
+        if _is_errand(p2p):  # its message has come
+            _file(self, &self.posted, p2p.peer, p2p.tag, p2p, False)
+        else:
+            _end(self, p2p, CLOSED)
 
 
 cdef void cancel_posted(Matcher *self) noexcept nogil:

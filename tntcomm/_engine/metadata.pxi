@@ -104,8 +104,7 @@ cdef Status measure(Paths *paths, Operation *operation, int64_t incoming) noexce
     for leaf in range(count):
         extent = &operation.extents[leaf]
         operation.leaf_rows[paths.rank * count + leaf] = tnt_leaf_rows(
-            extent.rows if incoming < 0 else incoming, extent.capacity if extent.fixed else -1,
-            operation.transfer.layout.spans[leaf].on_gpu,
+            extent.rows if incoming < 0 else incoming, extent.capacity if extent.fixed else -1
         )
     return _gather(paths, operation, MEASURING, operation.leaf_rows, count * sizeof(tnt_leaf_rows))
 

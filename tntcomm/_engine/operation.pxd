@@ -7,12 +7,12 @@ from tntcomm._transport.executor cimport Route
 from tntcomm._transport.status cimport PEER_LOST
 
 cdef enum Phase:  # phases.pxi has the picture
-    NEW, AGREEING, LOCATING, SIZING_REPORTS, REPORTING, SIZING_FORM, SHARING_FORM, MEASURING
-    MOVING, ON_DEVICE, HELPING_DEVICE
+    NEW, AGREEING, LOCATING, SIZING_REPORTS, REPORTING, SIZING_FORM, SHARING_FORM
+    SHARING_SPANS, AWAITING_GPU, MEASURING, MOVING, ON_DEVICE, HELPING_DEVICE
 
 # What the root tells a receiver that may have no value.
 cdef struct FormSize:
-    size_t description_bytes, own_bytes, longest
+    size_t description_bytes, own_bytes, longest, leaves
     int64_t own_rows  # by a scatter's splits, or -1
 
 cdef struct ReportSize:
@@ -45,13 +45,14 @@ cdef struct Operation:
     Operation *next
     int status
     Phase phase
-    int wants_location  # that thread clears this once it has
+    int wants_location  # the thread that waits clears this once it has set `location`
     uint64_t sequence
     FormSize *form  # this rank's, and on the root each rank's after it
     tnt_leaf_rows *leaf_rows
     tnt_peer_rows *peer_rows
     ReportSize *report_sizes  # by rank
     char *descriptions  # the root's; after a mismatch, each distinct report
+    tnt_span *spans  # the sender's, where a rank has leaves on a GPU
     char *received  # the packed buffer of a receiver that had no value
     size_t received_bytes
 

@@ -58,7 +58,7 @@ cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogi
             release_driver(queue)
         if mode == POLLED:
             _help_others(queue)
-        if mode != AWAITED or tnt_load(&p2p.operation.status) != PENDING:
+        if mode != AWAITED or tnt_load(&p2p.operation.status) != PENDING or wants_gpu(queue):
             break
         if (nap or progress == TNT_MOVED) and _slice_is_over(&slice_ends):
             break

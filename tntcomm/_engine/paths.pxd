@@ -1,6 +1,6 @@
 # A group's *data paths*, which move one transfer at a time. Only the driver uses them.
 
-from tntcomm._cuda.device cimport Device
+from tntcomm._cuda.device cimport Device, Devices
 from tntcomm._engine.agreement cimport BETWEEN_HOSTS, Agreement
 from tntcomm._engine.operation cimport AGREEING, Operation
 from tntcomm._native cimport *
@@ -12,6 +12,7 @@ from tntcomm._transport.status cimport Status
 
 cdef enum Path:
     BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_HIERARCHY, BY_OFFLOAD, BY_DEVICE, BY_CALLER
+    BY_ANY_WAITER
 
 # The head of what a root tells of its value; see forms.pxi.
 # The parts' numbers of bytes follow, then the description, and between hosts then the data.
@@ -27,7 +28,8 @@ cdef struct Paths:
     Run run
     Hierarchy hierarchy
     Offload *offload  # or NULL
-    Device device
+    Devices devices
+    Device device  # of the collectives
     const Route *report_route
     Path active
     # The operation's own small transfers.

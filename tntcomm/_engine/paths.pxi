@@ -30,26 +30,14 @@ cdef Status begin_phase(
     return PENDING if has_memory else OUT_OF_MEMORY
 
 
-cdef bint _are_placed_alike(const Paths *paths, const Operation *operation) noexcept nogil:
-    cdef size_t index, count = operation.transfer.layout.count
-    if operation.sync.gpu == NULL:
-        return False
-    if operation.leaf_rows == NULL:
-        return not operation.header.flags & TNT_UNEVEN
-    for index in range(count, paths.size * count):
-        if operation.leaf_rows[index].on_gpu != operation.leaf_rows[index - count].on_gpu:
-            return False
-    return True
-
-
 cdef Status begin_moving(
     Paths *paths, Operation *operation, const tnt_transfer *transfer
 ) noexcept nogil:
     if not operation.header.flags & TNT_ON_GPU:
         return begin_phase(paths, operation, MOVING, transfer)
     begin_on_device(
-        &paths.device, &operation.sync, transfer, paths.rank, paths.size,
-        _are_placed_alike(paths, operation), operation.header.flags & TNT_NEEDS_NCCL,
+        &paths.device, &operation.sync, transfer, operation.header.flags & TNT_UNEVEN,
+        operation.header.flags & TNT_INSISTS,
     )
     operation.phase, paths.active = ON_DEVICE, BY_DEVICE
     return PENDING

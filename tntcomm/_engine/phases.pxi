@@ -4,7 +4,8 @@
 # the merged header adds phases, the same ones on every rank:
 #
 #     AGREEING -+-------------------------------------+-> MOVING
-#               +- needs form: SIZING_FORM, SHARING_FORM, unless it came with the header
+#               +- needs form: SIZING_FORM, SHARING_FORM, unless it came with the header;
+#               |              with leaves on a GPU, also SHARING_SPANS and AWAITING_GPU
 #               +- uneven:     MEASURING, twice in an alltoall with `out`
 #               '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
 #
@@ -70,6 +71,8 @@ cdef Status _next_phase(Paths *paths, Operation *operation) noexcept nogil:
         return share_form(paths, operation)
     if operation.phase == SHARING_FORM:
         return move_with_form(paths, operation)
+    if operation.phase == SHARING_SPANS or operation.phase == AWAITING_GPU:
+        return move_with_spans(paths, operation)
     if operation.phase == MEASURING and operation.peer_rows != NULL:
         return exchange(paths, operation)
     if operation.phase == MEASURING:
@@ -79,7 +82,7 @@ cdef Status _next_phase(Paths *paths, Operation *operation) noexcept nogil:
         return PENDING
     if operation.phase == ON_DEVICE and paths.device.for_host != NULL:
         return begin_phase(paths, operation, HELPING_DEVICE, paths.device.for_host)
-    return SUCCEEDED if operation.sync.nccl_check.obstacle == NO_OBSTACLE else NO_NCCL
+    return REFUSED_ON_GPU if is_refused(&operation.sync) else SUCCEEDED
 
 
 cdef tnt_progress advance_operation(
@@ -103,6 +106,8 @@ cdef tnt_progress advance_operation(
         progress = paths.offload.advance(paths.offload, &paths.link)
     elif paths.active == BY_DEVICE:
         progress = advance_device(&paths.device)
+    elif paths.active == BY_ANY_WAITER:
+        progress = TNT_WAITING if tnt_load(&paths.devices.is_wanted) else TNT_DONE
     elif tnt_load(&operation.wants_location) and tnt_now() < paths.locate_by:
         progress = TNT_WAITING
     else:

@@ -8,7 +8,7 @@ from tntcomm._engine.operation cimport AGREEING
 from tntcomm._engine.paths cimport awaited_memory
 from tntcomm._engine.work_queue cimport (
     advance, advance_p2p, announce_if_leaving, fail, has_given_up, head_of, is_finished,
-    release_driver, rest, revoke, watch_gpu,
+    release_driver, rest, revoke, wants_gpu, watch_gpu,
 )
 from tntcomm._native cimport *
 from tntcomm._transport.control cimport Control, progress_control
@@ -43,7 +43,7 @@ cdef tnt_progress _progress_once(
     elif not may_advance(&queue.matcher):
         if moved or watch_gpu(queue):
             return TNT_MOVED
-        return TNT_WAITING if is_in_flight(&queue.paths.device) else TNT_DONE
+        return TNT_WAITING if is_in_flight(&queue.paths.devices) else TNT_DONE
     if moved or (is_stalled and has_given_up(queue, head)):
         return TNT_MOVED
     if head != NULL and nap != NULL and nap[0]:
@@ -93,7 +93,7 @@ cdef void _drive(WorkQueue *queue, Operation *awaited) noexcept nogil:
             if moves % MOVES_PER_CLOCK_READ == 0 and _slice_is_over(&slice_ends):
                 return
             continue
-        if tnt_load(&awaited.wants_location):
+        if tnt_load(&awaited.wants_location) or wants_gpu(queue):
             return
         if has_p2p(&queue.matcher) and advance_p2p(queue):
             backoff = tnt_backoff(0, 0)
@@ -183,14 +183,16 @@ cdef bint poll(WorkQueue *queue, Operation *operation) noexcept nogil:
 cdef bint wait_device(WorkQueue *queue, Operation *operation, bint waits) noexcept nogil:
     """As `is_finished`, but look at the GPU. With `waits`, False asks for signals to be handled."""
     cdef tnt_backoff backoff = tnt_backoff(0, 0)
-    cdef int64_t slice_ends = 0
+    cdef int64_t nap, slice_ends = 0
     while not is_finished(queue, operation):
         if tnt_try_lock(&queue.driver):
             watch_gpu(queue)
             release_driver(queue)
         if not waits or _slice_is_over(&slice_ends):
             return is_finished(queue, operation)
-        tnt_nap(tnt_back_off(&backoff, queue.policy, False))
+        nap = tnt_back_off(&backoff, queue.policy, False)
+        if nap and not _help_others(queue):
+            tnt_nap(nap)
     return True
 
 

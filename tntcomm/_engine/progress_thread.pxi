@@ -26,7 +26,7 @@ cdef ProgressList listed
 
 
 cdef inline bint _has_work(WorkQueue *queue) noexcept nogil:
-    return head_of(queue) != NULL or is_in_flight(&queue.paths.device) or has_p2p(&queue.matcher)
+    return head_of(queue) != NULL or is_in_flight(&queue.paths.devices) or has_p2p(&queue.matcher)
 
 
 cdef void _enlist(WorkQueue *queue) noexcept nogil:

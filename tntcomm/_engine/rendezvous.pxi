@@ -27,6 +27,13 @@ cdef void _answer(Matcher *self, const P2pOp *receive, MessageKind kind) noexcep
         progress_control(self.link.control)
 
 
+cdef void _clear_to_send(Matcher *self, P2pOp *send) noexcept nogil:
+    if send.way == BY_DEVICE:
+        _queue_on_device(self, send)
+    else:
+        tnt_push(&self.peers[send.peer].sending, send)
+
+
 cdef void _take_answer(Matcher *self, const ControlMessage *answer) noexcept nogil:
     cdef P2pPeer *peer = &self.peers[answer.member]
     cdef uint64_t number = answer.envelope.number
@@ -36,10 +43,10 @@ cdef void _take_answer(Matcher *self, const ControlMessage *answer) noexcept nog
         while (send := <P2pOp *>tnt_after(&peer.posting, send)) != NULL and send.number != number:
             pass
         if send != NULL:
-            send.has_cts = True
+            send.has_cts, send.way = True, <unsigned>answer.envelope.tag
     elif answer.kind == CTS:
         send.has_cts, send.way = True, <unsigned>answer.envelope.tag
-        tnt_push(&peer.sending, tnt_pop_keyed(&self.unanswered, answer.member, number))
+        _clear_to_send(self, <P2pOp *>tnt_pop_keyed(&self.unanswered, answer.member, number))
     elif answer.envelope.data_bytes == send.operation.transfer.layout.bytes:
         _end(self, <P2pOp *>tnt_pop_keyed(&self.unanswered, answer.member, number), SUCCEEDED)
 
@@ -135,12 +142,16 @@ cdef void _begin_receiving(Matcher *self, P2pPeer *peer, P2pOp *receive) noexcep
 
 cdef void _finish_receiving(Matcher *self, P2pPeer *peer) noexcept nogil:
     cdef P2pOp *receive = <P2pOp *>tnt_pop(&peer.receiving)
-    cdef ControlMessage *refused = receive.refused
     if receive.tuner != NULL:
         tnt_note_time(
             receive.tuner, receive.ways, receive.way, peer.moved_at - receive.began_at,
             receive.moved_bytes,
         )
+    _end_receiving(self, receive)
+
+
+cdef void _end_receiving(Matcher *self, P2pOp *receive) noexcept nogil:
+    cdef ControlMessage *refused = receive.refused
     if refused != NULL:  # its data has come whole, and stays for the next receive
         refused.envelope.is_eager, receive.refused = True, NULL
         refused.envelope.attached_bytes = refused.envelope.data_bytes

@@ -4,7 +4,7 @@ cimport cython
 from libc.stdlib cimport calloc, free
 
 from tntcomm._engine.agreement cimport PIGGYBACK_BYTES, Packet
-from tntcomm._transport.executor cimport FOLD, Choice
+from tntcomm._transport.executor cimport Choice
 from tntcomm._transport.hierarchical cimport Hosts
 from tntcomm._transport.leases cimport LANES
 
@@ -38,11 +38,7 @@ cdef class _ScheduledRoute:
         cdef Choice *listed = <Choice *>calloc(len(choices), sizeof(Choice))
         if listed == NULL:
             raise MemoryError
-        needs_host = any(
-            step.action == FOLD or step.aside
-            for _, schedule in choices for steps in schedule.rounds for step in steps
-        )
-        self.route = Route(False, across_hosts, False, may_piggyback, listed, needs_host)
+        self.route = Route(False, across_hosts, False, may_piggyback, listed)
         self.compiled = [compile(schedule) for _, schedule in choices]
         for index, (limit, _) in enumerate(choices):
             listed[index] = Choice(limit, &(<Compiled>self.compiled[index]).program)

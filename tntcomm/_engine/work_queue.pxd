@@ -88,6 +88,17 @@ cdef inline bint has_failed(const WorkQueue *queue) noexcept nogil:
 cdef inline bint is_warning_due(const WorkQueue *queue) noexcept nogil:
     return tnt_load(&queue.detector.warning_is_due)
 
+cdef inline bint wants_gpu(const WorkQueue *queue) noexcept nogil:
+    """Whether a thread that waits is to attach the group to a GPU, and then to say so."""
+    return tnt_load(&queue.paths.devices.is_wanted)
+
+cdef inline void answer_for_gpu(WorkQueue *queue) noexcept nogil:
+    tnt_store(&queue.paths.devices.is_wanted, False)
+
+cdef inline int gpu_of(const WorkQueue *queue) noexcept nogil:
+    """Return the number of the group's GPU, or -1 if it has none yet."""
+    return -1 if queue.paths.devices.gpu == NULL else queue.paths.devices.gpu.ordinal
+
 cdef inline bint has_flood(const WorkQueue *queue) noexcept nogil:
     return tnt_load(&queue.matcher.flood.warning_is_due)
 

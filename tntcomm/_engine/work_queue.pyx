@@ -7,11 +7,11 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset, strlen
 
 from tntcomm._cuda.device cimport (
-    advance_device, allocate_on_device, begin_on_device, close_device, confirm_completion,
-    free_device, is_done_on_gpu, is_in_flight, is_launching, uses_nccl, watch, wind_down,
+    add_device, advance_device, allocate_on_device, ask_for_gpu, begin_on_device, close_devices,
+    confirm_completion, free_device, has_stalled, is_in_flight, may_spoil_peers, place_received,
+    waits_for_peers, watch, wind_down,
 )
-from tntcomm._cuda.stream cimport has_stalled
-from tntcomm._cuda.stream_sync cimport NO_OBSTACLE
+from tntcomm._cuda.stream_sync cimport is_done_on_gpu, is_refused
 from tntcomm._diagnostics.timeline cimport record
 from tntcomm._engine.agreement cimport (
     BETWEEN_HOSTS, FROM_LEADER, NOTE_BYTES, PIGGYBACK_BYTES, SURPLUS_BYTES, TO_LEADER, Agreement,
@@ -28,12 +28,13 @@ from tntcomm._engine.matching cimport (
     fail_matcher, free_matcher, has_p2p, may_advance, open_matcher, send_fins,
 )
 from tntcomm._engine.operation cimport (
-    AGREEING, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW, ON_DEVICE, REPORTING, SHARING_FORM,
-    SIZING_FORM, SIZING_REPORTS, FormSize, Phase, ReportSize, form_of_rows, result_rows,
+    AGREEING, AWAITING_GPU, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW, ON_DEVICE, REPORTING,
+    SHARING_FORM, SHARING_SPANS, SIZING_FORM, SIZING_REPORTS, FormSize, Phase, ReportSize,
+    form_of_rows, result_rows,
 )
 from tntcomm._engine.paths cimport (
-    BY_AGREEMENT, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE, BY_SHARED,
-    Note, awaited_memory, has_agreed,
+    BY_AGREEMENT, BY_ANY_WAITER, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE,
+    BY_SHARED, Note, awaited_memory, has_agreed,
 )
 from tntcomm._transport.control cimport ControlPlane
 from tntcomm._transport.executor cimport (
@@ -49,8 +50,8 @@ from tntcomm._transport.link cimport (
     start_receive, start_send,
 )
 from tntcomm._transport.status cimport (
-    CLOSED, GPU_FAILED, INTERRUPTED, MISMATCHED, NO_NCCL, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED,
-    TRANSPORT_FAILED, WRONG_LENGTH, WRONG_THREAD,
+    CLOSED, GPU_FAILED, INTERRUPTED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, REFUSED_ON_GPU,
+    SUCCEEDED, TRANSPORT_FAILED, WRONG_LENGTH, WRONG_THREAD,
 )
 from tntcomm._transport.transport cimport may_call
 
@@ -111,6 +112,10 @@ cdef int open_queue(
     if plane is not None:
         link.control, link.transport = &plane.control, plane.control.transport
     queue.policy = TNT_OVERSUBSCRIBED if context.oversubscribed else TNT_OWN_CORE
+    queue.matcher.devices = &queue.paths.devices
+    queue.paths.devices.survives, queue.paths.devices.timeout = context.survives, &detector.timeout
+    queue.paths.devices.job_rank = ranks[router.rank]
+    add_device(&queue.paths.devices, &queue.paths.device, router.rank, size, 0)
     set_timeout(queue, context.settings.timeout)
     detector.warning_after = _nanoseconds(context.settings.stall_warning)
     router.connect(
@@ -187,12 +192,12 @@ cdef void revoke(WorkQueue *queue, Status reason) noexcept nogil:
 
 
 cdef Status _let_gpu_finish(WorkQueue *queue, Status departure) noexcept nogil:
-    """Return the departure that the peers must hear of, who need to know if NCCL is aborted."""
-    cdef bint is_done = wind_down(&queue.paths.device)
+    """Return the departure that the peers must hear of, who need to know of aborted kernels."""
+    cdef bint is_done = wind_down(&queue.paths.devices)
     if has_failed_member(&queue.detector):
         return departure
     if is_done:
-        confirm_completion(&queue.paths.device)
+        confirm_completion(&queue.paths.devices)
     return departure if is_done else GPU_FAILED
 
 
@@ -203,13 +208,13 @@ cdef void _depart(WorkQueue *queue, Status reason, int64_t last, bint is_receivi
 
 
 cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
-    cdef bint was_in_flight = is_in_flight(&queue.paths.device)
+    cdef bint was_in_flight = is_in_flight(&queue.paths.devices)
     if queue.has_ended:
         return
     queue.has_ended = True
     if reason == TRANSPORT_FAILED:
         reason = suspect_dead(&queue.detector, head_of(queue)) or reason
-    elif reason == GPU_FAILED and uses_nccl(&queue.paths.device):  # a death makes NCCL fail
+    elif reason == GPU_FAILED and waits_for_peers(&queue.paths.devices):  # a death may cause it
         reason = suspect_vanished(&queue.detector, head_of(queue)) or reason
     revoke(queue, reason)
     reason = queue.failure
@@ -218,14 +223,14 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     cdef Status departure = INTERRUPTED if reason == CLOSED and is_busy else reason
     if was_in_flight and (departure == CLOSED or departure == PEER_LOST):
         departure = _let_gpu_finish(queue, departure)
-    if departure == PEER_LOST and is_launching(&queue.paths.device):
+    if departure == PEER_LOST and may_spoil_peers(&queue.paths.devices):
         departure = GPU_FAILED  # the abort may spoil the peers' results
     _depart(queue, departure, queue.completed, False)
     abandon_paths(&queue.paths, head_of(queue))
     abandon_matcher(&queue.matcher)
-    cdef bint must_abort = uses_nccl(&queue.paths.device) and has_lost_member(&queue.detector)
+    cdef bint is_cut_off = waits_for_peers(&queue.paths.devices) and has_lost_member(&queue.detector)
     close_detector(&queue.detector, departure)
-    close_device(&queue.paths.device, must_abort)
+    close_devices(&queue.paths.devices, is_cut_off)
     while head_of(queue) != NULL:
         _end_head(queue, reason)
     fail_matcher(&queue.matcher, reason)
@@ -281,21 +286,21 @@ cdef Status _check_gpu(WorkQueue *queue) noexcept nogil:
     """Return why the GPU's work will never complete, or PENDING."""
     cdef Paths *paths = &queue.paths
     cdef int64_t timeout = tnt_load_long(&queue.detector.timeout)
-    if not is_in_flight(&paths.device):
+    if not is_in_flight(&paths.devices):
         return PENDING
-    if not watch(&paths.device):
+    if not watch(&paths.devices):
         return GPU_FAILED
-    # Only now, because a peer that aborts NCCL lets this rank's kernels end on garbage.
+    # Only now, because a peer that aborts its kernels lets this rank's end on garbage.
     cdef Status reason = check_departures(&queue.detector, NULL)
     if reason != PENDING:
         return reason
-    confirm_completion(&paths.device)
-    if not is_in_flight(&paths.device):
+    confirm_completion(&paths.devices)
+    if not is_in_flight(&paths.devices):
         on_release()
-    elif timeout and has_stalled(&paths.device.stream, timeout):
+    elif timeout and has_stalled(&paths.devices, timeout):
         return suspect_gpu(&queue.detector)
-    elif uses_nccl(&paths.device) and has_stalled(&paths.device.stream, LIFE_CHECK_NS):
-        # Within a host, NCCL's kernels wait for a dead peer without an error.
+    elif waits_for_peers(&paths.devices) and has_stalled(&paths.devices, LIFE_CHECK_NS):
+        # Within a host, kernels wait for a dead peer without an error.
         return check_vanished(&queue.detector)
     return PENDING
 
@@ -360,8 +365,8 @@ cdef bint is_finished(WorkQueue *queue, Operation *operation) noexcept nogil:
 
     If the group failed before that, the operation fails after all.
     """
-    cdef bint is_open = tnt_load(&queue.paths.device.attached)  # first: it may yet complete
-    if operation.status != SUCCEEDED or is_done_on_gpu(&queue.paths.device, &operation.sync):
+    cdef bint is_open = tnt_load(&queue.paths.devices.attached)  # first: it may yet complete
+    if operation.status != SUCCEEDED or is_done_on_gpu(&operation.sync):
         return True
     if not is_open:
         tnt_store(&operation.status, queue.failure)

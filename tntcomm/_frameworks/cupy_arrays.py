@@ -11,6 +11,20 @@ from tntcomm._arrays.kinds import Kind, View
 from tntcomm._cuda import driver
 
 
+def _note_choice(asks_cupy: bool) -> bool:
+    """Return whether the user has chosen this thread's GPU, which CuPy and PyTorch share."""
+    torch = sys.modules.get("torch")
+    if asks_cupy and gpu.is_available():
+        current = gpu.current
+    elif torch and torch.cuda.is_initialized():  # which a mere query does too, on no GPU
+        current = torch.cuda.current_device
+    else:
+        return False
+    if has_chosen := driver.has_current_gpu():
+        gpu.note_choice(current())
+    return has_chosen
+
+
 class CuPy(Kind):
     title, packages = "CuPy", ("cupy",)
 
@@ -23,18 +37,19 @@ class CuPy(Kind):
     def shortcut(self, value: Any) -> Any:
         from tntcomm._frameworks import shortcuts
 
-        return shortcuts.CuPyShortcut()
+        return shortcuts.CuPyShortcut(gpu.cupy())
 
     def wrap(self, data: Any, dtype: np.dtype[Any], like: Any) -> Any:
         return data if data.dtype is dtype else data.view(dtype)
 
     def gpu_selector(self) -> Callable[..., None]:
-        is_chosen = "cupy" in sys.modules and gpu.is_available() and driver.has_current_gpu()
+        has_cupy = "cupy" in sys.modules
+        is_chosen = _note_choice(has_cupy)
 
         def select(cupy: Any, choose: Callable[[int], int | None], hides_all: bool) -> None:
             index = choose(gpu.count())
-            torch = sys.modules.get("torch")  # shares the thread's current GPU with CuPy
-            if index is not None and not (is_chosen or (torch and torch.cuda.is_initialized())):
+            if index is not None and not (is_chosen or (not has_cupy and _note_choice(False))):
                 cupy.cuda.Device(index).use()
+                gpu.note_choice(index)
 
         return select

@@ -77,7 +77,7 @@ def _check_not_captured(tensor: Any) -> None:
     cuda = sys.modules["torch"].cuda
     if cuda.is_initialized() and cuda.is_current_stream_capturing() and tensor.is_cuda:
         raise ValueError(
-            "is on a stream that is being captured; a collective cannot be captured in a CUDA graph"
+            "is on a stream that is being captured; tntcomm cannot be captured in a CUDA graph"
         )
 
 
@@ -108,9 +108,8 @@ class PyTorch(DLPack):
         _check_not_captured(value)
         return super().view(value)
 
-    def current_stream(self, value: Any) -> int:
+    def check_stream(self, value: Any) -> None:
         _check_not_captured(value)
-        return int(sys.modules["torch"].cuda.current_stream(value.get_device()).cuda_stream)
 
     def shortcut(self, value: Any) -> Any:
         torch = sys.modules["torch"]

@@ -2,7 +2,8 @@ from collections.abc import Callable
 from typing import Any, final
 
 @final
-class CuPyShortcut: ...
+class CuPyShortcut:
+    def __init__(self, cupy: Any) -> None: ...
 
 @final
 class PyTorchShortcut:

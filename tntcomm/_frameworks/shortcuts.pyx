@@ -23,14 +23,26 @@ cnp.import_array()
 
 cdef enum:
     MOST_DIMENSIONS = 32
+    NUMPYS_DIMENSIONS = 64
 
 cdef object UINT16 = np.dtype(np.uint16)
 
 
+cdef cnp.ndarray _view_in_c_order(object owner, uintptr_t address, cnp.dtype dtype, tuple shape):
+    cdef cnp.npy_intp lengths[NUMPYS_DIMENSIONS]
+    cdef Py_ssize_t axis
+    for axis in range(len(shape)):
+        lengths[axis] = shape[axis]
+    return view_at(owner, <char *>address, dtype, <int>len(shape), lengths) if address else None
+
+
 @cython.final
 cdef class CuPyShortcut(Shortcut):
-    def __cinit__(self):
-        self.is_mutable = True
+    cdef object ndarray, get_device
+
+    def __init__(self, cupy):
+        self.is_mutable, self.ndarray = True, cupy.ndarray
+        self.get_device = cupy.cuda.runtime.getDevice
 
     cdef cnp.ndarray view_on_gpu(self, object array, int *ordinal):
         cdef cnp.dtype dtype = array.dtype
@@ -38,6 +50,12 @@ cdef class CuPyShortcut(Shortcut):
             return None
         ordinal[0] = array.data.device_id
         return device_view(array, dtype)
+
+    cdef cnp.ndarray empty_on_gpu(self, object like, int ordinal, cnp.dtype dtype, tuple shape):
+        if self.get_device() != ordinal:
+            return None
+        array = self.ndarray(shape, dtype)
+        return _view_in_c_order(array, array.data.ptr, dtype, shape)
 
     cdef object wrap_on_gpu(self, cnp.ndarray data):
         return (<object>data).base
@@ -120,19 +138,18 @@ cdef class PyTorchShortcut(Shortcut):
             return self.from_numpy(data.view(UINT16)).view(self.bfloat16)
         return self.from_numpy(data)
 
-    cdef cnp.ndarray empty_on_gpu(self, object like, cnp.dtype dtype, tuple shape):
-        cdef cnp.npy_intp lengths[MOST_DIMENSIONS]
-        cdef Py_ssize_t axis
+    cdef cnp.ndarray empty_on_gpu(self, object like, int ordinal, cnp.dtype dtype, tuple shape):
         if self.dtypes[like.dtype] != dtype or 0 in shape:
             return None
-        for axis in range(len(shape)):
-            lengths[axis] = shape[axis]
         try:
             tensor = self.empty_like(like) if like.shape == shape else like.new_empty(shape)
         except self.out_of_memory as error:  # a gather may do without its guess
             raise MemoryError(str(error)) from error
-        owner = tensor, self.stream_address(tensor.get_device())
-        return view_at(owner, <char *><uintptr_t>tensor.data_ptr(), dtype, <int>len(shape), lengths)
+        owner = tensor, self.stream_address(ordinal)
+        return _view_in_c_order(owner, tensor.data_ptr(), dtype, shape)
+
+    cdef void *current_stream(self, int ordinal) except? NULL:
+        return <void *><uintptr_t>self.stream_address(ordinal)
 
     cdef object wrap_on_gpu(self, cnp.ndarray data):
         owner = (<object>data).base

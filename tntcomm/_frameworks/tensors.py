@@ -140,6 +140,7 @@ def _select_gpu(tf: Any, choose: Callable[[int], int | None], hides_all: bool) -
 class TensorFlow(Kind):
     title, packages, traced_scope = "TensorFlow", ("tensorflow", "keras"), "tf.function"
     matches, backing = staticmethod(is_tensor), staticmethod(backing)
+    receives_on_gpu = False
     ops: str
 
     def view(self, value: Any) -> View:
@@ -167,8 +168,9 @@ class TensorFlow(Kind):
         with tf.device(device or "CPU"):
             return tf.convert_to_tensor(data)
 
-    def receive(self, array: Any, was_on_gpu: bool) -> Any:
-        return self.wrap(array, array.dtype, None) if is_loaded() else array
+    def receive(self, data: Any, dtype: np.dtype[Any]) -> Any:
+        array = data.view(dtype)
+        return self.wrap(array, dtype, None) if is_loaded() else array
 
     def follow_cupy(self, data: Any, dtype: np.dtype[Any], like: Any) -> None:
         gpu.current_stream(data.data.device_id).synchronize()

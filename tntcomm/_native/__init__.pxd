@@ -20,7 +20,7 @@ cdef extern from "types.h" nogil:
     enum:
         TNT_LINE, TNT_APART
     ctypedef struct tnt_collective_traits:
-        bint reduces, from_root, to_root, gathers, cuts, exchanges, is_prefix, has_gpu_path
+        bint reduces, from_root, to_root, gathers, cuts, exchanges, is_prefix, is_core
     const tnt_collective_traits *tnt_traits(tnt_collective collective)
     bint tnt_is_integer(tnt_type type)
     size_t tnt_type_bytes(tnt_type type)
@@ -69,6 +69,7 @@ cdef extern from "layout.h" nogil:
     void tnt_unpack(const tnt_layout *layout, tnt_range part, const char *wire)
     void tnt_copy_input(const tnt_layout *layout, tnt_range part)
     void tnt_reduce(const tnt_layout *layout, tnt_range part, const tnt_operands *operands)
+    void tnt_write_identity(char *element, tnt_type type, tnt_op op)
     void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range part, tnt_layout *clipped)
     char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range part)
 
@@ -81,7 +82,8 @@ cdef extern from "pool.h" nogil:
 
 cdef extern from "transfer.h" nogil:
     enum:
-        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_NEEDS_NCCL, TNT_GUESSED_BYTES
+        TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_INSISTS, TNT_GUESSED_BYTES
+        TNT_GPU_ALIGNMENT
     ctypedef struct tnt_header:
         uint64_t call, form, lengths
         uint32_t flags
@@ -101,15 +103,17 @@ cdef extern from "transfer.h" nogil:
     void tnt_merge_header(tnt_header *into, const tnt_header *other)
     tnt_layout tnt_part(const tnt_transfer *transfer, int rank)
     int tnt_blocks(const tnt_transfer *transfer, int size)
-    bint tnt_contributes(const tnt_transfer *transfer, int rank, int block)
+    int tnt_count_parts(const tnt_transfer *transfer, int size)
+    bint tnt_gives_part(const tnt_transfer *transfer, int rank, int size, int index)
+    bint tnt_takes_part(const tnt_transfer *transfer, int rank, int size, int index)
     bint tnt_has_result(const tnt_transfer *transfer, int rank)
-    tnt_span tnt_span_of(const tnt_transfer *transfer, int block, size_t leaf)
+    tnt_span tnt_span_of(const tnt_transfer *transfer, int index, size_t leaf)
     tnt_layout *tnt_new_parts(int count, size_t spans)
     size_t tnt_longest(const tnt_transfer *transfer, int size)
 
 cdef extern from "parts.h" nogil:
     ctypedef struct tnt_leaf_rows:
-        int64_t rows, out_rows, on_gpu
+        int64_t rows, out_rows
     ctypedef struct tnt_peer_rows:
         int64_t rows, most_rows
         uint32_t has_out, requires_even

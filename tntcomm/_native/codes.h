@@ -23,10 +23,10 @@
 
 // A row ends with the collective's traits, which types.h explains.
 #define TNT_COLLECTIVES(ROW) \
-  ROW(ALLREDUCE, "allreduce", .reduces = 1, .may_slice = 1, .has_gpu_path = 1) \
-  ROW(BROADCAST, "broadcast", .from_root = 1, .may_use_cma = 1, .has_gpu_path = 1) \
-  ROW(ALLGATHER, "allgather", .gathers = 1, .may_use_cma = 1, .has_gpu_path = 1) \
-  ROW(BARRIER, "barrier", .has_gpu_path = 1) \
+  ROW(ALLREDUCE, "allreduce", .reduces = 1, .may_slice = 1, .is_core = 1) \
+  ROW(BROADCAST, "broadcast", .from_root = 1, .may_use_cma = 1, .is_core = 1) \
+  ROW(ALLGATHER, "allgather", .gathers = 1, .may_use_cma = 1, .is_core = 1) \
+  ROW(BARRIER, "barrier", .is_core = 1) \
   ROW(REDUCE, "reduce", .reduces = 1, .to_root = 1, .may_slice = 1) \
   ROW(GATHER, "gather", .gathers = 1, .to_root = 1, .may_use_cma = 1) \
   ROW(REDUCE_SCATTER, "reduce_scatter", .reduces = 1, .cuts = 1) \

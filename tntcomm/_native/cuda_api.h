@@ -12,9 +12,23 @@ enum {
   TNT_CU_STREAM_NON_BLOCKING = 1,
   TNT_CU_EVENT_DISABLE_TIMING = 2,
   TNT_CU_MEMHOSTALLOC_DEVICEMAP = 2,
+  TNT_CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+  TNT_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
+  TNT_CU_MEM_ALLOCATION_TYPE_PINNED = 1,
+  TNT_CU_MEM_LOCATION_TYPE_DEVICE = 1,
+  TNT_CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4,
   TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
   TNT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
 };
+
+typedef struct {
+  char reserved[64];
+} tnt_ipc_handle;
+
+typedef struct {
+  int allocType, handleTypes, location_type, location_id;
+  void *zeroed[9];
+} tnt_pool_properties;
 
 // Each returns a CUresult. Handles are `void *`, and device addresses `char *`.
 // clang-format off
@@ -29,6 +43,7 @@ enum {
   X(CtxPushCurrent, _v2, (void *context)) \
   X(CtxPopCurrent, _v2, (void **context)) \
   X(CtxSynchronize, , (void)) \
+  X(ThreadExchangeStreamCaptureMode, , (int *mode)) \
   X(ModuleLoadData, , (void **module, const void *image)) \
   X(ModuleGetFunction, , (void **function, void *module, const char *name)) \
   X(LaunchKernel, , (void *function, unsigned blocks, unsigned, unsigned, unsigned threads, \
@@ -41,8 +56,14 @@ enum {
   X(EventDestroy, _v2, (void *event)) \
   X(EventRecord, , (void *event, void *stream)) \
   X(EventQuery, , (void *event)) \
-  X(MemAllocAsync, , (char **address, size_t bytes, void *stream)) \
+  X(MemPoolCreate, , (void **pool, const tnt_pool_properties *properties)) \
+  X(MemPoolSetAttribute, , (void *pool, int attribute, void *value)) \
+  X(MemAllocFromPoolAsync, , (char **address, size_t bytes, void *pool, void *stream)) \
   X(MemFreeAsync, , (char *address, void *stream)) \
+  X(MemAlloc, _v2, (char **address, size_t bytes)) \
+  X(MemFree, _v2, (char *address)) \
+  X(IpcGetMemHandle, , (tnt_ipc_handle *handle, char *address)) \
+  X(IpcOpenMemHandle, _v2, (char **address, tnt_ipc_handle handle, unsigned flags)) \
   X(MemHostAlloc, , (char **address, size_t bytes, unsigned flags)) \
   X(MemFreeHost, , (char *address)) \
   X(MemcpyAsync, , (char *to, const char *from, size_t bytes, void *stream)) \

@@ -184,8 +184,7 @@ static void reduce_converting(const tnt_layout *layout, overlap whole,
   }
 }
 
-// Writes one element: the result of `op` on no operands.
-static void write_identity(char *element, tnt_type type, tnt_op op) {
+void tnt_write_identity(char *element, tnt_type type, tnt_op op) {
   bool is_one = op == TNT_PROD || op == TNT_AND, is_extreme = op == TNT_MIN || op == TNT_MAX;
   tnt_type part = tnt_part_type(type);
   size_t bytes = tnt_type_bytes(part);
@@ -212,7 +211,7 @@ static void write_identity(char *element, tnt_type type, tnt_op op) {
 
 static void fill_identity(char *target, const overlap *part, tnt_op op) {
   if (!part->bytes) return;
-  write_identity(target, part->span->wire_type, op);
+  tnt_write_identity(target, part->span->wire_type, op);
   for (size_t done = tnt_type_bytes(part->span->wire_type); done < part->bytes; done *= 2)
     memcpy(target + done, target, tnt_min(done, part->bytes - done));
 }

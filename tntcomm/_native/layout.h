@@ -92,6 +92,9 @@ static inline void tnt_reduce(const tnt_layout *layout, tnt_range range,
                   operands->to_wire ? tnt_usual_bypass(layout) : TNT_CACHED);
 }
 
+// Writes one element: the result of `op` on no operands.
+void tnt_write_identity(char *element, tnt_type type, tnt_op op);
+
 // Appends the range to the packed buffer of `clipped`, which has room for its spans. Its inputs are
 // the leaves of `side`.
 void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range range, tnt_layout *clipped);

@@ -9,7 +9,7 @@
 
 #define TNT_NCCL_MAGIC 0xcafebeef
 // Before 2.27 a thread could have only one non-blocking batch in progress, of any communicator.
-enum { TNT_NCCL_OLDEST = 22700, TNT_ncclInProgress = 7 };
+enum { TNT_NCCL_OLDEST = 22700, TNT_ncclSystemError = 2, TNT_ncclInProgress = 7 };
 enum { TNT_ncclSum, TNT_ncclProd, TNT_ncclMax, TNT_ncclMin };
 enum {
   TNT_ncclInt8,
@@ -36,8 +36,8 @@ typedef struct {
   const char *netName;
 } tnt_nccl_config;
 
-static inline tnt_nccl_config tnt_nonblocking_config(void) {
-  tnt_nccl_config config = {sizeof config, TNT_NCCL_MAGIC, 21700,   0,
+static inline tnt_nccl_config tnt_new_nccl_config(int blocking) {
+  tnt_nccl_config config = {sizeof config, TNT_NCCL_MAGIC, 21700,   blocking,
                             INT_MIN,       INT_MIN,        INT_MIN, NULL};
   return config;
 }
@@ -56,6 +56,10 @@ static inline tnt_nccl_config tnt_nonblocking_config(void) {
   X(int, GroupEnd, (void)) \
   X(int, AllReduce, (const void *from, void *to, size_t count, int type, int op, void *comm, \
                      void *stream)) \
+  X(int, Reduce, (const void *from, void *to, size_t count, int type, int op, int root, \
+                  void *comm, void *stream)) \
+  X(int, ReduceScatter, (const void *from, void *to, size_t count, int type, int op, void *comm, \
+                         void *stream)) \
   X(int, Broadcast, (const void *from, void *to, size_t count, int type, int root, void *comm, \
                      void *stream)) \
   X(int, AllGather, (const void *from, void *to, size_t count, int type, void *comm, void *stream)) \

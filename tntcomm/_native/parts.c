@@ -8,6 +8,7 @@ static tnt_span *take_rows(tnt_layout *part, tnt_span *leaf, const tnt_extent *e
   span->input_type = leaf->input_type;
   span->wire_type = leaf->wire_type;
   span->output_type = leaf->output_type;
+  span->on_gpu = leaf->on_gpu;
   if (leaf->input)
     leaf->input += span->bytes / tnt_type_bytes(leaf->wire_type) * tnt_type_bytes(leaf->input_type);
   return span;
@@ -65,6 +66,7 @@ bool tnt_exchange_parts(tnt_transfer *transfer, const tnt_extent *extents,
       int64_t sent = rows ? rows[peer].rows : 1;
       tnt_span *span = take_rows(&parts[peer], &leaf, &extents[index], sent);
       if (peer != rank) span = tnt_append_span(&parts[size + peer], bytes, 1);
+      span->on_gpu = leaf.on_gpu;
       span->output = leaf.output;
       leaf.output += bytes;
     }

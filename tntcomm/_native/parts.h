@@ -9,7 +9,7 @@
 // What a rank tells all others of one leaf, before a gather whose lengths differ. Before an
 // alltoall into given outputs, `rows` is what it will receive.
 typedef struct {
-  int64_t rows, out_rows, on_gpu; // `out_rows` is -1 unless the user gave the output
+  int64_t rows, out_rows; // `out_rows` is -1 unless the user gave the output
 } tnt_leaf_rows;
 
 // What a rank tells one peer before an alltoall.

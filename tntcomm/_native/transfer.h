@@ -12,7 +12,7 @@ enum {
   TNT_NEEDS_FORM = 2,  // a receiver needs the root's description
   TNT_UNEVEN = 4,      // a gather or alltoall must exchange lengths first
   TNT_ON_GPU = 8,      // some rank has a leaf on a GPU
-  TNT_NEEDS_NCCL = 16, // and named NCCL in its call
+  TNT_INSISTS = 16, // and its call names a path there, for which no other may stand in
 };
 
 typedef struct {
@@ -46,6 +46,9 @@ typedef struct {
 // An allgather allocates its result as if all ranks had this rank's length, which saves a round
 // when they do. Above this size a wrong guess would cost more than the round.
 enum { TNT_GUESSED_BYTES = 16 << 20 };
+
+// A receiver that had no value gets its leaves on a GPU one after another, each aligned like this.
+enum { TNT_GPU_ALIGNMENT = 256 };
 
 // One leaf that is joined or cut, counted in rows along the axis.
 typedef struct {
@@ -82,20 +85,34 @@ static inline int tnt_blocks(const tnt_transfer *transfer, int size) {
   return tnt_traits(transfer->collective)->gathers ? size : 1;
 }
 
-static inline bool tnt_contributes(const tnt_transfer *transfer, int rank, int block) {
-  if (tnt_traits(transfer->collective)->reduces) return true;
-  return rank == (tnt_traits(transfer->collective)->gathers ? block : transfer->root);
-}
-
 static inline bool tnt_has_result(const tnt_transfer *transfer, int rank) {
   return !tnt_traits(transfer->collective)->to_root || rank == transfer->root;
 }
 
-// A leaf's span in one block, with the address of its own part of the output.
-static inline tnt_span tnt_span_of(const tnt_transfer *transfer, int block, size_t leaf) {
-  tnt_layout part = tnt_part(transfer, block);
+// How many indices `tnt_part` takes.
+static inline int tnt_count_parts(const tnt_transfer *transfer, int size) {
+  const tnt_collective_traits *traits = tnt_traits(transfer->collective);
+  return traits->exchanges ? 2 * size : traits->gathers || traits->cuts ? size : 1;
+}
+
+// Whether `rank` has an input for that part.
+static inline bool tnt_gives_part(const tnt_transfer *transfer, int rank, int size, int index) {
+  const tnt_collective_traits *traits = tnt_traits(transfer->collective);
+  if (traits->from_root) return rank == transfer->root;
+  return traits->gathers ? index == rank : index < size;
+}
+
+// Whether `rank` has an output for it.
+static inline bool tnt_takes_part(const tnt_transfer *transfer, int rank, int size, int index) {
+  if (!tnt_traits(transfer->collective)->cuts) return tnt_has_result(transfer, rank);
+  return index == rank || (index >= size && index != size + rank);
+}
+
+// A leaf's span in one part, with the address of that part's own output.
+static inline tnt_span tnt_span_of(const tnt_transfer *transfer, int index, size_t leaf) {
+  tnt_layout part = tnt_part(transfer, index);
   tnt_span span = part.spans[leaf];
-  span.output += part.block * span.bytes;
+  if (span.output) span.output += part.block * span.bytes;
   return span;
 }
 

@@ -18,7 +18,7 @@ typedef struct {
   bool may_slice : 1;    // in shared memory, each rank may reduce one slice for all
   bool may_use_cma : 1;  // a rank may read a peer's input in place
   bool is_prefix : 1;    // a rank's result combines only the ranks up to it
-  bool has_gpu_path : 1; // without one, leaves on a GPU are copied to the host first
+  bool is_core : 1; // most algorithms have it, and frameworks can trace it
 } tnt_collective_traits;
 
 #define TNT_TRAITS(code, name, ...) {__VA_ARGS__},

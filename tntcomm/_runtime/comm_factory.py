@@ -43,6 +43,7 @@ class Context(NamedTuple):
     settings: Settings
     control: ControlPlane | None
     open_offload: Callable[[int], object] | None = None  # given a creation tag
+    survives: bool = False  # the job is to outlive a rank
     oversubscribed: bool = True  # the safe guess until the cores are counted
 
 

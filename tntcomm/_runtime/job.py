@@ -106,8 +106,10 @@ class Job:
             raise
 
     def _open(self, began: int) -> None:
+        membership = self.membership
         self.factory = CommFactory(
-            self.membership, Context(self.settings, self._control, self.membership.open_offload)
+            membership,
+            Context(self.settings, self._control, membership.open_offload, membership.survives),
         )
         self.log = self.factory.open_host_log()
         own = json.dumps([{"tntcomm's version": VERSION} | self.settings.to_agree_on(), began])

@@ -35,13 +35,13 @@ cdef enum MessageKind:
     FIN
 
 # Of a point-to-point message. Its description follows, and then what is attached: its data if
-# `is_eager`, and otherwise a CMA descriptor or nothing.
+# `is_eager`, the spans of its leaves if it is `on_gpu`, and otherwise a CMA descriptor or nothing.
 cdef struct Envelope:
     int64_t tag
     uint64_t number  # among its sender's
     uint64_t form
     size_t description_bytes, data_bytes, attached_bytes
-    bint is_eager
+    bint is_eager, on_gpu
 
 cdef struct ControlMessage:
     tnt_node node

@@ -32,7 +32,6 @@ cdef struct Route:
     bint shared, across_hosts, offloaded
     bint may_piggyback  # in the agreement round, if small
     const Choice *choices
-    bint needs_host  # a schedule folds, or keeps chunks aside, which a GPU cannot
 
 cdef struct StepState:
     LinkRequest request

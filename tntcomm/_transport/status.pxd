@@ -6,7 +6,7 @@ cdef enum Status:
     # All ranks learn these together, and the group works on.
     MISMATCHED
     WRONG_LENGTH  # the given output of an allgather or alltoall has the wrong length on some rank
-    NO_NCCL  # it was named, and cannot run
+    REFUSED_ON_GPU  # the path that the call names cannot run
     # These end the group.
     PEER_LOST
     TIMED_OUT

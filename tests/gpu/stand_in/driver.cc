@@ -3,7 +3,12 @@
 // It is built against the real cuda.h and runs the real kernels' source. Each stream is a thread
 // that dawdles, so work that was not ordered runs out of order. Where the processor has protection
 // keys, only those threads can touch device memory; memory that was freed is unmapped.
+//
+// As in CUDA, only memory from cuMemAlloc can be exported, only another process can map it, and it
+// must then not be freed. While a graph is captured, a query or an allocation breaks the capture
+// unless its thread's mode is relaxed, and so does work on the default stream.
 #include <cuda.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -25,21 +30,33 @@
 
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 static thread_local struct {
   unsigned x;
 } blockIdx, threadIdx;
 #include "move.cu"
 #include "reduce.cu"
+#include "spoil.cu"
 
 namespace {
+
+struct Export {
+  int process, file, device;
+  size_t bytes;
+  bool is_exported;
+};
 
 // Nothing is destroyed at exit, when the streams' threads may still run.
 std::mutex &lock = *new std::mutex;
 auto &counts = *new std::map<std::string, long>;
 auto &allocations = *new std::map<CUdeviceptr, size_t>;
+auto &pinned = *new std::map<CUdeviceptr, size_t>;
 auto &streams = *new std::set<CUstream>;
-std::atomic<int> fault;
+auto &exportable = *new std::map<CUdeviceptr, Export>;
+std::atomic<int> fault, captures;
+std::atomic<bool> is_capture_broken;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 const int key = getenv("STAND_IN_UNPROTECTED") ? -1 : pkey_alloc(0, PKEY_DISABLE_ACCESS);
 thread_local std::vector<CUcontext> contexts;
 
@@ -115,7 +132,33 @@ CUstream resolve(CUstream stream) {
     CUstream &own = per_thread[contexts.back()];
     return own ? own : own = new_stream();
   }
-  return stream && stream != CU_STREAM_LEGACY ? stream : contexts.back()->default_stream;
+  if (stream && stream != CU_STREAM_LEGACY) return stream;
+  if (captures) is_capture_broken = true;
+  return contexts.back()->default_stream;
+}
+
+// Tests can then tell whether data has gone through the host.
+void count_if_pinned(const void *address, size_t bytes) {
+  std::lock_guard held(lock);
+  auto after = pinned.upper_bound(CUdeviceptr(address));
+  if (after != pinned.begin() && (--after)->first + after->second > CUdeviceptr(address))
+    counts["bytes through the host"] += bytes;
+}
+
+void move_leaves(const tnt_move *moves, unsigned count) {
+  for (unsigned i = 0; i < count && !blockIdx.x && !threadIdx.x; i++) {
+    count_if_pinned(moves[i].source, moves[i].count);
+    count_if_pinned(moves[i].target, moves[i].count);
+  }
+  tnt_move_leaves(moves, count);
+}
+
+void *map_device_memory(size_t bytes, int file) {
+  int sharing = file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+  void *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, sharing, file, 0);
+  if (memory == MAP_FAILED) return nullptr;
+  if (key >= 0) pkey_mprotect(memory, bytes, PROT_READ | PROT_WRITE, key);
+  return memory;
 }
 
 } // namespace
@@ -124,6 +167,10 @@ CUstream resolve(CUstream stream) {
   stand_in_add(__func__, 1);                                                                       \
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;                                         \
   if (fault) return CUresult(fault.load())
+#define UNSAFE_CALL                                                                                \
+  CALL;                                                                                            \
+  if (captures && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)                                  \
+  return is_capture_broken = true, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 #define ENQUEUE(stream, ...) (resolve(stream)->push([=] { __VA_ARGS__; }), CUDA_SUCCESS)
 
 extern "C" {
@@ -140,7 +187,13 @@ long stand_in_count(const char *name) {
 
 int stand_in_device() { return contexts.empty() ? 0 : contexts.back()->ordinal; }
 void stand_in_fail(int error) { fault = error; }
-void stand_in_capture(CUstream stream, bool capturing) { stream->is_capturing = capturing; }
+
+int stand_in_capture(CUstream stream, bool capturing) {
+  stream->is_capturing = capturing;
+  captures += capturing ? 1 : -1;
+  return is_capture_broken.exchange(false) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
 int stand_in_sleep(CUstream stream, int microseconds) {
   return ENQUEUE(stream, usleep(microseconds));
 }
@@ -150,6 +203,7 @@ int stand_in_hold(CUstream stream, volatile int *is_released) {
 }
 
 int stand_in_spoil(CUstream stream, char *memory, size_t bytes) {
+  if (captures) return CUDA_SUCCESS; // a real pool does no work here
   return ENQUEUE(stream, memset(memory, 0xcd, bytes));
 }
 
@@ -211,8 +265,12 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
   return contexts.pop_back(), CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  return std::swap(*mode, capture_mode), CUDA_SUCCESS;
+}
+
 CUresult cuCtxSynchronize() {
-  CALL;
+  UNSAFE_CALL;
   std::vector<Flag> flags;
   {
     std::lock_guard held(lock);
@@ -230,7 +288,8 @@ CUresult cuModuleLoadData(CUmodule *, const void *image) {
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule, const char *name) {
   CALL;
   *function = !strcmp(name, "tnt_move_leaves")   ? CUfunction(tnt_move_leaves)
-              : !strcmp(name, "tnt_reduce_pair") ? CUfunction(tnt_reduce_pair)
+              : !strcmp(name, "tnt_fold_operands") ? CUfunction(tnt_fold_operands)
+              : !strcmp(name, "tnt_spoil_results") ? CUfunction(tnt_spoil_results)
                                                  : nullptr;
   return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
@@ -241,9 +300,12 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned
   if (!blocks) return CUDA_ERROR_INVALID_VALUE;
   std::function<void()> kernel;
   if (function == CUfunction(tnt_move_leaves))
-    kernel = std::bind(tnt_move_leaves, *(tnt_move **)arguments[0], *(unsigned *)arguments[1]);
+    kernel = std::bind(move_leaves, *(tnt_move **)arguments[0], *(unsigned *)arguments[1]);
+  else if (function == CUfunction(tnt_fold_operands))
+    kernel = std::bind(tnt_fold_operands, *(tnt_fold *)arguments[0]);
   else
-    kernel = std::bind(tnt_reduce_pair, *(tnt_pair *)arguments[0]);
+    kernel = std::bind(tnt_spoil_results, *(tnt_results *)arguments[0]);
+  stand_in_add(function == CUfunction(tnt_spoil_results) ? "spoilers" : "kernels", 1);
   return ENQUEUE(
       stream, for (blockIdx.x = blocks; blockIdx.x--;) {
         for (threadIdx.x = threads; threadIdx.x--;) kernel();
@@ -297,7 +359,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuEventQuery(CUevent event) {
-  CALL;
+  UNSAFE_CALL;
   Flag flag = std::atomic_load(&event->latest);
   return !flag || *flag ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
@@ -305,9 +367,11 @@ CUresult cuEventQuery(CUevent event) {
 // The memory holds junk once the stream gets here.
 CUresult cuMemAllocAsync(CUdeviceptr *address, size_t bytes, CUstream stream) {
   CALL;
-  void *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
-  if (key >= 0) pkey_mprotect(memory, bytes, PROT_READ | PROT_WRITE, key);
+  if (!resolve(stream)->is_capturing) {
+    UNSAFE_CALL;
+  }
+  void *memory = map_device_memory(bytes, -1);
+  if (!memory) return CUDA_ERROR_OUT_OF_MEMORY;
   stand_in_add("bytes", bytes);
   stream = resolve(stream);
   std::lock_guard held(lock);
@@ -316,8 +380,67 @@ CUresult cuMemAllocAsync(CUdeviceptr *address, size_t bytes, CUstream stream) {
   return ENQUEUE(stream, memset(memory, 0xcd, bytes));
 }
 
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
   CALL;
+  if (properties->allocType != CU_MEM_ALLOCATION_TYPE_PINNED ||
+      properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE)
+    return CUDA_ERROR_INVALID_VALUE;
+  return *pool = CUmemoryPool(primary(properties->location.id)), CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, void *) { return CUDA_SUCCESS; }
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t bytes, CUmemoryPool pool,
+                                 CUstream stream) {
+  CALL;
+  if (pool != CUmemoryPool(contexts.back())) return CUDA_ERROR_INVALID_VALUE;
+  return cuMemAllocAsync(address, bytes, stream);
+}
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
+  UNSAFE_CALL;
+  if (stand_in_count("cuMemAlloc lacks memory")) return CUDA_ERROR_OUT_OF_MEMORY;
+  int file = memfd_create("device memory", MFD_CLOEXEC);
+  if (ftruncate(file, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  *address = CUdeviceptr(map_device_memory(bytes, file));
+  std::lock_guard held(lock);
+  exportable[*address] = {getpid(), file, stand_in_device(), bytes, false};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  UNSAFE_CALL;
+  std::lock_guard held(lock);
+  Export freed = exportable.at(address);
+  if (freed.is_exported) abort();
+  exportable.erase(address);
+  return munmap((void *)address, freed.bytes), close(freed.file), CUDA_SUCCESS;
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
+  CALL;
+  if (stand_in_count("IPC cannot export")) return CUDA_ERROR_NOT_SUPPORTED;
+  std::lock_guard held(lock);
+  if (!exportable.count(address)) return CUDA_ERROR_INVALID_VALUE;
+  exportable[address].is_exported = true;
+  return memcpy(handle, &exportable[address], sizeof(Export)), CUDA_SUCCESS;
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigned) {
+  UNSAFE_CALL;
+  Export peers;
+  memcpy(&peers, &handle, sizeof peers);
+  if (peers.process == getpid() || peers.device != stand_in_device())
+    return CUDA_ERROR_INVALID_CONTEXT;
+  std::string path = "/proc/" + std::to_string(peers.process) + "/fd/" + std::to_string(peers.file);
+  int file = stand_in_count("IPC cannot map") ? -1 : open(path.c_str(), O_RDWR);
+  if (file < 0) return CUDA_ERROR_INVALID_HANDLE;
+  *address = CUdeviceptr(map_device_memory(peers.bytes, stand_in_count("IPC maps zeros") ? -1 : file));
+  return close(file), CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  UNSAFE_CALL;
   stream = resolve(stream);
   std::lock_guard held(lock);
   size_t bytes = allocations.at(address);
@@ -327,22 +450,30 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 }
 
 CUresult cuMemHostAlloc(void **address, size_t bytes, unsigned) {
-  CALL;
-  return *address = aligned_alloc(4096, bytes), CUDA_SUCCESS;
+  UNSAFE_CALL;
+  *address = memset(aligned_alloc(4096, (bytes + 4095) / 4096 * 4096), 0xcd, bytes);
+  std::lock_guard held(lock);
+  pinned[CUdeviceptr(*address)] = bytes;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemFreeHost(void *address) {
-  CALL;
+  UNSAFE_CALL;
+  std::lock_guard held(lock);
+  pinned.erase(CUdeviceptr(address));
   return free(address), CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   CALL;
+  count_if_pinned((void *)to, bytes);
+  count_if_pinned((void *)from, bytes);
   return ENQUEUE(stream, memcpy((void *)to, (void *)from, bytes));
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
   CALL;
+  stand_in_add("bytes uploaded", bytes);
   auto staged = std::make_shared<std::string>((const char *)from, bytes);
   return ENQUEUE(stream, memcpy((void *)to, staged->data(), bytes));
 }

@@ -1,8 +1,9 @@
 // A stand-in for NCCL on one host, built against the real nccl.h. It says nothing about speed.
 //
 // It is strict where NCCL would hang or corrupt in silence: a send ends only when it has been
-// received, ranks whose calls differ get an error, and a batch reaches its stream only after the
-// caller has polled. A process runs one kernel at a time, as a full GPU would, so ranks that launch
+// received, and ranks whose calls differ get an error. In non-blocking mode a batch reaches its
+// stream only after the caller has polled. In blocking mode, making a communicator waits for the
+// peers, and so does the first collective of each kind and size class. A process runs one kernel at a time, as a full GPU would, so ranks that launch
 // in different orders hang. Calls in parallel, and an exit inside a call, end the process.
 //
 // Like NCCL, it refuses ranks that share a GPU, its min and max drop NaN, its average multiplies by
@@ -24,7 +25,7 @@
 
 #include "stand_in.h"
 
-enum { MOST_RANKS = 8, PIECE_BYTES = 256 << 10 };
+enum { MOST_RANKS = 8, PIECE_BYTES = 256 << 10, NAPS_IN_CALL = 2500 };
 
 struct Mailbox {
   std::atomic<bool> is_full;
@@ -34,12 +35,12 @@ struct Mailbox {
 
 struct Segment {
   std::atomic<size_t> gpus[MOST_RANKS];
-  std::atomic<int> ended;
+  std::atomic<int> ended, connections[MOST_RANKS];
   Mailbox mailboxes[MOST_RANKS][MOST_RANKS];
 };
 
 struct Call {
-  enum { SEND, RECEIVE, ALLREDUCE, BROADCAST, ALLGATHER } kind;
+  enum { SEND, RECEIVE, ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALLGATHER } kind;
   const char *from;
   char *to;
   size_t bytes;
@@ -58,8 +59,11 @@ struct Batch {
 struct ncclComm {
   Segment *segment;
   std::string path;
-  int rank, size, polls = 0;
+  int rank, size;
+  bool blocks;
+  int polls = 0;
   bool is_connected = false;
+  std::set<std::pair<int, bool>> algorithms;
   std::atomic<bool> is_aborted{false};
   std::atomic<ncclResult_t> error{ncclSuccess};
   Batch *unlaunched = nullptr;
@@ -176,16 +180,17 @@ void run_collective(ncclComm &comm, const Call &call) {
   size_t label = (((call.bytes * 16 + call.kind) * 16 + call.type) * 16 + call.op) * 16 + call.peer;
   for (int peer = 0; peer < comm.size; peer++) {
     char *place = all.data() + (broadcasts ? 0 : peer * call.bytes);
+    const char *from = call.from + (call.kind == Call::REDUCE_SCATTER ? peer * call.bytes : 0);
     if (!broadcasts || comm.rank == call.peer)
-      messages.push_back({Call::SEND, call.from, nullptr, call.bytes, peer, {}, {}, label});
+      messages.push_back({Call::SEND, from, nullptr, call.bytes, peer, {}, {}, label});
     if (!broadcasts || peer == call.peer)
       messages.push_back({Call::RECEIVE, nullptr, place, call.bytes, peer, {}, {}, label});
   }
   exchange(comm, messages);
-  if (call.kind == Call::ALLREDUCE)
-    TYPES[call.type].reduce(call, all.data(), comm.size);
-  else
+  if (call.kind >= Call::BROADCAST)
     memcpy(call.to, all.data(), all.size());
+  else if (call.kind != Call::REDUCE || comm.rank == call.peer)
+    TYPES[call.type].reduce(call, all.data(), comm.size);
 }
 
 void run_batch(void *argument) {
@@ -216,6 +221,26 @@ ncclResult_t poll_connection(ncclComm &comm) {
   return comm.is_connected ? ncclSuccess : ncclInvalidUsage;
 }
 
+// After a while a call that waits for a peer disturbs no other, as it only polls a socket.
+template <class Condition> void block_until(Condition holds) {
+  int naps = 0;
+  while (!holds()) {
+    if (++naps == NAPS_IN_CALL) calls--;
+    usleep(200);
+  }
+  if (naps >= NAPS_IN_CALL) calls++;
+}
+
+void connect_for(ncclComm &comm, const Call &call) {
+  if (call.kind <= Call::RECEIVE) return;
+  bool has_one_algorithm = call.kind == Call::REDUCE || call.kind == Call::BROADCAST;
+  if (!comm.algorithms.insert({call.kind, !has_one_algorithm && call.bytes > 3000}).second) return;
+  block_until([&] { return comm.is_aborted || !stand_in_count("NCCL does not connect"); });
+  int count = comm.is_aborted ? 0 : ++comm.segment->connections[comm.rank];
+  for (int peer = 0; peer < comm.size; peer++)
+    block_until([&] { return comm.is_aborted || comm.segment->connections[peer] >= count; });
+}
+
 } // namespace
 
 ncclResult_t ncclGetVersion(int *version) {
@@ -242,16 +267,20 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id,
   require(!launching.load(), "a communicator was made while another was launching");
   CUcontext context;
   cuCtxGetCurrent(&context);
-  if (config->magic != 0xcafebeef || config->blocking || !context) return ncclInvalidArgument;
+  if (config->magic != 0xcafebeef || !context) return ncclInvalidArgument;
   std::string path = getenv("STAND_IN_FOLDER") + std::string("/") + id.internal;
   int file = open(path.c_str(), O_RDWR | O_CREAT, 0600);
   if (ftruncate(file, sizeof(Segment))) return ncclSystemError;
   void *memory = mmap(nullptr, sizeof(Segment), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   close(file);
-  *made = new ncclComm{(Segment *)memory, path, rank, size};
+  *made = new ncclComm{(Segment *)memory, path, rank, size, bool(config->blocking)};
   std::string host = getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "";
+  block_until([] { return !stand_in_count("NCCL does not start"); });
   (*made)->segment->gpus[rank] = std::hash<std::string>()(host) + stand_in_device();
-  return ncclInProgress;
+  stand_in_add(config->blocking ? "blocking communicators" : "non-blocking communicators", 1);
+  ncclResult_t state = ncclInProgress;
+  if (config->blocking) block_until([&] { return (state = poll_connection(**made)) != ncclInProgress; });
+  return state;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
@@ -308,8 +337,13 @@ ncclResult_t ncclGroupEnd() {
   Batch *batch = open_batch;
   open_batch = nullptr;
   sched_yield();
+  if (!batch->calls.empty() && batch->comm->blocks) {
+    for (const Call &call : batch->calls) connect_for(*batch->comm, call);
+    block_until([] { return !stand_in_count("NCCL sticks"); });
+  }
   calls--;
   if (batch->calls.empty()) return delete batch, ncclSuccess;
+  if (batch->comm->blocks) return cuLaunchHostFunc(batch->stream, run_batch, batch), ncclSuccess;
   require(!launching.exchange(batch->comm), "two communicators were launching at once");
   return batch->comm->unlaunched = batch, ncclInProgress;
 }
@@ -319,6 +353,16 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   return add(__func__, comm, stream, {Call::ALLREDUCE, OPERANDS, 0, type, op});
+}
+
+ncclResult_t ncclReduce(const void *from, void *to, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return add(__func__, comm, stream, {Call::REDUCE, OPERANDS, root, type, op});
+}
+
+ncclResult_t ncclReduceScatter(const void *from, void *to, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return add(__func__, comm, stream, {Call::REDUCE_SCATTER, OPERANDS, 0, type, op});
 }
 
 ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t type, int root,

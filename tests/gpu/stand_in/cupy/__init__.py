@@ -23,22 +23,45 @@ def get_default_memory_pool():
     return pool
 
 
+class MemoryPointer:
+    def __init__(self, view, device_id, offset=0):
+        self._view, self._offset, self.device_id = view, offset, device_id
+        self.ptr = (view.ctypes.data + offset) * (view.size > 0)
+
+    def __add__(self, offset):
+        return MemoryPointer(self._view, self.device_id, self._offset + offset)
+
+
+def _wrap(view, device_id):
+    array = object.__new__(ndarray)
+    array._hold(view, device_id)
+    return array
+
+
 class ndarray:
     """Holds a NumPy view of device memory for its shape and strides, and never reads it."""
 
-    def __init__(self, view, device_id):
+    def __init__(self, shape, dtype=float, memptr=None):
+        if memptr is not None:
+            self._hold(np.ndarray(shape, dtype, memptr._view, memptr._offset), memptr.device_id)
+            return
+        length = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+        allocation = allocate(length)
+        memory = (ctypes.c_char * length).from_address(allocation.address)
+        memory.allocation = allocation
+        self._hold(np.ndarray(shape, dtype, memory), cuda.runtime.getDevice())
+
+    def _hold(self, view, device_id):
         self._view, self.device = view, cuda.Device(device_id)
         self.shape, self.strides, self.dtype = view.shape, view.strides, view.dtype
-        self.data = types.SimpleNamespace(
-            ptr=view.ctypes.data * (view.size > 0), device_id=device_id
-        )
+        self.data = MemoryPointer(view, device_id)
 
     def __getitem__(self, index):
         index = index if isinstance(index, tuple) else (index,)
-        return ndarray(self._view[index if ... in index else (*index, ...)], self.device.id)
+        return _wrap(self._view[index if ... in index else (*index, ...)], self.device.id)
 
     def view(self, dtype):
-        return ndarray(self._view.view(dtype), self.device.id)
+        return _wrap(self._view.view(dtype), self.device.id)
 
     def get(self):
         on_host = np.empty(self.shape, self.dtype)
@@ -68,12 +91,7 @@ def _copy(target, source):
     call("stand_in_copy", stream, *ends, target.itemsize, target.ndim, layout)
 
 
-def empty(shape, dtype=float):
-    length = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
-    allocation = allocate(length)
-    memory = (ctypes.c_char * length).from_address(allocation.address)
-    memory.allocation = allocation
-    return ndarray(np.ndarray(shape, dtype, memory), cuda.runtime.getDevice())
+empty = ndarray
 
 
 def asarray(a):
@@ -91,7 +109,7 @@ def copyto(dst, src):
 
 
 def moveaxis(a, source, destination):
-    return ndarray(np.moveaxis(a._view, source, destination), a.device.id)
+    return _wrap(np.moveaxis(a._view, source, destination), a.device.id)
 
 
 def from_dlpack(array):
@@ -100,4 +118,4 @@ def from_dlpack(array):
     stream = get_current_stream().ptr or 1
     capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=None)
     holder = types.SimpleNamespace(__dlpack__=lambda **_: capsule)
-    return ndarray(dlpack.Relabelled(holder, (dlpack.CPU, 0)).to_numpy(), device_id)
+    return _wrap(dlpack.Relabelled(holder, (dlpack.CPU, 0)).to_numpy(), device_id)

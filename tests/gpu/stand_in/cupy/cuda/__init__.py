@@ -83,10 +83,10 @@ class Stream:
         call("cuStreamSynchronize", self.ptr)
 
     def begin_capture(self):
-        call("stand_in_capture", self.ptr, True, check=False)
+        call("stand_in_capture", self.ptr, True)
 
     def end_capture(self):
-        call("stand_in_capture", self.ptr, False, check=False)
+        call("stand_in_capture", self.ptr, False)
 
     def record(self):
         assert self.device_id in (-1, runtime.getDevice()), "the stream is another device's"
