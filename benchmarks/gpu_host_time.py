@@ -106,7 +106,10 @@ def measure(libraries: Sequence[str], rounds: int) -> dict[str, Seconds]:
 def compare(frameworks: Sequence[str], rounds: int) -> dict[tuple[str, str], Seconds]:
     """Each library has a job of its own, in which its calls take turns with raw NCCL's."""
     times = {}
-    for mode, library in [*(("usual", each) for each in ("CuPy", *frameworks)), (SURVIVING, "CuPy")]:
+    for mode, library in [
+        *(("usual", each) for each in ("CuPy", *frameworks)),
+        (SURVIVING, "CuPy"),
+    ]:
         job = functools.partial(measure, [library], rounds)
         by_rank = tnt.spawn(job, 2, timeout=120, survive=mode == SURVIVING)
         slowest = {name: max(each[name] for each in by_rank) for name in by_rank[0]}

@@ -31,16 +31,21 @@ class Stage(NamedTuple):
 
 
 STAGES = {
-    1: Stage("two ranks and one NCCL allreduce", 50, "gpu_basics", prints_figures=True),
-    2: Stage("the kernels and staging", 110, "gpu_sanitizer gpu_arithmetic declarations"),
+    1: Stage("two ranks and one NCCL allreduce", 40, "gpu_basics", prints_figures=True),
+    2: Stage("the kernels and IPC", 80, "gpu_sanitizer gpu_arithmetic gpu_ipc declarations"),
     3: Stage(
         "streams and the frameworks",
-        100,
+        70,
         "gpu_torch gpu_jax gpu_tensorflow gpu_streams gpu_order containers dlpack jax torch",
     ),
-    4: Stage("routes under hypothesis", 60, "gpu_properties gpu_routes gpu_selection"),
-    5: Stage("abort, a killed peer and exit status", 60, "gpu_failures gpu_exit"),
-    6: Stage("the benchmarks", 50, "gpu_benchmarks", prints_figures=True),
+    4: Stage(
+        "every call on every path",
+        70,
+        "gpu_properties gpu_residence gpu_messages gpu_routes gpu_selection",
+    ),
+    5: Stage("abort, a killed peer and exit status", 50, "gpu_failures gpu_exit"),
+    6: Stage("the GPU's benchmarks", 60, "gpu_benchmarks", prints_figures=True),
+    7: Stage("the host's calls on many cores", 70, "many_cores", prints_figures=True),
 }
 
 

@@ -49,12 +49,12 @@ def check_compression():
         assert_hosts_bits(arrays, op, skip, algorithm="tree", compression=compression)
 
 
-@on_gpus(2)
+@on_gpus(2, ["nccl", "staging"])
 def test_every_dtype_and_op_gives_the_hosts_bits(cupy):
     check_every_dtype_and_op()
 
 
-@on_gpus(2)
+@on_gpus(2, ["nccl", "staging"])
 def test_compression_gives_the_hosts_bits(cupy):
     check_compression()
 

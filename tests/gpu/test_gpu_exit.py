@@ -1,5 +1,6 @@
 """A job that has used NCCL ends, and its exit status says whether it went well."""
 
+import re
 import textwrap
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import contextlib, os, signal, sys, time
 sys.path[:0] = {[str(ROOT / "tests" / folder) for folder in ("gpu", "support")]}
 import numpy as np, tntcomm as tnt
 from gpu_jobs import delay, plant, start, stream_held, to_gpu
-cupy, rank = start(), tnt.get_rank()
+cupy, rank = start(os.environ.get("TRANSPORT", "nccl")), tnt.get_rank()
 x = to_gpu(np.ones(3))
 tnt.allreduce(x).get()
 delay(0)
@@ -87,12 +88,15 @@ def test_a_peers_exception_ends_the_job(tmp_path):
     "fate",
     [
         "os.kill(os.getpid(), signal.SIGKILL)",
-        "held.__enter__(); tnt.allreduce(x); os.kill(os.getpid(), signal.SIGKILL)",
+        "held.__enter__(); tnt.start(tnt.allreduce, x); time.sleep(0.5); os.kill(os.getpid(), 9)",
         "os.kill(os.getpid(), signal.SIGSTOP)",
     ],
     ids=["killed", "killed with work on its GPU", "stopped"],
 )
-def test_survivors_go_on_over_nccl(tmp_path, fate):
+@pytest.mark.parametrize("transport", ["nccl", "ipc"])
+def test_survivors_go_on(tmp_path, monkeypatch, fate, transport):
+    monkeypatch.setenv("TRANSPORT", transport)
+    algorithm = "nccl" if transport == "nccl" else "auto"
     source = f"""
         group, other, held = tnt.Group(), tnt.Group([2, 1, 0]), stream_held()
         tnt.allreduce(x, group=other).get()
@@ -107,7 +111,8 @@ def test_survivors_go_on_over_nccl(tmp_path, fate):
             other.close()
             group = group.shrink()
         group.timeout = 600
-        sys.stdout.write(f"{{tnt.allreduce(x, group=group, algorithm='nccl').get().tolist()}}\\n")
+        total = tnt.allreduce(x, group=group, algorithm="{algorithm}")
+        sys.stdout.write(f"{{total.get().tolist()}}\\n")
     """
     job = run(tmp_path, source, "--survive", ranks=3)
     assert (job.returncode, job.stdout.count("[2.0, 2.0, 2.0]")) == (0, 2), job.stderr
@@ -125,3 +130,43 @@ def test_the_job_fails_if_nccl_never_ends(tmp_path, monkeypatch):
     job = run(tmp_path, 'plant("milliseconds in ncclCommDestroy", 600_000)')
     assert job.returncode != 0
     assert "NCCL did not shut down within 4 s" in job.stderr
+
+
+def test_a_rank_that_stops_while_nccl_connects_is_named(tmp_path):
+    source = """
+        group = tnt.Group([0, 1])
+        group.timeout = 2
+        if rank == 1:
+            from gpu_jobs import IS_REAL
+            IS_REAL or plant("NCCL does not start")
+            tnt.start(tnt.allreduce, x, group=group)
+            time.sleep(0.02)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        tnt.allreduce(x, group=group).get()
+        tnt.barrier(group=group)
+    """
+    job = run(tmp_path, source)
+    assert job.returncode != 0
+    assert re.search(r"CommTimeoutError: rank 1 (arrived|did not arrive)", job.stderr), job.stderr
+
+
+@stand_in_only
+def test_a_rank_that_sticks_in_a_call_of_nccl_ends_and_says_so(tmp_path):
+    source = """
+        tnt.Group().timeout = 60 if rank == 0 else 0.5
+        plant("NCCL sticks", rank)
+        tnt.allreduce(x).get()
+    """
+    job = run(tmp_path, source)
+    assert job.returncode != 0
+    assert "rank 1 has been stuck in a call of NCCL for over 0.5 s" in job.stderr
+
+
+@stand_in_only
+def test_a_job_that_is_to_survive_uses_the_mode_that_can_be_aborted_safely(tmp_path):
+    source = """
+        from gpu_jobs import count
+        assert (count("blocking communicators"), count("non-blocking communicators")) == (0, 1)
+    """
+    job = run(tmp_path, source, "--survive")
+    assert (job.returncode, job.stderr) == (0, "")

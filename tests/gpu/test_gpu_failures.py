@@ -4,10 +4,11 @@ import contextlib
 
 import numpy as np
 import pytest
-from gpu_jobs import count, delay, on_gpus, plant, stand_in_only, stream_held, to_gpu
+from gpu_jobs import count, delay, on_gpus, plant, stand_in_only, start, stream_held, to_gpu
 from jobs import PATHS, open_group, wait_until
 
 import tntcomm as tnt
+from tntcomm import testing
 
 
 def connected(path="shared", timeout=30):
@@ -132,3 +133,39 @@ def test_work_that_ends_after_a_peer_has_failed_does_not_count(cupy):
     plant("NCCL stalls", -1)
     with pytest.raises(tnt.CommError, match="interrupt"):
         request.wait()
+
+
+@on_gpus(2, ["nccl"])
+def test_the_results_of_a_call_that_fails_after_returning_are_nan(cupy):
+    x = [to_gpu(np.ones(n, dtype)) for n, dtype in ((2**20, "f4"), (5, "f2"), (7, "c16"))]
+    calls = [tnt.allreduce, tnt.allgather, lambda x, group: tnt.allreduce(x, "max", group=group)]
+    for call in calls:
+        group = open_group("shared")
+        call(x, group=group)[0].get()
+        group.timeout = 60 if group.rank else 0.5
+        with stream_held() if group.rank else contextlib.nullcontext():
+            results = call(x, group=group)
+            for result in results if group.rank == 0 else ():
+                assert np.isnan(result.get()[-1])
+            tnt.barrier()
+            with pytest.raises(tnt.CommError, match="refuses further calls"):
+                tnt.barrier(group=group)
+        assert np.isnan(results[0].get()[group.rank - 1])
+        assert x[0].get().min() == 1
+
+
+@stand_in_only
+@pytest.mark.parametrize("fault", ["NCCL does not start", "NCCL does not connect"])
+def test_a_call_that_waits_inside_nccl_times_out_and_frees_the_other_groups(fault):
+    def job():
+        start("nccl")
+        other, x = connected()
+        group = open_group("shared")
+        group.timeout = 0.5
+        plant(fault, group.rank)
+        with pytest.raises((tnt.CommTimeoutError, tnt.PeerLostError), match="refuses further"):
+            tnt.allreduce(x, group=group)
+        assert tnt.allreduce(x, group=other).get().tolist() == [2] * 3
+        assert count("non-blocking communicators") == 0
+
+    testing.run(job, 2, timeout=60)

@@ -29,9 +29,12 @@ def sanitized(folder, source, transport):
     return subprocess.run(command, capture_output=True, text=True, timeout=110)
 
 
-@pytest.mark.parametrize("transport", ["nccl", "staging"])
+@pytest.mark.parametrize("transport", ["nccl", "ipc"])
 def test_the_kernels_stay_within_their_arrays(tmp_path, transport):
     source = "checks.check_every_dtype_and_op(); checks.check_compression()"
+    if transport == "ipc":  # with a named algorithm, those two stage
+        source += "; import test_gpu_ipc; test_gpu_ipc.check_the_hosts_bits(checks.LENGTH)"
+    source += "; import test_gpu_residence as calls; calls.check_calls(cupy, checks.tnt.Group())"
     job = sanitized(tmp_path, source, transport)
     assert job.returncode == 0, job.stdout + job.stderr
     assert "ERROR SUMMARY: 0 errors" in job.stdout

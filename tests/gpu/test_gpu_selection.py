@@ -66,6 +66,21 @@ def test_the_users_choice_stands():
     assert current_gpu() == 3
 
 
+@pytest.mark.parametrize("has_chosen", [False, True])
+def test_a_query_of_pytorch_is_no_choice(has_chosen):
+    def job():
+        import cupy
+
+        if has_chosen:
+            cupy.cuda.Device(0).use()
+        sys.modules["torch"] = mock.Mock(**{"cuda.is_initialized.return_value": True})
+        tnt.init()
+        del sys.modules["torch"]
+        return current_gpu()
+
+    assert testing.run(job, 2) == [0, 0 if has_chosen else 1]
+
+
 @on_ranks(2)
 def test_zero_selects_none():
     tnt.init(devices_per_node=0)

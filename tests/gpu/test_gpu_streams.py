@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 
 import numpy as np
 import pytest
@@ -21,6 +22,8 @@ from jobs import open_group, wait_until
 from other_libraries import Minimal, Standard, on_own_stream
 
 import tntcomm as tnt
+
+GLOBAL_CAPTURE = 0  # PyTorch's default, in which any thread's query of an event is an error
 
 
 def slowly_filled(cupy, number):
@@ -205,3 +208,18 @@ def test_graph_capture_is_refused(cupy):
                 call(x)
             stream.end_capture()
         assert is_all(call(x), 1)
+
+
+@on_gpus(2)
+def test_a_graph_can_be_captured_while_a_request_is_in_flight(cupy):
+    x, other = to_gpu(np.ones(9)), cupy.cuda.Stream()
+    tnt.allreduce(x).get()
+    with cupy.cuda.Stream(non_blocking=True):
+        delay(0.2)
+        request = tnt.start(tnt.allreduce, x)
+        other.begin_capture(mode=GLOBAL_CAPTURE)
+        assert not request.done()
+        time.sleep(0.4)
+        tnt.barrier()
+        other.end_capture()
+        assert is_all(request.wait(), 2)

@@ -258,3 +258,18 @@ def test_the_backend_pairs_with_nccl(tmp_path):
         dist.destroy_process_group()
 
     job("nccl")
+
+
+@with_torch(2)
+def test_large_tensors_reach_a_rank_that_has_none(torch):
+    def value():
+        ramp = torch.arange(2**19, device="cuda")
+        return {"long": ramp, "half": ramp[:99].to(torch.bfloat16), "host": torch.ones(2)}
+
+    is_root = tnt.get_rank() == 0
+    with torch.cuda.stream(torch.cuda.Stream()):
+        results = [tnt.broadcast(value() if is_root else None)]
+        for out in (None, {key: torch.zeros_like(leaf) for key, leaf in value().items()}):
+            results.append(tnt.send(value(), 1) or value() if is_root else tnt.recv(0, out=out))
+        for result in results:
+            torch.testing.assert_close(result, value(), rtol=0, atol=0)

@@ -9,16 +9,16 @@
 #include "codes.h"
 
 typedef struct {
-  bool reduces : 1;      // it combines the ranks' values with an op
-  bool from_root : 1;    // only the root has an input; the others may learn its form
-  bool to_root : 1;      // only the root has a result
-  bool gathers : 1;      // the result joins the ranks' rows
-  bool cuts : 1;         // each rank is sent its own rows of an input
-  bool exchanges : 1;    // the ranks tell each other how many rows those are
-  bool may_slice : 1;    // in shared memory, each rank may reduce one slice for all
-  bool may_use_cma : 1;  // a rank may read a peer's input in place
-  bool is_prefix : 1;    // a rank's result combines only the ranks up to it
-  bool is_core : 1; // most algorithms have it, and frameworks can trace it
+  bool reduces : 1;     // it combines the ranks' values with an op
+  bool from_root : 1;   // only the root has an input; the others may learn its form
+  bool to_root : 1;     // only the root has a result
+  bool gathers : 1;     // the result joins the ranks' rows
+  bool cuts : 1;        // each rank is sent its own rows of an input
+  bool exchanges : 1;   // the ranks tell each other how many rows those are
+  bool may_slice : 1;   // in shared memory, each rank may reduce one slice for all
+  bool may_use_cma : 1; // a rank may read a peer's input in place
+  bool is_prefix : 1;   // a rank's result combines only the ranks up to it
+  bool is_core : 1;     // most algorithms have it, and frameworks can trace it
 } tnt_collective_traits;
 
 #define TNT_TRAITS(code, name, ...) {__VA_ARGS__},

@@ -287,10 +287,10 @@ CUresult cuModuleLoadData(CUmodule *, const void *image) {
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule, const char *name) {
   CALL;
-  *function = !strcmp(name, "tnt_move_leaves")   ? CUfunction(tnt_move_leaves)
+  *function = !strcmp(name, "tnt_move_leaves")     ? CUfunction(tnt_move_leaves)
               : !strcmp(name, "tnt_fold_operands") ? CUfunction(tnt_fold_operands)
               : !strcmp(name, "tnt_spoil_results") ? CUfunction(tnt_spoil_results)
-                                                 : nullptr;
+                                                   : nullptr;
   return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
@@ -435,7 +435,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigne
   std::string path = "/proc/" + std::to_string(peers.process) + "/fd/" + std::to_string(peers.file);
   int file = stand_in_count("IPC cannot map") ? -1 : open(path.c_str(), O_RDWR);
   if (file < 0) return CUDA_ERROR_INVALID_HANDLE;
-  *address = CUdeviceptr(map_device_memory(peers.bytes, stand_in_count("IPC maps zeros") ? -1 : file));
+  *address =
+      CUdeviceptr(map_device_memory(peers.bytes, stand_in_count("IPC maps zeros") ? -1 : file));
   return close(file), CUDA_SUCCESS;
 }
 

@@ -3,8 +3,9 @@
 // It is strict where NCCL would hang or corrupt in silence: a send ends only when it has been
 // received, and ranks whose calls differ get an error. In non-blocking mode a batch reaches its
 // stream only after the caller has polled. In blocking mode, making a communicator waits for the
-// peers, and so does the first collective of each kind and size class. A process runs one kernel at a time, as a full GPU would, so ranks that launch
-// in different orders hang. Calls in parallel, and an exit inside a call, end the process.
+// peers, and so does the first collective of each kind and size class. A process runs one kernel at
+// a time, as a full GPU would, so ranks that launch in different orders hang. Calls in parallel,
+// and an exit inside a call, end the process.
 //
 // Like NCCL, it refuses ranks that share a GPU, its min and max drop NaN, its average multiplies by
 // a rounded 1/n, and destroying a communicator waits for the peers to do so.
@@ -279,7 +280,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id,
   (*made)->segment->gpus[rank] = std::hash<std::string>()(host) + stand_in_device();
   stand_in_add(config->blocking ? "blocking communicators" : "non-blocking communicators", 1);
   ncclResult_t state = ncclInProgress;
-  if (config->blocking) block_until([&] { return (state = poll_connection(**made)) != ncclInProgress; });
+  if (config->blocking)
+    block_until([&] { return (state = poll_connection(**made)) != ncclInProgress; });
   return state;
 }
 

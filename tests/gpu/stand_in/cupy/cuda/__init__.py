@@ -82,7 +82,7 @@ class Stream:
     def synchronize(self):
         call("cuStreamSynchronize", self.ptr)
 
-    def begin_capture(self):
+    def begin_capture(self, mode=0):
         call("stand_in_capture", self.ptr, True)
 
     def end_capture(self):
