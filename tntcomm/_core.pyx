@@ -371,12 +371,19 @@ cdef class Communicator:
         ordinal = gpu_of(&self.queue)
         return ordinal if ordinal >= 0 else gpu.home() if gpu.is_available() else -1
 
+    cdef int take_gpu(self) except -2:
+        """As `home_gpu`, and attach the group to it. Without the kernels, CuPy can still upload."""
+        cdef int ordinal = self.home_gpu()
+        if ordinal >= 0:
+            with contextlib.suppress(CommError):
+                attach_gpu(&self.queue, self.router, ordinal)
+        return ordinal
+
     cdef int serve_engine(self) except -1:
         """Do what needs Python, between two slices of a wait."""
         PyErr_CheckSignals()
         if wants_gpu(&self.queue):
-            if (ordinal := self.home_gpu()) >= 0:
-                attach_gpu(&self.queue, self.router, ordinal)
+            self.take_gpu()
             answer_for_gpu(&self.queue)
         return 0
 

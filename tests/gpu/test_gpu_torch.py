@@ -5,7 +5,7 @@ import copy
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_jobs import on_gpus, real_gpu_only
+from gpu_jobs import TRANSPORTS, on_gpus, real_gpu_only
 from gpu_values import OnGpu, check_properties
 from jobs import needs, on_ranks
 from values import check_that_it_moves
@@ -49,7 +49,7 @@ class InPyTorch(OnGpu):
         return one.numel() and one.data_ptr() == other.data_ptr()
 
 
-def with_torch(ranks, transports=("nccl", "staging")):
+def with_torch(ranks, transports=TRANSPORTS):
     """Run the decorated test, which takes PyTorch, on the GPU that tntcomm has chosen."""
 
     def decorate(body):

@@ -195,7 +195,9 @@ cdef _P2pRequest _lay_out(_P2pRequest request, Nest value, bint on_host):
     request.reserve(len(value.leaves))
     fuse(&request.operation, value, request.out, TNT_SUM, guesses=False)
     if value.gpu != NO_GPU:
-        place_message_on_gpu(&request.operation, &communicator.queue, communicator.router, value.gpu)
+        place_message_on_gpu(
+            &request.operation, &communicator.queue, communicator.router, value.gpu
+        )
     seal(&request.operation, &value.description)
     return request
 

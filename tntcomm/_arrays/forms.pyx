@@ -76,8 +76,9 @@ cdef class _ArrayNode(_Node):
             if not axis:
                 shape[0] = _rows_of(arrival.piece, shape[0])
             length *= shape[axis]
-        cdef size_t alignment = TNT_LINE if arrival.is_shared else tnt_alignment(self.dtype.itemsize)
-        cdef size_t start = tnt_round_up(arrival.offset, alignment)
+        cdef size_t start = tnt_round_up(
+            arrival.offset, TNT_LINE if arrival.is_shared else tnt_alignment(self.dtype.itemsize)
+        )
         if not start + length <= cnp.PyArray_DIM(packed, 0):
             raise ValueError("the description has more data than was sent")
         arrival.offset = start + <size_t>length
@@ -106,7 +107,9 @@ cdef class _ArrayNode(_Node):
         if self.axis:
             array = gpu.contiguous(gpu.move_axis(array, 0, self.axis))
         library = REGISTERED[self.kind]
-        return library.receive(array if library.receives_on_gpu else gpu.download(array), self.dtype)
+        if not library.receives_on_gpu:
+            array = gpu.download(array)
+        return library.receive(array, self.dtype)
 
     cdef object without_copy(self, object array):
         if self.kind == SCALAR or self.kind == NUMBER:

@@ -1,5 +1,6 @@
 """Requests: a call's memory while the engine uses it, and then its result or error."""
 
+cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
@@ -14,10 +15,11 @@ from tntcomm._cuda.stream_sync cimport (
 )
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.builder cimport (
-    attach_gpu, begin_copy, has_received, has_result, layout_of, learns_form, own_rows, rank_of,
+    begin_copy, has_received, has_result, layout_of, learns_form, own_rows, rank_of,
     release_operation, roots_description, roots_words, rows_from, set_location, set_storage,
     size_of, status_of, sync_of, take_received, take_received_on_gpu, traits_of,
 )
+from tntcomm._engine.matching cimport EAGER_BYTES
 from tntcomm._engine.progress cimport (
     explain_background, poll, start_in_background, try_inline, wait_device, watch_in_background,
 )
@@ -204,15 +206,15 @@ cdef object _fill(object out, object result):
     return assemble_result(value, target)
 
 
+@cython.final
+@cython.no_gc
 cdef class _Arrival(Arrival):
     cdef Communicator communicator
+    cdef bint is_large
 
     cdef int find_gpu(self) except -2:
-        """The group keeps it, so that a request's leaves stay on a GPU from now on."""
-        cdef int ordinal = self.communicator.home_gpu()
-        if ordinal != NO_GPU:
-            attach_gpu(&self.communicator.queue, self.communicator.router, ordinal)
-        return ordinal
+        """Once a large value has come through the host for want of a GPU, the group gets one."""
+        return self.communicator.take_gpu() if self.is_large else self.communicator.home_gpu()
 
 
 cdef object _adopt_on_gpu(Operation *operation):
@@ -243,6 +245,7 @@ cdef object build_received(
     if sync_of(operation).received != NULL:
         arrival.on_gpu = _adopt_on_gpu(operation)
     cdef char *packed = take_received(operation, &length)
+    arrival.is_large = length > EAGER_BYTES
     return rebuild(description, described, packed, length, arrival)
 
 

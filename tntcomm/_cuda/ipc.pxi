@@ -58,7 +58,7 @@ cdef int _part_from(const Device *device, int source) noexcept nogil:
 
 
 cdef Clipping _clip_next(const Device *device, Bucket bucket, size_t *offset) noexcept nogil:
-    """A part's buckets lie one after another. `offset` is this one's, and becomes the next one's."""
+    """A part's buckets lie one after another. `offset` goes from this one's to the next one's."""
     cdef size_t start = device.ipc.current * device.ipc.window_bytes
     cdef size_t begin = max(offset[0], start)
     cdef size_t end = min(offset[0] + bucket.bytes, start + device.ipc.window_bytes)

@@ -51,7 +51,7 @@ cdef IpcVerdict _export(IpcBuffer *buffer, Stream *stream, size_t length) noexce
 
 
 cdef IpcVerdict borrow_buffer(IpcBuffer **lent, Stream *stream, size_t length) noexcept nogil:
-    """It is ready once the stream has got here. One that a peer may still read is never returned."""
+    """It is ready once the stream gets here. Never return one that a peer may still read."""
     lent[0] = _take_idle(stream.gpu, length)
     if lent[0] != NULL:
         return WORKS

@@ -4,7 +4,7 @@
 # host does not wait for the data. There is one lane.
 
 cdef enum:
-    # It bounds the memory for incoming data, and is long enough to hide the host's time for a round.
+    # It bounds the memory for incoming data, and is enough to hide the host's time for a round.
     MESSAGE_BYTES = 64 * 1024 * 1024
 
 
@@ -76,13 +76,14 @@ cdef void post_round(Device *device) noexcept nogil:
     cdef Nccl *nccl = &device.launch.nccl
     cdef const Step *step
     cdef const char *source
+    cdef char *incoming
+    cdef size_t needed
     cdef Bucket piece
     cdef int i, chunk, place = 0
     if not rounds.round:
         rounds.place_bytes = tnt_round_up(_longest_piece(device), TNT_LINE)
-        reserve(
-            &device.stream, &rounds.incoming, (rounds.places + rounds.has_aside) * rounds.place_bytes
-        )
+        needed = (rounds.places + rounds.has_aside) * rounds.place_bytes
+        reserve(&device.stream, &rounds.incoming, needed)
     for i in range(now.count):
         step = &now.steps[i]
         for chunk in range(step.first, step.first + step.width):
@@ -95,8 +96,8 @@ cdef void post_round(Device *device) noexcept nogil:
             elif step.action == RECEIVE:
                 add_transfer(nccl, NCCL_RECEIVE, NULL, piece.output, piece.bytes, step.peer)
             elif _awaits_kernel(step):
-                add_transfer(nccl, NCCL_RECEIVE, NULL, _place(rounds, place), piece.bytes, step.peer)
-                place += 1
+                incoming, place = _place(rounds, place), place + 1
+                add_transfer(nccl, NCCL_RECEIVE, NULL, incoming, piece.bytes, step.peer)
 
 
 cdef void _reduce(Device *device, const Step *step, Bucket piece, char *incoming) noexcept nogil:

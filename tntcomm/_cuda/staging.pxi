@@ -33,8 +33,9 @@ cdef void _clip(Device *device, size_t window) noexcept nogil:
 cdef inline char *_wire(
     const Device *device, size_t window, int part, const tnt_span *span, tnt_side side
 ) noexcept nogil:
-    cdef int place = _count_parts(device) if side == TNT_OUTPUT and _has_own_output(device) else part
-    cdef size_t offset = place * device.staging.window_bytes + span.offset
+    if side == TNT_OUTPUT and _has_own_output(device):
+        part = _count_parts(device)
+    cdef size_t offset = part * device.staging.window_bytes + span.offset
     return device.staging.pinned + window % 2 * PINNED_BYTES + offset
 
 
@@ -115,7 +116,8 @@ cdef tnt_progress advance_staging(Device *device) noexcept nogil:
         return TNT_MOVED
     if staging.current == staging.windows:
         return TNT_DONE
-    if device.sync.gpu != NULL and not has_passed(&device.stream, staging.filled[staging.current % 2]):
+    cdef int64_t filled = staging.filled[staging.current % 2]
+    if device.sync.gpu != NULL and not has_passed(&device.stream, filled):
         return TNT_WAITING
     _open_window(device)
     return TNT_MOVED

@@ -23,7 +23,9 @@ cdef void _queue_on_device(Matcher *self, P2pOp *p2p) noexcept nogil:
         if link[0] == NULL:
             self.failure = OUT_OF_MEMORY
             return
-        add_device(self.devices, &link[0].device, not p2p.sends, 2, 1 + sender * self.size + receiver)
+        add_device(
+            self.devices, &link[0].device, not p2p.sends, 2, 1 + sender * self.size + receiver
+        )
     tnt_push(&link[0].messages, p2p)
 
 
@@ -90,9 +92,8 @@ cdef void _start_errands(Matcher *self, GpuLink *link, const P2pOp *message) noe
         return
     link.peers_item = tnt_span_of(transfer, 1 - link.device.rank, 0)
     _start_errand(self, message, &link.errands[0], True, transfer.layout)
-    _start_errand(
-        self, message, &link.errands[1], False, tnt_layout(&link.peers_item, 1, link.peers_item.bytes, 0)
-    )
+    cdef tnt_layout incoming = tnt_layout(&link.peers_item, 1, link.peers_item.bytes, 0)
+    _start_errand(self, message, &link.errands[1], False, incoming)
 
 
 cdef inline bint _is_under_way(const Errand *errand) noexcept nogil:

@@ -228,9 +228,9 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     _depart(queue, departure, queue.completed, False)
     abandon_paths(&queue.paths, head_of(queue))
     abandon_matcher(&queue.matcher)
-    cdef bint is_cut_off = waits_for_peers(&queue.paths.devices) and has_lost_member(&queue.detector)
+    cdef bint is_lost = waits_for_peers(&queue.paths.devices) and has_lost_member(&queue.detector)
     close_detector(&queue.detector, departure)
-    close_devices(&queue.paths.devices, is_cut_off)
+    close_devices(&queue.paths.devices, is_lost)
     while head_of(queue) != NULL:
         _end_head(queue, reason)
     fail_matcher(&queue.matcher, reason)
