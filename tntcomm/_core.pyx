@@ -11,14 +11,15 @@ from tntcomm._engine.explain cimport (
     explain_failure, explain_length, format_other_form, format_p2p, format_place, log_stall,
     peers_departure,
 )
-from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu
+from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu, note_off_gpu
 from tntcomm._engine.progress cimport (
     announce_leaving, answer_in_background, deliver_owed, shut_down, try_inline, wait, wait_device,
 )
 from tntcomm._engine.revocation cimport close_votes, collect_votes, find_absent, send_vote
 from tntcomm._engine.work_queue cimport (
-    answer_for_gpu, close_queue, count_direct, free_queue, gpu_of, has_failed, is_finished,
-    is_warning_due, open_queue, record_queue, set_timeout, submit, timeout_of, wants_gpu,
+    answer_for_gpu, close_queue, count_direct, free_queue, gpu_of, has_failed, has_left_gpu,
+    is_finished, is_warning_due, open_queue, record_queue, set_timeout, submit, timeout_of,
+    wants_gpu,
 )
 from tntcomm._native cimport *
 from tntcomm._transport cimport leases
@@ -47,10 +48,10 @@ cdef object log = logging.getLogger("tntcomm")
 # Communicators with started requests, whose memory the engine uses though the user may drop both.
 cdef set busy = set()
 # The arrays of calls that failed half way. The transport may read those in `with_transport`
-# until it has drained their lease, which is their key. Nothing tells when a GPU has done with the
-# others.
+# until it has drained their lease, which is their key. A GPU may use those in `with_gpu` too, which
+# has a list for each communicator.
 cdef dict with_transport = {}
-cdef list with_gpu = []
+cdef dict with_gpu = {}
 cdef list of_parents = []
 cdef int forks = 0
 cdef int reaping_is_due = False
@@ -58,10 +59,10 @@ cdef int reaping_is_due = False
 
 def _count_fork():
     """The child may start a job of its own, which must neither reap nor free its parent's."""
-    global forks, busy, with_transport
+    global forks, busy, with_transport, with_gpu
     forks += 1
-    of_parents.append((busy, with_transport))
-    busy, with_transport = set(), {}
+    of_parents.append((busy, with_transport, with_gpu))
+    busy, with_transport, with_gpu = set(), {}, {}
 
 
 os.register_at_fork(after_in_child=_count_fork)
@@ -86,7 +87,20 @@ cdef bint _has_unreported_failure(RequestBase request) noexcept:
     return request.is_the_users and not request._is_cancelled()
 
 
+cdef int _reap_gpu() except -1:
+    cdef Communicator communicator
+    for communicator in list(with_gpu):
+        control, block, group = communicator.lease
+        if control is not None and control.has_buffers(block, group):
+            continue
+        for owner in with_gpu.pop(communicator, ()) if has_left_gpu(&communicator.queue) else ():
+            if isinstance(owner, RequestBase):  # which then frees what the engine has allocated
+                note_off_gpu(&(<RequestBase>owner).operation)
+    return 0
+
+
 def reap_all():
+    _reap_gpu()
     for communicator in list(busy):
         (<Communicator>communicator).reap()
     for control, block, group in list(with_transport):
@@ -338,12 +352,13 @@ cdef class Communicator:
             return 0 if ended else self.block(operation)
         finally:
             if is_abandoned(operation):
-                self.keep_arrays(operation, (buffers, more_buffers))
+                owner = buffers if more_buffers is None else (buffers, more_buffers)
+                self.keep_arrays(operation, owner)
 
     cdef int keep_arrays(self, const Operation *abandoned, object owner) except -1:
         """Keep `owner` alive while the transport or a GPU may use the operation's leaves."""
         if is_left_on_gpu(abandoned):
-            with_gpu.append((self, owner))
+            with_gpu.setdefault(self, []).append(owner)
             return 0
         with_transport[self.lease] = owner
         if not self.context.control.has_buffers(*self.lease[1:]):
@@ -401,6 +416,8 @@ cdef class Communicator:
     cdef int hold(self, RequestBase request) except -1:
         """Keep the request's memory alive until `reap` finds that the engine has done with it."""
         self.reap()
+        if with_gpu:
+            _reap_gpu()
         busy.add(self)
         if self.newest is None:
             self.oldest = request

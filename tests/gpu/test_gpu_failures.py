@@ -1,6 +1,8 @@
 """Work that a GPU will never finish ends in an error, and frees the streams that wait for it."""
 
 import contextlib
+import gc
+import time
 
 import numpy as np
 import pytest
@@ -169,3 +171,35 @@ def test_a_call_that_waits_inside_nccl_times_out_and_frees_the_other_groups(faul
         assert count("non-blocking communicators") == 0
 
     testing.run(job, 2, timeout=60)
+
+
+@stand_in_only
+@on_gpus(2)
+def test_a_failed_groups_memory_is_freed_once_its_stream_has_drained(cupy):
+    def fail_a_group():
+        group, x = open_group("shared"), to_gpu(np.ones(2**17))
+        tnt.sendrecv([x, x], 1 - group.rank, 1 - group.rank, group=group)
+        tnt.allreduce([x, x], group=group)[0].get()
+        with stream_held():
+            requests = [tnt.start(tnt.allgather, [x, x[group.rank :]], group=group)]
+            requests.append(tnt.start_send([x, x], 1 - group.rank, group=group))
+            requests.append(tnt.start_recv(1 - group.rank, group=group))
+            time.sleep(0.1)
+            tnt.barrier()
+            group._communicator.abandon()
+            for request in requests:
+                with pytest.raises(tnt.CommError):
+                    request.wait()
+        group.close()
+
+    def is_freed():
+        gc.collect()
+        tnt.start(tnt.barrier, group=alone).wait()
+        cupy.get_default_memory_pool().free_all_blocks()
+        return count("bytes") == 0 and count("cuMemHostAlloc") == count("cuMemFreeHost")
+
+    alone = tnt.Group().split(tnt.get_rank())
+    for _ in range(2):
+        fail_a_group()
+        wait_until(is_freed)
+    assert count("cuMemAlloc_v2") <= 2

@@ -175,3 +175,25 @@ def test_another_thread_receives_on_the_ranks_gpu(cupy):
             for result in threads.submit(receive, open_group("shared"), length).result():
                 assert result.device.id == 1
                 assert holds(result, 1, length)
+
+
+@on_gpus(3, ["nccl", "ipc"])
+def test_a_ring_of_sendrecv_goes_round_many_times(cupy):
+    group = open_group("shared")
+    group.timeout, x = 20, filled(group.rank, length=5000)
+    for _ in range(300):
+        x = tnt.sendrecv(x, (group.rank + 1) % 3, (group.rank - 1) % 3, group=group)
+    assert holds(x, group.rank, 5000)
+
+
+@on_gpus(3)
+def test_a_third_ranks_failure_stops_no_message(cupy):
+    for path in PATHS:
+        group = open_group(path)
+        if group.rank == 2:
+            group._communicator.abandon()
+        tnt.barrier()
+        if group.rank < 2:
+            peer = 1 - group.rank
+            assert holds(tnt.sendrecv(filled(group.rank), peer, peer, group=group), peer)
+        tnt.barrier()

@@ -211,3 +211,14 @@ def test_the_manuals_examples_run():
         run_examples(ROOT / "docs" / "gpus.md")
 
     testing.run(job, 2, timeout=120)
+
+
+@on_gpus(2, ["shared"])
+def test_a_scatters_receiver_may_have_out_elsewhere_than_the_root(cupy):
+    for roots, own in ((to_gpu, np.copy), (np.copy, to_gpu)):
+        if tnt.get_rank() == 0:
+            tnt.scatter(roots(np.arange(5)), splits=[2, 3])
+        else:
+            out = own(np.zeros(3, int))
+            assert tnt.scatter(None, out=out) is out
+            assert to_host(out).tolist() == [2, 3, 4]

@@ -263,7 +263,7 @@ cdef class Leaf:
 
         For a shortcut's leaves, their nest does that once.
         """
-        if self.gpu != NO_GPU and self.shortcut is None:
+        if self.gpu != NO_GPU and self.shortcut is None and self.library is not None:
             self.library.follow_cupy(_real(written, self.gpu), written.descr, self.value)
         return 0
 

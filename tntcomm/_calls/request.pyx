@@ -193,8 +193,12 @@ cdef object _fill(object out, object result):
     cdef Nest value = flatten(result, "the result", FOR_REDUCTION, 0)
     cdef Nest target = flatten(out, "out", FOR_REDUCTION, 0)
     cdef tnt_span *span
-    cdef Leaf leaf
+    cdef Leaf leaf, given
     check_structure(target, value)
+    for leaf, given in zip(value.leaves, target.leaves):
+        if given.is_mutable and given.home != leaf.home:  # the root has its leaf elsewhere
+            leaf.bring_to_host(with_data=True)
+            leaf.home = given.home
     begin_copy(&copy.operation)
     copy.reserve(len(value.leaves))
     fuse(&copy.operation, value, target, TNT_SUM, guesses=False)

@@ -9,6 +9,7 @@ from tntcomm._transport.executor cimport Program
 
 cdef enum:
     REMEMBERED_BATCHES = 256
+    WHOLE_GROUP = -1
 
 # Contiguous device memory of one type: a leaf where it lies, or small ones packed together.
 cdef struct Bucket:
@@ -131,6 +132,7 @@ cdef struct Devices:
     int attached  # to that GPU, and not yet closed; any thread may load it
     int is_wanted  # the driver asks a thread that waits to `attach`; that thread clears this
     Device *first
+    int is_closed  # and so may have remains; any thread may load it
     # The owner sets the rest.
     bint survives  # the job is to outlive a rank
     int job_rank
@@ -149,7 +151,10 @@ cdef struct Device:
     Devices *group
     Device *next
     int64_t order  # among the group's; its ranks agree on it
-    int rank, size
+    int rank, size  # among its own ranks
+    int peer  # of its messages, in the group; or WHOLE_GROUP
+    int64_t lives_checked_at
+    void *drained  # an event after its last work, if it was closed in the midst of some
     int64_t completed  # the last mark passed before any peer failed; any thread may load it
     int64_t checked  # the last mark passed before NCCL was found free of errors
     Stream stream
@@ -176,15 +181,15 @@ cdef struct Device:
 cdef int attach(Devices *devices, int ordinal, int size, str name) except -1
 cdef bint ask_for_gpu(Devices *devices, const tnt_layout *arriving) noexcept nogil
 cdef void add_device(
-    Devices *devices, Device *device, int rank, int size, int64_t order
+    Devices *devices, Device *device, int rank, int size, int peer, int64_t order
 ) noexcept nogil
 cdef bint watch(Devices *devices) noexcept nogil
 cdef bint wind_down(Devices *devices) noexcept nogil
-cdef void confirm_completion(Devices *devices) noexcept nogil
-cdef bint has_stalled(const Devices *devices, int64_t nanoseconds) noexcept nogil
-cdef bint waits_for_peers(const Devices *devices) noexcept nogil
+cdef bint has_unfinished_work(const Devices *devices) noexcept nogil
+cdef bint any_waits_for_peers(const Devices *devices) noexcept nogil
 cdef bint may_spoil_peers(const Devices *devices) noexcept nogil
 cdef void close_devices(Devices *devices, bint has_lost_member) noexcept nogil
+cdef bint release_remains(Devices *devices) noexcept nogil
 cdef str explain_devices(const Devices *devices)
 
 cdef char *allocate_on_device(Device *device, size_t length) noexcept nogil
@@ -197,13 +202,28 @@ cdef void begin_on_device(
 cdef tnt_progress advance_device(Device *device) noexcept nogil
 cdef void free_device(Device *device) noexcept nogil
 
+cdef inline bint waits_for_peers(const Device *device) noexcept nogil:
+    """Whether it has taken a path whose kernels wait for other ranks."""
+    return device.launch.nccl.comm != NULL or device.launch.job != NULL
+
+cdef inline bint has_stalled(const Device *device, int64_t nanoseconds) noexcept nogil:
+    cdef const Stream *stream = &device.stream
+    return stream.passed < stream.marked and tnt_now() - stream.moved_at >= nanoseconds
+
+cdef inline void confirm_completion(Device *device) noexcept nogil:
+    """Call after `watch`, and after then finding that no peer has spoiled its work."""
+    tnt_store_long(&device.completed, device.checked)
+
+cdef inline bint has_work_in_flight(const Device *device) noexcept nogil:
+    return tnt_load_long(&device.completed) < tnt_load_long(&device.stream.marked)
+
 cdef inline bint is_in_flight(const Devices *devices) noexcept nogil:
     """Whether the GPU has work of this group that is not known to have ended. For any thread."""
     cdef const Device *device = NULL
     if tnt_load(&devices.attached):
         device = <const Device *>tnt_load_long(<const int64_t *>&devices.first)
     while device != NULL:
-        if tnt_load_long(&device.completed) < tnt_load_long(&device.stream.marked):
+        if has_work_in_flight(device):
             return True
         device = <const Device *>tnt_load_long(<const int64_t *>&device.next)
     return False

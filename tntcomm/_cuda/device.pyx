@@ -13,8 +13,9 @@ from libc.stdlib cimport calloc, free, malloc
 from posix.unistd cimport _exit
 
 from tntcomm._cuda.driver cimport (
-    TNT_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, TNT_CU_MEMHOSTALLOC_DEVICEMAP,
-    TNT_CUDA_ERROR_OUT_OF_MEMORY, cu, explain_cuda, open_gpu, pop_context, push_context,
+    TNT_CU_EVENT_DISABLE_TIMING, TNT_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS,
+    TNT_CU_MEMHOSTALLOC_DEVICEMAP, TNT_CUDA_ERROR_OUT_OF_MEMORY, cu, explain_cuda, open_gpu,
+    pop_context, push_context,
 )
 from tntcomm._cuda.nccl cimport (
     NCCL_ALLGATHER, NCCL_ALLREDUCE, NCCL_BROADCAST, NCCL_RECEIVE, NCCL_REDUCE, NCCL_REDUCE_SCATTER,

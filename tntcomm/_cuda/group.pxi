@@ -45,14 +45,14 @@ cdef bint ask_for_gpu(Devices *devices, const tnt_layout *arriving) noexcept nog
 
 
 cdef void add_device(
-    Devices *devices, Device *device, int rank, int size, int64_t order
+    Devices *devices, Device *device, int rank, int size, int peer, int64_t order
 ) noexcept nogil:
     """It is zeroed, and lasts as long as the group. The members close their devices in `order`."""
     cdef Device **link = &devices.first
     while link[0] != NULL and link[0].order < order:
         link = &link[0].next
     device.group, device.next, device.order = devices, link[0], order
-    device.rank, device.size = rank, size
+    device.rank, device.size, device.peer = rank, size, peer
     tnt_store_long(<int64_t *>link, <int64_t>device)
 
 
@@ -70,7 +70,7 @@ cdef str explain_devices(const Devices *devices):
 cdef void watch_device(Device *device) noexcept nogil:
     """Call within the GPU's context."""
     catch_up(&device.stream)
-    if not uses_nccl(device) or is_free_of_errors(&device.launch):
+    if not waits_for_peers(device) or is_free_of_errors(&device.launch):
         device.checked = device.stream.passed
 
 
@@ -88,40 +88,28 @@ cdef bint watch(Devices *devices) noexcept nogil:
     return device == NULL
 
 
-cdef void confirm_completion(Devices *devices) noexcept nogil:
-    """Call after `watch`, and after then finding that no peer has failed."""
-    cdef Device *device = devices.first
-    while device != NULL:
-        tnt_store_long(&device.completed, device.checked)
-        device = device.next
-
-
-cdef bint has_stalled(const Devices *devices, int64_t nanoseconds) noexcept nogil:
+cdef bint has_unfinished_work(const Devices *devices) noexcept nogil:
     cdef const Device *device = devices.first
-    while device != NULL:
-        if device.stream.passed < device.stream.marked:
-            if tnt_now() - device.stream.moved_at >= nanoseconds:
-                return True
+    while device != NULL and not has_stalled(device, 0):
         device = device.next
-    return False
+    return device != NULL
 
 
-cdef bint waits_for_peers(const Devices *devices) noexcept nogil:
-    """Whether the group has taken a path whose kernels wait for other ranks."""
+cdef bint any_waits_for_peers(const Devices *devices) noexcept nogil:
     cdef const Device *device = devices.first
-    while device != NULL and not uses_nccl(device):
+    while device != NULL and not waits_for_peers(device):
         device = device.next
     return device != NULL
 
 
 cdef bint may_spoil_peers(const Devices *devices) noexcept nogil:
-    """Whether such a path has work of an unfinished operation, which no mark covers yet."""
+    """Whether kernels that wait for peers may be queued, which no mark covers yet."""
     cdef const Device *device = devices.first
-    while device != NULL:
-        if device.stage != IDLE and device.path != NULL and device.path.waits_for_peers:
-            return uses_nccl(device)
+    while device != NULL and not (
+        device.stage >= ON_PATH and device.path.waits_for_peers and waits_for_peers(device)
+    ):
         device = device.next
-    return False
+    return device != NULL
 
 
 cdef bint _is_checked(const Devices *devices) noexcept nogil:
@@ -135,29 +123,30 @@ cdef bint wind_down(Devices *devices) noexcept nogil:
     """Give work that the peers have finished a while to end here too. Return whether it has."""
     cdef int64_t deadline = tnt_now() + WIND_DOWN_NS
     while watch(devices) and not _is_checked(devices):
-        if tnt_now() > deadline + (0 if has_stalled(devices, 0) else ABORT_NS):
+        if tnt_now() > deadline + (0 if has_unfinished_work(devices) else ABORT_NS):
             break
         tnt_nap(NAP_NS)
     return _is_checked(devices)
 
 
 cdef void _close_device(Device *device, bint has_lost_member) noexcept nogil:
-    # Otherwise the transport or the GPU may still be using the memory.
     cdef bint is_idle = device.completed == device.stream.marked and device.stage == IDLE
     cdef Teardown teardown = Teardown(
         device.stream.gpu, device.launch.nccl.comm, device.launch.job, NULL, NULL,
         is_idle and not (has_lost_member or has_failed(device)), 0,
     )
-    cdef int mode
     if is_idle:
-        mode = push_context(device.stream.gpu)
-        release(&device.stream, &device.buckets.scratch)
-        release(&device.stream, &device.rounds.incoming)
-        close_stream(&device.stream)
-        pop_context(device.stream.gpu, mode)
         teardown.pinned, teardown.more_pinned = device.staging.pinned, <char *>device.pinned_words
     elif device.pinned_words != NULL:  # before the abort, which lets the kernels end on garbage
         tnt_store_long(<int64_t *>&device.pinned_words[device.size], True)
+    cdef int mode = push_context(device.stream.gpu)
+    if not may_yet_launch(device):
+        release(&device.stream, &device.buckets.scratch)
+        release(&device.stream, &device.rounds.incoming)
+        if not is_idle and not cu.EventCreate(&device.drained, TNT_CU_EVENT_DISABLE_TIMING):
+            cu.EventRecord(device.drained, device.stream.handle)
+        close_stream(&device.stream)
+    pop_context(device.stream.gpu, mode)
     tear_down(teardown)
     withdraw(&device.launch.stamp)  # last, as the next launch must wait for an abort
     forget_survey(device)
@@ -171,3 +160,28 @@ cdef void close_devices(Devices *devices, bint has_lost_member) noexcept nogil:
         if device.stream.gpu != NULL:
             _close_device(device, has_lost_member)
         device = device.next
+    tnt_store(&devices.is_closed, True)
+
+
+cdef bint release_remains(Devices *devices) noexcept nogil:
+    """Free what work that was cut off has used, once it has ended. Return whether all of it has.
+
+    Call it from one thread at a time, once the transport has done with the group's buffers.
+    """
+    cdef Device *device = devices.first
+    if not tnt_load(&devices.is_closed):
+        return False
+    cdef int mode = push_context(devices.gpu)
+    while device != NULL and not may_yet_launch(device):
+        if device.drained != NULL:
+            if cu.EventQuery(device.drained):
+                break
+            cu.EventDestroy(device.drained)
+            device.drained = NULL
+            abandon_ipc(&device.ipc)
+            tear_down(Teardown(
+                devices.gpu, NULL, NULL, device.staging.pinned, <char *>device.pinned_words, True, 0
+            ))
+        device = device.next
+    pop_context(devices.gpu, mode)
+    return device == NULL

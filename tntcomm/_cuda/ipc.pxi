@@ -230,3 +230,11 @@ cdef tnt_progress advance_ipc(Device *device) noexcept nogil:
         return gather_on_host(device, ipc.offers, sizeof(IpcOffer))
     ipc.step = READING
     return gather_word(device, _judge(device))
+
+
+cdef void abandon_ipc(Ipc *ipc) noexcept nogil:
+    """For a failed transfer. A peer that has had this rank's last word may still read the buffer,
+    and then succeed. Any other will fail, whatever it reads.
+    """
+    if ipc.step != READING or ipc.current != ipc.windows:
+        return_buffer(&ipc.lent)

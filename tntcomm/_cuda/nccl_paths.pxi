@@ -6,8 +6,10 @@
 cdef uint64_t last_launcher = 0  # the key of the device whose launch `Gpu.launched` follows
 
 
-cdef inline bint uses_nccl(const Device *device) noexcept nogil:
-    return device.launch.nccl.comm != NULL or device.launch.job != NULL
+cdef bint may_yet_launch(const Device *device) noexcept nogil:
+    """Whether another thread, ours or NCCL's, may be about to put a batch on the stream."""
+    cdef bint is_launching = device.stage == ON_PATH and device.path.waits_for_peers
+    return is_launching and device.launch.step == SETTLING
 
 
 cdef bint begin_nccl(Device *device) noexcept nogil:

@@ -39,7 +39,7 @@ cdef struct Detector:
     char *askers  # by rank: who awaits an answer
     bint was_asked
     int64_t collected_at  # the peers' states
-    int64_t lives_checked_at, gpu_peers_checked_at
+    int64_t lives_checked_at
     Diagnosis diagnosis
     bint follows  # the diagnosis is another member's
     int warning_is_due  # any thread may take it
@@ -49,12 +49,13 @@ cdef void begin_diagnosis(Detector *self, const Operation *operation) noexcept n
 cdef void suspect_leaver(Detector *self, int rank, const PeerState *state) noexcept nogil
 cdef Status check_departures(Detector *self, const Operation *operation) noexcept nogil
 cdef bint has_failed_member(Detector *self) noexcept nogil
+cdef bint has_failed_peer(Detector *self, int rank) noexcept nogil
 cdef bint has_lost_member(Detector *self) noexcept nogil
 cdef Status check_stall(Detector *self, const Operation *operation) noexcept nogil
 cdef Status check_votes(Detector *self, const Operation *operation) noexcept nogil
 cdef Status suspect_dead(Detector *self, const Operation *operation) noexcept nogil
 cdef Status suspect_vanished(Detector *self, const Operation *operation) noexcept nogil
-cdef Status check_vanished(Detector *self) noexcept nogil
+cdef Status check_vanished(Detector *self, int peer, int64_t *checked_at) noexcept nogil
 cdef Status suspect_gpu(Detector *self) noexcept nogil
 cdef void clear_suspects(const Detector *self) noexcept nogil
 cdef bint announce_departure(

@@ -141,6 +141,11 @@ cdef bint has_failed_member(Detector *self) noexcept nogil:
     return False
 
 
+cdef bint has_failed_peer(Detector *self, int rank) noexcept nogil:
+    read_states(self)
+    return _has_failed(self, rank)
+
+
 cdef bint _has_vanished(Detector *self, int rank) noexcept nogil:
     """Whether it has died without leaving the group."""
     if not watches_lives(self.link.control):
@@ -298,13 +303,13 @@ cdef Status suspect_vanished(Detector *self, const Operation *operation) noexcep
     return reason
 
 
-cdef Status check_vanished(Detector *self) noexcept nogil:
-    """As `suspect_vanished`, for a caller that asks again and again."""
+cdef Status check_vanished(Detector *self, int peer, int64_t *checked_at) noexcept nogil:
+    """As `suspect_vanished`, for a caller that asks again and again. `peer` is -1 for any."""
     cdef int64_t now = tnt_now()
-    if now - self.gpu_peers_checked_at < LIFE_CHECK_NS:
+    if now - checked_at[0] < LIFE_CHECK_NS:
         return PENDING
-    self.gpu_peers_checked_at = now
-    return suspect_vanished(self, NULL)
+    checked_at[0] = now
+    return suspect_vanished(self, NULL) if peer < 0 or _has_vanished(self, peer) else PENDING
 
 
 cdef Status suspect_gpu(Detector *self) noexcept nogil:

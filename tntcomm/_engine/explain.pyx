@@ -1,7 +1,7 @@
 """Puts into words why an operation stalls, or did not succeed."""
 
 from tntcomm._arrays.nest cimport as_bytes
-from tntcomm._cuda.device cimport explain_devices, has_stalled
+from tntcomm._cuda.device cimport explain_devices, has_unfinished_work
 from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, NcclCheck
 from tntcomm._engine.detector cimport Detector, Diagnosis
 from tntcomm._engine.matching cimport ANY_SOURCE, Flood, sent_words
@@ -97,7 +97,7 @@ cdef str _format_lateness(const WorkQueue *queue):
         if diagnosis.has_agreed:
             return f"{who} arrived, but then took no part for {seconds}"
         return f"{who} did not arrive within {seconds}"
-    if has_stalled(&queue.paths.devices, 0):
+    if has_unfinished_work(&queue.paths.devices):
         return f"the GPU's work, which waits for every rank's stream, did not end within {seconds}"
     return f"every rank arrived, but no data moved for {seconds}"
 

@@ -24,7 +24,8 @@ cdef void _queue_on_device(Matcher *self, P2pOp *p2p) noexcept nogil:
             self.failure = OUT_OF_MEMORY
             return
         add_device(
-            self.devices, &link[0].device, not p2p.sends, 2, 1 + sender * self.size + receiver
+            self.devices, &link[0].device, not p2p.sends, 2, p2p.peer,
+            1 + sender * self.size + receiver,
         )
     tnt_push(&link[0].messages, p2p)
 

@@ -64,6 +64,10 @@ cdef inline bint is_left_on_gpu(const Operation *operation) noexcept nogil:
     """Whether it failed half way, so that the GPU may use its buffers at any later time."""
     return operation.status >= PEER_LOST and operation.phase != NEW and operation.sync.gpu != NULL
 
+cdef inline void note_off_gpu(Operation *operation) noexcept nogil:
+    """For one that was left there, once neither the GPU nor the transport uses its buffers."""
+    operation.phase = NEW
+
 cdef inline bint is_abandoned(const Operation *operation) noexcept nogil:
     """Whether it failed half way, so that the transport or the GPU may yet use its leaves."""
     if operation.status < PEER_LOST or operation.phase == NEW:

@@ -186,7 +186,9 @@ cdef bint wait_device(WorkQueue *queue, Operation *operation, bint waits) noexce
     cdef int64_t nap, slice_ends = 0
     while not is_finished(queue, operation):
         if tnt_try_lock(&queue.driver):
-            watch_gpu(queue)
+            # Before the peer launches its end of this, it may have to launch another message.
+            if not watch_gpu(queue) and advance_p2p(queue):
+                backoff = tnt_backoff(0, 0)
             release_driver(queue)
         if not waits or _slice_is_over(&slice_ends):
             return is_finished(queue, operation)

@@ -7,9 +7,10 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset, strlen
 
 from tntcomm._cuda.device cimport (
-    add_device, advance_device, allocate_on_device, ask_for_gpu, begin_on_device, close_devices,
-    confirm_completion, free_device, has_stalled, is_in_flight, may_spoil_peers, place_received,
-    waits_for_peers, watch, wind_down,
+    WHOLE_GROUP, Device, Devices, add_device, advance_device, allocate_on_device,
+    any_waits_for_peers, ask_for_gpu, begin_on_device, close_devices, confirm_completion,
+    free_device, has_stalled, has_work_in_flight, is_in_flight, may_spoil_peers, place_received,
+    release_remains, waits_for_peers, watch, wind_down,
 )
 from tntcomm._cuda.stream_sync cimport is_done_on_gpu, is_refused
 from tntcomm._diagnostics.timeline cimport record
@@ -19,9 +20,9 @@ from tntcomm._engine.agreement cimport (
 )
 from tntcomm._engine.detector cimport (
     LIFE_CHECK_NS, PeerTable, announce_departure, check_departures, check_stall, check_vanished,
-    check_votes, close_detector, has_failed_member, has_lost_member, may_be_revoked,
-    may_have_departures, note_movement, note_success, peer_table_bytes, suspect_dead, suspect_gpu,
-    suspect_vanished,
+    check_votes, close_detector, has_failed_member, has_failed_peer, has_lost_member,
+    may_be_revoked, may_have_departures, note_movement, note_success, peer_table_bytes,
+    suspect_dead, suspect_gpu, suspect_vanished,
 )
 from tntcomm._engine.matching cimport (
     abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, divert_backlogs,
@@ -115,7 +116,7 @@ cdef int open_queue(
     queue.matcher.devices = &queue.paths.devices
     queue.paths.devices.survives, queue.paths.devices.timeout = context.survives, &detector.timeout
     queue.paths.devices.job_rank = ranks[router.rank]
-    add_device(&queue.paths.devices, &queue.paths.device, router.rank, size, 0)
+    add_device(&queue.paths.devices, &queue.paths.device, router.rank, size, WHOLE_GROUP, 0)
     set_timeout(queue, context.settings.timeout)
     detector.warning_after = _nanoseconds(context.settings.stall_warning)
     router.connect(
@@ -193,11 +194,13 @@ cdef void revoke(WorkQueue *queue, Status reason) noexcept nogil:
 
 cdef Status _let_gpu_finish(WorkQueue *queue, Status departure) noexcept nogil:
     """Return the departure that the peers must hear of, who need to know of aborted kernels."""
+    cdef Device *device = queue.paths.devices.first
     cdef bint is_done = wind_down(&queue.paths.devices)
     if has_failed_member(&queue.detector):
         return departure
-    if is_done:
-        confirm_completion(&queue.paths.devices)
+    while is_done and device != NULL:
+        confirm_completion(device)
+        device = device.next
     return departure if is_done else GPU_FAILED
 
 
@@ -214,7 +217,7 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     queue.has_ended = True
     if reason == TRANSPORT_FAILED:
         reason = suspect_dead(&queue.detector, head_of(queue)) or reason
-    elif reason == GPU_FAILED and waits_for_peers(&queue.paths.devices):  # a death may cause it
+    elif reason == GPU_FAILED and any_waits_for_peers(&queue.paths.devices):
         reason = suspect_vanished(&queue.detector, head_of(queue)) or reason
     revoke(queue, reason)
     reason = queue.failure
@@ -228,7 +231,9 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
     _depart(queue, departure, queue.completed, False)
     abandon_paths(&queue.paths, head_of(queue))
     abandon_matcher(&queue.matcher)
-    cdef bint is_lost = waits_for_peers(&queue.paths.devices) and has_lost_member(&queue.detector)
+    cdef bint is_lost = any_waits_for_peers(&queue.paths.devices) and has_lost_member(
+        &queue.detector
+    )
     close_detector(&queue.detector, departure)
     close_devices(&queue.paths.devices, is_lost)
     while head_of(queue) != NULL:
@@ -282,27 +287,41 @@ cdef bint advance_p2p(WorkQueue *queue) noexcept nogil:
     return moved
 
 
-cdef Status _check_gpu(WorkQueue *queue) noexcept nogil:
-    """Return why the GPU's work will never complete, or PENDING."""
-    cdef Paths *paths = &queue.paths
-    cdef int64_t timeout = tnt_load_long(&queue.detector.timeout)
-    if not is_in_flight(&paths.devices):
-        return PENDING
-    if not watch(&paths.devices):
-        return GPU_FAILED
-    # Only now, because a peer that aborts its kernels lets this rank's end on garbage.
-    cdef Status reason = check_departures(&queue.detector, NULL)
+cdef Status _check_device(WorkQueue *queue, Device *device) noexcept nogil:
+    """Confirm its work that has ended, unless a peer's failure may have spoiled that."""
+    cdef Detector *detector = &queue.detector
+    cdef int64_t timeout = tnt_load_long(&detector.timeout)
+    cdef bint needs_peers = waits_for_peers(device)
+    cdef Status reason = PENDING
+    if needs_peers and (device.peer == WHOLE_GROUP or has_failed_peer(detector, device.peer)):
+        reason = check_departures(detector, NULL)
     if reason != PENDING:
         return reason
-    confirm_completion(&paths.devices)
-    if not is_in_flight(&paths.devices):
-        on_release()
-    elif timeout and has_stalled(&paths.devices, timeout):
-        return suspect_gpu(&queue.detector)
-    elif waits_for_peers(&paths.devices) and has_stalled(&paths.devices, LIFE_CHECK_NS):
+    confirm_completion(device)
+    if timeout and has_stalled(device, timeout):
+        return suspect_gpu(detector)
+    if needs_peers and has_stalled(device, LIFE_CHECK_NS):
         # Within a host, kernels wait for a dead peer without an error.
-        return check_vanished(&queue.detector)
+        return check_vanished(detector, device.peer, &device.lives_checked_at)
     return PENDING
+
+
+cdef Status _check_gpu(WorkQueue *queue) noexcept nogil:
+    """Return why the GPU's work will never complete, or PENDING."""
+    cdef Devices *devices = &queue.paths.devices
+    cdef Device *device = devices.first
+    cdef Status reason = PENDING
+    if not is_in_flight(devices):
+        return PENDING
+    # This comes first, because a peer that aborts its kernels lets this rank's end on garbage.
+    if not watch(devices):
+        return GPU_FAILED
+    while device != NULL and reason == PENDING:
+        reason = _check_device(queue, device) if has_work_in_flight(device) else PENDING
+        device = device.next
+    if not is_in_flight(devices):
+        on_release()
+    return reason
 
 
 cdef bint watch_gpu(WorkQueue *queue) noexcept nogil:
@@ -358,6 +377,11 @@ cdef void rest(WorkQueue *queue, int64_t nanoseconds) noexcept nogil:
         tnt_shared_sleep(shared, nanoseconds)
     else:
         tnt_nap(nanoseconds)
+
+
+cdef bint has_left_gpu(WorkQueue *queue) noexcept nogil:
+    """For a queue that has failed. Return whether the GPU has done with its operations' memory."""
+    return release_remains(&queue.paths.devices)
 
 
 cdef bint is_finished(WorkQueue *queue, Operation *operation) noexcept nogil:
