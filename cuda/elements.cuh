@@ -5,6 +5,13 @@
 #include "arguments.h"
 #include "codes.h"
 
+// It lets a kernel take an argument's address without a copy, and needs Volta or later.
+#if __CUDA_ARCH__ >= 700
+#define TNT_IN_PLACE const __grid_constant__
+#else
+#define TNT_IN_PLACE const
+#endif
+
 namespace tnt {
 
 using i8 = signed char;

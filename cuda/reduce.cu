@@ -117,7 +117,7 @@ __device__ inline void fill_identity(const tnt_fold &fold) {
 
 // One block for each tile. Complex numbers that are added come as pairs of reals.
 extern "C" __global__ void __launch_bounds__(TNT_BLOCK_THREADS, 4)
-    tnt_fold_operands(const __grid_constant__ tnt_fold fold) {
+    tnt_fold_operands(TNT_IN_PLACE tnt_fold fold) {
   using namespace tnt;
   if (!fold.count) return fill_identity(fold);
   int op = fold.op;

@@ -3,7 +3,7 @@
 
 // One block, as it usually has nothing to do. Bytes of all ones are NaN in every float format.
 extern "C" __global__ void __launch_bounds__(TNT_BLOCK_THREADS)
-    tnt_spoil_results(const __grid_constant__ tnt_results results) {
+    tnt_spoil_results(TNT_IN_PLACE tnt_results results) {
   using namespace tnt;
   using Access = Run<u64, 2>;
   if (!*results.has_failed) return;

@@ -62,8 +62,7 @@ cdef class Communicator:
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
     cdef int keep_arrays(self, const Operation *abandoned, object owner) except -1
     cdef int block(self, Operation *operation) except -1
-    cdef int home_gpu(self) except -2
-    cdef int take_gpu(self) except -2
+    cpdef int find_gpu(self, bint attaches) except -2
     cdef int serve_engine(self) except -1
     cdef int await_gpu(self, Operation *operation) except -1
     cdef int block_on_gpu(self, Operation *operation) except -1

@@ -381,16 +381,14 @@ cdef class Communicator:
             raise
         return 0
 
-    cdef int home_gpu(self) except -2:
+    cpdef int find_gpu(self, bint attaches) except -2:
         """Return the GPU for arrays that arrive with no place given, or -1 if the rank has none."""
-        ordinal = gpu_of(&self.queue)
-        return ordinal if ordinal >= 0 else gpu.home() if gpu.is_available() else -1
-
-    cdef int take_gpu(self) except -2:
-        """As `home_gpu`, and attach the group to it. Without the kernels, CuPy can still upload."""
-        cdef int ordinal = self.home_gpu()
-        if ordinal >= 0:
-            with contextlib.suppress(CommError):
+        cdef int ordinal = gpu_of(&self.queue)
+        if ordinal >= 0 or not gpu.is_available():
+            return ordinal
+        ordinal = gpu.home()
+        if attaches:
+            with contextlib.suppress(CommError):  # without our kernels, CuPy can still upload
                 attach_gpu(&self.queue, self.router, ordinal)
         return ordinal
 
@@ -398,7 +396,7 @@ cdef class Communicator:
         """Do what needs Python, between two slices of a wait."""
         PyErr_CheckSignals()
         if wants_gpu(&self.queue):
-            self.take_gpu()
+            self.find_gpu(attaches=True)
             answer_for_gpu(&self.queue)
         return 0
 

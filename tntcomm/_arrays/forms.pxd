@@ -14,8 +14,8 @@ cdef class Arrival:
     cdef object on_gpu  # CuPy's bytes, if the sender's leaves on a GPU have stayed on one; or None
     cdef size_t offset, gpu_offset
     cdef bint is_shared  # see `materialise`
-
-    cdef int find_gpu(self) except -2
+    cdef object group  # whose `find_gpu` places leaves that have come through the host; or None
+    cdef bint takes_gpu  # the argument of that
 
 cdef object rebuild(
     const char *description, size_t description_bytes, char *packed, size_t length, Arrival arrival

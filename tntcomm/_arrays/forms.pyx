@@ -32,10 +32,11 @@ cdef dict remembered = {}
 cdef size_t remembered_bytes = 0
 
 
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
 cdef class Arrival:
-    cdef int find_gpu(self) except -2:
-        """Return the GPU for leaves that have come through the host, or NO_GPU."""
-        return NO_GPU
+    pass
 
 
 cdef inline int64_t _rows_of(Piece piece, int64_t rows) noexcept:
@@ -97,8 +98,9 @@ cdef class _ArrayNode(_Node):
         if self.kind == SCALAR or self.kind == NUMBER:
             return array[()] if self.kind == SCALAR else array.item()
         library = REGISTERED[self.kind]
-        if self.on_gpu and library.receives_on_gpu and (ordinal := arrival.find_gpu()) != NO_GPU:
-            array = gpu.upload(array, ordinal)
+        if self.on_gpu and library.receives_on_gpu and arrival.group is not None:
+            if (ordinal := arrival.group.find_gpu(arrival.takes_gpu)) != NO_GPU:
+                array = gpu.upload(array, ordinal)
         return library.receive(array, self.dtype)
 
     cdef object build_on_gpu(self, Arrival arrival, tuple shape, size_t length):

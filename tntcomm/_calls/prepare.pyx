@@ -166,7 +166,7 @@ cdef int _send_to_gpu(Request request, const Options *options) except -1:
     if options.algorithm == NCCL:
         _check_for_nccl(request, options)
     cdef int ordinal = request.value.gpu
-    if ordinal == NO_GPU and (ordinal := communicator.home_gpu()) == NO_GPU:
+    if ordinal == NO_GPU and (ordinal := communicator.find_gpu(attaches=False)) == NO_GPU:
         ordinal = gpu.current()  # which says what is missing
     place_on_gpu(&request.operation, &communicator.queue, communicator.router, options, ordinal)
     return request.follow_stream() if request.value.stand_in is None else 0

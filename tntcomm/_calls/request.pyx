@@ -1,6 +1,5 @@
 """Requests: a call's memory while the engine uses it, and then its result or error."""
 
-cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
@@ -210,17 +209,6 @@ cdef object _fill(object out, object result):
     return assemble_result(value, target)
 
 
-@cython.final
-@cython.no_gc
-cdef class _Arrival(Arrival):
-    cdef Communicator communicator
-    cdef bint is_large
-
-    cdef int find_gpu(self) except -2:
-        """Once a large value has come through the host for want of a GPU, the group gets one."""
-        return self.communicator.take_gpu() if self.is_large else self.communicator.home_gpu()
-
-
 cdef object _adopt_on_gpu(Operation *operation):
     """Return the leaves that have stayed on a GPU as CuPy's bytes, which follow its streams."""
     cdef size_t length
@@ -243,13 +231,13 @@ cdef object build_received(
     Piece piece,
 ):
     """Return the value of a receiver that has learnt the form."""
-    cdef _Arrival arrival = _Arrival.__new__(_Arrival)
+    cdef Arrival arrival = Arrival.__new__(Arrival)
     cdef size_t length
-    arrival.communicator, arrival.piece = communicator, piece
+    arrival.group, arrival.piece = communicator, piece
     if sync_of(operation).received != NULL:
         arrival.on_gpu = _adopt_on_gpu(operation)
     cdef char *packed = take_received(operation, &length)
-    arrival.is_large = length > EAGER_BYTES
+    arrival.takes_gpu = length > EAGER_BYTES  # so that the next such value can stay on the GPU
     return rebuild(description, described, packed, length, arrival)
 
 

@@ -6,9 +6,9 @@
 # read the one before, and the ranks then tell each other so. So no stream ever waits for another
 # process, and a rank that dies leaves none stuck.
 
-# Both were measured with benchmarks/gpu_sharing.py. The ranks take turns on the GPU, and each turn
-# costs more than a small value's copies to the host.
-cdef size_t least_ipc_bytes = 1024 * 1024, ipc_half_bytes = 128 * 1024 * 1024
+# The ranks take turns on the GPU, and each turn costs more than a small value's copies to the host.
+# Long windows need few turns. Both sizes are estimates; benchmarks/gpu_sharing.py can check them.
+cdef size_t least_ipc_bytes = 2 * 1024 * 1024, ipc_half_bytes = 128 * 1024 * 1024
 
 # What one window holds of a bucket, and where in the slot.
 cdef struct Clipping:

@@ -30,7 +30,6 @@
 
 #define __device__
 #define __global__
-#define __grid_constant__
 #define __launch_bounds__(...)
 static thread_local struct {
   unsigned x;
