@@ -75,6 +75,31 @@ def test_a_pool_runs_one_job_after_another(tmp_path, method):
     assert run_alone(tmp_path, source) == expected * 2 + "1\n"
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_forked_ranks_send_their_own_data_and_not_their_parents(tmp_path, method):
+    source = f"""
+        import multiprocessing
+        import numpy as np
+        import tntcomm as tnt
+
+        weights = np.zeros(100_000)
+
+        def work(rank):
+            tnt.init(rank=rank, size=2, store="store")
+            for step in range(1, 31):
+                weights[:] = step
+                for result in tnt.broadcast(weights), tnt.sendrecv(weights, 1 - rank, 1 - rank):
+                    assert (result == step).all()
+            return step
+
+        if __name__ == "__main__":
+            multiprocessing.set_forkserver_preload(["__main__", "tntcomm"])
+            with multiprocessing.get_context({method!r}).Pool(2) as pool:
+                print(pool.map(work, range(2), chunksize=1))
+    """
+    assert run_alone(tmp_path, source) == "[30, 30]\n"
+
+
 def test_a_parent_may_be_a_rank_and_wait_for_the_others_to_exit(tmp_path):
     source = """
         import multiprocessing

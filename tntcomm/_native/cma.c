@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 #include "cma.h"
 
+#include <pthread.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -12,10 +13,15 @@ enum { SHORTEST_MEAN_SPAN_BYTES = 16 << 10 };
 static int own_process;
 static uint64_t own_mark;
 
-// A forked child is no rank, so these need not be renewed.
-__attribute__((constructor)) static void identify(void) {
+static void identify(void) {
   own_process = getpid();
   own_mark = (uint64_t)tnt_now() << 20 ^ (uint64_t)own_process;
+}
+
+// A forked child may become a rank, and its parent has other data at the same addresses.
+__attribute__((constructor)) static void identify_each_process(void) {
+  identify();
+  pthread_atfork(NULL, NULL, identify);
 }
 
 size_t tnt_cma_descriptor_bytes(const tnt_layout *layout) {
