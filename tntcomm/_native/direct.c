@@ -232,20 +232,23 @@ void tnt_revoke_direct(tnt_shared *s) {
   tnt_end_direct(s);
 }
 
+static unsigned bypassing_way(const tnt_shared *s) {
+  return s->direct.pushes || !traits(s)->may_slice ? BYPASS_ALL : TNT_BYPASS_OUTPUT;
+}
+
 // Its stores go round the caches or not. That changes nothing for its peers, so each rank chooses.
 static unsigned ways(const tnt_shared *s) {
-  if (s->direct.pushes || !traits(s)->may_slice) return 1u << TNT_CACHED | 1u << BYPASS_ALL;
-  return 1u << TNT_CACHED | 1u << TNT_BYPASS_OUTPUT;
+  return tnt_unless_forced(1u << TNT_CACHED | 1u << bypassing_way(s));
 }
 
 static void choose_way(tnt_shared *s) {
   tnt_direct *d = &s->direct;
   bool is_long = s->longest >= TNT_SMALLEST_BYPASSED_OUTPUT_BYTES;
-  d->tuner = is_long && !s->is_oversubscribed
+  d->tuner = is_long && (!s->is_oversubscribed || tnt_forced_ways)
                  ? &d->tuners[s->transfer->collective][tnt_size_class(s->longest)]
                  : NULL;
-  unsigned usual = s->longest >= tnt_cached_result_bytes ? ways(s) & (ways(s) - 1) : ways(s);
-  s->bypass = d->tuner ? tnt_next_way(d->tuner, ways(s)) : (unsigned)__builtin_ctz(usual);
+  unsigned usual = s->longest >= tnt_cached_result_bytes ? bypassing_way(s) : TNT_CACHED;
+  s->bypass = d->tuner ? tnt_next_way(d->tuner, ways(s)) : usual;
   s->clock = 0;
 }
 

@@ -100,7 +100,7 @@ static void plan(tnt_shared *s, bool uses_cma) {
 static unsigned ways(const tnt_shared *s) {
   bool may_use_cma = s->may_use_cma && s->longest >= MIN_CMA_BYTES && s->size <= MOST_CMA_RANKS &&
                      tnt_traits(s->transfer->collective)->may_use_cma;
-  if (!s->is_oversubscribed) return tnt_ways_for(s->longest, may_use_cma);
+  if (!s->is_oversubscribed || tnt_forced_ways) return tnt_ways_for(s->longest, may_use_cma);
   unsigned staged = s->longest >= tnt_cached_result_bytes ? TNT_BYPASS_OUTPUT : TNT_CACHED;
   return 1u << staged | (unsigned)may_use_cma << TNT_BY_CMA;
 }

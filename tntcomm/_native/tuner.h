@@ -35,6 +35,14 @@ static inline size_t tnt_size_class(size_t bytes) {
   return tnt_min(doublings, TNT_TUNED_SIZES - 1);
 }
 
+// Tests set this to a bit for one way, on all ranks. Each transfer that can take that way then
+// does.
+extern unsigned tnt_forced_ways;
+
+static inline unsigned tnt_unless_forced(unsigned ways) {
+  return ways & tnt_forced_ways ? ways & tnt_forced_ways : ways;
+}
+
 // Returns a bit for each way that is worth trying.
 unsigned tnt_ways_for(size_t bytes, bool may_use_cma);
 
