@@ -74,6 +74,6 @@ cdef class Communicator:
     cpdef void abandon(self) noexcept
     cdef int warn_of_stall(self) except -1
     cdef str place(self, const Operation *operation)
-    cdef object explain(self, const Operation *operation, Nest value, str p2p=*)
+    cdef object explain(self, const Operation *operation, Nest value, const P2pOp *p2p=*)
     cdef object add_shrink_hint(self, error)
     cdef object explain_p2p(self, const Operation *operation, const P2pOp *p2p, object mismatch)

@@ -8,7 +8,7 @@ from tntcomm._diagnostics.location cimport locate
 from tntcomm._diagnostics.timeline cimport Timeline
 from tntcomm._engine.builder cimport attach_gpu, route_of, set_location, status_of, wants_location
 from tntcomm._engine.explain cimport (
-    explain_failure, explain_length, format_other_form, format_p2p, format_place, log_stall,
+    explain_failure, explain_length, format_other_form, format_place, log_stall,
     peers_departure,
 )
 from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu, note_off_gpu
@@ -452,7 +452,7 @@ cdef class Communicator:
 
     cdef int report_late(self, RequestBase request) except -1:
         if self.late_error is None:
-            error = explain_failure(&self.queue, &request.operation, self.name, None)
+            error = explain_failure(&self.queue, &request.operation, self.name, NULL)
             self.late_error = type(error)(
                 f"{error} That call had already returned, and its results are not valid."
             )
@@ -513,7 +513,7 @@ cdef class Communicator:
     cdef str place(self, const Operation *operation):
         return format_place(&self.queue, self.name, operation)
 
-    cdef object explain(self, const Operation *operation, Nest value, str p2p=None):
+    cdef object explain(self, const Operation *operation, Nest value, const P2pOp *p2p=NULL):
         """Return the error for an operation that did not succeed. `value` may be None."""
         if status_of(operation) == WRONG_LENGTH:
             return explain_length(operation, self.place(operation), value, self.ranks)
@@ -550,4 +550,4 @@ cdef class Communicator:
         """As `explain`. `mismatch` is the type of error for a message of another form."""
         if status_of(operation) == MISMATCHED:
             return mismatch(format_other_form(p2p))
-        return self.explain(operation, None, format_p2p(self.name, p2p))
+        return self.explain(operation, None, p2p)

@@ -3,10 +3,9 @@
 cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongAndOverflow
-from libc.stdlib cimport free
 
 from tntcomm._api.dispatch cimport communicator_of
-from tntcomm._arrays.forms cimport Piece
+from tntcomm._arrays.forms cimport Arrival, hold_packed, packed_on_host
 from tntcomm._arrays.leaf cimport NO_GPU, SYMBOLIC, Leaf, plain_type
 from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
@@ -18,21 +17,23 @@ from tntcomm._engine.builder cimport (
     Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form,
     place_message_on_gpu, seal, set_output, status_of, sync_of, take_received,
 )
-from tntcomm._engine.explain cimport warn_of_flood, warn_of_p2p
+from tntcomm._engine.explain cimport warn_of_p2p
 from tntcomm._engine.matching cimport (
     ANY_SOURCE, EAGER_BYTES, P2pOp, promise_to_wait, release_p2p, sent_words, source_of,
     unblock_sender, was_cancelled,
 )
 from tntcomm._engine.operation cimport is_left_on_gpu
 from tntcomm._engine.progress cimport (
-    AWAITED, POLLED, STARTED, P2pMode, progress_p2p, start_in_background, try_p2p_inline,
-    wait_device,
+    AWAITED, POLLED, STARTED, P2pMode, progress_p2p, return_message, start_in_background,
+    try_p2p_inline, wait_device,
 )
-from tntcomm._engine.work_queue cimport WorkQueue, has_flood, submit_p2p
+from tntcomm._engine.work_queue cimport WorkQueue, submit_p2p
 from tntcomm._native cimport *
 from tntcomm._transport.status cimport SUCCEEDED
 
 import operator
+
+import numpy as np
 
 cnp.import_array()
 
@@ -101,8 +102,6 @@ cdef class _P2pRequest(Request):
                     warn_of_p2p(queue, self.communicator.name, &self.p2p)
             if sync_of(&self.operation).mark:
                 self.communicator.await_gpu(&self.operation)
-            if has_flood(queue):
-                warn_of_flood(queue, self.communicator.name)
         except BaseException:
             self.communicator.abandon()
             wait_device(queue, &self.operation, False)  # which fails it, if its work was cut off
@@ -115,27 +114,58 @@ cdef class _P2pRequest(Request):
         return 0
 
     cdef object _collect(self):
-        cdef size_t described
         if self.is_plain:
             return self.result
-        if not learns_form(&self.operation):
+        if has_input(&self.operation):
             return Request._collect(self)
-        if self.out is not None:
-            return self._upload()
-        cdef const char *description = sent_words(&self.p2p, &described)
-        return build_received(
-            self.communicator, &self.operation, description, described, Piece(0, 0, -1)
-        )
+        cdef Arrival arrival = Arrival.__new__(Arrival) if learns_form(&self.operation) else None
+        try:
+            if arrival is None:
+                return Request._collect(self)
+            return self._build(arrival) if self.out is None else self._upload(arrival)
+        except BaseException as error:
+            if arrival is not None and arrival.packed is None:  # there was no memory to hold it
+                raise
+            self._put_back(arrival)
+            error.add_note(
+                f"The message from rank {source_of(&self.p2p)} stays for the next receive."
+            )
+            raise
 
-    cdef object _upload(self):
+    cdef object _build(self, Arrival arrival):
+        cdef size_t described
+        cdef const char *description = sent_words(&self.p2p, &described)
+        return build_received(self.communicator, &self.operation, description, described, arrival)
+
+    cdef object _upload(self, Arrival arrival):
         """Fill an `out` on a GPU with a message that was whole on the host before the receive."""
-        cdef size_t length
         cdef _P2pRequest copy = _new_request(self.communicator, False, 0, 0)
-        _lay_out_into(copy, self.held, on_host=True)
+        cdef size_t length
         cdef char *packed = take_received(&self.operation, &length)
+        hold_packed(arrival, packed, length)
+        _lay_out_into(copy, self.held, on_host=True)
         tnt_unpack(layout_of(&copy.operation), tnt_range(0, length), packed)
-        free(packed)
         return assemble_result(copy.value, copy.out)
+
+    cdef int _put_back(self, Arrival arrival) except -1:
+        """For a message that has come whole, but could not be made into the result."""
+        cdef const tnt_layout *layout = layout_of(&self.operation)
+        cdef cnp.ndarray packed
+        cdef size_t index, described
+        cdef const char *description
+        cdef Leaf leaf
+        if arrival is None:
+            packed = np.empty(layout.bytes, np.uint8)
+            for index, leaf in enumerate(self.value.leaves):
+                data = leaf.on_host(leaf.buffer).reshape(-1).view(np.uint8)
+                packed[layout.spans[index].offset:][:len(data)] = data
+        else:
+            description = sent_words(&self.p2p, &described)
+            packed = packed_on_host(description[:described], arrival)
+        cdef const char *start = cnp.PyArray_BYTES(packed)
+        with nogil:
+            return_message(&self.communicator.queue, &self.p2p, start)
+        return 0
 
     cdef bint _is_cancelled(self) noexcept:
         return was_cancelled(&self.p2p)
@@ -285,7 +315,8 @@ def recv_any(*, tag=0, group=None):
     """Return the next message with this tag from any rank, and that rank.
 
     Raises:
-        PeerLostError: All other ranks have exited, died or closed the group.
+        PeerLostError: A rank has died or failed, and no such message is left to take. Or all other
+            ranks have exited or closed the group.
     """
     cdef _P2pRequest request = _receiving(communicator_of(group), ANY_SOURCE, None, tag)
     value = request.run()

@@ -48,7 +48,7 @@ cdef inline int64_t _rows_of(Piece piece, int64_t rows) noexcept:
 cdef class _Node:
     cdef object constant
 
-    cdef object build(self, cnp.ndarray packed, Arrival arrival):
+    cdef object build(self, Arrival arrival):
         return self.constant
 
 
@@ -68,7 +68,9 @@ cdef class _ArrayNode(_Node):
         if len(self.shape) > MOST_DIMENSIONS:
             raise ValueError("the description has more dimensions than an array can")
 
-    cdef object build(self, cnp.ndarray packed, Arrival arrival):
+    cdef cnp.ndarray take_place(self, Arrival arrival):
+        """Return the next leaf's place in the packed buffer."""
+        cdef cnp.ndarray packed = arrival.packed
         cdef cnp.npy_intp shape[MOST_DIMENSIONS]
         cdef Py_ssize_t axis
         cdef double length = self.dtype.itemsize  # which cannot overflow
@@ -83,12 +85,19 @@ cdef class _ArrayNode(_Node):
         if not start + length <= cnp.PyArray_DIM(packed, 0):
             raise ValueError("the description has more data than was sent")
         arrival.offset = start + <size_t>length
-        if self.on_gpu and arrival.on_gpu is not None:
-            lengths = tuple([shape[axis] for axis in range(len(self.shape))])
-            return self.build_on_gpu(arrival, lengths, <size_t>length)
-        array = view_at(
+        return view_at(
             packed, cnp.PyArray_BYTES(packed) + start, self.dtype, <int>len(self.shape), shape
         )
+
+    cdef object take_from_gpu(self, Arrival arrival, object place):
+        array = gpu.view_of_bytes(arrival.on_gpu, arrival.gpu_offset, place.shape, self.dtype)
+        arrival.gpu_offset += tnt_round_up(place.nbytes, TNT_GPU_ALIGNMENT)
+        return array
+
+    cdef object build(self, Arrival arrival):
+        cdef object array = self.take_place(arrival)
+        if self.on_gpu and arrival.on_gpu is not None:
+            return self.build_on_gpu(self.take_from_gpu(arrival, array))
         if arrival.is_shared:
             return self.without_copy(array.view(self.own_dtype))
         if self.axis:
@@ -103,9 +112,7 @@ cdef class _ArrayNode(_Node):
                 array = gpu.upload(array, ordinal)
         return library.receive(array, self.dtype)
 
-    cdef object build_on_gpu(self, Arrival arrival, tuple shape, size_t length):
-        array = gpu.view_of_bytes(arrival.on_gpu, arrival.gpu_offset, shape, self.dtype)
-        arrival.gpu_offset += tnt_round_up(length, TNT_GPU_ALIGNMENT)
+    cdef object build_on_gpu(self, object array):
         if self.axis:
             array = gpu.contiguous(gpu.move_axis(array, 0, self.axis))
         library = REGISTERED[self.kind]
@@ -134,8 +141,8 @@ cdef class _SequenceNode(_Node):
         self.is_list, self.is_named = container.tag == Tag.LIST, container.tag == Tag.NAMEDTUPLE
         self.is_node = container.tag == Tag.NODE
 
-    cdef object build(self, cnp.ndarray packed, Arrival arrival):
-        cdef list items = [(<_Node>child).build(packed, arrival) for child in self.children]
+    cdef object build(self, Arrival arrival):
+        cdef list items = [(<_Node>child).build(arrival) for child in self.children]
         if self.is_node:
             _, static, class_name, maker = self.container.detail
             return nodes.make(class_name, maker, self.container.keys, static, items)
@@ -158,10 +165,10 @@ cdef class _DictNode(_Node):
         self.entries = list(zip(container.keys, map(_compile, container.children)))
         self.blank = dict.fromkeys(container.detail)
 
-    cdef object build(self, cnp.ndarray packed, Arrival arrival):
+    cdef object build(self, Arrival arrival):
         cdef dict built = self.blank.copy()
         for key, child in self.entries:
-            built[key] = (<_Node>child).build(packed, arrival)
+            built[key] = (<_Node>child).build(arrival)
         return built
 
 
@@ -193,11 +200,11 @@ def materialise(bytes description, cnp.ndarray packed, bint is_shared=False):
     If it `is_shared`, each leaf starts at a cache line, has its own byte order, and is not copied.
     """
     cdef Arrival arrival = Arrival()
-    arrival.is_shared = is_shared
-    return _materialise(description, packed, arrival)
+    arrival.packed, arrival.is_shared = packed, is_shared
+    return _materialise(description, arrival)
 
 
-cdef object _materialise(bytes description, cnp.ndarray packed, Arrival arrival):
+cdef object _materialise(bytes description, Arrival arrival):
     global remembered_bytes
     top = remembered.get(description)
     if top is None:
@@ -212,7 +219,7 @@ cdef object _materialise(bytes description, cnp.ndarray packed, Arrival arrival)
         ):
             remembered[description] = top
             remembered_bytes += len(description)
-    return (<_Node>top).build(packed, arrival)
+    return (<_Node>top).build(arrival)
 
 
 cdef object rebuild(
@@ -229,6 +236,25 @@ cdef object rebuild(
         if ndim:
             shape[0] = _rows_of(arrival.piece, shape[0])
         return adopt(packed, <cnp.dtype>DTYPES[type], ndim, shape)
-    shape[0] = length
-    held = adopt(packed, <cnp.dtype>DTYPES[TNT_UINT8], 1, shape)
-    return _materialise(description[:description_bytes], held, arrival)
+    hold_packed(arrival, packed, length)
+    return _materialise(description[:description_bytes], arrival)
+
+
+cdef int hold_packed(Arrival arrival, char *packed, size_t length) except -1:
+    """The arrival takes over `packed`, which is from `tnt_allocate_result`."""
+    cdef cnp.npy_intp count = length
+    arrival.packed = adopt(packed, <cnp.dtype>DTYPES[TNT_UINT8], 1, &count)
+    return 0
+
+
+cdef cnp.ndarray packed_on_host(bytes description, Arrival arrival):
+    """Return the packed buffer with all its leaves, also those that had stayed on a GPU."""
+    cdef _ArrayNode leaf
+    arrival.offset = arrival.gpu_offset = 0
+    for _, node in walk(read(description).value) if arrival.on_gpu is not None else ():
+        if isinstance(node, Array):
+            leaf = _ArrayNode(node)
+            place = leaf.take_place(arrival)
+            if leaf.on_gpu:
+                place[...] = gpu.download(leaf.take_from_gpu(arrival, place)).view(leaf.dtype)
+    return arrival.packed

@@ -1,6 +1,6 @@
 # A request holds all that its operation points into. Its methods need the GIL.
 
-from tntcomm._arrays.forms cimport Piece
+from tntcomm._arrays.forms cimport Arrival
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._core cimport Communicator, RequestBase
 from tntcomm._engine.builder cimport LeafStorage
@@ -33,7 +33,7 @@ cdef class Request(RequestBase):
 
 cdef object build_received(
     Communicator communicator, Operation *operation, const char *description, size_t described,
-    Piece piece,
+    Arrival arrival,
 )
 cdef object received_value(Communicator communicator, Operation *operation, object out)
 cdef object received_counts(const Operation *alltoall)

@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 
-from tntcomm._arrays.forms cimport Arrival, rebuild
+from tntcomm._arrays.forms cimport Piece, rebuild
 from tntcomm._arrays.leaf cimport NO_GPU, Leaf, current_stream, new_array, stream_on
 from tntcomm._arrays.nest cimport FOR_REDUCTION, flatten
 from tntcomm._calls.fusion cimport adopt_outputs, assemble_result, check_structure, fuse
@@ -228,12 +228,11 @@ cdef object _adopt_on_gpu(Operation *operation):
 
 cdef object build_received(
     Communicator communicator, Operation *operation, const char *description, size_t described,
-    Piece piece,
+    Arrival arrival,
 ):
-    """Return the value of a receiver that has learnt the form."""
-    cdef Arrival arrival = Arrival.__new__(Arrival)
+    """Return the value of a receiver that has learnt the form. `arrival` is new."""
     cdef size_t length
-    arrival.group, arrival.piece = communicator, piece
+    arrival.group = communicator
     if sync_of(operation).received != NULL:
         arrival.on_gpu = _adopt_on_gpu(operation)
     cdef char *packed = take_received(operation, &length)
@@ -248,8 +247,9 @@ cdef object received_value(Communicator communicator, Operation *operation, obje
         return out
     cdef const char *description = roots_words(operation, &described)
     cdef int sharers = size_of(operation) if traits_of(operation).cuts else 0
-    cdef Piece piece = Piece(rank_of(operation), sharers, own_rows(operation))
-    result = build_received(communicator, operation, description, described, piece)
+    cdef Arrival arrival = Arrival.__new__(Arrival)
+    arrival.piece = Piece(rank_of(operation), sharers, own_rows(operation))
+    result = build_received(communicator, operation, description, described, arrival)
     return result if out is None else _fill(out, result)
 
 

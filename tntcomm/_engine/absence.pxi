@@ -6,6 +6,7 @@
 
 cdef enum:
     CHECK_NS = 10_000_000
+    NS_FOR_EACH = 2000  # open send or receive, so that checks take a small share of the time
     LAST_SEGMENTS_NS = 1_000_000_000  # for those that a peer sent before it failed
 
 cdef PeerState state_of_dead
@@ -91,37 +92,43 @@ cdef Status _check(Matcher *self, P2pOp *p2p, int64_t now) noexcept nogil:
     cdef int end = self.size if p2p.peer == ANY_SOURCE else first + 1
     cdef int64_t since = tnt_load_long(&p2p.awaited_since)
     cdef int64_t timeout = tnt_load_long(&self.detector.timeout)
-    cdef bint has_hope = False
+    cdef bint has_hope = False, has_loss = False
     cdef const PeerState *absence
     if p2p.peer != ANY_SOURCE and p2p.stage != POSTED:
         since = since and max(since, self.peers[first].moved_at)
     tnt_store_long(&p2p.stalled_for, now - since if since else 0)
     for peer in range(first, end):
-        if not _awaits(self, p2p, peer) or _absence(self, p2p, peer) != NULL:
+        if not _awaits(self, p2p, peer):
+            continue
+        if (absence := _absence(self, p2p, peer)) != NULL:
+            has_loss |= absence.departure != CLOSED  # its message may be the one that is awaited
             continue
         has_hope = True
         if not self.detector.is_shared and peer != self.rank and not self.peers[peer].was_asked:
             self.peers[peer].was_asked = True
             _send_control(self, peer, FIN_QUERY)
-    if has_hope and not _is_overdue(p2p, timeout, now):
+    if has_hope and not has_loss and not _is_overdue(p2p, timeout, now):
         return PENDING
 
     begin_diagnosis(self.detector, NULL)
     self.detector.diagnosis.waited = timeout
     self.detector.diagnosis.has_agreed = p2p.stage in (MATCHED, MOVING_DATA)
     for peer in range(first, end):
-        absence = _absence(self, p2p, peer)
-        if _awaits(self, p2p, peer) and absence == NULL:
-            self.detector.diagnosis.suspected[peer] = True
-        elif _awaits(self, p2p, peer) and not has_hope:
+        if not _awaits(self, p2p, peer):
+            continue
+        if (absence := _absence(self, p2p, peer)) == NULL:
+            self.detector.diagnosis.suspected[peer] |= not has_loss
+        elif absence.departure != CLOSED or not (has_hope or has_loss):
             suspect_leaver(self.detector, peer, absence)
-    return TIMED_OUT if has_hope else PEER_LOST
+    return TIMED_OUT if has_hope and not has_loss else PEER_LOST
 
 
 cdef void _look_for_deaths(Matcher *self, const P2pOp *p2p) noexcept nogil:
     cdef int peer, first = max(p2p.peer, 0)
     for peer in range(first, self.size if p2p.peer == ANY_SOURCE else first + 1):
-        has_died(self.link.control, self.link.peers[peer].rank)
+        if self.peers[peer].life_checked_at != self.checked_at:  # each look is a system call
+            self.peers[peer].life_checked_at = self.checked_at
+            has_died(self.link.control, self.link.peers[peer].rank)
 
 
 cdef Status check_matcher(Matcher *self) noexcept nogil:
@@ -130,7 +137,7 @@ cdef Status check_matcher(Matcher *self) noexcept nogil:
     Others may stay open for as long as they like, as a receive for a message that may never come.
     """
     cdef int64_t now = tnt_now()
-    if now - self.checked_at < CHECK_NS:
+    if now < self.next_check:
         return PENDING
     self.checked_at = now
     cdef P2pOp *p2p = self.newest if watches_lives(self.link.control) else NULL
@@ -141,9 +148,11 @@ cdef Status check_matcher(Matcher *self) noexcept nogil:
     read_states(self.detector)
     self.is_quiet = not advance_matcher(self)  # for the messages that came before those states
     cdef Status reason = self.failure
+    cdef int64_t checked = 0
     p2p = self.newest
     while p2p != NULL and reason == PENDING:
         if tnt_load(&p2p.is_watched):
             reason = _check(self, p2p, now)
-        p2p = p2p.earlier
+        p2p, checked = p2p.earlier, checked + 1
+    self.next_check = now + max(<int64_t>CHECK_NS, checked * NS_FOR_EACH)
     return reason

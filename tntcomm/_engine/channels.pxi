@@ -1,7 +1,7 @@
 # Messages to and from the other ranks of this host.
 #
 # An eager message is one frame if its channel has room. Any other control message joins the peer's
-# *backlog*, and is written in pieces as room appears. So a small send never waits for the receiver.
+# *backlog*, and is written in pieces as room appears. So a small send does not wait for room.
 # Once either end has closed the group, the backlog is *diverted* to the control plane, which goes
 # on delivering after the group has ended.
 
@@ -72,7 +72,6 @@ cdef inline void _count_backlogs(Matcher *self, int change) noexcept nogil:
 
 cdef ControlMessage *_pop_backlog(Matcher *self, P2pPeer *peer) noexcept nogil:
     cdef ControlMessage *message = <ControlMessage *>tnt_pop(&peer.backlog)
-    self.flood.bytes -= _flood_bytes(message)
     peer.written_bytes = 0
     if peer.backlog.first == NULL:
         _count_backlogs(self, -1)
@@ -129,7 +128,6 @@ cdef void _write_message(Matcher *self, P2pPeer *peer, ControlMessage *message) 
     if peer.backlog.first == NULL:
         _count_backlogs(self, 1)
     tnt_push(&peer.backlog, message)
-    _add_to_flood(self, message)
     if _may_write(self, peer):
         tnt_count_queued_message(&peer.outgoing)
     _write_backlog(self, peer)
@@ -141,12 +139,14 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
         <const char *>head + _data_offset(sizeof(EagerHead) + described, head.data_bytes)
     )
     cdef P2pOp *p2p = _first_posted(self, sender, head.tag)
+    cdef size_t cost = _cost(described, head.data_bytes)
     cdef bint is_awaited = p2p != NULL and _fits(p2p, head.form)
     if is_awaited:
         tnt_pop_keyed(&self.posted, p2p.peer, p2p.tag)
     if is_awaited and not p2p.operation.learns_form:
         _set_source(self, p2p, sender)
         tnt_unpack(&p2p.operation.transfer.layout, tnt_range(0, head.data_bytes), data)
+        _count_taken(self, sender, cost, 0)
         _end(self, p2p, SUCCEEDED)
         return
     cdef size_t kept = 0 if is_awaited else head.data_bytes
@@ -156,7 +156,9 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
     if rts == NULL:
         return
     rts.kind, rts.member, rts.addressee = RTS, sender, self.rank
-    rts.envelope = Envelope(head.tag, 0, head.form, described, head.data_bytes, kept, True, False)
+    rts.envelope = Envelope(
+        head.tag, 0, head.form, described, head.data_bytes, kept, True, False, False, cost, 0
+    )
     memcpy(payload_of(rts), head + 1, described)
     if is_awaited:
         _accept(self, p2p, rts, data)

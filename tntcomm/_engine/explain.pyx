@@ -4,9 +4,8 @@ from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._cuda.device cimport explain_devices, has_unfinished_work
 from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, NcclCheck
 from tntcomm._engine.detector cimport Detector, Diagnosis
-from tntcomm._engine.matching cimport ANY_SOURCE, Flood, sent_words
+from tntcomm._engine.matching cimport ANY_SOURCE, is_held, sent_words
 from tntcomm._engine.operation cimport ReportSize, result_rows
-from tntcomm._engine.work_queue cimport has_flood
 from tntcomm._native cimport *
 from tntcomm._transport.link cimport Link
 from tntcomm._transport.status cimport (
@@ -180,11 +179,13 @@ cdef int peers_departure(const WorkQueue *queue) noexcept:
     return queue.detector.diagnosis.cause if queue.failure == PEER_LOST else 0
 
 
-cdef object explain_failure(const WorkQueue *queue, const Operation *operation, str name, str p2p):
-    """`p2p` names the call if it is a send or receive, and is None otherwise."""
+cdef object explain_failure(
+    const WorkQueue *queue, const Operation *operation, str name, const P2pOp *p2p
+):
+    """`p2p` is NULL unless the call is a send or receive."""
     cdef const Diagnosis *diagnosis = &queue.detector.diagnosis
     cdef int status = operation.status
-    place = p2p or format_place(queue, name, operation)
+    place = format_place(queue, name, operation) if p2p == NULL else _format_p2p(name, p2p)
     if status == MISMATCHED:
         reports = _reports(operation)
         others = [report.ranks for report in reports if operation.rank not in report.ranks]
@@ -199,7 +200,7 @@ cdef object explain_failure(const WorkQueue *queue, const Operation *operation, 
         return PeerLostError(f"this rank has shrunk the group, so {place} failed.")
     if status != PEER_LOST and status != TIMED_OUT:
         return CommError(f"{_format_cause(queue, status)}, so {place} failed.{ending}")
-    if p2p and not diagnosis.sequence:
+    if p2p != NULL and not diagnosis.sequence:
         place += wording.source_line()
     elif diagnosis.sequence == <int64_t>operation.sequence:
         ending = f" This rank waited in {_format_call(queue)}{wording.source_line()}.{ending}"
@@ -208,8 +209,10 @@ cdef object explain_failure(const WorkQueue *queue, const Operation *operation, 
     suspected = _suspected(queue)
     who = _format_members(queue, suspected, diagnosis.unnamed)
     if status == TIMED_OUT:
-        if p2p and not diagnosis.sequence:
-            ending += " Check that the tags match, and that two ranks do not both send first."
+        if p2p != NULL and not diagnosis.sequence:
+            ending += _format_hold(queue, p2p) or (
+                " Check that the tags match, and that two ranks do not both send first."
+            )
         error = CommTimeoutError(
             f"{_format_lateness(queue)}, so {place} failed.{ending} "
             "To wait longer, set TNTCOMM_TIMEOUT or the group's timeout."
@@ -229,36 +232,32 @@ cdef object explain_failure(const WorkQueue *queue, const Operation *operation, 
     return _about(error, queue, suspected)
 
 
-cdef str format_p2p(str group, const P2pOp *p2p):
+cdef str _format_p2p(str group, const P2pOp *p2p):
     if p2p.peer == ANY_SOURCE:
         return f"recv_any(tag={p2p.tag}) of {group}"
     call = "send(dest" if p2p.sends else "recv(source"
     return f"{call}={p2p.peer}, tag={p2p.tag}) of {group}"
 
 
+cdef str _format_hold(const WorkQueue *queue, const P2pOp *p2p):
+    if not is_held(p2p):
+        return ""
+    return (
+        f" The send waits because {_format_members(queue, [p2p.peer], 0)} has yet to receive "
+        f"{queue.matcher.allowance / 2**20:.3g} MiB of this rank's small messages, which is the "
+        "limit. Receive them sooner, or send fewer ahead."
+    )
+
+
 cdef int warn_of_p2p(WorkQueue *queue, str group, P2pOp *p2p) except -1:
-    if has_flood(queue):
-        warn_of_flood(queue, group)
     if p2p.next_warning and tnt_load_long(&p2p.stalled_for) > p2p.next_warning:
         log.warning(
-            "tntcomm: %s has waited %g s in %s%s. %s",
+            "tntcomm: %s has waited %g s in %s%s.%s %s",
             _format_members(queue, [queue.paths.rank], 0), p2p.next_warning / 1e9,
-            format_p2p(group, p2p), wording.source_line(),
+            _format_p2p(group, p2p), wording.source_line(), _format_hold(queue, p2p),
             wording.format_deadline(queue.detector.timeout / 1e9),
         )
         p2p.next_warning *= 2
-    return 0
-
-
-cdef int warn_of_flood(WorkQueue *queue, str group) except -1:
-    cdef Flood *flood = &queue.matcher.flood
-    mebibytes, route = flood.limit >> 21, (flood.sender, flood.receiver, flood.tag)
-    tnt_store(&flood.warning_is_due, False)
-    log.warning(
-        "tntcomm: %s holds over %d MiB of messages of %s that are not yet received; the last is "
-        "from rank %d to rank %d, with tag %d. Receive them sooner, or send fewer ahead.",
-        _format_members(queue, [queue.paths.rank], 0), mebibytes, group, *route,
-    )
     return 0
 
 

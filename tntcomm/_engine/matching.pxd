@@ -46,6 +46,7 @@ cdef struct P2pOp:
     ControlMessage *refused  # the whole message that such a receive is filling in
     Handle handle
     bint is_large, has_cts
+    size_t needed_credit  # of a send that is held; else 0
     # Of a large message on one host.
     unsigned way, ways
     size_t moved_bytes
@@ -76,8 +77,12 @@ cdef struct P2pPeer:
     # Of P2pOps. Only the first of each moves.
     tnt_queue posting  # sends whose RTS the transport still has
     tnt_queue sending, receiving  # large messages that have been matched
+    tnt_queue held  # sends; see allowance.pxi
+    size_t sent_bytes, credited_bytes  # of eager messages to it, and of those that it has taken
+    size_t taken_bytes, reported_bytes  # of its eager messages, and of those that it knows of
     GpuLink *gpu_links[2]  # from the peer, and to it; each may be NULL
     int64_t moved_at
+    int64_t life_checked_at
     PeerState fin
     bint gets_fin  # when this rank leaves
     bint was_asked  # by this rank
@@ -94,14 +99,6 @@ cdef struct P2pPeer:
     int64_t arrived_count, due_count  # of its backlog's messages; see `cancel_posted`
     bint is_readable, is_unreadable  # by CMA, as far as is known
 
-# What this rank holds of small messages that no receive has taken.
-cdef struct Flood:
-    size_t bytes, limit
-    # Of the message that passed the limit. Any thread may read these while a warning is due.
-    int warning_is_due
-    int sender, receiver
-    int64_t tag
-
 # A group's point-to-point messages. All but the first six fields are for the driver.
 cdef struct Matcher:
     int lock  # guards `fresh`
@@ -109,7 +106,7 @@ cdef struct Matcher:
     int has_fresh
     int open_count  # of sends, receives and backlogs
     int backlogs
-    Flood flood
+    size_t allowance
     Detector *detector
     Link *link
     Devices *devices
@@ -125,7 +122,7 @@ cdef struct Matcher:
     tnt_keyed_queues posted, unexpected  # receives and RTSs, by sender and tag
     tnt_keyed_queues unanswered  # sends, by receiver and number
     uint64_t count  # numbers the operations and the arrivals
-    int64_t checked_at
+    int64_t checked_at, next_check
     bint is_quiet  # nothing moved at that check, so a dead peer has left nothing unread
 
     tnt_mailboxes mailboxes
@@ -145,6 +142,7 @@ cdef void divert_backlogs(Matcher *self) noexcept nogil
 cdef void send_fins(Matcher *self) noexcept nogil
 cdef void abandon_matcher(Matcher *self) noexcept nogil
 cdef void fail_matcher(Matcher *self, Status reason) noexcept nogil
+cdef void put_back(Matcher *self, const P2pOp *receive, const char *data) noexcept nogil
 cdef void release_p2p(P2pOp *p2p) noexcept nogil
 
 cdef inline void add_p2p(Matcher *self, P2pOp *p2p) noexcept nogil:
@@ -169,6 +167,9 @@ cdef inline void unblock_sender(P2pOp *receive) noexcept nogil:
 
 cdef inline void promise_to_wait(P2pOp *p2p) noexcept nogil:
     p2p.may_ask_for_gpu = True
+
+cdef inline bint is_held(const P2pOp *send) noexcept nogil:
+    return send.needed_credit != 0
 
 cdef inline int source_of(const P2pOp *receive) noexcept nogil:
     return receive.peer

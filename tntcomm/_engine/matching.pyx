@@ -19,7 +19,7 @@ from tntcomm._engine.detector cimport (
 )
 from tntcomm._engine.operation cimport ON_DEVICE
 from tntcomm._transport.control cimport (
-    CTS, FIN, FIN_QUERY, READ, RTS, Envelope, MessageKind, abandon_message,
+    CTS, FIN, FIN_QUERY, READ, RTS, TAKEN, Envelope, MessageKind, abandon_message,
     collect_for_matcher, discard_all, has_died, is_known_dead, message_bytes, payload_of,
     post_control, progress_control, send_control, send_whole, watches_lives,
 )
@@ -35,11 +35,13 @@ from tntcomm._transport.transport cimport is_complete
 from tntcomm._names import MESSAGE_BYTES
 
 include "absence.pxi"
+include "allowance.pxi"
 include "channels.pxi"
 include "gpu_messages.pxi"
 include "rendezvous.pxi"
 
-cdef size_t FLOOD_BYTES = 256 * 1024 * 1024
+cdef enum:
+    MOST_KEPT_BYTES = 512  # of a message's data, by a receive that has ended
 
 
 cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_cma) except -1:
@@ -49,7 +51,7 @@ cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_c
     self.neighbours = <int *>calloc(len(neighbours), sizeof(int))
     if self.peers == NULL or self.neighbours == NULL:
         raise MemoryError
-    self.flood.limit, self.may_use_cma = FLOOD_BYTES, may_use_cma
+    self.allowance, self.may_use_cma = _allowance_among(self.size), may_use_cma
     for place, rank in enumerate(neighbours):
         self.neighbours[place], self.peers[rank].place = rank, place
         self.peers[rank].is_near = rank != self.rank
@@ -129,19 +131,6 @@ cdef bint _file(
     return False
 
 
-cdef inline size_t _flood_bytes(const ControlMessage *message) noexcept nogil:
-    return message_bytes(message) if message.envelope.data_bytes <= EAGER_BYTES else 0
-
-
-cdef void _add_to_flood(Matcher *self, const ControlMessage *message) noexcept nogil:
-    cdef Flood *flood = &self.flood
-    flood.bytes += _flood_bytes(message)
-    if flood.bytes > flood.limit and message.kind == RTS and not tnt_load(&flood.warning_is_due):
-        flood.sender, flood.receiver = message.member, message.addressee
-        flood.tag, flood.limit = message.envelope.tag, 2 * flood.limit
-        tnt_store(&flood.warning_is_due, True)
-
-
 cdef ControlMessage *_copy(
     Matcher *self, const ControlMessage *rts, size_t data_bytes
 ) noexcept nogil:
@@ -173,9 +162,11 @@ cdef inline void _set_source(Matcher *self, P2pOp *receive, int rank) noexcept n
         receive.peer = rank
 
 
-cdef void _refuse(Matcher *self, P2pOp *receive, const ControlMessage *rts) noexcept nogil:
+cdef void _refuse(Matcher *self, P2pOp *receive, ControlMessage *rts) noexcept nogil:
     receive.rts = _copy(self, rts, 0)
     _set_source(self, receive, rts.member)
+    if receive.unblocks_sender and rts.envelope.is_held:
+        _settle(self, rts)
     _end(self, receive, MISMATCHED if receive.rts != NULL else OUT_OF_MEMORY)
 
 
@@ -185,6 +176,7 @@ cdef void _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts, const char *da
     cdef tnt_layout *layout = &operation.transfer.layout
     cdef size_t length = rts.envelope.data_bytes
     cdef char *packed = NULL
+    cdef ControlMessage *head
     _set_source(self, p2p, rts.member)
     p2p.rts, p2p.stage = rts, MATCHED
     if rts.envelope.is_eager and operation.sync.gpu != NULL:  # the caller takes it to the GPU
@@ -203,6 +195,10 @@ cdef void _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts, const char *da
         return
     if rts.envelope.is_eager:
         tnt_unpack(layout, tnt_range(0, length), data)
+        _settle(self, rts)
+        if rts.envelope.attached_bytes > MOST_KEPT_BYTES and (head := _copy(self, rts, 0)) != NULL:
+            p2p.rts = head
+            free(rts)
         _end(self, p2p, SUCCEEDED)
         return
     p2p.is_large = True
@@ -237,9 +233,43 @@ cdef void _match_arrived(Matcher *self, ControlMessage *rts, bint is_back) noexc
         rts.arrival = self.count
     if _file(self, &self.unexpected, rts.member, rts.envelope.tag, rts, is_back):
         self.peers[rts.member].unexpected_count += 1
-        _add_to_flood(self, rts)
     else:
         free(rts)
+
+
+cdef void _put_back(Matcher *self, const P2pOp *receive, ControlMessage *rts) noexcept nogil:
+    """It takes over the RTS, which holds all the data.
+
+    Started receives put their messages back in any order, so each returns to its own place.
+    """
+    cdef Envelope *envelope = &rts.envelope
+    cdef tnt_queue earlier = tnt_queue(NULL, NULL)
+    cdef ControlMessage *first
+    cdef int sender = rts.member
+    envelope.is_eager, envelope.on_gpu, envelope.attached_bytes = True, False, envelope.data_bytes
+    envelope.first_receive, rts.arrival = envelope.first_receive or receive.number, 0
+    while (first := _first_unexpected(self, sender, receive.tag)) != NULL and (
+        0 < first.envelope.first_receive < envelope.first_receive
+    ):
+        tnt_push_front(&earlier, tnt_pop_keyed(&self.unexpected, sender, receive.tag))
+    _match_arrived(self, rts, True)
+    while (first := <ControlMessage *>tnt_pop(&earlier)) != NULL:
+        _file(self, &self.unexpected, sender, receive.tag, first, True)
+
+
+cdef void put_back(Matcher *self, const P2pOp *receive, const char *data) noexcept nogil:
+    """Keep the message of a receive that has succeeded for the next one. `data` is packed."""
+    cdef const Operation *operation = receive.operation
+    cdef size_t length = operation.transfer.layout.bytes
+    # A receive that has filled its arrays straight from a channel has only its own description.
+    cdef ControlMessage *rts = (
+        _describe(self, receive, length) if receive.rts == NULL
+        else _copy(self, receive.rts, length)
+    )
+    if rts != NULL:
+        rts.member, rts.addressee = receive.peer, self.rank
+        memcpy(_after_description(rts), data, length)
+        _put_back(self, receive, rts)
 
 
 cdef ControlMessage *_first_unexpected(const Matcher *self, int sender, int64_t tag) noexcept nogil:
@@ -252,6 +282,14 @@ cdef ControlMessage *_first_unexpected(const Matcher *self, int sender, int64_t 
         if rts != NULL and (first == NULL or rts.arrival < first.arrival):
             first = rts
     return first
+
+
+cdef void _end_turn(Matcher *self, int sender, int64_t tag) noexcept nogil:
+    """The sender's next message counts as new, so that the other senders' come first."""
+    cdef ControlMessage *rts = _first_unexpected(self, sender, tag)
+    if rts != NULL:
+        self.count += 1
+        rts.arrival = self.count
 
 
 cdef void _match_posted(Matcher *self, P2pOp *p2p) noexcept nogil:
@@ -267,39 +305,51 @@ cdef void _match_posted(Matcher *self, P2pOp *p2p) noexcept nogil:
     elif _takes(p2p, rts):
         tnt_pop_keyed(&self.unexpected, rts.member, p2p.tag)
         self.peers[rts.member].unexpected_count -= 1
-        self.flood.bytes -= _flood_bytes(rts)
+        if p2p.peer == ANY_SOURCE:
+            _end_turn(self, rts.member, p2p.tag)
         _accept(self, p2p, rts, _after_description(rts))
     else:
         _refuse(self, p2p, rts)
 
 
-cdef ControlMessage *_new_rts(Matcher *self, const P2pOp *p2p) noexcept nogil:
+cdef inline ControlMessage *_describe(
+    Matcher *self, const P2pOp *p2p, size_t attached_bytes
+) noexcept nogil:
+    """Return an RTS for its value, with room for what is attached."""
     cdef const Operation *operation = p2p.operation
-    cdef const tnt_layout *layout = &operation.transfer.layout
-    cdef Envelope envelope = Envelope(
-        p2p.tag, p2p.number, operation.header.form, operation.description.count * sizeof(uint64_t),
-        layout.bytes, 0 if p2p.is_large else layout.bytes, not p2p.is_large,
-        operation.sync.gpu != NULL,
-    )
-    if envelope.on_gpu:
-        envelope.attached_bytes = layout.count * sizeof(tnt_span)
-    elif p2p.is_large and self.may_use_cma and self.peers[p2p.peer].is_near:
-        envelope.attached_bytes = tnt_cma_descriptor_bytes(layout)
+    cdef size_t described = operation.description.count * sizeof(uint64_t)
     cdef ControlMessage *rts = <ControlMessage *>_allocate(
-        self, sizeof(ControlMessage) + envelope.description_bytes + envelope.attached_bytes
+        self, sizeof(ControlMessage) + described + attached_bytes
     )
+    if rts != NULL:
+        address_message(rts, self.link, p2p.peer, RTS)
+        rts.envelope = Envelope(
+            p2p.tag, p2p.number, operation.header.form, described, operation.transfer.layout.bytes,
+            attached_bytes, not p2p.is_large, operation.sync.gpu != NULL, is_held(p2p), 0, 0,
+        )
+        memcpy(payload_of(rts), operation.description.words, described)
+    return rts
+
+
+cdef ControlMessage *_new_rts(Matcher *self, const P2pOp *p2p) noexcept nogil:
+    cdef const tnt_layout *layout = &p2p.operation.transfer.layout
+    cdef bint on_gpu = p2p.operation.sync.gpu != NULL
+    cdef size_t attached = 0 if p2p.is_large else layout.bytes
+    if on_gpu:
+        attached = layout.count * sizeof(tnt_span)
+    elif p2p.is_large and self.may_use_cma and self.peers[p2p.peer].is_near:
+        attached = tnt_cma_descriptor_bytes(layout)
+    cdef ControlMessage *rts = _describe(self, p2p, attached)
     if rts == NULL:
         return NULL
-    address_message(rts, self.link, p2p.peer, RTS)
-    rts.envelope = envelope
-    memcpy(payload_of(rts), operation.description.words, envelope.description_bytes)
-    if envelope.is_eager:
+    if not p2p.is_large:
+        rts.envelope.cost = 0 if p2p.peer == self.rank else _cost_of(p2p.operation)
         tnt_pack(layout, TNT_INPUT, tnt_range(0, layout.bytes), _after_description(rts))
-    elif envelope.on_gpu:
-        memcpy(_after_description(rts), layout.spans, envelope.attached_bytes)
-    elif envelope.attached_bytes:
+    elif on_gpu:
+        memcpy(_after_description(rts), layout.spans, attached)
+    elif attached:
         tnt_cma_describe(
-            <tnt_cma_descriptor *>_after_description(rts), envelope.attached_bytes, layout,
+            <tnt_cma_descriptor *>_after_description(rts), attached, layout,
             tnt_range(0, layout.bytes),
         )
     return rts
@@ -307,7 +357,9 @@ cdef ControlMessage *_new_rts(Matcher *self, const P2pOp *p2p) noexcept nogil:
 
 cdef void _after_rts(Matcher *self, P2pOp *send) noexcept nogil:
     send.stage = AWAITING_CTS
-    if not send.is_large:
+    if send.needed_credit > self.peers[send.peer].credited_bytes:
+        tnt_push(&self.peers[send.peer].held, send)
+    elif not send.is_large:
         _end(self, send, self.failure or SUCCEEDED)
     elif send.has_cts:
         _clear_to_send(self, send)
@@ -324,9 +376,11 @@ cdef void _send(Matcher *self, P2pOp *p2p) noexcept nogil:
         return  # it fails at the next check
     p2p.is_large = not to_self and p2p.operation.transfer.layout.bytes > EAGER_BYTES
     self.large_sends += p2p.is_large
-    if peer.is_near and not p2p.is_large and _write_eager(self, peer, p2p):
-        _end(self, p2p, SUCCEEDED)
-        return
+    if not (to_self or p2p.is_large):
+        _charge(self, peer, p2p)
+        if peer.is_near and not is_held(p2p) and _write_eager(self, peer, p2p):
+            _end(self, p2p, SUCCEEDED)
+            return
     cdef ControlMessage *rts = _new_rts(self, p2p)
     if rts == NULL:
         return
@@ -359,6 +413,8 @@ cdef void _handle_message(Matcher *self, ControlMessage *message) noexcept nogil
         return
     if message.kind == FIN:
         self.peers[message.member].fin = message.state
+    elif message.kind == TAKEN:
+        _take_report(self, message)
     elif message.kind != FIN_QUERY:
         _take_answer(self, message)
     elif state_of(self.detector, self.rank).departure:
@@ -396,6 +452,9 @@ cdef bint _advance_peer(Matcher *self, P2pPeer *peer) noexcept nogil:
     while (send := <P2pOp *>peer.posting.first) != NULL and is_complete(
         self.link.transport, &send.handle, &self.link.error
     ):
+        if not self.link.error:
+            free(send.rts)
+            send.rts = NULL
         _after_rts(self, <P2pOp *>tnt_pop(&peer.posting))
         moved = True
     if peer.sending.first != NULL:
@@ -487,7 +546,7 @@ cdef void fail_matcher(Matcher *self, Status reason) noexcept nogil:
     tnt_clear_keyed(&self.posted)
     tnt_clear_keyed(&self.unanswered)
     while (peer := <P2pPeer *>tnt_pop(&self.busy)) != NULL:
-        peer.posting.first = peer.sending.first = peer.receiving.first = NULL
+        peer.posting.first = peer.held.first = peer.sending.first = peer.receiving.first = NULL
     _close_channels(self)
     while self.newest != NULL:
         _end(self, self.newest, reason)
@@ -496,9 +555,7 @@ cdef void fail_matcher(Matcher *self, Status reason) noexcept nogil:
 
 
 cdef void release_p2p(P2pOp *p2p) noexcept nogil:
-    if p2p.segments != NULL:
-        free(p2p.segments.run.memory)
-        free(p2p.segments)
+    _free_segments(p2p)
     if p2p.rts != NULL:
         free(p2p.refused)
         free(p2p.rts)

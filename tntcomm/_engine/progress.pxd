@@ -19,6 +19,7 @@ cdef bint try_inline(WorkQueue *queue, Operation *operation, bint waits) noexcep
 cdef bint try_p2p_inline(WorkQueue *queue, P2pOp *p2p, bint waits) noexcept nogil
 cdef bint wait(WorkQueue *queue, Operation *operation) noexcept nogil
 cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogil
+cdef void return_message(WorkQueue *queue, const P2pOp *receive, const char *data) noexcept nogil
 cdef bint poll(WorkQueue *queue, Operation *operation) noexcept nogil
 cdef bint wait_device(WorkQueue *queue, Operation *operation, bint waits) noexcept nogil
 cdef void announce_leaving(WorkQueue *queue) noexcept nogil

@@ -3,7 +3,7 @@
 from libc.string cimport memset
 
 from tntcomm._cuda.device cimport is_in_flight
-from tntcomm._engine.matching cimport has_large_messages, has_p2p, may_advance
+from tntcomm._engine.matching cimport has_large_messages, has_p2p, may_advance, put_back
 from tntcomm._engine.operation cimport AGREEING
 from tntcomm._engine.paths cimport awaited_memory
 from tntcomm._engine.work_queue cimport (

@@ -12,19 +12,38 @@ cdef enum:
 cdef size_t SEGMENT_BYTES = MESSAGE_BYTES
 
 
-cdef void _answer(Matcher *self, const P2pOp *receive, MessageKind kind) noexcept nogil:
-    cdef P2pPeer *peer = &self.peers[receive.peer]
+cdef ControlMessage *_new_answer(
+    Matcher *self, int sender, MessageKind kind, uint64_t number
+) noexcept nogil:
     cdef ControlMessage *answer = <ControlMessage *>_allocate(self, sizeof(ControlMessage))
-    if answer == NULL:
-        return
-    address_message(answer, self.link, receive.peer, kind)
-    answer.envelope.number = receive.rts.envelope.number
-    answer.envelope.tag, answer.envelope.data_bytes = receive.way, receive.moved_bytes
+    if answer != NULL:
+        address_message(answer, self.link, sender, kind)
+        answer.envelope.number = number
+    return answer
+
+
+cdef void _send_answer(Matcher *self, ControlMessage *answer) noexcept nogil:
+    cdef P2pPeer *peer = &self.peers[answer.addressee]
     if peer.is_near:
         _write_message(self, peer, answer)
     else:
-        send_whole(self.link.control, self.link.peers[receive.peer].rank, answer)
+        send_whole(self.link.control, self.link.peers[answer.addressee].rank, answer)
         progress_control(self.link.control)
+
+
+cdef void _answer(Matcher *self, const P2pOp *receive, MessageKind kind) noexcept nogil:
+    cdef ControlMessage *answer = _new_answer(self, receive.peer, kind, receive.rts.envelope.number)
+    if answer != NULL:
+        answer.envelope.tag, answer.envelope.data_bytes = receive.way, receive.moved_bytes
+        _send_answer(self, answer)
+
+
+cdef P2pOp *_find_posting(const P2pPeer *peer, uint64_t number) noexcept nogil:
+    """An answer may come before the transport has said that the RTS is sent."""
+    cdef P2pOp *send = NULL
+    while (send := <P2pOp *>tnt_after(&peer.posting, send)) != NULL and send.number < number:
+        pass
+    return send if send != NULL and send.number == number else NULL
 
 
 cdef void _clear_to_send(Matcher *self, P2pOp *send) noexcept nogil:
@@ -39,10 +58,8 @@ cdef void _take_answer(Matcher *self, const ControlMessage *answer) noexcept nog
     cdef uint64_t number = answer.envelope.number
     cdef P2pOp *send = <P2pOp *>tnt_first_keyed(&self.unanswered, answer.member, number)
     peer.moved_at = tnt_now()
-    if send == NULL:  # the transport has not yet said that the RTS is sent
-        while (send := <P2pOp *>tnt_after(&peer.posting, send)) != NULL and send.number != number:
-            pass
-        if send != NULL:
+    if send == NULL:
+        if (send := _find_posting(peer, number)) != NULL:
             send.has_cts, send.way = True, <unsigned>answer.envelope.tag
     elif answer.kind == CTS:
         send.has_cts, send.way = True, <unsigned>answer.envelope.tag
@@ -70,10 +87,19 @@ cdef void _begin_segments(Matcher *self, P2pOp *p2p) noexcept nogil:
         self.failure = OUT_OF_MEMORY
 
 
+cdef inline void _free_segments(P2pOp *p2p) noexcept nogil:
+    if p2p.segments != NULL:
+        free(p2p.segments.run.memory)
+        free(p2p.segments)
+        p2p.segments = NULL
+
+
 cdef tnt_progress _advance_segments(Matcher *self, P2pOp *p2p) noexcept nogil:
     cdef tnt_progress progress = advance_run(&p2p.segments.run, self.link)
     if progress != TNT_WAITING:
         self.peers[p2p.peer].moved_at = tnt_now()
+    if progress == TNT_DONE:  # the user may keep the request for long
+        _free_segments(p2p)
     return progress
 
 
@@ -153,9 +179,8 @@ cdef void _finish_receiving(Matcher *self, P2pPeer *peer) noexcept nogil:
 cdef void _end_receiving(Matcher *self, P2pOp *receive) noexcept nogil:
     cdef ControlMessage *refused = receive.refused
     if refused != NULL:  # its data has come whole, and stays for the next receive
-        refused.envelope.is_eager, receive.refused = True, NULL
-        refused.envelope.attached_bytes = refused.envelope.data_bytes
-        _match_arrived(self, refused, True)
+        receive.refused = NULL
+        _put_back(self, receive, refused)
     _end(self, receive, SUCCEEDED if refused == NULL else MISMATCHED)
 
 

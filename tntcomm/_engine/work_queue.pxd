@@ -100,9 +100,6 @@ cdef inline int gpu_of(const WorkQueue *queue) noexcept nogil:
     """Return the number of the group's GPU, or -1 if it has none yet."""
     return -1 if queue.paths.devices.gpu == NULL else queue.paths.devices.gpu.ordinal
 
-cdef inline bint has_flood(const WorkQueue *queue) noexcept nogil:
-    return tnt_load(&queue.matcher.flood.warning_is_due)
-
 cdef inline Operation *head_of(WorkQueue *queue) noexcept nogil:
     tnt_lock(&queue.lock)
     cdef Operation *head = queue.head

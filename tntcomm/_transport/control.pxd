@@ -31,6 +31,7 @@ cdef enum MessageKind:
     RTS  # this and the rest are for the matcher
     CTS  # the envelope's tag is the way in which to write the data
     READ  # by CMA; the envelope's `data_bytes` are those so far
+    TAKEN  # the envelope's `data_bytes` are the cost of all eager messages taken so far
     FIN_QUERY
     FIN
 
@@ -42,6 +43,9 @@ cdef struct Envelope:
     uint64_t form
     size_t description_bytes, data_bytes, attached_bytes
     bint is_eager, on_gpu
+    bint is_held  # its send waits to hear that it has been taken
+    size_t cost  # what it still takes of its sender's allowance
+    uint64_t first_receive  # the number of the first that took it, if it has been put back; or 0
 
 cdef struct ControlMessage:
     tnt_node node

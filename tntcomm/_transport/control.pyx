@@ -99,8 +99,8 @@ cdef void _ask_to_flush(
 cdef void _discard(Control *control, ControlMessage *message) noexcept nogil:
     """For a message whose group has ended here."""
     cdef int lane
-    # The sender of an eager message waits for nothing.
-    if message.kind == FIN_QUERY or (message.kind == RTS and not message.envelope.is_eager):
+    cdef bint sender_waits = message.envelope.is_held or not message.envelope.is_eager
+    if message.kind == FIN_QUERY or (message.kind == RTS and sender_waits):
         _answer(control, message, FIN)
     elif message.kind == VOTE and message.asks:
         _answer(control, message, VOTE)
