@@ -8,6 +8,7 @@ import contextlib
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -86,7 +87,7 @@ class _LocalBarrier:
 
     def _may_go(self, is_quiet: bool) -> bool:
         membership, control = self._membership, self._control
-        if not (membership.has_launcher or control.owes_messages):
+        if not (membership.has_launcher or control.owed_messages):
             return True
         if is_quiet or control.knows_of_death():
             membership.transport.mark_left()
@@ -134,17 +135,31 @@ class _Leaver:
         self._asked_after = math.inf
         self._has_warned = self._is_over = False
         self._last_to_wait_since: float | None = None
+        self._lock = threading.Lock()  # so that nothing is sent once the barrier is passed
 
     def all_have_left(self) -> bool:
-        if not self._is_over and self._barrier.is_passed(self._control.answer_for_absence()):
-            self._is_over = True
+        with self._lock:
+            if not self._is_over and self._barrier.is_passed(self._control.answer_for_absence()):
+                self._is_over = True
         return self._is_over
+
+    def deliver(self) -> None:
+        """Send what this rank owes, as the program may work or idle for long before it exits."""
+        owed, moved_at = 0, 0.0
+        while True:
+            with self._lock:
+                if self._is_over or abort.is_aborting or self._control.answer_for_absence():
+                    return
+                self._control.knows_of_death()  # nothing is owed to a rank that has died
+            if owed != (owed := self._control.owed_messages):
+                moved_at = time.monotonic()
+            _nap(time.monotonic() - moved_at, owes_messages=False)
 
     def await_savers(self) -> None:
         await_savers(self._membership, self._control, self._settings, self.all_have_left)
 
     def owes_messages(self) -> bool:
-        return self._control.owes_messages
+        return self._control.owed_messages > 0
 
     def has_suspects(self) -> bool:
         return not self._membership.survives and bool(self._control.suspects())
@@ -193,8 +208,14 @@ def _forget_ended_jobs() -> None:
 
 def leave(membership: Membership, control: ControlPlane, settings: Settings) -> None:
     """Does not wait, as the program may have more to do with the other ranks."""
-    _leavers.append(_Leaver(membership, control, settings))
+    leaver = _Leaver(membership, control, settings)
+    _leavers.append(leaver)
     _forget_ended_jobs()
+    mpi = membership.mpi  # below this thread level, closing each group has waited for its messages
+    if control.owed_messages and (mpi is None or mpi.Query_thread() == mpi.THREAD_MULTIPLE):
+        # No thread may start while Python exits, and `linger` then delivers.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=leaver.deliver, name="tntcomm", daemon=True).start()
 
 
 def await_savers(
@@ -243,7 +264,7 @@ def _wait_for_savers(
                 "tntcomm: rank %d has failed, and gives %s up to %g s to save and end",
                 *(membership.rank, savers, settings.exit_grace),
             )
-        _nap(waited, control.owes_messages)
+        _nap(waited, control.owed_messages > 0)
 
 
 def linger() -> None:

@@ -100,8 +100,8 @@ cdef class ControlPlane:
         return <unsigned>self.control.sent, <unsigned>self.control.received
 
     @property
-    def owes_messages(self):
-        return self.control.undelivered > 0
+    def owed_messages(self):
+        return self.control.undelivered
 
     def has_died(self, int rank):
         return has_died(&self.control, rank)
