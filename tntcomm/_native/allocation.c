@@ -21,9 +21,6 @@ static tnt_allocation **by_address;
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
-// A forked child drops arrays too.
-__attribute__((constructor)) static void guard_forks(void) { pthread_atfork(lock, unlock, unlock); }
-
 // Counts the allocations that begin at the address or below it.
 static size_t count_up_to(const char *address) {
   size_t low = 0, high = tnt_allocation_count;
@@ -65,6 +62,55 @@ static char *map(int descriptor, size_t offset, size_t bytes, int flags) {
     return memory;
   munmap(memory, bytes);
   return NULL;
+}
+
+// A forked child must have the arrays as they were at the fork, and must not change its parent's.
+// Copy-on-write cannot give it that, as the parent and its peers go on writing to the file.
+static void copy_before_fork(void) {
+  lock();
+  for (size_t index = 0; index < tnt_allocation_count; index++) {
+    tnt_allocation *a = by_address[index];
+    a->for_child = a->whole ? map(-1, 0, a->own_bytes, MAP_PRIVATE | MAP_ANONYMOUS) : NULL;
+    if (!a->for_child) continue;
+    madvise(a->for_child, a->own_bytes, MADV_HUGEPAGE);
+    memcpy(a->for_child, a->own, a->own_bytes);
+  }
+}
+
+static void drop_copies(void) {
+  for (size_t index = 0; index < tnt_allocation_count; index++) {
+    tnt_allocation *a = by_address[index];
+    if (a->for_child) munmap(a->for_child, a->own_bytes);
+  }
+  unlock();
+}
+
+static bool replace_own(tnt_allocation *a, char *mapping) {
+  return mremap(mapping, a->own_bytes, a->own_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, a->own) !=
+         MAP_FAILED;
+}
+
+// The child may join a job of its own, whose ranks must not look for these arrays in the file.
+static void take_copies(void) {
+  for (size_t index = 0; index < tnt_allocation_count; index++) {
+    tnt_allocation *a = by_address[index];
+    if (!a->whole) continue;
+    if (!a->for_child || !replace_own(a, a->for_child)) {
+      mprotect(a->own, a->own_bytes, PROT_NONE);
+      fputs("tntcomm: there was no memory to copy an array of tnt.empty for a forked child, which "
+            "will crash if it uses that array; start the child with spawn or forkserver\n",
+            stderr);
+    }
+    if (a->spare) munmap(a->spare, a->own_bytes);
+    munmap(a->whole, a->whole_bytes);
+    a->whole = a->spare = NULL;
+    a->id = 0;
+  }
+  unlock();
+}
+
+__attribute__((constructor)) static void guard_forks(void) {
+  pthread_atfork(copy_before_fork, drop_copies, take_copies);
 }
 
 static void unmap(tnt_allocation *allocation) {
@@ -138,8 +184,7 @@ tnt_allocation *tnt_allocation_with(uint64_t id) {
 void tnt_detach_allocation(tnt_allocation *a) {
   a->is_detached = true;
   lock();
-  if (a->spare && mremap(a->spare, a->own_bytes, a->own_bytes, MREMAP_MAYMOVE | MREMAP_FIXED,
-                         a->own) == MAP_FAILED) {
+  if (a->spare && !replace_own(a, a->spare)) {
     perror("tntcomm: an array in shared memory could not be kept from other ranks' writes");
     abort();
   }

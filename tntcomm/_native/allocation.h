@@ -16,7 +16,8 @@ typedef struct {
   uint64_t id; // the same on all ranks that map the file; 0 if no rank is to reach another's part
   char *own, *whole;
   size_t own_offset, own_bytes, whole_bytes;
-  char *spare; // a copy-on-write mapping of `own`, which waits to take its place
+  char *spare;     // a copy-on-write mapping of `own`, which waits to take its place
+  char *for_child; // a private copy of `own`, while the process forks
   int references;
   bool is_sealed;
   _Atomic bool is_detached; // so `own` may differ from the file
