@@ -95,18 +95,25 @@ def test_errors():
     with pytest.raises(ValueError, match="contains itself"):
         tnt.allreduce(unfinished)
 
-    extended = State(1)
-    extended.note = "not a field"
-    assert tnt.allreduce(extended).note == "not a field"
-    for sent, reason in [
-        (extended, "attributes or static data that do not travel"),
-        (dataclasses.make_dataclass("Local", ["a"])(1), "not defined here"),
-    ]:
-        if rank:
-            with pytest.raises(TypeError, match=reason):
-                tnt.broadcast(None)
-        else:
-            tnt.broadcast(sent)
+    if rank:
+        with pytest.raises(TypeError, match="not defined here"):
+            tnt.broadcast(None)
+    else:
+        tnt.broadcast(dataclasses.make_dataclass("Local", ["a"])(1))
+
+
+@on_ranks(2)
+def test_no_attribute_keeps_its_old_value():
+    class Slotted(Scaled):
+        __slots__ = ("mean",)
+
+    for extended in (State(1), Slotted(1)):
+        object.__setattr__(extended, "mean", 0.5)
+        for call in (tnt.allreduce, tnt.broadcast, lambda x: tnt.send(x, 0)):
+            with pytest.raises(TypeError, match=r"x\[0\] is a .* whose attribute mean is no field"):
+                call([extended])
+    x = State(None, np.ones(1))
+    assert (x.double[0], tnt.allreduce(x, out=x).double[0]) == (2, 4)
 
 
 def test_one_that_is_an_array_stays_a_leaf():

@@ -37,4 +37,6 @@ def rebuild(container: Any, keys: list[Any] | None, items: list[Any], in_place: 
     else:
         for key, item in zip(keys, items, strict=True):
             container[key] = item
+            if key in getattr(container, "__dict__", ()):  # an attribute that mirrors the entry
+                vars(container)[key] = item
     return container

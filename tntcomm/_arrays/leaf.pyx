@@ -14,7 +14,7 @@ from tntcomm._arrays.shortcut cimport learn_shortcut
 
 import numpy as np
 
-from tntcomm._arrays import gpu, kinds
+from tntcomm._arrays import gpu, kinds, subclasses
 from tntcomm._native.codes import TYPE_NAMES
 
 cnp.import_array()
@@ -353,14 +353,15 @@ cdef object _library_of(object value):
 
 cdef _classify(Leaf leaf, object value, bint allow_text):
     if isinstance(value, cnp.ndarray):
-        if hasattr(type(value), "mask") and hasattr(type(value), "filled"):  # not only NumPy's own
-            raise TypeError(
-                "is a masked array, whose mask would be lost; pass its filled() and its mask apart"
-            )
+        subclasses.check_leaf(value)
         leaf.array, leaf.is_mutable = np.asarray(value), True
     elif isinstance(value, np.generic):
         leaf.kind, leaf.array = SCALAR, np.array(value)
+        if type(value) is not <object>leaf.array.descr.typeobj:
+            subclasses.check_leaf(value)
     elif isinstance(value, (float, int, complex)):
+        if not (type(value) is float or type(value) is int or type(value) is bool):
+            subclasses.check_leaf(value)
         leaf.kind, leaf.array = NUMBER, _number(value)
     elif (library := _library_of(value)) is not None:
         leaf.library, leaf.kind = library, library.code

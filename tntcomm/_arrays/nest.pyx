@@ -13,7 +13,7 @@ from tntcomm._arrays.shortcut cimport shortcut_for
 
 import numpy as np
 
-from tntcomm._arrays import containers, gpu, kinds, literals, nodes
+from tntcomm._arrays import containers, gpu, kinds, literals, nodes, subclasses
 from tntcomm._arrays.literals import Tag
 
 cdef extern from "Python.h":
@@ -230,6 +230,8 @@ cdef class Nest:
             )
         branch.container = value
         branch.children = []
+        if node is None and not (type(value) is dict or type(value) is list or type(value) is tuple):
+            subclasses.check_container(value)
         if node is not None:
             branch.tag, branch.node = NODE, node
         elif isinstance(value, dict) or not isinstance(value, (list, tuple)):

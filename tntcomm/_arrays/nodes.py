@@ -9,7 +9,7 @@ import functools
 import operator
 from typing import Any
 
-from tntcomm._arrays import kinds, literals
+from tntcomm._arrays import kinds, literals, subclasses
 from tntcomm._arrays.kinds import Node
 
 # A node's maker is one of these, or else the code of the library's `Kind`.
@@ -20,11 +20,16 @@ def _is_cached(cls: type, name: str) -> bool:
     return isinstance(getattr(cls, name, None), functools.cached_property)
 
 
+def _drop_caches(instance: Any) -> None:
+    for name in [
+        name for name in getattr(instance, "__dict__", ()) if _is_cached(type(instance), name)
+    ]:
+        del instance.__dict__[name]
+
+
 def _set_fields(instance: Any, names: list[str], values: list[Any]) -> Any:
     """No `__init__` runs, as it might change the values once more."""
-    for name in [name for name in getattr(instance, "__dict__", ()) if name not in names]:
-        if _is_cached(type(instance), name):
-            del instance.__dict__[name]
+    _drop_caches(instance)
     for name, value in zip(names, values, strict=True):
         object.__setattr__(instance, name, value)
     return instance
@@ -38,12 +43,17 @@ def _of_dataclass(value: Any) -> Node:
     names = _field_names(value)
     if unset := [name for name in names if not hasattr(value, name)]:
         raise TypeError(f"is a {type(value).__name__} whose field {unset[0]} has no value")
-    others = getattr(value, "__dict__", {}).keys() - {*names, "__orig_class__"}
+    for name in sorted(subclasses.attributes(value).keys() - {*names, "__orig_class__"}):
+        if not _is_cached(type(value), name):
+            raise TypeError(
+                f"is a {type(value).__name__} whose attribute {name} is no field, and would keep "
+                "this rank's old value; make it a property, a cached_property or a field"
+            )
     return Node(
         steps=tuple(f".{name}" for name in names),
         children=[getattr(value, name) for name in names],
         rebuild=lambda children: _set_fields(copy.copy(value), names, children),
-        maker=DATACLASS if all(_is_cached(type(value), name) for name in others) else NO_MAKER,
+        maker=DATACLASS,
     )
 
 
@@ -63,8 +73,10 @@ def is_mutable(value: Any) -> bool:
 
 def rebuild(value: Any, node: Node, items: list[Any], in_place: bool) -> Any:
     """Return the value, or a new one like it, holding `items`."""
-    if in_place and all(map(operator.is_, node.children, items)):
-        return value
+    if in_place:
+        _drop_caches(value)
+        if all(map(operator.is_, node.children, items)):
+            return value
     rebuilt = node.rebuild(items)
     if not (in_place and is_mutable(value)):
         return rebuilt
@@ -79,7 +91,7 @@ def make(
     cls = literals.find_class(*class_name)
     reason = "its class is not defined here as it is there"
     if maker == NO_MAKER:
-        reason = "it has attributes or static data that do not travel"
+        reason = "it has static data that does not travel"
     elif cls and maker == DATACLASS and hasattr(cls, "__dataclass_fields__"):
         names = _field_names(cls)
         if steps == tuple(f".{name}" for name in names):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tntcomm._arrays import gpu
+from tntcomm._arrays import gpu, subclasses
 from tntcomm._arrays.kinds import Kind, View
 from tntcomm._cuda import driver
 
@@ -32,6 +32,8 @@ class CuPy(Kind):
         return gpu.is_cupy(value)
 
     def view(self, value: Any) -> View:
+        if type(value) is not gpu.cupy().ndarray:
+            subclasses.check_leaf(value)
         return View(gpu.storage(value), value.dtype, is_mutable=True)
 
     def shortcut(self, value: Any) -> Any:

@@ -35,7 +35,8 @@ class DLPack(Kind):
     title, may_export_copy, is_immutable = "another DLPack library", True, False
 
     def matches(self, value: Any) -> bool:
-        return hasattr(value, "__dlpack_device__")
+        # A wrapper that only forwards to an array, as pint's does, means more than that array.
+        return hasattr(type(value), "__dlpack_device__")
 
     def readable(self, value: Any) -> Any:
         """Return an array whose memory holds the values, or raise TypeError with the reason."""

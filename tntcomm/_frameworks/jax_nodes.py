@@ -21,7 +21,8 @@ def _is_plain(static: Any) -> bool:
 
 def _comparable(static: Any, depth: int = 0) -> Any:
     """Return what is the same in every process. Of a function, say, that is only its class."""
-    if isinstance(static, enum.Enum | np.dtype | np.generic):
+    is_unit = type(static).__name__.endswith("Unit")  # of astropy, pint and their relatives
+    if is_unit or isinstance(static, enum.Enum | np.dtype | np.generic):
         return str(static)
     if isinstance(static, int | float | str | bytes | None):
         return static

@@ -31,6 +31,13 @@ def _check_class(tensor: Any) -> None:
         raise TypeError(f"its class computes its values in __torch_dispatch__; {remedy}")
     if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
         raise TypeError("it has no values yet; run its lazy module once first")
+    # Libraries hang their bookkeeping on plain tensors, and on parameters of any class.
+    if type(tensor) is not torch.Tensor and not isinstance(tensor, torch.nn.Parameter):
+        for name in (name for name in vars(tensor) if not name.startswith("_")):
+            raise TypeError(
+                f"its attribute {name} would be ignored, as only numbers travel; pass its "
+                "as_subclass(torch.Tensor), in the same unit on all ranks"
+            )
 
 
 def _check_format(tensor: Any) -> None:

@@ -21,6 +21,7 @@ _REMEDIES = {
     ("tensorflow", "TensorArray"): "pass its stack()",
     ("tensorflow", "PerReplica"): "pass its values, or the result of strategy.reduce()",
     ("tensorflow", "ShardedVariable"): "pass its variables",
+    ("pint", "PlainQuantity"): "pass its m_as(unit), with the same unit on all ranks",
     ("keras", "KerasTensor"): "it has no values, so call tntcomm inside a layer's call()",
     ("keras", "Variable"): "pass its value, and assign() the result",
 }
