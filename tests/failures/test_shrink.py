@@ -206,3 +206,13 @@ def test_the_first_whole_line_of_the_log_decides(tmp_path):
     first.propose(7, (3,))
     assert (first.decision(7), second.decision(7), first.decision(8)) == ((2,), (2,), None)
     first.close(), second.close()
+
+
+@on_ranks(3)
+def test_only_leaving_a_group_of_all_ranks_changes_the_master():
+    rank = tnt.get_rank()
+    for members, master in [([0, 1], 0), ([2, 1, 0], 1)]:
+        if rank in members:
+            group = tnt.Group(members)
+            group.shrink() if rank else group.close()
+        assert tnt.allgather(tnt.is_master_rank())[1:].tolist() == [master == 1, False]

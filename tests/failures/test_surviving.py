@@ -7,7 +7,7 @@ import sys
 import chaos
 import pytest
 from faults import WHOLE_LINES, run_script
-from jobs import ROOT, command_line, examples_in, require_mpich, scaled, write_script
+from jobs import ROOT, command_line, examples_in, open_group, require_mpich, scaled, write_script
 
 import tntcomm as tnt
 from tntcomm._bootstrap import losses
@@ -43,6 +43,50 @@ def survive(folder, source, *options):
 def test_the_status_is_0_and_the_loss_is_logged(tmp_path, fate, cause):
     job = survive(tmp_path, f"    if rank == 0: {fate}" + GO_ON)
     assert (job.returncode, job.stdout, cause in job.stderr) == (0, "went on (0,) 2\n" * 2, True)
+
+
+def test_the_first_survivor_is_the_master_also_after_finalize(tmp_path):
+    source = """
+    for lost in (0, 1):
+        try:
+            rank != lost or os.kill(os.getpid(), signal.SIGKILL)
+            tnt.barrier(group=group)
+        except tnt.PeerLostError:
+            group = group.shrink()
+        masters = tnt.allgather(tnt.is_master_rank(), group=group).tolist()
+        assert masters == [True, False][: group.size], masters
+    tnt.finalize()
+    print(rank, tnt.is_master_rank())
+    """
+    job = survive(tmp_path, source)
+    assert (job.returncode, job.stdout) == (0, "2 True\n"), job.stderr
+
+
+@pytest.mark.parametrize(("killed", "status"), [(0, 137), (1, 0)])
+def test_a_master_that_is_killed_as_it_saves_fails_the_job(tmp_path, killed, status):
+    source = f"    rank != {killed} or os.kill(os.getpid(), signal.SIGKILL)"
+    assert survive(tmp_path, source).returncode == status
+
+
+@pytest.mark.parametrize("path", ["shared", "mpi"])
+@pytest.mark.parametrize("fate", [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: 1 / 0])
+def test_recv_any_reports_a_lost_sender_once_its_messages_are_taken(path, fate):
+    def farm():
+        group, taken = open_group(path), []
+        group.timeout = 20
+        for number in range(3 if group.rank in (1, 2) else 0):
+            tnt.send(number, 0, group=group)
+        tnt.barrier(group=group)
+        if group.rank in (1, 2):
+            return fate() if group.rank == 1 else group.close()
+        try:
+            while True:
+                taken.append(tnt.recv(0, group=group) if group.rank else tnt.recv_any(group=group))
+        except tnt.PeerLostError as error:
+            return sorted(taken), error.ranks
+
+    expected = [(number, sender) for number in range(3) for sender in (1, 2)]
+    assert tnt.spawn(farm, 4, survive=True, timeout=60)[0] == (expected, (1,))
 
 
 def test_a_rank_that_never_wakes_is_ended_with_the_job(tmp_path):

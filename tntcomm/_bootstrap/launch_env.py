@@ -37,6 +37,7 @@ class Place(NamedTuple):
     size: int
     local_rank: int
     local_size: int
+    master: int = 0  # the first rank that is not lost
 
 
 class Given(NamedTuple):

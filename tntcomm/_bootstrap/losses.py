@@ -87,7 +87,8 @@ class Verdict:
     def failure(self) -> int:
         """Return 0 if the survivors have ended well, and else the status of one that has not.
 
-        A rank is lost, and so no survivor, if it was killed or if one that ended well noticed.
+        A rank is lost, and so no survivor, if it was killed or if one that ended well noticed. But
+        the master saves the result, and only a shrink gives it a successor.
         """
         left_out = self._ranks_in("left_out", self._ranks)
         well = [
@@ -102,7 +103,8 @@ class Verdict:
             return next(iter([*unexcused, *failed.values()]), int(bool(self.unfinished)))
         # The launcher itself has failed if it left ranks unfinished that nobody had given up on.
         given_up = lost | self._ranks_in("silent", self.statuses)
-        return next(iter(unexcused), int(not given_up.issuperset(self.unfinished)))
+        of_master = failed.get(min(set(self._ranks) - left_out), 0)
+        return next(iter(unexcused), of_master or int(not given_up.issuperset(self.unfinished)))
 
 
 def watch(job: Processes, folder: Path, verdict: Verdict, seconds: float) -> bool:

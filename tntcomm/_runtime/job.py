@@ -1,10 +1,11 @@
 """A running job: how a rank joins it and leaves it. It is imported only when one starts."""
 
+import functools
 import itertools
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -99,6 +100,7 @@ class Job:
         self._trace: Trace | None = None
         self.log: HostLog | None = None
         self._left_out: set[int] = set()
+        self._remaining = set(range(self.membership.size))
         try:
             self._open(began)
         except BaseException:
@@ -137,15 +139,21 @@ class Job:
 
     def shrink(self, revoked: Communicator) -> Communicator:
         log = self.log if set(revoked.ranks) <= set(self.membership.local_ranks) else None
-        ranks = shrinking.find_survivors(
-            revoked, log, self.settings.stall_warning, self._note_shrink
-        )
+        note = functools.partial(self._note_shrink, set(revoked.ranks) >= self._remaining)
+        ranks = shrinking.find_survivors(revoked, log, self.settings.stall_warning, note)
         if self._control:  # a member that was only late is no loss
             self._control.noticed.difference_update(ranks)
         return self.factory.open_successor(revoked, ranks)
 
-    def _note_shrink(self, left_out: list[int], silent: list[int]) -> None:
+    def _choose_master(self, lost: Iterable[int]) -> None:
+        self._remaining.difference_update(lost)
+        self.place = self.place._replace(master=min(self._remaining, default=0))
+        children.mark_children(self.place)
+
+    def _note_shrink(self, held_all: bool, left_out: list[int], silent: list[int]) -> None:
         self._left_out.update(left_out)
+        if self._control:  # a rank that has only closed a lesser group goes on in the job
+            self._choose_master(left_out if held_all else filter(self._control.has_died, left_out))
         for rank in silent:
             assert self._control
             self._control.give_up_on(rank, GRACE_SECONDS)

@@ -36,6 +36,15 @@ if launched_size() > 1 and not children.is_ranks_child():
         sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
 
 
+def _renew_lock() -> None:
+    """The thread that may have held it at the fork does not exist in the child."""
+    global _starting
+    _starting = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def _leave_for_good() -> None:
     from tntcomm._bootstrap import shutdown
     from tntcomm._cuda.device import wait_for_teardowns
@@ -76,7 +85,7 @@ def current(
     given: "Intracomm | Given | None" = None, arrival_timeout: float | None = None
 ) -> "Job":
     """Return the running job, starting it if need be."""
-    global running, _last_timeout, _needs_store
+    global running, _last_place, _last_timeout, _needs_store
     if running is None:
         with _starting:
             if running is None:
@@ -89,7 +98,7 @@ def current(
                     )
                 from tntcomm._runtime.job import Job
 
-                _needs_store = isinstance(given, Given)
+                _needs_store, _last_place = isinstance(given, Given), None
                 running = Job(given, _IMPORTED_AT, _hook_exit, arrival_timeout)
                 _last_timeout = running.settings.timeout
     return running
@@ -211,5 +220,6 @@ def get_local_size() -> int:
 
 
 def is_master_rank() -> bool:
-    """Return whether this is rank 0."""
-    return get_rank() == 0
+    """Return whether this is rank 0, or after a `shrink` without it the first rank that is left."""
+    place = _place()
+    return place.rank == place.master
