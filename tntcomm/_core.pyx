@@ -8,7 +8,7 @@ from tntcomm._diagnostics.location cimport locate
 from tntcomm._diagnostics.timeline cimport Timeline
 from tntcomm._engine.builder cimport attach_gpu, route_of, set_location, status_of, wants_location
 from tntcomm._engine.explain cimport (
-    explain_failure, explain_length, format_other_form, format_place, log_stall,
+    explain_failure, explain_length, explain_overflow, format_other_form, format_place, log_stall,
     peers_departure,
 )
 from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu, note_off_gpu
@@ -25,7 +25,8 @@ from tntcomm._native cimport *
 from tntcomm._transport cimport leases
 from tntcomm._transport.control cimport ControlPlane
 from tntcomm._transport.status cimport (
-    CLOSED, INTERRUPTED, MISMATCHED, PEER_LOST, PENDING, RAISED, SHRUNK, SUCCEEDED, WRONG_LENGTH,
+    CLOSED, INTERRUPTED, MISMATCHED, OVERFLOWED, PEER_LOST, PENDING, RAISED, SHRUNK, SUCCEEDED,
+    WRONG_LENGTH,
 )
 from tntcomm._transport.transport cimport allows_any_thread
 
@@ -517,6 +518,8 @@ cdef class Communicator:
         """Return the error for an operation that did not succeed. `value` may be None."""
         if status_of(operation) == WRONG_LENGTH:
             return explain_length(operation, self.place(operation), value, self.ranks)
+        if status_of(operation) == OVERFLOWED:
+            return explain_overflow(operation, self.place(operation), value)
         if status_of(operation) < PEER_LOST:
             return explain_failure(&self.queue, operation, self.name, p2p)
         self.reap()

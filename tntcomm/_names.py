@@ -50,6 +50,11 @@ DERIVED = {
     "empty": "allgather",
     "empty_like": "allgather",
     "share": "broadcast",
+    "split": "allgather",
+}
+# These calls go on with further collectives, which no call of a user's may pair with either.
+DERIVED |= {
+    f"step_of_{call}": "allgather" for call in ("assert_identical", "empty", "empty_like", "share")
 }
 CALLS = (*COLLECTIVES, *DERIVED)
 SERVED_BY = {
@@ -90,8 +95,8 @@ def gradient_name(forward: Call) -> str | None:
 
 
 def public_name(call: str) -> str:
-    """An exclusive scan is a collective of its own, which users call as `scan`."""
-    return call.removeprefix("exclusive_")
+    """Return the name of the function that users call for it."""
+    return call.removeprefix("exclusive_").removeprefix("step_of_")
 
 
 def one_of(names: Sequence[str | None]) -> str:

@@ -87,7 +87,7 @@ def test_python_numbers_keep_their_type(group):
     check([group.rank, first], tnt.ReductionOp.MEAN, [0.5, 0.5])
     check([first, 7, 0.0], "or", [True, 1, 0.0])
     check([first, 7, 2.5], "and", [False, 1, 1.0])
-    check(2**62, "sum", -(2**63))
+    check(-(2**62), "sum", -(2**63))
     check(0.5 if first else np.float64(0.5), "sum", 1.0 if first else np.float64(1))
     check(float("nan") if first else 1.0, "max", float("nan"))
     check(np.int8(100), "sum", np.int8(-56))

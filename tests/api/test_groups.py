@@ -1,10 +1,11 @@
+import concurrent.futures
 import os
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from jobs import PATHS, needs_mpi, on_all_paths, on_ranks, open_group, require_mpich
+from jobs import PATHS, needs_mpi, on_all_paths, on_ranks, open_group, require_mpich, wait_until
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -146,3 +147,27 @@ def test_several_hosts(monkeypatch):
         return tnt.get_local_rank(), tnt.get_local_size()
 
     assert testing.run(job, 5) == [(0, 3), (0, 2), (1, 3), (1, 2), (2, 3)]
+
+
+@on_ranks(2)
+def test_a_split_pairs_with_no_other_call():
+    with pytest.raises(tnt.MismatchError, match=r"rank 0: split\(\)"):
+        tnt.allgather(np.zeros((1, 4), np.int64)) if tnt.get_rank() else tnt.Group().split(0)
+    with pytest.raises(TypeError if tnt.get_rank() else tnt.MismatchError, match="color and key"):
+        tnt.Group().split([0, "red"][tnt.get_rank()])
+    assert tnt.Group().split(0).size == 2
+
+
+@on_ranks(2)
+def test_two_threads_that_open_the_same_group_at_once_are_refused():
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        if tnt.get_rank() == 0:
+            first = threads.submit(tnt.Group, [0, 1])
+            wait_until(lambda: state.current().factory._openings)
+            second = threads.submit(tnt.Group, [0, 1])
+            wait_until(lambda: len(state.current().factory._openings) == 2)
+        tnt.barrier()
+        group = tnt.Group([0, 1]) if tnt.get_rank() else first.result()
+        with pytest.raises(tnt.MismatchError, match=r"two threads opened .* at once on rank 0"):
+            tnt.Group([0, 1]) if tnt.get_rank() else second.result()
+    assert tnt.allreduce(1, group=group) == tnt.Group([0, 1]).size

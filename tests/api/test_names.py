@@ -124,3 +124,24 @@ def test_a_signal_handler_that_waits_behind_a_mismatch_does_not_hang():
     with pytest.raises(tnt.MismatchError):
         tnt.barrier(name=str(tnt.get_rank()))
     assert (totals or [tnt.allreduce(1)]) == [2]
+
+
+@on_ranks(3)
+def test_a_mismatch_in_a_helper_shows_the_first_caller_that_differs():
+    def global_sum(x, is_started):
+        return tnt.start(tnt.allreduce, x).wait() if is_started else tnt.allreduce(x)
+
+    def norm(x, is_started):
+        return global_sum(x, is_started)
+
+    line = sys._getframe().f_lineno
+    for is_started in (False, True, True):
+        with pytest.raises(tnt.MismatchError, match="called from") as caught:  # noqa: PT012
+            if tnt.get_rank() == 1:
+                norm(1.0, is_started)
+            else:
+                norm(1, is_started)
+        assert locations(caught.value) == [line - 5, line + 6, line - 5, line + 4]
+        with pytest.raises(tnt.MismatchError) as caught:
+            norm([1, 1.0, 1][tnt.get_rank()], is_started)
+        assert locations(caught.value) == [line - 5] * 2

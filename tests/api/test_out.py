@@ -40,9 +40,11 @@ def test_tied_arrays_take_equal_results_and_refuse_others(group):
         out = [tied, tied[...] if group.rank else apart]
         assert call([x, x], out) is out
         assert_array_equal(out, [expect(x)] * 2)
-        with pytest.raises(ValueError, match=ONE_PLACE):
+        with pytest.raises(ValueError, match=ONE_PLACE) as caught:
             call([x + 1, np.nextafter(x + 1, 0)], [tied, tied])
         assert_array_equal(tied, expect(x))
+        if "The message from" in str(getattr(caught.value, "__notes__", "")):
+            assert_array_equal(tnt.recv(1 - group.rank, group=group)[0], x + 1)
 
 
 @on_all_paths(2)

@@ -125,9 +125,9 @@ def test_a_share_is_stored_once_on_each_host_and_sent_once_to_each():
     group, x = open_group("interleaved"), np.arange(3_000_000)
     sent = []
 
-    def run_own(communicator, call, value, out=None, run_own=host_memory.run_own):
+    def run_own(communicator, call, value, *rest, run_own=host_memory.run_own, **options):
         sent.extend([(communicator.size, value.nbytes)] if call.collective == "broadcast" else [])
-        return run_own(communicator, call, value, out)
+        return run_own(communicator, call, value, *rest, **options)
 
     with mock.patch.multiple(host_memory, run_own=run_own, _PIECE_BYTES=16_000_000):
         table = tnt.share(x if group.rank == 3 else None, 3, group=group)
@@ -353,3 +353,57 @@ def test_a_bad_argument_is_an_error_on_every_rank():
         with pytest.raises(tnt.MismatchError if tnt.get_rank() else error, match=message):
             good() if tnt.get_rank() else bad()
     assert tnt.allreduce(1) == 2
+
+
+@on_ranks(2)
+def test_a_forked_child_has_its_own_copy_as_of_the_fork():
+    arrays = [tnt.empty(4), tnt.empty_like({"field": np.ones(600_000)})["field"]]
+    table, (waits, wakes) = tnt.share(np.arange(3)), os.pipe()
+    for array in arrays:
+        array[:] = 1
+    if (child := os.fork()) == 0:
+        os.read(waits, 1)
+        has_old_values = all((array == 1).all() for array in arrays) and table[2] == 2
+        for array in arrays:
+            array[:] = -1
+        os._exit(not has_old_values)
+    tnt.allreduce(arrays, out=arrays)
+    os.write(wakes, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+    assert all((array == 2).all() for array in arrays)
+    assert tnt.Group()._communicator.direct_transfers == 1
+
+
+@pytest.mark.parametrize("call", ["share", "empty"])
+def test_all_raise_if_one_rank_has_no_descriptors_in_its_first_call(tmp_path, call):
+    source = f"""
+        import resource
+        import tntcomm as tnt
+        tnt.barrier()
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if tnt.get_rank():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            tnt.{call}(5)
+        except (OSError, tnt.MismatchError) as error:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            print("Too many open files" in str(error), tnt.allreduce(1))
+    """
+    assert run_script(tmp_path, source, TNTCOMM_TIMEOUT=10).out == "True 2\n" * 2
+
+
+@on_ranks(2)
+def test_the_later_steps_pair_with_no_other_call_and_bear_the_calls_name():
+    for name, call in [("share", tnt.share), ("empty", tnt.empty), ("empty_like", tnt.empty_like)]:
+        group = tnt.Group([0, 1])
+
+        def make_a_like_call(group=group, name=name):
+            with pytest.raises(tnt.MismatchError, match=rf"rank 0: {name}\(\)"):
+                tnt.allgather(np.zeros((1, 5), np.int64), group=group)
+            raise MemoryError
+
+        with (
+            on_one_rank(1, mock.patch.object(free_memory, "limits", make_a_like_call)),
+            pytest.raises(MemoryError if group.rank else tnt.MismatchError),
+        ):
+            call(5, group=group)

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 from faults import run_script
-from jobs import on_all_paths, on_ranks, open_group, wait_until, warnings_logged
+from jobs import on_all_paths, on_ranks, open_group, wait_until
 
 import tntcomm as tnt
 
@@ -159,23 +159,6 @@ def test_many_open_messages_match_in_any_order(group):
         tnt.send(tag, other, tag=tag, group=group)
     late = [tnt.recv_any(tag=tag, group=group)[0] for tag in tags[-2::-2]]
     assert ([each.wait() for each in early], late) == (list(tags[::-2]), list(tags[-2::-2]))
-
-
-@on_ranks(2)
-def test_a_flood_is_reported_with_its_sender_and_tag():
-    x, count = np.ones(32_768, np.uint8), 9000
-    with warnings_logged() as warnings:
-        if tnt.get_rank():
-            for _ in range(count):
-                tnt.send(x, 0, tag=5)
-            tnt.send(0, 0)
-        tnt.barrier()
-        if not tnt.get_rank():
-            tnt.recv(1)
-            assert all(tnt.recv(1, tag=5)[-1] for _ in range(count))
-    (warning,) = warnings
-    assert warning.startswith(f"tntcomm: rank {tnt.get_rank()} holds over 256 MiB of messages")
-    assert "from rank 1 to rank 0, with tag 5" in warning
 
 
 @on_ranks(2)

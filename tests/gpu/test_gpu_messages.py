@@ -1,6 +1,7 @@
 """Large messages with leaves on a GPU keep the rules of all messages."""
 
 import concurrent.futures
+import dataclasses
 
 import numpy as np
 import pytest
@@ -197,3 +198,20 @@ def test_a_third_ranks_failure_stops_no_message(cupy):
             peer = 1 - group.rank
             assert holds(tnt.sendrecv(filled(group.rank), peer, peer, group=group), peer)
         tnt.barrier()
+
+
+@on_gpus(2)
+def test_a_message_that_cannot_become_the_result_stays(cupy):
+    local = dataclasses.make_dataclass("Local", ["on_gpu", "on_host", "other"])
+    if tnt.get_rank():
+        tnt.send(local(filled(1), filled(2, np.copy), filled(3)), 0)
+        tnt.send([filled(4), filled(5)], 0)
+        return
+    with pytest.raises(TypeError, match="stays for the next receive"):
+        tnt.recv(1)
+    out = tnt.recv(1, out=local(filled(-9), filled(-9, np.copy), filled(-9)))
+    assert all(map(holds, vars(out).values(), [1, 2, 3]))
+    for _ in range(2):  # its data is on the GPU, and then on the host
+        with pytest.raises(ValueError, match="are one place"):
+            tnt.recv(1, out=[filled(-9)] * 2)
+    assert all(map(holds, tnt.recv(1), [4, 5]))

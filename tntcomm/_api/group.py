@@ -128,9 +128,9 @@ class Group:
             own = np.array([[operator.index(entry) for entry in row]], np.int64)
         except (TypeError, OverflowError):
             error = TypeError(f"color and key must be 64-bit integers, not {color!r} and {key!r}")
-            decline(self._communicator, "allgather", error)
+            decline(self._communicator, "split", error)
             raise error from None
-        rows = run_own(self._communicator, Call("allgather"), own).tolist()
+        rows = run_own(self._communicator, Call("split"), own).tolist()
         if color is None:
             return None
         alike = [rank for rank, row in enumerate(rows) if row[:2] == rows[self.rank][:2]]

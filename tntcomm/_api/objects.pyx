@@ -150,11 +150,12 @@ def assert_identical(x, *, group=None, name=None):
     cdef Py_ssize_t i
     differing = [i for i in range(len(value.leaves)) if words[2 * i] != ~words[2 * i + 1]]
     if differing:
-        by_rank = run_own(communicator, Call("allgather"), own[2 * differing[0]])
+        step_of = CALLS[ASSERT_IDENTICAL]
+        by_rank = run_own(communicator, Call("allgather"), own[2 * differing[0]], step_of=step_of)
         text = wording.different_bits(
             communicator.place(&request.operation), value.name_of(value.leaves[differing[0]]),
             by_rank.tolist(), len(differing) - 1,
         )
         own_digest = by_rank[communicator.rank]
         others = [rank for rank, digest in zip(communicator.ranks, by_rank) if digest != own_digest]
-        raise with_ranks(MismatchError(text + gather_callers(communicator)), others)
+        raise with_ranks(MismatchError(text + gather_callers(communicator, step_of)), others)

@@ -148,6 +148,7 @@ def share(x, root=0, *, group=None, name=None):
     cdef Leaf leaf
     try:
         check_options(&options, TNT_BROADCAST, None, root, 0, "auto", None)
+        host_memory = _host_memory()  # here, as the peers must hear if its import fails
         notice = None
         if communicator.rank == options.root:
             value = _host_value(x, FOR_BROADCAST_ROOT, "share")
@@ -161,7 +162,7 @@ def share(x, root=0, *, group=None, name=None):
         refuse_in(group, CALLS.index("share"), error)
         raise
     description, length, stays_writable = request.run()
-    common = _host_memory().Common(communicator, length, stays_writable)
+    common = host_memory.Common(communicator, length, stays_writable)
     with common.filled_by(options.root) as memory:
         for leaf, offset in zip(value.leaves, offsets) if value is not None else ():
             np.copyto(_array_like(leaf, memory, offset), leaf.array)

@@ -3,15 +3,15 @@
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport NO_GPU, Leaf, Slab, adopt, current_stream, moved
+from tntcomm._arrays.leaf cimport NO_GPU, NUMBER, Leaf, Slab, adopt, current_stream, moved
 from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._arrays.overlap cimport check_ties, separate
 from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.stream_sync cimport drop_result, take_result
 from tntcomm._engine.builder cimport (
-    add_leaf, expected_rows, has_input, has_result, has_rows, is_worth_guessing, layout_of,
-    own_share, rank_of, reduced_type, route_of, set_output, size_of, sync_of, take_output,
-    traits_of,
+    add_leaf, expected_rows, has_input, has_result, has_rows, is_worth_guessing, keep_exact,
+    layout_of, own_share, rank_of, reduced_type, route_of, set_output, size_of, sync_of,
+    take_output, traits_of,
 )
 
 import numpy as np
@@ -183,6 +183,8 @@ cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesse
             <intptr_t *>(&count if leaf.axis < 0 else cnp.PyArray_DIMS(leaf.array)),
             leaf.gpu != NO_GPU,
         )
+        if leaf.kind == NUMBER:
+            keep_exact(operation, index)
         if has_result(operation) and not in_rows:
             set_output(operation, index, _reserve_alike(leaf, out, index, dtype, slab), 0, False)
         elif has_result(operation) and (guesses or leaf.target is not None):

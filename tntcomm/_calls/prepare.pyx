@@ -197,18 +197,21 @@ cdef int refuse(Communicator communicator, int code, object error) except -1:
     return request.enqueue()
 
 
-def run_own(Communicator communicator, call, x, out=None):
-    """Run one of the library's own collectives."""
+def run_own(Communicator communicator, call, x, out=None, str step_of=None):
+    """Run one of the library's own collectives. In a user's group, name the user's call."""
     communicator.check_usable()
     cdef Options options = options_of(call)
+    if step_of is not None:
+        options.code = CALLS.index(f"step_of_{step_of}")
     cdef Nest value = flatten_for(&options, x, communicator.rank == options.root)
     return prepare(communicator, &options, value, out).run()
 
 
-def gather_callers(Communicator communicator):
+def gather_callers(Communicator communicator, step_of=None):
     """Collective. Return a sentence that gives each rank's file and line."""
     own = np.frombuffer(locate() + b"\0", np.uint8)
-    locations = run_own(communicator, Call("allgather"), own).tobytes().decode().split("\0")
+    gathered = run_own(communicator, Call("allgather"), own, step_of=step_of)
+    locations = gathered.tobytes().decode().split("\0")
     ranks = communicator.ranks if communicator.is_setup else range(communicator.size)
     return wording.format_callers(dict(zip(ranks, locations)))
 

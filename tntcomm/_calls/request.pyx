@@ -12,7 +12,7 @@ from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.stream_sync cimport (
     StreamSync, drop_result, record_ready_event, take_result, wait_done_event,
 )
-from tntcomm._diagnostics.location cimport locate
+from tntcomm._diagnostics.location cimport locate_start
 from tntcomm._engine.builder cimport (
     begin_copy, has_received, has_result, layout_of, learns_form, own_rows, rank_of,
     release_operation, roots_description, roots_words, rows_from, set_location, set_storage,
@@ -26,6 +26,7 @@ from tntcomm._engine.work_queue cimport WorkQueue, submit
 from tntcomm._native cimport *
 from tntcomm._transport.status cimport PENDING, SUCCEEDED
 
+import os
 import threading
 import warnings
 
@@ -39,6 +40,15 @@ cnp.import_array()
 cdef cnp.dtype INT64 = np.dtype(np.int64), UINT8 = np.dtype(np.uint8)
 cdef set warned = set()
 cdef object concluding = threading.RLock()
+
+
+def _renew_lock():
+    """The thread that may have held it at the fork does not exist in the child."""
+    global concluding
+    concluding = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 cdef class Request(RequestBase):
@@ -113,7 +123,7 @@ cdef class Request(RequestBase):
     cdef int enqueue(self) except -1:
         """Take the group's next sequence number without waiting for it."""
         cdef Communicator communicator = self.communicator
-        self.locate_at(locate())
+        self.locate_at(locate_start())
         communicator.hold(self)
         submit(&communicator.queue, &self.operation)
         if not try_inline(&communicator.queue, &self.operation, False):

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from operator import ne
 from typing import NamedTuple
 
 from tntcomm._arrays import description
 from tntcomm._arrays.description import Array, Container, Description, Node
 from tntcomm._arrays.literals import Tag
-from tntcomm._diagnostics.location import location
+from tntcomm._diagnostics.location import innermost_line
 from tntcomm._names import DERIVED, having, public_name
 from tntcomm._native.codes import FLATTENED, NO_AXIS, TRAITS
 
@@ -39,14 +40,28 @@ def name_group(ranks: Iterable[int]) -> str:
 
 def source_line() -> str:
     """Return, for example, " at train.py:12": where this thread is in the user's own code."""
-    return f" at {found}" if (found := location()) else ""
+    return f" at {found}" if (found := innermost_line()) else ""
+
+
+def _format_locations(locations: Iterable[str]) -> dict[str, str]:
+    """Give each its innermost line. If another has that too, add the first in which they differ."""
+    stacks = {location: location.split("\n") for location in locations}
+    formatted = {}
+    for location, stack in stacks.items():
+        depths = {
+            next((i for i, pair in enumerate(zip(stack, other, strict=False)) if ne(*pair)), 0)
+            for other in stacks.values()
+        }
+        formatted[location] = ", called from ".join(stack[i] for i in sorted(depths))
+    return formatted
 
 
 def format_callers(locations: Mapping[int, str]) -> str:
     """Return a sentence to append that gives each rank's file and line."""
     ranks_by_location: dict[str, list[int]] = {}
+    formatted = _format_locations(locations.values())
     for rank, found in locations.items():
-        ranks_by_location.setdefault(found, []).append(rank)
+        ranks_by_location.setdefault(formatted[found], []).append(rank)
     named = [f"{at} on {format_ranks(ranks)}" for at, ranks in ranks_by_location.items() if at]
     return f" Called at {'; '.join(named)}." if named else ""
 
@@ -59,7 +74,7 @@ def format_call(call: Description, name: str | None = None) -> str:
     arguments = [call.op] if call.collective in having("reduces") else []
     if _has(call, "from_root") or _has(call, "to_root"):
         arguments.append(f"root={call.root}")
-    if public_name(call.collective) != call.collective:
+    if call.collective == "exclusive_scan":
         arguments.append("exclusive=True")
     if call.algorithm != "auto":
         arguments.append(f"algorithm={call.algorithm!r}")
@@ -163,13 +178,14 @@ def mismatch(place: str, reports: Sequence[Report]) -> str:
     calls = [description.read(report.description) for report in reports]
     spelled = [format_call(call, report.name) for call, report in zip(calls, reports, strict=True)]
     remarks = _value_remarks(calls, spelled)
+    locations = _format_locations(report.location for report in reports)
     ranks_by_line: dict[str, list[int]] = {}
     for call, text, remark, report in zip(calls, spelled, remarks, reports, strict=True):
         if isinstance(call.value, description.Refusal):
             line = f"{public_name(call.collective)} raised {call.value.reason}"
         else:
             line = text + remark
-        line += f", at {report.location}" if report.location else ""
+        line += f", at {locations[report.location]}" if report.location else ""
         ranks_by_line.setdefault(line, []).extend(report.ranks)
     labels = {line: format_ranks(ranks) + ":" for line, ranks in ranks_by_line.items()}
     width = max(map(len, labels.values()))
@@ -216,6 +232,14 @@ def different_bits(place: str, leaf: str, digests: Sequence[int], more_leaves: i
     return (
         f"{leaf} differs between the ranks at {place}: it has one value on {first}, "
         f"{', '.join(shown)}.{further}"
+    )
+
+
+def overflow(leaf: str, op: str, place: str) -> str:
+    return (
+        f"the {'sum' if op == 'sum' else 'product'} of {leaf} does not fit in int64, as which a "
+        f"Python int travels, at {place}. No output was touched. Pass a float, or combine the ints "
+        "that allgather_object returns."
     )
 
 

@@ -104,6 +104,21 @@ cdef inline void add_leaf(
     span.input, span.on_gpu = input if operation.has_input else NULL, on_gpu
     if traits.reduces:
         span.input_type, span.wire_type, span.output_type = type, wire, result
+        if not ndim and type == TNT_INT64:
+            _watch_integer(operation, span)
+
+cdef inline void _watch_integer(Operation *operation, tnt_span *span) noexcept nogil:
+    cdef tnt_op op = operation.transfer.op
+    if op == TNT_SUM or op == TNT_PROD:
+        span.integer = TNT_MAY_WRAP
+        if tnt_is_large_integer(span, op, operation.size):
+            operation.header.flags |= TNT_LARGE_INTEGER
+
+cdef inline void keep_exact(Operation *operation, size_t leaf) noexcept nogil:
+    """For a Python number. If it is an int whose result would wrap, the call fails on all ranks."""
+    cdef tnt_span *span = &operation.transfer.layout.spans[leaf]
+    if span.integer == TNT_MAY_WRAP:
+        span.integer = TNT_EXACT
 
 cdef inline int64_t own_share(const Operation *operation, int64_t rows) noexcept nogil:
     if operation.splits != NULL and not traits_of(operation).exchanges:

@@ -8,6 +8,7 @@ from tntcomm._engine.work_queue cimport WorkQueue
 cdef str format_place(const WorkQueue *queue, str name, const Operation *operation)
 cdef object explain_failure(const WorkQueue *, const Operation *, str name, const P2pOp *p2p)
 cdef object explain_length(const Operation *operation, str place, Nest value, tuple ranks)
+cdef object explain_overflow(const Operation *operation, str place, Nest value)
 cdef int peers_departure(const WorkQueue *queue) noexcept
 cdef object explain_uneven(const Operation *operation, str place)
 cdef int log_stall(WorkQueue *queue, str name) except -1

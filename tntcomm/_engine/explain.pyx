@@ -148,6 +148,15 @@ cdef object explain_length(const Operation *operation, str place, Nest value, tu
     return with_ranks(error, [ranks[rank] for rank in wrong])
 
 
+cdef object explain_overflow(const Operation *operation, str place, Nest value):
+    """For OVERFLOWED. `value` is None for a lone array, and in a framework's op."""
+    cdef size_t leaf = 0
+    while operation.transfer.layout.spans[leaf].integer != TNT_OVERFLOWED:
+        leaf += 1
+    name = "x" if value is None else value.name_of(value.leaves[leaf])
+    return OverflowError(wording.overflow(name, read_call(operation.call).op, place))
+
+
 cdef str _transport_name(const WorkQueue *queue):
     return "" if queue.paths.link.transport == NULL else queue.paths.link.transport.name.decode()
 

@@ -1,4 +1,4 @@
-# Exchanges reports after a mismatch, or the ranks' numbers of rows.
+# Exchanges reports after a mismatch, the ranks' large integers, or their numbers of rows.
 # Each function begins the next phase and returns PENDING, or returns why the operation failed.
 #
 # A rank's *report* is its description, then its location and a zero byte, then "=" and the call's
@@ -92,6 +92,42 @@ cdef Status gather_reports(Paths *paths, Operation *operation) noexcept nogil:
         tnt_append_span(&meta.parts[rank], sizes[rank].bytes, 1).output = place
         meta.parts[rank].spans.input, place = paths.report, place + sizes[rank].bytes
     return begin_phase(paths, operation, REPORTING, meta)
+
+
+cdef size_t _count_integers(const tnt_layout *layout) noexcept nogil:
+    cdef size_t leaf, count = 0
+    for leaf in range(layout.count):
+        count += layout.spans[leaf].integer != TNT_UNWATCHED
+    return count
+
+
+cdef Status gather_integers(Paths *paths, Operation *operation) noexcept nogil:
+    cdef const tnt_layout *layout = &operation.transfer.layout
+    cdef size_t leaf, count = _count_integers(layout)
+    free(paths.integers)
+    paths.integers = <tnt_integer *>malloc(paths.size * count * sizeof(tnt_integer))
+    if paths.integers == NULL:
+        return OUT_OF_MEMORY
+    cdef tnt_integer *own = paths.integers + paths.rank * count
+    for leaf in range(layout.count):
+        if layout.spans[leaf].integer != TNT_UNWATCHED:
+            own[0] = tnt_read_integer(&layout.spans[leaf], operation.transfer.op)
+            own += 1
+    return _gather(paths, operation, CHECKING_INTEGERS, paths.integers, count * sizeof(tnt_integer))
+
+
+cdef Status move_if_integers_fit(Paths *paths, Operation *operation) noexcept nogil:
+    cdef tnt_transfer *transfer = &operation.transfer
+    cdef size_t leaf, count = _count_integers(&transfer.layout)
+    cdef const tnt_integer *integers = paths.integers
+    for leaf in range(transfer.layout.count):
+        if transfer.layout.spans[leaf].integer == TNT_UNWATCHED:
+            continue
+        if tnt_overflows(transfer, integers, count, paths.size):
+            transfer.layout.spans[leaf].integer = TNT_OVERFLOWED
+            return OVERFLOWED
+        integers += 1
+    return begin_moving(paths, operation, transfer)
 
 
 cdef Status measure(Paths *paths, Operation *operation, int64_t incoming) noexcept nogil:

@@ -8,7 +8,7 @@ from tntcomm._transport.status cimport PEER_LOST
 
 cdef enum Phase:  # phases.pxi has the picture
     NEW, AGREEING, LOCATING, SIZING_REPORTS, REPORTING, SIZING_FORM, SHARING_FORM
-    SHARING_SPANS, AWAITING_GPU, MEASURING, MOVING, ON_DEVICE, HELPING_DEVICE
+    SHARING_SPANS, AWAITING_GPU, MEASURING, CHECKING_INTEGERS, MOVING, ON_DEVICE, HELPING_DEVICE
 
 # What the root tells a receiver that may have no value.
 cdef struct FormSize:

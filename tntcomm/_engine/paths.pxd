@@ -36,6 +36,7 @@ cdef struct Paths:
     tnt_transfer meta
     tnt_span meta_span
     Note own_note
+    tnt_integer *integers  # by rank, the watched ones of its value
     # After a mismatch.
     Status verdict
     int64_t locate_by

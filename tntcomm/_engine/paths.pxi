@@ -73,6 +73,7 @@ cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil:
 cdef void release_paths(Paths *paths) noexcept nogil:
     free(paths.agreement.own)
     free(paths.report)
+    free(paths.integers)
     free(paths.meta.parts)
     free(paths.run.memory)
     free_hierarchy(&paths.hierarchy)

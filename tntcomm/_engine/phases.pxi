@@ -7,6 +7,7 @@
 #               +- needs form: SIZING_FORM, SHARING_FORM, unless it came with the header;
 #               |              with leaves on a GPU, also SHARING_SPANS and AWAITING_GPU
 #               +- uneven:     MEASURING, twice in an alltoall with `out`
+#               +- large int:  CHECKING_INTEGERS
 #               '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
 #
 # If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns to HELPING_DEVICE
@@ -55,6 +56,8 @@ cdef Status _after_agreement(Paths *paths, Operation *operation) noexcept nogil:
         return count_rows(paths, operation)
     if operation.header.flags & TNT_UNEVEN and tnt_traits(operation.transfer.collective).gathers:
         return measure(paths, operation, -1)
+    if operation.header.flags & TNT_LARGE_INTEGER:
+        return gather_integers(paths, operation)
     return begin_moving(paths, operation, &operation.transfer)
 
 
@@ -77,6 +80,8 @@ cdef Status _next_phase(Paths *paths, Operation *operation) noexcept nogil:
         return exchange(paths, operation)
     if operation.phase == MEASURING:
         return move_uneven(paths, operation)
+    if operation.phase == CHECKING_INTEGERS:
+        return move_if_integers_fit(paths, operation)
     if operation.phase == HELPING_DEVICE:
         operation.phase, paths.active = ON_DEVICE, BY_DEVICE
         return PENDING

@@ -29,9 +29,9 @@ from tntcomm._engine.matching cimport (
     fail_matcher, free_matcher, has_p2p, may_advance, open_matcher, send_fins,
 )
 from tntcomm._engine.operation cimport (
-    AGREEING, AWAITING_GPU, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW, ON_DEVICE, REPORTING,
-    SHARING_FORM, SHARING_SPANS, SIZING_FORM, SIZING_REPORTS, FormSize, Phase, ReportSize,
-    form_of_rows, result_rows,
+    AGREEING, AWAITING_GPU, CHECKING_INTEGERS, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW,
+    ON_DEVICE, REPORTING, SHARING_FORM, SHARING_SPANS, SIZING_FORM, SIZING_REPORTS, FormSize, Phase,
+    ReportSize, form_of_rows, result_rows,
 )
 from tntcomm._engine.paths cimport (
     BY_AGREEMENT, BY_ANY_WAITER, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE,
@@ -51,8 +51,8 @@ from tntcomm._transport.link cimport (
     start_receive, start_send,
 )
 from tntcomm._transport.status cimport (
-    CLOSED, GPU_FAILED, INTERRUPTED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, REFUSED_ON_GPU,
-    SUCCEEDED, TRANSPORT_FAILED, WRONG_LENGTH, WRONG_THREAD,
+    CLOSED, GPU_FAILED, INTERRUPTED, MISMATCHED, OUT_OF_MEMORY, OVERFLOWED, PEER_LOST,
+    REFUSED_ON_GPU, SUCCEEDED, TRANSPORT_FAILED, WRONG_LENGTH, WRONG_THREAD,
 )
 from tntcomm._transport.transport cimport may_call
 

@@ -43,6 +43,7 @@ cdef extern from "layout.h" nogil:
         size_t offset, bytes
         uint8_t input_type, wire_type, output_type
         bint on_gpu
+        uint8_t integer
     ctypedef struct tnt_layout:
         tnt_span *spans
         size_t count, bytes, block
@@ -83,7 +84,7 @@ cdef extern from "pool.h" nogil:
 cdef extern from "transfer.h" nogil:
     enum:
         TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_INSISTS, TNT_GUESSED_BYTES
-        TNT_GPU_ALIGNMENT
+        TNT_GPU_ALIGNMENT, TNT_LARGE_INTEGER
     ctypedef struct tnt_header:
         uint64_t call, form, lengths
         uint32_t flags
@@ -110,6 +111,15 @@ cdef extern from "transfer.h" nogil:
     tnt_span tnt_span_of(const tnt_transfer *transfer, int index, size_t leaf)
     tnt_layout *tnt_new_parts(int count, size_t spans)
     size_t tnt_longest(const tnt_transfer *transfer, int size)
+
+cdef extern from "integers.h" nogil:
+    enum:
+        TNT_UNWATCHED, TNT_MAY_WRAP, TNT_EXACT, TNT_OVERFLOWED
+    ctypedef struct tnt_integer:
+        int64_t value, is_exact
+    tnt_integer tnt_read_integer(const tnt_span *span, tnt_op op)
+    bint tnt_is_large_integer(const tnt_span *span, tnt_op op, int size)
+    bint tnt_overflows(const tnt_transfer *, const tnt_integer *, size_t stride, int size)
 
 cdef extern from "parts.h" nogil:
     ctypedef struct tnt_leaf_rows:

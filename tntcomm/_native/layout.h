@@ -10,7 +10,8 @@ typedef struct {
   char *output;
   size_t offset, bytes; // in the packed buffer, where elements have wire_type
   uint8_t input_type, wire_type, output_type;
-  bool on_gpu; // then only `_cuda` may follow the pointers
+  bool on_gpu;     // then only `_cuda` may follow the pointers
+  uint8_t integer; // see integers.h
 } tnt_span;
 
 typedef struct {
@@ -41,7 +42,7 @@ typedef struct {
 static inline tnt_span *tnt_append_span(tnt_layout *layout, size_t bytes, size_t alignment) {
   tnt_span *span = &layout->spans[layout->count++];
   size_t offset = (layout->bytes + alignment - 1) & ~(alignment - 1);
-  *span = (tnt_span){NULL, NULL, offset, bytes, TNT_OPAQUE, TNT_OPAQUE, TNT_OPAQUE, false};
+  *span = (tnt_span){NULL, NULL, offset, bytes, TNT_OPAQUE, TNT_OPAQUE, TNT_OPAQUE, false, 0};
   layout->bytes = offset + bytes;
   return span;
 }

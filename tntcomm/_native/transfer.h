@@ -8,11 +8,12 @@
 
 // Any flag, on any rank, stops the transfer before it touches an output.
 enum {
-  TNT_MISMATCH = 1,   // the ranks disagree, or one refused its arguments
-  TNT_NEEDS_FORM = 2, // a receiver needs the root's description
-  TNT_UNEVEN = 4,     // a gather or alltoall must exchange lengths first
-  TNT_ON_GPU = 8,     // some rank has a leaf on a GPU
-  TNT_INSISTS = 16,   // and its call names a path there, for which no other may stand in
+  TNT_MISMATCH = 1,       // the ranks disagree, or one refused its arguments
+  TNT_NEEDS_FORM = 2,     // a receiver needs the root's description
+  TNT_UNEVEN = 4,         // a gather or alltoall must exchange lengths first
+  TNT_ON_GPU = 8,         // some rank has a leaf on a GPU
+  TNT_INSISTS = 16,       // and its call names a path there, for which no other may stand in
+  TNT_LARGE_INTEGER = 32, // a sum or product of Python's ints may not fit; see integers.h
 };
 
 typedef struct {

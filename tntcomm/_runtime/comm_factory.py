@@ -33,6 +33,7 @@ from tntcomm._transport.mapping import Mapping
 
 _MOST_CORES = 2048
 _MOST_GROUPS = 2048
+_IN_TWO_THREADS = -1  # in place of a digest
 _START = "the start of the job"
 _log = logging.getLogger("tntcomm")
 
@@ -60,6 +61,7 @@ class CommFactory:
         self._lock = threading.RLock()
         self._timeline: Timeline | None = None
         self._setups: collections.Counter[int] = collections.Counter()
+        self._openings: list[tuple[frozenset[int], int]] = []
         self._by_identity: weakref.WeakValueDictionary[int, Communicator]
         self._by_identity = weakref.WeakValueDictionary()
         self._context = context._replace(oversubscribed=self._is_oversubscribed())
@@ -75,14 +77,15 @@ class CommFactory:
         timeout = self._context.settings.timeout if timeout is None else timeout
         identity = self._identify(sorted(ranks), salt)
         control = self._context.control if len(ranks) > 1 else None
-        with Lease(control, identity + 1, may_open=self._is_below_limit()) as lease:
+        with (
+            self._order_of(ranks, salt) as order,
+            Lease(control, identity + 1, may_open=self._is_below_limit()) as lease,
+        ):
             with self._setup_communicator(
                 f"the opening of {name}", sorted(ranks), identity
             ) as setup:
                 setup.timeout = timeout
-                blocks, labels, orders = lease.agree(
-                    setup, host_label(self._membership), _digest(ranks)
-                )
+                blocks, labels, orders = lease.agree(setup, host_label(self._membership), order)
                 block_of = dict(zip(setup.ranks, blocks, strict=True))
                 refusal = self._refusal(setup, name, ranks, block_of, orders)
                 memory, labels = (None, labels) if refusal else _share_memory(setup, labels)
@@ -182,6 +185,18 @@ class CommFactory:
             return True
         return sum(not each.closed for each in self._communicators()) < _MOST_GROUPS
 
+    @contextlib.contextmanager
+    def _order_of(self, ranks: Sequence[int], salt: int) -> Iterator[int]:
+        """Yield what the members compare of their lists, for as long as they open the group."""
+        opening = frozenset(ranks), salt
+        with self._lock:
+            is_second = len(ranks) > 1 and opening in self._openings
+            self._openings.append(opening)
+        try:
+            yield _IN_TWO_THREADS if is_second else _digest(ranks)
+        finally:
+            self._openings.remove(opening)
+
     def _refusal(
         self,
         setup: Communicator,
@@ -190,6 +205,14 @@ class CommFactory:
         block_of: dict[int, int],
         orders: list[int],
     ) -> Exception | None:
+        if _IN_TWO_THREADS in orders:
+            racers = np.compress(np.equal(orders, _IN_TWO_THREADS), setup.ranks)
+            error = MismatchError(
+                f"two threads opened {name} at once on {format_ranks(racers)}, so each might be "
+                "matched with the wrong thread of another rank. Open the groups before you start "
+                "the threads."
+            )
+            return with_ranks(error, [rank for rank in racers if rank != self._membership.rank])
         if len(set(orders)) > 1:
             error = MismatchError(
                 f"the members of {name} list them in different orders; this rank has "

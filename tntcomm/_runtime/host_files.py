@@ -23,6 +23,7 @@ def open_together(
     sizes: tuple[int, int],
     attach: Callable[[bytes], _Opened | None],
     fallback: str | None,
+    step_of: str | None = None,
 ) -> tuple[_Opened | None, Hosts]:
     """Collective. Return what `attach` has made of this host's file, and who shares one.
 
@@ -36,7 +37,7 @@ def open_together(
     for make_file in shm_segment.FILE_MAKERS:
         if lacking:
             seekers = neighbours if own_host in lacking else None
-            found, has_failed = _try(communicator, make_file, seekers, sizes, attach)
+            found, has_failed = _try(communicator, make_file, seekers, sizes, attach, step_of)
             lacking = {hosts.of[rank] for rank in np.flatnonzero(has_failed)}
             opened = None if own_host in lacking else opened or found
     if fallback and own_host in lacking and communicator.rank == neighbours[0]:
@@ -52,6 +53,7 @@ def _try(
     seekers: list[int] | None,
     sizes: tuple[int, int],
     attach: Callable[[bytes], _Opened | None],
+    step_of: str | None,
 ) -> tuple[_Opened | None, np.ndarray[Any, Any]]:
     """The first of each host's seekers exports a file. Also return which ranks failed to attach."""
     with contextlib.ExitStack() as stack:
@@ -59,6 +61,7 @@ def _try(
         if seekers and seekers[0] == communicator.rank:
             own = stack.enter_context(shm_segment.export(make_file, *sizes))
         row = np.array([own], f"S{shm_segment.HANDLE_BYTES}")
-        handles = run_own(communicator, Call("allgather"), row)
+        handles = run_own(communicator, Call("allgather"), row, step_of=step_of)
         opened = attach(handles[seekers[0]]) if seekers else None
-        return opened, run_own(communicator, Call("allgather"), bool(seekers) and opened is None)
+        has_failed = bool(seekers) and opened is None
+        return opened, run_own(communicator, Call("allgather"), has_failed, step_of=step_of)

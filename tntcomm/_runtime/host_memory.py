@@ -57,7 +57,7 @@ def _check_limits(communicator: Communicator, length: int, what: str) -> None:
     with _all_or_none(communicator):
         own = state.current().membership.local_ranks[0], communicator.rank, length
         rows = np.array([(*own, *limit) for limit in free_memory.limits()], np.int64)
-        rows = run_own(communicator, Call("allgather"), rows.reshape(-1, 5))
+        rows = run_own(communicator, Call("allgather"), rows.reshape(-1, 5), step_of=what)
     under_limit = collections.defaultdict(list)
     for host, rank, needed, cgroup, free in rows.tolist():
         under_limit[host, cgroup].append((rank, needed, free))
@@ -95,7 +95,7 @@ def _allocate(
     with _all_or_none(communicator):
         fallback = f"{what} gives each rank private memory"
         file, hosts = host_files.open_together(
-            communicator, hosts, (0, whole), shm_segment.open_exported, fallback
+            communicator, hosts, (0, whole), shm_segment.open_exported, fallback, what
         )
     allocation, error = None, 0
     with file or contextlib.nullcontext():
@@ -112,7 +112,7 @@ def _allocate(
                     allocation.reserve(file.fileno(), offset, length)
             except OSError as failure:
                 error = failure.errno or 1
-            errors = run_own(communicator, Call("allgather"), error)
+            errors = run_own(communicator, Call("allgather"), error, step_of=what)
     if errors.any() or allocation is None:
         del allocation  # or the traceback would keep the memory
         failed = np.flatnonzero(errors).tolist()
@@ -145,7 +145,7 @@ class Common:
         portion = _round_up(length, HUGE_PAGE_BYTES * len(neighbours)) // len(neighbours)
         with _all_or_none(communicator):
             claim = own_claim(min(portion, length - portion * neighbours.index(communicator.rank)))
-            self._claims = _read(run_own(communicator, Call("allgather"), claim))
+            self._claims = _read(run_own(communicator, Call("allgather"), claim, step_of="share"))
         self._allocation, self._hosts = _allocate(
             communicator, self._claims, "share", _in_pages(length), stays_writable
         )
@@ -160,8 +160,9 @@ class Common:
                 for start in range(0, max(self._length, 1), _PIECE_BYTES):
                     if senders:
                         piece = data[start : start + _PIECE_BYTES]
-                        run_own(senders, Call("broadcast", root=senders_root), piece, piece)
-                    run_own(self._communicator, Call("barrier"), None)
+                        call = Call("broadcast", root=senders_root)
+                        run_own(senders, call, piece, piece, step_of="share")
+                    run_own(self._communicator, Call("barrier"), None, step_of="share")
 
     @contextlib.contextmanager
     def _senders(self, root: int) -> Iterator[tuple[Communicator | None, int]]:

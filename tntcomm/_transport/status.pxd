@@ -6,6 +6,7 @@ cdef enum Status:
     # All ranks learn these together, and the group works on.
     MISMATCHED
     WRONG_LENGTH  # the given output of an allgather or alltoall has the wrong length on some rank
+    OVERFLOWED  # a sum or product of Python's ints does not fit in int64
     REFUSED_ON_GPU  # the path that the call names cannot run
     # These end the group.
     PEER_LOST
