@@ -6,13 +6,61 @@ import pty
 import signal
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 from faults import run_script
-from jobs import TNTCOMM, command_line, is_running, require_mpich, wait_until, write_script
+from jobs import (
+    TNTCOMM,
+    command_line,
+    is_running,
+    require_mpi,
+    require_mpich,
+    wait_until,
+    write_script,
+)
+
+from tntcomm._bootstrap import launcher
 
 RUN = (*TNTCOMM, "run", "-n2")
+
+WAYS = ["plain", "without MPI", "survive", "hostfile", "mpiexec in its place", "srun", "ULFM"]
+
+
+@pytest.fixture(params=WAYS)
+def run(request, tmp_path, monkeypatch):
+    """The words that start one rank in each of the command's ways, with stand-ins for SLURM."""
+    way, (hosts, tools) = request.param, (tmp_path / "hosts", tmp_path / "tools")
+    hosts.write_text("127.0.0.1" if way in ("mpiexec in its place", "ULFM") else "localhost")
+    if way not in WAYS[:3]:
+        require_mpi()
+    if way == "ULFM" and not launcher.find_library().has_ulfm:
+        pytest.skip("needs Open MPI with ULFM")
+    if way == "without MPI":
+        monkeypatch.setenv("MPI4PY_LIBMPI", "/nowhere")
+    if way == "srun":
+        tools.mkdir()
+        for name in ("srun", "scontrol"):
+            (tools / name).write_text(f"#!{sys.executable} -IS\n{textwrap.dedent(SRUN)}")
+            (tools / name).chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
+        monkeypatch.setenv("SLURM_JOB_ID", "7")
+        monkeypatch.setenv("I_MPI_PMI_LIBRARY", "libpmi2.so")
+    monkeypatch.setenv("HYDRA_LAUNCHER", "fork")
+    options = ["--survive"] * (way in ("survive", "ULFM"))
+    options += ["--hostfile", hosts] * (way in ("hostfile", "mpiexec in its place", "ULFM"))
+    return [*TNTCOMM, "run", "-n1", *options]
+
+
+SRUN = """
+    import itertools, os, subprocess, sys
+    program = list(itertools.dropwhile(lambda word: word.startswith("--"), sys.argv[1:]))
+    if program in ([], ["show", "hostnames"]):
+        sys.exit(print("localhost" if program else "pmi2 pmix"))
+    entries = open("/proc/self/environ", "rb").read().split(b"\\0")[:-1]
+    sys.exit(subprocess.call(program, env=dict(entry.split(b"=", 1) for entry in entries)))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -217,3 +265,49 @@ def test_each_rank_gets_the_variables_that_pytorch_reads(tmp_path):
     assert job.returncode == 0, job.stderr
     job = command_line("run", "-n1", "-xRANK=own", "sh", "-c", "echo $RANK $MASTER_ADDR")
     assert job.stdout == "own 127.0.0.1\n"
+
+
+def finish(command, **options):
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, **options
+    )
+
+
+AWKWARD = {
+    **dict.fromkeys(("RANDOM", "SHLVL", "UID", "LINENO", "OPTIND", "PPID", "_", "a.b"), "42"),
+    **dict.fromkeys(("PWD", "OLDPWD", "BASH_ENV", "LD_LIBRARY_PATH"), "/nowhere"),
+    "IFS": ",",
+    "PS1": "$ ",
+    "SHELLOPTS": "xtrace",
+    "BASH_FUNC_a-b%%": "() { :\n}",
+    "LINES": "a\nb\n",
+    "BYTES": "\udcff",
+    "EMPTY": "",
+    "QUOTED": '"a"',
+    "COLON": ":",
+    "LC_ALL": "",
+    "LC_CTYPE": "C",
+    "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
+}
+
+
+@pytest.mark.parametrize("is_inherited", [False, True])
+def test_every_variable_arrives_as_given(run, is_inherited):
+    given = AWKWARD | {"PATH": os.environ["PATH"] if is_inherited else "/nowhere"}
+    options = [] if is_inherited else [f"-x{name}={value}" for name, value in given.items()]
+    environment = os.environ | given if is_inherited else None
+    job = finish([*run, *options, "/bin/cat", "/proc/self/environ"], env=environment)
+    found = dict(entry.partition("=")[::2] for entry in os.fsdecode(job.stdout).split("\0"))
+    assert ({name: found.get(name) for name in given}, job.stderr) == (given, b"")
+
+
+def test_a_script_without_an_interpreter_line_gets_its_words(run, tmp_path):
+    (tmp_path / "script").write_text("""printf '%s|' "$@"; yes | head -0""")
+    (tmp_path / "script").chmod(0o755)
+    job = finish([*run, tmp_path / "script", "", '"a"', "--mca", "\udcff"])
+    assert (job.stdout, job.stderr) == (b'|"a"|--mca|\xff|', b"")
+
+
+def test_a_dry_run_shows_any_bytes():
+    environment = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
+    assert b"\xff" in finish([*RUN, "--dry-run", "echo", "\udcff"], env=environment).stdout

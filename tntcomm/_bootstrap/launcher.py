@@ -5,7 +5,6 @@ Another library's launcher starts N jobs of one rank, so the first `mpiexec` on 
 
 import functools
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -30,6 +29,8 @@ import ctypes
 print(hasattr(ctypes.CDLL(MPI.__file__), "ompi_ftmpi_enabled"))
 """
 _PROBE_SECONDS = 120
+# Launchers change these for their own ends, and so does `Launcher.environment`.
+_CHANGED = ("PATH", "PWD", "LD_LIBRARY_PATH", "GFORTRAN_UNBUFFERED_PRECONNECTED")
 
 
 class _Family(NamedTuple):
@@ -85,7 +86,7 @@ class Launcher(NamedTuple):
         words += [self.family.tag_output] * tag_output
         # Open MPI takes some of the program's options for its own, and rewrites others.
         if self.family is _OPEN_MPI and any(word[:1] == "-" and word[2:] for word in program):
-            program = processes.in_shell(f"exec {shlex.join(program)}")
+            program = processes.through_starter(program)
         if not hosts or self.family.hosts:
             return [*words, "-n", str(ranks), *program]
         for host, count in hosts.items():
@@ -105,6 +106,10 @@ class Launcher(NamedTuple):
         """Launchers look for their helper programs on PATH."""
         path = [os.environ.get("PATH", os.defpath), str(self.path.parent)]
         return launch_env.without_launchers() | {"PATH": os.pathsep.join(path)}
+
+
+def variables_to_restore() -> dict[str, str]:
+    return {name: os.environ[name] for name in _CHANGED if name in os.environ}
 
 
 def ask(*command: str | Path) -> subprocess.CompletedProcess[str]:

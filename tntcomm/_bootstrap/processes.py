@@ -11,13 +11,14 @@ import os
 import queue
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
-from tntcomm._bootstrap import cgroups, launch_env
+from tntcomm._bootstrap import cgroups, launch_env, starter
 from tntcomm._bootstrap.rendezvous import ENDED
 from tntcomm._bootstrap.stores import Folder
 
@@ -59,10 +60,29 @@ def rank_environments(ranks: int, folder: Path, given: Mapping[str, str]) -> lis
     return [common | {launch_env.OWN_LAUNCH: f"{rank} {ranks} {folder}"} for rank in range(ranks)]
 
 
-def in_shell(script: str, *arguments: str) -> list[str]:
-    """Return a command. Unlike dash, bash passes on variables with names such as `a.b`."""
-    shell = ["/bin/bash", "--posix"] if os.access("/bin/bash", os.X_OK) else ["/bin/sh"]
-    return [*shell, "-c", script, *arguments]
+def through_starter(
+    program: Sequence[str],
+    variables: Mapping[str, str] | None = None,
+    copies: Mapping[str, str] | None = None,
+    *,
+    input_path: str = "",
+    mark: str = "",
+) -> list[str]:
+    """Return a command that sets the variables in a rank, and then runs the program.
+
+    Each of `copies` gets the value of the first set variable that it names, or is unset. Rank 0
+    reads from `input_path`. With a `mark`, the program's status goes to standard error, after that.
+    """
+    arguments = [
+        *((starter.VARIABLE, f"{name}={value}") for name, value in (variables or {}).items()),
+        *((starter.COPY, f"{name}={names}") for name, names in (copies or {}).items()),
+        *[(starter.INPUT, input_path)] * bool(input_path),
+        *[(starter.MARK, mark)] * bool(mark),
+        *((starter.WORD, word) for word in program),
+    ]
+    # The brackets keep a launcher from taking a word for its own option, or stripping its quotes.
+    words = [f"{kind}[{text}]" for kind, text in arguments]
+    return [sys.executable, "-I", "-S", starter.__file__, *words]
 
 
 def exit_status(status: int) -> int:

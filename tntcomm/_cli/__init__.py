@@ -5,11 +5,13 @@ import sys
 from collections.abc import Sequence
 
 import tntcomm
+from tntcomm._bootstrap import starter
 from tntcomm._cli import bench, doctor, run
 from tntcomm._cli.arguments import UsageError
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    starter.restore_locale_variable()
     parser = argparse.ArgumentParser(
         prog="tntcomm", description=tntcomm.__doc__, allow_abbrev=False
     )

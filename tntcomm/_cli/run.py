@@ -1,6 +1,7 @@
 """Start a script or command on several ranks."""
 
 import argparse
+import contextlib
 import functools
 import os
 import shlex
@@ -10,10 +11,17 @@ import sys
 from pathlib import Path
 
 from tntcomm import _settings
-from tntcomm._bootstrap import launch_env, processes
-from tntcomm._bootstrap.launcher import find_launcher, find_library, has_library
+from tntcomm._bootstrap import launch_env, losses, processes
+from tntcomm._bootstrap.launcher import (
+    find_launcher,
+    find_library,
+    has_library,
+    variables_to_restore,
+)
 from tntcomm._cli import checks, hostfile, slurm, supervising, surviving, torch_variables
 from tntcomm._cli.arguments import UsageError, rank_count
+
+_HEAD_BYTES = 256
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -66,26 +74,32 @@ def _program(words: list[str]) -> list[str]:
         raise UsageError("name a script or a command to run")
     if words[0].endswith(".py") and Path(words[0]).is_file():
         return [sys.executable, *words]
-    if shutil.which(words[0]) is None:
+    if (path := shutil.which(words[0])) is None:
         raise UsageError(f"{words[0]!r} is neither a Python script nor a command")
+    with contextlib.suppress(OSError), Path(path).open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+        if not head.startswith(b"#!") and b"\0" not in head:  # Linux runs no such script itself
+            return ["/bin/sh", path, *words[1:]]
     return words
+
+
+def _show(words: list[str]) -> None:
+    """A variable may hold bytes that are no text."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(os.fsencode(shlex.join(words)) + b"\n")
 
 
 def _with_srun(arguments: argparse.Namespace, ranks: int, program: list[str], pmi: str) -> int:
     variables = dict(arguments.variables)
     words = functools.partial(
-        slurm.command,
-        pmi,
-        ranks,
-        variables=variables,
-        per_node=arguments.n_per_node,
-        tag_output=arguments.tag_output,
+        slurm.command, pmi, ranks, per_node=arguments.n_per_node, tag_output=arguments.tag_output
     )
     if arguments.dry_run:
-        print(shlex.join(words(program)))
+        _show(words(program, variables))
         return 0
-    program = torch_variables.wrap(program, ranks, variables, slurm.allocated_nodes())
-    return slurm.run(words(program), launch_env.without_launchers())
+    of_job = torch_variables.of_job(ranks, variables, slurm.allocated_nodes())
+    program = processes.through_starter(program, of_job, torch_variables.to_copy(variables))
+    return slurm.run(words(program, {}), launch_env.without_launchers() | variables)
 
 
 def _without_srun(arguments: argparse.Namespace, ranks: int, program: list[str]) -> int:
@@ -115,32 +129,38 @@ def _without_srun(arguments: argparse.Namespace, ranks: int, program: list[str])
         tag_output=arguments.tag_output,
     )
     if arguments.dry_run:
-        print(shlex.join(words(program)))
+        _show(words(program))
         return 0
     nodes = list(hosts or (slurm.allocated_nodes() if slurm.has_allocation() else ()))
-    program = torch_variables.wrap(program, ranks, variables, nodes)
+    exact = variables_to_restore() | variables | torch_variables.of_job(ranks, variables, nodes)
+    starter = functools.partial(
+        processes.through_starter, program, exact, torch_variables.to_copy(variables)
+    )
     environment = launcher.environment() | threads
     if arguments.survive:
-        return surviving.run(words(surviving.wrap(program)), ranks, environment)
+        return surviving.run(words(starter(mark=losses.MARK)), ranks, environment)
     # A launcher that may reach other hosts takes this process's place, as ssh needs the terminal.
     if not is_here or slurm.has_allocation():
-        os.execve(launcher.path, words(program), environment)
+        os.execve(launcher.path, words(starter()), environment)
     if shortage := checks.shortage_of_dev_shm(find_library().vendor, ranks):
         print(f"tntcomm: {shortage.finding}. {shortage.remedy}", file=sys.stderr)
     return supervising.run_launcher(
-        words, program, environment, interrupts_children=not launcher.passes_interrupts_on
+        lambda path: words(starter(input_path=path)),
+        environment,
+        interrupts_children=not launcher.passes_interrupts_on,
     )
 
 
 def _without_mpi(arguments: argparse.Namespace, ranks: int, program: list[str]) -> int:
     if arguments.dry_run:
         why = "With --survive" if arguments.survive else "With no MPI library"
-        print(f"# {why}, tntcomm itself starts {ranks} of:\n{shlex.join(program)}")
+        print(f"# {why}, tntcomm itself starts {ranks} of:")
+        _show(program)
         return 0
     variables = dict(arguments.variables) | (
         {launch_env.SURVIVES: "1"} if arguments.survive else {}
     )
-    program = torch_variables.wrap(program, ranks, variables, None)
+    variables |= torch_variables.of_job(ranks, variables)
     return supervising.run_ranks(ranks, program, variables, arguments.tag_output)
 
 

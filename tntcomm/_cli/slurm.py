@@ -92,7 +92,8 @@ def _terminate_ranks(srun: "subprocess.Popen[bytes]") -> None:
 
 def run(words: Sequence[str], environment: Mapping[str, str]) -> int:
     """Pass signals on to the ranks, and return the job's exit status."""
-    with subprocess.Popen(words, env=environment) as srun:
+    # The environment's PATH is the ranks', and may not lead to srun.
+    with subprocess.Popen(words, executable=shutil.which(words[0]), env=environment) as srun:
 
         def pass_on(number: int, _: Any) -> None:
             if number == signal.SIGTERM:

@@ -16,6 +16,7 @@ from typing import IO
 
 from tntcomm._bootstrap import launch_env, losses, processes
 from tntcomm._bootstrap.processes import Processes
+from tntcomm._cli import torch_variables
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGCONT")
 _STOPPING = {signal.SIGINT, signal.SIGTERM}
@@ -61,6 +62,7 @@ def run_ranks(
         for rank, environment in enumerate(
             processes.rank_environments(ranks, Path(folder), variables)
         ):
+            environment |= torch_variables.of_own_rank(rank, ranks) | dict(variables)
             job.start(program, environment, preexec_fn=dying, **({} if rank else {"stdin": None}))
 
         def send(number: int) -> None:
@@ -116,15 +118,6 @@ def _input_pipe() -> Iterator[int]:
         os.close(reading)
 
 
-def _reading_from(descriptor: int, program: Sequence[str]) -> list[str]:
-    """Have rank 0 open the input itself, as launchers fail or hang on more than a pipe holds."""
-    script = (
-        'if [ "${OMPI_COMM_WORLD_RANK:-$PMI_RANK}" != 0 ]; then exec </dev/null; '
-        'elif [ -r "$0" ]; then exec <"$0"; fi; exec "$@"'
-    )
-    return processes.in_shell(script, f"/proc/{os.getpid()}/fd/{descriptor}", *program)
-
-
 def _children_of(parent: int) -> Iterator[int]:
     for process in (int(path.name) for path in Path("/proc").glob("[0-9]*")):
         with contextlib.suppress(OSError):
@@ -133,18 +126,18 @@ def _children_of(parent: int) -> Iterator[int]:
 
 
 def run_launcher(
-    command: Callable[[Sequence[str]], Sequence[str]],
-    program: Sequence[str],
+    command: Callable[[str], Sequence[str]],
     environment: Mapping[str, str],
     interrupts_children: bool,
 ) -> int:
-    """For ranks on this host. `command` gives the launcher's words for a program.
+    """For ranks on this host. `command` gives the launcher's words, given the input's path.
 
     With `interrupts_children`, the first Ctrl-C goes to the ranks and not to the launcher.
     """
     dying = functools.partial(processes.die_with_parent, os.getpid(), signal.SIGTERM)
     with _input_pipe() as stdin, Processes() as job:
-        job.start(command(_reading_from(stdin, program)), environment, preexec_fn=dying)
+        # Rank 0 opens the input itself, as launchers fail or hang on more than a pipe holds.
+        job.start(command(f"/proc/{os.getpid()}/fd/{stdin}"), environment, preexec_fn=dying)
         (launcher,) = job.started
 
         def send(number: int) -> None:

@@ -1,7 +1,7 @@
 """Runs a job across hosts for `tntcomm run --survive`, under Open MPI's ULFM.
 
-Its mpiexec ends the job if a rank exits with a status other than 0. So a shell around each rank
-reports the status and exits with 0, which the others see as that rank's failure.
+Its mpiexec ends the job if a rank exits with a status other than 0. So each rank's starter stays
+beside it, reports the status and exits with 0, which the others see as that rank's failure.
 """
 
 import functools
@@ -22,10 +22,6 @@ _CHUNK_BYTES = 1 << 16
 _TICK_SECONDS = 0.1
 _MARK = losses.MARK.encode()
 _REPORT = re.compile(rb"(?:\[\d+,\d+\]<stderr>: ?)?%b (\d+) (status|report) (.*)\n" % _MARK)
-_SCRIPT = (
-    'trap : INT TERM USR1 USR2; "$@"; '
-    f"printf '\\036{losses.MARK[1:]} %s status %s\\n' $OMPI_COMM_WORLD_RANK $? >&2; exit 0"
-)
 
 
 def check_library() -> None:
@@ -38,19 +34,14 @@ def check_library() -> None:
         )
 
 
-def wrap(program: Sequence[str]) -> list[str]:
-    return processes.in_shell(_SCRIPT, "tntcomm", *program)
-
-
 def _take_reports(verdict: losses.Verdict, text: bytes) -> None:
     sys.stderr.buffer.write(_REPORT.sub(b"", text))
     sys.stderr.flush()
     for rank, kind, content in _REPORT.findall(text):
         if kind == b"report":
             verdict.note_report(int(rank), content)
-        else:  # a shell adds 128 to a signal's number
-            status = int(content)
-            verdict.note_end(int(rank), 128 - status if 128 < status <= 128 + 64 else status)
+        else:
+            verdict.note_end(int(rank), int(content))
 
 
 def _read(

@@ -1,19 +1,17 @@
 """Gives each rank the variables that torchrun would, so that PyTorch's `env://` finds its peers."""
 
-import shlex
 import socket
 from collections.abc import Mapping, Sequence
 
-from tntcomm._bootstrap import launch_env, processes
+from tntcomm._bootstrap import launch_env
 
-# Only a shell in the rank's own environment can read these. SLURM's come last, as an mpiexec in an
-# allocation leaves them in place, with the values of its own helper processes.
+# Only the rank's own environment has these. SLURM's come last, as an mpiexec in an allocation
+# leaves them in place, with the values of its own helper processes.
 _UNDER_LAUNCHERS = {
-    "RANK": "${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-$SLURM_PROCID}}",
-    "LOCAL_RANK": "${OMPI_COMM_WORLD_LOCAL_RANK:-${MPI_LOCALRANKID:-$SLURM_LOCALID}}",
-    "LOCAL_WORLD_SIZE": "${OMPI_COMM_WORLD_LOCAL_SIZE:-$MPI_LOCALNRANKS}",
+    "RANK": "OMPI_COMM_WORLD_RANK PMI_RANK SLURM_PROCID",
+    "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK MPI_LOCALRANKID SLURM_LOCALID",
+    "LOCAL_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS",  # srun does not tell it
 }
-_OWN_RANK = f"${{{launch_env.OWN_LAUNCH}%% *}}"
 
 
 def _free_port() -> int:
@@ -29,23 +27,23 @@ def _address(hosts: Sequence[str]) -> str:
     return socket.gethostname() if hosts[0] == "localhost" else hosts[0]
 
 
-def wrap(
-    program: Sequence[str], ranks: int, given: Mapping[str, str], hosts: Sequence[str] | None
-) -> list[str]:
-    """Return a command that sets them, save those in `given`, and then runs the program.
-
-    `hosts` is None where tntcomm starts the ranks itself, and may be empty for this host alone.
-    """
+def of_job(ranks: int, given: Mapping[str, str], hosts: Sequence[str] = ()) -> dict[str, str]:
+    """Return those that all ranks share, save those in `given`. No `hosts` means this one alone."""
     chosen = launch_env.without_launchers()
-    own = {"RANK": _OWN_RANK, "LOCAL_RANK": _OWN_RANK, "LOCAL_WORLD_SIZE": str(ranks)}
-    values = (own if hosts is None else _UNDER_LAUNCHERS) | {
+    values = {
         "WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": shlex.quote(chosen.get("MASTER_ADDR") or _address(hosts or ())),
-        "MASTER_PORT": shlex.quote(chosen.get("MASTER_PORT") or str(_free_port())),
+        "MASTER_ADDR": chosen.get("MASTER_ADDR") or _address(hosts),
+        "MASTER_PORT": chosen.get("MASTER_PORT") or str(_free_port()),
         launch_env.SETS_RANK: "1",
     }
-    lines = [
-        f"{name}={value}; export {name}" for name, value in values.items() if name not in given
-    ]
-    lines.append('[ -n "$LOCAL_WORLD_SIZE" ] || unset LOCAL_WORLD_SIZE')  # srun does not tell it
-    return processes.in_shell("; ".join([*lines, 'exec "$@"']), "tntcomm", *program)
+    return {name: value for name, value in values.items() if name not in given}
+
+
+def of_own_rank(rank: int, ranks: int) -> dict[str, str]:
+    """For a rank that tntcomm starts itself."""
+    return {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(ranks)}
+
+
+def to_copy(given: Mapping[str, str]) -> dict[str, str]:
+    """For a rank that a launcher starts: the launchers' names for each, save those in `given`."""
+    return {name: names for name, names in _UNDER_LAUNCHERS.items() if name not in given}
