@@ -311,3 +311,49 @@ def test_a_script_without_an_interpreter_line_gets_its_words(run, tmp_path):
 def test_a_dry_run_shows_any_bytes():
     environment = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
     assert b"\xff" in finish([*RUN, "--dry-run", "echo", "\udcff"], env=environment).stdout
+
+
+NEEDED = [signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGQUIT]
+
+
+def ignore_signals():
+    for number in (*NEEDED, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def block_signals():
+    signal.pthread_sigmask(signal.SIG_BLOCK, NEEDED)
+
+
+@pytest.mark.parametrize("inherit", [ignore_signals, block_signals])
+def test_inherited_signal_settings_cost_neither_the_status_nor_a_signal(run, tmp_path, inherit):
+    source = f"""
+        import signal, sys
+        for number in {list(map(int, NEEDED))}:
+            assert signal.getsignal(number) != signal.SIG_IGN
+            assert number not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        sys.exit(3)
+    """
+    job = finish([*run, write_script(tmp_path, source)], preexec_fn=inherit)
+    assert (job.returncode, b"Traceback" in job.stderr) == (3, False), job.stderr
+
+
+def test_under_nohup_a_hangup_is_not_passed_on(run, tmp_path):
+    if "127.0.0.1" in (tmp_path / "hosts").read_text():
+        pytest.skip("the launcher gets the terminal's signals itself")
+    source = """
+        import os, pathlib, signal, time
+        pathlib.Path("ready").touch()
+        while not os.path.exists("seen"):
+            time.sleep(0.01)
+    """
+    command = [*run, write_script(tmp_path, source)]
+    options = {"cwd": tmp_path, "stdin": subprocess.DEVNULL, "preexec_fn": ignore_signals}
+    with subprocess.Popen(command, **options) as job:
+        try:
+            wait_until((tmp_path / "ready").exists)
+            status = Path(f"/proc/{job.pid}/status").read_text()
+        finally:
+            (tmp_path / "seen").touch()
+        assert job.wait(20) == 0
+    assert int(status.partition("SigIgn:")[2].split()[0], 16) & 1 << signal.SIGHUP - 1

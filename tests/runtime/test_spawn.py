@@ -229,3 +229,47 @@ def test_a_notebook(tmp_path):
         client.stop_channels()
     finally:
         manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "threads"),
+    [("signal.SIG_IGN", 0), ("signal.SIG_IGN", 2), ("reap", 0)],
+    ids=["ignored", "ignored, in threads", "handled"],
+)
+def test_a_program_that_discards_its_childrens_statuses_gets_the_ranks(tmp_path, setting, threads):
+    source = f"""
+        import contextlib, os, signal, subprocess, time
+        from concurrent.futures import ThreadPoolExecutor
+        import tntcomm as tnt
+        from tntcomm import testing
+
+        def reap(*_):
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+
+        def settings():
+            return [line for line in open("/proc/self/status") if line[:6] in ("SigIgn", "SigBlk")]
+
+        def work(other):
+            if tnt.get_rank():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(other, signal.SIGKILL)
+                os._exit(3)
+            time.sleep(600)
+
+        def start(run):
+            try:
+                run(lambda other=other.pid: work(other), 2, timeout=20)
+            except RuntimeError as error:
+                return "status 0" not in str(error)
+
+        signal.signal(signal.SIGCHLD, {setting})
+        other, before = subprocess.Popen(["sleep", "60"]), settings()
+        each = ThreadPoolExecutor({threads}).map if {threads} else map
+        assert list(each(start, [tnt.spawn, testing.run])) == [True, True]
+        assert (settings(), signal.getsignal(signal.SIGCHLD)) == (before, {setting})
+        time.sleep(0.1)
+        assert not os.path.exists(f"/proc/{{other.pid}}")  # it is no zombie
+    """
+    subprocess.run([sys.executable, write_script(tmp_path, source)], check=True, timeout=60)

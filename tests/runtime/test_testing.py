@@ -1,4 +1,7 @@
 import os
+import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -54,3 +57,27 @@ def test_a_job_that_hangs_is_ended(tmp_path):
 def test_bad_arguments(ranks, timeout):
     with pytest.raises(ValueError, match="must be a positive"):
         testing.run(print, ranks, timeout=timeout)
+
+
+@pytest.mark.parametrize("run", [testing.run, tnt.spawn])
+def test_the_callers_blocked_signals_do_not_reach_the_job(run):
+    def hanging_job():
+        tnt.barrier()
+        time.sleep(600)
+
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGQUIT])
+    try:
+        assert run(tnt.get_rank, 2, timeout=20) == [0, 1]
+        with pytest.raises(TimeoutError, match="in hanging_job"):
+            run(hanging_job, 2, timeout=4)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def test_a_missing_library_is_noticed_though_sigchld_is_ignored():
+    source = (
+        "import signal, tntcomm as tnt; signal.signal(signal.SIGCHLD, signal.SIG_IGN); "
+        "assert tnt.testing.run(tnt.get_rank, 2) == [0, 1]"
+    )
+    environment = os.environ | {"MPI4PY_LIBMPI": "/nowhere"}
+    subprocess.run([sys.executable, "-P", "-c", source], env=environment, check=True, timeout=90)

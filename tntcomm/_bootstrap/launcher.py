@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tntcomm._bootstrap import launch_env, processes
+from tntcomm._bootstrap import child_statuses, launch_env, processes
 from tntcomm._bootstrap.startup import INSTALL_HINT
 from tntcomm._errors import LaunchError
 
@@ -112,6 +112,7 @@ def variables_to_restore() -> dict[str, str]:
     return {name: os.environ[name] for name in _CHANGED if name in os.environ}
 
 
+@child_statuses.kept()
 def ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PROBE_SECONDS

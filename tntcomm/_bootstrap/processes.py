@@ -42,6 +42,12 @@ def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
         os.kill(os.getpid(), number)
 
 
+def handle(number: int, handler: Callable[[int, Any], object]) -> None:
+    """A signal that `reset_signals` has left ignored, as under nohup, stays so."""
+    if signal.getsignal(number) != signal.SIG_IGN:
+        signal.signal(number, handler)
+
+
 def let_siblings_read() -> None:
     """Under Yama's default, only the descendants of a process that is named may read this one."""
     _prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()))

@@ -22,7 +22,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from tntcomm._bootstrap import launch_env, losses, processes
+from tntcomm._bootstrap import child_statuses, launch_env, losses, processes
 from tntcomm._bootstrap.launcher import Launcher
 from tntcomm._bootstrap.processes import GRACE_SECONDS, Processes
 from tntcomm._diagnostics.wording import format_ranks
@@ -83,7 +83,8 @@ class _Job:
         options = {"stderr": subprocess.STDOUT} if self._is_test else {}
         if launcher := self._launcher:
             threads = processes.thread_variables(self._ranks, {})
-            words = launcher.command(self._ranks, command, {})
+            # The starter unblocks the signals that the launcher needs.
+            words = processes.through_starter(launcher.command(self._ranks, command, {}))
             # It stays in this process's group, so that whatever ends a test run ends it too.
             environment = launcher.environment() | threads
             self._processes.start(words, environment, start_new_session=False, **options)
@@ -191,6 +192,6 @@ def call_on_ranks(
     survives: bool = False,
 ) -> list[Any]:
     """A test's ranks write all output to `sys.stdout`, and may use MPI if there is a library."""
-    with tempfile.TemporaryDirectory(prefix="tntcomm-") as name:
+    with tempfile.TemporaryDirectory(prefix="tntcomm-") as name, child_statuses.kept():
         _write_call(Path(name) / "call", function, args)
         return _Job(Path(name), int(ranks), is_test, launcher, survives).run(timeout)

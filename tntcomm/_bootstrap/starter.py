@@ -10,6 +10,18 @@ import sys
 
 # The first letter of an argument says what it is.
 WORD, VARIABLE, COPY, INPUT, MARK = "wvcim"
+PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGCONT")
+
+
+def reset_signals() -> None:
+    """A job needs these, but a daemon or a notebook may hand them down ignored or blocked."""
+    numbers = [getattr(_signal, name) for name in (*PASSED_ON, "SIGTSTP", "SIGCHLD")]
+    for number in numbers:
+        # An ignored SIGHUP is the user's wish, by way of nohup.
+        if _signal.getsignal(number) == _signal.SIG_IGN and number != _signal.SIGHUP:
+            is_interrupt = number == _signal.SIGINT
+            _signal.signal(number, _signal.default_int_handler if is_interrupt else _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, numbers)
 
 
 def restore_locale_variable() -> None:
@@ -46,6 +58,7 @@ def _report_end(prefix: str) -> None:
 
 def main(arguments: list[str]) -> None:
     restore_locale_variable()
+    reset_signals()
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these for itself
         _signal.signal(number, _signal.SIG_DFL)
     rank, program = _first_of("OMPI_COMM_WORLD_RANK", "PMI_RANK"), []

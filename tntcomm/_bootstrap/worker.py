@@ -20,6 +20,7 @@ import cloudpickle
 from tntcomm._bootstrap.abort import kill_self
 from tntcomm._bootstrap.launch_env import launched_rank
 from tntcomm._bootstrap.processes import die_with_parent
+from tntcomm._bootstrap.starter import reset_signals
 
 
 def _publish(path: Path, data: bytes) -> None:
@@ -35,9 +36,7 @@ def _prepare(folder: Path, rank: int) -> None:
         stream.reconfigure(line_buffering=True, write_through=False)  # so no two ranks' lines mix
     stack = os.open(folder / f"stack-{rank}", os.O_WRONLY | os.O_CREAT)
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-    # The parent may have been started with these ignored, as a notebook's kernel is.
-    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    reset_signals()
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGQUIT, stack, chain=True)
     (folder / f"pid-{os.getpid()}").touch()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tntcomm
-from tntcomm._bootstrap import starter
+from tntcomm._bootstrap import child_statuses, starter
 from tntcomm._cli import bench, doctor, run
 from tntcomm._cli.arguments import UsageError
 
@@ -25,7 +25,8 @@ def main(words: Sequence[str] | None = None) -> int:
         command.set_defaults(execute=module.execute, parser=command)
     arguments = parser.parse_args(words)
     try:
-        status: int = arguments.execute(arguments)
+        with child_statuses.kept():
+            status: int = arguments.execute(arguments)
     except UsageError as error:
         arguments.parser.error(str(error))
     except (RuntimeError, OSError) as error:

@@ -18,6 +18,7 @@ from tntcomm._bootstrap.launcher import (
     has_library,
     variables_to_restore,
 )
+from tntcomm._bootstrap.starter import reset_signals
 from tntcomm._cli import checks, hostfile, slurm, supervising, surviving, torch_variables
 from tntcomm._cli.arguments import UsageError, rank_count
 
@@ -165,6 +166,7 @@ def _without_mpi(arguments: argparse.Namespace, ranks: int, program: list[str]) 
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    reset_signals()
     program = _program(arguments.program)
     if ":" in program:
         raise UsageError("a launcher takes a lone ':' for the start of a second program")

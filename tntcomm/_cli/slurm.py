@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tntcomm._bootstrap.launcher import Library, ask
-from tntcomm._bootstrap.processes import exit_status
+from tntcomm._bootstrap.processes import exit_status, handle
 
 
 def has_allocation() -> bool:
@@ -102,5 +102,5 @@ def run(words: Sequence[str], environment: Mapping[str, str]) -> int:
                 srun.send_signal(number)  # a terminal's interrupt has reached it already
 
         for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP"):
-            signal.signal(getattr(signal, name), pass_on)
+            handle(getattr(signal, name), pass_on)
     return exit_status(srun.returncode)

@@ -16,9 +16,9 @@ from typing import IO
 
 from tntcomm._bootstrap import launch_env, losses, processes
 from tntcomm._bootstrap.processes import Processes
+from tntcomm._bootstrap.starter import PASSED_ON
 from tntcomm._cli import torch_variables
 
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGCONT")
 _STOPPING = {signal.SIGINT, signal.SIGTERM}
 _CHUNK_BYTES = 1 << 16
 _BACKGROUND_NAP_SECONDS = 0.2
@@ -33,10 +33,9 @@ def _pass_signals_on(send: Callable[[int], None], suspend: int) -> None:
         send(suspend)
         signal.raise_signal(signal.SIGSTOP)
 
-    handlers = {getattr(signal, name): lambda number, _: send(number) for name in _PASSED_ON}
+    handlers = {getattr(signal, name): lambda number, _: send(number) for name in PASSED_ON}
     for number, handler in (handlers | {signal.SIGTSTP: stop}).items():
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # under nohup
-            signal.signal(number, handler)
+        processes.handle(number, handler)
 
 
 def _tag_lines(rank: int, pipe: IO[bytes], is_stderr: bool) -> Iterator[Callable[[], None]]:
