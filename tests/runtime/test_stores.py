@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import virtual_hosts
 from jobs import needs, require_mpich, write_script
 
+import tntcomm as tnt
 from tntcomm import _settings
 from tntcomm._bootstrap import pmi, stores
 from tntcomm._bootstrap.rendezvous import Rendezvous
@@ -159,6 +162,55 @@ def test_a_reused_folder_is_refused(tmp_path):
     for output in run_ranks(tmp_path, INIT):
         assert "LaunchError: rank" in output
         assert "an earlier job has used the store" in output
+
+
+def test_the_keys_in_an_open_folder_are_private(tmp_path):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store").chmod(0o777)
+    assert run_ranks(tmp_path, "os.umask(0)", INIT, "print(tnt.allreduce(1))") == ["2\n"] * 2
+    (private,) = (tmp_path / "store").iterdir()
+    assert private.stat().st_mode & 0o777 == 0o700
+    assert {key.stat().st_mode & 0o777 for key in private.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize("flaw", ["symbolic link", "cannot be opened", "belongs to", "is open to"])
+def test_a_private_folder_that_is_not_the_users_own_is_refused(tmp_path, flaw):
+    private, other = tmp_path / "tntcomm-1", tmp_path / "other"
+    other.mkdir(mode=0o700)
+    if flaw == "symbolic link":
+        private.symlink_to(other)
+    elif flaw == "cannot be opened":
+        os.mkfifo(private)
+    else:
+        private.mkdir()
+        private.chmod(0o750 if flaw == "is open to" else 0o700)
+    with (
+        mock.patch("os.geteuid", return_value=os.geteuid() + (flaw == "belongs to")),
+        pytest.raises(tnt.LaunchError, match=f"{flaw}.*Give a new folder"),
+    ):
+        stores.of_user(tmp_path)
+
+
+def test_a_private_folder_that_is_swapped_after_the_check_is_still_the_one_in_use(tmp_path):
+    store = stores.of_user(tmp_path)
+    (private,) = tmp_path.iterdir()
+    private.rename(tmp_path / "moved")
+    private.mkdir()
+    (private / "tntcomm-1.planted").write_text("value")
+    store.put("key", b"value")
+    assert (store.get("key"), store.get("planted"), store.claim("planted")) == (
+        b"value",
+        None,
+        True,
+    )
+    assert len(list(private.iterdir())) == 1
+
+
+def test_a_removed_folder_is_not_waited_on(tmp_path):
+    store = stores.of_user(tmp_path / "store")
+    shutil.rmtree(tmp_path / "store")
+    with pytest.raises(FileNotFoundError):
+        store.get("key")
 
 
 @pytest.mark.parametrize(

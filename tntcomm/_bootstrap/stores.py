@@ -1,7 +1,11 @@
 """The key-value stores through which ranks find each other without an MPI launcher."""
 
+import contextlib
 import datetime
+import errno
 import os
+import stat
+import weakref
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,31 +27,44 @@ class Store(Protocol):
 
 
 class Folder:
+    """It holds on to the folder, as its path may come to lead elsewhere."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        # MPI's last barrier needs the store in an exit handler.
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def __str__(self) -> str:
         return f"the folder {self._path}"
 
-    def _file(self, key: str) -> Path:
-        return self._path / f"{_PREFIX}.{key}"
+    def status(self) -> os.stat_result:
+        return os.fstat(self._descriptor)
+
+    def _open(self, name: str, flags: int) -> int:
+        return os.open(name, flags, 0o600, dir_fd=self._descriptor)
 
     def put(self, key: str, value: bytes) -> None:
-        draft = self._file(f"{key}.{os.urandom(4).hex()}")
-        draft.write_bytes(value)
-        draft.replace(self._file(key))
+        name, folder = f"{_PREFIX}.{key}", self._descriptor
+        draft = f"{name}.{os.urandom(4).hex()}"
+        with open(draft, "wb", opener=self._open) as file:
+            file.write(value)
+        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
 
     def get(self, key: str) -> bytes | None:
         # Opening the folder makes an NFS client forget that a file was absent.
-        os.close(os.open(self._path, os.O_RDONLY))
+        os.close(self._open(".", os.O_RDONLY))
         try:
-            return self._file(key).read_bytes()
+            with open(f"{_PREFIX}.{key}", "rb", opener=self._open) as file:
+                return file.read()
         except FileNotFoundError:
+            if not self.status().st_nlink:  # the folder has been removed, so no key will come
+                self._path.stat()
             return None
 
     def claim(self, key: str) -> bool:
         try:
-            self._file(key).touch(exist_ok=False)
+            os.close(self._open(f"{_PREFIX}.{key}", os.O_CREAT | os.O_EXCL))
         except FileExistsError:
             return False
         return True
@@ -73,14 +90,39 @@ class Borrowed:
         return bool(self._store.add(f"{_PREFIX}/{key}", 1) == 1)
 
 
+def _open_private(path: Path) -> Folder:
+    """Whoever can write keys can tell a rank which files to open and which hosts to trust."""
+    try:
+        folder = Folder(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTDIR, errno.ELOOP, errno.EACCES):
+            raise
+        flaw = "is a symbolic link" if path.is_symlink() else f"cannot be opened ({error.strerror})"
+    else:
+        status = folder.status()
+        if status.st_uid != os.geteuid():
+            flaw = f"belongs to user {status.st_uid}"
+        elif status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            flaw = f"is open to other users, with mode {stat.S_IMODE(status.st_mode):o}"
+        else:
+            return folder
+    raise LaunchError(
+        f"the store's keys need a private folder of your own, but {path} {flaw}. Give a new folder "
+        "as the store, such as one from tempfile.mkdtemp(), on a file system that keeps owners and "
+        "modes, and run all ranks as one user."
+    )
+
+
 def of_user(store: object) -> Store:
     if isinstance(store, str | os.PathLike):
         path = Path(store).expanduser().absolute()
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                (path / _PREFIX).mkdir(mode=0o700)
         except OSError as error:
             raise ValueError(f"store must be a folder that can be written: {error}") from None
-        return Folder(path)
+        return _open_private(path / _PREFIX)
     if not all(callable(getattr(store, name, None)) for name in _METHODS):
         raise TypeError(
             f"store must be a folder, or an object with set, get, add and check, not {store!r}"
