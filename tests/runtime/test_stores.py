@@ -348,6 +348,55 @@ def test_a_job_across_hosts_starts_mpi_or_says_why_it_cannot(tmp_path, mpi_vendo
         assert outputs == [f"3.0 {local} False\n3 3.0\n3\nTrue\n" for local in (2, 2, 1)]
 
 
+class Containers:
+    """Each rank enters the namespaces of its container, which a sleeping process holds open."""
+
+    def __init__(self, stack, count, own):
+        mount = "mount -t tmpfs tmpfs /dev/shm && " * ("/dev/shm" in own)
+        self.has_own_numbers = "/proc" in own
+        options = ["--pid", "--fork", "--mount-proc"] * self.has_own_numbers
+        command = ["unshare", "--mount", *options, "sh", "-c", f"{mount}echo made && exec cat"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.holders = [
+            stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(count)
+        ]
+        if not all(holder.stdout.readline() for holder in self.holders):
+            pytest.skip("cannot make namespaces")
+
+    def on(self, container, *command):
+        spaces = f"/proc/{self.holders[container].pid}/ns"
+        numbers = [f"--pid={spaces}/pid_for_children"] * self.has_own_numbers
+        return ["nsenter", f"--mount={spaces}/mnt", *numbers, *command]
+
+
+@pytest.mark.parametrize(
+    ("own", "setup", "local_sizes"),
+    [
+        ("/dev/shm /proc", "", [2, 2, 1]),
+        ("/dev/shm /proc", "pmi._LONGEST_MAPPING = 0", [2, 2, 1]),
+        ("/dev/shm", "", [3, 3, 3]),
+        ("/proc", "", [3, 3, 3]),
+        ("/dev/shm", "store_startup._host = lambda: str(rank > 0)", [1, 2, 2]),
+        ("/proc", "store_startup._host = lambda: str(rank > 0)", [1, 2, 2]),
+    ],
+    ids=["apart", "a long mapping", "one /proc", "one /dev/shm", "and a host", "and another"],
+)
+def test_containers_are_one_host_if_they_can_share_memory(tmp_path, own, setup, local_sizes):
+    if local_sizes[0] < 3:
+        require_mpich()
+    source = """
+        x = np.full(300_000, rank)
+        passed = tnt.sendrecv(x, (rank + 1) % size, (rank - 1) % size)
+        print(tnt.allreduce(x).min(), (passed == (rank - 1) % size).all(), tnt.get_local_size())
+    """
+    setup = f"from tntcomm._bootstrap import pmi, store_startup\n{setup}"
+    variables = {"FI_TCP_IFACE": "lo", "UCX_NET_DEVICES": "lo", "TNTCOMM_TIMEOUT": "20"}
+    with contextlib.ExitStack() as stack:
+        hosts, places = Containers(stack, 2, own), [(rank, 3) for rank in range(3)]
+        outputs = run_ranks(tmp_path, setup, INIT, source, places=places, hosts=hosts, **variables)
+    assert outputs == [f"3 True {local}\n" for local in local_sizes]
+
+
 def test_two_jobs_across_hosts_share_none_of_mpichs_memory(tmp_path):
     require_mpich()
     source = """

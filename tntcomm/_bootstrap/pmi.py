@@ -41,6 +41,20 @@ def _mapping(hosts: list[str]) -> str:
     return f"(vector,{text})" if len(text) < _LONGEST_MAPPING else ""
 
 
+def _node(host: int) -> str:
+    """On one node MPI uses both /dev/shm and process numbers, and containers may share only one."""
+    found = [path.stat() for path in map(Path, ("/dev/shm", "/proc/self/ns/pid")) if path.exists()]
+    return str([host, *((status.st_dev, status.st_ino) for status in found)])
+
+
+def _agree_on_mapping(rendezvous: Rendezvous, host: int) -> str:
+    """Collective. If it is too long and names would mislead MPI, each rank is a node of its own."""
+    places = rendezvous.gather([_node(host), os.uname().nodename])
+    nodes, names = map(list, zip(*places, strict=True))
+    do_names_tell = len(set(nodes)) == len(set(names))  # as no node has two names
+    return _mapping(nodes) or ("" if do_names_tell else f"(vector,(0,{rendezvous.size},1))")
+
+
 def _obstacle(rank: int) -> str:
     """Return why this process cannot take part, or ""."""
     try:
@@ -76,14 +90,14 @@ def _relay(server: socket.socket, rendezvous: Rendezvous, has_started: threading
                 os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _start_server(hosts: list[str], job: str) -> tuple[socket.socket, socket.socket]:
+def _start_server(mapping: str, job: str) -> tuple[socket.socket, socket.socket]:
     """Return the sockets that lead to it, for the library and for the relay."""
     own, servers = zip(socket.socketpair(), socket.socketpair(), strict=True)
     descriptors = [each.fileno() for each in servers]
     program = Path(__file__).with_name("pmi_server.py")
     with servers[0], servers[1]:
         server = subprocess.Popen(
-            [sys.executable, "-I", "-S", program, *map(str, descriptors), _mapping(hosts), job],
+            [sys.executable, "-I", "-S", program, *map(str, descriptors), mapping, job],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=descriptors,
@@ -100,9 +114,9 @@ def _find_intels_providers() -> None:
         os.environ["FI_PROVIDER_PATH"] = str(folder)
 
 
-def _initialize(mpi: Any, rendezvous: Rendezvous, hosts: list[str], job: str) -> None:
+def _initialize(mpi: Any, rendezvous: Rendezvous, mapping: str, job: str) -> None:
     """Unlike mpi4py, ctypes lets go of the GIL, which the relay needs."""
-    for_library, for_relay = _start_server(hosts, job)
+    for_library, for_relay = _start_server(mapping, job)
     has_started, library = threading.Event(), ctypes.CDLL(mpi.__file__)
     threading.Thread(target=_relay, args=(for_relay, rendezvous, has_started), daemon=True).start()
     _find_intels_providers()
@@ -122,8 +136,11 @@ def _initialize(mpi: Any, rendezvous: Rendezvous, hosts: list[str], job: str) ->
     abort.at_any_exit(functools.partial(startup.end_mpi, mpi, os.getpid(), library.MPI_Finalize))
 
 
-def start_mpi(rendezvous: Rendezvous, hosts: list[str], settings: Settings, need: str) -> Any:
-    """Collective. Return `mpi4py.MPI`, whose world is the job. `need` says why it needs MPI."""
+def start_mpi(rendezvous: Rendezvous, host: int, settings: Settings, need: str) -> Any:
+    """Collective. Return `mpi4py.MPI`, whose world is the job. `need` says why it needs MPI.
+
+    `host` is the same for the ranks that share memory.
+    """
     global _started
     own = _obstacle(rendezvous.rank), _started and _started[2], os.urandom(8).hex()
     obstacles, earlier_jobs, numbers = zip(*rendezvous.gather(own), strict=True)
@@ -132,8 +149,9 @@ def start_mpi(rendezvous: Rendezvous, hosts: list[str], settings: Settings, need
         raise LaunchError(f"the job needs MPI, as {need}, but {obstacle.format(ranks)}")
     mpi = sys.modules["mpi4py.MPI"]
     if not any(earlier_jobs):
+        mapping = _agree_on_mapping(rendezvous, host)
         with startup.watched(settings):
-            _initialize(mpi, rendezvous, hosts, numbers[0])
+            _initialize(mpi, rendezvous, mapping, numbers[0])
         _started = os.getpid(), rendezvous.rank, numbers[0]
     elif len(set(earlier_jobs)) > 1 or mpi.COMM_WORLD.size != rendezvous.size:
         raise LaunchError(

@@ -26,51 +26,67 @@ def _host() -> str:
     return f"{os.uname().nodename} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
 
 
-def _open_host_file(
-    rendezvous: Rendezvous, neighbours: list[int], sizes: tuple[int, int]
+def _open_widest_file(
+    rendezvous: Rendezvous, seekers: list[int], sizes: tuple[int, int]
 ) -> IO[bytes] | None:
-    """Collective. Return a file that all ranks of this host have opened, or None."""
-    opened = None
+    """Collective. Return the first seeker's file that most seekers can open, if this one can."""
+    widest, most = None, 0
     for make_file in (shm_segment.nameless_file, shm_segment.named_file):
         with contextlib.ExitStack() as stack:
             own = b""
-            if opened is None and rendezvous.rank == neighbours[0]:
+            if most < len(seekers) and rendezvous.rank == seekers[0]:
                 own = stack.enter_context(shm_segment.export(make_file, *sizes))
-            handle = rendezvous.gather(own.decode())[neighbours[0]]
-            opened = opened or shm_segment.open_exported(handle.encode())
-            have_opened = rendezvous.gather(opened is not None)
-        if opened and not all(have_opened[rank] for rank in neighbours):
+            handles = rendezvous.gather(own.decode())
+            opened = shm_segment.open_exported(handles[seekers[0]].encode()) if seekers else None
+            have_opened = rendezvous.gather(opened is not None or not seekers)
+        if (count := sum(have_opened[rank] for rank in seekers)) > most and have_opened[seekers[0]]:
+            widest, opened, most = opened, widest, count
+        if opened:
             opened.close()
-            opened = None
         if all(have_opened):
             break
-    # Closing any descriptor of a file drops the process's locks, so this comes after the export.
-    if opened:
-        fcntl.lockf(opened, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rendezvous.rank)
-    rendezvous.gather(None)
-    return opened
+    return widest
+
+
+def _find_hosts(
+    rendezvous: Rendezvous, names: list[str], sizes: tuple[int, int]
+) -> tuple[list[Any], IO[bytes] | None]:
+    """Collective. Return the first rank of each rank's host, and a file that this host shares.
+
+    Containers may have one name and yet share no memory, so each round finds one host of each name.
+    """
+    rank, file = rendezvous.rank, None
+    namesakes = [other for other, name in enumerate(names) if name == names[rank]]
+    hosts: list[int | None] = [None] * rendezvous.size
+    while None in hosts:
+        host = hosts[rank]
+        seekers = [other for other in namesakes if host is None and hosts[other] is None]
+        # Closing any descriptor of a file drops the process's locks, so this follows the export.
+        if opened := _open_widest_file(rendezvous, seekers, sizes):
+            file = opened
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
+        hosts = rendezvous.gather(seekers[0] if opened or seekers[:1] == [rank] else host)
+    return hosts, file
 
 
 def _join(
     rendezvous: Rendezvous, settings: Settings, hook_exit: Callable[[Any], None]
 ) -> Membership:
     rank, size, abort.has_joined_by_store = rendezvous.rank, rendezvous.size, True
-    hosts = rendezvous.gather(_host())
-    neighbours = [other for other, host in enumerate(hosts) if host == hosts[rank]]
-    is_one_host = len(neighbours) == size
-    sizes = local.file_bytes(size if is_one_host else 1)
-    file = _open_host_file(rendezvous, neighbours, sizes)
-    if is_one_host and file:
+    names = rendezvous.gather(_host())
+    has_one_name = len(set(names)) == 1
+    sizes = local.file_bytes(size if has_one_name else 1)
+    hosts, file = _find_hosts(rendezvous, names, sizes)
+    neighbours = tuple(other for other, host in enumerate(hosts) if host == hosts[rank])
+    if len(neighbours) == size and file:
         hook_exit(None)
         transport = local.LocalTransport(Mapping(sizes[1], file.fileno()), rank, size)
-        return Membership(
-            rank, size, tuple(neighbours), True, "", transport, _LARGEST_TAG, lock_file=file
-        )
-    need = "its ranks cannot share memory" if is_one_host else f"it spans {len(set(hosts))} hosts"
-    mpi = pmi.start_mpi(rendezvous, hosts, settings, need)
+        return Membership(rank, size, neighbours, True, "", transport, _LARGEST_TAG, lock_file=file)
+    need = "its ranks cannot share memory" if has_one_name else f"it spans {len(set(hosts))} hosts"
+    mpi = pmi.start_mpi(rendezvous, hosts[rank], settings, need)
     hook_exit(mpi)
     joined = startup.join_communicator(mpi, mpi.COMM_WORLD, settings)
-    return joined._replace(lock_file=file if list(joined.local_ranks) == neighbours else None)
+    return joined._replace(local_ranks=neighbours, lock_file=file)
 
 
 def join_launch(launch: Launch, settings: Settings, hook_exit: Callable[[Any], None]) -> Membership:
