@@ -208,3 +208,58 @@ def test_a_process_whose_name_is_cut_within_a_character_has_a_parent(tmp_path):
     program.symlink_to("/bin/sh")
     with subprocess.Popen([program], stdin=subprocess.PIPE) as child:
         assert launch_env.parent_of(child.pid) == os.getpid()
+
+
+# With no real launcher, the job's abort would start MPI in vain.
+LEAVE = "lambda *error: (sys.__excepthook__(*error), os._exit(1))"
+
+
+@pytest.fixture
+def without_proc():
+    words = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /proc && exec "$@"', "sh"]
+    if subprocess.run([*words, "true"], capture_output=True, timeout=60).returncode:
+        pytest.skip("cannot make a mount namespace")
+    return [*words, sys.executable, "-P"]
+
+
+@pytest.mark.parametrize(
+    ("words", "variables"),
+    [
+        (["-m", "tntcomm", "run", "-n2", "true"], {}),
+        (["-m", "tntcomm", "run", "-n2", "--survive", "true"], {}),
+        (["-m", "tntcomm", "bench"], {}),
+        (["-m", "tntcomm", "doctor"], {}),
+        (["-c", "import tntcomm as tnt; tnt.spawn(tnt.barrier, 2)"], {}),
+        (["-c", "import tntcomm as tnt; tnt.testing.run(tnt.barrier, 2)"], {}),
+        (["-c", f"import os, sys; sys.excepthook = {LEAVE}; {SUM}"], {"PMI_SIZE": "2"}),
+        (["-c", SUM], {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}),
+        (["-c", SUM], {"PMI_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}),
+    ],
+    ids=[
+        "run",
+        "survive",
+        "bench",
+        "doctor",
+        "spawn",
+        "testing",
+        "mpiexec",
+        "srun's shell",
+        "nested",
+    ],
+)
+def test_a_missing_proc_is_named_with_its_remedy(without_proc, words, variables):
+    options = {"capture_output": True, "text": True, "env": os.environ | variables}
+    job = subprocess.run([*without_proc, *words], timeout=60, **options)
+    output = job.stdout + job.stderr
+    assert (job.returncode, "mount -t proc" in output, "FileNotFound" in output) == (1, True, False)
+    assert ("LaunchError" in output) == ("Traceback" in output) == (words[0] == "-c")
+
+
+def test_a_rank_without_proc_tells_the_others_and_a_lone_one_needs_none(without_proc, tmp_path):
+    source = "import sys, tntcomm; tntcomm.init(rank=int(sys.argv[1]), size=2, store=sys.argv[2])"
+    options = {"capture_output": True, "text": True, "timeout": 60}
+    lacking = subprocess.run([*without_proc, "-c", source, "1", tmp_path], **options)
+    for job in (lacking, python(source, "0", tmp_path)):
+        assert "LaunchError: rank 1 cannot start: tntcomm needs /proc" in job.stderr
+    lone = "import tntcomm; print(tntcomm.share(tntcomm.allreduce(1)))"
+    assert subprocess.run([*without_proc, "-c", lone], **options).stdout == "1\n"

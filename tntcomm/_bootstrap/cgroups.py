@@ -15,7 +15,11 @@ def folders(controller: str) -> Iterator[tuple[Path, int]]:
 
     A container sees only some of them, so the others' files are missing.
     """
-    for line in _OWN.read_text().splitlines() if _OWN.exists() else ():
+    try:
+        lines = os.fsdecode(_OWN.read_bytes()).splitlines()
+    except OSError:
+        return
+    for line in lines:
         _, controllers, name = line.split(":", 2)
         own = Path(name.lstrip("/"))
         if not controllers or controller in controllers.split(","):

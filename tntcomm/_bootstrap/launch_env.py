@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from tntcomm._errors import LaunchError
+
 OWN_LAUNCH = "_TNTCOMM_LAUNCH"  # the rank, the size, and the folder in which the ranks meet
 SETS_RANK = f"{OWN_LAUNCH}_SETS_RANK"  # `tntcomm run` has set the variables that torchrun would
 SURVIVES = f"{OWN_LAUNCH}_SURVIVES"  # the job is to outlive its ranks
@@ -62,6 +64,26 @@ def _number(variables: Mapping[str, str], *names: str, default: int = 0) -> int:
     return next((int(text) for text in texts if text.isdecimal()), default)
 
 
+def read_proc(name: str) -> bytes:
+    try:
+        return Path("/proc", name).read_bytes()
+    except OSError as error:
+        raise LaunchError(
+            f"tntcomm needs /proc to start a job, but /proc/{name} cannot be read "
+            f"({error.strerror}). Mount all of it in this container or sandbox, as with "
+            "`mount -t proc proc /proc`."
+        ) from None
+
+
+def boot_id() -> str:
+    return read_proc("sys/kernel/random/boot_id").decode().strip()
+
+
+def require_proc() -> None:
+    """A sandbox may show only the processes' folders, and MPICH aborts without the boot's id."""
+    boot_id()
+
+
 def _stat_field(process: int | str, index: int) -> int:
     """Counts from after the process's name, which may hold any bytes."""
     return int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[index])
@@ -77,6 +99,7 @@ def is_in_slurm_shell() -> bool:
         return False
     if "OMPI_COMM_WORLD_SIZE" in os.environ or "MPI_LOCALNRANKS" in os.environ:
         return False
+    require_proc()
     # The tasks of a further srun inherit the shell's variables, but not its terminal.
     terminal = _stat_field("self", 4)
     return terminal != 0
@@ -98,6 +121,7 @@ def _launches_in(variables: Mapping[str, str]) -> Iterator[Launch]:
 
 def _launches_of_ancestors() -> Iterator[list[Launch]]:
     """From the parent up, for as long as their first environments may be read."""
+    require_proc()
     process = os.getppid()
     with contextlib.suppress(OSError):
         while process:

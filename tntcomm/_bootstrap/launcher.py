@@ -134,6 +134,7 @@ def _candidates(library: Path, names: Sequence[str]) -> Iterator[Path]:
 
 @functools.cache
 def _probe() -> subprocess.CompletedProcess[str]:
+    launch_env.require_proc()  # or the probe's failure would pass for a missing library
     return ask(sys.executable, "-P", "-c", _PROBE)
 
 

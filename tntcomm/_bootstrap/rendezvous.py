@@ -9,7 +9,7 @@ goes on looking.
 import itertools
 import json
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 from tntcomm._bootstrap.polling import poll
 from tntcomm._bootstrap.stores import Store
@@ -28,24 +28,28 @@ class Rendezvous:
         self._store, self._settings = store, settings
         self._own_number = os.urandom(8).hex()
         self._session = ""
+        self._is_store_its_own = False
         self._rounds = itertools.count()
 
     def claim_rank(self) -> None:
         """For a store that the user has made for this job alone."""
+        self._is_store_its_own = True
         fresh = "Give each job a new, empty one."
         if not self._store.claim(f"rank.{self.rank}"):
-            self._refuse(
+            self.refuse(
                 f"rank {self.rank} has been taken already in {self._store}: two processes gave "
                 f"that rank, or an earlier job has used the store. {fresh}"
             )
         if self._store.claim(f"size.{self.size}") and not self._store.claim("size"):
-            self._refuse(
+            self.refuse(
                 f"rank {self.rank} gave size={self.size}, but another process has given another "
                 f"size in {self._store}. All must give the same, and each job needs a new store."
             )
 
-    def _refuse(self, reason: str) -> None:
-        self._store.put(_REFUSED, reason.encode())
+    def refuse(self, reason: str) -> NoReturn:
+        """Have the waiting ranks raise too, unless the store may serve a later job."""
+        if self._is_store_its_own:
+            self._store.put(_REFUSED, reason.encode())
         raise LaunchError(reason)
 
     def gather(self, value: Any) -> list[Any]:

@@ -192,6 +192,8 @@ def call_on_ranks(
     survives: bool = False,
 ) -> list[Any]:
     """A test's ranks write all output to `sys.stdout`, and may use MPI if there is a library."""
+    if ranks > 1:
+        launch_env.require_proc()
     with tempfile.TemporaryDirectory(prefix="tntcomm-") as name, child_statuses.kept():
         _write_call(Path(name) / "call", function, args)
         return _Job(Path(name), int(ranks), is_test, launcher, survives).run(timeout)

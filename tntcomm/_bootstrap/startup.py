@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from tntcomm._bootstrap import abort, launch_env, watchdog
@@ -91,7 +90,7 @@ def _format_launched() -> str:
 
 def _check_open_mpis_launcher(mpi: Any) -> None:
     """It speaks only PMIx, and a library without that would abort as it starts."""
-    if mpi.get_vendor()[0] != "Open MPI" and "libpmix" not in Path("/proc/self/maps").read_text():
+    if mpi.get_vendor()[0] != "Open MPI" and b"libpmix" not in launch_env.read_proc("self/maps"):
         raise _wrong_launcher(mpi, "by Open MPI's mpiexec")
 
 
@@ -113,7 +112,14 @@ def _import_mpi() -> Any:
 
 def load_mpi(settings: Settings) -> Any:
     """Return `mpi4py.MPI`, started, or None if there is no library and no need for one."""
-    has_peers = launch_env.is_launched_by_mpi()
+    has_peers, loaded = launch_env.is_launched_by_mpi(), sys.modules.get("mpi4py.MPI")
+    try:
+        if not (loaded and loaded.Is_initialized()):
+            launch_env.require_proc()
+    except LaunchError:
+        if has_peers:
+            raise
+        return None
     try:
         with watched(settings) if has_peers else contextlib.nullcontext():
             mpi = _import_mpi()

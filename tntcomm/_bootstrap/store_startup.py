@@ -10,10 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from tntcomm._bootstrap import abort, pmi, processes, startup, stores
+from tntcomm._bootstrap import abort, launch_env, pmi, processes, startup, stores
 from tntcomm._bootstrap.launch_env import Given, Kind, Launch
 from tntcomm._bootstrap.membership import Membership
 from tntcomm._bootstrap.rendezvous import Rendezvous
+from tntcomm._errors import LaunchError
 from tntcomm._settings import Settings
 from tntcomm._transport import local, shm_segment
 from tntcomm._transport.mapping import Mapping
@@ -23,7 +24,7 @@ _LARGEST_TAG = 2**31 - 1
 
 def _host() -> str:
     """Containers on one machine have names of their own, and two machines may have the same."""
-    return f"{os.uname().nodename} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    return f"{os.uname().nodename} {launch_env.boot_id()}"
 
 
 def _open_widest_file(
@@ -73,7 +74,11 @@ def _join(
     rendezvous: Rendezvous, settings: Settings, hook_exit: Callable[[Any], None]
 ) -> Membership:
     rank, size, abort.has_joined_by_store = rendezvous.rank, rendezvous.size, True
-    names = rendezvous.gather(_host())
+    try:
+        name = _host()
+    except LaunchError as error:
+        rendezvous.refuse(f"rank {rank} cannot start: {error}")
+    names = rendezvous.gather(name)
     has_one_name = len(set(names)) == 1
     sizes = local.file_bytes(size if has_one_name else 1)
     hosts, file = _find_hosts(rendezvous, names, sizes)

@@ -17,7 +17,7 @@ from typing import Any, TextIO
 import tntcomm as tnt
 from tntcomm import _core
 from tntcomm._bootstrap import launcher
-from tntcomm._bootstrap.launch_env import is_launched_by_mpi, launched_size
+from tntcomm._bootstrap.launch_env import is_launched_by_mpi, launched_size, require_proc
 from tntcomm._bootstrap.startup import INSTALL_HINT
 from tntcomm._cli import bench_gpu, bench_report, bench_scaling, bench_speed
 from tntcomm._cli.arguments import UsageError, byte_count, rank_count
@@ -243,6 +243,7 @@ def _measure(arguments: argparse.Namespace) -> Report:
 
 def execute(arguments: argparse.Namespace) -> int:
     _check(arguments)
+    require_proc()
     if not is_launched_by_mpi() and (launched_size() > 1 or not launcher.has_library()):
         raise tnt.LaunchError(
             "bench compares tntcomm with MPI, so it needs a library and its launcher. "

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 import tntcomm as tnt
 from tntcomm import _settings
+from tntcomm._bootstrap.launch_env import require_proc
 from tntcomm._bootstrap.launcher import find_launcher, has_library
 from tntcomm._cli import checks
 from tntcomm._cli.checks import NOTE, OK, PROBLEM, Verdict
@@ -63,6 +64,11 @@ def _settings_verdicts() -> Iterator[Verdict]:
     yield Verdict(OK, "settings", " ".join(given) or "the defaults")
 
 
+def _problem(topic: str, error: tnt.LaunchError) -> Verdict:
+    finding, _, remedy = str(error).partition(". ")
+    return Verdict(PROBLEM, topic, finding, remedy)
+
+
 def _launcher_verdicts() -> Iterator[Verdict]:
     if not has_library():
         yield Verdict(OK, "launcher", "`tntcomm run` starts the ranks itself")
@@ -70,8 +76,7 @@ def _launcher_verdicts() -> Iterator[Verdict]:
     try:
         launcher = find_launcher()
     except tnt.LaunchError as error:
-        finding, _, remedy = str(error).partition(". ")
-        yield Verdict(PROBLEM, "launcher", finding, remedy)
+        yield _problem("launcher", error)
         return
     yield Verdict(OK, "launcher", f"{launcher.path} belongs to that library")
     for stranger in launcher.strangers_on_path():
@@ -118,6 +123,11 @@ def _verdicts() -> Iterator[Verdict]:
     settings = list(_settings_verdicts())
     yield from settings
     yield from checks.simd()
+    try:
+        require_proc()
+    except tnt.LaunchError as error:
+        yield _problem("/proc", error)
+        return
     yield from checks.single_copies()
     library = _in_a_process("MPI library", checks.mpi_library, checks.INSTALL_HINT)
     yield from library

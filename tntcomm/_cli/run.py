@@ -166,6 +166,7 @@ def _without_mpi(arguments: argparse.Namespace, ranks: int, program: list[str]) 
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    launch_env.require_proc()
     reset_signals()
     program = _program(arguments.program)
     if ":" in program:
