@@ -17,7 +17,7 @@ SANITIZED_TESTS := algorithms arithmetic channels detector direct failures group
 NOT_ON_MPI := tests/engine/test_direct.py tests/engine/test_step_protocol.py tests/engine/test_tree.py \
 	tests/failures/test_late_ranks.py tests/project/test_imports.py tests/runtime/test_spawn.py tests/schedules
 WITHOUT_MPI := tests/failures tests/api/test_properties.py tests/api/test_p2p.py tests/api/test_groups.py \
-	tests/engine/test_identity.py tests/cli/test_launching.py tests/runtime/test_stores.py
+	tests/engine/test_identity.py tests/cli/test_launching.py tests/runtime/test_stores.py tests/programs
 # Two files at a time, as many tests mostly sleep or start processes.
 BY_FILE := --numprocesses 2 --dist loadfile
 TEST_PACKAGES := $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-cuda
@@ -49,6 +49,7 @@ test-frameworks: build .venv-with-frameworks/installed
 	.venv-with-frameworks/bin/python -c 'import ipykernel, jax, scipy, torch'  # or the tests would be skipped
 	.venv-with-frameworks/bin/pytest --numprocesses 2 tests/arrays tests/bindings \
 		tests/runtime/test_torchrun.py tests/runtime/test_spawn.py::test_a_notebook
+	.venv-with-frameworks/bin/pytest tests/programs -k torchrun
 
 # Open MPI's component for libfabric adds a second to each job's start. `all-openmpi` keeps it.
 test-openmpi: export OMPI_MCA_btl ?= ^ofi
@@ -83,6 +84,7 @@ all-frameworks: test-frameworks
 	.venv-with-frameworks/bin/pytest -m exhaustive tests/bindings \
 		tests/runtime/test_torchrun.py tests/runtime/test_stores.py \
 		tests/runtime/test_clusters.py::TestUnderSlurm::test_torchrun_wins_over_the_srun_that_has_started_it
+	.venv-with-frameworks/bin/pytest -m exhaustive tests/programs -k torchrun
 
 all-new-torch: .venv-new-torch/installed
 	.venv-new-torch/bin/pytest $(BY_FILE) -m '' tests/bindings tests/arrays tests/runtime/test_torchrun.py

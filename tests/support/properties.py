@@ -12,7 +12,7 @@ import values
 from hypothesis import strategies as st
 from jobs import EXAMPLES, PATHS, PLACEMENTS, open_group, wait_until
 from value_strategies import LONG_LENGTHS, forms, leaves
-from values import assert_same, data, map_leaves, pair_leaves
+from values import assert_same, data, map_leaves, pair_leaves, usable
 
 import tntcomm as tnt
 from tntcomm._bootstrap import launch_env, rendezvous, stores
@@ -146,13 +146,6 @@ def caller(how, collective, *args, plan=None, **kwargs):
         return collective(x, *args, out=out, **kwargs)
 
     return call
-
-
-def usable(algorithm, op, form):
-    """MPI's own has fewer ops and its own rules for NaN; `test_algorithms.py` goes through them."""
-    dtypes = {leaf.dtype for leaf, _ in pair_leaves(form, form)}
-    is_plain = op in ("sum", "mean") and all(dtype.itemsize > 2 for dtype in dtypes)
-    return algorithm if algorithm != "mpi" or is_plain else "auto"
 
 
 def check_allreduce(holder, group, algorithm, how, into, seed, case):

@@ -160,12 +160,30 @@ def tolerance(leaf, op, size):
     return 2.0 ** (8 * leaf.dtype.itemsize) * 1e-15
 
 
+def usable(algorithm, op, form):
+    """MPI's own has fewer ops and its own rules for NaN; `test_algorithms.py` goes through them."""
+    dtypes = {leaf.dtype for leaf, _ in pair_leaves(form, form)}
+    is_plain = op in ("sum", "mean") and all(dtype.itemsize > 2 for dtype in dtypes)
+    return algorithm if algorithm != "mpi" or is_plain else "auto"
+
+
+def shortened(leaf, rank, axis):
+    """Give a rank all, half or none of the leaf's length on the axis."""
+    shape = list(leaf.shape)
+    if shape:
+        shape[axis or 0] = shape[axis or 0] * ((leaf.seed + rank) % 3) // 2
+    return dataclasses.replace(leaf, shape=tuple(shape))
+
+
 def piece(leaf, rank, axis, uneven):
     """Return one rank's data for an allgather."""
-    shape = list(leaf.shape)
-    if shape and uneven:
-        shape[axis or 0] = shape[axis or 0] * ((leaf.seed + rank) % 3) // 2
-    return data(leaf, rank, tuple(shape))
+    return data(shortened(leaf, rank, axis) if uneven else leaf, rank)
+
+
+def split(members, colors, keys, color):
+    """Return the members that `Group.split` puts in the group of a color."""
+    alike = [rank for rank, each in enumerate(colors) if each == color]
+    return tuple(members[rank] for rank in sorted(alike, key=keys.__getitem__))
 
 
 def native(value):
