@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import virtual_hosts
 from jobs import needs, require_mpich, write_script
 
+import tntcomm as tnt
 from tntcomm import _settings
 from tntcomm._bootstrap import pmi, stores
 from tntcomm._bootstrap.rendezvous import Rendezvous
@@ -161,6 +164,55 @@ def test_a_reused_folder_is_refused(tmp_path):
         assert "an earlier job has used the store" in output
 
 
+def test_the_keys_in_an_open_folder_are_private(tmp_path):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store").chmod(0o777)
+    assert run_ranks(tmp_path, "os.umask(0)", INIT, "print(tnt.allreduce(1))") == ["2\n"] * 2
+    (private,) = (tmp_path / "store").iterdir()
+    assert private.stat().st_mode & 0o777 == 0o700
+    assert {key.stat().st_mode & 0o777 for key in private.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize("flaw", ["symbolic link", "cannot be opened", "belongs to", "is open to"])
+def test_a_private_folder_that_is_not_the_users_own_is_refused(tmp_path, flaw):
+    private, other = tmp_path / "tntcomm-1", tmp_path / "other"
+    other.mkdir(mode=0o700)
+    if flaw == "symbolic link":
+        private.symlink_to(other)
+    elif flaw == "cannot be opened":
+        os.mkfifo(private)
+    else:
+        private.mkdir()
+        private.chmod(0o750 if flaw == "is open to" else 0o700)
+    with (
+        mock.patch("os.geteuid", return_value=os.geteuid() + (flaw == "belongs to")),
+        pytest.raises(tnt.LaunchError, match=f"{flaw}.*Give a new folder"),
+    ):
+        stores.of_user(tmp_path)
+
+
+def test_a_private_folder_that_is_swapped_after_the_check_is_still_the_one_in_use(tmp_path):
+    store = stores.of_user(tmp_path)
+    (private,) = tmp_path.iterdir()
+    private.rename(tmp_path / "moved")
+    private.mkdir()
+    (private / "tntcomm-1.planted").write_text("value")
+    store.put("key", b"value")
+    assert (store.get("key"), store.get("planted"), store.claim("planted")) == (
+        b"value",
+        None,
+        True,
+    )
+    assert len(list(private.iterdir())) == 1
+
+
+def test_a_removed_folder_is_not_waited_on(tmp_path):
+    store = stores.of_user(tmp_path / "store")
+    shutil.rmtree(tmp_path / "store")
+    with pytest.raises(FileNotFoundError):
+        store.get("key")
+
+
 @pytest.mark.parametrize(
     ("places", "message"),
     [
@@ -294,6 +346,55 @@ def test_a_job_across_hosts_starts_mpi_or_says_why_it_cannot(tmp_path, mpi_vendo
         assert [refusals[mpi_vendor] in output for output in outputs] == [True] * 3
     else:
         assert outputs == [f"3.0 {local} False\n3 3.0\n3\nTrue\n" for local in (2, 2, 1)]
+
+
+class Containers:
+    """Each rank enters the namespaces of its container, which a sleeping process holds open."""
+
+    def __init__(self, stack, count, own):
+        mount = "mount -t tmpfs tmpfs /dev/shm && " * ("/dev/shm" in own)
+        self.has_own_numbers = "/proc" in own
+        options = ["--pid", "--fork", "--mount-proc"] * self.has_own_numbers
+        command = ["unshare", "--mount", *options, "sh", "-c", f"{mount}echo made && exec cat"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.holders = [
+            stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(count)
+        ]
+        if not all(holder.stdout.readline() for holder in self.holders):
+            pytest.skip("cannot make namespaces")
+
+    def on(self, container, *command):
+        spaces = f"/proc/{self.holders[container].pid}/ns"
+        numbers = [f"--pid={spaces}/pid_for_children"] * self.has_own_numbers
+        return ["nsenter", f"--mount={spaces}/mnt", *numbers, *command]
+
+
+@pytest.mark.parametrize(
+    ("own", "setup", "local_sizes"),
+    [
+        ("/dev/shm /proc", "", [2, 2, 1]),
+        ("/dev/shm /proc", "pmi._LONGEST_MAPPING = 0", [2, 2, 1]),
+        ("/dev/shm", "", [3, 3, 3]),
+        ("/proc", "", [3, 3, 3]),
+        ("/dev/shm", "store_startup._host = lambda: str(rank > 0)", [1, 2, 2]),
+        ("/proc", "store_startup._host = lambda: str(rank > 0)", [1, 2, 2]),
+    ],
+    ids=["apart", "a long mapping", "one /proc", "one /dev/shm", "and a host", "and another"],
+)
+def test_containers_are_one_host_if_they_can_share_memory(tmp_path, own, setup, local_sizes):
+    if local_sizes[0] < 3:
+        require_mpich()
+    source = """
+        x = np.full(300_000, rank)
+        passed = tnt.sendrecv(x, (rank + 1) % size, (rank - 1) % size)
+        print(tnt.allreduce(x).min(), (passed == (rank - 1) % size).all(), tnt.get_local_size())
+    """
+    setup = f"from tntcomm._bootstrap import pmi, store_startup\n{setup}"
+    variables = {"FI_TCP_IFACE": "lo", "UCX_NET_DEVICES": "lo", "TNTCOMM_TIMEOUT": "20"}
+    with contextlib.ExitStack() as stack:
+        hosts, places = Containers(stack, 2, own), [(rank, 3) for rank in range(3)]
+        outputs = run_ranks(tmp_path, setup, INIT, source, places=places, hosts=hosts, **variables)
+    assert outputs == [f"3 True {local}\n" for local in local_sizes]
 
 
 def test_two_jobs_across_hosts_share_none_of_mpichs_memory(tmp_path):

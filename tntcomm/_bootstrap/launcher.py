@@ -5,7 +5,6 @@ Another library's launcher starts N jobs of one rank, so the first `mpiexec` on 
 
 import functools
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tntcomm._bootstrap import launch_env, processes
+from tntcomm._bootstrap import child_statuses, launch_env, processes
 from tntcomm._bootstrap.startup import INSTALL_HINT
 from tntcomm._errors import LaunchError
 
@@ -30,6 +29,8 @@ import ctypes
 print(hasattr(ctypes.CDLL(MPI.__file__), "ompi_ftmpi_enabled"))
 """
 _PROBE_SECONDS = 120
+# Launchers change these for their own ends, and so does `Launcher.environment`.
+_CHANGED = ("PATH", "PWD", "LD_LIBRARY_PATH", "GFORTRAN_UNBUFFERED_PRECONNECTED")
 
 
 class _Family(NamedTuple):
@@ -85,7 +86,7 @@ class Launcher(NamedTuple):
         words += [self.family.tag_output] * tag_output
         # Open MPI takes some of the program's options for its own, and rewrites others.
         if self.family is _OPEN_MPI and any(word[:1] == "-" and word[2:] for word in program):
-            program = processes.in_shell(f"exec {shlex.join(program)}")
+            program = processes.through_starter(program)
         if not hosts or self.family.hosts:
             return [*words, "-n", str(ranks), *program]
         for host, count in hosts.items():
@@ -107,6 +108,11 @@ class Launcher(NamedTuple):
         return launch_env.without_launchers() | {"PATH": os.pathsep.join(path)}
 
 
+def variables_to_restore() -> dict[str, str]:
+    return {name: os.environ[name] for name in _CHANGED if name in os.environ}
+
+
+@child_statuses.kept()
 def ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PROBE_SECONDS
@@ -128,6 +134,7 @@ def _candidates(library: Path, names: Sequence[str]) -> Iterator[Path]:
 
 @functools.cache
 def _probe() -> subprocess.CompletedProcess[str]:
+    launch_env.require_proc()  # or the probe's failure would pass for a missing library
     return ask(sys.executable, "-P", "-c", _PROBE)
 
 

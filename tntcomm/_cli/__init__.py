@@ -5,11 +5,13 @@ import sys
 from collections.abc import Sequence
 
 import tntcomm
+from tntcomm._bootstrap import child_statuses, starter
 from tntcomm._cli import bench, doctor, run
 from tntcomm._cli.arguments import UsageError
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    starter.restore_locale_variable()
     parser = argparse.ArgumentParser(
         prog="tntcomm", description=tntcomm.__doc__, allow_abbrev=False
     )
@@ -23,7 +25,8 @@ def main(words: Sequence[str] | None = None) -> int:
         command.set_defaults(execute=module.execute, parser=command)
     arguments = parser.parse_args(words)
     try:
-        status: int = arguments.execute(arguments)
+        with child_statuses.kept():
+            status: int = arguments.execute(arguments)
     except UsageError as error:
         arguments.parser.error(str(error))
     except (RuntimeError, OSError) as error:
