@@ -23,7 +23,6 @@ from tntcomm._settings import Settings
 from tntcomm._transport.control import ControlPlane
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0002, 0.02
-_NAP_WHILE_SENDING = 0.001  # Intel MPI delivers only one large message between two naps
 _QUIET_SECONDS = 6
 _ANSWER_SECONDS = 1
 _MOST_ROUNDS = 100
@@ -115,9 +114,9 @@ class _SurvivorsBarrier:
         return all(rank in gone or control.has_died(rank) for rank in self._ranks)
 
 
-def _nap(waited: float, owes_messages: bool) -> None:
-    longest = _NAP_WHILE_SENDING if owes_messages else _LONGEST_NAP
-    time.sleep(min(max(waited / 8, _SHORTEST_NAP), longest))
+def _nap(idle_seconds: float) -> None:
+    """MPI moves only a few large messages between two naps, so these are short while any move."""
+    time.sleep(min(max(idle_seconds / 8, _SHORTEST_NAP), _LONGEST_NAP))
 
 
 def _report_unreceived(rank: int, control: ControlPlane) -> None:
@@ -135,6 +134,8 @@ class _Leaver:
         self._asked_after = math.inf
         self._has_warned = self._is_over = False
         self._last_to_wait_since: float | None = None
+        self._counts: tuple[int, ...] = ()
+        self._moved_at = 0.0
         self._lock = threading.Lock()  # so that nothing is sent once the barrier is passed
 
     def all_have_left(self) -> bool:
@@ -143,23 +144,24 @@ class _Leaver:
                 self._is_over = True
         return self._is_over
 
+    def idle_seconds(self) -> float:
+        """Return for how long no message has come or gone."""
+        counts = self._control.owed_messages, *self._control.counts
+        if counts != self._counts:
+            self._counts, self._moved_at = counts, time.monotonic()
+        return time.monotonic() - self._moved_at
+
     def deliver(self) -> None:
         """Send what this rank owes, as the program may work or idle for long before it exits."""
-        owed, moved_at = 0, 0.0
         while True:
             with self._lock:
                 if self._is_over or abort.is_aborting or self._control.answer_for_absence():
                     return
                 self._control.knows_of_death()  # nothing is owed to a rank that has died
-            if owed != (owed := self._control.owed_messages):
-                moved_at = time.monotonic()
-            _nap(time.monotonic() - moved_at, owes_messages=False)
+            _nap(self.idle_seconds())
 
     def await_savers(self) -> None:
         await_savers(self._membership, self._control, self._settings, self.all_have_left)
-
-    def owes_messages(self) -> bool:
-        return self._control.owed_messages > 0
 
     def has_suspects(self) -> bool:
         return not self._membership.survives and bool(self._control.suspects())
@@ -264,7 +266,7 @@ def _wait_for_savers(
                 "tntcomm: rank %d has failed, and gives %s up to %g s to save and end",
                 *(membership.rank, savers, settings.exit_grace),
             )
-        _nap(waited, control.owed_messages > 0)
+        _nap(0 if control.owed_messages else waited)
 
 
 def linger() -> None:
@@ -274,7 +276,7 @@ def linger() -> None:
     while _leavers:
         try:
             lingered = time.monotonic() - started
-            _nap(lingered, any(leaver.owes_messages() for leaver in _leavers))
+            _nap(min(lingered, *(leaver.idle_seconds() for leaver in _leavers)))
             _forget_ended_jobs()
             for leaver in _leavers:
                 leaver.watch(lingered)
