@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from jobs import allocated_mib, on_all_paths, wait_until, warnings_logged
+from jobs import allocated_mib, on_all_paths, open_group, wait_until, warnings_logged
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -133,3 +133,18 @@ def test_finished_requests_leave_no_memory_behind(group):
             wait_until(requests[-1].done)
         results = 0 if has_out or group.rank else len(requests) * x.nbytes / 2**20
         assert allocated_mib() - before < results + 5
+
+
+def test_polling_one_receive_does_not_visit_all_the_others():
+    """If it did, this would take hours. Without a launcher, each visit might make a system call."""
+
+    def job():
+        group, tags = open_group("mpi"), range(99_000)
+        requests = [tnt.start_recv(1, tag=tag, group=group) for tag in tags if not group.rank]
+        assert not any(request.done() for _ in range(10) for request in requests)
+        tnt.barrier()
+        for tag in tags if group.rank else ():
+            tnt.send(tag, 0, tag=tag, group=group)
+        return [request.wait() for request in requests]
+
+    assert tnt.spawn(job, 2, timeout=60)[0] == list(range(99_000))
