@@ -44,6 +44,7 @@ cdef extern from "Python.h":
 SIMD = tnt_best_kernels.name.decode()
 
 cdef Py_ssize_t MOST_OPEN_REQUESTS = 100_000
+cdef Py_ssize_t MOST_UNREPORTED = 100  # each keeps its arrays, and only one is reported
 cdef object log = logging.getLogger("tntcomm")
 
 # Communicators with started requests, whose memory the engine uses though the user may drop both.
@@ -447,7 +448,7 @@ cdef class Communicator:
         return 0
 
     cdef int note_failure(self, RequestBase request) except -1:
-        if _has_unreported_failure(request):
+        if _has_unreported_failure(request) and len(self.unreported) < MOST_UNREPORTED:
             self.unreported[request] = None
         return 0
 

@@ -62,8 +62,11 @@ def check_tensors_whose_memory_is_not_their_values(torch):
     x, freed, shrunk = torch.ones(2), torch.ones(4)[2:], torch.ones(4)[::3]
     freed.untyped_storage().resize_(0)
     shrunk.untyped_storage().resize_(12)
+    length = x.as_subclass(type("Length", (torch.Tensor,), {}))
+    length.unit = "km"
     for tensor, remedy in [
         (torch.Tensor._make_wrapper_subclass(Doubled, (2,)), "pass the plain tensor"),
+        (length, "attribute unit would be ignored"),
         (FakeTensorMode().from_tensor(x), "outside of FakeTensorMode"),
         (torch.masked.masked_tensor(x, x > 0), r"get_mask\(\)"),
         (torch.nn.LazyLinear(2).weight, "run its lazy module"),

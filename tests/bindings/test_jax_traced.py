@@ -62,6 +62,10 @@ def check_registered_nodes_are_containers(rank, size):
     assert state.w == size
     with pytest.raises(tnt.MismatchError, match=r"Layer of w and static \('1',\)"):
         tnt.allreduce(Layer(1.0, str(rank)))
+    unit = dataclasses.make_dataclass("Unit", ["name"], frozen=True)
+    assert tnt.allreduce(Box(1.0, static=unit("km"))).items == (size,)
+    with pytest.raises(tnt.MismatchError, match="name='km'"):
+        tnt.allreduce(Box(1.0, static=unit("km" if rank else "m")))
     with pytest.raises(TypeError, match=r"x\[<flat index 0>\]\.w is a str"):
         tnt.allreduce(Box(Layer("text")))
     if rank:

@@ -225,3 +225,22 @@ def test_a_leaver_with_an_open_request_still_leaves_its_other_groups():
 def test_a_child_forked_before_any_job_is_a_job_of_one():
     job = python("import os, tntcomm\nif os.fork(): os.wait()\nelse: print(tntcomm.allreduce(3))")
     assert job.stdout == "3\n"
+
+
+def test_a_child_forked_while_a_thread_starts_the_job_can_start_its_own(tmp_path):
+    source = f"""
+import os, pathlib, threading, time, tntcomm as tnt
+store = pathlib.Path({str(tmp_path)!r})
+def join(rank, size, name):
+    tnt.init(rank=rank, size=size, store=store / name)
+threading.Thread(target=join, args=(0, 2, "never complete"), daemon=True).start()
+while not list(store.glob("*/*/*session")):
+    time.sleep(0.01)
+if not os.fork():
+    import signal
+    signal.alarm(10)
+    join(0, 1, "own")
+    os._exit(tnt.allreduce(7))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert python(source).stdout == "7\n"

@@ -58,6 +58,7 @@ def allreduce(x, op="sum", *, out=None, group=None, algorithm="auto", compressio
 
     Raises:
         MismatchError: The ranks' calls differ. No output was touched.
+        OverflowError: On every rank, if a sum or product of Python's ints does not fit in int64.
     """
     return _perform(TNT_ALLREDUCE, x, out, group, name, op, 0, 0, algorithm, compression)
 

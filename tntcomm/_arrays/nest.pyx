@@ -230,7 +230,8 @@ cdef class Nest:
             )
         branch.container = value
         branch.children = []
-        if node is None and not (type(value) is dict or type(value) is list or type(value) is tuple):
+        cdef object cls = type(value)
+        if node is None and cls is not dict and cls is not list and cls is not tuple:
             subclasses.check_container(value)
         if node is not None:
             branch.tag, branch.node = NODE, node

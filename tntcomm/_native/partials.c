@@ -49,7 +49,7 @@ void tnt_reduce_partials(const tnt_transfer *transfer, char *const *partials, in
     const tnt_span *span = &layout->spans[index];
     uint8_t type = is_widened(span) ? TNT_FLOAT32 : span->wire_type;
     size_t offset = factor * span->offset, bytes = span->bytes << is_widened(span);
-    tnt_span wide = {NULL, NULL, offset, bytes, type, type, type, false};
+    tnt_span wide = {NULL, NULL, offset, bytes, type, type, type, false, 0};
     tnt_layout one = {&wide, 1, offset + bytes, 0};
     tnt_reduce_with(&one, (tnt_range){0, one.bytes}, &operands, TNT_CACHED);
   }
