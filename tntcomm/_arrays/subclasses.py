@@ -39,7 +39,7 @@ def _addition_of(cls: type) -> str | None:
 
 def check_leaf(value: Any) -> None:
     """For a subclass of an array or of a number. The error reads on from the leaf's name."""
-    cls = type(value)
+    cls: type = type(value)
     if hasattr(cls, "mask") and hasattr(cls, "filled"):  # not only NumPy's own
         raise TypeError(
             "is a masked array, whose mask would be lost; pass its filled() and its mask apart"
