@@ -46,7 +46,7 @@ test: build $(TEST_PACKAGES)
 # PyTorch and JAX have an environment of their own, as TensorFlow would import JAX in every rank.
 test-frameworks: export EXAMPLES ?= 30
 test-frameworks: build .venv-with-frameworks/installed
-	.venv-with-frameworks/bin/python -c 'import ipykernel, jax, scipy, torch'  # or the tests would be skipped
+	.venv-with-frameworks/bin/python -c 'import astropy, ipykernel, jax, pint, scipy, torch'  # or the tests would be skipped
 	.venv-with-frameworks/bin/pytest --numprocesses 2 tests/arrays tests/bindings \
 		tests/runtime/test_torchrun.py tests/runtime/test_spawn.py::test_a_notebook
 	.venv-with-frameworks/bin/pytest tests/programs -k torchrun
@@ -113,7 +113,7 @@ test-address test-thread: test-%: build $(VENV)/group-test
 		LD_PRELOAD=$$($(CC) -print-file-name=$(RUNTIME)) && \
 	$(BIN)/python -P -c 'import tntcomm; assert "/build/$*/" in tntcomm.__file__' && \
 	$(BIN)/pytest $(BY_FILE) $(wildcard $(SANITIZED_TESTS:%=tests/*/test_%.py)) \
-		-k "not leave_no_memory and not hold_one_copy"
+		-k "not leave_no_memory and not hold_one_copy and not very_many"
 	! cat build/$*/report.* 2>/dev/null
 
 test-gpu: export EXAMPLES ?= 30

@@ -18,8 +18,8 @@ from tntcomm._engine.progress cimport (
 from tntcomm._engine.revocation cimport close_votes, collect_votes, find_absent, send_vote
 from tntcomm._engine.work_queue cimport (
     answer_for_gpu, close_queue, count_direct, free_queue, gpu_of, has_failed, has_left_gpu,
-    is_finished, is_warning_due, open_queue, record_queue, set_timeout, submit, timeout_of,
-    wants_gpu,
+    is_finished, is_warning_due, mark_failing, open_queue, record_queue, set_timeout, submit,
+    timeout_of, wants_gpu,
 )
 from tntcomm._native cimport *
 from tntcomm._transport cimport leases
@@ -202,6 +202,10 @@ cdef class Communicator:
         if self.await_traced_calls is not None:
             with contextlib.suppress(RuntimeError):  # the framework reports their errors
                 self.await_traced_calls()
+
+    def mark_failing(self):
+        if not self.closed and self.forks == forks:
+            mark_failing(&self.queue)
 
     def stop(self):
         """Take no more calls, and tell the peers. Follow this with `close`."""

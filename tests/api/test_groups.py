@@ -167,7 +167,9 @@ def test_two_threads_that_open_the_same_group_at_once_are_refused():
             second = threads.submit(tnt.Group, [0, 1])
             wait_until(lambda: len(state.current().factory._openings) == 2)
         tnt.barrier()
-        group = tnt.Group([0, 1]) if tnt.get_rank() else first.result()
-        with pytest.raises(tnt.MismatchError, match=r"two threads opened .* at once on rank 0"):
-            tnt.Group([0, 1]) if tnt.get_rank() else second.result()
-    assert tnt.allreduce(1, group=group) == tnt.Group([0, 1]).size
+        for opening in (
+            [lambda: tnt.Group([0, 1])] * 2 if tnt.get_rank() else [first.result, second.result]
+        ):
+            with pytest.raises(tnt.MismatchError, match=r"two threads opened .* at once on rank 0"):
+                opening()
+    assert tnt.allreduce(1, group=tnt.Group([0, 1])) == 2

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import tempfile
 
 import numpy as np
@@ -9,6 +10,10 @@ import pytest
 from jobs import needs, on_ranks
 
 import tntcomm as tnt
+
+
+class Steps(list):
+    total = functools.cached_property(sum)
 
 
 def assert_refused(x, reason):
@@ -84,8 +89,23 @@ def test_containers_whose_attributes_hold_data():
     state.title, state._version = "kept", 3
     assert (tnt.allreduce(totals).count, tnt.allreduce(state).title) == (2, "kept")
     for x in (totals, type("Steps", (list,), {})([1])):
-        x.mean = np.ones(1)
-        assert_refused(x, "attribute mean is none of its entries")
+        for x.mean in (np.ones(1), 0.5, {"loss": [1.0]}):
+            assert_refused(x, "attribute mean is none of its entries")
+
+
+@on_ranks(2)
+def test_containers_keep_their_labels_and_drop_their_caches():
+    class Vector(tuple):
+        label = "default"
+
+    steps, vector, record = Steps([1]), Vector([1]), type("Record", (dict,), {})(name=1)
+    vector.label = record.name = "own"
+    assert (steps.total, tnt.allreduce(steps).total, tnt.allreduce(steps, out=steps).total) == (
+        1,
+        2,
+        2,
+    )
+    assert (tnt.allreduce(vector).label, tnt.allreduce(record).name) == ("own", "own")
 
 
 @needs("astropy")

@@ -62,6 +62,9 @@ def check_registered_nodes_are_containers(rank, size):
     assert state.w == size
     with pytest.raises(tnt.MismatchError, match=r"Layer of w and static \('1',\)"):
         tnt.allreduce(Layer(1.0, str(rank)))
+    state.norm = 1.0
+    with pytest.raises(TypeError, match="attribute norm"):
+        tnt.allreduce(state)
     unit = dataclasses.make_dataclass("Unit", ["name"], frozen=True)
     assert tnt.allreduce(Box(1.0, static=unit("km"))).items == (size,)
     with pytest.raises(tnt.MismatchError, match="name='km'"):

@@ -4,9 +4,11 @@ import dataclasses
 import enum
 import itertools
 import time
+import weakref
 
 import numpy as np
 import pytest
+from faults import run_script
 from jobs import allocated_mib, on_all_paths, on_ranks, open_group, wait_until, warnings_logged
 
 import tntcomm as tnt
@@ -19,10 +21,10 @@ MIB = 2**20 // BLOCK.nbytes  # in blocks
 def send_until_held(group, dest, tag=0):
     """Return how many sends have ended, and the request of the one that has not."""
     share, block = 256 * MIB // (group.size - 1), BLOCK.copy()
-    for count in range(share):
+    for count in range(share * 17 // 16):
         block[:] = count
         request = tnt.start_send(block, dest, tag=tag, group=group)
-        if count < 0.98 * share:
+        if count < 1.04 * share:
             request.wait()
         deadline = time.monotonic() + 0.3
         while not request.done():
@@ -162,3 +164,38 @@ def test_failed_requests_that_nobody_waits_for_leave_no_memory_behind():
     assert allocated_mib() - before < 30
     with pytest.raises(tnt.MismatchError):
         request.wait()
+
+
+def test_a_job_with_very_many_unreceived_messages_ends(tmp_path):
+    source = """
+        import tntcomm as tnt
+        for number in range(500_000 * tnt.get_rank()):
+            tnt.send(number, 0)
+        tnt.barrier()
+    """
+    job = run_script(tmp_path, source)
+    assert (job.status, "never received 500,000 messages" in job.err) == (0, True)
+
+
+@on_ranks(2)
+def test_a_send_that_is_done_lets_go_of_its_input():
+    peer, x = 1 - tnt.get_rank(), np.ones(100_000)
+    watched, requests = weakref.ref(x), [tnt.start_send(x, peer), tnt.start_send([x], peer)]
+    del x
+    tnt.recv(peer), tnt.recv(peer)
+    wait_until(lambda: all(request.done() for request in requests))
+    assert watched() is None
+
+
+def test_a_stalled_recv_any_names_the_ranks_that_have_left(monkeypatch):
+    def job():
+        with tnt.Group(range(3)) as group, warnings_logged() as warnings:
+            if group.rank == 0:
+                tnt.recv_any(group=group)
+            elif group.rank == 2:
+                time.sleep(1)
+                tnt.send(1, 0, group=group)
+        return warnings
+
+    monkeypatch.setenv("TNTCOMM_STALL_WARNING", "0.2")
+    assert "It may be waiting for rank 1, which left the group." in testing.run(job, 3)[0][-1]

@@ -1,10 +1,13 @@
 """Jobs that outlive their ranks, and the time to save in those that do not."""
 
+import contextlib
 import os
 import signal
 import sys
+import time
 
 import chaos
+import numpy as np
 import pytest
 from faults import WHOLE_LINES, run_script
 from jobs import ROOT, command_line, examples_in, open_group, require_mpich, scaled, write_script
@@ -68,25 +71,43 @@ def test_a_master_that_is_killed_as_it_saves_fails_the_job(tmp_path, killed, sta
     assert survive(tmp_path, source).returncode == status
 
 
+def test_a_job_whose_master_has_no_successor_fails(tmp_path):
+    source = """
+    if pair := group.split(None if rank == 1 else 0):
+        rank or os.kill(os.getpid(), signal.SIGKILL)
+        pair.shrink()
+    print(tnt.is_master_rank())
+    """
+    job = survive(tmp_path, source)
+    assert (job.returncode, job.stdout) == (137, "False\n" * 2)
+    assert "the master was lost" in job.stderr
+
+
 @pytest.mark.parametrize("path", ["shared", "mpi"])
-@pytest.mark.parametrize("fate", [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: 1 / 0])
+@pytest.mark.parametrize("fate", ["is killed", "raises", "raises in a block"])
 def test_recv_any_reports_a_lost_sender_once_its_messages_are_taken(path, fate):
+    count = 3 if fate == "is killed" else 200  # which is more than a channel holds
+
     def farm():
         group, taken = open_group(path), []
         group.timeout = 20
-        for number in range(3 if group.rank in (1, 2) else 0):
-            tnt.send(number, 0, group=group)
+        for number in range(count if group.rank in (1, 2) else 0):
+            tnt.send(np.full(1000, number), 0, group=group)
         tnt.barrier(group=group)
-        if group.rank in (1, 2):
-            return fate() if group.rank == 1 else group.close()
+        if group.rank == 1:
+            with group if fate == "raises in a block" else contextlib.nullcontext():
+                return os.kill(os.getpid(), signal.SIGKILL) if fate == "is killed" else 1 / 0
+        if group.rank == 2:
+            return group.close()
+        time.sleep(0.2)
         try:
             while True:
-                taken.append(tnt.recv(0, group=group) if group.rank else tnt.recv_any(group=group))
+                x, sender = tnt.recv(0, group=group) if group.rank else tnt.recv_any(group=group)
+                taken += [x[0]] * (sender == 1)
         except tnt.PeerLostError as error:
-            return sorted(taken), error.ranks
+            return taken, error.ranks
 
-    expected = [(number, sender) for number in range(3) for sender in (1, 2)]
-    assert tnt.spawn(farm, 4, survive=True, timeout=60)[0] == (expected, (1,))
+    assert tnt.spawn(farm, 4, survive=True, timeout=60)[0] == (list(range(count)), (1,))
 
 
 def test_a_rank_that_never_wakes_is_ended_with_the_job(tmp_path):

@@ -164,6 +164,8 @@ class Group:
         # Waiting for open requests could hide the exception for as long as the timeout.
         if kind and not self._is_default and self._communicator.has_open_requests:
             self._communicator.abandon()
+        if kind and not self._is_default and issubclass(kind, Exception):
+            self._communicator.mark_failing()
         self.close()
 
     def __repr__(self) -> str:

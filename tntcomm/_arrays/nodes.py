@@ -5,7 +5,6 @@ Such a *node* has children, which travel, and may have static data, which ranks 
 
 import copy
 import dataclasses
-import functools
 import operator
 from typing import Any
 
@@ -16,20 +15,9 @@ from tntcomm._arrays.kinds import Node
 NO_MAKER, DATACLASS = -1, -2
 
 
-def _is_cached(cls: type, name: str) -> bool:
-    return isinstance(getattr(cls, name, None), functools.cached_property)
-
-
-def _drop_caches(instance: Any) -> None:
-    for name in [
-        name for name in getattr(instance, "__dict__", ()) if _is_cached(type(instance), name)
-    ]:
-        del instance.__dict__[name]
-
-
 def _set_fields(instance: Any, names: list[str], values: list[Any]) -> Any:
     """No `__init__` runs, as it might change the values once more."""
-    _drop_caches(instance)
+    subclasses.drop_caches(instance)
     for name, value in zip(names, values, strict=True):
         object.__setattr__(instance, name, value)
     return instance
@@ -43,12 +31,11 @@ def _of_dataclass(value: Any) -> Node:
     names = _field_names(value)
     if unset := [name for name in names if not hasattr(value, name)]:
         raise TypeError(f"is a {type(value).__name__} whose field {unset[0]} has no value")
-    for name in sorted(subclasses.attributes(value).keys() - {*names, "__orig_class__"}):
-        if not _is_cached(type(value), name):
-            raise TypeError(
-                f"is a {type(value).__name__} whose attribute {name} is no field, and would keep "
-                "this rank's old value; make it a property, a cached_property or a field"
-            )
+    if others := subclasses.attributes(value).keys() - {*names, "__orig_class__"}:
+        raise TypeError(
+            f"is a {type(value).__name__} whose attribute {min(others)} is no field, and would "
+            "keep this rank's old value; make it a property, a cached_property or a field"
+        )
     return Node(
         steps=tuple(f".{name}" for name in names),
         children=[getattr(value, name) for name in names],
@@ -64,6 +51,8 @@ def take_apart(value: Any) -> Node | None:
         return None
     if kinds.remedy_for(value) or any(kind.matches(value) for kind in kinds.REGISTERED.values()):
         return None
+    if node and dataclasses.is_dataclass(type(value)):
+        subclasses.check_container(value, _field_names(value))
     return node or _of_dataclass(value)
 
 
@@ -74,7 +63,7 @@ def is_mutable(value: Any) -> bool:
 def rebuild(value: Any, node: Node, items: list[Any], in_place: bool) -> Any:
     """Return the value, or a new one like it, holding `items`."""
     if in_place:
-        _drop_caches(value)
+        subclasses.drop_caches(value)
         if all(map(operator.is_, node.children, items)):
             return value
     rebuilt = node.rebuild(items)

@@ -18,12 +18,17 @@ from tntcomm._bootstrap.stores import Folder
 
 MARK = "\x1etntcomm-1"  # with the version of the reports
 _TICK_SECONDS = 0.05
+_NO_MASTER = (
+    "the master was lost, so the job's result may not be saved. To give it a successor, shrink the "
+    "group that holds all ranks."
+)
 
 
 class Report(NamedTuple):
     noticed: Iterable[int] = ()  # an error has named these as lost or late
     left_out: Iterable[int] = ()  # by a shrink; itself too, if it was
     silent: Iterable[int] = ()  # it has given up on these, and has not heard from them since
+    master: Iterable[int] = (0,)  # the one rank that it takes for that
 
 
 def send(rank: int, report: Report) -> None:
@@ -88,7 +93,7 @@ class Verdict:
         """Return 0 if the survivors have ended well, and else the status of one that has not.
 
         A rank is lost, and so no survivor, if it was killed or if one that ended well noticed. But
-        the master saves the result, and only a shrink gives it a successor.
+        the master saves the result, so one must have ended well.
         """
         left_out = self._ranks_in("left_out", self._ranks)
         well = [
@@ -103,8 +108,13 @@ class Verdict:
             return next(iter([*unexcused, *failed.values()]), int(bool(self.unfinished)))
         # The launcher itself has failed if it left ranks unfinished that nobody had given up on.
         given_up = lost | self._ranks_in("silent", self.statuses)
-        of_master = failed.get(min(set(self._ranks) - left_out), 0)
-        return next(iter(unexcused), of_master or int(not given_up.issuperset(self.unfinished)))
+        if unexcused or not given_up.issuperset(self.unfinished):
+            return next(iter(unexcused), 1)
+        ended_well = self.statuses.keys() - failed.keys()
+        if any(rank in self._ranks_in("master", [rank]) for rank in ended_well):
+            return 0
+        print(f"tntcomm: {_NO_MASTER}", file=sys.stderr, flush=True)
+        return next(iter(failed.values()), 1)
 
 
 def watch(job: Processes, folder: Path, verdict: Verdict, seconds: float) -> bool:

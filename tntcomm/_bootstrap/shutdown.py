@@ -87,6 +87,8 @@ class _LocalBarrier:
     def _may_go(self, is_quiet: bool) -> bool:
         membership, control = self._membership, self._control
         if not (membership.has_launcher or control.owed_messages):
+            if not control.has_failure:
+                _report_unreceived(membership.rank, control)
             return True
         if is_quiet or control.knows_of_death():
             membership.transport.mark_left()
@@ -114,9 +116,22 @@ class _SurvivorsBarrier:
         return all(rank in gone or control.has_died(rank) for rank in self._ranks)
 
 
-def _nap(idle_seconds: float) -> None:
-    """MPI moves only a few large messages between two naps, so these are short while any move."""
-    time.sleep(min(max(idle_seconds / 8, _SHORTEST_NAP), _LONGEST_NAP))
+class _Pace:
+    """MPI moves only a few messages between two naps, so there are none while any move."""
+
+    def __init__(self, *controls: ControlPlane) -> None:
+        self._controls, self._moved_at = controls, time.monotonic()
+        self._counts: list[tuple[int, ...]] = []
+
+    def nap(self) -> None:
+        counts = [(control.owed_messages, *control.counts) for control in self._controls]
+        if counts != self._counts:
+            self._counts, self._moved_at = counts, time.monotonic()
+        idle = time.monotonic() - self._moved_at
+        if idle < _SHORTEST_NAP:
+            os.sched_yield()
+        else:
+            time.sleep(min(max(idle / 8, _SHORTEST_NAP), _LONGEST_NAP))
 
 
 def _report_unreceived(rank: int, control: ControlPlane) -> None:
@@ -127,44 +142,36 @@ def _report_unreceived(rank: int, control: ControlPlane) -> None:
 
 class _Leaver:
     def __init__(self, membership: Membership, control: ControlPlane, settings: Settings) -> None:
-        self._membership, self._control, self._settings = membership, control, settings
+        self._membership, self.control, self._settings = membership, control, settings
         over_mpi = _SurvivorsBarrier if membership.survives else _MpiBarrier
         self._barrier = (over_mpi if membership.mpi else _LocalBarrier)(membership, control)
         self._warning_after = settings.stall_warning or math.inf
         self._asked_after = math.inf
         self._has_warned = self._is_over = False
         self._last_to_wait_since: float | None = None
-        self._counts: tuple[int, ...] = ()
-        self._moved_at = 0.0
         self._lock = threading.Lock()  # so that nothing is sent once the barrier is passed
 
     def all_have_left(self) -> bool:
         with self._lock:
-            if not self._is_over and self._barrier.is_passed(self._control.answer_for_absence()):
+            if not self._is_over and self._barrier.is_passed(self.control.answer_for_absence()):
                 self._is_over = True
         return self._is_over
 
-    def idle_seconds(self) -> float:
-        """Return for how long no message has come or gone."""
-        counts = self._control.owed_messages, *self._control.counts
-        if counts != self._counts:
-            self._counts, self._moved_at = counts, time.monotonic()
-        return time.monotonic() - self._moved_at
-
     def deliver(self) -> None:
         """Send what this rank owes, as the program may work or idle for long before it exits."""
+        pace = _Pace(self.control)
         while True:
             with self._lock:
-                if self._is_over or abort.is_aborting or self._control.answer_for_absence():
+                if self._is_over or abort.is_aborting or self.control.answer_for_absence():
                     return
-                self._control.knows_of_death()  # nothing is owed to a rank that has died
-            _nap(self.idle_seconds())
+                self.control.knows_of_death()  # nothing is owed to a rank that has died
+            pace.nap()
 
     def await_savers(self) -> None:
-        await_savers(self._membership, self._control, self._settings, self.all_have_left)
+        await_savers(self._membership, self.control, self._settings, self.all_have_left)
 
     def has_suspects(self) -> bool:
-        return not self._membership.survives and bool(self._control.suspects())
+        return not self._membership.survives and bool(self.control.suspects())
 
     def watch(self, lingered: float) -> None:
         if self._barrier.has_met:
@@ -173,19 +180,19 @@ class _Leaver:
             self.has_suspects() or lingered > self._warning_after
         ):
             self._asked_after = lingered
-            self._control.ask_who_has_left()
+            self.control.ask_who_has_left()
         if self._asked_after == math.inf:
             return
-        others = set(range(self._membership.size)) - self._control.leavers
-        absent = {rank for rank in others if not self._control.has_died(rank)}
-        suspects = self._control.others_suspects | self._control.suspects()
+        others = set(range(self._membership.size)) - self.control.leavers
+        absent = {rank for rank in others if not self.control.has_died(rank)}
+        suspects = self.control.others_suspects | self.control.suspects()
         if absent and self.has_suspects() and absent <= suspects.keys():
             self._check_grace(absent, max(suspects[rank] for rank in absent))
         elif absent and lingered > max(self._warning_after, self._asked_after) + _ANSWER_SECONDS:
             self._warn(f"the job cannot end until it is left by {format_ranks(absent)}")
 
     def _warn(self, text: str) -> None:
-        if not self._has_warned and self._membership.rank == min(self._control.leavers):
+        if not self._has_warned and self._membership.rank == min(self.control.leavers):
             self._has_warned = True
             _log.warning("tntcomm: %s", text)
 
@@ -226,12 +233,21 @@ def await_savers(
     settings: Settings,
     all_have_left: Callable[[], bool] = lambda: False,
 ) -> None:
-    """For a rank that dies of an exception, after which its launcher may end the job."""
+    """For a rank that dies of an exception, after which its launcher may end the job.
+
+    Without such a launcher, it only gives its last messages a few seconds to arrive.
+    """
     if membership.has_launcher:
         abort.limit_exit(abort.EXIT_SECONDS + settings.exit_grace)
         with contextlib.suppress(KeyboardInterrupt, SystemExit):
             _wait_for_savers(membership, control, settings, all_have_left)
         abort.limit_exit()
+    elif control.owed_messages:
+        abort.limit_exit(abort.EXIT_SECONDS)
+        deadline, pace = time.monotonic() + abort.EXIT_SECONDS, _Pace(control)
+        while not control.answer_for_absence() and time.monotonic() < deadline:
+            control.knows_of_death()
+            pace.nap()
 
 
 def await_savers_of_left_job() -> None:
@@ -247,7 +263,7 @@ def _wait_for_savers(
     all_have_left: Callable[[], bool],
 ) -> None:
     """Wait a few seconds for ranks to notice, and then for those that have, as they may save."""
-    started, has_warned = time.monotonic(), False
+    started, has_warned, pace = time.monotonic(), False, _Pace(control)
     control.ask_who_has_left()
     while not all_have_left():
         control.answer_for_absence()
@@ -266,17 +282,17 @@ def _wait_for_savers(
                 "tntcomm: rank %d has failed, and gives %s up to %g s to save and end",
                 *(membership.rank, savers, settings.exit_grace),
             )
-        _nap(0 if control.owed_messages else waited)
+        pace.nap()
 
 
 def linger() -> None:
     """Return once every rank has left every job of this one's, or raise CommTimeoutError."""
     abort.flush_output()  # another rank may end the job
-    started = time.monotonic()
+    started, pace = time.monotonic(), _Pace(*(leaver.control for leaver in _leavers))
     while _leavers:
         try:
             lingered = time.monotonic() - started
-            _nap(min(lingered, *(leaver.idle_seconds() for leaver in _leavers)))
+            pace.nap()
             _forget_ended_jobs()
             for leaver in _leavers:
                 leaver.watch(lingered)

@@ -66,7 +66,11 @@ cdef class Request(RequestBase):
 
     def done(self):
         """Return whether `wait` would return or raise at once."""
-        return self._has_ended()
+        cdef bint has_ended = self._has_ended()
+        if has_ended and status_of(&self.operation) == SUCCEEDED and self.stream is None:
+            if self.is_plain or not has_result(&self.operation):
+                self.wait()  # which lets go of the input, and can neither fail nor take time
+        return has_ended
 
     def wait(self):
         """Block until the call has ended. Return its result, or raise its error."""

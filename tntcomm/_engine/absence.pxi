@@ -77,6 +77,15 @@ cdef inline bint _awaits(const Matcher *self, const P2pOp *p2p, int peer) noexce
     return peer != self.rank or p2p.peer != ANY_SOURCE or self.size == 1
 
 
+cdef inline bint _is_loss(const PeerState *absence) noexcept nogil:
+    return absence.departure != CLOSED or absence.is_failing
+
+
+cdef bint has_left(const Matcher *self, int rank) noexcept nogil:
+    """As far as this rank has heard."""
+    return self.peers[rank].fin.departure or tnt_load(&state_of(self.detector, rank).departure)
+
+
 cdef bint _is_overdue(P2pOp *p2p, int64_t timeout, int64_t now) noexcept nogil:
     """If the whole job was suspended, the peer gets a while to catch up, as in a collective."""
     cdef int64_t notice = notice_before(timeout)
@@ -101,7 +110,7 @@ cdef Status _check(Matcher *self, P2pOp *p2p, int64_t now) noexcept nogil:
         if not _awaits(self, p2p, peer):
             continue
         if (absence := _absence(self, p2p, peer)) != NULL:
-            has_loss |= absence.departure != CLOSED  # its message may be the one that is awaited
+            has_loss |= _is_loss(absence)  # its message may be the one that is awaited
             continue
         has_hope = True
         if not self.detector.is_shared and peer != self.rank and not self.peers[peer].was_asked:
@@ -118,7 +127,7 @@ cdef Status _check(Matcher *self, P2pOp *p2p, int64_t now) noexcept nogil:
             continue
         if (absence := _absence(self, p2p, peer)) == NULL:
             self.detector.diagnosis.suspected[peer] |= not has_loss
-        elif absence.departure != CLOSED or not (has_hope or has_loss):
+        elif _is_loss(absence) or not (has_hope or has_loss):
             suspect_leaver(self.detector, peer, absence)
     return TIMED_OUT if has_hope and not has_loss else PEER_LOST
 

@@ -23,9 +23,11 @@ cdef inline size_t _cost_of(const Operation *send) noexcept nogil:
 
 
 cdef inline void _charge(const Matcher *self, P2pPeer *peer, P2pOp *send) noexcept nogil:
+    """The receiver may have taken more than it has reported, and no send is to wait for that."""
+    cdef size_t limit = self.allowance + self.allowance // REPORTS_IN_ALLOWANCE
     peer.sent_bytes += _cost_of(send.operation)
-    if peer.sent_bytes > peer.credited_bytes + self.allowance:
-        send.needed_credit = peer.sent_bytes - self.allowance
+    if peer.sent_bytes > peer.credited_bytes + limit:
+        send.needed_credit = peer.sent_bytes - limit
 
 
 cdef void _report_taken(Matcher *self, int sender, uint64_t held_number) noexcept nogil:

@@ -4,7 +4,7 @@ from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._cuda.device cimport explain_devices, has_unfinished_work
 from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, NcclCheck
 from tntcomm._engine.detector cimport Detector, Diagnosis
-from tntcomm._engine.matching cimport ANY_SOURCE, is_held, sent_words
+from tntcomm._engine.matching cimport ANY_SOURCE, has_left, is_held, sent_words
 from tntcomm._engine.operation cimport ReportSize, result_rows
 from tntcomm._native cimport *
 from tntcomm._transport.link cimport Link
@@ -219,7 +219,7 @@ cdef object explain_failure(
     who = _format_members(queue, suspected, diagnosis.unnamed)
     if status == TIMED_OUT:
         if p2p != NULL and not diagnosis.sequence:
-            ending += _format_hold(queue, p2p) or (
+            ending += _format_why_it_waits(queue, p2p) or (
                 " Check that the tags match, and that two ranks do not both send first."
             )
         error = CommTimeoutError(
@@ -248,7 +248,11 @@ cdef str _format_p2p(str group, const P2pOp *p2p):
     return f"{call}={p2p.peer}, tag={p2p.tag}) of {group}"
 
 
-cdef str _format_hold(const WorkQueue *queue, const P2pOp *p2p):
+cdef str _format_why_it_waits(const WorkQueue *queue, const P2pOp *p2p):
+    """Return a sentence to append, or "" if no reason is known."""
+    others = range(queue.paths.size if p2p.peer == ANY_SOURCE and not queue.has_ended else 0)
+    if left := [rank for rank in others if has_left(&queue.matcher, rank)]:
+        return f" It may be waiting for {_format_members(queue, left, 0)}, which left the group."
     if not is_held(p2p):
         return ""
     return (
@@ -263,7 +267,7 @@ cdef int warn_of_p2p(WorkQueue *queue, str group, P2pOp *p2p) except -1:
         log.warning(
             "tntcomm: %s has waited %g s in %s%s.%s %s",
             _format_members(queue, [queue.paths.rank], 0), p2p.next_warning / 1e9,
-            _format_p2p(group, p2p), wording.source_line(), _format_hold(queue, p2p),
+            _format_p2p(group, p2p), wording.source_line(), _format_why_it_waits(queue, p2p),
             wording.format_deadline(queue.detector.timeout / 1e9),
         )
         p2p.next_warning *= 2

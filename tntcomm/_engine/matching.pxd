@@ -137,6 +137,7 @@ cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_c
 cdef void free_matcher(Matcher *self) noexcept nogil
 cdef bint advance_matcher(Matcher *self) noexcept nogil
 cdef Status check_matcher(Matcher *self) noexcept nogil
+cdef bint has_left(const Matcher *self, int rank) noexcept nogil
 cdef void cancel_posted(Matcher *self) noexcept nogil
 cdef void divert_backlogs(Matcher *self) noexcept nogil
 cdef void send_fins(Matcher *self) noexcept nogil

@@ -1,7 +1,7 @@
 # Collectives end in the order they were submitted. After a failure, all later ones fail alike.
 
 from tntcomm._diagnostics.timeline cimport Event, Events
-from tntcomm._engine.detector cimport Detector
+from tntcomm._engine.detector cimport Detector, state_of
 from tntcomm._engine.matching cimport Matcher, P2pOp
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.paths cimport Paths
@@ -82,6 +82,10 @@ cdef inline double timeout_of(const WorkQueue *queue) noexcept nogil:
 
 cdef inline uint64_t count_direct(const WorkQueue *queue) noexcept nogil:
     return queue.paths.shared.direct_count + queue.paths.hierarchy.hosts.shared.direct_count
+
+cdef inline void mark_failing(WorkQueue *queue) noexcept nogil:
+    """Call before it is closed. A receive from any rank then takes its leaving for a loss."""
+    tnt_store(&state_of(&queue.detector, queue.detector.rank).is_failing, True)
 
 cdef inline bint has_failed(const WorkQueue *queue) noexcept nogil:
     return queue.failure != PENDING

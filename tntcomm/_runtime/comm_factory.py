@@ -33,7 +33,6 @@ from tntcomm._transport.mapping import Mapping
 
 _MOST_CORES = 2048
 _MOST_GROUPS = 2048
-_IN_TWO_THREADS = -1  # in place of a digest
 _START = "the start of the job"
 _log = logging.getLogger("tntcomm")
 
@@ -61,7 +60,7 @@ class CommFactory:
         self._lock = threading.RLock()
         self._timeline: Timeline | None = None
         self._setups: collections.Counter[int] = collections.Counter()
-        self._openings: list[tuple[frozenset[int], int]] = []
+        self._openings: dict[threading.Event, tuple[frozenset[int], int]] = {}
         self._by_identity: weakref.WeakValueDictionary[int, Communicator]
         self._by_identity = weakref.WeakValueDictionary()
         self._context = context._replace(oversubscribed=self._is_oversubscribed())
@@ -78,16 +77,20 @@ class CommFactory:
         identity = self._identify(sorted(ranks), salt)
         control = self._context.control if len(ranks) > 1 else None
         with (
-            self._order_of(ranks, salt) as order,
+            self._opening(ranks, salt) as overlaps,
             Lease(control, identity + 1, may_open=self._is_below_limit()) as lease,
         ):
             with self._setup_communicator(
                 f"the opening of {name}", sorted(ranks), identity
             ) as setup:
                 setup.timeout = timeout
-                blocks, labels, orders = lease.agree(setup, host_label(self._membership), order)
+                blocks, labels, orders = lease.agree(
+                    setup, host_label(self._membership), _digest(ranks)
+                )
                 block_of = dict(zip(setup.ranks, blocks, strict=True))
                 refusal = self._refusal(setup, name, ranks, block_of, orders)
+                if len(ranks) > 1 and not salt:  # only now, as the members may come far apart
+                    refusal = _refuse_overlap(setup, name, overlaps.is_set()) or refusal
                 memory, labels = (None, labels) if refusal else _share_memory(setup, labels)
             if refusal:
                 lease.is_refused = True
@@ -186,16 +189,19 @@ class CommFactory:
         return sum(not each.closed for each in self._communicators()) < _MOST_GROUPS
 
     @contextlib.contextmanager
-    def _order_of(self, ranks: Sequence[int], salt: int) -> Iterator[int]:
-        """Yield what the members compare of their lists, for as long as they open the group."""
-        opening = frozenset(ranks), salt
+    def _opening(self, ranks: Sequence[int], salt: int) -> Iterator[threading.Event]:
+        """Yield an event that is set if another thread opens the same group meanwhile."""
+        key, overlaps = (frozenset(ranks), salt), threading.Event()
         with self._lock:
-            is_second = len(ranks) > 1 and opening in self._openings
-            self._openings.append(opening)
+            for other in [event for event, its_key in self._openings.items() if its_key == key]:
+                other.set()
+                overlaps.set()
+            self._openings[overlaps] = key
         try:
-            yield _IN_TWO_THREADS if is_second else _digest(ranks)
+            yield overlaps
         finally:
-            self._openings.remove(opening)
+            with self._lock:
+                del self._openings[overlaps]
 
     def _refusal(
         self,
@@ -205,14 +211,6 @@ class CommFactory:
         block_of: dict[int, int],
         orders: list[int],
     ) -> Exception | None:
-        if _IN_TWO_THREADS in orders:
-            racers = np.compress(np.equal(orders, _IN_TWO_THREADS), setup.ranks)
-            error = MismatchError(
-                f"two threads opened {name} at once on {format_ranks(racers)}, so each might be "
-                "matched with the wrong thread of another rank. Open the groups before you start "
-                "the threads."
-            )
-            return with_ranks(error, [rank for rank in racers if rank != self._membership.rank])
         if len(set(orders)) > 1:
             error = MismatchError(
                 f"the members of {name} list them in different orders; this rank has "
@@ -275,6 +273,18 @@ class CommFactory:
         sharers = (holders == holders[:, None]).sum(axis=1)
         cores = np.unpackbits(np.bitwise_or.reduce(masks)).sum()
         return bool(len(neighbours) > cores or (sharers > quotas).any())
+
+
+def _refuse_overlap(setup: Communicator, name: str, overlaps: bool) -> Exception | None:
+    """Collective."""
+    racers = np.compress(run_own(setup, Call("allgather"), overlaps), setup.ranks).tolist()
+    if not racers:
+        return None
+    error = MismatchError(
+        f"two threads opened {name} at once on {format_ranks(racers)}, so each might be matched "
+        "with the wrong thread of another rank. Open the groups before you start the threads."
+    )
+    return with_ranks(error, set(racers) - {setup.ranks[setup.rank]})
 
 
 def _digest(numbers: Sequence[int]) -> int:

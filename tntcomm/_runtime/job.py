@@ -152,8 +152,10 @@ class Job:
 
     def _note_shrink(self, held_all: bool, left_out: list[int], silent: list[int]) -> None:
         self._left_out.update(left_out)
-        if self._control:  # a rank that has only closed a lesser group goes on in the job
-            self._choose_master(left_out if held_all else filter(self._control.has_died, left_out))
+        if held_all or self.place.rank in left_out:
+            self._choose_master(left_out)
+        elif self._control:  # a rank that has only closed a lesser group goes on in the job
+            self._choose_master([*silent, *filter(self._control.has_died, left_out)])
         for rank in silent:
             assert self._control
             self._control.give_up_on(rank, GRACE_SECONDS)
@@ -163,7 +165,7 @@ class Job:
 
     def _report(self, report: losses.Report) -> None:
         if self.membership.is_whole:
-            losses.send(self.membership.rank, report)
+            losses.send(self.membership.rank, report._replace(master=[self.place.master]))
 
     def _report_losses(self, control: ControlPlane) -> None:
         """Also stop waiting for silent ranks, as the launcher will end them."""

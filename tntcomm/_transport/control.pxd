@@ -21,6 +21,7 @@ cdef struct PeerState:
     int suspected_count
     int suspected[MOST_SUSPECTED]  # the first of those for whom it left
     int sends_fin, is_receiving  # after its point-to-point messages; it is still receiving some
+    int is_failing  # it closes the group because an exception ends its `with` block
     int refuses_votes  # it has closed the group, or has ended its shrink
 
 cdef enum MessageKind:
@@ -67,6 +68,11 @@ cdef struct Outgoing:
     bint is_the_users  # it needs no receive to complete, if the transport can buffer it
     Handle handle
 
+# So that neither the outbox nor the transport's own queues grow long, which makes both slow.
+cdef struct Window:
+    int users_messages  # to one rank, in the outbox
+    tnt_queue waiting  # Outgoings for that rank that follow once those are fewer
+
 cdef struct Incoming:
     tnt_node node
     int sender
@@ -83,7 +89,8 @@ cdef struct Control:
     size_t unreceived  # messages whose groups were closed
     Leases leases
     tnt_queue outbox
-    int undelivered  # the users' messages among those; loaded without the lock
+    Window *windows  # by rank
+    int undelivered  # the users' messages in either; loaded without the lock
     tnt_queue inboxes[<int>INBOXES]
     Handle probed
     int probed_bytes, probed_sender  # of a message that is not yet being received; else 0 bytes

@@ -22,6 +22,24 @@ from tntcomm._transport.transport cimport is_complete, may_call
 cdef enum:
     MOST_AT_ONCE = 256  # so that a flood of messages does not hold up the caller
     MOST_BLOCKS = 4096
+    WINDOW_MESSAGES = 64
+
+
+cdef void _fill_window(Control *control, Window *window) noexcept nogil:
+    cdef Outgoing *outgoing
+    while window.users_messages < WINDOW_MESSAGES and window.waiting.first != NULL:
+        outgoing = <Outgoing *>tnt_pop(&window.waiting)
+        window.users_messages += outgoing.is_the_users
+        tnt_push(&control.outbox, outgoing)
+
+
+cdef void _drop_after(Control *control, Outgoing *earlier) noexcept nogil:
+    cdef Outgoing *outgoing = <Outgoing *>tnt_take_after(&control.outbox, earlier)
+    cdef Window *window = &control.windows[outgoing.rank]
+    tnt_add(&control.undelivered, -outgoing.is_the_users)
+    window.users_messages -= outgoing.is_the_users
+    free(outgoing)
+    _fill_window(control, window)
 
 
 cdef void _send_outbox(Control *control) noexcept nogil:
@@ -32,9 +50,8 @@ cdef void _send_outbox(Control *control) noexcept nogil:
     while (outgoing := <Outgoing *>tnt_after(&control.outbox, earlier)) != NULL:
         error = 0
         if is_known_dead(control, outgoing.rank):  # its message is leaked if the transport has it
-            tnt_add(&control.undelivered, -outgoing.is_the_users)
             free(NULL if outgoing.is_posted else outgoing.message)
-            free(tnt_take_after(&control.outbox, earlier))
+            _drop_after(control, earlier)
             continue
         if not outgoing.is_posted and outgoing.message == NULL:
             error = transport.send(
@@ -47,9 +64,8 @@ cdef void _send_outbox(Control *control) noexcept nogil:
             )
         outgoing.is_posted = True
         if is_complete(transport, &outgoing.handle, &error) or error:
-            tnt_add(&control.undelivered, -outgoing.is_the_users)
             free(outgoing.message)
-            free(tnt_take_after(&control.outbox, earlier))
+            _drop_after(control, earlier)
         else:
             earlier = outgoing
 
@@ -59,9 +75,13 @@ cdef Outgoing *_new_outgoing(
 ) noexcept nogil:
     """It takes over the message, unless it returns NULL."""
     cdef Outgoing *outgoing = <Outgoing *>calloc(1, sizeof(Outgoing))
+    cdef int own_rank = control.transport.rank  # which stands for none in an abandoned message
     if outgoing != NULL:
         outgoing.rank, outgoing.tag, outgoing.message = rank, tag, message
-        tnt_push(&control.outbox, outgoing)
+        outgoing.is_the_users = message != NULL and message.kind == RTS and rank != own_rank
+        tnt_add(&control.undelivered, outgoing.is_the_users)
+        tnt_push(&control.windows[rank].waiting, outgoing)
+        _fill_window(control, &control.windows[rank])
     return outgoing
 
 
@@ -69,11 +89,12 @@ cdef void _queue(Control *control, int rank, const ControlMessage *message) noex
     if is_known_dead(control, rank):  # some MPI libraries crash on a message to it
         return
     cdef ControlMessage *copy = <ControlMessage *>malloc(sizeof(ControlMessage))
-    if copy == NULL or _new_outgoing(control, rank, CONTROL_TAG, copy) == NULL:
-        free(copy)
+    if copy == NULL:
         return
     copy[0] = message[0]
     copy.sender = control.transport.rank
+    if _new_outgoing(control, rank, CONTROL_TAG, copy) == NULL:
+        free(copy)
 
 
 cdef void _answer(Control *control, const ControlMessage *message, MessageKind kind) noexcept nogil:
@@ -215,12 +236,8 @@ cdef void send_control(Control *control, int rank, const ControlMessage *message
 cdef void send_whole(Control *control, int rank, ControlMessage *message) noexcept nogil:
     """As `send_control`, but it takes over a message that may have a payload."""
     tnt_lock(&control.lock)
-    cdef Outgoing *outgoing = _new_outgoing(control, rank, CONTROL_TAG, message)
-    if outgoing == NULL:
+    if _new_outgoing(control, rank, CONTROL_TAG, message) == NULL:
         free(message)
-    elif message.kind == RTS:
-        outgoing.is_the_users = True
-        tnt_add(&control.undelivered, 1)
     tnt_unlock(&control.lock)
 
 

@@ -11,11 +11,12 @@ cdef class ControlPlane:
         self.control.grace_ns = <int64_t *>calloc(self.size, sizeof(int64_t))
         leases.blocks = min(largest_tag // 4 * 3 // TAGS_PER_BLOCK - 1, MOST_BLOCKS)
         leases.by_block = <Lease *>calloc(leases.blocks + 1, sizeof(Lease))
+        self.control.windows = <Window *>calloc(self.size, sizeof(Window))
         self.control.is_held_up = <char *>calloc(self.size, 1)
         self.control.lives, self.control.lock_file = <int *>calloc(self.size, sizeof(int)), -1
         if not (
             self.control.grace_ns and leases.by_block and self.control.is_held_up
-            and self.control.lives
+            and self.control.lives and self.control.windows
         ):
             raise MemoryError
         self.blocks = leases.blocks
@@ -29,6 +30,7 @@ cdef class ControlPlane:
         free(self.control.grace_ns)
         free(self.control.is_held_up)
         free(self.control.lives)
+        free(self.control.windows)
         free(self.control.leases.by_block)
         for kind in range(INBOXES):
             while self.control.inboxes[kind].first != NULL:
