@@ -121,7 +121,7 @@ class _Pace:
 
     def __init__(self, *controls: ControlPlane) -> None:
         self._controls, self._moved_at = controls, time.monotonic()
-        self._counts: list[tuple[int, ...]] = []
+        self._counts: list[tuple[int, int, int]] = []
 
     def nap(self) -> None:
         counts = [(control.owed_messages, *control.counts) for control in self._controls]
