@@ -13,6 +13,7 @@ import pytest
 from jobs import on_ranks, open_group, warnings_logged
 
 import tntcomm as tnt
+from tntcomm._bootstrap import launch_env
 from tntcomm._runtime import comm_factory, host_log, shrinking, state
 from tntcomm._runtime.consensus import Vote
 
@@ -32,6 +33,7 @@ def assert_works(group, ranks):
 def test_a_lone_rank_keeps_itself():
     with tnt.Group([0]) as group:
         assert_works(group.shrink(), [0])
+    assert launch_env.PARENT_MARK not in os.environ  # its children may be jobs too
 
 
 @on_ranks(3)

@@ -71,6 +71,16 @@ def test_a_master_that_is_killed_as_it_saves_fails_the_job(tmp_path, killed, sta
     assert survive(tmp_path, source).returncode == status
 
 
+def test_a_rank_that_raises_with_messages_under_way_does_not_crash(tmp_path):
+    source = """
+    for number in range(50_000 * (rank == 1)):
+        tnt.send(number, 0)
+    1 / (rank - 1)
+    time.sleep(4.5)
+    """
+    assert "rank 1 exited with status 1" in survive(tmp_path, source).stderr
+
+
 def test_a_job_whose_master_has_no_successor_fails(tmp_path):
     source = """
     if pair := group.split(None if rank == 1 else 0):

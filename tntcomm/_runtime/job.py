@@ -147,8 +147,9 @@ class Job:
 
     def _choose_master(self, lost: Iterable[int]) -> None:
         self._remaining.difference_update(lost)
-        self.place = self.place._replace(master=min(self._remaining, default=0))
-        children.mark_children(self.place)
+        if (master := min(self._remaining, default=0)) != self.place.master:
+            self.place = self.place._replace(master=master)
+            children.mark_children(self.place)
 
     def _note_shrink(self, held_all: bool, left_out: list[int], silent: list[int]) -> None:
         self._left_out.update(left_out)
@@ -186,6 +187,7 @@ class Job:
         self.factory.leave_on_exception()
         if self.membership.survives:
             self._report_losses(self._control)
+        progress.stop_progress_thread()  # Python's exit frees the memory that it reads
         shutdown.await_savers(self.membership, self._control, self.settings)
 
     def _leave(self) -> None:
