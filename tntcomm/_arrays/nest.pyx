@@ -230,9 +230,6 @@ cdef class Nest:
             )
         branch.container = value
         branch.children = []
-        cdef object cls = type(value)
-        if node is None and cls is not dict and cls is not list and cls is not tuple:
-            subclasses.check_container(value)
         if node is not None:
             branch.tag, branch.node = NODE, node
         elif isinstance(value, dict) or not isinstance(value, (list, tuple)):
@@ -244,6 +241,9 @@ cdef class Nest:
             branch.tag = LIST
         else:
             branch.tag = NAMEDTUPLE if hasattr(value, "_fields") else TUPLE
+        cdef object cls = type(value)
+        if node is None and cls is not dict and cls is not list and cls is not tuple:
+            subclasses.check_container(value)
         cdef list items = (
             _values_of(value, branch.keys) if branch.tag == DICT
             else list(value if node is None else node.children)
