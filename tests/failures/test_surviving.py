@@ -73,12 +73,17 @@ def test_a_master_that_is_killed_as_it_saves_fails_the_job(tmp_path, killed, sta
 
 def test_a_rank_that_raises_with_messages_under_way_does_not_crash(tmp_path):
     source = """
-    for number in range(50_000 * (rank == 1)):
-        tnt.send(number, 0)
-    1 / (rank - 1)
-    time.sleep(4.5)
+        import ctypes, time, numpy as np, tntcomm as tnt
+        libc = ctypes.CDLL(None)  # a pause after Python's end gives a thread the time to crash
+        getattr(libc, "__cxa_atexit")(libc.usleep, 200_000, None)
+        with tnt.Group(range(3)) as group:
+            for _ in range(200 * (group.rank == 1)):
+                tnt.send(np.ones(1000), 0, group=group)
+            1 / (group.rank - 1)
+            time.sleep(0.5)
     """
-    assert "rank 1 exited with status 1" in survive(tmp_path, source).stderr
+    job = command_line("run", "--survive", "-n3", write_script(tmp_path, source))
+    assert "rank 1 exited with status 1" in job.stderr
 
 
 def test_a_job_whose_master_has_no_successor_fails(tmp_path):
