@@ -79,6 +79,10 @@ def test_another_librarys_array_may_be_on_a_device_that_is_not_current(cupy):
 
 @on_gpus(2, ["nccl"])
 def test_another_library_may_drop_a_result_that_its_stream_has_yet_to_read(cupy):
+    def ones_of(library):
+        with on_own_stream():  # DLPack orders a reader after that stream alone
+            return library(to_gpu(np.ones(1000)))
+
     def waited_for_on_another_stream(x):
         with cupy.cuda.Stream(non_blocking=True) as first:
             request = tnt.TensorAllreducer(x).start(x)
@@ -95,7 +99,7 @@ def test_another_library_may_drop_a_result_that_its_stream_has_yet_to_read(cupy)
     ]
     for library in (Minimal, Standard):
         for call, expected in calls:
-            result, stream = call(library(to_gpu(np.ones(1000))))
+            result, stream = call(ones_of(library))
             with on_own_stream():
                 delay(0.1)
             copied = result.copy_later()
