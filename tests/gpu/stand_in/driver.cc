@@ -57,6 +57,7 @@ std::atomic<int> fault, captures;
 std::atomic<bool> is_capture_broken;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 const int key = getenv("STAND_IN_UNPROTECTED") ? -1 : pkey_alloc(0, PKEY_DISABLE_ACCESS);
+const int lag = getenv("STAND_IN_LAG") ? atoi(getenv("STAND_IN_LAG")) : 200; // in microseconds
 thread_local std::vector<CUcontext> contexts;
 
 using Flag = std::shared_ptr<std::atomic<bool>>;
@@ -87,7 +88,7 @@ struct CUstream_st {
       auto task = std::move(tasks.front());
       tasks.pop_front();
       held.unlock();
-      if (rand_r(&seed) % 8 == 0) usleep(200);
+      if (rand_r(&seed) % 8 == 0) usleep(lag);
       task();
     }
   }
