@@ -111,7 +111,7 @@ def reap_all():
 
 
 cdef int _reap_when_due(void *unused) noexcept:
-    tnt_unlock(&reaping_is_due)
+    tnt_add(&reaping_is_due, -1)  # also a fence, or an end that finds the flag set could go unseen
     reap_all()
     return 0
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -190,6 +191,22 @@ def test_memory_is_let_go_without_another_call(cupy):
     assert count("cuEventCreate") == count("cuEventDestroy_v2") + 1  # the GPU keeps one
     wait_until(lambda: count("cuMemHostAlloc") == count("cuMemFreeHost"))
     wait_until(lambda: count("ncclCommDestroy") == count("ncclCommInitRankConfig"))
+
+
+@stand_in_only
+@on_gpus(2, ["nccl"])
+def test_memory_is_let_go_if_the_work_ends_before_its_call_returns(cupy):
+    first, second = to_gpu(np.ones(9)), to_gpu(np.ones(9))
+    tnt.allreduce(first).get()
+    weakref.finalize(first, time.sleep, 0.3)  # which holds up the call that lets go of it
+    delay(0.1)
+    tnt.allreduce(first)
+    del first
+    time.sleep(0.3 * tnt.get_rank())
+    tnt.allreduce(second)
+    watched = weakref.ref(second)
+    del second
+    wait_until(lambda: watched() is None)
 
 
 @real_gpu_only

@@ -109,7 +109,7 @@ cdef class Request(RequestBase):
         watch_in_background(&communicator.queue)
         if not sync.returns_early:
             communicator.block_on_gpu(&self.operation)
-            communicator.reap()
+        communicator.reap()  # the engine's notice that the work has ended may have come too soon
         self.has_returned = status_of(&self.operation) == SUCCEEDED
         return self._conclude()
 
