@@ -4,7 +4,7 @@ import copy
 import operator
 from typing import Any
 
-from tntcomm._arrays import subclasses
+from tntcomm._arrays import attributes
 
 
 def _copy(container: Any) -> Any:
@@ -22,7 +22,7 @@ def _new_tuple(container: Any, items: list[Any]) -> Any:
     rebuilt = container._make(items) if hasattr(container, "_fields") else type(container)(items)
     if len(rebuilt) != len(items) or any(item is items for item in rebuilt):
         raise TypeError("its constructor does not take the items as tuple() does")
-    for name, held in subclasses.attributes(container).items():
+    for name, held in attributes.of(container).items():
         if not name.startswith("_"):  # the constructor has been given only the items
             object.__setattr__(rebuilt, name, held)
     return rebuilt
@@ -32,14 +32,14 @@ def rebuild(container: Any, keys: list[Any] | None, items: list[Any], in_place: 
     """Return the container, or a new one like it, holding `items`. `keys` are a dict's."""
     held = container if keys is None else (container[key] for key in keys)
     if in_place:
-        subclasses.drop_caches(container)
+        attributes.drop_caches(container)
         if len(container) == len(items) and all(map(operator.is_, held, items)):
             return container
     if isinstance(container, tuple):
         return _new_tuple(container, items)
     if not in_place:  # one that is neither is a proxy that poses as a dict
         container = _copy(container) if isinstance(container, dict | list) else dict(container)
-        subclasses.drop_caches(container)
+        attributes.drop_caches(container)
     if keys is None:
         container[:] = items
         return container

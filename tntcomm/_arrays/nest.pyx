@@ -13,7 +13,7 @@ from tntcomm._arrays.shortcut cimport shortcut_for
 
 import numpy as np
 
-from tntcomm._arrays import containers, gpu, kinds, literals, nodes, subclasses
+from tntcomm._arrays import attributes, containers, gpu, kinds, literals, nodes
 from tntcomm._arrays.literals import Tag
 
 cdef extern from "Python.h":
@@ -243,7 +243,7 @@ cdef class Nest:
             branch.tag = NAMEDTUPLE if hasattr(value, "_fields") else TUPLE
         cdef object cls = type(value)
         if node is None and cls is not dict and cls is not list and cls is not tuple:
-            subclasses.check_container(value)
+            attributes.check_container(value)
         cdef list items = (
             _values_of(value, branch.keys) if branch.tag == DICT
             else list(value if node is None else node.children)

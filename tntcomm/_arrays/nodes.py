@@ -8,7 +8,7 @@ import dataclasses
 import operator
 from typing import Any
 
-from tntcomm._arrays import kinds, literals, subclasses
+from tntcomm._arrays import attributes, kinds, literals
 from tntcomm._arrays.kinds import Node
 
 # A node's maker is one of these, or else the code of the library's `Kind`.
@@ -17,7 +17,7 @@ NO_MAKER, DATACLASS = -1, -2
 
 def _set_fields(instance: Any, names: list[str], values: list[Any]) -> Any:
     """No `__init__` runs, as it might change the values once more."""
-    subclasses.drop_caches(instance)
+    attributes.drop_caches(instance)
     for name, value in zip(names, values, strict=True):
         object.__setattr__(instance, name, value)
     return instance
@@ -31,7 +31,7 @@ def _of_dataclass(value: Any) -> Node:
     names = _field_names(value)
     if unset := [name for name in names if not hasattr(value, name)]:
         raise TypeError(f"is a {type(value).__name__} whose field {unset[0]} has no value")
-    if others := subclasses.attributes(value).keys() - {*names, "__orig_class__"}:
+    if others := attributes.of(value).keys() - {*names, "__orig_class__"}:
         raise TypeError(
             f"is a {type(value).__name__} whose attribute {min(others)} is no field, and would "
             "keep this rank's old value; make it a property, a cached_property or a field"
@@ -52,7 +52,7 @@ def take_apart(value: Any) -> Node | None:
     if kinds.remedy_for(value) or any(kind.matches(value) for kind in kinds.REGISTERED.values()):
         return None
     if node and dataclasses.is_dataclass(type(value)):
-        subclasses.check_container(value, _field_names(value))
+        attributes.check_container(value, _field_names(value))
     return node or _of_dataclass(value)
 
 
@@ -63,7 +63,7 @@ def is_mutable(value: Any) -> bool:
 def rebuild(value: Any, node: Node, items: list[Any], in_place: bool) -> Any:
     """Return the value, or a new one like it, holding `items`."""
     if in_place:
-        subclasses.drop_caches(value)
+        attributes.drop_caches(value)
         if all(map(operator.is_, node.children, items)):
             return value
     rebuilt = node.rebuild(items)
