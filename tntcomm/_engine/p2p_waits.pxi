@@ -76,10 +76,8 @@ cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogi
 
 cdef void return_message(WorkQueue *queue, const P2pOp *receive, const char *data) noexcept nogil:
     """As `put_back`, for any thread."""
-    cdef tnt_backoff backoff = tnt_backoff(0, 0)
     tnt_add(&queue.waiters, 1)
-    while not tnt_try_lock(&queue.driver):
-        tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND, False))
+    tnt_lock(&queue.driver)
     if not queue.has_ended:
         put_back(&queue.matcher, receive, data)
     release_driver(queue)
