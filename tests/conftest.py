@@ -3,6 +3,7 @@ import os
 import pytest
 from jobs import require_mpi
 
+import tntcomm
 from tntcomm._bootstrap import launcher
 
 
@@ -12,6 +13,13 @@ def _plain_environment(monkeypatch):
         monkeypatch.delenv(name)
     # BLAS threads would spin on the cores that the ranks need.
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _own_job():
+    """A test that calls tntcomm in pytest's process must leave no message or state to the next."""
+    yield
+    tntcomm.finalize()
 
 
 @pytest.fixture
