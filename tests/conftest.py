@@ -1,10 +1,19 @@
 import os
 
 import pytest
+import shared_jobs
 from jobs import require_mpi
 
 import tntcomm
 from tntcomm._bootstrap import launcher
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    """A file's tests go to one of pytest's processes, as they may share fixtures and ranks."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +29,12 @@ def _own_job():
     """A test that calls tntcomm in pytest's process must leave no message or state to the next."""
     yield
     tntcomm.finalize()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_jobs():
+    yield
+    shared_jobs.end_all()
 
 
 @pytest.fixture

@@ -11,13 +11,19 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jobs import PATHS, algorithms, on_all_paths, on_ranks, open_group
+from shared_rank import cache_in_test
 
 import tntcomm as tnt
 from tntcomm import testing
 
 
+@cache_in_test
+def _draw(rank, length):
+    return np.random.default_rng(rank).normal(size=length)
+
+
 def noise(rank, length, dtype=np.float32):
-    return np.random.default_rng(rank).normal(size=length).astype(dtype)
+    return _draw(rank, length).astype(dtype)
 
 
 @on_ranks(3)

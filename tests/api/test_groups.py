@@ -5,7 +5,16 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from jobs import PATHS, needs_mpi, on_all_paths, on_ranks, open_group, require_mpich, wait_until
+from jobs import (
+    PATHS,
+    distinct,
+    needs_mpi,
+    on_all_paths,
+    on_ranks,
+    open_group,
+    require_mpich,
+    wait_until,
+)
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -70,7 +79,7 @@ def test_close_finishes_open_requests(group):
     request = tnt.TensorAllreducer(x, group).start(x)
     group.close()
     assert request.done()
-    assert set(request.wait()) == {2}
+    assert distinct(request.wait()) == {2}
 
 
 def job_files():
@@ -142,8 +151,8 @@ def test_several_hosts(monkeypatch):
         host = tnt.Group().split(rank % 2)
         assert tnt.allreduce(1, group=host, algorithm="shared") == tnt.get_local_size()
         for length in (1, 10_000, 1_000_000):
-            assert set(tnt.allreduce(np.full(length, rank))) == {10}
-            assert set(tnt.broadcast(np.full(length, rank), 3)) == {3}
+            assert distinct(tnt.allreduce(np.full(length, rank))) == {10}
+            assert distinct(tnt.broadcast(np.full(length, rank), 3)) == {3}
         return tnt.get_local_rank(), tnt.get_local_size()
 
     assert testing.run(job, 5) == [(0, 3), (0, 2), (1, 3), (1, 2), (2, 3)]

@@ -11,11 +11,12 @@ import hypothesis
 import ml_dtypes
 import numpy as np
 import pytest
+import shared_jobs
+import shared_rank
 from hypothesis import strategies as st
 from jobs import on_ranks
 
 import tntcomm as tnt
-from tntcomm import testing
 from tntcomm._arrays import description, forms, literals
 from tntcomm._diagnostics import wording
 
@@ -76,6 +77,7 @@ def rich_value():
 @on_ranks(2)
 def test_nothing_is_unpickled():
     unpickled = []
+    shared_rank.spoil()  # as nothing removes a hook
     sys.addaudithook(lambda event, _: event == "pickle.find_class" and unpickled.append(event))
     with mock.patch("pickle.loads", side_effect=AssertionError):
         learned = tnt.broadcast(None if tnt.get_rank() else rich_value(), group=tnt.Group([0, 1]))
@@ -91,7 +93,7 @@ def sent():
             tnt.broadcast(None if tnt.get_rank() else rich_value())
         return reader.call_args.args[0]
 
-    return testing.run(job, 2)[1]
+    return shared_jobs.run(job, 2)[1]
 
 
 WORDS = st.one_of(

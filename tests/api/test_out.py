@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import algorithms, on_all_paths, on_ranks
+from jobs import algorithms, distinct, on_all_paths, on_ranks
 from numpy.testing import assert_array_equal
 
 import tntcomm as tnt
@@ -60,13 +60,13 @@ def test_tied_arrays_in_place(group):
 
     weights[:] = group.rank
     tnt.sendrecv(state, 1 - group.rank, 1 - group.rank, out=state, group=group)
-    assert set(weights) == {1 - group.rank}
+    assert distinct(weights) == {1 - group.rank}
 
     state = [weights, weights] if group.rank else [np.ones(100_000), weights * 5]
     if group.rank:
         with pytest.raises(ValueError, match=ONE_PLACE):
             tnt.broadcast(state, out=state, group=group)
-        assert set(weights) == {0}
+        assert distinct(weights) == {0}
     else:
         tnt.broadcast(state, out=state, group=group)
 

@@ -238,7 +238,7 @@ def test_threads_share_a_group(group):
         assert list(talks) == [None] * 3
 
 
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_messages_leave_no_memory_behind():
     def trade(count):
         other, x = 1 - tnt.get_rank(), np.ones(1000)

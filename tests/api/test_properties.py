@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import shared_jobs
 import values
 from hypothesis import strategies as st
 from jobs import PATHS
@@ -17,12 +18,13 @@ from tntcomm import testing
 
 
 def cases():
-    slow = {"marks": pytest.mark.exhaustive}
+    exhaustive = {"marks": pytest.mark.exhaustive}
     for ranks in (1, 2, 3, 4, 7):
-        yield pytest.param(["allreduce"], ranks, id=f"allreduce-{ranks}")
-        marks = slow if ranks in (2, 7) else {}
+        marks = {"marks": pytest.mark.slow} if ranks == 7 else {}
+        yield pytest.param(["allreduce"], ranks, id=f"allreduce-{ranks}", **marks)
+        marks = exhaustive if ranks in (2, 7) else {}
         yield pytest.param(["broadcast", "allgather"], ranks, id=f"moving-{ranks}", **marks)
-        marks = slow if ranks in (2, 4, 7) else {}
+        marks = exhaustive if ranks in (2, 4, 7) else {}
         yield pytest.param(list(FURTHER_PROPERTIES), ranks, id=f"further-{ranks}", **marks)
 
 
@@ -32,7 +34,7 @@ def test_result_is_numpys(names, ranks):
         for name in names:
             check_property(name, values.Holder(), examples_for_job())
 
-    testing.run(search, ranks, timeout=max(2 * EXAMPLES, 60) * len(names))
+    shared_jobs.run(search, ranks, timeout=max(2 * EXAMPLES, 60) * len(names))
 
 
 def test_a_failure_on_one_rank_shrinks_and_is_reported():

@@ -10,6 +10,7 @@ import pytest
 from jobs import (
     PATHS,
     algorithms,
+    distinct,
     needs_mpi,
     on_all_paths,
     on_ranks,
@@ -89,9 +90,9 @@ def test_a_dropped_request_still_takes_its_turn(group):
         clutter = [np.full(500_000, 7.0) for _ in range(4)]
     tnt.barrier(group=group)
     if group.rank == 1:
-        assert set(tnt.allreduce(np.ones(500_000), group=own)) == {2}
+        assert distinct(tnt.allreduce(np.ones(500_000), group=own)) == {2}
     tnt.barrier(group=group)
-    assert group.rank or set(np.concatenate(clutter)) == {7}
+    assert group.rank or distinct(np.concatenate(clutter)) == {7}
 
 
 def cross_two_groups():
@@ -100,7 +101,7 @@ def cross_two_groups():
         started, blocking = groups[:: 1 if tnt.get_rank() else -1]
         x = np.ones(300_000)
         request = tnt.TensorAllreducer(x, started).start(x)
-        assert set(tnt.allreduce(x, group=blocking)) == set(request.wait()) == {2}
+        assert distinct(tnt.allreduce(x, group=blocking)) == distinct(request.wait()) == {2}
 
 
 @on_ranks(2)
@@ -109,7 +110,7 @@ def test_no_group_waits_behind_another():
 
 
 @needs_mpi
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_requests_advance_below_mpi_thread_multiple():
     import mpi4py
 
@@ -179,7 +180,7 @@ def test_requests_advance_where_no_thread_can_be_started():
         for group in groups:
             request = tnt.TensorAllreducer(np.ones(300_000), group).start(np.ones(300_000))
             wait_until(request.done)
-            assert set(request.wait()) == {2}
+            assert distinct(request.wait()) == {2}
         cross_two_groups()
     assert ["refused to start" in str(each.message) for each in caught] == [True]
 

@@ -16,13 +16,13 @@ import ml_dtypes
 import numpy as np
 import properties
 import pytest
+import shared_jobs
 import values
 from faults import run_script
 from hypothesis import strategies as st
 from jobs import PATHS, PLACEMENTS, on_all_paths, on_ranks, open_group, warnings_logged
 
 import tntcomm as tnt
-from tntcomm import testing
 from tntcomm._bootstrap import cgroups
 from tntcomm._runtime import free_memory, host_memory
 from tntcomm._transport import shm_segment
@@ -117,7 +117,7 @@ def test_share_gives_the_roots_value(ranks):
         properties.check_together(check_share, strategy, takes_algorithm=False)
         assert tnt.share({"b": "text", "a": b"bytes"}) == {"b": "text", "a": b"bytes"}
 
-    testing.run(search, ranks, timeout=max(2 * properties.EXAMPLES, 60))
+    shared_jobs.run(search, ranks, timeout=max(2 * properties.EXAMPLES, 60))
 
 
 @on_ranks(5)
@@ -137,6 +137,7 @@ def test_a_share_is_stored_once_on_each_host_and_sent_once_to_each():
     assert [len(set(inodes[::2])), len(set(inodes[1::2])), len(set(inodes))] == [1, 1, 2]
 
 
+@pytest.mark.slow
 @on_ranks(8, 120)
 def test_eight_ranks_hold_one_copy_of_a_gibibyte():
     def peak():

@@ -191,11 +191,11 @@ def test_a_namedtuple_that_the_receiver_lacks():
 
 @on_all_paths(3)
 def test_allgather_of_large_and_lopsided_pieces(group):
-    for algorithm in algorithms(group):
-        for lengths in ([3_000_000] * 3, [0, 5_000_000, 1]):
-            x = np.full(lengths[group.rank], group.rank, np.int32)
-            result = tnt.allgather(x, group=group, algorithm=algorithm)
-            assert_array_equal(result, np.repeat([0, 1, 2], lengths))
+    for lengths in ([3_000_000] * 3, [0, 5_000_000, 1]):
+        x = np.full(lengths[group.rank], group.rank, np.int32)
+        expected = np.repeat(np.int32([0, 1, 2]), lengths)
+        for algorithm in algorithms(group):
+            assert np.array_equal(tnt.allgather(x, group=group, algorithm=algorithm), expected)
     assert tnt.allgather(np.empty((group.rank, 0)), group=group).shape == (3, 0)
     assert tnt.TensorAllgatherer(np.ones((2, 2)), group).allgather(np.ones((2, 2))).shape == (12,)
 
@@ -251,7 +251,7 @@ def test_more_than_2_gib(group):
         assert np.array_equal(tnt.allgather(np.array_split(x, 2)[group.rank], **options), x)
 
 
-@on_ranks(1)
+@on_ranks(1, new_processes=True)
 def test_a_results_memory_is_reused_only_once_every_view_of_it_is_gone():
     x = np.ones(10_000_000)
     view = tnt.allreduce(x)[5:]
@@ -266,7 +266,7 @@ def test_a_results_memory_is_reused_only_once_every_view_of_it_is_gone():
     assert third.sum() == 20_000_000
 
 
-@on_ranks(1)
+@on_ranks(1, new_processes=True)
 def test_dropped_results_do_not_pile_up():
     x = np.ones(5_000_000)  # beyond the size up to which malloc itself may keep memory
     tnt.barrier()

@@ -7,10 +7,10 @@ import re
 from unittest import mock
 
 import pytest
+import shared_jobs
 from jobs import TNTCOMM, command_line, needs_mpi, on_ranks
 
 import tntcomm as tnt
-from tntcomm import testing
 from tntcomm._cli import bench, bench_cases, bench_report, bench_speed
 from tntcomm._cli.bench_cases import BENCHMARKS
 
@@ -83,7 +83,7 @@ def test_a_row_is_shown_before_the_next_is_measured():
         with bench._relay(stream) as pipe:
             return len(list(bench._shown(rows, pipe)))
 
-    assert testing.run(job, 1) == [2]
+    assert shared_jobs.run(job, 1) == [2]
 
 
 @needs_mpi
@@ -93,6 +93,7 @@ def test_the_table_explains_its_columns():
     assert re.search("(?s)" + ".*".join(parts), job.stdout), job.stdout
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_bench_writes_a_table_json_and_a_plot(tmp_path):
     job = command_line("bench", "--max-bytes", "16", "--json", "b.json", "--plot", cwd=tmp_path)
@@ -121,7 +122,7 @@ def test_bench_notices_a_wrong_result():
         return list(bench_speed.measure(["allreduce"], "auto", [8]))
 
     with pytest.raises(RuntimeError, match="wrong result at 8 bytes"):
-        testing.run(job, 2)
+        shared_jobs.run(job, 2)
 
 
 def test_bench_says_that_it_needs_mpi():

@@ -59,7 +59,7 @@ def test_horovods_variables_and_timelines(tmp_path, monkeypatch):
 
 
 @needs_mpi
-@on_ranks(3)
+@on_ranks(3, new_processes=True)
 def test_horovod_starts_on_communicators_and_lists():
     from mpi4py import MPI
 
@@ -80,7 +80,7 @@ def test_horovod_starts_on_communicators_and_lists():
 
 
 @needs_mpi
-@on_ranks(3)
+@on_ranks(3, new_processes=True)
 def test_horovod_counts_across_unequal_hosts():
     join = startup.join
 

@@ -46,6 +46,7 @@ def test_ordered_is_numpys_left_to_right_sum_whatever_the_size_fusion_or_placeme
     assert not np.array_equal(tnt.allreduce(inputs[-4], algorithm="ring"), expected[-4])
 
 
+@pytest.mark.slow
 @on_ranks(7)
 def test_values_of_many_windows_cross_unequal_hosts():
     rank, ramp = tnt.get_rank(), np.arange(2_500_003, dtype=np.float32) % 251

@@ -8,11 +8,19 @@ import weakref
 
 import numpy as np
 import pytest
+import shared_jobs
 from faults import run_script
-from jobs import allocated_mib, on_all_paths, on_ranks, open_group, wait_until, warnings_logged
+from jobs import (
+    allocated_mib,
+    distinct,
+    on_all_paths,
+    on_ranks,
+    open_group,
+    wait_until,
+    warnings_logged,
+)
 
 import tntcomm as tnt
-from tntcomm import testing
 
 BLOCK = np.zeros(4096)  # the longest message that is sent without a receive
 MIB = 2**20 // BLOCK.nbytes  # in blocks
@@ -33,6 +41,7 @@ def send_until_held(group, dest, tag=0):
     raise AssertionError("no send was held")
 
 
+@pytest.mark.slow
 @on_all_paths(3)
 def test_senders_wait_once_a_receiver_is_256_mib_behind(group):
     count, held = send_until_held(group, 0) if group.rank else (0, None)
@@ -46,6 +55,7 @@ def test_senders_wait_once_a_receiver_is_256_mib_behind(group):
         tnt.barrier(group=group)
 
 
+@pytest.mark.slow
 @on_all_paths(2)
 def test_a_full_allowance_deadlocks_no_exchange_and_comes_back(group):
     peer = 1 - group.rank
@@ -78,7 +88,7 @@ def test_a_send_that_waits_says_why(monkeypatch):
 
     monkeypatch.setenv("TNTCOMM_STALL_WARNING", "0.3")
     reason = "The send waits because rank 0 has yet to receive 256 MiB of this rank's small"
-    assert [reason in text for text in testing.run(job, 2)[1]] == [True, True]
+    assert [reason in text for text in shared_jobs.run(job, 2)[1]] == [True, True]
 
 
 @on_all_paths(3)
@@ -109,7 +119,7 @@ def test_a_message_that_cannot_be_built_stays_in_its_place(group):
                 receive()
         for number in range(4):
             tnt.recv(1, out=wrap(out := np.full(length, -1)), group=group)
-            assert set(out) == {number}
+            assert distinct(out) == {number}
 
 
 @on_all_paths(2)
@@ -166,6 +176,7 @@ def test_failed_requests_that_nobody_waits_for_leave_no_memory_behind():
         request.wait()
 
 
+@pytest.mark.slow
 def test_a_job_with_very_many_unreceived_messages_ends(tmp_path):
     source = """
         import tntcomm as tnt
@@ -198,4 +209,4 @@ def test_a_stalled_recv_any_names_the_ranks_that_have_left(monkeypatch):
         return warnings
 
     monkeypatch.setenv("TNTCOMM_STALL_WARNING", "0.2")
-    assert "It may be waiting for rank 1, which left the group." in testing.run(job, 3)[0][-1]
+    assert "It may be waiting for rank 1, which left the group." in shared_jobs.run(job, 3)[0][-1]

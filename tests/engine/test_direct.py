@@ -6,13 +6,13 @@ import os
 import ml_dtypes
 import numpy as np
 import pytest
+import shared_jobs
 import values
 from hypothesis import strategies as st
 from jobs import on_ranks, open_group
 from properties import EXAMPLES, check_property, examples_for_job, group_on
 
 import tntcomm as tnt
-from tntcomm import testing
 
 LONG = 150_001  # elements; a broadcast of this many float32 is direct too
 COLLECTIVES = ("allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "alltoall")
@@ -58,7 +58,7 @@ def test_results_on_shared_arrays_are_numpys(ranks):
             check_property(name, holder, examples_for_job(), st.sampled_from(routes))
         return direct_transfers(group_on("shared", "auto"))
 
-    assert min(testing.run(search, ranks, timeout=max(8 * EXAMPLES, 240))) > 0
+    assert min(shared_jobs.run(search, ranks, timeout=max(8 * EXAMPLES, 240))) > 0
 
 
 def noise(shape, dtype, seed=0):
@@ -77,7 +77,7 @@ def bits(value):
     return [np.asarray(leaf).tobytes() for _, leaf in values.pair_leaves(value, value)]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 9])
+@pytest.mark.parametrize("ranks", [2, 3, pytest.param(9, marks=pytest.mark.slow)])
 def test_each_collective_is_direct_and_gives_the_staged_bits(ranks):
     def check(call, plain, may_be_in_place):
         expected = call(plain, None)
@@ -101,7 +101,7 @@ def test_each_collective_is_direct_and_gives_the_staged_bits(ranks):
         # This takes several steps.
         check(lambda x, out: tnt.allreduce(x, out=out), noise(2_300_001, np.float32), True)
 
-    testing.run(job, ranks, timeout=120)
+    shared_jobs.run(job, ranks, timeout=120)
 
 
 @on_ranks(3)

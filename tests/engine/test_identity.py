@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from few_tags import BLOCKS, await_drained, start_with_few_tags
-from jobs import allocated_mib, needs_mpi, on_ranks, wait_until
+from jobs import allocated_mib, distinct, needs_mpi, on_ranks, wait_until
 
 import tntcomm as tnt
 from tntcomm import _core
@@ -117,8 +117,8 @@ def check_healthy_group():
     with tnt.Group([0, 1]) as group:
         assert tnt.allreduce(np.array([1]), group=group) == 2
         x = np.ones(600_000, int)
-        assert set(tnt.allreduce(x, group=group, algorithm="ring")) == {2}
-        assert set(tnt.sendrecv(x, 1 - group.rank, 1 - group.rank, group=group)) == {1}
+        assert distinct(tnt.allreduce(x, group=group, algorithm="ring")) == {2}
+        assert distinct(tnt.sendrecv(x, 1 - group.rank, 1 - group.rank, group=group)) == {1}
 
 
 @on_ranks(2, 120)

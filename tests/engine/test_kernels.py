@@ -34,6 +34,7 @@ def variants(tmp_path_factory):
     return digests(tmp_path_factory.mktemp("kernels"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLAGS_NEEDED)
 def test_variant_matches_portable(variants, name):
     if not FLAGS_NEEDED[name] <= set(Path("/proc/cpuinfo").read_text().split()):
@@ -43,6 +44,7 @@ def test_variant_matches_portable(variants, name):
     assert variants[name] == variants["portable"]
 
 
+@pytest.mark.slow
 def test_the_widest_variant_is_chosen(variants):
     assert list(variants)[-1] == _core.SIMD
 

@@ -16,6 +16,8 @@ from jobs import algorithms, allocated_mib, open_group, resident_mib, scaled
 import tntcomm as tnt
 from tntcomm import testing
 
+pytestmark = pytest.mark.slow
+
 RANKS = 4
 GROUPS = [
     [("shared", [0, 1, 2, 3]), ("mpi", [0, 2]), ("shared", [3, 1])],

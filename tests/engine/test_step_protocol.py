@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from jobs import ROOT
 
+pytestmark = pytest.mark.slow
+
 NATIVE, PROGRAMS = ROOT / "tntcomm" / "_native", ROOT / "tests" / "native"
 SOURCES = (
     *("kernels_portable", "shared", "tree", "partials", "direct", "places", "allocation"),

@@ -7,15 +7,18 @@ import ml_dtypes
 import numpy as np
 import properties
 import pytest
+import shared_jobs
 import values
 from hypothesis import strategies as st
-from jobs import open_group
+from jobs import distinct, open_group
 from properties import EXAMPLES, check_property
 
 import tntcomm as tnt
 from tntcomm import testing
 
-SLOW = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
+
+EXHAUSTIVE = pytest.mark.exhaustive
 
 
 def with_own_cores(path, preferred=None):
@@ -92,7 +95,9 @@ def check_missing_ranks():
     tnt.barrier()
 
 
-@pytest.mark.parametrize("ranks", [9, pytest.param(17, marks=SLOW), pytest.param(64, marks=SLOW)])
+@pytest.mark.parametrize(
+    "ranks", [9, pytest.param(17, marks=EXHAUSTIVE), pytest.param(64, marks=EXHAUSTIVE)]
+)
 def test_the_tree(ranks):
     def job():
         groups = [with_own_cores("shared"), open_group("shared", oversubscribed=True)]
@@ -102,7 +107,7 @@ def test_the_tree(ranks):
         check_results(max(3 * EXAMPLES // ranks, 8))
         check_missing_ranks()
 
-    testing.run(job, ranks, timeout=max(8 * EXAMPLES, 240))
+    shared_jobs.run(job, ranks, timeout=max(8 * EXAMPLES, 240))
 
 
 def test_a_large_host_merges_its_agreement_with_other_hosts_in_a_tree():
@@ -114,7 +119,7 @@ def test_a_large_host_merges_its_agreement_with_other_hosts_in_a_tree():
         assert tnt.scan(rank, group=group) == sum(range(rank + 1))
         assert tnt.broadcast("text" if rank == 10 else None, 10, group=group) == "text"
         assert tnt.alltoall(11 * rank + ranks, group=group)[0].tolist() == list(11 * ranks + rank)
-        assert set(tnt.allreduce(np.ones(300_000), group=group)) == {11}
+        assert distinct(tnt.allreduce(np.ones(300_000), group=group)) == {11}
         check_mismatches([group])
 
     def on_two_hosts():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import on_ranks, open_group, wait_until
+from jobs import distinct, on_ranks, open_group, wait_until
 
 import tntcomm as tnt
 
@@ -64,7 +64,7 @@ def test_a_mismatch_touches_no_output():
             call()
         tnt.barrier()
         assert ((x == 1).all(), (out == UNTOUCHED).all()) == (True, True)
-    assert set(tnt.allreduce(x, out=x)) == {3}
+    assert distinct(tnt.allreduce(x, out=x)) == {3}
 
 
 # Each gives a collective, its input and its output, with which rank 1 writes to rank 0's memory.

@@ -3,7 +3,7 @@ import re
 
 import numpy as np
 import pytest
-from jobs import algorithms, on_all_paths
+from jobs import algorithms, distinct, on_all_paths
 from values import Pair
 
 import tntcomm as tnt
@@ -116,7 +116,7 @@ def test_no_output_is_touched(group):
                 x = [np.full(length, group.rank + 1), np.ones(1 + (group.rank == 1))]
                 with pytest.raises(tnt.MismatchError):
                     function(x, out=x, group=group, algorithm=algorithm)
-                assert set(x[0]) == {group.rank + 1}
+                assert distinct(x[0]) == {group.rank + 1}
 
 
 @on_all_paths(3)

@@ -7,9 +7,11 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import shared_rank
 from jobs import on_ranks
 
 import tntcomm as tnt
@@ -55,13 +57,26 @@ def start(transport="nccl"):
     return cupy
 
 
-def on_gpus(ranks, transports=TRANSPORTS, timeout=120):
+def case(transport, *more):
+    """The tests of a transport go to one of pytest's processes, and so share their ranks."""
+    return pytest.param(transport, *more, marks=pytest.mark.xdist_group(f"gpu-{transport}"))
+
+
+def run_on_gpus(body, ranks, transport, timeout=120, new_processes=False):
+    # A process keeps its GPU and what `start` has set, so this keeps the transports apart.
+    with mock.patch.dict(os.environ, TEST_TRANSPORT=transport):
+        on_ranks(ranks, timeout, new_processes)(lambda: body(start(transport)))()
+
+
+def on_gpus(ranks, transports=TRANSPORTS, timeout=120, new_processes=False):
     """Run the decorated test, which takes CuPy, in a job for each transport."""
 
     def decorate(body):
-        @pytest.mark.parametrize("transport", transports)
+        @pytest.mark.parametrize(
+            "transport", transports if new_processes else [*map(case, transports)]
+        )
         def test(transport):
-            on_ranks(ranks, timeout)(lambda: body(start(transport)))()
+            run_on_gpus(body, ranks, transport, timeout, new_processes)
 
         return test
 
@@ -110,15 +125,22 @@ def stream_held():
         cuda.get_current_stream().synchronize()
 
 
-def count(name):
+def running_count(name):
+    """It includes what earlier tests have done in this process."""
     return gpu.cupy().cuda.driver.stand_in_count(name.encode())
 
 
+def count(name):
+    assert not shared_rank.is_serving, "this test needs new_processes=True"
+    return running_count(name)
+
+
 def plant(name, amount=1):
+    assert not shared_rank.is_serving, "this test needs new_processes=True"
     gpu.cupy().cuda.driver.stand_in_add(name.encode(), ctypes.c_long(amount))
 
 
 def calls_during(function, *names):
-    before = list(map(count, names))
+    before = list(map(running_count, names))
     function()
-    return [count(name) - earlier for name, earlier in zip(names, before, strict=True)]
+    return [running_count(name) - earlier for name, earlier in zip(names, before, strict=True)]

@@ -5,6 +5,7 @@ does not stop the next, and time that a stage leaves over goes to the next.
 """
 
 import argparse
+import functools
 import os
 import signal
 import subprocess
@@ -52,14 +53,17 @@ STAGES = {
 @pytest.fixture(autouse=True)
 def _jobs_end_before_the_deadline(monkeypatch):
     """A job that hangs then shows where each rank is."""
-    deadline, run = float(os.environ[_DEADLINE]) - _SECONDS_TO_REPORT, testing.run
+    import shared_jobs  # which is on the path only under pytest
+
+    deadline = float(os.environ[_DEADLINE]) - _SECONDS_TO_REPORT
     if time.time() >= deadline:
         pytest.fail("not run, as the stage's time is up", pytrace=False)
 
-    def run_in_time(function, ranks, *, timeout=60):
+    def run_in_time(run, function, ranks, *, timeout=60):
         return run(function, ranks, timeout=min(timeout, max(deadline - time.time(), 1)))
 
-    monkeypatch.setattr(testing, "run", run_in_time)
+    for runner in (testing, shared_jobs):
+        monkeypatch.setattr(runner, "run", functools.partial(run_in_time, runner.run))
 
 
 def pytest_runtest_logreport(report):
@@ -90,9 +94,10 @@ def run_tests(files, deadline, prints_figures=False):
     """Return the verdict."""
     workers = max(len(os.sched_getaffinity(0)) // 4, 2)
     command = [sys.executable, "-u", "-m", "pytest", "-p", "stages", *files]
-    command += ["--quiet", "--no-summary", "--tb=short"]
-    command += ["--capture=no"] if prints_figures else [f"--numprocesses={workers}"]
-    search_path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    command += ["--quiet", "--no-summary", "--tb=short", "-m", "not exhaustive"]
+    command += ["--capture=no"] if prints_figures else [f"--numprocesses={workers}", "--dist=load"]
+    folders = [str(HERE), str(HERE.parent / "support"), os.environ.get("PYTHONPATH")]
+    search_path = os.pathsep.join(filter(None, folders))
     environment = os.environ | {_DEADLINE: str(deadline), "PYTHONPATH": search_path}
     tests = subprocess.Popen(command, env=environment, start_new_session=True)
     try:

@@ -10,7 +10,7 @@ import tntcomm as tnt
 from tntcomm._cuda import libraries, nccl
 
 
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_two_ranks_start():
     assert tnt.allreduce(tnt.get_rank() + 1) == 3
 

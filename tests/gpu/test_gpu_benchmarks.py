@@ -5,8 +5,11 @@ from importlib.util import find_spec
 
 import gpu_host_time
 import gpu_sharing
+import pytest
 from gpu_jobs import IS_REAL, real_gpu_only
 from jobs import command_line, needs_mpi
+
+pytestmark = pytest.mark.slow
 
 
 def test_packing_and_allreduce_beside_their_peers():

@@ -52,7 +52,7 @@ def test_an_abort_frees_a_stream_that_waits_for_a_peer(cupy):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_a_nccl_error_aborts_the_communicator_and_reaches_the_peer(cupy):
     group, x = connected()
     plant("NCCL stalls")
@@ -70,7 +70,7 @@ def test_a_nccl_error_aborts_the_communicator_and_reaches_the_peer(cupy):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_a_failure_after_a_call_has_returned_is_raised_by_the_next(cupy):
     group, x = connected("mpi", timeout=0.3)
     plant("NCCL stalls")
@@ -85,7 +85,7 @@ def test_a_failure_after_a_call_has_returned_is_raised_by_the_next(cupy):
 
 
 @stand_in_only
-@on_gpus(2)
+@on_gpus(2, new_processes=True)
 def test_a_cuda_error_ends_the_group(cupy):
     group, x = connected()
     cupy.cuda.get_current_stream().synchronize()
@@ -111,7 +111,7 @@ def test_leaving_fails_no_call_that_the_leaver_completed(cupy):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_one_groups_abort_does_not_wait_for_anothers(cupy):
     groups = [connected(timeout=0.3) for _ in range(2)]
     plant("NCCL stalls")
@@ -123,7 +123,7 @@ def test_one_groups_abort_does_not_wait_for_anothers(cupy):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_work_that_ends_after_a_peer_has_failed_does_not_count(cupy):
     group, x = connected()
     plant("NCCL stalls")
@@ -174,7 +174,7 @@ def test_a_call_that_waits_inside_nccl_times_out_and_frees_the_other_groups(faul
 
 
 @stand_in_only
-@on_gpus(2)
+@on_gpus(2, new_processes=True)
 def test_a_failed_groups_memory_is_freed_once_its_stream_has_drained(cupy):
     def fail_a_group():
         group, x = open_group("shared"), to_gpu(np.ones(2**17))

@@ -46,7 +46,7 @@ def test_more_operands_than_a_kernels_arguments_hold(cupy):
 
 
 @stand_in_only
-@on_gpus(2, ["shared"])
+@on_gpus(2, ["shared"], new_processes=True)
 def test_small_values_are_staged_and_groups_share_the_buffers(cupy):
     names = "cuMemAlloc_v2", "cuIpcOpenMemHandle_v2"
     assert calls_during(lambda: assert_adds_up(9), *names) == [0, 0]
@@ -74,7 +74,7 @@ def test_all_ranks_stage_if_ipc_fails_on_one(fault):
 
 
 @stand_in_only
-@on_gpus(2, ["ipc"])
+@on_gpus(2, ["ipc"], new_processes=True)
 def test_a_full_gpu_stages_until_it_has_room(cupy):
     plant("cuMemAlloc lacks memory", tnt.get_rank())
     assert calls_during(assert_adds_up, "kernels") == [0]

@@ -132,7 +132,7 @@ def test_a_peer_that_fails_half_way_is_named(cupy):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_communicators_for_messages_are_limited_and_given_back(cupy):
     def exchange():
         group = open_group("shared")
@@ -149,7 +149,7 @@ def test_communicators_for_messages_are_limited_and_given_back(cupy):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_a_message_that_nccl_fails_raises(cupy):
     group, peer = open_group("shared"), 1 - tnt.get_rank()
     tnt.sendrecv(filled(0), peer, peer, group=group)

@@ -71,7 +71,7 @@ def test_a_group_that_the_peer_has_yet_to_close_stops_no_other(cupy):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_other_groups_wait_for_an_abort(cupy):
     x, group = to_gpu(np.ones(9)), open_group("shared")
     tnt.allreduce(x).get()

@@ -2,22 +2,22 @@
 
 import properties
 import pytest
-from gpu_jobs import TRANSPORTS, start
+from gpu_jobs import TRANSPORTS, case, run_on_gpus
 from gpu_values import OnGpu, check_properties
 
 import tntcomm as tnt
-from tntcomm import testing
 
 
 def check_on_gpu(transport):
-    start(transport)
     check_properties(OnGpu())
     if transport == "nccl":
         tnt.barrier(algorithm="nccl")  # or it was not NCCL that has been tested
 
 
 @pytest.mark.parametrize(
-    ("transport", "ranks"), [("nccl", 1), *((name, n) for name in TRANSPORTS for n in (2, 3))]
+    ("transport", "ranks"),
+    [case("nccl", 1), *(case(name, n) for name in TRANSPORTS for n in (2, 3))],
 )
 def test_result_is_numpys(transport, ranks):
-    testing.run(lambda: check_on_gpu(transport), ranks, timeout=max(2 * properties.EXAMPLES, 120))
+    timeout = max(2 * properties.EXAMPLES, 120)
+    run_on_gpus(lambda _: check_on_gpu(transport), ranks, transport, timeout)

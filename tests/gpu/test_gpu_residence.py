@@ -1,7 +1,7 @@
 """Every call keeps large leaves on the GPU, and gives what the same call gives on the host."""
 
 import numpy as np
-from gpu_jobs import IS_REAL, count, on_gpus, to_gpu, to_host
+from gpu_jobs import IS_REAL, on_gpus, running_count, to_gpu, to_host
 from jobs import open_group
 
 import tntcomm as tnt
@@ -57,7 +57,9 @@ def leaves_of(result):
 
 
 def bytes_by_host():
-    return 0 if IS_REAL else count("bytes through the host") + count("bytes uploaded")
+    return (
+        0 if IS_REAL else running_count("bytes through the host") + running_count("bytes uploaded")
+    )
 
 
 def check_calls(cupy, group, dress=to_gpu):

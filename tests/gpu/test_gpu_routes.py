@@ -7,7 +7,17 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from gpu_jobs import calls_during, count, on_gpus, plant, stand_in_only, start, to_gpu, to_host
+from gpu_jobs import (
+    calls_during,
+    count,
+    on_gpus,
+    plant,
+    run_on_gpus,
+    stand_in_only,
+    start,
+    to_gpu,
+    to_host,
+)
 from jobs import PATHS, ROOT, on_ranks, open_group, run_examples, warnings_logged
 
 import tntcomm as tnt
@@ -25,7 +35,7 @@ def assert_adds_up(x=None, **options):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_each_algorithm_makes_its_own_calls(cupy):
     x = to_gpu([1.0, 2.0])
     for algorithm, expected in [
@@ -71,7 +81,7 @@ def test_ranks_that_share_a_gpu(cupy):
         assert_adds_up(group=group)
 
 
-@on_ranks(2, 120)
+@on_ranks(2, 120, new_processes=True)
 def test_a_rank_that_sees_no_gpu():
     has_gpu = tnt.get_rank() == 0
     if not has_gpu:
@@ -130,7 +140,7 @@ def test_ties_and_columns_in_out(cupy):
     assert grid.get().tolist() == [[2] * 9] * 2
 
 
-@on_ranks(2, 120)
+@on_ranks(2, 120, new_processes=True)
 def test_nccl_from_the_environment_applies_where_it_can():
     os.environ["TNTCOMM_ALGORITHM"] = "nccl"
     start("nccl")
@@ -162,7 +172,7 @@ def test_a_missing_nccl_is_mentioned_once(capsys):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_ranks_with_different_nccls_do_without(cupy):
     plant("NCCL is newer by", tnt.get_rank())
     assert_adds_up()
@@ -171,7 +181,7 @@ def test_ranks_with_different_nccls_do_without(cupy):
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_an_old_nccl_is_not_used(cupy):
     version = ctypes.c_int()
     cupy.cuda.nccl_library.ncclGetVersion(ctypes.byref(version))
@@ -181,7 +191,7 @@ def test_an_old_nccl_is_not_used(cupy):
     assert "is older than NCCL 2.27" in warnings[0]
 
 
-@on_ranks(1)
+@on_ranks(1, new_processes=True)
 def test_a_missing_cupy_is_explained():
     class OnGpu:
         def __dlpack_device__(self):
@@ -206,11 +216,7 @@ def test_leaves_on_two_gpus(cupy):
 
 
 def test_the_manuals_examples_run():
-    def job():
-        start("nccl")
-        run_examples(ROOT / "docs" / "gpus.md")
-
-    testing.run(job, 2, timeout=120)
+    run_on_gpus(lambda _: run_examples(ROOT / "docs" / "gpus.md"), 2, "nccl")
 
 
 @on_gpus(2, ["shared"])

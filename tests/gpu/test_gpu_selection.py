@@ -32,7 +32,7 @@ def test_ranks_take_the_gpus_in_turn(imported_first):
     assert testing.run(job, 3) == [0, 1, 0]
 
 
-@on_ranks(3)
+@on_ranks(3, new_processes=True)
 def test_by_default_all_gpus_are_used_but_an_implicit_start_selects_none():
     tnt.barrier()
     assert current_gpu() == 0
@@ -57,7 +57,7 @@ def test_of_the_other_libraries_only_tarantella_selects(start, gpus):
     assert testing.run(job, 2) == gpus
 
 
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_the_users_choice_stands():
     import cupy
 
@@ -81,13 +81,13 @@ def test_a_query_of_pytorch_is_no_choice(has_chosen):
     assert testing.run(job, 2) == [0, 0 if has_chosen else 1]
 
 
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_zero_selects_none():
     tnt.init(devices_per_node=0)
     assert current_gpu() == 0
 
 
-@on_ranks(1)
+@on_ranks(1, new_processes=True)
 def test_more_gpus_than_are_visible():
     current_gpu()
     with pytest.raises(ValueError, match="devices_per_node is 8, but 4 GPUs are visible"):
@@ -95,7 +95,7 @@ def test_more_gpus_than_are_visible():
     tnt.init(devices_per_node=4)
 
 
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_tensorflow_is_shown_one_gpu():
     def shown(visible, **arguments):
         config = mock.Mock()

@@ -19,7 +19,7 @@ from gpu_jobs import (
     to_gpu,
     to_host,
 )
-from jobs import open_group, wait_until
+from jobs import distinct, open_group, wait_until
 from other_libraries import Minimal, Standard, on_own_stream
 
 import tntcomm as tnt
@@ -35,7 +35,7 @@ def slowly_filled(cupy, number):
 
 
 def is_all(array, number):
-    return set(array.get().tolist()) == {number}
+    return distinct(array.get()) == {number}
 
 
 @on_gpus(2)
@@ -111,7 +111,7 @@ def test_another_library_may_drop_a_result_that_its_stream_has_yet_to_read(cupy)
 
 
 @stand_in_only
-@on_gpus(2, ["nccl"])
+@on_gpus(2, ["nccl"], new_processes=True)
 def test_a_call_returns_before_its_work_has_run_and_synchronises_nothing(cupy):
     x = [to_gpu(np.ones(3)), to_gpu(np.ones(4))]
     plan = tnt.TensorAllreducer(x)
@@ -169,7 +169,7 @@ def test_an_input_may_be_dropped_at_once(cupy):
 
 
 @stand_in_only
-@on_gpus(2)
+@on_gpus(2, new_processes=True)
 def test_memory_is_let_go_without_another_call(cupy):
     def use(group):
         x = to_gpu(np.ones(1000 + tnt.get_rank()))

@@ -56,7 +56,7 @@ def test_tensorflow(cupy):
 
 @pytest.mark.exhaustive
 @stand_in_only
-@on_ranks(2, 300)
+@on_ranks(2, 300, new_processes=True)
 def test_tensorflow_with_its_cpu_standing_in_for_a_gpu():
     def goes_by_nccl(call):
         results = []

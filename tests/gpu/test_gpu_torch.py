@@ -189,7 +189,7 @@ def test_tensors_in_pinned_memory_are_on_the_host(torch):
     assert tnt.allreduce(x.T, out=x.T).sum() == x.sum() == 12
 
 
-@on_ranks(2, 120)
+@on_ranks(2, 120, new_processes=True)
 def test_training_needs_no_word_of_cupy():
     import torch
 

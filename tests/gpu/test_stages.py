@@ -2,6 +2,7 @@
 
 import textwrap
 
+import pytest
 import stages
 
 TESTS = {
@@ -24,6 +25,7 @@ def test_every_file_has_a_stage():
     assert {path.name for path in set(stages.HERE.glob("test_*.py")) - staged} == {"test_stages.py"}
 
 
+@pytest.mark.slow
 def test_a_stage_that_fails_or_hangs_is_explained_and_stops_no_other(tmp_path, monkeypatch, capfd):
     for name, source in TESTS.items():
         (tmp_path / f"test_{name}.py").write_text(textwrap.dedent(source))

@@ -3,11 +3,12 @@ import subprocess
 import sys
 
 import pytest
+import shared_jobs
+import tf_jobs
 from jobs import ROOT, command_line, examples_in, needs, require_mpi, run_examples, write_script
 
-from tntcomm import testing
-
 DOCS = ROOT / "docs"
+USES_TENSORFLOW = re.compile(r"import (keras|tensorflow)")
 # These pages' examples need more than two ranks that run them in turn, and have tests of their own.
 TESTED_APART = ("tutorial", "starting", "surviving", "gpus", "pytorch", "jax", "model")
 
@@ -17,8 +18,8 @@ def pages_with_examples():
         source = "".join(examples_in(page))
         if source and page.stem not in TESTED_APART:
             marks = []
-            if re.search(r"import (keras|tensorflow)", source):
-                marks.append(needs("tensorflow"))
+            if USES_TENSORFLOW.search(source):
+                marks += [needs("tensorflow"), tf_jobs.on_one_worker(2)]
             if page.stem in ("migration", "pipelining"):
                 marks.append(pytest.mark.exhaustive)
             yield pytest.param(page, marks=marks, id=page.name)
@@ -26,9 +27,11 @@ def pages_with_examples():
 
 @pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_examples_run(page):
-    if "mpi4py" in "".join(examples_in(page)):
+    source = "".join(examples_in(page))
+    if "mpi4py" in source:
         require_mpi()
-    testing.run(lambda: run_examples(page), 2, timeout=200)
+    runner = tf_jobs if USES_TENSORFLOW.search(source) else shared_jobs
+    runner.run(lambda: run_examples(page), 2)
 
 
 def test_the_tutorial_prints_what_it_shows(tmp_path):

@@ -154,7 +154,7 @@ def test_a_preloaded_profiler_sees_the_transports_calls(tmp_path):
 
 
 @needs_mpi
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_a_funneled_mpi_is_called_by_the_main_thread_alone():
     import mpi4py
 
@@ -188,7 +188,7 @@ def test_a_funneled_mpi_is_called_by_the_main_thread_alone():
 
 
 @needs_mpi
-@on_ranks(3)
+@on_ranks(3, new_processes=True)
 def test_no_control_message_is_under_way_when_the_communicator_is_freed():
     """Nothing waits for a small message's receive, so some are in MPI's hands at the end."""
     from tntcomm._bootstrap import shutdown

@@ -95,7 +95,7 @@ def test_settings_that_must_agree_are_compared_at_start():
 
 
 @needs_mpi
-@on_ranks(3)
+@on_ranks(3, new_processes=True)
 def test_init_on_a_communicator_and_again():
     from mpi4py import MPI
 
@@ -137,7 +137,7 @@ def test_the_users_own_messages_keep_moving():
 
 
 @needs_mpi
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_the_user_may_end_mpi():
     from mpi4py import MPI
 
@@ -172,7 +172,7 @@ def test_signal_handlers_run_during_a_wait(group):
     tnt.barrier()
 
 
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_a_forked_child_cannot_disturb_its_parent():
     tnt.Barrier().start().wait()
     if (child := os.fork()) == 0:

@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import shared_jobs
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -67,20 +68,24 @@ def all_paths():
     return [*PATHS, *PLACEMENTS] if tnt.get_size() > 2 else list(PATHS)
 
 
-def on_ranks(ranks, timeout=60):
-    """Make the decorated test run on every rank of a job."""
+def on_ranks(ranks, timeout=60, new_processes=False):
+    """Make the decorated test run on every rank of a job.
+
+    It needs `new_processes` if it tests a process's start or exit, or how much memory it takes.
+    """
 
     def decorate(body):
         @functools.wraps(body)
         def test(**arguments):
-            testing.run(lambda: body(**arguments), ranks, timeout=timeout)
+            runner = testing if new_processes else shared_jobs
+            runner.run(lambda: body(**arguments), ranks, timeout=timeout)
 
         return test
 
     return decorate
 
 
-def on_all_paths(ranks, timeout=60):
+def on_all_paths(ranks, timeout=60, new_processes=False):
     """Run the decorated test with a group on each path in turn, in the same job."""
 
     def decorate(body):
@@ -93,7 +98,7 @@ def on_all_paths(ranks, timeout=60):
                     raise
 
         def test():
-            testing.run(each, ranks, timeout=timeout)
+            on_ranks(ranks, timeout, new_processes)(each)()
 
         return test
 
@@ -104,6 +109,11 @@ def algorithms(group, collective="broadcast"):
     """Those of tntcomm's own that can run. What serves a broadcast serves all the core."""
     unusable = {"nccl", "mpi", *(() if group._communicator.shares_memory else ["shared"])}
     return [name for name in SERVED_BY if collective in SERVED_BY[name] and name not in unusable]
+
+
+def distinct(array):
+    """As `set`, which would take long over a large array."""
+    return {array[0], *array[array != array[0]]}
 
 
 def wait_until(condition, seconds=20):

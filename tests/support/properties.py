@@ -11,6 +11,7 @@ import numpy as np
 import values
 from hypothesis import strategies as st
 from jobs import EXAMPLES, PATHS, PLACEMENTS, open_group, wait_until
+from shared_rank import cache_in_test
 from value_strategies import LONG_LENGTHS, forms, leaves
 from values import assert_same, data, map_leaves, pair_leaves, usable
 
@@ -34,7 +35,7 @@ def routes(collective, paths=(*PATHS, *PLACEMENTS)):
     return st.sampled_from([pair for pair in pairs if pair[1] != "shared" or pair[0] == "shared"])
 
 
-@functools.cache
+@cache_in_test
 def group_on(path, preferred="auto"):
     group = open_group(path, preferred=preferred)
     group.timeout = 30

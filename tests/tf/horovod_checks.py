@@ -9,7 +9,7 @@ from tf_jobs import MODES, compiled
 
 import tntcomm.compat.horovod.tensorflow as hvd
 
-hvd.init()
+before_each_check = hvd.init
 RANK = hvd.rank()
 
 

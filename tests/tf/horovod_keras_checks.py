@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import tntcomm.compat.horovod.tensorflow.keras as hvd
 
-hvd.init()
+before_each_check = hvd.init
 RANK = hvd.rank()
 
 

@@ -85,7 +85,7 @@ def check_other_models_keep_the_choice_of_keras():
         assert compiled(sgd(), distributed).jit_compile
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pretended_gpu()
 def check_every_kind_of_optimizer():
     hvd.init()
@@ -157,7 +157,7 @@ def check_loaded_and_copied_models():
             assert keras.saving.load_model(distributed).jit_compile
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pretended_gpu()
 def check_model():
     x, y = samples(6)

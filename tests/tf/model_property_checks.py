@@ -6,13 +6,14 @@ import hypothesis
 import properties
 from hypothesis import strategies as st
 from serial import assert_close, assert_same_fit, dense, pair, samples
+from shared_rank import cache_in_test
 
 import tntcomm as tnt
 
 EXAMPLES = properties.EXAMPLES // 3
 
 
-@functools.cache
+@cache_in_test
 def models_on(ranks):
     """They train on from example to example, as tracing would take most of the time."""
     group = tnt.Group(range(ranks))

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import callbacks, layers
 from model_checks import remove, shared_folder
 from serial import assert_close, assert_same_fit, assert_same_model, pair, samples
+from shared_rank import cache_in_test
 
 import tntcomm as tnt
 from tntcomm.keras.layers import SplitLayer
@@ -18,7 +19,7 @@ X, Y = samples(15)
 PLAIN = {"batch_size": 7, "shuffle": False}
 
 
-@functools.cache
+@cache_in_test
 def first(ranks):
     return tnt.Group(range(ranks)) if tnt.get_rank() < ranks else None
 

@@ -1,7 +1,5 @@
 """DistributedGradientTape, on 2 ranks."""
 
-import os
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,7 +9,6 @@ from tf_jobs import MODES, compiled
 import tntcomm as tnt
 import tntcomm.tf as ttf
 
-os.environ["TNTCOMM_FUSION_BYTES"] = "64"
 RANK = tnt.get_rank()
 
 

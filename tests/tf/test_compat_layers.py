@@ -2,10 +2,12 @@ import pytest
 from jobs import ROOT, command_line
 from tf_jobs import suite
 
-ONE_JOB = ("horovod_checks", "horovod_keras_checks", "ml_comm_checks", "tarantella_checks")
-test_horovod, test_horovod_keras, test_ml_comm, test_tarantella = (
-    suite(module, 3, along_with=ONE_JOB) for module in ONE_JOB
-)
+pytestmark = pytest.mark.slow
+
+test_horovod = suite("horovod_checks", 3)
+test_horovod_keras = suite("horovod_keras_checks", 3)
+test_ml_comm = suite("ml_comm_checks", 3)
+test_tarantella = suite("tarantella_checks", 3)
 
 
 @pytest.mark.exhaustive

@@ -5,8 +5,10 @@ from jobs import on_ranks
 
 import tntcomm as tnt
 
+pytestmark = pytest.mark.slow
 
-@on_ranks(2, 200)
+
+@on_ranks(2, 200, new_processes=True)
 def test_distributed_values_are_read_whole_or_refused():
     import tensorflow as tf
     from tensorflow.experimental import dtensor

@@ -10,13 +10,13 @@ from tf_jobs import suite
 
 from tntcomm import testing
 
-ONE_JOB = ("model_checks", "copy_checks", "release_checks", "stored_checks")
-test_model, test_copies, test_other_releases, test_stored_files = (
-    suite(module, 3, along_with=ONE_JOB) for module in ONE_JOB
-)
+test_model = suite("model_checks", 3)
+test_copies = suite("copy_checks", 3)
+test_other_releases = pytest.mark.slow(suite("release_checks", 3))
+test_stored_files = suite("stored_checks", 3)
 test_model_properties = pytest.mark.exhaustive(suite("model_property_checks", 4))
 test_model_variety = pytest.mark.exhaustive(suite("model_variety_checks", 3))
-test_pipelines = suite("pipeline_checks", 4)
+test_pipelines = pytest.mark.slow(suite("pipeline_checks", 4))
 test_pipeline_variety = pytest.mark.exhaustive(suite("pipeline_variety_checks", 4))
 
 

@@ -8,14 +8,14 @@ from tf_jobs import suite
 
 from tntcomm import testing
 
-ONE_JOB = ("leaf_checks", "optimizer_checks", "fit_checks", "jit_checks")
-test_eager_leaves, test_optimizer, test_fit_on_2_ranks, test_jit = (
-    suite(module, 2, along_with=ONE_JOB) for module in ONE_JOB
-)
-OF_OPS = ("op_checks", "gradient_checks")
-test_ops, test_gradients = (suite(module, 2, along_with=OF_OPS) for module in OF_OPS)
+test_eager_leaves = suite("leaf_checks", 2)
+test_optimizer = suite("optimizer_checks", 2)
+test_fit_on_2_ranks = suite("fit_checks", 2)
+test_jit = suite("jit_checks", 2)
+test_ops = suite("op_checks", 2)
+test_gradients = suite("gradient_checks", 2)
 test_op_properties = pytest.mark.exhaustive(suite("property_checks", 3))
-test_tape = suite("tape_checks", 2)  # alone, as it changes a setting before start-up
+test_tape = suite("tape_checks", 2, TNTCOMM_FUSION_BYTES="64")
 test_fit_on_3_ranks = pytest.mark.exhaustive(suite("fit_checks", 3))
 
 

@@ -1,16 +1,23 @@
-"""Runs many checks in one job, because each job spends seconds importing TensorFlow."""
+"""Makes a test of each `check_` function of a module that only ranks import.
 
-import functools
-import gc
+pytest's processes thus spare the seconds that TensorFlow takes to import.
+"""
+
+import ast
 import importlib
-import re
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
-
-from tntcomm import testing
+import shared_jobs
 
 MODES = ("eager", "graph", "xla")
+ENVIRONMENT = {
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "CUDA_VISIBLE_DEVICES": "",
+    "KERAS_BACKEND": "tensorflow",
+}
 
 
 def compiled(function, mode, **options):
@@ -22,54 +29,34 @@ def compiled(function, mode, **options):
 
 
 def checks_in(module):
-    """Map each name to whether it is exhaustive, without importing TensorFlow into this process."""
-    source = (Path(__file__).parent / f"{module}.py").read_text()
-    found = re.findall(r"^(@pytest.mark.exhaustive\n)?def check_(\w+)", source, re.MULTILINE)
-    return {name: bool(mark) for mark, name in found}
+    """Yield each check's name, with its marks."""
+    for node in ast.parse((Path(__file__).parent / f"{module}.py").read_text()).body:
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("check_"):
+            decorators = map(ast.unparse, node.decorator_list)
+            marks = [eval(each) for each in decorators if each.startswith("pytest.mark.")]
+            yield pytest.param(node.name.removeprefix("check_"), marks=marks)
 
 
-def _run_checks(checks):
-    gc.set_threshold(100_000)  # or a sixth of the time would go on TensorFlow's many objects
-    for module, name in checks:
-        print(f"check_{name}")
-        getattr(importlib.import_module(module), f"check_{name}")()
+def _run_check(module, name):
+    checks = vars(importlib.import_module(module))
+    checks.get("before_each_check", lambda: None)()
+    checks[f"check_{name}"]()
 
 
-@functools.cache
-def _failure_of_all(modules, ranks, exhaustive):
-    checks = [
-        (module, name)
-        for module in modules
-        for name, is_exhaustive in checks_in(module).items()
-        if is_exhaustive == exhaustive
-    ]
-    try:
-        testing.run(functools.partial(_run_checks, checks), ranks, timeout=600)
-    except (RuntimeError, TimeoutError) as error:
-        return str(error)
-    return None
+def on_one_worker(ranks):
+    """Tests with this mark share their ranks, which then import TensorFlow only once."""
+    return pytest.mark.xdist_group(f"tensorflow-{ranks}")
 
 
-def suite(module, ranks, along_with=()):
-    """Return a test for each check. After one has failed, the others run alone.
+def run(function, ranks, **variables):
+    with mock.patch.dict(os.environ, ENVIRONMENT | variables):
+        shared_jobs.run(function, ranks, timeout=600)
 
-    `along_with` lists all the modules that share its job.
-    """
-    checks = checks_in(module)
-    cases = [
-        pytest.param(name, marks=[pytest.mark.exhaustive] if is_exhaustive else [])
-        for name, is_exhaustive in checks.items()
-    ]
 
-    @pytest.mark.parametrize("name", cases)
-    def test(name, request):
-        if not request.config.getoption("keyword"):
-            failure = _failure_of_all(along_with or (module,), ranks, checks[name])
-            if failure is None:
-                return
-            blamed = re.findall(r'_checks\.py", line \d+,? in check_(\w+)', failure)
-            if name in blamed or not blamed:
-                pytest.fail(failure, pytrace=False)
-        testing.run(functools.partial(_run_checks, [(module, name)]), ranks, timeout=300)
+def suite(module, ranks, **variables):
+    @on_one_worker(ranks)
+    @pytest.mark.parametrize("name", list(checks_in(module)))
+    def test(name):
+        run(lambda: _run_check(module, name), ranks, **variables)
 
     return test
