@@ -87,7 +87,7 @@ def job_files():
     return 1 if state.current().membership.mpi else 2
 
 
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_groups_leave_nothing_behind():
     def held():
         segments = Path("/proc/self/maps").read_text().count("memfd:tntcomm")
@@ -108,7 +108,7 @@ def test_groups_leave_nothing_behind():
     assert before[1] == job_files()
 
 
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_a_named_segment_serves_where_the_nameless_one_cannot():
     with mock.patch("os.memfd_create", side_effect=PermissionError):
         assert tnt.allreduce(1, algorithm="shared") == 2

@@ -86,7 +86,7 @@ def test_scipys_sparse_formats_are_refused_with_the_remedy():
                 tnt.allreduce([data], out=[x])
 
 
-@on_ranks(1)
+@on_ranks(1, new_processes=True)
 def test_the_host_loads_nothing_for_gpus():
     from pathlib import Path
 

@@ -94,7 +94,7 @@ def test_horovod_counts_across_unequal_hosts():
     assert not hvd.is_homogeneous()
 
 
-@on_ranks(3)
+@on_ranks(3, new_processes=True)
 def test_ml_comm_on_arrays():
     mc.init_mpi()
     rank = mc.get_rank()
@@ -172,7 +172,7 @@ def test_tarantellas_flat_collectives():
     assert run(counter, 1) == ("int64", [3])
 
 
-@on_ranks(3)
+@on_ranks(3, new_processes=True)
 def test_tarantellas_plans_and_groups():
     rank = tnt.get_rank()
     inputs = {"x": np.full(1, rank)}

@@ -71,7 +71,7 @@ def all_paths():
 def on_ranks(ranks, timeout=60, new_processes=False):
     """Make the decorated test run on every rank of a job.
 
-    It needs `new_processes` if it tests a process's start or exit, or how much memory it takes.
+    It needs `new_processes` if it tests a process's start, its exit, or all that it holds.
     """
 
     def decorate(body):

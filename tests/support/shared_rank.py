@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import functools
 import gc
+import logging
 import os
 import pickle
 import resource
@@ -11,15 +12,19 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from multiprocessing.connection import Client
+from pathlib import Path
 
 import cloudpickle
 
 import tntcomm
 from tntcomm._bootstrap import abort, launch_env, shutdown
+from tntcomm._runtime import state
 
 _LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_log = logging.getLogger("tntcomm")
 _libc = ctypes.CDLL(None)
 is_serving = False
 _is_spoiled = False
@@ -53,6 +58,9 @@ def _process_state():
     return _definitions() | {
         "state that the test has spoiled": _is_spoiled,
         "exit status": abort.is_aborting,
+        "way to start": state._needs_store,
+        "logging": (_log.level, list(_log.handlers)),
+        "working directory": Path.cwd(),
         "signal handlers": list(map(signal.getsignal, sorted(signal.valid_signals()))),
         "blocked signals": signal.pthread_sigmask(signal.SIG_BLOCK, []),
         "timer": signal.getitimer(signal.ITIMER_REAL),
@@ -71,10 +79,11 @@ def _run(variables, function):
     function = pickle.loads(function)
     gc.freeze()  # so that collections pass over what earlier tests have imported
     before = _process_state()
-    result = cloudpickle.dumps(function())
+    with warnings.catch_warnings():
+        result = cloudpickle.dumps(function())
     # A test thus ends as its process would, and the next has a new job.
     tntcomm.finalize()
-    tntcomm._runtime.state._last_place = None
+    state._last_place = None
     shutdown.linger()
     after = _process_state()
     os.environ.clear()
