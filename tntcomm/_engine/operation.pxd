@@ -6,7 +6,7 @@ from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Route
 from tntcomm._transport.status cimport PEER_LOST
 
-cdef enum Phase:  # phases.pxi has the picture
+cdef enum Phase:  # phases.pyx has the picture
     NEW, AGREEING, LOCATING, SIZING_REPORTS, REPORTING, SIZING_FORM, SHARING_FORM
     SHARING_SPANS, AWAITING_GPU, MEASURING, CHECKING_INTEGERS, MOVING, ON_DEVICE, HELPING_DEVICE
 

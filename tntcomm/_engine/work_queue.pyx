@@ -3,21 +3,15 @@
 Only the *driver*, the thread that holds the `driver` lock, takes steps.
 """
 
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy, memset, strlen
+from libc.stdlib cimport calloc, free
 
 from tntcomm._cuda.device cimport (
-    WHOLE_GROUP, Device, Devices, add_device, advance_device, allocate_on_device,
-    any_waits_for_peers, ask_for_gpu, begin_on_device, close_devices, confirm_completion,
-    free_device, has_stalled, has_work_in_flight, is_in_flight, may_spoil_peers, place_received,
+    WHOLE_GROUP, Device, Devices, add_device, any_waits_for_peers, close_devices,
+    confirm_completion, has_stalled, has_work_in_flight, is_in_flight, may_spoil_peers,
     release_remains, waits_for_peers, watch, wind_down,
 )
-from tntcomm._cuda.stream_sync cimport is_done_on_gpu, is_refused
+from tntcomm._cuda.stream_sync cimport is_done_on_gpu
 from tntcomm._diagnostics.timeline cimport record
-from tntcomm._engine.agreement cimport (
-    BETWEEN_HOSTS, FROM_LEADER, NOTE_BYTES, PIGGYBACK_BYTES, SURPLUS_BYTES, TO_LEADER, Agreement,
-    Leg, Packet,
-)
 from tntcomm._engine.detector cimport (
     LIFE_CHECK_NS, PeerTable, announce_departure, check_departures, check_stall, check_vanished,
     check_votes, close_detector, has_failed_member, has_failed_peer, has_lost_member,
@@ -28,40 +22,16 @@ from tntcomm._engine.matching cimport (
     abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, divert_backlogs,
     fail_matcher, free_matcher, has_p2p, may_advance, open_matcher, send_fins,
 )
-from tntcomm._engine.operation cimport (
-    AGREEING, AWAITING_GPU, CHECKING_INTEGERS, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW,
-    ON_DEVICE, REPORTING, SHARING_FORM, SHARING_SPANS, SIZING_FORM, SIZING_REPORTS, FormSize, Phase,
-    ReportSize, form_of_rows, result_rows,
-)
-from tntcomm._engine.paths cimport (
-    BY_AGREEMENT, BY_ANY_WAITER, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE,
-    BY_SHARED, Note, awaited_memory, has_agreed,
-)
+from tntcomm._engine.operation cimport NEW
+from tntcomm._engine.paths cimport awaited_memory, has_agreed
+from tntcomm._engine.phases cimport abandon_paths, advance_operation, release_paths
 from tntcomm._transport.control cimport ControlPlane
-from tntcomm._transport.executor cimport (
-    RECEIVE, REDUCE, SEND, Round, Route, Step, abandon_run, advance_run, begin_run, choose_program,
-    reduce_step,
-)
-from tntcomm._transport.hierarchical cimport (
-    Hosts, abandon_hierarchy, advance_hierarchy, begin_hierarchy, free_hierarchy,
-)
-from tntcomm._transport.leases cimport AGREEMENT_LANE, LANES, on_release
-from tntcomm._transport.link cimport (
-    Link, LinkRequest, Peer, abandon_memory, abandon_request, expect_unmatched, has_ended,
-    start_receive, start_send,
-)
+from tntcomm._transport.leases cimport on_release
+from tntcomm._transport.link cimport Link, Peer
 from tntcomm._transport.status cimport (
-    CLOSED, GPU_FAILED, INTERRUPTED, MISMATCHED, OUT_OF_MEMORY, OVERFLOWED, PEER_LOST,
-    REFUSED_ON_GPU, SUCCEEDED, TRANSPORT_FAILED, WRONG_LENGTH, WRONG_THREAD,
+    CLOSED, GPU_FAILED, INTERRUPTED, PEER_LOST, SUCCEEDED, TRANSPORT_FAILED, WRONG_THREAD,
 )
 from tntcomm._transport.transport cimport may_call
-
-include "agreement.pxi"
-include "forms.pxi"
-include "metadata.pxi"
-include "paths.pxi"
-include "phases.pxi"
-include "piggyback.pxi"
 
 cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
 

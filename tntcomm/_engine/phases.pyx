@@ -1,17 +1,61 @@
-# One collective from start to end, as a state machine that needs no Python.
-#
-# Usually the agreement finds nothing amiss, and has moved the data or is followed by it. A flag in
-# the merged header adds phases, the same ones on every rank:
-#
-#     AGREEING -+-------------------------------------+-> MOVING
-#               +- needs form: SIZING_FORM, SHARING_FORM, unless it came with the header;
-#               |              with leaves on a GPU, also SHARING_SPANS and AWAITING_GPU
-#               +- uneven:     MEASURING, twice in an alltoall with `out`
-#               +- large int:  CHECKING_INTEGERS
-#               '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
-#
-# If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns to HELPING_DEVICE
-# for each transfer that `_cuda` needs from the host.
+"""One collective from start to end, as a state machine that needs no Python.
+
+Usually the agreement finds nothing amiss, and has moved the data or is followed by it. A flag in
+the merged header adds phases, the same ones on every rank:
+
+    AGREEING -+-------------------------------------+-> MOVING
+              +- needs form: SIZING_FORM, SHARING_FORM, unless it came with the header;
+              |              with leaves on a GPU, also SHARING_SPANS and AWAITING_GPU
+              +- uneven:     MEASURING, twice in an alltoall with `out`
+              +- large int:  CHECKING_INTEGERS
+              '- mismatch:   LOCATING, SIZING_REPORTS, REPORTING, and no data moves
+
+If any rank has a leaf on a GPU, ON_DEVICE takes the place of MOVING. It turns to HELPING_DEVICE
+for each transfer that `_cuda` needs from the host.
+"""
+
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, memset, strlen
+
+from tntcomm._cuda.device cimport (
+    advance_device, allocate_on_device, ask_for_gpu, begin_on_device, free_device, place_received,
+)
+from tntcomm._cuda.stream_sync cimport is_refused
+from tntcomm._engine.agreement cimport (
+    BETWEEN_HOSTS, FROM_LEADER, NOTE_BYTES, PIGGYBACK_BYTES, SURPLUS_BYTES, TO_LEADER, Agreement,
+    Leg, Packet,
+)
+from tntcomm._engine.operation cimport (
+    AGREEING, AWAITING_GPU, CHECKING_INTEGERS, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW,
+    ON_DEVICE, REPORTING, SHARING_FORM, SHARING_SPANS, SIZING_FORM, SIZING_REPORTS, FormSize, Phase,
+    ReportSize, form_of_rows, result_rows,
+)
+from tntcomm._engine.paths cimport (
+    BY_AGREEMENT, BY_ANY_WAITER, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE,
+    BY_SHARED, Note,
+)
+from tntcomm._transport.executor cimport (
+    RECEIVE, REDUCE, SEND, Round, Route, Step, abandon_run, advance_run, begin_run, choose_program,
+    reduce_step,
+)
+from tntcomm._transport.hierarchical cimport (
+    Hosts, abandon_hierarchy, advance_hierarchy, begin_hierarchy, free_hierarchy,
+)
+from tntcomm._transport.leases cimport AGREEMENT_LANE, LANES
+from tntcomm._transport.link cimport (
+    Link, LinkRequest, abandon_memory, abandon_request, expect_unmatched, has_ended, start_receive,
+    start_send,
+)
+from tntcomm._transport.status cimport (
+    GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, OVERFLOWED, PENDING, REFUSED_ON_GPU, SUCCEEDED,
+    TRANSPORT_FAILED, WRONG_LENGTH,
+)
+
+include "agreement.pxi"
+include "forms.pxi"
+include "metadata.pxi"
+include "paths.pxi"
+include "piggyback.pxi"
 
 cdef tnt_transfer nothing
 nothing.collective = TNT_BARRIER
