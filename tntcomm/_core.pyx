@@ -7,6 +7,7 @@ from libc.stdint cimport uintptr_t
 from tntcomm._diagnostics.location cimport locate
 from tntcomm._diagnostics.timeline cimport Timeline
 from tntcomm._engine.builder cimport attach_gpu, route_of, set_location, status_of, wants_location
+from tntcomm._engine.control cimport ControlPlane
 from tntcomm._engine.explain cimport (
     explain_failure, explain_length, explain_overflow, format_other_form, format_place, log_stall,
     peers_departure,
@@ -16,6 +17,10 @@ from tntcomm._engine.progress cimport (
     announce_leaving, answer_in_background, deliver_owed, shut_down, try_inline, wait, wait_device,
 )
 from tntcomm._engine.revocation cimport close_votes, collect_votes, find_absent, send_vote
+from tntcomm._engine.status cimport (
+    CLOSED, INTERRUPTED, MISMATCHED, OVERFLOWED, PEER_LOST, PENDING, RAISED, SHRUNK, SUCCEEDED,
+    WRONG_LENGTH,
+)
 from tntcomm._engine.work_queue cimport (
     answer_for_gpu, close_queue, count_direct, free_queue, gpu_of, has_failed, has_left_gpu,
     is_finished, is_warning_due, mark_failing, open_queue, record_queue, set_timeout, submit,
@@ -23,11 +28,6 @@ from tntcomm._engine.work_queue cimport (
 )
 from tntcomm._native cimport *
 from tntcomm._transport cimport leases
-from tntcomm._transport.control cimport ControlPlane
-from tntcomm._transport.status cimport (
-    CLOSED, INTERRUPTED, MISMATCHED, OVERFLOWED, PEER_LOST, PENDING, RAISED, SHRUNK, SUCCEEDED,
-    WRONG_LENGTH,
-)
 from tntcomm._transport.transport cimport allows_any_thread
 
 import contextlib

@@ -27,9 +27,9 @@ from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, P2pMode, progress_p2p, return_message, start_in_background,
     try_p2p_inline, wait_device,
 )
+from tntcomm._engine.status cimport SUCCEEDED
 from tntcomm._engine.work_queue cimport WorkQueue, submit_p2p
 from tntcomm._native cimport *
-from tntcomm._transport.status cimport SUCCEEDED
 
 import operator
 

@@ -18,7 +18,7 @@ from tntcomm._engine.builder cimport (
 )
 from tntcomm._engine.progress cimport wait_device
 from tntcomm._engine.router cimport MPI, NCCL
-from tntcomm._transport.status cimport SUCCEEDED
+from tntcomm._engine.status cimport SUCCEEDED
 
 cnp.import_array()
 

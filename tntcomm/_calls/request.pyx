@@ -22,9 +22,9 @@ from tntcomm._engine.matching cimport EAGER_BYTES
 from tntcomm._engine.progress cimport (
     explain_background, poll, start_in_background, try_inline, wait_device, watch_in_background,
 )
+from tntcomm._engine.status cimport PENDING, SUCCEEDED
 from tntcomm._engine.work_queue cimport WorkQueue, submit
 from tntcomm._native cimport *
-from tntcomm._transport.status cimport PENDING, SUCCEEDED
 
 import os
 import threading

@@ -19,7 +19,7 @@ cdef void _send_control(Matcher *self, int peer, MessageKind kind) noexcept nogi
     if kind == FIN:
         message.state = state_of(self.detector, self.rank)[0]
     self.peers[peer].gets_fin = True
-    send_control(self.link.control, self.link.peers[peer].rank, &message)
+    send_control(self.control, self.link.peers[peer].rank, &message)
 
 
 cdef void send_fins(Matcher *self) noexcept nogil:
@@ -30,7 +30,7 @@ cdef void send_fins(Matcher *self) noexcept nogil:
     for peer in range(self.size):
         if peer != self.rank and (self.peers[peer].gets_fin or self.detector.is_shared):
             _send_control(self, peer, FIN)
-    progress_control(self.link.control)
+    progress_control(self.control)
 
 
 cdef bint _rules_out(const Matcher *self, const PeerState *state, const P2pOp *p2p) noexcept nogil:
@@ -58,8 +58,8 @@ cdef const PeerState *_absence(Matcher *self, const P2pOp *p2p, int rank) noexce
     if _rules_out(self, &peer.fin, p2p):
         return &peer.fin
     cdef bint is_ruled_out = _rules_out(self, state, p2p)
-    cdef bint is_dead = self.is_quiet and watches_lives(self.link.control) and is_known_dead(
-        self.link.control, self.link.peers[rank].rank
+    cdef bint is_dead = self.is_quiet and watches_lives(self.control) and is_known_dead(
+        self.control, self.link.peers[rank].rank
     )
     if not (is_ruled_out or is_dead):
         return NULL
@@ -137,7 +137,7 @@ cdef void _look_for_deaths(Matcher *self, const P2pOp *p2p) noexcept nogil:
     for peer in range(first, self.size if p2p.peer == ANY_SOURCE else first + 1):
         if self.peers[peer].life_checked_at != self.checked_at:  # each look is a system call
             self.peers[peer].life_checked_at = self.checked_at
-            has_died(self.link.control, self.link.peers[peer].rank)
+            has_died(self.control, self.link.peers[peer].rank)
 
 
 cdef Status check_matcher(Matcher *self) noexcept nogil:
@@ -149,7 +149,7 @@ cdef Status check_matcher(Matcher *self) noexcept nogil:
     if now < self.next_check:
         return PENDING
     self.checked_at = now
-    cdef P2pOp *p2p = self.newest if watches_lives(self.link.control) else NULL
+    cdef P2pOp *p2p = self.newest if watches_lives(self.control) else NULL
     while p2p != NULL:
         if tnt_load(&p2p.is_watched):
             _look_for_deaths(self, p2p)

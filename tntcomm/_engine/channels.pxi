@@ -83,9 +83,9 @@ cdef void _divert(Matcher *self, P2pPeer *peer) noexcept nogil:
     peer.is_diverted = self.uses_transport = True
     while peer.backlog.first != NULL:
         send_whole(
-            self.link.control, self.link.peers[_rank_of(self, peer)].rank, _pop_backlog(self, peer)
+            self.control, self.link.peers[_rank_of(self, peer)].rank, _pop_backlog(self, peer)
         )
-    progress_control(self.link.control)
+    progress_control(self.control)
 
 
 cdef void divert_backlogs(Matcher *self) noexcept nogil:

@@ -1,11 +1,11 @@
 # For the driver. A Status other than PENDING comes with a `Diagnosis`, and must end the group.
 
+from tntcomm._engine.control cimport Control, PeerState
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.paths cimport BY_AGREEMENT, Paths
+from tntcomm._engine.status cimport Status
 from tntcomm._native cimport *
-from tntcomm._transport.control cimport PeerState
 from tntcomm._transport.link cimport Link
-from tntcomm._transport.status cimport Status
 
 cdef enum:
     STALE_NS = 50_000_000
@@ -28,6 +28,7 @@ cdef struct Diagnosis:
 cdef struct Detector:
     const Paths *paths
     const Link *link
+    Control *control
     int rank, size
     bint is_shared  # the table is in shared memory
     PeerTable *table
@@ -73,7 +74,7 @@ cdef inline uint64_t votes_address(const Link *link) noexcept nogil:
     return ~link.group
 
 cdef inline bint may_be_revoked(const Detector *self) noexcept nogil:
-    return self.link.control != NULL and tnt_load(&self.link.control.has_votes)
+    return self.control != NULL and tnt_load(&self.control.has_votes)
 
 cdef inline size_t peer_table_bytes(int size) noexcept nogil:
     return sizeof(PeerTable) + (size - 1) * sizeof(PeerState)
@@ -88,7 +89,7 @@ cdef inline void note_movement(Detector *self) noexcept nogil:
 
 cdef inline void note_success(const Detector *self) noexcept nogil:
     """It shows that the members live."""
-    if self.link.control != NULL and tnt_load(&self.link.control.suspects):
+    if self.control != NULL and tnt_load(&self.control.suspects):
         clear_suspects(self)
 
 cdef inline bint may_have_departures(const Detector *self) noexcept nogil:

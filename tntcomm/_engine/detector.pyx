@@ -12,15 +12,15 @@ and under ULFM it asks MPI which have failed.
 from libc.stdlib cimport free
 from libc.string cimport memset
 
-from tntcomm._engine.paths cimport BY_SHARED, has_agreed
-from tntcomm._transport.control cimport (
-    MOST_SUSPECTED, STATE, ControlMessage, close_inbox, collect, find_vote, has_died, is_suspect,
-    note_death, progress_control, send_control, set_grace, watches_lives,
+from tntcomm._engine.control cimport (
+    MOST_SUSPECTED, STATE, ControlMessage, address_message, close_inbox, collect, find_vote,
+    has_died, is_suspect, note_death, progress_control, send_control, set_grace, watches_lives,
 )
-from tntcomm._transport.link cimport address_message, own_block
-from tntcomm._transport.status cimport (
+from tntcomm._engine.paths cimport BY_SHARED, has_agreed
+from tntcomm._engine.status cimport (
     CLOSED, DIED, GPU_FAILED, INTERRUPTED, PEER_LOST, PENDING, SHRUNK, TIMED_OUT,
 )
+from tntcomm._transport.link cimport own_block
 
 cdef int64_t SECOND = 1_000_000_000
 cdef int64_t GRACE_AFTER_TIMEOUT = 5 * SECOND
@@ -45,7 +45,7 @@ cdef void _send_state(Detector *self, int rank, bint asks) noexcept nogil:
     address_message(&message, self.link, rank, STATE)
     message.asks, message.state = asks, state_of(self, self.rank)[0]
     if rank != self.rank:
-        send_control(self.link.control, self.link.peers[rank].rank, &message)
+        send_control(self.control, self.link.peers[rank].rank, &message)
 
 
 cdef void read_states(Detector *self) noexcept nogil:
@@ -53,7 +53,7 @@ cdef void read_states(Detector *self) noexcept nogil:
     if self.is_shared:
         return
     self.collected_at = tnt_now()
-    cdef tnt_queue messages = collect(self.link.control, self.link.group, STATE)
+    cdef tnt_queue messages = collect(self.control, self.link.group, STATE)
     while (message := <ControlMessage *>tnt_pop(&messages)) != NULL:
         message.state.heard_at = tnt_now()
         state_of(self, message.member)[0] = message.state
@@ -85,7 +85,7 @@ cdef void _adopt(Detector *self, const PeerState *state) noexcept nogil:
     for index in range(named):
         self.diagnosis.suspected[state.suspected[index]] = True
         if state.cause == DIED:
-            note_death(self.link.control, self.link.peers[state.suspected[index]].rank)
+            note_death(self.control, self.link.peers[state.suspected[index]].rank)
     self.diagnosis.unnamed = max(self.diagnosis.unnamed, state.suspected_count - named)
 
 
@@ -148,9 +148,9 @@ cdef bint has_failed_peer(Detector *self, int rank) noexcept nogil:
 
 cdef bint _has_vanished(Detector *self, int rank) noexcept nogil:
     """Whether it has died without leaving the group."""
-    if not watches_lives(self.link.control):
+    if not watches_lives(self.control):
         return False
-    if not has_died(self.link.control, self.link.peers[rank].rank):
+    if not has_died(self.control, self.link.peers[rank].rank):
         return False
     read_states(self)  # it may have left just before it ended
     return not tnt_load(&state_of(self, rank).departure)
@@ -160,7 +160,7 @@ cdef bint has_lost_member(Detector *self) noexcept nogil:
     """Whether a member, which may be this rank, has failed, died, or stalled in any group."""
     cdef int rank
     for rank in range(self.size):
-        if _has_vanished(self, rank) or is_suspect(self.link.control, self.link.peers[rank].rank):
+        if _has_vanished(self, rank) or is_suspect(self.control, self.link.peers[rank].rank):
             return True
     return has_failed_member(self)
 
@@ -200,9 +200,9 @@ cdef void _exchange_states(Detector *self, bint asks) noexcept nogil:
 cdef bint _awaits_dead(const Detector *self, int rank) noexcept nogil:
     """A member that has done its part may end without harm."""
     if self.paths.active == BY_SHARED:
-        return _is_missing(self, rank) and has_died(self.link.control, self.link.peers[rank].rank)
+        return _is_missing(self, rank) and has_died(self.control, self.link.peers[rank].rank)
     return not tnt_load(&state_of(self, rank).departure) and has_died(
-        self.link.control, self.link.peers[rank].rank
+        self.control, self.link.peers[rank].rank
     )
 
 
@@ -245,7 +245,7 @@ cdef Status check_stall(Detector *self, const Operation *operation) noexcept nog
     tnt_store_long(&own.reached, operation.sequence)
     tnt_store_long(&own.heard_at, now)
     cdef Status reason = check_departures(self, operation)
-    if reason == PENDING and watches_lives(self.link.control):
+    if reason == PENDING and watches_lives(self.control):
         reason = _check_lives(self, operation, now)
     if reason != PENDING:
         return reason
@@ -275,7 +275,7 @@ cdef Status check_stall(Detector *self, const Operation *operation) noexcept nog
 cdef Status check_votes(Detector *self, const Operation *operation) noexcept nogil:
     """Return PEER_LOST if a member has begun to shrink the group, and else PENDING."""
     cdef PeerState state
-    if not find_vote(self.link.control, votes_address(self.link), &state):
+    if not find_vote(self.control, votes_address(self.link), &state):
         return PENDING
     begin_diagnosis(self, operation)
     _adopt(self, &state)
@@ -287,8 +287,8 @@ cdef Status suspect_dead(Detector *self, const Operation *operation) noexcept no
     """For an error of the transport. Return PEER_LOST if a member's death explains it."""
     cdef Status reason = PENDING
     cdef int rank
-    for rank in range(self.size if watches_lives(self.link.control) else 0):
-        if has_died(self.link.control, self.link.peers[rank].rank):
+    for rank in range(self.size if watches_lives(self.control) else 0):
+        if has_died(self.control, self.link.peers[rank].rank):
             reason = _blame_death(self, operation, rank, reason)
     return reason
 
@@ -322,7 +322,7 @@ cdef Status suspect_gpu(Detector *self) noexcept nogil:
 cdef void clear_suspects(const Detector *self) noexcept nogil:
     cdef int rank
     for rank in range(self.size):
-        set_grace(self.link.control, self.link.peers[rank].rank, 0)
+        set_grace(self.control, self.link.peers[rank].rank, 0)
 
 
 cdef bint _is_told(const Detector *self, Status reason, int rank) noexcept nogil:
@@ -331,7 +331,7 @@ cdef bint _is_told(const Detector *self, Status reason, int rank) noexcept nogil
         return True
     if self.is_shared:
         return False
-    if self.link.control.does_not_linger:  # so no member takes its end for a death
+    if self.control.does_not_linger:  # so no member takes its end for a death
         return True
     if self.is_setup and reason == CLOSED:
         return False
@@ -372,7 +372,7 @@ cdef bint announce_departure(
             _send_state(self, rank, False)
             has_written = True
     if has_written:
-        progress_control(self.link.control)
+        progress_control(self.control)
     return True
 
 
@@ -386,5 +386,5 @@ cdef void close_detector(Detector *self, Status reason) noexcept nogil:
         if rank != self.rank and not tnt_load(&state_of(self, rank).departure) and (
             reason == INTERRUPTED or (reason == TIMED_OUT and self.diagnosis.suspected[rank])
         ):
-            set_grace(self.link.control, self.link.peers[rank].rank, grace_ns)
-    close_inbox(self.link.control, self.link.group, own_block(self.link), reason != CLOSED)
+            set_grace(self.control, self.link.peers[rank].rank, grace_ns)
+    close_inbox(self.control, self.link.group, own_block(self.link), reason != CLOSED)

@@ -6,12 +6,12 @@ from tntcomm._cuda.stream_sync cimport LACKS_NCCL, PLACED_APART, SHARES_GPU, Ncc
 from tntcomm._engine.detector cimport Detector, Diagnosis
 from tntcomm._engine.matching cimport ANY_SOURCE, has_left, is_held, sent_words
 from tntcomm._engine.operation cimport ReportSize, result_rows
-from tntcomm._native cimport *
-from tntcomm._transport.link cimport Link
-from tntcomm._transport.status cimport (
+from tntcomm._engine.status cimport (
     DIED, GPU_FAILED, INTERRUPTED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, RAISED, REFUSED_ON_GPU,
     SHRUNK, TIMED_OUT, TRANSPORT_FAILED, WRONG_THREAD,
 )
+from tntcomm._native cimport *
+from tntcomm._transport.link cimport Link
 
 import logging
 

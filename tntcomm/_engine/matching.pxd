@@ -1,13 +1,13 @@
 # For the driver, but for `add_p2p`. Messages from one rank with one tag match in order.
 
 from tntcomm._cuda.device cimport Device, Devices
+from tntcomm._engine.control cimport Control, ControlMessage, PeerState, payload_of
 from tntcomm._engine.detector cimport Detector
 from tntcomm._engine.operation cimport Operation
+from tntcomm._engine.status cimport CLOSED, Status
 from tntcomm._native cimport *
-from tntcomm._transport.control cimport ControlMessage, PeerState, payload_of
 from tntcomm._transport.executor cimport Program, Round, Run, Step
 from tntcomm._transport.link cimport Link
-from tntcomm._transport.status cimport CLOSED, Status
 from tntcomm._transport.transport cimport Handle, may_call
 
 cdef enum:
@@ -109,6 +109,7 @@ cdef struct Matcher:
     size_t allowance
     Detector *detector
     Link *link
+    Control *control
     Devices *devices
     int rank, size
     Status failure  # why the group must end, or PENDING

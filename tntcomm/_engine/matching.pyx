@@ -13,23 +13,23 @@ from libc.string cimport memcpy, memset
 from tntcomm._cuda.device cimport (
     add_device, advance_device, ask_for_gpu, begin_on_device, free_device, place_received,
 )
+from tntcomm._engine.control cimport (
+    CTS, FIN, FIN_QUERY, READ, RTS, TAKEN, Envelope, MessageKind, abandon_message, address_message,
+    collect_for_matcher, discard_all, has_died, is_known_dead, message_bytes, post_control,
+    progress_control, send_control, send_whole, watches_lives,
+)
 from tntcomm._engine.detector cimport (
     begin_diagnosis, check_votes, may_be_revoked, notice_before, read_states, state_of,
     suspect_leaver,
 )
 from tntcomm._engine.operation cimport ON_DEVICE
-from tntcomm._transport.control cimport (
-    CTS, FIN, FIN_QUERY, READ, RTS, TAKEN, Envelope, MessageKind, abandon_message,
-    collect_for_matcher, discard_all, has_died, is_known_dead, message_bytes, payload_of,
-    post_control, progress_control, send_control, send_whole, watches_lives,
-)
-from tntcomm._transport.executor cimport RECEIVE, SEND, abandon_run, advance_run, begin_run
-from tntcomm._transport.leases cimport FIRST_P2P_LANE, P2P_LANES
-from tntcomm._transport.link cimport address_message, expect_unmatched, own_block
-from tntcomm._transport.status cimport (
+from tntcomm._engine.status cimport (
     DIED, GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT,
     TRANSPORT_FAILED,
 )
+from tntcomm._transport.executor cimport RECEIVE, SEND, abandon_run, advance_run, begin_run
+from tntcomm._transport.leases cimport FIRST_P2P_LANE, P2P_LANES
+from tntcomm._transport.link cimport expect_unmatched, own_block
 from tntcomm._transport.transport cimport is_complete
 
 from tntcomm._names import MESSAGE_BYTES
@@ -357,7 +357,7 @@ cdef void _send(Matcher *self, P2pOp *p2p) noexcept nogil:
     else:
         p2p.rts, p2p.stage = rts, SENDING_RTS
         link.error = link.error or post_control(
-            link.control, link.peers[p2p.peer].rank, rts, False, &p2p.handle
+            self.control, link.peers[p2p.peer].rank, rts, False, &p2p.handle
         )
         tnt_push(&peer.posting, p2p)
         return
@@ -390,7 +390,7 @@ cdef void _handle_message(Matcher *self, ControlMessage *message) noexcept nogil
 
 cdef bint _collect(Matcher *self) noexcept nogil:
     """Return whether the control plane had any messages."""
-    cdef tnt_queue messages = collect_for_matcher(self.link.control, own_block(self.link))
+    cdef tnt_queue messages = collect_for_matcher(self.control, own_block(self.link))
     cdef bint has_any = messages.first != NULL
     cdef ControlMessage *message
     while (message := <ControlMessage *>tnt_pop(&messages)) != NULL:
@@ -495,7 +495,7 @@ cdef void abandon_matcher(Matcher *self) noexcept nogil:
     while p2p != NULL:
         if p2p.stage == SENDING_RTS:
             if not self.link.error:
-                abandon_message(self.link.control, p2p.rts, p2p.handle)
+                abandon_message(self.control, p2p.rts, p2p.handle)
             p2p.rts = NULL
         elif p2p.segments != NULL:
             abandon_run(&p2p.segments.run, self.link)
@@ -517,7 +517,7 @@ cdef void fail_matcher(Matcher *self, Status reason) noexcept nogil:
     while self.newest != NULL:
         _end(self, self.newest, reason)
     unread = tnt_clear_keyed(&self.unexpected)
-    discard_all(self.link.control, &unread)
+    discard_all(self.control, &unread)
 
 
 cdef void release_p2p(P2pOp *p2p) noexcept nogil:

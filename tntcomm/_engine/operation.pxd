@@ -2,9 +2,9 @@
 # PENDING, or on a GPU until its work there has completed.
 
 from tntcomm._cuda.stream_sync cimport StreamSync
+from tntcomm._engine.status cimport PEER_LOST
 from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Route
-from tntcomm._transport.status cimport PEER_LOST
 
 cdef enum Phase:  # phases.pyx has the picture
     NEW, AGREEING, LOCATING, SIZING_REPORTS, REPORTING, SIZING_FORM, SHARING_FORM

@@ -89,7 +89,7 @@ cdef bint deliver_owed(const WorkQueue *queue, int64_t since) noexcept nogil:
 
     Return whether that is over; if not, handle signals and call again.
     """
-    cdef Control *control = queue.paths.link.control
+    cdef Control *control = queue.control
     cdef tnt_backoff backoff = tnt_backoff(TNT_MANY_POLLS, since)
     cdef int64_t slice_ends = 0, timeout = tnt_load_long(&queue.detector.timeout)
     if not queue.matcher.owes_messages or _thread_does_all(queue):

@@ -3,12 +3,12 @@
 from tntcomm._cuda.device cimport Device, Devices
 from tntcomm._engine.agreement cimport BETWEEN_HOSTS, Agreement
 from tntcomm._engine.operation cimport AGREEING, Operation
+from tntcomm._engine.status cimport Status
 from tntcomm._native cimport *
 from tntcomm._transport.executor cimport Route, Run
 from tntcomm._transport.hierarchical cimport Hierarchy
 from tntcomm._transport.link cimport Link
 from tntcomm._transport.offload cimport Offload
-from tntcomm._transport.status cimport Status
 
 cdef enum Path:
     BY_SHARED, BY_AGREEMENT, BY_SCHEDULE, BY_HIERARCHY, BY_OFFLOAD, BY_DEVICE, BY_CALLER

@@ -2,8 +2,8 @@
 
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.paths cimport Paths
+from tntcomm._engine.status cimport Status
 from tntcomm._native cimport *
-from tntcomm._transport.status cimport Status
 
 cdef tnt_progress advance_operation(Paths *, Operation *, Status *outcome) noexcept nogil
 cdef void abandon_paths(Paths *paths, Operation *head) noexcept nogil

@@ -34,6 +34,10 @@ from tntcomm._engine.paths cimport (
     BY_AGREEMENT, BY_ANY_WAITER, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE,
     BY_SHARED, Note,
 )
+from tntcomm._engine.status cimport (
+    GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, OVERFLOWED, PENDING, REFUSED_ON_GPU, SUCCEEDED,
+    TRANSPORT_FAILED, WRONG_LENGTH,
+)
 from tntcomm._transport.executor cimport (
     RECEIVE, REDUCE, SEND, Round, Route, Step, abandon_run, advance_run, begin_run, choose_program,
     reduce_step,
@@ -45,10 +49,6 @@ from tntcomm._transport.leases cimport AGREEMENT_LANE, LANES
 from tntcomm._transport.link cimport (
     Link, LinkRequest, abandon_memory, abandon_request, expect_unmatched, has_ended, start_receive,
     start_send,
-)
-from tntcomm._transport.status cimport (
-    GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, OVERFLOWED, PENDING, REFUSED_ON_GPU, SUCCEEDED,
-    TRANSPORT_FAILED, WRONG_LENGTH,
 )
 
 include "agreement.pxi"

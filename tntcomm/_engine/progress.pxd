@@ -2,9 +2,9 @@
 
 from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation
+from tntcomm._engine.status cimport Status
 from tntcomm._engine.work_queue cimport WorkQueue
 from tntcomm._native cimport *
-from tntcomm._transport.status cimport Status
 
 cdef enum P2pMode:  # what the user does about a send or receive
     STARTED, POLLED, AWAITED

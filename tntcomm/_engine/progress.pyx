@@ -3,16 +3,16 @@
 from libc.string cimport memset
 
 from tntcomm._cuda.device cimport is_in_flight
+from tntcomm._engine.control cimport Control, progress_control
 from tntcomm._engine.matching cimport has_large_messages, has_p2p, may_advance, put_back
 from tntcomm._engine.operation cimport AGREEING
 from tntcomm._engine.paths cimport awaited_memory
+from tntcomm._engine.status cimport PENDING
 from tntcomm._engine.work_queue cimport (
     advance, advance_p2p, announce_if_leaving, fail, has_given_up, head_of, is_finished,
     release_driver, rest, revoke, wants_gpu, watch_gpu,
 )
 from tntcomm._native cimport *
-from tntcomm._transport.control cimport Control, progress_control
-from tntcomm._transport.status cimport PENDING
 from tntcomm._transport.transport cimport Transport, allows_any_thread, may_call
 
 import os
@@ -68,7 +68,7 @@ cdef bint _help_others(const WorkQueue *queue) noexcept nogil:
     if transport != NULL and (
         allows_any_thread(transport) or transport.first_thread == pthread_self()
     ):
-        moved = progress_control(queue.paths.link.control)
+        moved = progress_control(queue.control)
     return (not _thread_does_all(queue) and _sweep(0) == TNT_MOVED) or moved
 
 

@@ -185,7 +185,7 @@ cdef void start_in_background(WorkQueue *queue, const Operation *started) noexce
 cdef void _serve_control_plane(const WorkQueue *queue) noexcept nogil:
     if allows_any_thread(queue.paths.link.transport):
         tnt_lock(&listed.lock)
-        listed.control = queue.paths.link.control
+        listed.control = queue.control
         _start_thread()
         tnt_unlock(&listed.lock)
 

@@ -27,8 +27,8 @@ cdef void _send_answer(Matcher *self, ControlMessage *answer) noexcept nogil:
     if peer.is_near:
         _write_message(self, peer, answer)
     else:
-        send_whole(self.link.control, self.link.peers[answer.addressee].rank, answer)
-        progress_control(self.link.control)
+        send_whole(self.control, self.link.peers[answer.addressee].rank, answer)
+        progress_control(self.control)
 
 
 cdef void _answer(Matcher *self, const P2pOp *receive, MessageKind kind) noexcept nogil:

@@ -3,15 +3,15 @@
 They travel as control messages, since the group's own means have failed.
 """
 
-from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy
+from libc.stdlib cimport free
 
+from tntcomm._engine.control cimport (
+    VOTE, ControlMessage, close_inbox, collect, enclose, has_died, payload_of, progress_control,
+    send_whole,
+)
 from tntcomm._engine.detector cimport state_of, votes_address
 from tntcomm._native cimport *
-from tntcomm._transport.control cimport (
-    VOTE, ControlMessage, close_inbox, collect, has_died, payload_of, progress_control, send_whole,
-)
-from tntcomm._transport.link cimport Link, address_message
+from tntcomm._transport.link cimport Link
 
 
 cdef int send_vote(WorkQueue *queue, bytes vote) except -1:
@@ -20,19 +20,16 @@ cdef int send_vote(WorkQueue *queue, bytes vote) except -1:
     cdef ControlMessage *message
     cdef int member
     for member in range(queue.paths.size):
-        if member == link.rank or has_died(link.control, link.peers[member].rank):
+        if member == link.rank or has_died(queue.control, link.peers[member].rank):
             continue
-        message = <ControlMessage *>malloc(sizeof(ControlMessage) + len(vote))
+        message = enclose(link, member, VOTE, <char *>vote, len(vote))
         if message == NULL:
             raise MemoryError
-        address_message(message, link, member, VOTE)
         message.group, message.block, message.senders_block = votes_address(link), 0, 0
         message.asks, message.state = True, state_of(&queue.detector, link.rank)[0]
-        message.envelope.attached_bytes = len(vote)
-        memcpy(payload_of(message), <char *>vote, len(vote))
-        send_whole(link.control, link.peers[member].rank, message)
+        send_whole(queue.control, link.peers[member].rank, message)
     with nogil:
-        progress_control(link.control)
+        progress_control(queue.control)
     return 0
 
 
@@ -41,7 +38,7 @@ cdef list collect_votes(WorkQueue *queue):
     cdef tnt_queue messages
     cdef ControlMessage *message
     with nogil:
-        messages = collect(queue.paths.link.control, votes_address(&queue.paths.link), VOTE)
+        messages = collect(queue.control, votes_address(&queue.paths.link), VOTE)
     votes = []
     while (message := <ControlMessage *>tnt_pop(&messages)) != NULL:
         votes.append((message.member, payload_of(message)[:message.envelope.attached_bytes]))
@@ -58,7 +55,7 @@ cdef set find_absent(WorkQueue *queue, bint reads_states):
     cdef int member
     absent = set()
     for member in range(queue.paths.size):
-        if has_died(link.control, link.peers[member].rank) or (
+        if has_died(queue.control, link.peers[member].rank) or (
             reads_states and tnt_load(&state_of(&queue.detector, member).refuses_votes)
         ):
             absent.add(member)
@@ -71,4 +68,4 @@ cdef void close_votes(WorkQueue *queue) noexcept nogil:
     cdef int *refuses = &state_of(&queue.detector, link.rank).refuses_votes
     if queue.paths.size > 1 and not refuses[0]:
         tnt_store(refuses, True)
-        close_inbox(link.control, votes_address(link), 0, False)
+        close_inbox(queue.control, votes_address(link), 0, False)

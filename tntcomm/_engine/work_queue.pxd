@@ -1,19 +1,21 @@
 # Collectives end in the order they were submitted. After a failure, all later ones fail alike.
 
 from tntcomm._diagnostics.timeline cimport Event, Events
+from tntcomm._engine.control cimport Control
 from tntcomm._engine.detector cimport Detector, state_of
 from tntcomm._engine.matching cimport Matcher, P2pOp
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.paths cimport Paths
 from tntcomm._engine.router cimport Router
+from tntcomm._engine.status cimport PENDING, Status
 from tntcomm._native cimport *
 from tntcomm._transport.mapping cimport Mapping
 from tntcomm._transport.offload cimport Offload
-from tntcomm._transport.status cimport PENDING, Status
 
 # A group's collectives in order, and its sends and receives.
 cdef struct WorkQueue:
     Paths paths  # for the driver alone
+    Control *control  # NULL in a job that has no transport
     tnt_wait_policy policy
     Detector detector  # for the driver too
     Matcher matcher

@@ -12,6 +12,7 @@ from tntcomm._cuda.device cimport (
 )
 from tntcomm._cuda.stream_sync cimport is_done_on_gpu
 from tntcomm._diagnostics.timeline cimport record
+from tntcomm._engine.control cimport ControlPlane
 from tntcomm._engine.detector cimport (
     LIFE_CHECK_NS, PeerTable, announce_departure, check_departures, check_stall, check_vanished,
     check_votes, close_detector, has_failed_member, has_failed_peer, has_lost_member,
@@ -25,12 +26,11 @@ from tntcomm._engine.matching cimport (
 from tntcomm._engine.operation cimport NEW
 from tntcomm._engine.paths cimport awaited_memory, has_agreed
 from tntcomm._engine.phases cimport abandon_paths, advance_operation, release_paths
-from tntcomm._transport.control cimport ControlPlane
-from tntcomm._transport.leases cimport on_release
-from tntcomm._transport.link cimport Link, Peer
-from tntcomm._transport.status cimport (
+from tntcomm._engine.status cimport (
     CLOSED, GPU_FAILED, INTERRUPTED, PEER_LOST, SUCCEEDED, TRANSPORT_FAILED, WRONG_THREAD,
 )
+from tntcomm._transport.leases cimport on_release
+from tntcomm._transport.link cimport Link, Peer, own_block
 from tntcomm._transport.transport cimport may_call
 
 cdef double LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
@@ -81,7 +81,9 @@ cdef int open_queue(
     open_matcher(&queue.matcher, mailboxes, neighbours, context.settings.single_copy)
     link.group, queue.paths.offload = identity, offload
     if plane is not None:
-        link.control, link.transport = &plane.control, plane.control.transport
+        queue.control = detector.control = queue.matcher.control = &plane.control
+        link.transport, link.tunnel = plane.control.transport, &plane.control.tunnel
+        link.lease = &plane.control.leases.by_block[own_block(link)]
     queue.policy = TNT_OVERSUBSCRIBED if context.oversubscribed else TNT_OWN_CORE
     queue.matcher.devices = &queue.paths.devices
     queue.paths.devices.survives, queue.paths.devices.timeout = context.survives, &detector.timeout

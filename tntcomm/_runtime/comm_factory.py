@@ -20,6 +20,7 @@ from tntcomm._calls.prepare import gather_callers, run_own
 from tntcomm._core import Communicator
 from tntcomm._diagnostics.timeline import Timeline
 from tntcomm._diagnostics.wording import format_ranks, name_group
+from tntcomm._engine.control import ControlPlane
 from tntcomm._engine.work_queue import segment_bytes
 from tntcomm._errors import CommError, MismatchError, with_ranks
 from tntcomm._names import Call
@@ -28,7 +29,6 @@ from tntcomm._runtime.host_log import HostLog
 from tntcomm._runtime.tag_lease import NO_BLOCK, Lease
 from tntcomm._settings import Settings
 from tntcomm._transport import shm_segment
-from tntcomm._transport.control import ControlPlane
 from tntcomm._transport.mapping import Mapping
 
 _MOST_CORES = 2048

@@ -8,8 +8,8 @@ import numpy as np
 
 from tntcomm._calls.prepare import run_own
 from tntcomm._core import Communicator
+from tntcomm._engine.control import ControlPlane
 from tntcomm._names import Call
-from tntcomm._transport.control import ControlPlane
 
 NO_BLOCK = -1
 _ATTEMPTS = 16

@@ -14,7 +14,7 @@ cdef enum LeaseState:
     FREE, OPEN, DRAINING
     RETIRED  # for good, as nothing can tell when the transport has done with it
 
-# While a lease is OPEN, its group's driver may add to the queues without the control plane's lock.
+# While a lease is OPEN, its group's driver may add to the queues without the owner's lock.
 cdef struct Lease:
     tnt_node node
     uint64_t group
@@ -25,10 +25,10 @@ cdef struct Lease:
     # lock, by a pending call that a transport in Python may run while this thread holds that.
     int64_t buffers_of
     tnt_queue requests, memory, senders
-    tnt_queue inbox  # the control messages for its group's matcher; always under the lock
+    tnt_queue inbox  # messages for its group, always under the lock
     int markers_due[<int>TAGS_PER_BLOCK]
 
-# The control plane's lock guards these, and every call below that takes them.
+# Their owner's lock guards these, and every call below that takes them.
 cdef struct Leases:
     Lease *by_block  # block 0 is no group's
     int blocks

@@ -2,17 +2,17 @@
 
 from libc.stdint cimport uint64_t
 
-from tntcomm._transport.control cimport Control, ControlMessage, MessageKind
 from tntcomm._transport.leases cimport Lease
 from tntcomm._transport.transport cimport Handle, Transport
 
 cdef struct Peer:
     int rank  # in the job
-    int block  # of tags, on which it receives the group's messages; 0 in a setup communicator
+    int block  # of tags, on which it receives the group's messages; 0 in a tunnel
 
 cdef struct Link:
-    Transport *transport  # NULL in a job that has none, and then so is `control`
-    Control *control
+    Transport *transport  # NULL in a job that has none, and then so are the next two
+    Tunnel *tunnel
+    Lease *lease  # of this rank's block
     uint64_t group  # the same on every member, and in no other group or opening
     Peer *peers  # by rank in the group
     int rank
@@ -23,13 +23,18 @@ cdef struct LinkRequest:
     Handle handle
     bint is_pending, is_receive
     char filler  # stands for no data, as an empty message is a marker
-    # The rest is for a setup communicator.
-    ControlMessage *message  # of a send
+    # The rest is for a tunnel.
+    void *message  # what a send has allocated
     void *target
     size_t capacity
     int sender, lane
 
-cdef void address_message(ControlMessage *, const Link *, int peer, MessageKind) noexcept nogil
+# Carries the messages of a link that has no tags. A send ends once the transport has completed it.
+cdef struct Tunnel:
+    int (*send)(const Link *, int to, int lane, const void *, size_t, LinkRequest *) noexcept nogil
+    bint (*receive)(const Link *, const LinkRequest *) noexcept nogil  # False if nothing has come
+    void (*abandon)(const Link *, const LinkRequest *) noexcept nogil  # a send that is pending
+
 cdef void start_send(
     Link *link, int peer, int lane, const void *data, size_t length, LinkRequest *request
 ) noexcept nogil
@@ -45,6 +50,3 @@ cdef void expect_unmatched(Link *link, int peer, int first_lane, int lanes) noex
 
 cdef inline int own_block(const Link *link) noexcept nogil:
     return link.peers[link.rank].block
-
-cdef inline Lease *lease_of(const Link *link) noexcept nogil:
-    return &link.control.leases.by_block[own_block(link)]

@@ -10,7 +10,7 @@ from libc.string cimport memset
 
 from tntcomm._native cimport *
 from tntcomm._transport.leases cimport leave_request
-from tntcomm._transport.link cimport Link, abandon_memory, lease_of
+from tntcomm._transport.link cimport Link, abandon_memory
 from tntcomm._transport.mpi cimport find, lock_mpi, unlock_mpi
 from tntcomm._transport.offload cimport Offload
 from tntcomm._transport.transport cimport Handle, allows_any_thread, is_complete
@@ -256,12 +256,12 @@ cdef void _abandon(Offload *table, Link *link) noexcept nogil:
     if state.creation == NULL:
         return
     if state.is_posted:
-        leave_request(lease_of(link), state.handle, False)
+        leave_request(link.lease, state.handle, False)
     abandon_memory(link, state.memory)
     if tnt_load(&state.creation.is_over):
         free(state.creation)
     else:  # its thread goes on using the tag
-        lease_of(link).must_retire = True
+        link.lease.must_retire = True
     state.creation, state.memory, state.memory_bytes = NULL, NULL, 0
 
 

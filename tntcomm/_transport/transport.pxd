@@ -1,6 +1,5 @@
-# A *transport* moves tagged messages between a job's ranks. Schedules, point-to-point messages and
-# the control plane all use this table. In Python, a transport is an object whose `table` is the
-# table's address.
+# A *transport* moves tagged messages between a job's ranks. Everything above it sends through this
+# table. In Python, a transport is an object whose `table` is the table's address.
 #
 # - No function blocks or needs the GIL. Each returns 0 or the transport's own error code.
 # - Messages from one rank with one tag arrive in the order they were sent.

@@ -25,11 +25,11 @@ from tntcomm._engine.operation cimport Operation, is_abandoned
 from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, poll, progress_p2p, run_in_background, shut_down, wait, wait_device,
 )
-from tntcomm._engine.work_queue cimport is_warning_due, submit, submit_p2p
-from tntcomm._native cimport *
-from tntcomm._transport.status cimport (
+from tntcomm._engine.status cimport (
     GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_LENGTH,
 )
+from tntcomm._engine.work_queue cimport is_warning_due, submit, submit_p2p
+from tntcomm._native cimport *
 
 import os
 

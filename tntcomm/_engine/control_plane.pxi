@@ -7,6 +7,7 @@ cdef class ControlPlane:
     def __cinit__(self, transport, int largest_tag):
         cdef Leases *leases = &self.control.leases
         self.transport, self.control.transport = transport, <Transport *><uintptr_t>transport.table
+        self.control.tunnel = Tunnel(_send_for_setup, _receive_for_setup, _abandon_for_setup)
         self.rank, self.size = self.control.transport.rank, self.control.transport.size
         self.control.grace_ns = <int64_t *>calloc(self.size, sizeof(int64_t))
         leases.blocks = min(largest_tag // 4 * 3 // TAGS_PER_BLOCK - 1, MOST_BLOCKS)

@@ -6,17 +6,19 @@ its delivery, and one that cannot be sent is lost: the timeout then ends the pee
 """
 
 cimport cython
+from libc.errno cimport ENOMEM
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.stdio cimport SEEK_SET
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from posix.fcntl cimport F_GETLK, F_UNLCK, F_WRLCK, fcntl, flock
 
+from tntcomm._engine.status cimport CLOSED, DIED, RAISED
 from tntcomm._transport.leases cimport (
     TAGS_PER_BLOCK, Lease, Sender, awaits_markers, drain, end_lease, is_open, tag_of, take_block,
     take_creation_tag,
 )
-from tntcomm._transport.status cimport CLOSED, DIED, RAISED
+from tntcomm._transport.link cimport LinkRequest, own_block
 from tntcomm._transport.transport cimport is_complete, may_call
 
 cdef enum:
@@ -226,6 +228,27 @@ cdef bint _exchange(Control *control) noexcept nogil:
     return has_any
 
 
+cdef void address_message(
+    ControlMessage *message, const Link *link, int peer, MessageKind kind
+) noexcept nogil:
+    memset(message, 0, sizeof(ControlMessage))
+    message.group, message.member, message.addressee = link.group, link.rank, peer
+    message.sender, message.kind = link.peers[link.rank].rank, kind
+    message.block, message.senders_block = link.peers[peer].block, own_block(link)
+
+
+cdef ControlMessage *enclose(
+    const Link *link, int peer, MessageKind kind, const void *data, size_t length
+) noexcept nogil:
+    """Return a message with a copy of the data as its payload, or NULL if there is no memory."""
+    cdef ControlMessage *message = <ControlMessage *>malloc(sizeof(ControlMessage) + length)
+    if message != NULL:
+        address_message(message, link, peer, kind)
+        message.envelope.attached_bytes = length
+        memcpy(payload_of(message), data, length)
+    return message
+
+
 cdef void send_control(Control *control, int rank, const ControlMessage *message) noexcept nogil:
     """It leaves with the next `collect` or `progress_control`."""
     tnt_lock(&control.lock)
@@ -275,24 +298,6 @@ cdef tnt_queue collect_for_matcher(Control *control, int block) noexcept nogil:
     cdef tnt_queue taken = _take_inbox(control, block)
     tnt_unlock(&control.lock)
     return taken
-
-
-cdef ControlMessage *collect_for_setup(
-    Control *control, uint64_t setup, int sender, int lane
-) noexcept nogil:
-    """Return the sender's next message on the lane, which the caller frees; or NULL."""
-    cdef tnt_queue *inbox = &control.inboxes[<int>SETUP]
-    cdef ControlMessage *earlier = NULL
-    cdef ControlMessage *message
-    tnt_lock(&control.lock)
-    _exchange(control)
-    while (message := <ControlMessage *>tnt_after(inbox, earlier)) != NULL:
-        if message.group == setup and message.sender == sender and message.envelope.tag == lane:
-            tnt_take_after(inbox, earlier)
-            break
-        earlier = message
-    tnt_unlock(&control.lock)
-    return message
 
 
 cdef void abandon_message(Control *control, ControlMessage *message, Handle handle) noexcept nogil:
@@ -389,3 +394,4 @@ cdef bint has_died(Control *control, int rank) noexcept nogil:
 
 
 include "control_plane.pxi"
+include "tunnel.pxi"

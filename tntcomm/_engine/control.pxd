@@ -2,6 +2,7 @@
 
 from tntcomm._native cimport *
 from tntcomm._transport.leases cimport Leases
+from tntcomm._transport.link cimport Link, Tunnel
 from tntcomm._transport.transport cimport Handle, Transport
 
 cdef enum:
@@ -83,7 +84,8 @@ cdef enum Life:
     UNWATCHED = 0, WATCHED, DEAD
 
 cdef struct Control:
-    int lock  # guards all of it
+    Tunnel tunnel  # first, so that a link's tunnel is also its control plane
+    int lock  # guards what follows
     Transport *transport
     bint has_failure  # so that messages may be left over
     size_t unreceived  # messages whose groups were closed
@@ -111,13 +113,12 @@ cdef struct Control:
     int knows_of_death  # of any rank, on any host
     bint does_not_linger  # at exit, to answer for groups that it has left
 
+cdef void address_message(ControlMessage *, const Link *, int peer, MessageKind) noexcept nogil
+cdef ControlMessage *enclose(const Link *, int, MessageKind, const void *, size_t) noexcept nogil
 cdef void send_control(Control *control, int rank, const ControlMessage *message) noexcept nogil
 cdef void send_whole(Control *control, int rank, ControlMessage *message) noexcept nogil
 cdef tnt_queue collect_for_matcher(Control *control, int block) noexcept nogil
 cdef tnt_queue collect(Control *control, uint64_t group, MessageKind kind) noexcept nogil
-cdef ControlMessage *collect_for_setup(
-    Control *control, uint64_t setup, int sender, int lane
-) noexcept nogil
 cdef void abandon_message(Control *control, ControlMessage *message, Handle handle) noexcept nogil
 cdef void discard_all(Control *control, tnt_queue *unread) noexcept nogil
 cdef bint progress_control(Control *control) noexcept nogil
