@@ -5,10 +5,6 @@ from tntcomm._algorithms.topology import Hosts
 from tntcomm._diagnostics.timeline import Timeline
 from tntcomm._transport.mapping import Mapping
 
-SIMD: str
-
-def reap_all() -> None: ...
-
 @final
 class Communicator:
     timeout: float

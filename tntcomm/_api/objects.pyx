@@ -15,6 +15,7 @@ from tntcomm._calls.prepare cimport flatten_for, prepare
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport Options, gathered_rows, has_input, seal
+from tntcomm._engine.explain cimport format_place
 from tntcomm._native cimport *
 
 import pickle
@@ -153,8 +154,8 @@ def assert_identical(x, *, group=None, name=None):
         step_of = CALLS[ASSERT_IDENTICAL]
         by_rank = run_own(communicator, Call("allgather"), own[2 * differing[0]], step_of=step_of)
         text = wording.different_bits(
-            communicator.place(&request.operation), value.name_of(value.leaves[differing[0]]),
-            by_rank.tolist(), len(differing) - 1,
+            format_place(&communicator.queue, communicator.name, &request.operation),
+            value.name_of(value.leaves[differing[0]]), by_rank.tolist(), len(differing) - 1,
         )
         own_digest = by_rank[communicator.rank]
         others = [rank for rank, digest in zip(communicator.ranks, by_rank) if digest != own_digest]

@@ -11,7 +11,7 @@ from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._calls.fast_path cimport are_apart, describe_plain
 from tntcomm._calls.fusion cimport assemble_result, fuse
-from tntcomm._calls.request cimport Request, build_received
+from tntcomm._calls.request cimport Request, build_received, explain
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport (
     Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form,
@@ -171,7 +171,7 @@ cdef class _P2pRequest(Request):
         return was_cancelled(&self.p2p)
 
     cdef object _explain(self):
-        return self.communicator.explain_p2p(&self.operation, &self.p2p, ValueError)
+        return explain(self.communicator, &self.operation, None, &self.p2p)
 
 
 cdef int _peer(Communicator communicator, str argument, object given) except -1:

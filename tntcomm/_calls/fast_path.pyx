@@ -10,7 +10,7 @@ from libc.string cimport memcpy
 
 from tntcomm._arrays.leaf cimport ARRAY, NUMBER, SCALAR, adopt, new_array, plain_type
 from tntcomm._calls.prepare cimport refuse
-from tntcomm._calls.request cimport received_counts, received_value
+from tntcomm._calls.request cimport explain, received_counts, received_value
 from tntcomm._engine.builder cimport (
     add_leaf, ask_for_form, begin_operation, expected_rows, has_input, has_result, has_rows,
     is_worth_guessing, learns_form, offer_output, release_operation, route_of, seal, set_output,
@@ -199,7 +199,7 @@ cdef object run_fast(FastCall *call, Communicator communicator, int code, object
         if x is None and sync_of(call.operation).mark:
             _await_gpu(communicator, call.operation)
         if status_of(call.operation) != SUCCEEDED:
-            raise communicator.explain(call.operation, None)
+            raise explain(communicator, call.operation, None, NULL)
         return _result(communicator, call.operation, x, out)
     finally:
         release_operation(call.operation)

@@ -15,8 +15,11 @@ from tntcomm._engine.builder cimport (
     ask_for_form, avoid_offload, begin_operation, has_input, has_result, layout_of, learns_form,
     mark_refused, place_on_gpu, route_of, seal, set_splits, traits_of,
 )
+from tntcomm._engine.control cimport ControlPlane
 from tntcomm._engine.operation cimport Operation
+from tntcomm._engine.requests cimport started_in_any_group
 from tntcomm._engine.router cimport MPI, NCCL, ORDERED
+from tntcomm._transport.transport cimport allows_any_thread
 
 import numpy as np
 
@@ -97,11 +100,39 @@ cdef bint _mpi_reduces(tnt_type type, tnt_op op) noexcept nogil:
     return tnt_type_bytes(type) > 2 and op != TNT_AND and op != TNT_OR
 
 
+cdef int _check_group_for_offload(Communicator group) except -1:
+    """Below MPI_THREAD_MULTIPLE, ranks could block for good in making two MPI communicators."""
+    cdef Request request
+    if group.size > 1 and group.context.open_offload is None:
+        raise ValueError(
+            'algorithm "mpi" needs a job that runs on MPI, and this one does not; use "auto", '
+            "or install an MPI library and start the job with `tntcomm run`"
+        )
+    if group.size > 1 and group.offload == NULL:
+        raise ValueError(
+            f'{group.name} cannot use algorithm "mpi", as its members have so many groups open '
+            'that they found no MPI tag in common; close some first, or use "auto"'
+        )
+    if group.offload == NULL or group.offload.is_open:
+        return 0
+    if allows_any_thread((<ControlPlane>group.context.control).control.transport):
+        return 0
+    for request in started_in_any_group():
+        other = request.communicator
+        if other is group or not route_of(&request.operation).offloaded or other.offload.is_open:
+            continue
+        raise ValueError(
+            'below MPI_THREAD_MULTIPLE, one group at a time may begin to use algorithm "mpi"; '
+            f"first wait for the request of {other.name}"
+        )
+    return 0
+
+
 cdef int _check_for_offload(Request request, const Options *options) except -1:
     """Where MPI is only preferred, what it cannot reduce by our rules takes another route."""
     cdef tnt_op op = <tnt_op>options.op
     cdef tnt_type type
-    request.communicator.check_offload()
+    _check_group_for_offload(request.communicator)
     leaves = request.value.leaves if traits_of(&request.operation).reduces else ()
     for index, leaf in enumerate(leaves):
         type = <tnt_type>layout_of(&request.operation).spans[index].wire_type

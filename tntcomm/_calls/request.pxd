@@ -2,9 +2,11 @@
 
 from tntcomm._arrays.forms cimport Arrival
 from tntcomm._arrays.nest cimport Nest
-from tntcomm._core cimport Communicator, RequestBase
+from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport LeafStorage
+from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation
+from tntcomm._engine.requests cimport RequestBase
 
 
 cdef class Request(RequestBase):
@@ -31,6 +33,7 @@ cdef class Request(RequestBase):
     cdef object _conclude(self)
     cdef object _collect(self)
 
+cdef object explain(Communicator, const Operation *, Nest value, const P2pOp *p2p)
 cdef object build_received(
     Communicator communicator, Operation *operation, const char *description, size_t described,
     Arrival arrival,

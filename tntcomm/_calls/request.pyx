@@ -18,14 +18,17 @@ from tntcomm._engine.builder cimport (
     release_operation, roots_description, roots_words, rows_from, set_location, set_storage,
     size_of, status_of, sync_of, take_received, take_received_on_gpu, traits_of,
 )
+from tntcomm._engine.explain cimport explain_failure, peers_departure, warn_of_stall
 from tntcomm._engine.matching cimport EAGER_BYTES
 from tntcomm._engine.progress cimport (
     explain_background, poll, start_in_background, try_inline, wait_device, watch_in_background,
 )
-from tntcomm._engine.status cimport PENDING, SUCCEEDED
-from tntcomm._engine.work_queue cimport WorkQueue, submit
+from tntcomm._engine.status cimport CLOSED, INTERRUPTED, PEER_LOST, PENDING, RAISED, SUCCEEDED
+from tntcomm._engine.work_queue cimport WorkQueue, has_failed, submit
 from tntcomm._native cimport *
 
+import copy
+import logging
 import os
 import threading
 import warnings
@@ -38,6 +41,7 @@ from tntcomm._arrays.description import read, texts
 cnp.import_array()
 
 cdef cnp.dtype INT64 = np.dtype(np.int64), UINT8 = np.dtype(np.uint8)
+cdef object log = logging.getLogger("tntcomm")
 cdef set warned = set()
 cdef object concluding = threading.RLock()
 
@@ -148,7 +152,7 @@ cdef class Request(RequestBase):
         cdef bint ended
         with nogil:
             ended = poll(queue, &self.operation) and wait_device(queue, &self.operation, False)
-        self.communicator.warn_of_stall()
+        warn_of_stall(queue, self.communicator.name)
         return ended
 
     cdef int await_end(self) except -1:
@@ -197,12 +201,48 @@ cdef class Request(RequestBase):
         return (result, received_counts(&self.operation)) if traits.exchanges else result
 
     cdef object _explain(self):
-        return self.communicator.explain(&self.operation, self.value)
+        return explain(self.communicator, &self.operation, self.value, NULL)
+
+
+cdef object explain(
+    Communicator communicator, const Operation *operation, Nest value, const P2pOp *p2p
+):
+    """As `explain_failure`, for a caller that raises the error. The group and the job note that."""
+    cdef WorkQueue *queue = &communicator.queue
+    if status_of(operation) < PEER_LOST:
+        return explain_failure(queue, operation, communicator.name, value, p2p)
+    communicator.reap()
+    communicator.has_raised |= has_failed(queue)
+    # After an interrupt no Python code may run here: it would take an op's pending exception.
+    if communicator.opening_error is None:
+        error = explain_failure(queue, operation, communicator.name, value, p2p)
+    else:
+        error = copy.copy(communicator.opening_error)
+    if communicator.is_shrunk:
+        return _add_shrink_hint(communicator, error)
+    control, departure = communicator.context.control, peers_departure(queue)
+    if error.ranks:
+        control.noticed.update(error.ranks)
+    if departure == RAISED:
+        control.announce_saving(None)
+    elif departure in (CLOSED, INTERRUPTED):  # its exception may be passing a `with` block
+        control.announce_saving(error.ranks)
+    return error
+
+
+cdef object _add_shrink_hint(Communicator communicator, error):
+    """A retry loop that has left out `group=` would catch this error for ever, so warn too."""
+    hint = f"Pass the group that shrink returned as group=, in place of {communicator.name}."
+    if not communicator.has_warned_of_shrink:
+        communicator.has_warned_of_shrink = True
+        log.warning("tntcomm: a call was made on a group that has been shrunk. %s", hint)
+    error.args = (f"{error} {hint}",)
+    return error
 
 
 cdef object _fill(object out, object result):
     """Copy a result into an `out` that could not be checked before the call."""
-    cdef Request copy = Request.__new__(Request)
+    cdef Request copier = Request.__new__(Request)
     cdef Nest value = flatten(result, "the result", FOR_REDUCTION, 0)
     cdef Nest target = flatten(out, "out", FOR_REDUCTION, 0)
     cdef tnt_span *span
@@ -212,14 +252,14 @@ cdef object _fill(object out, object result):
         if given.is_mutable and given.home != leaf.home:  # the root has its leaf elsewhere
             leaf.bring_to_host(with_data=True)
             leaf.home = given.home
-    begin_copy(&copy.operation)
-    copy.reserve(len(value.leaves))
-    fuse(&copy.operation, value, target, TNT_SUM, guesses=False)
+    begin_copy(&copier.operation)
+    copier.reserve(len(value.leaves))
+    fuse(&copier.operation, value, target, TNT_SUM, guesses=False)
     for index, leaf in enumerate(value.leaves):
         if leaf.gpu != NO_GPU:  # `finish` copies it
-            span = &layout_of(&copy.operation).spans[index]
+            span = &layout_of(&copier.operation).spans[index]
             leaf.buffer, span.output = leaf.array, <char *>span.input
-    tnt_copy_input(layout_of(&copy.operation), tnt_range(0, layout_of(&copy.operation).bytes))
+    tnt_copy_input(layout_of(&copier.operation), tnt_range(0, layout_of(&copier.operation).bytes))
     return assemble_result(value, target)
 
 

@@ -7,9 +7,10 @@ from tntcomm._engine.detector cimport Detector, Diagnosis
 from tntcomm._engine.matching cimport ANY_SOURCE, has_left, is_held, sent_words
 from tntcomm._engine.operation cimport ReportSize, result_rows
 from tntcomm._engine.status cimport (
-    DIED, GPU_FAILED, INTERRUPTED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, RAISED, REFUSED_ON_GPU,
-    SHRUNK, TIMED_OUT, TRANSPORT_FAILED, WRONG_THREAD,
+    DIED, GPU_FAILED, INTERRUPTED, MISMATCHED, OUT_OF_MEMORY, OVERFLOWED, PEER_LOST, RAISED,
+    REFUSED_ON_GPU, SHRUNK, TIMED_OUT, TRANSPORT_FAILED, WRONG_LENGTH, WRONG_THREAD,
 )
+from tntcomm._engine.work_queue cimport is_warning_due
 from tntcomm._native cimport *
 from tntcomm._transport.link cimport Link
 
@@ -107,8 +108,10 @@ cdef str _format_call(const WorkQueue *queue):
     return wording.format_call(read_call(queue.detector.diagnosis.call))
 
 
-cdef int log_stall(WorkQueue *queue, str name) except -1:
+cdef int warn_of_stall(WorkQueue *queue, str name) except -1:
     cdef Detector *detector = &queue.detector
+    if not is_warning_due(queue):
+        return 0
     tnt_store(&detector.warning_is_due, False)
     waiting = sorted(set(range(queue.paths.size)).difference(_suspected(queue)))
     log.warning(
@@ -125,8 +128,7 @@ cdef object explain_uneven(const Operation *operation, str place):
     return MismatchError(wording.uneven_under_xla(place) + _format_callers(operation))
 
 
-cdef object explain_length(const Operation *operation, str place, Nest value, tuple ranks):
-    """For WRONG_LENGTH. `value` is None for a lone array. `ranks` are the members' in the job."""
+cdef object _explain_length(const WorkQueue *queue, const Operation *operation, place, Nest value):
     cdef size_t leaf = 0, count = operation.transfer.layout.count, size = operation.size, peer
     if operation.leaf_rows == NULL:
         return explain_uneven(operation, place)
@@ -145,11 +147,10 @@ cdef object explain_length(const Operation *operation, str place, Nest value, tu
         f"{wording.format_ranks(wrong)} refused {place}: there {name} does not have the result's "
         f"length, {total}. No output was touched.{_format_callers(operation)}"
     )
-    return with_ranks(error, [ranks[rank] for rank in wrong])
+    return _about(error, queue, wrong)
 
 
-cdef object explain_overflow(const Operation *operation, str place, Nest value):
-    """For OVERFLOWED. `value` is None for a lone array, and in a framework's op."""
+cdef object _explain_overflow(const Operation *operation, str place, Nest value):
     cdef size_t leaf = 0
     while operation.transfer.layout.spans[leaf].integer != TNT_OVERFLOWED:
         leaf += 1
@@ -189,12 +190,18 @@ cdef int peers_departure(const WorkQueue *queue) noexcept:
 
 
 cdef object explain_failure(
-    const WorkQueue *queue, const Operation *operation, str name, const P2pOp *p2p
+    const WorkQueue *queue, const Operation *operation, str name, Nest value, const P2pOp *p2p
 ):
-    """`p2p` is NULL unless the call is a send or receive."""
+    """`value` is None for a lone array or a framework's op. `p2p` is NULL for a collective."""
     cdef const Diagnosis *diagnosis = &queue.detector.diagnosis
     cdef int status = operation.status
     place = format_place(queue, name, operation) if p2p == NULL else _format_p2p(name, p2p)
+    if status == WRONG_LENGTH:
+        return _explain_length(queue, operation, place, value)
+    if status == OVERFLOWED:
+        return _explain_overflow(operation, place, value)
+    if status == MISMATCHED and p2p != NULL:
+        return ValueError(format_other_form(p2p))
     if status == MISMATCHED:
         reports = _reports(operation)
         others = [report.ranks for report in reports if operation.rank not in report.ranks]

@@ -1,3 +1,4 @@
+SIMD: str
 TYPE_NAMES: tuple[str, ...]
 OPS: tuple[str, ...]
 TRAITS: dict[str, dict[str, bool]]

@@ -1,4 +1,4 @@
-"""Gives Python the lists of codes.h. A name's position is its code."""
+"""Gives Python the C library's names. In a list of codes.h, a name's position is its code."""
 
 from tntcomm._native cimport *
 
@@ -12,6 +12,7 @@ cdef extern from "codes.h":
     const char **OP_LIST
     const char **COLLECTIVE_LIST
 
+SIMD = tnt_best_kernels.name.decode()
 TYPE_NAMES = tuple([TYPE_LIST[code].decode() for code in range(<int>TNT_OPAQUE)])
 OPS = tuple([OP_LIST[code].decode() for code in range(<int>TNT_OP_COUNT)])
 TRAITS = {

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tntcomm import _core
 from tntcomm._algorithms.topology import Hosts
 from tntcomm._bootstrap import cgroups
 from tntcomm._bootstrap.membership import Membership
@@ -21,6 +20,7 @@ from tntcomm._core import Communicator
 from tntcomm._diagnostics.timeline import Timeline
 from tntcomm._diagnostics.wording import format_ranks, name_group
 from tntcomm._engine.control import ControlPlane
+from tntcomm._engine.requests import reap_all
 from tntcomm._engine.work_queue import segment_bytes
 from tntcomm._errors import CommError, MismatchError, with_ranks
 from tntcomm._names import Call
@@ -72,7 +72,7 @@ class CommFactory:
 
         `timeout` replaces the job's, for the opening and for the communicator.
         """
-        _core.reap_all()
+        reap_all()
         timeout = self._context.settings.timeout if timeout is None else timeout
         identity = self._identify(sorted(ranks), salt)
         control = self._context.control if len(ranks) > 1 else None

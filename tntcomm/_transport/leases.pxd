@@ -45,7 +45,7 @@ ctypedef void (*Asker)(
     void *context, uint64_t group, int block, const Sender *sender
 ) noexcept nogil
 
-# Any thread calls this once the transport or a GPU has done with some arrays. `_core` sets it.
+# Any thread calls this once the transport or a GPU has done with some arrays. The engine sets it.
 cdef void (*on_release)() noexcept nogil
 
 cdef int take_block(Leases *leases, uint64_t group) noexcept nogil

@@ -1,4 +1,8 @@
-"""Implements `_native/table.h`. Only a failure, or the end of a site, takes the GIL."""
+"""Implements `_native/table.h`.
+
+A call takes the GIL only to word an error, to keep a failed call's memory, to end a site, and in a
+long wait, to run signal handlers and log a stall.
+"""
 
 cimport cython
 from libc.stdint cimport INT64_MAX
@@ -10,6 +14,7 @@ from tntcomm._api.ffi.signals cimport (
 )
 from tntcomm._api.ffi.sites cimport Placeholder, Site, acquire_site, release_site
 from tntcomm._calls.prepare cimport describe_refusal
+from tntcomm._calls.request cimport explain
 from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.stream_sync cimport drain, take_result
@@ -19,14 +24,16 @@ from tntcomm._engine.builder cimport (
     require_even, rows_from, seal, set_output, set_splits, set_storage, status_of, sync_of,
     take_output, traits_of,
 )
-from tntcomm._engine.explain cimport explain_uneven, warn_of_p2p
+from tntcomm._engine.explain cimport (
+    explain_uneven, format_other_form, format_place, warn_of_p2p, warn_of_stall,
+)
 from tntcomm._engine.matching cimport P2pOp, release_p2p
 from tntcomm._engine.operation cimport Operation, is_abandoned
 from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, poll, progress_p2p, run_in_background, shut_down, wait, wait_device,
 )
 from tntcomm._engine.status cimport (
-    GPU_FAILED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_LENGTH,
+    GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_LENGTH,
 )
 from tntcomm._engine.work_queue cimport is_warning_due, submit, submit_p2p
 from tntcomm._native cimport *
@@ -202,12 +209,14 @@ cdef void *_start(
 
 cdef char *_message(const Started *started) noexcept with gil:
     cdef Communicator communicator = <Communicator>started.site.communicator
-    if status_of(&started.operation) == WRONG_LENGTH:
-        error = explain_uneven(&started.operation, communicator.place(&started.operation))
-    elif started.site.is_message:
-        error = communicator.explain_p2p(&started.operation, &started.p2p, MismatchError)
+    cdef const Operation *ended = &started.operation
+    cdef const P2pOp *p2p = &started.p2p if started.site.is_message else NULL
+    if status_of(ended) == WRONG_LENGTH:
+        error = explain_uneven(ended, format_place(started.site.queue, communicator.name, ended))
+    elif status_of(ended) == MISMATCHED and p2p != NULL:
+        error = MismatchError(format_other_form(p2p))
     else:
-        error = communicator.explain(&started.operation, None)
+        error = explain(communicator, ended, None, p2p)
     return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
 
 
@@ -218,7 +227,7 @@ cdef void _attend(Started *started, bint *has_signals) noexcept with gil:
         has_signals[0] = has_signals[0] or borrow_signals()
         if has_signals[0]:
             run_handlers()
-        communicator.warn_of_stall()
+        warn_of_stall(started.site.queue, communicator.name)
         warn_of_p2p(started.site.queue, communicator.name, &started.p2p)
     except BaseException as error:
         communicator.abandon()
