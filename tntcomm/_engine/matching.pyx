@@ -1,8 +1,7 @@
-"""Matches point-to-point messages with receives. No collective holds them up.
+"""Advances a group's sends and receives, until they end or fail. No collective holds them up.
 
 A send begins with an RTS (ready to send): a control message with the tag and the description of the
-value. An *eager* one holds the data too; for the others see rendezvous.pxi. A receive waits among
-the *posted* ones and an RTS among the *unexpected* ones, and both match in order.
+value. An *eager* one holds the data too; for the others see rendezvous.pxi.
 
 On one host all this travels through channels in shared memory, and otherwise by the transport.
 """
@@ -38,11 +37,9 @@ include "absence.pxi"
 include "allowance.pxi"
 include "channels.pxi"
 include "gpu_messages.pxi"
-include "put_back.pxi"
+include "receives.pxi"
 include "rendezvous.pxi"
-
-cdef enum:
-    MOST_KEPT_BYTES = 512  # of a message's data, by a receive that has ended
+include "sends.pxi"
 
 
 cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_cma) except -1:
@@ -146,224 +143,6 @@ cdef inline char *_after_description(const ControlMessage *rts) noexcept nogil:
     return payload_of(rts) + rts.envelope.description_bytes
 
 
-cdef inline bint _fits(const P2pOp *receive, uint64_t form) noexcept nogil:
-    return receive.operation.learns_form or receive.operation.header.form == form
-
-
-cdef inline bint _takes(const P2pOp *receive, const ControlMessage *rts) noexcept nogil:
-    return _fits(receive, rts.envelope.form) or (
-        receive.unblocks_sender and not rts.envelope.is_eager
-    )
-
-
-cdef inline void _set_source(Matcher *self, P2pOp *receive, int rank) noexcept nogil:
-    if receive.peer == ANY_SOURCE:
-        _count_open(self, ANY_SOURCE, -1)
-        _count_open(self, rank, 1)
-        receive.peer = rank
-
-
-cdef void _refuse(Matcher *self, P2pOp *receive, ControlMessage *rts) noexcept nogil:
-    receive.rts = _copy(self, rts, 0)
-    _set_source(self, receive, rts.member)
-    if receive.unblocks_sender and rts.envelope.is_held:
-        _settle(self, rts)
-    _end(self, receive, MISMATCHED if receive.rts != NULL else OUT_OF_MEMORY)
-
-
-cdef void _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts, const char *data) noexcept nogil:
-    """The receive takes over the RTS. `data` is that of an eager message."""
-    cdef Operation *operation = p2p.operation
-    cdef tnt_layout *layout = &operation.transfer.layout
-    cdef size_t length = rts.envelope.data_bytes
-    cdef char *packed = NULL
-    cdef ControlMessage *head
-    _set_source(self, p2p, rts.member)
-    p2p.rts, p2p.stage = rts, MATCHED
-    if rts.envelope.is_eager and operation.sync.gpu != NULL:  # the caller takes it to the GPU
-        operation.learns_form = True
-    if operation.learns_form:
-        packed = operation.received = tnt_allocate_result(length)
-        operation.received_bytes = length
-    elif operation.header.form != rts.envelope.form:
-        p2p.refused = _copy(self, rts, length)
-        packed = NULL if p2p.refused == NULL else _after_description(p2p.refused)
-    if packed != NULL:
-        layout.count = layout.bytes = 0
-        tnt_append_span(layout, length, 1).output = packed
-    elif operation.header.form != rts.envelope.form:
-        self.failure = OUT_OF_MEMORY
-        return
-    if rts.envelope.is_eager:
-        tnt_unpack(layout, tnt_range(0, length), data)
-        _settle(self, rts)
-        if rts.envelope.attached_bytes > MOST_KEPT_BYTES and (head := _copy(self, rts, 0)) != NULL:
-            p2p.rts = head
-            free(rts)
-        _end(self, p2p, SUCCEEDED)
-        return
-    p2p.is_large = True
-    self.large_receives += 1
-    if rts.envelope.on_gpu or operation.sync.gpu != NULL:
-        _queue_on_device(self, p2p)
-    else:
-        tnt_push(&self.peers[p2p.peer].receiving, p2p)
-
-
-cdef inline P2pOp *_first_posted(const Matcher *self, int sender, int64_t tag) noexcept nogil:
-    cdef P2pOp *named = <P2pOp *>tnt_first_keyed(&self.posted, sender, tag)
-    cdef P2pOp *from_any = NULL
-    if self.receives_from_any:
-        from_any = <P2pOp *>tnt_first_keyed(&self.posted, ANY_SOURCE, tag)
-    if named == NULL or from_any == NULL:
-        return from_any if named == NULL else named
-    return named if named.number < from_any.number else from_any
-
-
-cdef void _match_arrived(Matcher *self, ControlMessage *rts, bint is_back) noexcept nogil:
-    """It takes over the RTS. One that `is_back` from a receive that refused it keeps its turn."""
-    cdef P2pOp *p2p
-    while (p2p := _first_posted(self, rts.member, rts.envelope.tag)) != NULL:
-        tnt_pop_keyed(&self.posted, p2p.peer, p2p.tag)
-        if _takes(p2p, rts):
-            _accept(self, p2p, rts, _after_description(rts))
-            return
-        _refuse(self, p2p, rts)
-    if not is_back:
-        self.count += 1
-        rts.arrival = self.count
-    if _file(self, &self.unexpected, rts.member, rts.envelope.tag, rts, is_back):
-        self.peers[rts.member].unexpected_count += 1
-    else:
-        free(rts)
-
-
-cdef ControlMessage *_first_unexpected(const Matcher *self, int sender, int64_t tag) noexcept nogil:
-    cdef ControlMessage *first = NULL
-    cdef ControlMessage *rts
-    if sender != ANY_SOURCE:
-        return <ControlMessage *>tnt_first_keyed(&self.unexpected, sender, tag)
-    for sender in range(self.size):
-        rts = _first_unexpected(self, sender, tag) if self.peers[sender].unexpected_count else NULL
-        if rts != NULL and (first == NULL or rts.arrival < first.arrival):
-            first = rts
-    return first
-
-
-cdef void _end_turn(Matcher *self, int sender, int64_t tag) noexcept nogil:
-    """The sender's next message counts as new, so that the other senders' come first."""
-    cdef ControlMessage *rts = _first_unexpected(self, sender, tag)
-    if rts != NULL:
-        self.count += 1
-        rts.arrival = self.count
-
-
-cdef void _match_posted(Matcher *self, P2pOp *p2p) noexcept nogil:
-    cdef ControlMessage *rts = NULL
-    if self.unexpected.count:
-        rts = _first_unexpected(self, p2p.peer, p2p.tag)
-    if rts != NULL and p2p.peer == ANY_SOURCE:  # or what waits in a channel might never get a turn
-        _read_all_channels(self)
-        rts = _first_unexpected(self, p2p.peer, p2p.tag)
-    if rts == NULL:
-        p2p.stage = POSTED
-        _file(self, &self.posted, p2p.peer, p2p.tag, p2p, False)
-    elif _takes(p2p, rts):
-        tnt_pop_keyed(&self.unexpected, rts.member, p2p.tag)
-        self.peers[rts.member].unexpected_count -= 1
-        if p2p.peer == ANY_SOURCE:
-            _end_turn(self, rts.member, p2p.tag)
-        _accept(self, p2p, rts, _after_description(rts))
-    else:
-        _refuse(self, p2p, rts)
-
-
-cdef inline ControlMessage *_describe(
-    Matcher *self, const P2pOp *p2p, size_t attached_bytes
-) noexcept nogil:
-    """Return an RTS for its value, with room for what is attached."""
-    cdef const Operation *operation = p2p.operation
-    cdef size_t described = operation.description.count * sizeof(uint64_t)
-    cdef ControlMessage *rts = <ControlMessage *>_allocate(
-        self, sizeof(ControlMessage) + described + attached_bytes
-    )
-    if rts != NULL:
-        address_message(rts, self.link, p2p.peer, RTS)
-        rts.envelope = Envelope(
-            p2p.tag, p2p.number, operation.header.form, described, operation.transfer.layout.bytes,
-            attached_bytes, not p2p.is_large, operation.sync.gpu != NULL, is_held(p2p), 0, 0,
-        )
-        memcpy(payload_of(rts), operation.description.words, described)
-    return rts
-
-
-cdef ControlMessage *_new_rts(Matcher *self, const P2pOp *p2p) noexcept nogil:
-    cdef const tnt_layout *layout = &p2p.operation.transfer.layout
-    cdef bint on_gpu = p2p.operation.sync.gpu != NULL
-    cdef size_t attached = 0 if p2p.is_large else layout.bytes
-    if on_gpu:
-        attached = layout.count * sizeof(tnt_span)
-    elif p2p.is_large and self.may_use_cma and self.peers[p2p.peer].is_near:
-        attached = tnt_cma_descriptor_bytes(layout)
-    cdef ControlMessage *rts = _describe(self, p2p, attached)
-    if rts == NULL:
-        return NULL
-    if not p2p.is_large:
-        rts.envelope.cost = 0 if p2p.peer == self.rank else _cost_of(p2p.operation)
-        tnt_pack(layout, TNT_INPUT, tnt_range(0, layout.bytes), _after_description(rts))
-    elif on_gpu:
-        memcpy(_after_description(rts), layout.spans, attached)
-    elif attached:
-        tnt_cma_describe(
-            <tnt_cma_descriptor *>_after_description(rts), attached, layout,
-            tnt_range(0, layout.bytes),
-        )
-    return rts
-
-
-cdef void _after_rts(Matcher *self, P2pOp *send) noexcept nogil:
-    send.stage = AWAITING_CTS
-    if send.needed_credit > self.peers[send.peer].credited_bytes:
-        tnt_push(&self.peers[send.peer].held, send)
-    elif not send.is_large:
-        _end(self, send, self.failure or SUCCEEDED)
-    elif send.has_cts:
-        _clear_to_send(self, send)
-    else:
-        _file(self, &self.unanswered, send.peer, send.number, send, False)
-
-
-cdef void _send(Matcher *self, P2pOp *p2p) noexcept nogil:
-    cdef P2pPeer *peer = &self.peers[p2p.peer]
-    cdef Link *link = self.link
-    cdef bint to_self = p2p.peer == self.rank
-    p2p.stage = AWAITING_CTS
-    if not (to_self or _is_errand(p2p)) and _refuses_sends(self, p2p):
-        return  # it fails at the next check
-    p2p.is_large = not to_self and p2p.operation.transfer.layout.bytes > EAGER_BYTES
-    self.large_sends += p2p.is_large
-    if not (to_self or p2p.is_large):
-        _charge(self, peer, p2p)
-        if peer.is_near and not is_held(p2p) and _write_eager(self, peer, p2p):
-            _end(self, p2p, SUCCEEDED)
-            return
-    cdef ControlMessage *rts = _new_rts(self, p2p)
-    if rts == NULL:
-        return
-    if to_self:
-        _match_arrived(self, rts, False)
-    elif peer.is_near:
-        _write_message(self, peer, rts)
-    else:
-        p2p.rts, p2p.stage = rts, SENDING_RTS
-        link.error = link.error or post_control(
-            self.control, link.peers[p2p.peer].rank, rts, False, &p2p.handle
-        )
-        tnt_push(&peer.posting, p2p)
-        return
-    _after_rts(self, p2p)
-
-
 cdef inline void _start(Matcher *self, P2pOp *p2p) noexcept nogil:
     _begin(self, p2p)
     if p2p.sends:
@@ -464,29 +243,6 @@ cdef bint advance_matcher(Matcher *self) noexcept nogil:
     if self.link.error:
         self.failure = TRANSPORT_FAILED
     return moved
-
-
-cdef void _cancel_when_due(Matcher *self) noexcept nogil:
-    if _awaits_backlogs(self):
-        return
-    cdef tnt_queue posted = tnt_clear_keyed(&self.posted)
-    cdef P2pOp *p2p
-    while (p2p := <P2pOp *>tnt_pop(&posted)) != NULL:
-        if _is_errand(p2p):  # its message has come
-            _file(self, &self.posted, p2p.peer, p2p.tag, p2p, False)
-        else:
-            _end(self, p2p, CLOSED)
-
-
-cdef void cancel_posted(Matcher *self) noexcept nogil:
-    """Cancel the receives that no message has reached, as one may never come.
-
-    A send that has returned may still lie in its sender's backlog, so that is awaited first.
-    """
-    if not self.is_cancelling:
-        _note_backlogs(self)
-    self.is_cancelling = True
-    _cancel_when_due(self)
 
 
 cdef void abandon_matcher(Matcher *self) noexcept nogil:
