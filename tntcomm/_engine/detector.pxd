@@ -45,17 +45,19 @@ cdef struct Detector:
     bint follows  # the diagnosis is another member's
     int warning_is_due  # any thread may take it
 
+ctypedef bint (*DeathTest)(Detector *self, int rank) noexcept nogil
+
 cdef void read_states(Detector *self) noexcept nogil
 cdef void begin_diagnosis(Detector *self, const Operation *operation) noexcept nogil
 cdef void suspect_leaver(Detector *self, int rank, const PeerState *state) noexcept nogil
 cdef Status check_departures(Detector *self, const Operation *operation) noexcept nogil
-cdef bint has_failed_member(Detector *self) noexcept nogil
-cdef bint has_failed_peer(Detector *self, int rank) noexcept nogil
+cdef bint has_failed_member(Detector *self, int peer) noexcept nogil
 cdef bint has_lost_member(Detector *self) noexcept nogil
 cdef Status check_stall(Detector *self, const Operation *operation) noexcept nogil
 cdef Status check_votes(Detector *self, const Operation *operation) noexcept nogil
-cdef Status suspect_dead(Detector *self, const Operation *operation) noexcept nogil
-cdef Status suspect_vanished(Detector *self, const Operation *operation) noexcept nogil
+cdef bint is_dead(Detector *self, int rank) noexcept nogil
+cdef bint has_vanished(Detector *self, int rank) noexcept nogil
+cdef Status suspect_dead(Detector *self, const Operation *operation, DeathTest test) noexcept nogil
 cdef Status check_vanished(Detector *self, int peer, int64_t *checked_at) noexcept nogil
 cdef Status suspect_gpu(Detector *self) noexcept nogil
 cdef void clear_suspects(const Detector *self) noexcept nogil

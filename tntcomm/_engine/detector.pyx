@@ -131,26 +131,23 @@ cdef Status check_departures(Detector *self, const Operation *operation) noexcep
     return reason
 
 
-cdef bint has_failed_member(Detector *self) noexcept nogil:
-    """As `check_departures` without an operation, but leaves the diagnosis alone."""
+cdef bint has_failed_member(Detector *self, int peer) noexcept nogil:
+    """`peer` is -1 for any. Unlike `check_departures`, this leaves the diagnosis alone."""
     cdef int rank
     read_states(self)
-    for rank in range(self.size):
+    for rank in range(max(peer, 0), self.size if peer < 0 else peer + 1):
         if _has_failed(self, rank):
             return True
     return False
 
 
-cdef bint has_failed_peer(Detector *self, int rank) noexcept nogil:
-    read_states(self)
-    return _has_failed(self, rank)
+cdef bint is_dead(Detector *self, int rank) noexcept nogil:
+    return watches_lives(self.control) and has_died(self.control, self.link.peers[rank].rank)
 
 
-cdef bint _has_vanished(Detector *self, int rank) noexcept nogil:
+cdef bint has_vanished(Detector *self, int rank) noexcept nogil:
     """Whether it has died without leaving the group."""
-    if not watches_lives(self.control):
-        return False
-    if not has_died(self.control, self.link.peers[rank].rank):
+    if not is_dead(self, rank):
         return False
     read_states(self)  # it may have left just before it ended
     return not tnt_load(&state_of(self, rank).departure)
@@ -160,9 +157,9 @@ cdef bint has_lost_member(Detector *self) noexcept nogil:
     """Whether a member, which may be this rank, has failed, died, or stalled in any group."""
     cdef int rank
     for rank in range(self.size):
-        if _has_vanished(self, rank) or is_suspect(self.control, self.link.peers[rank].rank):
+        if has_vanished(self, rank) or is_suspect(self.control, self.link.peers[rank].rank):
             return True
-    return has_failed_member(self)
+    return has_failed_member(self, -1)
 
 
 cdef bint _is_missing(const Detector *self, int rank) noexcept nogil:
@@ -197,22 +194,23 @@ cdef void _exchange_states(Detector *self, bint asks) noexcept nogil:
     read_states(self)
 
 
-cdef bint _awaits_dead(const Detector *self, int rank) noexcept nogil:
+cdef bint _awaits_dead(Detector *self, int rank) noexcept nogil:
     """A member that has done its part may end without harm."""
     if self.paths.active == BY_SHARED:
-        return _is_missing(self, rank) and has_died(self.control, self.link.peers[rank].rank)
-    return not tnt_load(&state_of(self, rank).departure) and has_died(
-        self.control, self.link.peers[rank].rank
-    )
+        return _is_missing(self, rank) and is_dead(self, rank)
+    return not tnt_load(&state_of(self, rank).departure) and is_dead(self, rank)
 
 
-cdef Status _blame_death(
-    Detector *self, const Operation *operation, int rank, Status so_far
-) noexcept nogil:
-    if so_far == PENDING:
-        begin_diagnosis(self, operation)
-    self.diagnosis.cause, self.diagnosis.suspected[rank] = DIED, True
-    return PEER_LOST
+cdef Status suspect_dead(Detector *self, const Operation *operation, DeathTest test) noexcept nogil:
+    """Return PEER_LOST if the test finds any member dead, and else PENDING."""
+    cdef Status reason = PENDING
+    cdef int rank
+    for rank in range(self.size):
+        if test(self, rank):
+            if reason == PENDING:
+                begin_diagnosis(self, operation)
+            reason, self.diagnosis.cause, self.diagnosis.suspected[rank] = PEER_LOST, DIED, True
+    return reason
 
 
 cdef Status _check_lives(Detector *self, const Operation *operation, int64_t now) noexcept nogil:
@@ -226,13 +224,7 @@ cdef Status _check_lives(Detector *self, const Operation *operation, int64_t now
     if not is_any_dead:
         return PENDING
     # It may have left, or done its part, just before it ended.
-    cdef Status reason = check_departures(self, operation)
-    if reason != PENDING:
-        return reason
-    for rank in range(self.size):
-        if _awaits_dead(self, rank):
-            reason = _blame_death(self, operation, rank, reason)
-    return reason
+    return check_departures(self, operation) or suspect_dead(self, operation, _awaits_dead)
 
 
 cdef Status check_stall(Detector *self, const Operation *operation) noexcept nogil:
@@ -283,33 +275,14 @@ cdef Status check_votes(Detector *self, const Operation *operation) noexcept nog
     return PEER_LOST
 
 
-cdef Status suspect_dead(Detector *self, const Operation *operation) noexcept nogil:
-    """For an error of the transport. Return PEER_LOST if a member's death explains it."""
-    cdef Status reason = PENDING
-    cdef int rank
-    for rank in range(self.size if watches_lives(self.control) else 0):
-        if has_died(self.control, self.link.peers[rank].rank):
-            reason = _blame_death(self, operation, rank, reason)
-    return reason
-
-
-cdef Status suspect_vanished(Detector *self, const Operation *operation) noexcept nogil:
-    """For work on a GPU. Return PEER_LOST if a member has died without leaving the group."""
-    cdef Status reason = PENDING
-    cdef int rank
-    for rank in range(self.size):
-        if _has_vanished(self, rank):
-            reason = _blame_death(self, operation, rank, reason)
-    return reason
-
-
 cdef Status check_vanished(Detector *self, int peer, int64_t *checked_at) noexcept nogil:
-    """As `suspect_vanished`, for a caller that asks again and again. `peer` is -1 for any."""
+    """As `suspect_dead`, for a caller that asks again and again. `peer` is -1 for any."""
     cdef int64_t now = tnt_now()
     if now - checked_at[0] < LIFE_CHECK_NS:
         return PENDING
     checked_at[0] = now
-    return suspect_vanished(self, NULL) if peer < 0 or _has_vanished(self, peer) else PENDING
+    cdef bint may_be_lost = peer < 0 or has_vanished(self, peer)
+    return suspect_dead(self, NULL, has_vanished) if may_be_lost else PENDING
 
 
 cdef Status suspect_gpu(Detector *self) noexcept nogil:

@@ -15,9 +15,9 @@ from tntcomm._diagnostics.timeline cimport record
 from tntcomm._engine.control cimport ControlPlane
 from tntcomm._engine.detector cimport (
     LIFE_CHECK_NS, PeerTable, announce_departure, check_departures, check_stall, check_vanished,
-    check_votes, close_detector, has_failed_member, has_failed_peer, has_lost_member,
+    check_votes, close_detector, has_failed_member, has_lost_member, has_vanished, is_dead,
     may_be_revoked, may_have_departures, note_movement, note_success, peer_table_bytes,
-    suspect_dead, suspect_gpu, suspect_vanished,
+    suspect_dead, suspect_gpu,
 )
 from tntcomm._engine.matching cimport (
     abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, divert_backlogs,
@@ -168,7 +168,7 @@ cdef Status _let_gpu_finish(WorkQueue *queue, Status departure) noexcept nogil:
     """Return the departure that the peers must hear of, who need to know of aborted kernels."""
     cdef Device *device = queue.paths.devices.first
     cdef bint is_done = wind_down(&queue.paths.devices)
-    if has_failed_member(&queue.detector):
+    if has_failed_member(&queue.detector, WHOLE_GROUP):
         return departure
     while is_done and device != NULL:
         confirm_completion(device)
@@ -188,9 +188,9 @@ cdef void fail(WorkQueue *queue, Status reason) noexcept nogil:
         return
     queue.has_ended = True
     if reason == TRANSPORT_FAILED:
-        reason = suspect_dead(&queue.detector, head_of(queue)) or reason
+        reason = suspect_dead(&queue.detector, head_of(queue), is_dead) or reason
     elif reason == GPU_FAILED and any_waits_for_peers(&queue.paths.devices):
-        reason = suspect_vanished(&queue.detector, head_of(queue)) or reason
+        reason = suspect_dead(&queue.detector, head_of(queue), has_vanished) or reason
     revoke(queue, reason)
     reason = queue.failure
     divert_backlogs(&queue.matcher)
@@ -265,7 +265,7 @@ cdef Status _check_device(WorkQueue *queue, Device *device) noexcept nogil:
     cdef int64_t timeout = tnt_load_long(&detector.timeout)
     cdef bint needs_peers = waits_for_peers(device)
     cdef Status reason = PENDING
-    if needs_peers and (device.peer == WHOLE_GROUP or has_failed_peer(detector, device.peer)):
+    if needs_peers and (device.peer == WHOLE_GROUP or has_failed_member(detector, device.peer)):
         reason = check_departures(detector, NULL)
     if reason != PENDING:
         return reason
