@@ -21,7 +21,7 @@ from tntcomm._engine.builder cimport (
 from tntcomm._engine.explain cimport explain_failure, peers_departure, warn_of_stall
 from tntcomm._engine.matching cimport EAGER_BYTES
 from tntcomm._engine.progress cimport (
-    explain_background, poll, start_in_background, try_inline, wait_device, watch_in_background,
+    explain_background, poll, run_in_background, start_in_background, try_inline, wait_device,
 )
 from tntcomm._engine.status cimport CLOSED, INTERRUPTED, PEER_LOST, PENDING, RAISED, SUCCEEDED
 from tntcomm._engine.work_queue cimport WorkQueue, has_failed, submit
@@ -110,7 +110,7 @@ cdef class Request(RequestBase):
         if not sync.mark:
             return self._conclude()
         communicator.hold(self)
-        watch_in_background(&communicator.queue)
+        run_in_background(&communicator.queue, is_urgent=False)
         if not sync.returns_early:
             communicator.block_on_gpu(&self.operation)
         communicator.reap()  # the engine's notice that the work has ended may have come too soon

@@ -9,8 +9,7 @@ from tntcomm._native cimport *
 cdef enum P2pMode:  # what the user does about a send or receive
     STARTED, POLLED, AWAITED
 
-cdef void run_in_background(WorkQueue *queue) noexcept nogil
-cdef void watch_in_background(WorkQueue *queue) noexcept nogil
+cdef void run_in_background(WorkQueue *queue, bint is_urgent) noexcept nogil
 cdef void start_in_background(WorkQueue *queue, const Operation *started) noexcept nogil
 cdef void answer_in_background(const WorkQueue *queue) noexcept nogil
 cdef bint deliver_owed(const WorkQueue *queue, int64_t since) noexcept nogil

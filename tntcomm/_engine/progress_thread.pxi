@@ -11,8 +11,7 @@ cdef enum:
 # The queues that have work which nobody may be waiting for, in the order of their next steps.
 cdef struct ProgressList:
     int lock
-    WorkQueue *first
-    WorkQueue *last
+    tnt_queue queues
     int count
     tnt_doorbell work
     pthread_t thread
@@ -31,18 +30,12 @@ cdef inline bint _has_work(WorkQueue *queue) noexcept nogil:
 
 cdef void _enlist(WorkQueue *queue) noexcept nogil:
     queue.listed = True
-    queue.next = NULL
-    if listed.first == NULL:
-        listed.first = queue
-    else:
-        listed.last.next = queue
-    listed.last = queue
+    tnt_push(&listed.queues, queue)
     tnt_add(&listed.count, 1)
 
 
 cdef WorkQueue *_delist_first() noexcept nogil:
-    cdef WorkQueue *queue = listed.first
-    listed.first = queue.next
+    cdef WorkQueue *queue = <WorkQueue *>tnt_pop(&listed.queues)
     queue.listed = False
     tnt_add(&listed.count, -1)
     return queue
@@ -52,7 +45,7 @@ cdef WorkQueue *_claim_next() noexcept nogil:
     """Become the driver of the next queue, unless it has one or needs none."""
     cdef WorkQueue *queue = NULL
     tnt_lock(&listed.lock)
-    if listed.first != NULL:
+    if listed.count:
         queue = _delist_first()
         if _has_work(queue):
             _enlist(queue)
@@ -161,15 +154,10 @@ cdef void _call_thread(bint is_urgent) noexcept nogil:
         tnt_ring(&listed.work)
 
 
-cdef void run_in_background(WorkQueue *queue) noexcept nogil:
+cdef void run_in_background(WorkQueue *queue, bint is_urgent) noexcept nogil:
+    """Work that is on a GPU's stream is not urgent, as it needs nobody in order to advance."""
     _list(queue)
-    _call_thread(True)
-
-
-cdef void watch_in_background(WorkQueue *queue) noexcept nogil:
-    """For work that is on a GPU's stream, and needs nobody in order to advance."""
-    _list(queue)
-    _call_thread(False)
+    _call_thread(is_urgent)
 
 
 cdef void start_in_background(WorkQueue *queue, const Operation *started) noexcept nogil:
@@ -178,8 +166,8 @@ cdef void start_in_background(WorkQueue *queue, const Operation *started) noexce
     So is any receive, and any send within a host, whose receiver can read it without this rank.
     """
     cdef bint is_far_send = started.has_input and not queue.detector.is_shared
-    _list(queue)
-    _call_thread((started.route != NULL or is_far_send) and _is_urgent(started))
+    cdef bint is_urgent = (started.route != NULL or is_far_send) and _is_urgent(started)
+    run_in_background(queue, is_urgent)
 
 
 cdef void _serve_control_plane(const WorkQueue *queue) noexcept nogil:

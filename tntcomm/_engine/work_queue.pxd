@@ -14,6 +14,8 @@ from tntcomm._transport.offload cimport Offload
 
 # A group's collectives in order, and its sends and receives.
 cdef struct WorkQueue:
+    tnt_node node  # among the queues that have work for the progress thread
+    bint listed
     Paths paths  # for the driver alone
     Control *control  # NULL in a job that has no transport
     tnt_wait_policy policy
@@ -35,9 +37,6 @@ cdef struct WorkQueue:
     int waiters  # threads to whom the progress thread leaves the driving
     int sleepers  # threads that listen at this rank's mailbox, which lies in the segment
     tnt_doorbell doorbell  # rings when an operation ends or the driver lets go
-
-    bint listed  # among the queues that have work for the progress thread
-    WorkQueue *next
 
 # For its owner. Once it is open, it must be shut down before it is closed or freed.
 cdef int open_queue(

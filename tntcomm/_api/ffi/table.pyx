@@ -203,7 +203,7 @@ cdef void *_start(
     else:
         submit(site.queue, operation)
     if in_background:
-        run_in_background(site.queue)
+        run_in_background(site.queue, is_urgent=True)
     return started
 
 
