@@ -123,10 +123,7 @@ cdef bint pack_buckets(Device *device, size_t least_in_place, bint sums_for_mean
     cdef size_t leaves = device.transfer.layout.count
     cdef int parts = tnt_count_parts(device.transfer, device.size)
     cdef size_t needed = leaves * parts * sizeof(Bucket) + leaves + 1
-    if needed > buckets.capacity_bytes:
-        free(buckets.all)
-        buckets.all = <Bucket *>malloc(needed)
-        buckets.capacity_bytes = needed if buckets.all != NULL else 0
+    buckets.all = <Bucket *>tnt_reserve(buckets.all, &buckets.capacity_bytes, needed)
     if buckets.all == NULL:
         return False
     buckets.is_packed = <char *>(buckets.all + leaves * parts)

@@ -4,7 +4,6 @@ Calls come in *batches*. A batch is on its stream only once `is_ready` says so, 
 nothing else may be put on that stream. Lengths are in bytes.
 """
 
-from libc.stdlib cimport realloc
 from libc.string cimport strncpy
 from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
 
@@ -138,13 +137,10 @@ cdef void abort(void *comm) noexcept nogil:
 
 
 cdef void _add(Nccl *nccl, NcclCall call) noexcept nogil:
-    cdef void *grown
+    nccl.calls = <NcclCall *>tnt_grow(nccl.calls, &nccl.capacity, nccl.count, sizeof(NcclCall))
     if nccl.count == nccl.capacity:
-        grown = realloc(nccl.calls, (2 * nccl.capacity + 16) * sizeof(NcclCall))
-        if grown == NULL:
-            nccl.error = nccl.error or TNT_ncclSystemError
-            return
-        nccl.calls, nccl.capacity = <NcclCall *>grown, 2 * nccl.capacity + 16
+        nccl.error = nccl.error or TNT_ncclSystemError
+        return
     nccl.calls[nccl.count] = call
     nccl.count += call.count > 0
 

@@ -1,12 +1,12 @@
 """The engine's CUDA stream: its marks, its memory and its kernel launches."""
 
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport free, realloc
+from libc.stdlib cimport free
 from libc.string cimport memset
 
 from tntcomm._cuda.driver cimport (
-    TNT_CU_EVENT_DISABLE_TIMING, TNT_CU_STREAM_NON_BLOCKING, TNT_CUDA_ERROR_NOT_READY,
-    TNT_CUDA_ERROR_OUT_OF_MEMORY, cu,
+    TNT_CUDA_ERROR_NOT_READY, TNT_CUDA_ERROR_OUT_OF_MEMORY, TNT_CU_EVENT_DISABLE_TIMING,
+    TNT_CU_STREAM_NON_BLOCKING, cu,
 )
 
 cdef enum:
@@ -76,16 +76,6 @@ cdef void release(Stream *stream, Buffer *buffer) noexcept nogil:
     buffer[0] = Buffer(NULL, 0)
 
 
-cdef bint _reserve_moves(Stream *stream) noexcept nogil:
-    cdef size_t capacity = 2 * stream.move_capacity + 64
-    cdef void *grown = realloc(stream.moves, capacity * sizeof(tnt_move))
-    if grown == NULL:
-        note(stream, TNT_CUDA_ERROR_OUT_OF_MEMORY)
-        return False
-    stream.moves, stream.move_capacity = <tnt_move *>grown, capacity
-    return True
-
-
 cdef void add_move(
     Stream *stream, char *target, tnt_type target_type, const char *source, tnt_type source_type,
     size_t count, float divisor,
@@ -94,7 +84,11 @@ cdef void add_move(
     cdef bint is_plain = source_type == target_type and divisor == 1
     if not count or (is_plain and source == target):
         return
-    if stream.move_count == stream.move_capacity and not _reserve_moves(stream):
+    stream.moves = <tnt_move *>tnt_grow(
+        stream.moves, &stream.move_capacity, stream.move_count, sizeof(tnt_move)
+    )
+    if stream.move_count == stream.move_capacity:
+        note(stream, TNT_CUDA_ERROR_OUT_OF_MEMORY)
         return
     count *= tnt_type_bytes(source_type)
     source_type = TNT_OPAQUE if is_plain else tnt_part_type(source_type)

@@ -80,6 +80,8 @@ cdef extern from "pool.h" nogil:
     char *tnt_allocate_result(size_t bytes)
     void tnt_free_result(void *memory, size_t bytes)
     void tnt_empty_pool()
+    void *tnt_reserve(void *memory, size_t *capacity, size_t bytes)
+    void *tnt_grow(void *items, size_t *capacity, size_t count, size_t item_bytes)
 
 cdef extern from "transfer.h" nogil:
     enum:

@@ -1,7 +1,6 @@
 #define _GNU_SOURCE
 #include "pool.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,7 +1,7 @@
 """Runs any schedule over a link. `_algorithms/schedule.py` defines the terms."""
 
 cimport cython
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free
 
 from tntcomm._transport.link cimport (
     abandon_memory, abandon_request, has_ended, start_receive, start_send,
@@ -110,13 +110,10 @@ cdef bint begin_run(
     cdef size_t scratch_bytes = (program.most_places + 1) * run.segment_bytes
     cdef size_t lane_bytes = scratch_bytes + program.most_steps * sizeof(StepState)
     cdef size_t needed = run.lane_count * lane_bytes + (program.most_steps + 1) * sizeof(char *)
-    if needed > run.memory_bytes:
-        free(run.memory)
-        run.memory = <char *>malloc(needed)
-        run.memory_bytes = needed if run.memory != NULL else 0
-        if run.memory == NULL:
-            run.lane_count = 0
-            return False
+    run.memory = <char *>tnt_reserve(run.memory, &run.memory_bytes, needed)
+    if run.memory == NULL:
+        run.lane_count = 0
+        return False
     cdef StepState *records = <StepState *>(run.memory + run.lane_count * scratch_bytes)
     cdef int number
     run.operands = <const char **>(run.memory + run.lane_count * lane_bytes)

@@ -13,7 +13,7 @@ three. A host's ranks collect and spread in the same order, while two other wind
 Cost: that of the schedule on H ranks, for H hosts; and two copies of a window.
 """
 
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport free
 
 from tntcomm._transport.executor cimport abandon_run, advance_run, begin_run, choose_program
 from tntcomm._transport.leases cimport LANES
@@ -25,10 +25,7 @@ cdef enum:
 
 cdef bint _reserve_parts(SubTransfer *sub, size_t parts, size_t spans) noexcept nogil:
     cdef size_t needed = parts * sizeof(tnt_layout) + spans * sizeof(tnt_span)
-    if needed > sub.capacity:
-        free(sub.parts)
-        sub.parts = <tnt_layout *>malloc(needed)
-        sub.capacity = needed if sub.parts != NULL else 0
+    sub.parts = <tnt_layout *>tnt_reserve(sub.parts, &sub.capacity, needed)
     if sub.parts != NULL:
         sub.parts[0].spans = <tnt_span *>(sub.parts + parts)
     return sub.parts != NULL

@@ -5,7 +5,7 @@ They run on copies, a window at a time: MPI must not write to the leaves, and kn
 
 cimport cython
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from tntcomm._native cimport *
@@ -140,10 +140,7 @@ cdef bint _begin(
         min(tnt_longest(transfer, size), BUFFER_BYTES // blocks), TNT_LINE
     )
     cdef size_t needed = _table_bytes(state) + (1 + blocks) * state.window_bytes
-    if needed > state.memory_bytes:
-        free(state.memory)
-        state.memory = <char *>malloc(needed)
-        state.memory_bytes = needed if state.memory != NULL else 0
+    state.memory = <char *>tnt_reserve(state.memory, &state.memory_bytes, needed)
     return state.memory != NULL and (state.creation != NULL or _begin_creation(state, link))
 
 

@@ -11,7 +11,7 @@ gets an error.
 cimport cython
 cimport numpy as cnp
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdlib cimport calloc, free, realloc
+from libc.stdlib cimport calloc, free
 
 from tntcomm._api.dispatch cimport communicator_of, refuse_in
 from tntcomm._arrays.leaf cimport NO_GPU, Leaf
@@ -30,7 +30,7 @@ from tntcomm._names import COLLECTIVES
 cdef struct Registry:
     int lock  # also guards each site's count of users
     Site **by_number  # NULL for one that has ended
-    int64_t count, capacity
+    size_t count, capacity
 
 cdef Registry registry
 cdef object handles = weakref.WeakValueDictionary()  # so that equal calls share a site
@@ -38,18 +38,17 @@ cdef set default_groups_handles = set()
 
 
 cdef int _register(Site *site) except -1:
-    cdef Site **grown = registry.by_number
     tnt_lock(&registry.lock)
-    if registry.count == registry.capacity:
-        grown = <Site **>realloc(grown, (2 * registry.count + 64) * sizeof(Site *))
-        if grown != NULL:
-            registry.by_number, registry.capacity = grown, 2 * registry.count + 64
-    if grown != NULL:
+    registry.by_number = <Site **>tnt_grow(
+        registry.by_number, &registry.capacity, registry.count, sizeof(Site *)
+    )
+    cdef bint has_room = registry.count < registry.capacity
+    if has_room:
         site.number, site.users = registry.count, 1
         registry.by_number[site.number] = site
         registry.count += 1
     tnt_unlock(&registry.lock)
-    if grown == NULL:
+    if not has_room:
         raise MemoryError
     Py_INCREF(<object>site.owner)
     return 0
@@ -58,7 +57,7 @@ cdef int _register(Site *site) except -1:
 cdef Site *acquire_site(int64_t number) noexcept nogil:
     """Return NULL for a site that has ended. Otherwise follow this with `release_site`."""
     tnt_lock(&registry.lock)
-    cdef Site *site = registry.by_number[number] if 0 <= number < registry.count else NULL
+    cdef Site *site = registry.by_number[number] if <size_t>number < registry.count else NULL
     if site != NULL:
         site.users += 1
     tnt_unlock(&registry.lock)
