@@ -159,16 +159,9 @@ cdef void unpack_buckets(Buckets *buckets, Stream *stream) noexcept nogil:
         release(stream, &buckets.scratch)
 
 
-cdef inline int count_operands(const tnt_transfer *transfer, int rank, int size) noexcept nogil:
-    """How many ranks' inputs, from rank 0 on, make up that rank's result."""
-    if not tnt_traits(transfer.collective).is_prefix:
-        return size
-    return rank + (transfer.collective == TNT_SCAN)
-
-
 cdef void reduce_in_rank_order(Device *device, int rank, Bucket into) noexcept nogil:
     """Compute that rank's result from `device.operands`, as the host does in one pass."""
-    cdef int count = count_operands(device.transfer, rank, device.size)
+    cdef int count = tnt_count_operands(device.transfer, rank, device.size)
     launch_reduction(&device.stream, Reduction(
         device.operands, count, into.output, into.bytes, into.type, device.transfer.op, 1, 1, count
     ))

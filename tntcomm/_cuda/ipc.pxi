@@ -48,11 +48,8 @@ cdef int _part_for(const Device *device, int slot) noexcept nogil:
 
 cdef int _part_from(const Device *device, int source) noexcept nogil:
     """Return the part that this rank takes from a source, or -1."""
-    cdef const tnt_collective_traits *traits = tnt_traits(device.transfer.collective)
-    cdef int part = source if traits.gathers else device.rank if traits.cuts else 0
-    if traits.exchanges and source != device.rank:
-        part = device.size + source
-    if traits.from_root and source != device.transfer.root:
+    cdef int part = tnt_index_from(device.transfer, device.rank, device.size, source)
+    if tnt_traits(device.transfer.collective).from_root and source != device.transfer.root:
         return -1
     return part if takes(&device.buckets, part) else -1
 

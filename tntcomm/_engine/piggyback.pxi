@@ -94,9 +94,10 @@ cdef void merge_payload(
         start += part.bytes
 
 
-cdef void _scan_payload(const tnt_transfer *transfer, int rank, const char *inputs) noexcept nogil:
+cdef void _scan_payload(const Operation *operation, const char *inputs) noexcept nogil:
+    cdef const tnt_transfer *transfer = &operation.transfer
     cdef const char *wires[MOST_SCANNED]
-    cdef int index, count = rank + (transfer.collective == TNT_SCAN)
+    cdef int index, count = tnt_count_operands(transfer, operation.rank, operation.size)
     for index in range(count):
         wires[index] = inputs + index * transfer.layout.bytes
     cdef tnt_operands operands = tnt_operands(
@@ -110,7 +111,7 @@ cdef bint unload_payload(const Agreement *agreement, const Operation *operation)
     cdef const tnt_transfer *transfer = &operation.transfer
     cdef const tnt_collective_traits *traits = tnt_traits(transfer.collective)
     cdef const char *payload = &agreement.merged.payload[0]
-    cdef int rank = operation.rank, size = operation.size, source
+    cdef int rank = operation.rank, size = operation.size, source, index
     if traits.from_root:
         return agreement.merged.payload_bytes and unpack_after(<Note *>payload, operation, transfer)
     if agreement.piggybacked == NULL or not operation.has_result:
@@ -118,13 +119,9 @@ cdef bint unload_payload(const Agreement *agreement, const Operation *operation)
     cdef size_t length = agreement.merged.payload_bytes // size
     cdef size_t own_start = _bytes_before(transfer, rank) if traits.cuts else 0
     if _scans(transfer):
-        _scan_payload(transfer, rank, payload)
-    elif not _lies_side_by_side(transfer):
-        _unpack_part(transfer, rank if traits.cuts else 0, payload + own_start)
-    else:
-        for source in range(size):
-            _unpack_part(
-                transfer, size + source if traits.exchanges and source != rank else source,
-                payload + source * length + own_start,
-            )
+        _scan_payload(operation, payload)
+        return True
+    for source in range(size if _lies_side_by_side(transfer) else 1):
+        index = tnt_index_from(transfer, rank, size, source)
+        _unpack_part(transfer, index, payload + source * length + own_start)
     return True

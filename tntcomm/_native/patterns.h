@@ -71,7 +71,7 @@ static bool read_by_cma(tnt_shared *s) {
   for (int n = 0; n < s->size && tnt_has_result(transfer, s->rank); n++) {
     int source = nth_peer(s, n);
     if (tnt_traits(transfer->collective)->from_root && source != transfer->root) continue;
-    tnt_layout part = tnt_part_from(transfer, s->rank, s->size, source);
+    tnt_layout part = tnt_part(transfer, tnt_index_from(transfer, s->rank, s->size, source));
     tnt_range range = chunk(s, &part, s->step_index);
     const tnt_cma_descriptor *sources = descriptor(s, source, s->rank);
     if (source == s->rank) {
@@ -129,19 +129,18 @@ static void read_slots(const tnt_shared *s) {
   switch (transfer->collective) {
   case TNT_ALLREDUCE:
   case TNT_REDUCE:
-    reduce_in_rank_order(s, layout, chunk(s, layout, s->step_index), s->size, 0, NULL);
-    break;
   case TNT_SCAN:
   case TNT_EXCLUSIVE_SCAN:
     reduce_in_rank_order(s, layout, chunk(s, layout, s->step_index),
-                         s->rank + (transfer->collective == TNT_SCAN), 0, NULL);
+                         tnt_count_operands(transfer, s->rank, s->size), 0, NULL);
     break;
   case TNT_BROADCAST: read_chunk(s, layout, transfer->root, 0); break;
   case TNT_ALLGATHER:
   case TNT_GATHER:
+  case TNT_ALLTOALL:
     for (int n = 0; n < s->size; n++) {
-      tnt_layout part = tnt_part(transfer, nth_peer(s, n));
-      read_chunk(s, &part, nth_peer(s, n), 0);
+      tnt_layout part = tnt_part(transfer, tnt_index_from(transfer, s->rank, s->size, nth_peer(s, n)));
+      read_chunk(s, &part, nth_peer(s, n), transfer->collective == TNT_ALLTOALL ? s->rank : 0);
     }
     break;
   case TNT_REDUCE_SCATTER:
@@ -149,10 +148,6 @@ static void read_slots(const tnt_shared *s) {
                          s->rank, NULL);
     break;
   case TNT_SCATTER: read_chunk(s, &parts[s->rank], transfer->root, s->rank); break;
-  case TNT_ALLTOALL:
-    for (int n = 0; n < s->size; n++)
-      read_chunk(s, &parts[nth_peer(s, n) + (n ? s->size : 0)], nth_peer(s, n), s->rank);
-    break;
   case TNT_BARRIER:
   case TNT_COLLECTIVE_COUNT: break;
   }

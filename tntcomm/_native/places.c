@@ -36,7 +36,7 @@ static bool differs_by_peer(const tnt_places *p, tnt_side side) {
 
 tnt_layout tnt_layout_for(const tnt_places *p, tnt_side side, int peer) {
   if (side == TNT_INPUT) return *tnt_part_for(p->transfer, peer);
-  return tnt_part_from(p->transfer, p->rank, p->size, peer);
+  return tnt_part(p->transfer, tnt_index_from(p->transfer, p->rank, p->size, peer));
 }
 
 static size_t count_below(const tnt_places *p, uint64_t id) {

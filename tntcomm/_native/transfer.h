@@ -73,12 +73,11 @@ static inline const tnt_layout *tnt_part_for(const tnt_transfer *transfer, int r
   return tnt_traits(transfer->collective)->cuts ? &transfer->parts[reader] : &transfer->layout;
 }
 
-// Where `rank` puts what comes from `source`.
-static inline tnt_layout tnt_part_from(const tnt_transfer *transfer, int rank, int size,
-                                       int source) {
+// The index of the part in which `rank` puts what comes from `source`.
+static inline int tnt_index_from(const tnt_transfer *transfer, int rank, int size, int source) {
   const tnt_collective_traits *traits = tnt_traits(transfer->collective);
-  if (traits->exchanges && source != rank) return transfer->parts[size + source];
-  return tnt_part(transfer, traits->gathers ? source : traits->cuts ? rank : 0);
+  if (traits->exchanges && source != rank) return size + source;
+  return traits->gathers ? source : traits->cuts ? rank : 0;
 }
 
 // A gather's result has a *block* from each rank; any other has one.
@@ -88,6 +87,12 @@ static inline int tnt_blocks(const tnt_transfer *transfer, int size) {
 
 static inline bool tnt_has_result(const tnt_transfer *transfer, int rank) {
   return !tnt_traits(transfer->collective)->to_root || rank == transfer->root;
+}
+
+// How many ranks' inputs, from rank 0 on, make up that rank's result in a reduction.
+static inline int tnt_count_operands(const tnt_transfer *transfer, int rank, int size) {
+  if (!tnt_traits(transfer->collective)->is_prefix) return size;
+  return rank + (transfer->collective == TNT_SCAN);
 }
 
 // How many indices `tnt_part` takes.

@@ -195,7 +195,7 @@ cdef void _fold(const Run *run, int rank, const Lane *lane, const Step *step) no
         return
     # The last rank's comes first, as each result overwrites that rank's input.
     for peer in reversed(range(run.size)):
-        operands.count = operands.size = peer + (run.transfer.collective == TNT_SCAN)
+        operands.count = operands.size = tnt_count_operands(run.transfer, peer, run.size)
         operands.to_output, operands.to_wire = peer == rank, <char *>run.operands[peer]
         tnt_reduce(&piece.layout, piece.range, &operands)
 
