@@ -8,7 +8,7 @@ cimport numpy as cnp
 from cpython.number cimport PyNumber_AsSsize_t
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport ARRAY, NO_GPU, NUMBER, SCALAR, adopt, view_at
+from tntcomm._arrays.leaf cimport ARRAY, NO_GPU, NUMBER, NUMPYS_DIMENSIONS, SCALAR, adopt, view_at
 
 import collections
 import enum
@@ -24,7 +24,6 @@ from tntcomm._native.codes import TYPE_NAMES
 cnp.import_array()
 
 cdef enum:
-    MOST_DIMENSIONS = 64
     REMEMBERED_BYTES = 1024 * 1024  # of descriptions
 
 cdef tuple DTYPES = tuple([None if name == "bfloat16" else np.dtype(name) for name in TYPE_NAMES])
@@ -65,13 +64,13 @@ cdef class _ArrayNode(_Node):
         if 0 < array.axis < len(self.shape):
             self.axis, others = array.axis, list(self.shape)
             self.shape = (others.pop(self.axis), *others)
-        if len(self.shape) > MOST_DIMENSIONS:
+        if len(self.shape) > NUMPYS_DIMENSIONS:
             raise ValueError("the description has more dimensions than an array can")
 
     cdef cnp.ndarray take_place(self, Arrival arrival):
         """Return the next leaf's place in the packed buffer."""
         cdef cnp.ndarray packed = arrival.packed
-        cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+        cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
         cdef Py_ssize_t axis
         cdef double length = self.dtype.itemsize  # which cannot overflow
         for axis in range(len(self.shape)):
@@ -227,7 +226,7 @@ cdef object rebuild(
 ):
     """As `materialise`. It takes over `packed`, which is from `tnt_allocate_result`."""
     cdef const uint64_t *words = <const uint64_t *>description
-    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
     cdef int tag = words[1] & 0xff, type = words[1] >> 8 & 0xff, ndim = words[1] >> 16 & 0xff
     cdef int axis = words[1] >> 24 & 0xff, kind = words[1] >> 32
     cdef bint is_one_array = tag == TNT_ARRAY_TAG and kind == ARRAY and axis == TNT_NO_AXIS

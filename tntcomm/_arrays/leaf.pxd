@@ -9,6 +9,7 @@ cdef int ARRAY, SCALAR, NUMBER, TEXT, EAGER, RECORDED, SYMBOLIC, SHAPELESS  # fr
 
 cdef enum:
     NO_GPU = -1
+    NUMPYS_DIMENSIONS = 64  # the most that an array has
 
 
 cdef class Slab:

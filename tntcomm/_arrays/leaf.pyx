@@ -29,7 +29,6 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef enum:
     BUILT_IN_TYPES = 24
-    MOST_DIMENSIONS = 64
     # A result that the user keeps holds on to its whole slab, so slabs are small.
     SLAB_BYTES = 4096
     LARGEST_CARVED_BYTES = 512
@@ -87,8 +86,8 @@ cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
 
 
 cdef cnp.ndarray device_view(object on_gpu, cnp.dtype dtype):
-    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
-    cdef cnp.npy_intp strides[MOST_DIMENSIONS]
+    cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
+    cdef cnp.npy_intp strides[NUMPYS_DIMENSIONS]
     cdef tuple lengths = on_gpu.shape, steps = on_gpu.strides
     cdef Py_ssize_t axis, ndim = len(lengths)
     for axis in range(ndim):

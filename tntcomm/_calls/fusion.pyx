@@ -3,7 +3,9 @@
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport NO_GPU, NUMBER, Leaf, Slab, adopt, current_stream, moved
+from tntcomm._arrays.leaf cimport (
+    NO_GPU, NUMBER, NUMPYS_DIMENSIONS, Leaf, Slab, adopt, current_stream, moved,
+)
 from tntcomm._arrays.nest cimport as_bytes
 from tntcomm._arrays.overlap cimport check_ties, separate
 from tntcomm._cuda.driver cimport check
@@ -22,7 +24,6 @@ from tntcomm._names import OPS
 cnp.import_array()
 
 cdef enum:
-    MOST_DIMENSIONS = 64
     FEWEST_LEAVES_FOR_SLAB = 16
 
 cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
@@ -126,7 +127,7 @@ cdef int _prepare_rows(
     const Operation *operation, Nest value, Nest out, Py_ssize_t index, cnp.dtype dtype
 ) except -1:
     """Put first the axis that is joined or cut."""
-    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
     cdef Leaf leaf = <Leaf>value.leaves[index]
     if traits_of(operation).cuts and cnp.PyArray_NDIM(leaf.array) == 0:
         raise ValueError(f"{value.name_of(leaf)} is a scalar, which has no rows to cut")
@@ -146,7 +147,7 @@ cdef int _prepare_rows(
 cdef int _reserve_rows(
     Operation *operation, Leaf leaf, Py_ssize_t index, cnp.dtype dtype, Slab slab
 ) except -1:
-    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
     cdef int ndim = _shape_in_rows(leaf, shape)
     cdef bint is_given = leaf.target is not None
     # On a GPU a wrong guess costs nothing, and an allocation by the engine costs a copy.
@@ -201,7 +202,7 @@ cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesse
 
 cdef int adopt_outputs(Operation *operation, Nest value) except -1:
     """Results on a GPU are copied into a library's memory, which follows its streams."""
-    cdef cnp.npy_intp shape[MOST_DIMENSIONS]
+    cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
     cdef Py_ssize_t index
     cdef int64_t rows
     cdef char *output

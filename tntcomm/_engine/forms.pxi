@@ -121,11 +121,25 @@ cdef Status learn_form(Paths *paths, Operation *operation) noexcept nogil:
     return PENDING
 
 
+cdef Status _tell_each(
+    Paths *paths, Operation *operation, Phase phase, const void *items, void *own, size_t item_bytes
+) noexcept nogil:
+    """The root has an item for each rank of a scatter, or one for all ranks of a broadcast."""
+    cdef int count = _part_count(&operation.transfer, paths.size)
+    cdef tnt_extent extent = tnt_extent(count, item_bytes, 1, 1, True, False)
+    cdef tnt_transfer *meta = _meta_transfer(
+        paths, operation.transfer.collective, operation.transfer.root, items, own,
+        count * item_bytes,
+    )
+    if meta.collective == TNT_SCATTER and not tnt_cut_parts(meta, &extent, NULL, paths.rank, count):
+        return OUT_OF_MEMORY
+    return begin_phase(paths, operation, phase, meta)
+
+
 cdef Status size_form(Paths *paths, Operation *operation) noexcept nogil:
     cdef const tnt_transfer *transfer = &operation.transfer
-    cdef int rank, count = paths.size if transfer.collective == TNT_SCATTER else 1
+    cdef int rank, count = _part_count(transfer, paths.size)
     cdef FormSize *sizes = <FormSize *>malloc((1 + count) * sizeof(FormSize))
-    cdef tnt_extent extent = tnt_extent(count, sizeof(FormSize), 1, 1, True, False)
     if sizes == NULL:
         return OUT_OF_MEMORY
     operation.form = sizes
@@ -134,12 +148,7 @@ cdef Status size_form(Paths *paths, Operation *operation) noexcept nogil:
             _description_bytes(operation), tnt_part(transfer, rank).bytes, transfer.longest,
             transfer.layout.count, -1 if operation.splits == NULL else operation.splits[rank],
         )
-    cdef tnt_transfer *meta = _meta_transfer(
-        paths, transfer.collective, transfer.root, sizes + 1, sizes, count * sizeof(FormSize)
-    )
-    if meta.collective == TNT_SCATTER and not tnt_cut_parts(meta, &extent, NULL, paths.rank, count):
-        return OUT_OF_MEMORY
-    return begin_phase(paths, operation, SIZING_FORM, meta)
+    return _tell_each(paths, operation, SIZING_FORM, sizes + 1, sizes, sizeof(FormSize))
 
 
 cdef Status share_form(Paths *paths, Operation *operation) noexcept nogil:
@@ -154,20 +163,12 @@ cdef Status share_form(Paths *paths, Operation *operation) noexcept nogil:
 
 cdef Status _share_spans(Paths *paths, Operation *operation) noexcept nogil:
     """Tell each receiver where its leaves lie in the packed buffer, and which are on a GPU."""
-    cdef const tnt_transfer *transfer = &operation.transfer
+    cdef const tnt_span *spans = tnt_part(&operation.transfer, 0).spans
     cdef size_t length = operation.form.leaves * sizeof(tnt_span)
-    cdef int count = _part_count(transfer, paths.size)
-    cdef tnt_extent extent = tnt_extent(count, length, 1, 1, True, False)
     operation.spans = <tnt_span *>malloc(length + 1)
-    cdef tnt_transfer *meta = _meta_transfer(
-        paths, transfer.collective, transfer.root, tnt_part(transfer, 0).spans, operation.spans,
-        count * length,
-    )
-    if operation.spans == NULL or (
-        meta.collective == TNT_SCATTER and not tnt_cut_parts(meta, &extent, NULL, paths.rank, count)
-    ):
+    if operation.spans == NULL:
         return OUT_OF_MEMORY
-    return begin_phase(paths, operation, SHARING_SPANS, meta)
+    return _tell_each(paths, operation, SHARING_SPANS, spans, operation.spans, length)
 
 
 cdef Status move_with_form(Paths *paths, Operation *operation) noexcept nogil:

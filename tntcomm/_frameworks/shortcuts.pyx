@@ -9,7 +9,7 @@ from cpython.buffer cimport PyBuffer_IsContiguous
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from libc.stdint cimport uintptr_t
 
-from tntcomm._arrays.leaf cimport device_view, plain_type, view_at
+from tntcomm._arrays.leaf cimport NUMPYS_DIMENSIONS, device_view, plain_type, view_at
 from tntcomm._arrays.shortcut cimport Shortcut
 from tntcomm._native cimport *
 
@@ -23,7 +23,6 @@ cnp.import_array()
 
 cdef enum:
     MOST_DIMENSIONS = 32
-    NUMPYS_DIMENSIONS = 64
 
 cdef object UINT16 = np.dtype(np.uint16)
 

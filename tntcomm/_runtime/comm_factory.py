@@ -158,14 +158,11 @@ class CommFactory:
 
     def gather_at_start(self, value: Any) -> Any:
         """Collective over the job."""
-        return self._run_at_start(range(self._membership.size), Call("allgather"), value)
+        return self._run_in_setup(_START, range(self._membership.size), Call("allgather"), value)
 
     def await_members(self, name: str, ranks: Sequence[int]) -> None:
         """Collective over `ranks`. It pairs in order with openings on the same ranks."""
-        with self._setup_communicator(
-            f"the opening of {name}", sorted(ranks), self._identify(sorted(ranks))
-        ) as setup:
-            run_own(setup, Call("barrier"), None)
+        self._run_in_setup(f"the opening of {name}", sorted(ranks), Call("barrier"), None)
 
     def finish_traced_calls(self) -> None:
         for communicator in self._communicators():
@@ -259,8 +256,8 @@ class CommFactory:
             raise
         setup.close()
 
-    def _run_at_start(self, ranks: Sequence[int], call: Call, value: Any) -> Any:
-        with self._setup_communicator(_START, ranks, self._identify(ranks)) as setup:
+    def _run_in_setup(self, name: str, ranks: Sequence[int], call: Call, value: Any) -> Any:
+        with self._setup_communicator(name, ranks, self._identify(ranks)) as setup:
             return run_own(setup, call, value)
 
     def _is_oversubscribed(self) -> bool:
@@ -269,7 +266,7 @@ class CommFactory:
         allowed[[core % _MOST_CORES for core in os.sched_getaffinity(0)]] = True
         own = np.packbits(allowed)[None], *cgroups.cpu_quota()
         neighbours = self._membership.local_ranks
-        masks, quotas, holders = self._run_at_start(neighbours, Call("allgather"), own)
+        masks, quotas, holders = self._run_in_setup(_START, neighbours, Call("allgather"), own)
         sharers = (holders == holders[:, None]).sum(axis=1)
         cores = np.unpackbits(np.bitwise_or.reduce(masks)).sum()
         return bool(len(neighbours) > cores or (sharers > quotas).any())
