@@ -20,6 +20,7 @@ cdef struct ReportSize:
     uint64_t signature
 
 cdef struct Operation:
+    tnt_node node  # in its work queue
     # The builder sets these.
     tnt_header header
     tnt_transfer transfer
@@ -42,7 +43,6 @@ cdef struct Operation:
     const char *location  # its file and line; NULL if the thread that waits gives it when asked
     StreamSync sync
 
-    Operation *next
     int status
     Phase phase
     int wants_location  # the thread that waits clears this once it has set `location`

@@ -113,6 +113,7 @@ cdef void _drive(WorkQueue *queue, Operation *awaited) noexcept nogil:
 
 cdef bint _hand_back(WorkQueue *queue, Operation *awaited) noexcept nogil:
     """Once the awaited operation has ended, leave the rest of the queue to the progress thread."""
+    cdef const Operation *head
     cdef bint is_urgent
     if tnt_load(&awaited.status) == PENDING:
         return False
@@ -121,7 +122,8 @@ cdef bint _hand_back(WorkQueue *queue, Operation *awaited) noexcept nogil:
         _serve_control_plane(queue)  # to which a failure would divert them
     if tnt_load(&listed.count) and _has_work(queue):
         tnt_lock(&queue.lock)
-        is_urgent = queue.head != NULL and _is_urgent(queue.head)
+        head = <const Operation *>queue.operations.first
+        is_urgent = head != NULL and _is_urgent(head)
         tnt_unlock(&queue.lock)
         _call_thread(is_urgent)
     return True

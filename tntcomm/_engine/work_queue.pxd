@@ -27,9 +27,8 @@ cdef struct WorkQueue:
     bint has_ended
     int is_leaving  # it takes no more operations, and the driver is to say so
 
-    int lock  # guards the next four
-    Operation *head
-    Operation *tail
+    int lock  # guards the next three
+    tnt_queue operations
     uint64_t submitted
     Status failure  # what ended the group, else PENDING
 
@@ -71,11 +70,8 @@ cdef inline void submit(WorkQueue *queue, Operation *operation) noexcept nogil:
     operation.header.call = tnt_mix(operation.header.call, operation.sequence)
     if queue.failure != PENDING:
         operation.status = queue.failure
-    elif queue.head == NULL:
-        queue.head = queue.tail = operation
     else:
-        queue.tail.next = operation
-        queue.tail = operation
+        tnt_push(&queue.operations, operation)
     tnt_unlock(&queue.lock)
 
 cdef inline double timeout_of(const WorkQueue *queue) noexcept nogil:
@@ -107,7 +103,7 @@ cdef inline int gpu_of(const WorkQueue *queue) noexcept nogil:
 
 cdef inline Operation *head_of(WorkQueue *queue) noexcept nogil:
     tnt_lock(&queue.lock)
-    cdef Operation *head = queue.head
+    cdef Operation *head = <Operation *>queue.operations.first
     tnt_unlock(&queue.lock)
     return head
 

@@ -149,8 +149,7 @@ cdef void _record(WorkQueue *queue, const Operation *ended, Status status) noexc
 
 cdef void _end_head(WorkQueue *queue, Status status) noexcept nogil:
     tnt_lock(&queue.lock)
-    cdef Operation *ended = queue.head
-    queue.head = ended.next
+    cdef Operation *ended = <Operation *>tnt_pop(&queue.operations)
     tnt_unlock(&queue.lock)
     if queue.events != NULL and ended.phase != NEW:
         _record(queue, ended, status)
