@@ -23,15 +23,7 @@ static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
 // Counts the allocations that begin at the address or below it.
 static size_t count_up_to(const char *address) {
-  size_t low = 0, high = tnt_allocation_count;
-  while (low < high) {
-    size_t middle = (low + high) / 2;
-    if ((uintptr_t)by_address[middle]->own <= (uintptr_t)address)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  return low;
+  return TNT_BISECT(tnt_allocation_count, at, (uintptr_t)by_address[at]->own <= (uintptr_t)address);
 }
 
 static bool enter(tnt_allocation *allocation) {

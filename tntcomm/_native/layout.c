@@ -26,15 +26,8 @@ typedef struct {
 } overlap;
 
 static const tnt_span *first_span(const tnt_layout *layout, size_t begin) {
-  size_t low = 0, high = layout->count;
-  while (low < high) {
-    size_t middle = (low + high) / 2;
-    if (layout->spans[middle].offset + layout->spans[middle].bytes <= begin)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  return layout->spans + low;
+  const tnt_span *spans = layout->spans;
+  return spans + TNT_BISECT(layout->count, at, spans[at].offset + spans[at].bytes <= begin);
 }
 
 static inline bool next_overlap(const tnt_layout *layout, tnt_range range, overlap *part) {

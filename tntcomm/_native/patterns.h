@@ -139,7 +139,8 @@ static void read_slots(const tnt_shared *s) {
   case TNT_GATHER:
   case TNT_ALLTOALL:
     for (int n = 0; n < s->size; n++) {
-      tnt_layout part = tnt_part(transfer, tnt_index_from(transfer, s->rank, s->size, nth_peer(s, n)));
+      tnt_layout part =
+          tnt_part(transfer, tnt_index_from(transfer, s->rank, s->size, nth_peer(s, n)));
       read_chunk(s, &part, nth_peer(s, n), transfer->collective == TNT_ALLTOALL ? s->rank : 0);
     }
     break;

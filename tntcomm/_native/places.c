@@ -40,15 +40,7 @@ tnt_layout tnt_layout_for(const tnt_places *p, tnt_side side, int peer) {
 }
 
 static size_t count_below(const tnt_places *p, uint64_t id) {
-  size_t low = 0, high = p->held_count;
-  while (low < high) {
-    size_t middle = (low + high) / 2;
-    if (p->held[middle]->id < id)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  return low;
+  return TNT_BISECT(p->held_count, at, p->held[at]->id < id);
 }
 
 tnt_allocation *tnt_held(const tnt_places *p, uint64_t id) {

@@ -74,4 +74,18 @@ static inline size_t tnt_alignment(size_t itemsize) {
 static inline size_t tnt_divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 static inline size_t tnt_round_up(size_t a, size_t b) { return tnt_divide_up(a, b) * b; }
 
+// Counts the items that come before some point in a sorted list. IS_BEFORE tells that of item `at`.
+#define TNT_BISECT(count, at, IS_BEFORE)                                                           \
+  ({                                                                                               \
+    size_t low = 0, high = (count);                                                                \
+    while (low < high) {                                                                           \
+      size_t at = (low + high) / 2;                                                                \
+      if (IS_BEFORE)                                                                               \
+        low = at + 1;                                                                              \
+      else                                                                                         \
+        high = at;                                                                                 \
+    }                                                                                              \
+    low;                                                                                           \
+  })
+
 #endif
