@@ -1,6 +1,6 @@
 """The cost model: prices a schedule by what it asks of a host's link and of its ranks.
 
-The first segment pays for every hop and byte on its way. The later ones follow at the pace of the
+The first fragment pays for every hop and byte on its way. The later ones follow at the pace of the
 busiest link, or of the lanes' round trips.
 """
 
@@ -22,7 +22,7 @@ class Network(NamedTuple):
 
 
 class Load(NamedTuple):
-    """What one host does for one segment of each chunk. The middle three count segments."""
+    """What one host does for one fragment of each chunk. The middle three count fragments."""
 
     hops: int
     rounds: int
@@ -31,16 +31,16 @@ class Load(NamedTuple):
     traffic: int  # over its link, in the busier direction
     reduced: int  # by its busiest rank
     lanes: int
-    segment_bytes: int
+    fragment_bytes: int
     chunk_share: float  # of the bytes that are asked about
 
     def seconds(self, length: float, network: Network) -> float:
         """`length` is the bytes of the value or, where each rank has a chunk, of one chunk."""
         chunk = length * self.chunk_share
-        first = min(chunk, self.segment_bytes)
+        first = min(chunk, self.fragment_bytes)
         work = self.messages * network.message + self.reduced * first * network.reduction
         pace = max(self.traffic * first * network.byte, self.rounds * network.latency / self.lanes)
-        later = (chunk - first) / self.segment_bytes
+        later = (chunk - first) / self.fragment_bytes
         latency = self.hops * network.latency + self.path * first * network.byte
         return latency + work + later * (pace + work)
 

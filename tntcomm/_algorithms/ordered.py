@@ -15,7 +15,7 @@ Cost: allreduce, reduce  2 a + 2n(P-1)/P b + n(P-1)/P c, in 2(P-1) messages
 
 from tntcomm._algorithms.schedule import FAN, Action, Schedule, Step
 
-_SHORTEST_SEGMENTS = 64  # of a message
+_SHORTEST_FRAGMENTS = 64  # of a message
 
 
 def _others(rank: int, size: int) -> list[int]:
@@ -32,8 +32,8 @@ def _collect(rank: int, size: int) -> list[Step]:
 
 
 def _schedule(size: int, *rounds: list[Step]) -> Schedule:
-    """Shorter segments bound the memory for a round's many messages."""
-    widest = min(-(-size // FAN), _SHORTEST_SEGMENTS)
+    """Shorter fragments bound the memory for a round's many messages."""
+    widest = min(-(-size // FAN), _SHORTEST_FRAGMENTS)
     return Schedule(size, list(rounds), hops=len(rounds), widest=widest)
 
 

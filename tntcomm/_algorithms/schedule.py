@@ -7,7 +7,7 @@ when the round began. Once all are complete, the round's reductions apply in the
 Where the data belongs to ranks, chunk r is rank r's: what it gives to a gather, or gets from a
 scatter. In an alltoall chunk r goes to rank r, and chunk P + r comes from there.
 
-The engine cuts each chunk into *segments* and runs the whole schedule once for each segment, on
+The engine cuts each chunk into *fragments* and runs the whole schedule once for each fragment, on
 several *lanes* at a time. That is what pipelines an algorithm; it need do nothing for it.
 
 Costs in this package use P for ranks, n for the bytes of the whole value, a for the latency of a
@@ -41,7 +41,7 @@ class Schedule(NamedTuple):
     rounds: list[list[Step]]
     hops: int = 0  # the longest chain of messages in the collective
     lanes: int = 2
-    widest: int = 1  # segments are this many times shorter than a message; no step is wider
+    widest: int = 1  # fragments are this many times shorter than a message; no step is wider
 
 
 def by_round(timed_steps: Iterable[tuple[int, Step]]) -> list[list[Step]]:

@@ -85,7 +85,7 @@ def _height(size: int) -> int:
 
 
 def _lanes(size: int) -> int:
-    """One segment for each level on the way up and down keeps every link busy."""
+    """One fragment for each level on the way up and down keeps every link busy."""
     return 2 * (size - 1).bit_length()
 
 

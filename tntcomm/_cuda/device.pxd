@@ -1,4 +1,4 @@
-# Only a group's driver calls these, but for `attach`. Only `wind_down` waits for the GPU.
+# Only a group's advancer calls these, but for `attach`. Only `wind_down` waits for the GPU.
 
 from tntcomm._cuda.driver cimport Gpu, tnt_ipc_handle
 from tntcomm._cuda.nccl cimport Nccl, tnt_nccl_id
@@ -34,7 +34,7 @@ cdef struct Buckets:  # see buckets.pxi
 
 cdef struct Rounds:  # see rounds.pxi
     const Program *program
-    size_t bucket, segment, segment_bytes
+    size_t bucket, fragment, fragment_bytes
     int round
     int places  # how many messages of a round may wait to be reduced
     bint has_aside
@@ -130,7 +130,7 @@ cdef enum Stage:
 cdef struct Devices:
     const Gpu *gpu
     int attached  # to that GPU, and not yet closed; any thread may load it
-    int is_wanted  # the driver asks a thread that waits to `attach`; that thread clears this
+    int is_wanted  # the advancer asks a thread that waits to `attach`; that thread clears this
     Device *first
     int is_closed  # and so may have remains; any thread may load it
     # The owner sets the rest.

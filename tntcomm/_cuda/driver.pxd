@@ -74,7 +74,7 @@ cdef str explain_cuda(int error)
 cdef int check(int error) except -1
 
 cdef inline int push_context(const Gpu *gpu) noexcept nogil:
-    """Every driver call needs this, as any thread may drive a group. Return what to pop with.
+    """Every driver call needs this, as any thread may advance a group. Return what to pop with.
 
     In the usual capture mode, even a query of an event would break any capture of a CUDA graph.
     """

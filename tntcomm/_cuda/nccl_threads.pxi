@@ -1,16 +1,16 @@
-# Calls NCCL so that the driver never waits in it for another rank.
+# Calls NCCL so that the advancer never waits in it for another rank.
 #
 # NCCL's non-blocking mode starts a thread for every batch, which takes longer than the batch. In
 # its blocking mode, only making a communicator and connecting for a new kind of batch wait for the
-# peers. So those get a thread of their own, a *job*, while the driver goes on watching the peers.
-# A batch like an earlier one runs in the driver. Should it stick all the same, a watchdog ends the
-# process.
+# peers. So those get a thread of their own, a *job*, while the advancer goes on watching the peers.
+# A batch like an earlier one runs in the advancer. Should it stick all the same, a watchdog ends
+# the process.
 
 cdef enum:
     WATCHDOG_NAP_NS = 250_000_000
     WATCHDOG_GRACE_NS = 1_000_000_000
 
-# The batch that is running in a driver.
+# The batch that is running in an advancer.
 cdef struct Watched:
     int64_t since  # or 0
     int64_t timeout

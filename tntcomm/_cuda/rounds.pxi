@@ -8,15 +8,15 @@ cdef enum:
     MESSAGE_BYTES = 64 * 1024 * 1024
 
 
-cdef Bucket _piece(const Device *device, int chunk, size_t segment) noexcept nogil:
-    """One segment of one chunk of the bucket in hand."""
+cdef Bucket _piece(const Device *device, int chunk, size_t fragment) noexcept nogil:
+    """One fragment of one chunk of the bucket in hand."""
     cdef const Rounds *rounds = &device.rounds
     cdef bint has_parts = device.buckets.parts > 1
     cdef Bucket piece = parts_of(&device.buckets, rounds.bucket)[chunk if has_parts else 0]
     cdef tnt_range part = tnt_range(0, piece.bytes)
     if not has_parts:
         part = tnt_share(part, rounds.program.chunks, chunk)
-    part = tnt_piece(part, rounds.segment_bytes, segment)
+    part = tnt_piece(part, rounds.fragment_bytes, fragment)
     piece.input += part.begin
     piece.output += part.begin
     piece.bytes = part.end - part.begin
@@ -27,7 +27,7 @@ cdef size_t _longest_piece(const Device *device) noexcept nogil:
     cdef size_t longest = 0
     cdef int chunk
     for chunk in range(device.rounds.program.chunks):
-        longest = max(longest, _piece(device, chunk, device.rounds.segment).bytes)
+        longest = max(longest, _piece(device, chunk, device.rounds.fragment).bytes)
     return longest
 
 
@@ -43,7 +43,7 @@ cdef bint begin_rounds(Device *device) noexcept nogil:
     cdef int number, index, places, widest = program.widest
     cdef const Step *step
     rounds.program, rounds.places, rounds.has_aside = program, 0, False
-    rounds.bucket = rounds.segment = rounds.round = 0
+    rounds.bucket = rounds.fragment = rounds.round = 0
     for number in range(program.round_count):
         places = 0
         for index in range(program.rounds[number].count):
@@ -52,7 +52,7 @@ cdef bint begin_rounds(Device *device) noexcept nogil:
             rounds.has_aside |= step.aside
             widest = device.size - 1 if step.action == FOLD else widest  # on all ranks alike
         rounds.places = max(rounds.places, places)
-    rounds.segment_bytes = tnt_round_up(MESSAGE_BYTES // widest, TNT_LINE)
+    rounds.fragment_bytes = tnt_round_up(MESSAGE_BYTES // widest, TNT_LINE)
     return begin_nccl(device)
 
 
@@ -87,7 +87,7 @@ cdef void post_round(Device *device) noexcept nogil:
     for i in range(now.count):
         step = &now.steps[i]
         for chunk in range(step.first, step.first + step.width):
-            piece = _piece(device, chunk, rounds.segment)
+            piece = _piece(device, chunk, rounds.fragment)
             if step.action == SEND:
                 source = _own(rounds, step, piece)
                 if step.aside:  # a scan's result for that peer
@@ -113,7 +113,7 @@ cdef void _reduce(Device *device, const Step *step, Bucket piece, char *incoming
 
 cdef void _fold(Device *device, const Step *step) noexcept nogil:
     """In a scan the last rank's result comes first, as each overwrites that rank's input."""
-    cdef Bucket piece = _piece(device, step.first, device.rounds.segment)
+    cdef Bucket piece = _piece(device, step.first, device.rounds.fragment)
     cdef char *own_target = _target(&device.rounds, step, piece)
     cdef int rank
     device.operands[device.rank] = piece.input
@@ -134,7 +134,7 @@ cdef void finish_round(Device *device) noexcept nogil:
     for i in range(now.count):
         step = &now.steps[i]
         for chunk in range(step.first, step.first + step.width):
-            piece = _piece(device, chunk, rounds.segment)
+            piece = _piece(device, chunk, rounds.fragment)
             if step.action == COPY:
                 add_copy(&device.stream, piece.output, piece.input, piece.bytes)
             elif step.action == REDUCE:
@@ -148,6 +148,6 @@ cdef void finish_round(Device *device) noexcept nogil:
     mark(&device.stream)
     rounds.round += 1
     if rounds.round == rounds.program.round_count:
-        rounds.round, rounds.segment = 0, rounds.segment + 1
+        rounds.round, rounds.fragment = 0, rounds.fragment + 1
         if not _longest_piece(device):
-            rounds.segment, rounds.bucket = 0, rounds.bucket + 1
+            rounds.fragment, rounds.bucket = 0, rounds.bucket + 1

@@ -7,7 +7,7 @@
 cdef enum:
     CHECK_NS = 10_000_000
     NS_FOR_EACH = 2000  # open send or receive, so that checks take a small share of the time
-    LAST_SEGMENTS_NS = 1_000_000_000  # for those that a peer sent before it failed
+    LAST_FRAGMENTS_NS = 1_000_000_000  # for those that a peer sent before it failed
 
 cdef PeerState state_of_dead
 state_of_dead.departure = DIED
@@ -38,7 +38,7 @@ cdef bint _rules_out(const Matcher *self, const PeerState *state, const P2pOp *p
     if departure != CLOSED:
         return departure and (
             p2p.stage != MOVING_DATA
-            or self.checked_at - self.peers[p2p.peer].moved_at > LAST_SEGMENTS_NS
+            or self.checked_at - self.peers[p2p.peer].moved_at > LAST_FRAGMENTS_NS
         )
     if p2p.sends:
         return p2p.stage == AWAITING_CTS and not p2p.has_cts and not tnt_load(&state.is_receiving)

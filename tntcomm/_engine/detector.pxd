@@ -1,4 +1,4 @@
-# For the driver. A Status other than PENDING comes with a `Diagnosis`, and must end the group.
+# For the advancer. A Status other than PENDING comes with a `Diagnosis`, and must end the group.
 
 from tntcomm._engine.control cimport Control, PeerState
 from tntcomm._engine.operation cimport Operation

@@ -1,4 +1,4 @@
-# For the driver, but for `add_p2p`. Messages from one rank with one tag match in order.
+# For the advancer, but for `add_p2p`. Messages from one rank with one tag match in order.
 
 from tntcomm._cuda.device cimport Device, Devices
 from tntcomm._engine.control cimport Control, ControlMessage, PeerState, payload_of
@@ -21,7 +21,7 @@ cdef enum P2pStage:
     MOVING_DATA
 
 # The schedule of a large message between hosts.
-cdef struct Segments:
+cdef struct Fragments:
     Step step
     Round round
     Program program
@@ -52,7 +52,7 @@ cdef struct P2pOp:
     size_t moved_bytes
     tnt_tuner *tuner  # or NULL
     int64_t began_at
-    Segments *segments
+    Fragments *fragments
     int is_watched  # someone wants to know if it can no longer end
     int64_t next_warning  # for the thread that waits
     int64_t awaited_since, stalled_for  # any thread may use these and `is_watched`
@@ -99,7 +99,7 @@ cdef struct P2pPeer:
     int64_t arrived_count, due_count  # of its backlog's messages; see `cancel_posted`
     bint is_readable, is_unreadable  # by CMA, as far as is known
 
-# A group's point-to-point messages. All but the first six fields are for the driver.
+# A group's point-to-point messages. All but the first six fields are for the advancer.
 cdef struct Matcher:
     int lock  # guards `fresh`
     tnt_queue fresh

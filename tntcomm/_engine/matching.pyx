@@ -253,8 +253,8 @@ cdef void abandon_matcher(Matcher *self) noexcept nogil:
             if not self.link.error:
                 abandon_message(self.control, p2p.rts, p2p.handle)
             p2p.rts = NULL
-        elif p2p.segments != NULL:
-            abandon_run(&p2p.segments.run, self.link)
+        elif p2p.fragments != NULL:
+            abandon_run(&p2p.fragments.run, self.link)
             if not p2p.sends:
                 expect_unmatched(self.link, p2p.peer, FIRST_P2P_LANE, P2P_LANES)
         p2p = p2p.earlier
@@ -277,7 +277,7 @@ cdef void fail_matcher(Matcher *self, Status reason) noexcept nogil:
 
 
 cdef void release_p2p(P2pOp *p2p) noexcept nogil:
-    _free_segments(p2p)
+    _free_fragments(p2p)
     if p2p.rts != NULL:
         free(p2p.refused)
         free(p2p.rts)

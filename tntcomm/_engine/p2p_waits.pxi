@@ -5,27 +5,27 @@ cdef bint try_p2p_inline(WorkQueue *queue, P2pOp *p2p, bint waits) noexcept nogi
     """As `try_inline`. It leaves the data of large messages to `progress_p2p`."""
     cdef int polls = _inline_polls(queue, waits)
     cdef bint is_open = tnt_load(&p2p.operation.status) == PENDING
-    if is_open and queue.detector.is_shared and tnt_try_lock(&queue.driver):
+    if is_open and queue.detector.is_shared and tnt_try_lock(&queue.progress_lock):
         while polls and p2p.operation.status == PENDING and not has_large_messages(&queue.matcher):
             polls -= 1
             if not advance_p2p(queue):
                 tnt_pause()
-        release_driver(queue)
+        stop_advancing(queue)
     return _hand_back(queue, p2p.operation)
 
 
 cdef tnt_progress _step_or_sleep(WorkQueue *queue, const P2pOp *p2p, int64_t nap) noexcept nogil:
-    """Sleep without the driver's lock, where a rank of this host can wake this one."""
+    """Sleep without the progress lock, where a rank of this host can wake this one."""
     cdef tnt_progress progress = TNT_WAITING
     cdef tnt_doorbell *doorbell = NULL
     cdef uint32_t heard = 0
-    if tnt_try_lock(&queue.driver):
+    if tnt_try_lock(&queue.progress_lock):
         if queue.matcher.mailboxes.memory != NULL and not queue.has_ended:
             tnt_add(&queue.sleepers, 1)
             doorbell = &tnt_own_mailbox(&queue.matcher.mailboxes).doorbell
             heard = tnt_listen(doorbell)
         progress = _progress_once(queue, True, NULL)
-        release_driver(queue)
+        stop_advancing(queue)
     if progress == TNT_MOVED or tnt_load(&p2p.operation.status) != PENDING or _help_others(queue):
         progress, nap = TNT_MOVED, 0
     if doorbell == NULL:
@@ -53,9 +53,9 @@ cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogi
         progress = TNT_WAITING
         if nap:
             progress = _step_or_sleep(queue, p2p, nap)
-        elif tnt_try_lock(&queue.driver):
+        elif tnt_try_lock(&queue.progress_lock):
             progress = _progress_once(queue, mode == POLLED, NULL)
-            release_driver(queue)
+            stop_advancing(queue)
         if mode == POLLED:
             _help_others(queue)
         if mode != AWAITED or tnt_load(&p2p.operation.status) != PENDING or wants_gpu(queue):
@@ -77,10 +77,10 @@ cdef bint progress_p2p(WorkQueue *queue, P2pOp *p2p, P2pMode mode) noexcept nogi
 cdef void return_message(WorkQueue *queue, const P2pOp *receive, const char *data) noexcept nogil:
     """As `put_back`, for any thread."""
     tnt_add(&queue.waiters, 1)
-    tnt_lock(&queue.driver)
+    tnt_lock(&queue.progress_lock)
     if not queue.has_ended:
         put_back(&queue.matcher, receive, data)
-    release_driver(queue)
+    stop_advancing(queue)
     tnt_add(&queue.waiters, -1)
 
 

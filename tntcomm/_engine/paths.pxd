@@ -1,4 +1,4 @@
-# A group's *data paths*, which move one transfer at a time. Only the driver uses them.
+# A group's *data paths*, which move one transfer at a time. Only the advancer uses them.
 
 from tntcomm._cuda.device cimport Device, Devices
 from tntcomm._engine.agreement cimport BETWEEN_HOSTS, Agreement

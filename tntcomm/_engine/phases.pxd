@@ -1,4 +1,4 @@
-# For the driver. Advance one operation until TNT_DONE before the next, or abandon the paths.
+# For the advancer. Advance one operation until TNT_DONE before the next, or abandon the paths.
 
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.paths cimport Paths

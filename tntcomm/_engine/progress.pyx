@@ -1,4 +1,4 @@
-"""Decides which thread drives each queue: one that waits for it, or else the progress thread."""
+"""Decides which thread advances each queue: one that waits for it, or else the progress thread."""
 
 from libc.string cimport memset
 
@@ -10,7 +10,7 @@ from tntcomm._engine.paths cimport awaited_memory
 from tntcomm._engine.status cimport PENDING
 from tntcomm._engine.work_queue cimport (
     advance, advance_p2p, announce_if_leaving, fail, has_given_up, head_of, is_finished,
-    release_driver, rest, revoke, wants_gpu, watch_gpu,
+    stop_advancing, rest, revoke, wants_gpu, watch_gpu,
 )
 from tntcomm._native cimport *
 from tntcomm._transport.transport cimport Transport, allows_any_thread, may_call
@@ -72,7 +72,7 @@ cdef bint _help_others(const WorkQueue *queue) noexcept nogil:
     return (not _thread_does_all(queue) and _sweep(0) == TNT_MOVED) or moved
 
 
-cdef void _drive(WorkQueue *queue, Operation *awaited) noexcept nogil:
+cdef void _advance_until(WorkQueue *queue, Operation *awaited) noexcept nogil:
     cdef tnt_backoff backoff = tnt_backoff(0, 0)
     cdef int64_t nap, slice_ends = 0
     cdef unsigned moves = 0
@@ -138,7 +138,7 @@ cdef bint try_inline(WorkQueue *queue, Operation *operation, bint waits) noexcep
     cdef int polls = _inline_polls(queue, waits)
     if operation.transfer.layout.bytes > INLINE_BYTES or not operation.route.shared:
         return False
-    if not tnt_try_lock(&queue.driver):
+    if not tnt_try_lock(&queue.progress_lock):
         return False
     cdef tnt_progress progress = TNT_MOVED if head_of(queue) == operation else TNT_DONE
     while progress != TNT_DONE and polls and operation.phase <= AGREEING:
@@ -146,28 +146,28 @@ cdef bint try_inline(WorkQueue *queue, Operation *operation, bint waits) noexcep
         polls -= 1
         if progress == TNT_WAITING:
             tnt_pause()
-    release_driver(queue)
+    stop_advancing(queue)
     return _hand_back(queue, operation)
 
 
 cdef bint wait(WorkQueue *queue, Operation *operation) noexcept nogil:
     """Return whether the operation has ended; if not, handle signals and call again."""
     cdef uint32_t heard
-    cdef bint driving = False
+    cdef bint is_advancer = False
     tnt_add(&queue.waiters, 1)
     while tnt_load(&operation.status) == PENDING:
-        driving = tnt_try_lock(&queue.driver)
-        if driving:
+        is_advancer = tnt_try_lock(&queue.progress_lock)
+        if is_advancer:
             break
         heard = tnt_listen(&queue.doorbell)
-        if tnt_load(&operation.status) != PENDING or not tnt_load(&queue.driver):
+        if tnt_load(&operation.status) != PENDING or not tnt_load(&queue.progress_lock):
             tnt_sleep(&queue.doorbell, heard, 0)
         else:
             tnt_sleep(&queue.doorbell, heard, WAIT_SLICE_NS)
             break
-    if driving:
-        _drive(queue, operation)
-        release_driver(queue)
+    if is_advancer:
+        _advance_until(queue, operation)
+        stop_advancing(queue)
     tnt_add(&queue.waiters, -1)
     return _hand_back(queue, operation)
 
@@ -187,11 +187,11 @@ cdef bint wait_device(WorkQueue *queue, Operation *operation, bint waits) noexce
     cdef tnt_backoff backoff = tnt_backoff(0, 0)
     cdef int64_t nap, slice_ends = 0
     while not is_finished(queue, operation):
-        if tnt_try_lock(&queue.driver):
+        if tnt_try_lock(&queue.progress_lock):
             # Before the peer launches its end of this, it may have to launch another message.
             if not watch_gpu(queue) and advance_p2p(queue):
                 backoff = tnt_backoff(0, 0)
-            release_driver(queue)
+            stop_advancing(queue)
         if not waits or _slice_is_over(&slice_ends):
             return is_finished(queue, operation)
         nap = tnt_back_off(&backoff, queue.policy, False)
@@ -206,9 +206,9 @@ cdef void announce_leaving(WorkQueue *queue) noexcept nogil:
     tnt_store(&queue.is_leaving, True)
     tnt_add(&queue.waiters, 1)
     while tnt_load(&queue.is_leaving):
-        if tnt_try_lock(&queue.driver):
+        if tnt_try_lock(&queue.progress_lock):
             announce_if_leaving(queue)
-            release_driver(queue)
+            stop_advancing(queue)
         else:
             tnt_nap(tnt_back_off(&backoff, TNT_BACKGROUND, False))
     tnt_add(&queue.waiters, -1)
@@ -217,11 +217,11 @@ cdef void announce_leaving(WorkQueue *queue) noexcept nogil:
 cdef void shut_down(WorkQueue *queue, Status reason) noexcept nogil:
     """Fail all queued and later operations. The progress thread never sees the queue again."""
     cdef WorkQueue *other
-    revoke(queue, reason)  # makes a stalled driver let go
+    revoke(queue, reason)  # makes a stalled advancer let go
     tnt_add(&queue.waiters, 1)
-    tnt_lock(&queue.driver)
+    tnt_lock(&queue.progress_lock)
     fail(queue, reason)
-    release_driver(queue)
+    stop_advancing(queue)
     tnt_add(&queue.waiters, -1)
     tnt_lock(&listed.lock)
     for _ in range(listed.count):

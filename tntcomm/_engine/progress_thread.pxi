@@ -1,4 +1,4 @@
-# The progress thread, which drives the queues that nobody waits for.
+# The progress thread, which advances the queues that nobody waits for.
 
 cdef enum:
     IDLE_NS = 1_000_000_000
@@ -42,14 +42,14 @@ cdef WorkQueue *_delist_first() noexcept nogil:
 
 
 cdef WorkQueue *_claim_next() noexcept nogil:
-    """Become the driver of the next queue, unless it has one or needs none."""
+    """Become the advancer of the next queue, unless it has one or needs none."""
     cdef WorkQueue *queue = NULL
     tnt_lock(&listed.lock)
     if listed.count:
         queue = _delist_first()
         if _has_work(queue):
             _enlist(queue)
-        if not queue.listed or tnt_load(&queue.waiters) or not tnt_try_lock(&queue.driver):
+        if not queue.listed or tnt_load(&queue.waiters) or not tnt_try_lock(&queue.progress_lock):
             queue = NULL
     tnt_unlock(&listed.lock)
     return queue
@@ -89,7 +89,7 @@ cdef tnt_progress _sweep(int64_t nap) noexcept nogil:
         progress = _progress_once(queue, True, &nap if count == 1 else NULL)
         if progress == TNT_MOVED or swept == TNT_DONE:
             swept = progress
-        release_driver(queue)
+        stop_advancing(queue)
     if swept == TNT_WAITING:
         tnt_nap(nap)
     return swept

@@ -9,7 +9,7 @@ cdef enum:
     READ_BYTES = 8 * 1024 * 1024  # in one step
     STREAMED_OFFSET = TNT_LINE - 8  # in a frame's payload, so that the data starts at a line
 
-cdef size_t SEGMENT_BYTES = MESSAGE_BYTES
+cdef size_t FRAGMENT_BYTES = MESSAGE_BYTES
 
 
 cdef ControlMessage *_new_answer(
@@ -68,38 +68,38 @@ cdef void _take_answer(Matcher *self, const ControlMessage *answer) noexcept nog
         _end(self, <P2pOp *>tnt_pop_keyed(&self.unanswered, answer.member, number), SUCCEEDED)
 
 
-cdef void _begin_segments(Matcher *self, P2pOp *p2p) noexcept nogil:
-    """Segments are sent from copies, so a send that has failed is done with the leaves."""
-    cdef Segments *segments = <Segments *>calloc(1, sizeof(Segments))
-    p2p.segments, p2p.operation.transfer.is_borrowed = segments, True
-    if segments != NULL:
-        segments.step.action = SEND if p2p.sends else RECEIVE
-        segments.step.peer, segments.step.width = p2p.peer, 1
-        segments.round = Round(&segments.step, 1)
-        segments.program = Program(
-            &segments.round, round_count=1, chunks=1, lanes=P2P_LANES, widest=1, most_steps=1,
-            most_places=1, segment_bytes=SEGMENT_BYTES,
+cdef void _begin_fragments(Matcher *self, P2pOp *p2p) noexcept nogil:
+    """Fragments are sent from copies, so a send that has failed is done with the leaves."""
+    cdef Fragments *fragments = <Fragments *>calloc(1, sizeof(Fragments))
+    p2p.fragments, p2p.operation.transfer.is_borrowed = fragments, True
+    if fragments != NULL:
+        fragments.step.action = SEND if p2p.sends else RECEIVE
+        fragments.step.peer, fragments.step.width = p2p.peer, 1
+        fragments.round = Round(&fragments.step, 1)
+        fragments.program = Program(
+            &fragments.round, round_count=1, chunks=1, lanes=P2P_LANES, widest=1, most_steps=1,
+            most_places=1, fragment_bytes=FRAGMENT_BYTES,
         )
-        segments.run.first_lane, segments.run.most_lanes = FIRST_P2P_LANE, P2P_LANES
-    if segments == NULL or not begin_run(
-        &segments.run, &segments.program, &p2p.operation.transfer, 2
+        fragments.run.first_lane, fragments.run.most_lanes = FIRST_P2P_LANE, P2P_LANES
+    if fragments == NULL or not begin_run(
+        &fragments.run, &fragments.program, &p2p.operation.transfer, 2
     ):
         self.failure = OUT_OF_MEMORY
 
 
-cdef inline void _free_segments(P2pOp *p2p) noexcept nogil:
-    if p2p.segments != NULL:
-        free(p2p.segments.run.memory)
-        free(p2p.segments)
-        p2p.segments = NULL
+cdef inline void _free_fragments(P2pOp *p2p) noexcept nogil:
+    if p2p.fragments != NULL:
+        free(p2p.fragments.run.memory)
+        free(p2p.fragments)
+        p2p.fragments = NULL
 
 
-cdef tnt_progress _advance_segments(Matcher *self, P2pOp *p2p) noexcept nogil:
-    cdef tnt_progress progress = advance_run(&p2p.segments.run, self.link)
+cdef tnt_progress _advance_fragments(Matcher *self, P2pOp *p2p) noexcept nogil:
+    cdef tnt_progress progress = advance_run(&p2p.fragments.run, self.link)
     if progress != TNT_WAITING:
         self.peers[p2p.peer].moved_at = tnt_now()
     if progress == TNT_DONE:  # the user may keep the request for long
-        _free_segments(p2p)
+        _free_fragments(p2p)
     return progress
 
 
@@ -129,11 +129,11 @@ cdef tnt_progress _write_data(P2pPeer *peer, P2pOp *send) noexcept nogil:
 cdef bint _advance_sending(Matcher *self, P2pPeer *peer) noexcept nogil:
     cdef P2pOp *send = <P2pOp *>peer.sending.first
     if send.stage != MOVING_DATA and not peer.is_near:
-        _begin_segments(self, send)
+        _begin_fragments(self, send)
     send.stage = MOVING_DATA
     if self.failure:
         return True
-    progress = _write_data(peer, send) if peer.is_near else _advance_segments(self, send)
+    progress = _write_data(peer, send) if peer.is_near else _advance_fragments(self, send)
     if progress == TNT_DONE:
         _end(self, <P2pOp *>tnt_pop(&peer.sending), SUCCEEDED)
     return progress != TNT_WAITING
@@ -161,7 +161,7 @@ cdef void _begin_receiving(Matcher *self, P2pPeer *peer, P2pOp *receive) noexcep
         receive.tuner = &self.tuners[<int>(self.large_sends > 0)][tnt_size_class(length)]
         receive.way, receive.began_at = tnt_next_way(receive.tuner, receive.ways), tnt_now()
     else:
-        _begin_segments(self, receive)
+        _begin_fragments(self, receive)
     if receive.way != TNT_BY_CMA and not self.failure:
         _answer(self, receive, CTS)
 
@@ -224,7 +224,7 @@ cdef bint _advance_receiving(Matcher *self, P2pPeer *peer) noexcept nogil:
     if receive.way == TNT_BY_CMA:
         progress = _read_by_cma(self, peer, receive)
     elif not peer.is_near:
-        progress = _advance_segments(self, receive)
+        progress = _advance_fragments(self, receive)
     if progress == TNT_DONE:
         _finish_receiving(self, peer)
     return progress != TNT_WAITING

@@ -16,26 +16,26 @@ from tntcomm._transport.offload cimport Offload
 cdef struct WorkQueue:
     tnt_node node  # among the queues that have work for the progress thread
     bint listed
-    Paths paths  # for the driver alone
+    Paths paths  # for the advancer alone
     Control *control  # NULL in a job that has no transport
     tnt_wait_policy policy
-    Detector detector  # for the driver too
+    Detector detector  # for the advancer too
     Matcher matcher
     Events *events  # NULL unless the job is traced
     Event event  # of the operation in hand
     uint64_t completed  # the last operation that did not fail the group
     bint has_ended
-    int is_leaving  # it takes no more operations, and the driver is to say so
+    int is_leaving  # it takes no more operations, and the advancer is to say so
 
     int lock  # guards the next three
     tnt_queue operations
     uint64_t submitted
     Status failure  # what ended the group, else PENDING
 
-    int driver  # held by the one thread that is advancing the queue
-    int waiters  # threads to whom the progress thread leaves the driving
+    int progress_lock  # held by the advancer, the one thread that is advancing the queue
+    int waiters  # threads to whom the progress thread leaves the advancing
     int sleepers  # threads that listen at this rank's mailbox, which lies in the segment
-    tnt_doorbell doorbell  # rings when an operation ends or the driver lets go
+    tnt_doorbell doorbell  # rings when an operation ends or the advancer lets go
 
 # For its owner. Once it is open, it must be shut down before it is closed or freed.
 cdef int open_queue(
@@ -53,7 +53,7 @@ cdef void revoke(WorkQueue *queue, Status reason) noexcept nogil
 cdef bint is_finished(WorkQueue *queue, Operation *operation) noexcept nogil
 cdef bint has_left_gpu(WorkQueue *queue) noexcept nogil
 
-# For the driver.
+# For the advancer.
 cdef tnt_progress advance(WorkQueue *queue, Operation *head) noexcept nogil
 cdef bint advance_p2p(WorkQueue *queue) noexcept nogil
 cdef bint watch_gpu(WorkQueue *queue) noexcept nogil
@@ -107,9 +107,9 @@ cdef inline Operation *head_of(WorkQueue *queue) noexcept nogil:
     tnt_unlock(&queue.lock)
     return head
 
-cdef inline void release_driver(WorkQueue *queue) noexcept nogil:
+cdef inline void stop_advancing(WorkQueue *queue) noexcept nogil:
     # Under the lock, so that `shut_down` cannot let the queue be freed before the ring.
     tnt_lock(&queue.lock)
-    tnt_unlock(&queue.driver)
+    tnt_unlock(&queue.progress_lock)
     tnt_ring(&queue.doorbell)
     tnt_unlock(&queue.lock)

@@ -1,6 +1,6 @@
 """One step of a group's work: its first queued operation, its sends and receives, or its GPU.
 
-Only the *driver*, the thread that holds the `driver` lock, takes steps.
+Only the *advancer*, the thread that holds the queue's `progress_lock`, takes steps.
 """
 
 from libc.stdlib cimport calloc, free

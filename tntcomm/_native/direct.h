@@ -44,8 +44,7 @@ typedef struct {
 
 struct tnt_shared;
 
-// For a transfer that has been planned as a staged one, which a stage other than NOT_DIRECT holds
-// up.
+// For a transfer that is planned as a buffered one. Any stage but NOT_DIRECT holds that plan up.
 void tnt_offer_direct(struct tnt_shared *shared);
 
 // Call after a step, with all ranks' offers. TNT_FAILED means that the transfer must start again.

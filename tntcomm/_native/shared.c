@@ -14,7 +14,7 @@ enum {
   MIN_ROTATED_BYTES = 4 << 10,
   MIN_BROADCAST_CHUNK_BYTES = 16 << 10,
   MIN_DIRECT_BYTES = 16 << 10,
-  // A root that stages a shorter value returns at once, where a direct one waits for its readers.
+  // A root that buffers a shorter value returns at once, where a direct one waits for its readers.
   MIN_DIRECT_BYTES_FROM_ROOT = 512 << 10,
   MIN_CMA_BYTES = 64 << 10,
   CMA_CHUNK_BYTES = 1 << 20,
@@ -101,8 +101,8 @@ static unsigned ways(const tnt_shared *s) {
   bool may_use_cma = s->may_use_cma && s->longest >= MIN_CMA_BYTES && s->size <= MOST_CMA_RANKS &&
                      tnt_traits(s->transfer->collective)->may_use_cma;
   if (!s->is_oversubscribed || tnt_forced_ways) return tnt_ways_for(s->longest, may_use_cma);
-  unsigned staged = s->longest >= tnt_cached_result_bytes ? TNT_BYPASS_OUTPUT : TNT_CACHED;
-  return 1u << staged | (unsigned)may_use_cma << TNT_BY_CMA;
+  unsigned buffered = s->longest >= tnt_cached_result_bytes ? TNT_BYPASS_OUTPUT : TNT_CACHED;
+  return 1u << buffered | (unsigned)may_use_cma << TNT_BY_CMA;
 }
 
 static void choose_way(tnt_shared *s, const tnt_transfer *transfer) {

@@ -11,10 +11,11 @@ enum {
 unsigned tnt_forced_ways;
 
 unsigned tnt_ways_for(size_t bytes, bool may_use_cma) {
-  unsigned staged = 1 << TNT_CACHED | 1 << TNT_BYPASS_WIRE;
+  unsigned buffered = 1 << TNT_CACHED | 1 << TNT_BYPASS_WIRE;
   if (bytes >= TNT_SMALLEST_BYPASSED_OUTPUT_BYTES)
-    staged = 1 << TNT_CACHED | 1 << TNT_BYPASS_OUTPUT | 1 << (TNT_BYPASS_WIRE | TNT_BYPASS_OUTPUT);
-  return tnt_unless_forced(staged | (unsigned)may_use_cma << TNT_BY_CMA);
+    buffered =
+        1 << TNT_CACHED | 1 << TNT_BYPASS_OUTPUT | 1 << (TNT_BYPASS_WIRE | TNT_BYPASS_OUTPUT);
+  return tnt_unless_forced(buffered | (unsigned)may_use_cma << TNT_BY_CMA);
 }
 
 static uint8_t quickest(const tnt_tuner *tuner, unsigned ways) {

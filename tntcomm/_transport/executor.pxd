@@ -11,7 +11,7 @@ cdef struct Step:
     int own_weight  # how many ranks' inputs this rank's chunks sum up so far
     tnt_side side  # where this rank's chunks are so far
     bint from_aside, aside  # whether they are in the lane's own buffer instead, before and after
-    int place  # of its message in the lane's scratch, counted in segments
+    int place  # of its message in the lane's scratch, counted in fragments
 
 cdef struct Round:
     Step *steps
@@ -21,7 +21,7 @@ cdef struct Program:
     Round *rounds
     int round_count, chunks, lanes, widest
     int most_steps, most_places  # in a round
-    size_t segment_bytes  # at most
+    size_t fragment_bytes  # at most
 
 cdef struct Choice:
     size_t limit  # the first whose limit holds the packed buffer runs
@@ -35,10 +35,10 @@ cdef struct Route:
 
 cdef struct StepState:
     LinkRequest request
-    char *staged  # where what it receives waits to be unpacked or reduced, or NULL
+    char *arrived  # where what it receives waits to be unpacked or reduced, or NULL
 
 cdef struct Lane:
-    size_t segment
+    size_t fragment
     int round
     bint posted
     StepState *steps  # of its round
@@ -49,7 +49,7 @@ cdef struct Run:
     const Program *program
     const tnt_transfer *transfer
     int size, lane_count, busy_lanes
-    size_t segment_bytes, segments
+    size_t fragment_bytes, fragments
     const char **operands  # of a fold
     Lane lanes[LANES]
     char *memory  # the lanes' messages and scratch, kept from run to run

@@ -12,7 +12,7 @@ from tntcomm._names import MESSAGE_BYTES, Action
 SEND, RECEIVE, REDUCE = Action.SEND, Action.RECEIVE, Action.REDUCE
 COPY, FOLD = Action.COPY, Action.FOLD
 
-# What a step moves of one segment: a range of the packed buffer, or one of each of its ranks'
+# What a step moves of one fragment: a range of the packed buffer, or one of each of its ranks'
 # parts.
 cdef struct Piece:
     tnt_layout layout
@@ -34,7 +34,7 @@ cdef class Compiled:
         program.chunks, program.lanes = schedule.chunks, schedule.lanes
         program.most_steps = max(map(len, schedule.rounds))
         program.widest = schedule.widest
-        program.segment_bytes = max(MESSAGE_BYTES // TNT_LINE // schedule.widest, 1) * TNT_LINE
+        program.fragment_bytes = max(MESSAGE_BYTES // TNT_LINE // schedule.widest, 1) * TNT_LINE
         program.rounds = <Round *>calloc(program.round_count, sizeof(Round))
         self.steps = step = <Step *>calloc(sum(map(len, schedule.rounds)), sizeof(Step))
         if program.rounds == NULL or step == NULL:
@@ -76,17 +76,17 @@ cdef inline int _count_pieces(const Run *run, const Step *step) noexcept nogil:
     return step.width if _has_parts(run.transfer) else min(step.width, 1)
 
 
-cdef Piece _piece(const Run *run, const Step *step, int index, size_t segment) noexcept nogil:
-    """A segment's chunks are packed side by side, so that a wide step is one range."""
+cdef Piece _piece(const Run *run, const Step *step, int index, size_t fragment) noexcept nogil:
+    """A fragment's chunks are packed side by side, so that a wide step is one range."""
     cdef Piece piece
     cdef size_t chunks = run.program.chunks
     cdef tnt_range window
     if _has_parts(run.transfer):
         piece.layout = tnt_part(run.transfer, step.first + index)
-        piece.range = tnt_piece(tnt_range(0, piece.layout.bytes), run.segment_bytes, segment)
+        piece.range = tnt_piece(tnt_range(0, piece.layout.bytes), run.fragment_bytes, fragment)
         return piece
     piece.layout = run.transfer.layout
-    window = tnt_piece(tnt_range(0, piece.layout.bytes), chunks * run.segment_bytes, segment)
+    window = tnt_piece(tnt_range(0, piece.layout.bytes), chunks * run.fragment_bytes, fragment)
     piece.range.begin = tnt_share(window, chunks, step.first).begin
     piece.range.end = tnt_share(window, chunks, step.first + step.width - 1).end
     return piece
@@ -102,12 +102,12 @@ cdef bint begin_run(
     run.program = program
     run.transfer = transfer
     run.size = size
-    run.segment_bytes = min(tnt_round_up(max(longest, 1u), TNT_LINE), program.segment_bytes)
-    run.segments = max(tnt_divide_up(longest, run.segment_bytes), 1u)
-    run.lane_count = <int>min(<size_t>min(program.lanes, run.most_lanes), run.segments)
+    run.fragment_bytes = min(tnt_round_up(max(longest, 1u), TNT_LINE), program.fragment_bytes)
+    run.fragments = max(tnt_divide_up(longest, run.fragment_bytes), 1u)
+    run.lane_count = <int>min(<size_t>min(program.lanes, run.most_lanes), run.fragments)
     run.busy_lanes = run.lane_count
 
-    cdef size_t scratch_bytes = (program.most_places + 1) * run.segment_bytes
+    cdef size_t scratch_bytes = (program.most_places + 1) * run.fragment_bytes
     cdef size_t lane_bytes = scratch_bytes + program.most_steps * sizeof(StepState)
     cdef size_t needed = run.lane_count * lane_bytes + (program.most_steps + 1) * sizeof(char *)
     run.memory = <char *>tnt_reserve(run.memory, &run.memory_bytes, needed)
@@ -126,7 +126,7 @@ cdef bint begin_run(
 
 
 cdef inline char *_aside(const Run *run, const Lane *lane) noexcept nogil:
-    return lane.scratch + run.program.most_places * run.segment_bytes
+    return lane.scratch + run.program.most_places * run.fragment_bytes
 
 
 cdef void _post(
@@ -137,7 +137,7 @@ cdef void _post(
     None is received into a leaf, as after a failure the transport could still write there.
     """
     cdef const Lane *lane = &run.lanes[number]
-    cdef char *scratch = lane.scratch + step.place * run.segment_bytes
+    cdef char *scratch = lane.scratch + step.place * run.fragment_bytes
     cdef char *data = _aside(run, lane) if step.action == SEND and step.from_aside else NULL
     cdef int index, pieces = _count_pieces(run, step)
     cdef size_t length = 0
@@ -145,13 +145,13 @@ cdef void _post(
     if step.action == SEND and step.aside:
         data = scratch
     for index in range(pieces):
-        piece = _piece(run, step, index, lane.segment)
+        piece = _piece(run, step, index, lane.fragment)
         if data == NULL and step.action == SEND and pieces == 1 and not run.transfer.is_borrowed:
             data = tnt_in_place(&piece.layout, step.side, piece.range)
         if data == NULL and step.action == SEND:
             tnt_pack(&piece.layout, step.side, piece.range, scratch + length)
         length += _length(piece.range)
-    state.staged = scratch if step.action != SEND else NULL
+    state.arrived = scratch if step.action != SEND else NULL
     if data == NULL:
         data = scratch
     # Both ends know that a piece is empty and skip it. A bare signal always travels.
@@ -182,7 +182,7 @@ cdef void reduce_step(
 
 
 cdef void _fold(const Run *run, int rank, const Lane *lane, const Step *step) noexcept nogil:
-    cdef Piece piece = _piece(run, step, 0, lane.segment)
+    cdef Piece piece = _piece(run, step, 0, lane.fragment)
     cdef char *target = _aside(run, lane) if step.aside else NULL
     cdef tnt_operands operands = tnt_operands(
         op=run.transfer.op, wires=run.operands, count=run.size, side=TNT_INPUT, first_weight=1,
@@ -201,25 +201,25 @@ cdef void _fold(const Run *run, int rank, const Lane *lane, const Step *step) no
 
 
 cdef void _apply(
-    const Run *run, int rank, const Lane *lane, const Step *step, const char *staged
+    const Run *run, int rank, const Lane *lane, const Step *step, const char *arrived
 ) noexcept nogil:
     """Do the local work of a step whose message, if any, has arrived."""
     cdef Piece piece
     cdef int index
     for index in range(_count_pieces(run, step)):
-        piece = _piece(run, step, index, lane.segment)
+        piece = _piece(run, step, index, lane.fragment)
         if step.action == COPY:
             tnt_copy_input(&piece.layout, piece.range)
             continue
         if step.action == RECEIVE:
-            tnt_unpack(&piece.layout, piece.range, staged)
+            tnt_unpack(&piece.layout, piece.range, arrived)
         else:
             reduce_step(
                 step, rank, run.transfer.summands or run.size, run.transfer.op, &piece.layout,
-                piece.range, staged, _aside(run, lane) if step.from_aside else NULL,
+                piece.range, arrived, _aside(run, lane) if step.from_aside else NULL,
                 _aside(run, lane) if step.aside else NULL,
             )
-        staged += _length(piece.range)
+        arrived += _length(piece.range)
 
 
 cdef void _post_round(Run *run, Link *link, int number) noexcept nogil:
@@ -228,7 +228,7 @@ cdef void _post_round(Run *run, Link *link, int number) noexcept nogil:
     cdef int i
     for i in range(now.count):
         if now.steps[i].action == COPY:
-            lane.steps[i].request.is_pending, lane.steps[i].staged = False, NULL
+            lane.steps[i].request.is_pending, lane.steps[i].arrived = False, NULL
             _apply(run, link.rank, lane, &now.steps[i], NULL)
         else:
             _post(run, link, number, &now.steps[i], &lane.steps[i])
@@ -246,17 +246,17 @@ cdef bint _finish_round(Run *run, Link *link, Lane *lane) noexcept nogil:
     for i in range(now.count):
         if now.steps[i].action == FOLD:
             fold = &now.steps[i]
-            run.operands[fold.peer] = lane.steps[i].staged
-        elif lane.steps[i].staged != NULL:
-            _apply(run, link.rank, lane, &now.steps[i], lane.steps[i].staged)
+            run.operands[fold.peer] = lane.steps[i].arrived
+        elif lane.steps[i].arrived != NULL:
+            _apply(run, link.rank, lane, &now.steps[i], lane.steps[i].arrived)
     if fold != NULL:
         _fold(run, link.rank, lane, fold)
     lane.posted = False
     lane.round += 1
     if lane.round == run.program.round_count:
         lane.round = 0
-        lane.segment += run.lane_count
-        run.busy_lanes -= lane.segment >= run.segments
+        lane.fragment += run.lane_count
+        run.busy_lanes -= lane.fragment >= run.fragments
     return True
 
 
@@ -268,7 +268,7 @@ cdef tnt_progress advance_run(Run *run, Link *link) noexcept nogil:
         lane = &run.lanes[number]
         if lane.posted and _finish_round(run, link, lane):
             moved = True
-        if not lane.posted and lane.segment < run.segments:
+        if not lane.posted and lane.fragment < run.fragments:
             _post_round(run, link, number)
             moved = True
     if link.error:

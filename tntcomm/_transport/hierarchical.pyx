@@ -148,7 +148,8 @@ cdef bint begin_hierarchy(
     cdef size_t blocks = tnt_blocks(transfer, hosts.size)
     cdef size_t per_host = tnt_blocks(transfer, hosts.most_ranks)
     cdef const Program *program = choose_program(route, longest * per_host)
-    cdef size_t slice_bytes = program.segment_bytes * tnt_divide_up(min(program.lanes, LANES), RUNS)
+    cdef size_t lanes = tnt_divide_up(min(program.lanes, LANES), RUNS)  # for each run
+    cdef size_t slice_bytes = program.fragment_bytes * lanes
     if transfer.collective == TNT_ALLGATHER:
         slice_bytes = tnt_round_up(tnt_divide_up(slice_bytes, per_host), TNT_LINE)
     else:

@@ -14,7 +14,7 @@ cdef enum LeaseState:
     FREE, OPEN, DRAINING
     RETIRED  # for good, as nothing can tell when the transport has done with it
 
-# While a lease is OPEN, its group's driver may add to the queues without the owner's lock.
+# While a lease is OPEN, its group's advancer may add to the queues without the owner's lock.
 cdef struct Lease:
     tnt_node node
     uint64_t group

@@ -1,4 +1,4 @@
-# A group's use of the transport, for its driver. Messages on one lane keep their order.
+# A group's use of the transport, for its advancer. Messages on one lane keep their order.
 
 from libc.stdint cimport uint64_t
 

@@ -1,5 +1,5 @@
 # An *offload* runs a group's collectives in the transport's own library, for algorithm="mpi". In
-# Python, it is an object whose `table` is this table's address. Only the driver calls it.
+# Python, it is an object whose `table` is this table's address. Only the advancer calls it.
 
 from tntcomm._native cimport *
 from tntcomm._transport.link cimport Link
