@@ -8,7 +8,7 @@ from tntcomm._transport.transport cimport Handle, Transport
 cdef enum:
     MOST_SUSPECTED = 8
     REMEMBERED_SETUPS = 4096
-    INBOXES = 4  # by kind; the matcher's messages wait in their group's lease
+    INBOXES = 4  # by kind; all the matcher's kinds share one, in their group's lease
     CONTROL_TAG = 0  # in block 0
 
 # What a member says of itself.
@@ -117,8 +117,7 @@ cdef void address_message(ControlMessage *, const Link *, int peer, MessageKind)
 cdef ControlMessage *enclose(const Link *, int, MessageKind, const void *, size_t) noexcept nogil
 cdef void send_control(Control *control, int rank, const ControlMessage *message) noexcept nogil
 cdef void send_whole(Control *control, int rank, ControlMessage *message) noexcept nogil
-cdef tnt_queue collect_for_matcher(Control *control, int block) noexcept nogil
-cdef tnt_queue collect(Control *control, uint64_t group, MessageKind kind) noexcept nogil
+cdef tnt_queue collect(Control *control, uint64_t group, int block, MessageKind kind) noexcept nogil
 cdef void abandon_message(Control *control, ControlMessage *message, Handle handle) noexcept nogil
 cdef void discard_all(Control *control, tnt_queue *unread) noexcept nogil
 cdef bint progress_control(Control *control) noexcept nogil

@@ -154,6 +154,10 @@ cdef inline void _note_votes(Control *control) noexcept nogil:
     tnt_store(&control.has_votes, control.inboxes[<int>VOTE].first != NULL)
 
 
+cdef inline tnt_queue *_inbox(Control *control, int block, MessageKind kind) noexcept nogil:
+    return &control.leases.by_block[block].inbox if kind >= RTS else &control.inboxes[<int>kind]
+
+
 cdef void _keep(Control *control, ControlMessage *message) noexcept nogil:
     control.received += 1
     if message.state.cause == DIED:
@@ -162,10 +166,8 @@ cdef void _keep(Control *control, ControlMessage *message) noexcept nogil:
         _set_grace(control, message.sender, 0)
     if _has_ended(control, message):
         _discard(control, message)
-    elif message.kind >= RTS:
-        tnt_push(&control.leases.by_block[message.block].inbox, message)
     else:
-        tnt_push(&control.inboxes[<int>message.kind], message)
+        tnt_push(_inbox(control, message.block, message.kind), message)
         _note_votes(control)
 
 
@@ -274,30 +276,16 @@ cdef void _pick(tnt_queue *inbox, uint64_t group, tnt_queue *into) noexcept nogi
             earlier = message
 
 
-cdef tnt_queue collect(Control *control, uint64_t group, MessageKind kind) noexcept nogil:
+cdef tnt_queue collect(
+    Control *control, uint64_t group, int block, MessageKind kind
+) noexcept nogil:
     """Send and receive. Return the group's messages in that inbox, which the caller frees."""
     cdef tnt_queue picked = tnt_queue(NULL, NULL)
     tnt_lock(&control.lock)
     _exchange(control)
-    _pick(&control.inboxes[<int>kind], group, &picked)
+    _pick(_inbox(control, block, kind), group, &picked)
     tnt_unlock(&control.lock)
     return picked
-
-
-cdef tnt_queue _take_inbox(Control *control, int block) noexcept nogil:
-    cdef tnt_queue *inbox = &control.leases.by_block[block].inbox
-    cdef tnt_queue taken = inbox[0]
-    inbox.first = NULL
-    return taken
-
-
-cdef tnt_queue collect_for_matcher(Control *control, int block) noexcept nogil:
-    """As `collect`, for the group that has leased the block."""
-    tnt_lock(&control.lock)
-    _exchange(control)
-    cdef tnt_queue taken = _take_inbox(control, block)
-    tnt_unlock(&control.lock)
-    return taken
 
 
 cdef void abandon_message(Control *control, ControlMessage *message, Handle handle) noexcept nogil:
@@ -337,7 +325,7 @@ cdef void close_inbox(Control *control, uint64_t group, int block, bint failed) 
     cdef int kind
     tnt_lock(&control.lock)
     if block:
-        unread = _take_inbox(control, block)
+        _pick(_inbox(control, block, RTS), group, &unread)
         end_lease(&control.leases, block)
     else:
         control.closed[control.closings % REMEMBERED_SETUPS] = group

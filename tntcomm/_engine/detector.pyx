@@ -53,7 +53,7 @@ cdef void read_states(Detector *self) noexcept nogil:
     if self.is_shared:
         return
     self.collected_at = tnt_now()
-    cdef tnt_queue messages = collect(self.control, self.link.group, STATE)
+    cdef tnt_queue messages = collect(self.control, self.link.group, 0, STATE)
     while (message := <ControlMessage *>tnt_pop(&messages)) != NULL:
         message.state.heard_at = tnt_now()
         state_of(self, message.member)[0] = message.state

@@ -14,8 +14,8 @@ from tntcomm._cuda.device cimport (
 )
 from tntcomm._engine.control cimport (
     CTS, FIN, FIN_QUERY, READ, RTS, TAKEN, Envelope, MessageKind, abandon_message, address_message,
-    collect_for_matcher, discard_all, has_died, is_known_dead, message_bytes, post_control,
-    progress_control, send_control, send_whole, watches_lives,
+    collect, discard_all, has_died, is_known_dead, message_bytes, post_control, progress_control,
+    send_control, send_whole, watches_lives,
 )
 from tntcomm._engine.detector cimport (
     begin_diagnosis, check_votes, may_be_revoked, notice_before, read_states, state_of,
@@ -169,7 +169,7 @@ cdef void _handle_message(Matcher *self, ControlMessage *message) noexcept nogil
 
 cdef bint _collect(Matcher *self) noexcept nogil:
     """Return whether the control plane had any messages."""
-    cdef tnt_queue messages = collect_for_matcher(self.control, own_block(self.link))
+    cdef tnt_queue messages = collect(self.control, self.link.group, own_block(self.link), RTS)
     cdef bint has_any = messages.first != NULL
     cdef ControlMessage *message
     while (message := <ControlMessage *>tnt_pop(&messages)) != NULL:

@@ -38,7 +38,7 @@ cdef list collect_votes(WorkQueue *queue):
     cdef tnt_queue messages
     cdef ControlMessage *message
     with nogil:
-        messages = collect(queue.control, votes_address(&queue.paths.link), VOTE)
+        messages = collect(queue.control, votes_address(&queue.paths.link), 0, VOTE)
     votes = []
     while (message := <ControlMessage *>tnt_pop(&messages)) != NULL:
         votes.append((message.member, payload_of(message)[:message.envelope.attached_bytes]))
