@@ -78,7 +78,7 @@ def bits(value):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, pytest.param(9, marks=pytest.mark.slow)])
-def test_each_collective_is_direct_and_gives_the_staged_bits(ranks):
+def test_each_collective_is_direct_and_gives_the_buffered_bits(ranks):
     def check(call, plain, may_be_in_place):
         expected = call(plain, None)
         blank = plain if expected is None else values.map_leaves(np.zeros_like, expected)
@@ -152,7 +152,7 @@ def test_small_plain_leaves_do_not_keep_a_value_from_being_direct():
 
 
 @on_ranks(2)
-def test_values_that_cannot_be_direct_are_staged():
+def test_values_that_cannot_be_direct_are_buffered():
     integers, floats = in_shared_memory([noise(LONG, np.int32), noise(LONG, np.float32)])
     many = in_shared_memory([noise(512, np.float32)] * 5000)
     separate = [in_shared_memory(noise(512, np.float32)) for _ in range(600)]

@@ -10,7 +10,7 @@ import pytest
 from jobs import ROOT, on_ranks
 
 import tntcomm as tnt
-from tntcomm import _core
+from tntcomm._native.codes import SIMD
 
 NATIVE = ROOT / "tntcomm" / "_native"
 FLAGS_NEEDED = {"avx2": {"avx2", "f16c"}, "avx512": {"avx512f", "avx512bw", "avx512dq"}}
@@ -46,7 +46,7 @@ def test_variant_matches_portable(variants, name):
 
 @pytest.mark.slow
 def test_the_widest_variant_is_chosen(variants):
-    assert list(variants)[-1] == _core.SIMD
+    assert list(variants)[-1] == SIMD
 
 
 @pytest.mark.exhaustive

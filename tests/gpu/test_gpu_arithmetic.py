@@ -117,8 +117,8 @@ def test_nccls_own_collectives(cupy):
 
 
 @on_gpus(2)
-def test_a_value_of_many_windows_and_segments(cupy):
-    # A segment has 64 MiB. The stand-in is slow, so on it the ring's chunks have only one.
+def test_a_value_of_many_windows_and_fragments(cupy):
+    # A fragment has 64 MiB. The stand-in is slow, so on it the ring's chunks have only one.
     rank, ramp = tnt.get_rank(), np.arange(35_000_001 if IS_REAL else 17_000_011, dtype=np.int32)
     x = [to_gpu(ramp + rank), ramp[:1_500_000] * rank, to_gpu(np.int8([1, 2, 3]))]
     for algorithm in ("auto", "ring", "tree"):

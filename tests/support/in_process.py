@@ -18,9 +18,9 @@ from jobs import wait_until
 import tntcomm as tnt
 from tntcomm._algorithms.topology import Hosts
 from tntcomm._core import Communicator
+from tntcomm._engine.control import ControlPlane
 from tntcomm._runtime.comm_factory import Context
 from tntcomm._settings import read_settings
-from tntcomm._transport.control import ControlPlane
 
 HANDLE = POINTER(c_size_t)
 ARGUMENTS = {

@@ -18,9 +18,9 @@ import numpy as np
 from tntcomm._bootstrap import abort
 from tntcomm._bootstrap.membership import Membership
 from tntcomm._diagnostics.wording import format_ranks
+from tntcomm._engine.control import ControlPlane
 from tntcomm._errors import CommTimeoutError
 from tntcomm._settings import Settings
-from tntcomm._transport.control import ControlPlane
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0002, 0.02
 _QUIET_SECONDS = 6

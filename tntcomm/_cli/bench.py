@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import tntcomm as tnt
-from tntcomm import _core
 from tntcomm._bootstrap import launcher
 from tntcomm._bootstrap.launch_env import is_launched_by_mpi, launched_size, require_proc
 from tntcomm._bootstrap.startup import INSTALL_HINT
@@ -24,6 +23,7 @@ from tntcomm._cli.arguments import UsageError, byte_count, rank_count
 from tntcomm._cli.bench_cases import ALL_BENCHMARKS, BENCHMARKS, LIBRARIES, takes_algorithm
 from tntcomm._cli.bench_report import Report
 from tntcomm._names import ALGORITHMS
+from tntcomm._native.codes import SIMD
 
 _REPORT_VERSION = 1
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
@@ -231,7 +231,7 @@ def _measure(arguments: argparse.Namespace) -> Report:
         "version": _REPORT_VERSION,
         "tntcomm": tnt.__version__,
         "mpi": launches[0]["mpi"],
-        "simd": _core.SIMD,
+        "simd": SIMD,
         "ranks": launches[0]["ranks"],
         "collective": collective,
         "algorithm": algorithm,

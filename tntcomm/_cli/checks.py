@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 import tntcomm as tnt
-from tntcomm import _core, _settings
+from tntcomm import _settings
 from tntcomm._arrays import gpu
 from tntcomm._bootstrap import cgroups
 from tntcomm._bootstrap.startup import INSTALL_HINT as INSTALL_HINT
 from tntcomm._errors import CUDA_EXTRA
+from tntcomm._native.codes import SIMD
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 _MPICH_BYTES_PER_RANK = 5.2 * 2**20  # in /dev/shm; measured with MPICH 5.0 on UCX
@@ -37,11 +38,11 @@ def _forget_settings() -> None:
 
 
 def simd() -> Iterator[Verdict]:
-    if _core.SIMD == "portable" and platform.machine() == "x86_64":
+    if SIMD == "portable" and platform.machine() == "x86_64":
         remedy = "Reductions are slower. A virtual machine may have to be told to show its CPU."
         yield Verdict(NOTE, "SIMD", "this processor shows no AVX2 with F16C", remedy)
     else:
-        yield Verdict(OK, "SIMD", _core.SIMD)
+        yield Verdict(OK, "SIMD", SIMD)
 
 
 def single_copies() -> Iterator[Verdict]:

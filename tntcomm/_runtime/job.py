@@ -21,13 +21,13 @@ from tntcomm._core import Communicator
 from tntcomm._diagnostics.trace import Trace
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._engine import progress
+from tntcomm._engine.control import ControlPlane
 from tntcomm._errors import LaunchError
 from tntcomm._names import VERSION
 from tntcomm._runtime import shrinking
 from tntcomm._runtime.comm_factory import CommFactory, Context
 from tntcomm._runtime.host_log import HostLog
 from tntcomm._settings import Settings
-from tntcomm._transport.control import ControlPlane
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -64,12 +64,12 @@ class Call:
         self.function, self.arguments, self.keywords = function, (array, *arguments), keywords
         return self
 
-    def into(self, target: Tensor, staged: Tensor | None = None) -> Tensor:
-        """Return a flat tensor for the core to fill. It is `staged`, if that is given."""
-        staged = flat(target) if staged is None else staged
-        if staged.data_ptr() != target.data_ptr():
-            self.steps.append(lambda _: _fill([target], staged))
-        return staged
+    def into(self, target: Tensor, buffer: Tensor | None = None) -> Tensor:
+        """Return a flat tensor for the core to fill. It is `buffer`, if that is given."""
+        buffer = flat(target) if buffer is None else buffer
+        if buffer.data_ptr() != target.data_ptr():
+            self.steps.append(lambda _: _fill([target], buffer))
+        return buffer
 
     def into_each(self, targets: Sequence[Tensor]) -> Tensor:
         joined = targets[0].new_empty(sum(target.numel() for target in targets))
