@@ -16,7 +16,7 @@ keras
 tf torch jax
 _frameworks
 _api
-_runtime
+_runtime _launch
 _bootstrap _calls
 _core
 _engine
@@ -32,7 +32,7 @@ DEPTHS = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name 
 CONFINED = {
     # A public signature may name mpi4py's communicator type.
     r"(from|import) mpi4py(?!\.MPI import Intracomm)|tntcomm\._transport(\.| import )mpi": (
-        "_bootstrap _transport.mpi _cli"
+        "_bootstrap _launch.launcher _transport.mpi _cli"
     ),
     # Frameworks register with the core, which names none. Only PyTorch can reach torchrun's store.
     r"\b(tensorflow|keras|torch|jax|tf\.function)\b": (

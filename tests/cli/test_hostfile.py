@@ -3,8 +3,8 @@ import shlex
 import pytest
 from jobs import command_line, needs_mpi, write_script
 
-from tntcomm._cli import hostfile
-from tntcomm._cli.arguments import UsageError
+from tntcomm._launch import hostfile
+from tntcomm._launch.options import UsageError
 
 
 def placed(folder, contents, ranks, per_node=None):

@@ -21,7 +21,7 @@ from jobs import (
     write_script,
 )
 
-from tntcomm._bootstrap import launcher
+from tntcomm._launch import launcher
 
 RUN = (*TNTCOMM, "run", "-n2")
 

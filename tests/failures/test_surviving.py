@@ -13,7 +13,7 @@ from faults import WHOLE_LINES, run_script
 from jobs import ROOT, command_line, examples_in, open_group, require_mpich, scaled, write_script
 
 import tntcomm as tnt
-from tntcomm._bootstrap import losses
+from tntcomm._launch.verdict import Verdict
 
 START = f"""
     {WHOLE_LINES}
@@ -174,7 +174,7 @@ def test_a_job_that_is_ended_after_a_loss(tmp_path, fate, ending, status):
 
 
 def test_a_launcher_that_leaves_ranks_unfinished_fails_the_job():
-    verdict = losses.Verdict(2)
+    verdict = Verdict(2)
     verdict.note_end(0, 0)
     assert verdict.failure() == 1
     verdict.note_report(0, b"[[1], [], []]")

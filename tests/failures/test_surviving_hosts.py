@@ -8,7 +8,8 @@ import virtual_hosts
 from faults import WHOLE_LINES
 from jobs import ROOT, require_mpi, wait_until, write_script
 
-from tntcomm._bootstrap import launcher, losses
+from tntcomm._bootstrap import losses
+from tntcomm._launch import launcher
 
 pytestmark = pytest.mark.skipif(not virtual_hosts.are_possible(), reason="needs root and iproute2")
 LOOP = f"""

@@ -14,8 +14,9 @@ from jobs import needs_mpi, on_ranks, open_group
 
 import tntcomm as tnt
 from tntcomm._bootstrap import cgroups, launch_env
-from tntcomm._bootstrap.launcher import Library
-from tntcomm._cli import checks, slurm
+from tntcomm._cli import checks
+from tntcomm._launch import slurm
+from tntcomm._launch.launcher import Library
 from tntcomm._runtime import state
 
 SUM = "import tntcomm; print(tntcomm.allreduce(1))"

@@ -14,7 +14,8 @@ import pytest
 from jobs import is_running, needs, needs_mpi, wait_until, write_script
 
 import tntcomm as tnt
-from tntcomm._bootstrap import cgroups, processes
+from tntcomm._bootstrap import cgroups
+from tntcomm._launch import processes
 
 
 def test_a_closure_runs_on_each_rank_without_mpi():

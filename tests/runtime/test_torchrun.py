@@ -10,7 +10,7 @@ import virtual_hosts
 from faults import WHOLE_LINES
 from jobs import needs, require_mpich, write_script
 
-from tntcomm._bootstrap.launcher import find_launcher
+from tntcomm._launch.launcher import find_launcher
 
 pytestmark = needs("torch")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")

@@ -38,7 +38,7 @@ def spawn(
             were lost. The message holds the first one's traceback.
         TimeoutError: The time ran out. The message shows where each rank was.
     """
-    from tntcomm._bootstrap import spawner
+    from tntcomm._launch import spawner
 
     seconds = math.inf if timeout is None else timeout
     spawner.check_arguments(function, ranks, seconds)

@@ -1,1 +1,1 @@
-"""Launches ranks, and starts and ends MPI. Only this and the MPI transport know of MPI."""
+"""How a rank joins a job and leaves it, and starts and ends MPI."""

@@ -4,13 +4,14 @@ On one host its transport is shared memory. Across hosts it is MPI, which `pmi.p
 """
 
 import contextlib
+import ctypes
 import fcntl
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from tntcomm._bootstrap import abort, launch_env, pmi, processes, startup, stores
+from tntcomm._bootstrap import abort, launch_env, pmi, startup, stores
 from tntcomm._bootstrap.launch_env import Given, Kind, Launch
 from tntcomm._bootstrap.membership import Membership
 from tntcomm._bootstrap.rendezvous import Rendezvous
@@ -20,6 +21,7 @@ from tntcomm._transport import local, shm_segment
 from tntcomm._transport.mapping import Mapping
 
 _LARGEST_TAG = 2**31 - 1
+_PR_SET_PTRACER = 0x59616D61
 
 
 def _host() -> str:
@@ -99,7 +101,8 @@ def join_launch(launch: Launch, settings: Settings, hook_exit: Callable[[Any], N
         hook_exit(None)
         return Membership()
     if settings.single_copy:
-        processes.let_siblings_read()
+        # Under Yama's default, only the descendants of a process that is named may read this one.
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()))
     if launch.kind is Kind.TORCHRUN:
         store = stores.of_torchrun(settings.timeout)
     else:

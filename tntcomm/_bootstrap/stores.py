@@ -62,6 +62,9 @@ class Folder:
                 self._path.stat()
             return None
 
+    def has(self, key: str) -> bool:
+        return os.access(f"{_PREFIX}.{key}", os.F_OK, dir_fd=self._descriptor)
+
     def claim(self, key: str) -> bool:
         try:
             os.close(self._open(f"{_PREFIX}.{key}", os.O_CREAT | os.O_EXCL))

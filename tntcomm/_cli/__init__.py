@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import tntcomm
-from tntcomm._bootstrap import child_statuses, starter
 from tntcomm._cli import bench, doctor, run
-from tntcomm._cli.arguments import UsageError
+from tntcomm._launch import child_statuses, starter
+from tntcomm._launch.options import UsageError
 
 
 def main(words: Sequence[str] | None = None) -> int:

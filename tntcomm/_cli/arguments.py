@@ -6,10 +6,6 @@ import re
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
-class UsageError(Exception):
-    """The arguments parse, but make no sense together."""
-
-
 def rank_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected 1 or more ranks, not {text!r}")

@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import tntcomm as tnt
-from tntcomm._bootstrap import launcher
 from tntcomm._bootstrap.launch_env import is_launched_by_mpi, launched_size, require_proc
 from tntcomm._bootstrap.startup import INSTALL_HINT
 from tntcomm._cli import bench_gpu, bench_report, bench_scaling, bench_speed
-from tntcomm._cli.arguments import UsageError, byte_count, rank_count
+from tntcomm._cli.arguments import byte_count, rank_count
 from tntcomm._cli.bench_cases import ALL_BENCHMARKS, BENCHMARKS, LIBRARIES, takes_algorithm
 from tntcomm._cli.bench_report import Report
+from tntcomm._launch import launcher
+from tntcomm._launch.options import UsageError
 from tntcomm._names import ALGORITHMS
 from tntcomm._native.codes import SIMD
 

@@ -16,10 +16,10 @@ from tntcomm._arrays import gpu
 from tntcomm._bootstrap import cgroups
 from tntcomm._bootstrap.startup import INSTALL_HINT as INSTALL_HINT
 from tntcomm._errors import CUDA_EXTRA
+from tntcomm._launch.launcher import shortage_of_dev_shm
 from tntcomm._native.codes import SIMD
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
-_MPICH_BYTES_PER_RANK = 5.2 * 2**20  # in /dev/shm; measured with MPICH 5.0 on UCX
 _PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 _EXTRA = f"To mend it, {CUDA_EXTRA}."
 
@@ -57,22 +57,6 @@ def single_copies() -> Iterator[Verdict]:
         )
 
 
-def shortage_of_dev_shm(vendor: str, ranks: int) -> Verdict | None:
-    if vendor != "MPICH" or not Path("/dev/shm").is_dir():
-        return None
-    free, needed = shutil.disk_usage("/dev/shm").free, ranks * _MPICH_BYTES_PER_RANK
-    if free >= needed:
-        return None
-    return Verdict(
-        PROBLEM,
-        "MPI memory",
-        f"MPICH needs about {needed / 2**20:.0f} MiB of /dev/shm for {ranks} ranks, and may crash "
-        f"as it starts, since only {free / 2**20:.0f} MiB are free",
-        "Enlarge it, as with `docker run --shm-size=1g`, or remove the mpich_shm_* files of jobs "
-        "that were killed. On one host you can also uninstall MPICH.",
-    )
-
-
 def mpi_library() -> Iterator[Verdict]:
     try:
         from mpi4py import MPI
@@ -88,7 +72,8 @@ def mpi_library() -> Iterator[Verdict]:
         yield Verdict(NOTE, "torchrun", finding, "The same holds for init(store=).")
     else:
         yield Verdict(OK, "torchrun", "this and init(store=) can start that library across hosts")
-    yield from filter(None, [shortage_of_dev_shm(vendor, max(cgroups.usable_cores(), 2))])
+    if shortage := shortage_of_dev_shm(vendor, max(cgroups.usable_cores(), 2)):
+        yield Verdict(PROBLEM, "MPI memory", *shortage)
     if MPI.Is_initialized() and MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         yield Verdict(
             NOTE,

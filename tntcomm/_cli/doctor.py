@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 import tntcomm as tnt
 from tntcomm import _settings
 from tntcomm._bootstrap.launch_env import require_proc
-from tntcomm._bootstrap.launcher import find_launcher, has_library
 from tntcomm._cli import checks
 from tntcomm._cli.checks import NOTE, OK, PROBLEM, Verdict
+from tntcomm._launch.launcher import find_launcher, has_library
 
 _SECONDS = 180
 _MARK = "verdicts:"

@@ -15,8 +15,8 @@ from tntcomm import _settings
 from tntcomm._arrays import pool
 from tntcomm._bootstrap import abort, children, launch_env, losses, shutdown, startup
 from tntcomm._bootstrap.launch_env import Given, Kind, Place
+from tntcomm._bootstrap.losses import GRACE_SECONDS
 from tntcomm._bootstrap.membership import Membership
-from tntcomm._bootstrap.processes import GRACE_SECONDS
 from tntcomm._core import Communicator
 from tntcomm._diagnostics.trace import Trace
 from tntcomm._diagnostics.wording import format_ranks

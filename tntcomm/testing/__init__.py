@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from tntcomm._bootstrap import launcher, spawner
+from tntcomm._launch import launcher, spawner
 
 __all__ = ["run"]
 

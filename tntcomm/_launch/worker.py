@@ -19,15 +19,9 @@ import cloudpickle
 
 from tntcomm._bootstrap.abort import kill_self
 from tntcomm._bootstrap.launch_env import launched_rank
-from tntcomm._bootstrap.processes import die_with_parent
-from tntcomm._bootstrap.starter import reset_signals
-
-
-def _publish(path: Path, data: bytes) -> None:
-    """The job may be killed at any moment, and half a file would mislead."""
-    draft = path.with_name(f"draft-{path.name}")
-    draft.write_bytes(data)
-    draft.rename(path)
+from tntcomm._bootstrap.stores import Folder
+from tntcomm._launch.processes import die_with_parent
+from tntcomm._launch.starter import reset_signals
 
 
 def _prepare(folder: Path, rank: int) -> None:
@@ -44,20 +38,18 @@ def _prepare(folder: Path, rank: int) -> None:
 
 def main(folder: Path) -> None:
     # The function may start the job in its own way, so the rank comes from the launcher.
-    rank = launched_rank()
+    rank, store = launched_rank(), Folder(folder)
     _prepare(folder, rank)
     try:
         with (folder / "call").open("rb") as file:
             sys.path[:], sys.argv[:], cells = pickle.load(file)
             linecache.cache.update(cells)
             function, args = pickle.load(file)
-        _publish(folder / f"result-{rank}", cloudpickle.dumps(function(*args)))
+        store.put(f"result.{rank}", cloudpickle.dumps(function(*args)))
     except BaseException as error:
         trace = error.__traceback__ and (error.__traceback__.tb_next or error.__traceback__)
         report = f"rank {rank} raised:\n{''.join(traceback.format_exception(None, error, trace))}"
-        _publish(
-            folder / f"failure-{time.monotonic_ns():020}-{rank}", report.encode(errors="replace")
-        )
+        store.put(f"failure.{rank}", f"{time.monotonic_ns():020} {report}".encode(errors="replace"))
         kill_self()  # which makes the launcher end the other ranks, wherever they wait
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from tntcomm._cli.arguments import UsageError
+from tntcomm._launch.options import UsageError
 
 _STYLES = "write HOST, HOST:SLOTS or HOST slots=SLOTS"
 _HOST = re.compile(r"(\w[\w.-]*)(?::(\d{1,6}))?", re.ASCII)

@@ -15,21 +15,25 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
 
-from tntcomm._bootstrap import child_statuses, launch_env, losses, processes
-from tntcomm._bootstrap.launcher import Launcher
-from tntcomm._bootstrap.processes import GRACE_SECONDS, Processes
+from tntcomm._bootstrap import launch_env
+from tntcomm._bootstrap.stores import Folder
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._errors import PeerLostError, with_ranks
+from tntcomm._launch import child_statuses, processes
+from tntcomm._launch.launcher import Launcher
+from tntcomm._launch.processes import CHUNK_BYTES, Processes
+from tntcomm._launch.supervisor import Supervisor
+from tntcomm._launch.verdict import Verdict, format_loss
+from tntcomm._launch.ways import OwnRanks, Way
 
 _QUOTED_CHARACTERS = 4000
-_CHUNK_BYTES = 1 << 16
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -55,6 +59,30 @@ def _write_call(path: Path, function: Callable[..., object], args: tuple[Any, ..
             raise TypeError(f"function and args must be picklable: {error}") from error
 
 
+class _WorkersOfMpiexec(Way):
+    """The launcher stays in this process's group, so whatever ends a test run ends it too."""
+
+    def __init__(self, processes: Processes, folder: Path) -> None:
+        super().__init__(processes)
+        self._folder = folder
+
+    def send(self, number: int) -> None:
+        """Each rank has left its number in the folder, as launchers pass on only some signals."""
+        if number == signal.SIGINT:
+            super().send(number)
+            return
+        for path in self._folder.glob("pid-*"):
+            process = path.name.partition("-")[2]
+            # A rank that has ended may have passed its number on to a stranger.
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if bytes(self._folder) in Path(f"/proc/{process}/cmdline").read_bytes():
+                    os.kill(int(process), number)
+
+    def end(self) -> None:
+        self.send(signal.SIGKILL)
+        super().end()
+
+
 class _Job:
     """Its ranks report through files in the folder."""
 
@@ -65,11 +93,11 @@ class _Job:
         self._launcher, self._survives = launcher, survives
         self._last_output = ""
         self._losses: dict[int, str] = {}
-        self._processes = Processes(folder, self._read)
+        self._store = Folder(folder)
 
     def _read(self, index: int, pipe: IO[bytes], is_stderr: bool) -> Iterator[Callable[[], None]]:
         assert isinstance(pipe, io.BufferedReader)
-        chunks = iter(functools.partial(pipe.read1, _CHUNK_BYTES), b"")
+        chunks = iter(functools.partial(pipe.read1, CHUNK_BYTES), b"")
         for text in codecs.iterdecode(chunks, locale.getpreferredencoding(), "replace"):
             yield functools.partial(self._show, text, is_stderr)
 
@@ -78,65 +106,53 @@ class _Job:
         if is_stderr or self._is_test:
             self._last_output = (self._last_output + text)[-_QUOTED_CHARACTERS:]
 
-    def _start(self) -> None:
-        command = [sys.executable, "-P", "-m", "tntcomm._bootstrap.worker", str(self._folder)]
+    def _way(self) -> Way:
+        command = [sys.executable, "-P", "-m", "tntcomm._launch.worker", str(self._folder)]
         options = {"stderr": subprocess.STDOUT} if self._is_test else {}
         if launcher := self._launcher:
-            threads = processes.thread_variables(self._ranks, {})
             # The starter unblocks the signals that the launcher needs.
             words = processes.through_starter(launcher.command(self._ranks, command, {}))
-            # It stays in this process's group, so that whatever ends a test run ends it too.
-            environment = launcher.environment() | threads
-            self._processes.start(words, environment, start_new_session=False, **options)
-            return
+            environments = [launcher.environment() | processes.thread_variables(self._ranks, {})]
+            job = Processes(words, environments, self._read, None, **options)
+            return _WorkersOfMpiexec(job, self._folder)
         variables = {launch_env.SURVIVES: "1"} if self._survives else {}
         environments = processes.rank_environments(self._ranks, self._folder, variables)
         if self._is_test and self._ranks == 1:
             environments = [launch_env.without_launchers()]
-        for environment in environments:
-            self._processes.start([*command, str(os.getpid())], environment, **options)
-
-    def _wait(self, timeout: float) -> bool:
-        if not self._survives:
-            return self._processes.wait(timeout)
-        return losses.watch(
-            self._processes, self._folder, losses.Verdict(self._ranks, self._log), timeout
-        )
+        command.append(str(os.getpid()))
+        job = Processes(command, environments, self._read, self._store, **options)
+        return OwnRanks(job, Verdict(self._ranks, self._log) if self._survives else None)
 
     def _log(self, rank: int, status: int | None) -> None:
-        self._losses[rank] = cause = self._raised_by(rank) or losses.format_loss(rank, status)
+        self._losses[rank] = cause = self._first_raised([rank]) or format_loss(rank, status)
         logging.getLogger("tntcomm").warning("tntcomm: %s", cause)
 
-    def _raised_by(self, rank: int) -> str:
-        return "".join(path.read_text() for path in self._folder.glob(f"failure-*-{rank}"))
+    def _first_raised(self, ranks: Iterable[int]) -> str:
+        """Each report begins with its time."""
+        reports = filter(None, (self._store.get(f"failure.{rank}") for rank in ranks))
+        return min(reports, default=b"").partition(b" ")[2].decode()
 
     def _outcome(self, rank: int) -> Any:
-        if self._result(rank).exists():
-            return pickle.loads(self._result(rank).read_bytes())
+        if result := self._store.get(f"result.{rank}"):
+            return pickle.loads(result)
         cause = self._losses.get(rank, f"rank {rank} exited without a result")
         return with_ranks(PeerLostError(cause), [rank])
 
     def run(self, timeout: float) -> list[Any]:
-        with self._processes:
-            try:
-                self._start()
-                has_ended = self._wait(timeout)
-            except KeyboardInterrupt:
-                self._processes.send(signal.SIGINT)
-                self._await_end()
-                raise
-            unfinished = [rank for rank in range(self._ranks) if not self._result(rank).exists()]
-            failure, raised = self._processes.failure, sorted(self._folder.glob("failure-*"))
+        way, ranks = self._way(), range(self._ranks)
+        with Supervisor(way) as supervisor:
+            has_ended = supervisor.run(timeout)
+            unfinished = [rank for rank in ranks if not self._store.has(f"result.{rank}")]
+            failure, raised = way.processes.failure, self._first_raised(ranks)
             if not has_ended:
-                self._signal_ranks(signal.SIGQUIT)  # so that each writes down its stack and dies
-                self._await_end()
+                supervisor.stop(signal.SIGQUIT)  # so that each writes down its stack and dies
         if self._survives and has_ended and len(unfinished) < self._ranks:
-            return list(map(self._outcome, range(self._ranks)))
+            return list(map(self._outcome, ranks))
         who = format_ranks(unfinished) if unfinished else "the job"
         # A rank that was killed makes others raise, so it is the cause.
-        was_killed = failure and not self._launcher and not self._raised_by(failure[0])
+        was_killed = failure and not self._launcher and not self._first_raised([failure[0]])
         if raised and not was_killed and (has_ended or not self._survives):
-            raise RuntimeError(raised[0].read_text())
+            raise RuntimeError(raised)
         if not has_ended:
             raise TimeoutError(f"{who} did not finish within {timeout:g} s\n{self._stacks()}")
         if failure or unfinished:
@@ -146,25 +162,7 @@ class _Job:
                 f"{who} did not finish, as {whose} {processes.format_status(status)}\n"
                 f"{self._stacks()}{self._last_output}"
             )
-        return list(map(self._outcome, range(self._ranks)))
-
-    def _result(self, rank: int) -> Path:
-        return self._folder / f"result-{rank}"
-
-    def _await_end(self) -> None:
-        """A launcher that is killed outright could leave its ranks behind."""
-        if not self._processes.wait(GRACE_SECONDS, ends_on_failure=False) and self._launcher:
-            self._signal_ranks(signal.SIGKILL)
-            self._processes.send(signal.SIGTERM)
-            self._processes.wait(GRACE_SECONDS)
-
-    def _signal_ranks(self, number: int) -> None:
-        for path in self._folder.glob("pid-*"):
-            process = path.name.partition("-")[2]
-            # A rank that has ended may have passed its number on to a stranger.
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if bytes(self._folder) in Path(f"/proc/{process}/cmdline").read_bytes():
-                    os.kill(int(process), number)
+        return list(map(self._outcome, ranks))
 
     def _stacks(self) -> str:
         paths = [self._folder / f"stack-{rank}" for rank in range(self._ranks)]

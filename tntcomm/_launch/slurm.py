@@ -4,13 +4,10 @@ import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from tntcomm._bootstrap.launcher import Library, ask
-from tntcomm._bootstrap.processes import exit_status, handle
+from tntcomm._launch.launcher import Library, ask
+from tntcomm._launch.ways import Way
 
 
 def has_allocation() -> bool:
@@ -80,27 +77,16 @@ def command(
     return [*words, *["--label"] * tag_output, *program]
 
 
-def _terminate_ranks(srun: "subprocess.Popen[bytes]") -> None:
-    """srun answers a SIGTERM of its own by killing the ranks outright."""
+def _terminate_ranks() -> bool:
     listing = ask(
         "squeue", "--steps", "--noheader", "-o", "%i %j", "-j", os.environ["SLURM_JOB_ID"]
     )
     steps = re.findall(rf"^(\S+) {_step_name()}$", listing.stdout, re.MULTILINE)
-    if not steps or ask("scancel", "--signal=TERM", *steps).returncode:
-        srun.terminate()
+    return bool(steps) and not ask("scancel", "--signal=TERM", *steps).returncode
 
 
-def run(words: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Pass signals on to the ranks, and return the job's exit status."""
-    # The environment's PATH is the ranks', and may not lead to srun.
-    with subprocess.Popen(words, executable=shutil.which(words[0]), env=environment) as srun:
-
-        def pass_on(number: int, _: Any) -> None:
-            if number == signal.SIGTERM:
-                _terminate_ranks(srun)
-            elif number != signal.SIGINT or not (sys.stdin and sys.stdin.isatty()):
-                srun.send_signal(number)  # a terminal's interrupt has reached it already
-
-        for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP"):
-            handle(getattr(signal, name), pass_on)
-    return exit_status(srun.returncode)
+class Srun(Way):
+    def send(self, number: int) -> None:
+        """srun answers a SIGTERM of its own by killing the ranks outright."""
+        if number != signal.SIGTERM or not _terminate_ranks():
+            super().send(number)

@@ -1,8 +1,4 @@
-"""Starts the processes of a job on this host, and watches over them until all have ended.
-
-By default each has a session of its own. So a terminal's signals reach it only through this
-process, and only once; and a signal to it reaches its children too.
-"""
+"""The processes of a job on this host: their commands, their output and their ends."""
 
 import contextlib
 import ctypes
@@ -16,19 +12,20 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
-from tntcomm._bootstrap import cgroups, launch_env, starter
+from tntcomm._bootstrap import cgroups, launch_env
 from tntcomm._bootstrap.rendezvous import ENDED
 from tntcomm._bootstrap.stores import Folder
+from tntcomm._launch import starter
 
-GRACE_SECONDS = 5
+CHUNK_BYTES = 1 << 16
 # Python runs handlers in the main thread alone, and a signal to another one does not wake that.
 _TICK_SECONDS = 0.1
 _LAST_OUTPUT_SECONDS = 2  # a child that outlives its rank may keep the pipe open for good
 _MOST_EVENTS = 256
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
+_PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 # Given a process's index and one of its pipes, it yields functions that pass the output on.
@@ -40,17 +37,6 @@ def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:
         os.kill(os.getpid(), number)
-
-
-def handle(number: int, handler: Callable[[int, Any], object]) -> None:
-    """A signal that `reset_signals` has left ignored, as under nohup, stays so."""
-    if signal.getsignal(number) != signal.SIG_IGN:
-        signal.signal(number, handler)
-
-
-def let_siblings_read() -> None:
-    """Under Yama's default, only the descendants of a process that is named may read this one."""
-    _prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()))
 
 
 def thread_variables(ranks_on_host: int, given: Mapping[str, str]) -> dict[str, str]:
@@ -91,11 +77,6 @@ def through_starter(
     return [sys.executable, "-I", "-S", starter.__file__, *words]
 
 
-def exit_status(status: int) -> int:
-    """As a shell reports it."""
-    return status if status >= 0 else 128 - status
-
-
 def format_status(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
@@ -104,43 +85,52 @@ def format_status(status: int) -> str:
 
 
 class Processes:
-    """Leaving its `with` block kills those that still run."""
+    def __init__(
+        self,
+        command: Sequence[str],
+        environments: Sequence[Mapping[str, str]],
+        reader: Reader | None = None,
+        store: Folder | None = None,
+        **options: Any,
+    ) -> None:
+        """There is one for each environment. With a `store`, they are ranks that meet there.
 
-    def __init__(self, folder: Path | None = None, reader: Reader | None = None) -> None:
-        """With a `folder`, the processes are ranks that meet there."""
+        `options` are those of `subprocess.Popen`, but only the first process gets its `stdin`.
+        """
         self.started: list[subprocess.Popen[bytes]] = []
+        self.running: set[int] = set()
         self.failure: tuple[int, int] | None = None  # the first: its process's index, and status
-        self._store, self._reader = folder and Folder(folder), reader
+        self.store, self._reader = store, reader
+        self._command, self._environments = command, environments
+        output = subprocess.PIPE if reader else None
+        self._options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} | options
         self._events: queue.Queue[Callable[[], object]] = queue.Queue(_MOST_EVENTS)
-        self._running: set[int] = set()
         self._open_pipes = 0
         self._is_over = False
 
-    def __enter__(self) -> Self:
-        return self
+    def start(self, **options: Any) -> None:
+        options |= self._options
+        for index, environment in enumerate(self._environments):
+            process = subprocess.Popen(self._command, env=environment, **options)
+            options["stdin"] = subprocess.DEVNULL
+            self.started.append(process)
+            self.running.add(index)
+            threading.Thread(target=self._watch, args=[index], daemon=True).start()
+            for pipe in filter(None, (process.stdout, process.stderr)):
+                self._open_pipes += 1
+                arguments = index, pipe, pipe is process.stderr
+                threading.Thread(target=self._read, args=arguments, daemon=True).start()
 
-    def __exit__(self, *details: object) -> None:
+    def close(self) -> None:
+        """Kill those that still run, and pass the last output on."""
         self.send(signal.SIGKILL)
-        self.wait(ends_on_failure=False)
+        self.wait()
         deadline = time.monotonic() + _LAST_OUTPUT_SECONDS
         while self._open_pipes and time.monotonic() < deadline:
             self._handle_event()
         self._is_over = True
         for _ in range(self._events.qsize()):
             self._handle_event()
-
-    def start(self, command: Sequence[str], environment: Mapping[str, str], **options: Any) -> None:
-        index, output = len(self.started), subprocess.PIPE if self._reader else None
-        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        options = streams | {"start_new_session": True} | options
-        process = subprocess.Popen(command, env=environment, **options)
-        self.started.append(process)
-        self._running.add(index)
-        threading.Thread(target=self._watch, args=[index], daemon=True).start()
-        for pipe in filter(None, (process.stdout, process.stderr)):
-            self._open_pipes += 1
-            arguments = index, pipe, pipe is process.stderr
-            threading.Thread(target=self._read, args=arguments, daemon=True).start()
 
     def _watch(self, index: int) -> None:
         """The process stays a zombie until its end is noted, so its number goes to no stranger."""
@@ -163,7 +153,7 @@ class Processes:
     def _note_end(self, index: int) -> None:
         """Does nothing if the process still runs."""
         process = self.started[index]
-        if index not in self._running:
+        if index not in self.running:
             return
         with contextlib.suppress(ChildProcessError, ProcessLookupError):
             ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG)
@@ -174,29 +164,30 @@ class Processes:
         status = process.wait()
         if status and self.failure is None:
             self.failure = index, status
-        if self._store and len(self._running) == len(self.started):
-            self._store.put(ENDED, f"rank {index} {format_status(status)}".encode())
-        self._running.remove(index)
+        if self.store and len(self.running) == len(self.started):
+            self.store.put(ENDED, f"rank {index} {format_status(status)}".encode())
+        self.running.remove(index)
 
     def _handle_event(self) -> None:
         try:
             event = self._events.get(timeout=_TICK_SECONDS)
         except queue.Empty:
-            for index in list(self._running):  # an interrupt may have cost it its event
+            for index in list(self.running):  # an interrupt may have cost it its event
                 self._note_end(index)
         else:
             event()
 
-    def send(self, number: int) -> None:
+    def send(self, number: int, *, to_groups: bool = True) -> None:
+        """With `to_groups`, it also reaches the children of each that has a session of its own."""
         for process in [each for each in self.started if each.returncode is None]:
             with contextlib.suppress(ProcessLookupError):
-                leads_group = os.getpgid(process.pid) == process.pid
-                (os.killpg if leads_group else os.kill)(process.pid, number)
+                is_for_group = to_groups and os.getpgid(process.pid) == process.pid
+                (os.killpg if is_for_group else os.kill)(process.pid, number)
 
-    def wait(self, seconds: float = math.inf, *, ends_on_failure: bool = True) -> bool:
-        """Pass output on until all have ended, or one has failed. Return False on a timeout."""
+    def wait(self, seconds: float = math.inf, until: Callable[[], bool] = lambda: False) -> bool:
+        """Pass output on until all have ended, or `until` holds. Return False on a timeout."""
         deadline = time.monotonic() + seconds
-        while self._running and not (self.failure and ends_on_failure):
+        while not until() and self.running:
             if time.monotonic() > deadline:
                 return False
             self._handle_event()

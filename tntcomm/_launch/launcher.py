@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tntcomm._bootstrap import child_statuses, launch_env, processes
+from tntcomm._bootstrap import launch_env
 from tntcomm._bootstrap.startup import INSTALL_HINT
 from tntcomm._errors import LaunchError
+from tntcomm._launch import child_statuses, processes
 
 # In a process of its own, because loading the library would change this one.
 _PROBE = """
@@ -29,6 +30,7 @@ import ctypes
 print(hasattr(ctypes.CDLL(MPI.__file__), "ompi_ftmpi_enabled"))
 """
 _PROBE_SECONDS = 120
+_MPICH_BYTES_PER_RANK = 5.2 * 2**20  # in /dev/shm; measured with MPICH 5.0 on UCX
 # Launchers change these for their own ends, and so does `Launcher.environment`.
 _CHANGED = ("PATH", "PWD", "LD_LIBRARY_PATH", "GFORTRAN_UNBUFFERED_PRECONNECTED")
 
@@ -110,6 +112,21 @@ class Launcher(NamedTuple):
 
 def variables_to_restore() -> dict[str, str]:
     return {name: os.environ[name] for name in _CHANGED if name in os.environ}
+
+
+def shortage_of_dev_shm(vendor: str, ranks: int) -> tuple[str, str] | None:
+    """Return what is amiss, and the remedy."""
+    if vendor != "MPICH" or not Path("/dev/shm").is_dir():
+        return None
+    free, needed = shutil.disk_usage("/dev/shm").free, ranks * _MPICH_BYTES_PER_RANK
+    if free >= needed:
+        return None
+    return (
+        f"MPICH needs about {needed / 2**20:.0f} MiB of /dev/shm for {ranks} ranks, and may crash "
+        f"as it starts, since only {free / 2**20:.0f} MiB are free",
+        "Enlarge it, as with `docker run --shm-size=1g`, or remove the mpich_shm_* files of jobs "
+        "that were killed. On one host you can also uninstall MPICH.",
+    )
 
 
 @child_statuses.kept()
