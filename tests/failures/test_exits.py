@@ -252,3 +252,51 @@ def test_an_exception_in_a_with_block_does_not_wait_for_its_requests(tmp_path):
     ended = run_script(tmp_path, RANK, source)
     assert ended.status != 0
     assert "OSError: the disk is full" in ended.err
+
+
+FORK = """
+import os, sys
+tnt.barrier()
+if (child := os.fork()) == 0:
+    sys.exit(7)
+status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+from mpi4py import MPI
+print(status, tnt.allreduce(1, algorithm="mpi"), MPI.COMM_WORLD.allreduce(1))
+"""
+OURS, MPI4PYS = "import tntcomm as tnt", "from mpi4py import MPI"
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("start", "end", "status"),
+    [
+        (OURS, "", 7),
+        (OURS, "MPI.Finalize()", 7),
+        (f"{OURS}; {MPI4PYS}", "", 7),
+        (f"import mpi4py; mpi4py.rc.initialize = False; {MPI4PYS}; {OURS}", "", 7),
+        (f"{MPI4PYS}; {OURS}", "", 1),
+        (f"{MPI4PYS}; {OURS}", "MPI.Finalize()", 1),
+    ],
+)
+def test_a_forked_childs_exit_leaves_its_parents_mpi_running(tmp_path, start, end, status):
+    ended = run_script(tmp_path, start, FORK, end)
+    assert (ended.status, ended.out) == (0, f"{status} 2 2\n" * 2)
+    assert ended.err.count("Import tntcomm before mpi4py.MPI") == 2 * (status == 1)
+
+
+@needs_mpi
+@pytest.mark.parametrize("end", ["pass", "MPI.Finalize()"])
+@pytest.mark.parametrize("call", ["pass", "tnt.barrier()"])
+def test_mpi_runs_until_the_programs_last_exit_handler(tmp_path, call, end):
+    source = f"""
+        import atexit
+
+        @atexit.register
+        def last():
+            print(MPI.COMM_WORLD.allreduce(1))
+            {end}
+
+        {OURS}; {MPI4PYS}; {call}
+    """
+    ended = run_script(tmp_path, source)
+    assert (ended.status, ended.out, ended.err) == (0, "2\n" * 2, "")

@@ -1,8 +1,10 @@
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -81,3 +83,19 @@ def test_a_missing_library_is_noticed_though_sigchld_is_ignored():
     )
     environment = os.environ | {"MPI4PY_LIBMPI": "/nowhere"}
     subprocess.run([sys.executable, "-P", "-c", source], env=environment, check=True, timeout=90)
+
+
+@pytest.mark.parametrize("run", [testing.run, tnt.spawn])
+def test_a_forked_childs_exit_is_not_its_ranks(run):
+    def job():
+        tnt.barrier()
+        if (child := os.fork()) == 0:
+            sys.exit(7)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), tnt.allreduce(1)
+
+    assert run(job, 2, timeout=60) == [(7, 2)] * 2
+
+
+def test_any_thread_may_run_a_job_without_a_time_limit():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(testing.run, tnt.get_rank, 2, timeout=math.inf).result(60) == [0, 1]

@@ -111,7 +111,7 @@ def _report(error: BaseException) -> None:
     logging.getLogger("tntcomm").error("tntcomm: %s", str(error) or type(error).__name__)
 
 
-def at_any_exit(function: Callable[[], None]) -> None:
+def at_any_exit(function: Callable[[], object]) -> None:
     """A pool's worker may end without running Python's exit handlers, or may run both kinds."""
     atexit.register(function)
     if children.is_pool_worker():

@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import functools
 import itertools
 import json
 import os
@@ -14,7 +13,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tntcomm._bootstrap import abort, launch_env, startup
+from tntcomm._bootstrap import abort, launch_env, mpi_end, startup
 from tntcomm._bootstrap.rendezvous import Rendezvous
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._errors import LaunchError
@@ -58,7 +57,7 @@ def _agree_on_mapping(rendezvous: Rendezvous, host: int) -> str:
 def _obstacle(rank: int) -> str:
     """Return why this process cannot take part, or ""."""
     try:
-        mpi = startup.load_unstarted(finalizes=False)
+        mpi = startup.load_unstarted()
     except (ImportError, RuntimeError):
         return f"no MPI library can be loaded on {{}}. {startup.INSTALL_HINT}"
     if mpi.get_vendor()[0] == "Open MPI":
@@ -133,7 +132,7 @@ def _initialize(mpi: Any, rendezvous: Rendezvous, mapping: str, job: str) -> Non
         raise LaunchError(f"{mpi.get_vendor()[0]} does not start by PMI-1. {_INSTEAD}.")
     for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
-    abort.at_any_exit(functools.partial(startup.end_mpi, mpi, os.getpid(), library.MPI_Finalize))
+    abort.at_any_exit(lambda: mpi_end.is_due() and library.MPI_Finalize())  # while the relay runs
 
 
 def start_mpi(rendezvous: Rendezvous, host: int, settings: Settings, need: str) -> Any:

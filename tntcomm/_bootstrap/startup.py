@@ -1,6 +1,5 @@
 """Starts MPI through mpi4py, and learns where the job's ranks run."""
 
-import atexit
 import contextlib
 import functools
 import os
@@ -8,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tntcomm._bootstrap import abort, launch_env, watchdog
+from tntcomm._bootstrap import abort, launch_env, mpi_end, watchdog
 from tntcomm._bootstrap.membership import Membership, check_communicator, translate_ranks
 from tntcomm._bootstrap.polling import poll
 from tntcomm._errors import LaunchError
@@ -51,19 +50,13 @@ def watched(settings: Settings) -> Iterator[None]:
         watchdog.disarm()
 
 
-def end_mpi(mpi: Any, process: int, finalize: Callable[[], object]) -> None:
-    """It would wait for good for a rank that has stalled, even under ULFM."""
-    is_skipped = abort.is_aborting or launch_env.survives()
-    if os.getpid() == process and not (mpi.Is_finalized() or is_skipped):
-        finalize()
-
-
-def load_unstarted(finalizes: bool) -> Any:
+def load_unstarted() -> Any:
     """Return `mpi4py.MPI`, without starting MPI if nothing has yet."""
     import mpi4py
 
+    mpi_end.take_over()
     if "mpi4py.MPI" not in sys.modules:
-        mpi4py.rc.initialize, mpi4py.rc.finalize = False, finalizes
+        mpi4py.rc.initialize = False
     from mpi4py import MPI
 
     return MPI
@@ -88,26 +81,16 @@ def _format_launched() -> str:
     return f"{(launch and launch.size) or 'several'} ranks"
 
 
-def _check_open_mpis_launcher(mpi: Any) -> None:
-    """It speaks only PMIx, and a library without that would abort as it starts."""
-    if mpi.get_vendor()[0] != "Open MPI" and b"libpmix" not in launch_env.read_proc("self/maps"):
-        raise _wrong_launcher(mpi, "by Open MPI's mpiexec")
-
-
-def _import_mpi() -> Any:
-    import mpi4py
-
+def _start(mpi: Any) -> None:
+    # Open MPI's launcher speaks only PMIx, and a library without that would abort as it starts.
     is_open_mpis = "OMPI_COMM_WORLD_SIZE" in os.environ and "PMIX_NAMESPACE" in os.environ
-    if is_open_mpis and "mpi4py.MPI" not in sys.modules and mpi4py.rc.initialize:
-        mpi = load_unstarted(finalizes=mpi4py.rc.finalize is not False)
-        if not mpi.Is_initialized():
-            _check_open_mpis_launcher(mpi)
-            mpi.Init_thread(wanted_thread_level(mpi))
+    is_stranger = is_open_mpis and mpi.get_vendor()[0] != "Open MPI"
+    if is_stranger and b"libpmix" not in launch_env.read_proc("self/maps"):
+        raise _wrong_launcher(mpi, "by Open MPI's mpiexec")
     # The shell's variables would make MPI wait for tasks that have long ended.
     is_alone = launch_env.is_in_slurm_shell()
     with launch_env.posing_as_launcher() if is_alone else contextlib.nullcontext():
-        from mpi4py import MPI
-    return MPI
+        mpi.Init_thread(wanted_thread_level(mpi))
 
 
 def load_mpi(settings: Settings) -> Any:
@@ -116,27 +99,20 @@ def load_mpi(settings: Settings) -> Any:
     try:
         if not (loaded and loaded.Is_initialized()):
             launch_env.require_proc()
-    except LaunchError:
-        if has_peers:
-            raise
-        return None
-    try:
         with watched(settings) if has_peers else contextlib.nullcontext():
-            mpi = _import_mpi()
-    except LaunchError:
-        raise
+            mpi = load_unstarted()
+            if not mpi.Is_initialized():
+                _start(mpi)
     except (ImportError, RuntimeError) as error:
         if not has_peers:
             return None
+        if isinstance(error, LaunchError):
+            raise
         raise LaunchError(
             f"{_format_launched()} were launched, but no MPI library can be loaded. {INSTALL_HINT}"
         ) from error
     if mpi.Is_finalized():
         raise LaunchError("MPI was finalized and cannot start again; leave MPI.Finalize() out")
-    if not mpi.Is_initialized():
-        with watched(settings) if has_peers else contextlib.nullcontext():
-            mpi.Init_thread()
-        atexit.register(end_mpi, mpi, os.getpid(), mpi.Finalize)
     if has_peers and mpi.COMM_WORLD.Get_size() == 1:
         raise _wrong_launcher(mpi, "each started as a job of its own")
     return mpi

@@ -38,7 +38,7 @@ def _prepare(folder: Path, rank: int) -> None:
 
 def main(folder: Path) -> None:
     # The function may start the job in its own way, so the rank comes from the launcher.
-    rank, store = launched_rank(), Folder(folder)
+    rank, store, process = launched_rank(), Folder(folder), os.getpid()
     _prepare(folder, rank)
     try:
         with (folder / "call").open("rb") as file:
@@ -47,6 +47,8 @@ def main(folder: Path) -> None:
             function, args = pickle.load(file)
         store.put(f"result.{rank}", cloudpickle.dumps(function(*args)))
     except BaseException as error:
+        if os.getpid() != process:  # a forked child's exit is no failure of the rank
+            raise
         trace = error.__traceback__ and (error.__traceback__.tb_next or error.__traceback__)
         report = f"rank {rank} raised:\n{''.join(traceback.format_exception(None, error, trace))}"
         store.put(f"failure.{rank}", f"{time.monotonic_ns():020} {report}".encode(errors="replace"))

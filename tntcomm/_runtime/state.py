@@ -8,8 +8,8 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from tntcomm._bootstrap import abort, children
-from tntcomm._bootstrap.launch_env import Given, Place, launched_size
+from tntcomm._bootstrap import abort, children, mpi_end
+from tntcomm._bootstrap.launch_env import Given, Place, is_launched_by_mpi, launched_size
 from tntcomm._errors import CommError, LaunchError
 from tntcomm._runtime import gpu_selection
 
@@ -30,6 +30,8 @@ _importer = os.getpid()
 if launched_size() > 1 and not children.is_ranks_child():
     children.mark_children()
     abort.install_hook(_importer)
+    if is_launched_by_mpi():  # now, as the program may load MPI before its first call
+        mpi_end.take_over()
     # Under a launcher the output is a pipe, whose lines would wait and be lost if the job fails.
     # Unbuffered, each piece of a line would be written apart, and the ranks' lines would mix.
     with contextlib.suppress(AttributeError, ValueError):
