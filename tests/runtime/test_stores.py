@@ -17,7 +17,7 @@ from jobs import needs, require_mpich, write_script
 import tntcomm as tnt
 from tntcomm import _settings
 from tntcomm._bootstrap import pmi, stores
-from tntcomm._bootstrap.rendezvous import Rendezvous
+from tntcomm._bootstrap.store_session import StoreSession
 
 START = """
     import os, signal, sys, time
@@ -291,8 +291,8 @@ def test_a_restart_takes_nothing_from_the_attempt_before(monkeypatch):
     store, settings = stores.Borrowed(Dictionary()), _settings.read_settings()
 
     def meet(rank, size, attempt):
-        rendezvous = Rendezvous(store, rank, size, settings)
-        return rendezvous.gather(attempt) + rendezvous.gather(rank)
+        session = StoreSession(store, rank, size, settings)
+        return session.gather(attempt) + session.gather(rank)
 
     with ThreadPoolExecutor(3) as pool:
         for attempt, size in enumerate([3, 3, 2, 3]):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tntcomm._bootstrap import abort, launch_env, mpi_end, startup
-from tntcomm._bootstrap.rendezvous import Rendezvous
+from tntcomm._bootstrap.store_session import StoreSession
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._errors import LaunchError
 from tntcomm._settings import Settings
@@ -46,12 +46,12 @@ def _node(host: int) -> str:
     return str([host, *((status.st_dev, status.st_ino) for status in found)])
 
 
-def _agree_on_mapping(rendezvous: Rendezvous, host: int) -> str:
+def _agree_on_mapping(session: StoreSession, host: int) -> str:
     """Collective. If it is too long and names would mislead MPI, each rank is a node of its own."""
-    places = rendezvous.gather([_node(host), os.uname().nodename])
+    places = session.gather([_node(host), os.uname().nodename])
     nodes, names = map(list, zip(*places, strict=True))
     do_names_tell = len(set(nodes)) == len(set(names))  # as no node has two names
-    return _mapping(nodes) or ("" if do_names_tell else f"(vector,(0,{rendezvous.size},1))")
+    return _mapping(nodes) or ("" if do_names_tell else f"(vector,(0,{session.size},1))")
 
 
 def _obstacle(rank: int) -> str:
@@ -75,12 +75,12 @@ def _obstacle(rank: int) -> str:
     return ""
 
 
-def _relay(server: socket.socket, rendezvous: Rendezvous, has_started: threading.Event) -> None:
+def _relay(server: socket.socket, session: StoreSession, has_started: threading.Event) -> None:
     """Runs MPI's barriers through the store, for as long as the process lives."""
     with server:
         try:
             for line in server.makefile():
-                everyones = rendezvous.gather(json.loads(line))
+                everyones = session.gather(json.loads(line))
                 merged = {key: value for keys in everyones for key, value in keys.items()}
                 server.sendall(json.dumps(merged).encode() + b"\n")
         except Exception as error:
@@ -113,46 +113,46 @@ def _find_intels_providers() -> None:
         os.environ["FI_PROVIDER_PATH"] = str(folder)
 
 
-def _initialize(mpi: Any, rendezvous: Rendezvous, mapping: str, job: str) -> None:
+def _initialize(mpi: Any, session: StoreSession, mapping: str, job: str) -> None:
     """Unlike mpi4py, ctypes lets go of the GIL, which the relay needs."""
     for_library, for_relay = _start_server(mapping, job)
     has_started, library = threading.Event(), ctypes.CDLL(mpi.__file__)
-    threading.Thread(target=_relay, args=(for_relay, rendezvous, has_started), daemon=True).start()
+    threading.Thread(target=_relay, args=(for_relay, session, has_started), daemon=True).start()
     _find_intels_providers()
     with launch_env.posing_as_launcher(
         PMI_FD=str(for_library.detach()),
-        PMI_RANK=str(rendezvous.rank),
-        PMI_SIZE=str(rendezvous.size),
+        PMI_RANK=str(session.rank),
+        PMI_SIZE=str(session.size),
     ):
         level, provided = startup.wanted_thread_level(mpi), ctypes.c_int()
         code = library.MPI_Init_thread(None, None, level, ctypes.byref(provided))
     has_started.set()
     for_relay.sendall(b"\n")
-    if code or mpi.COMM_WORLD.size != rendezvous.size:
+    if code or mpi.COMM_WORLD.size != session.size:
         raise LaunchError(f"{mpi.get_vendor()[0]} does not start by PMI-1. {_INSTEAD}.")
     for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
     abort.at_any_exit(lambda: mpi_end.is_due() and library.MPI_Finalize())  # while the relay runs
 
 
-def start_mpi(rendezvous: Rendezvous, host: int, settings: Settings, need: str) -> Any:
+def start_mpi(session: StoreSession, host: int, settings: Settings, need: str) -> Any:
     """Collective. Return `mpi4py.MPI`, whose world is the job. `need` says why it needs MPI.
 
     `host` is the same for the ranks that share memory.
     """
     global _started
-    own = _obstacle(rendezvous.rank), _started and _started[2], os.urandom(8).hex()
-    obstacles, earlier_jobs, numbers = zip(*rendezvous.gather(own), strict=True)
+    own = _obstacle(session.rank), _started and _started[2], os.urandom(8).hex()
+    obstacles, earlier_jobs, numbers = zip(*session.gather(own), strict=True)
     if obstacle := next(filter(None, obstacles), ""):
         ranks = format_ranks(rank for rank, each in enumerate(obstacles) if each == obstacle)
         raise LaunchError(f"the job needs MPI, as {need}, but {obstacle.format(ranks)}")
     mpi = sys.modules["mpi4py.MPI"]
     if not any(earlier_jobs):
-        mapping = _agree_on_mapping(rendezvous, host)
+        mapping = _agree_on_mapping(session, host)
         with startup.watched(settings):
-            _initialize(mpi, rendezvous, mapping, numbers[0])
-        _started = os.getpid(), rendezvous.rank, numbers[0]
-    elif len(set(earlier_jobs)) > 1 or mpi.COMM_WORLD.size != rendezvous.size:
+            _initialize(mpi, session, mapping, numbers[0])
+        _started = os.getpid(), session.rank, numbers[0]
+    elif len(set(earlier_jobs)) > 1 or mpi.COMM_WORLD.size != session.size:
         raise LaunchError(
             f"the job needs MPI, as {need}, but some of its processes have started MPI with other "
             "peers, and it starts only once in a process. Use new processes for this job."

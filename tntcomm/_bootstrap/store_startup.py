@@ -14,7 +14,7 @@ from typing import IO, Any
 from tntcomm._bootstrap import abort, launch_env, pmi, startup, stores
 from tntcomm._bootstrap.launch_env import Given, Kind, Launch
 from tntcomm._bootstrap.membership import Membership
-from tntcomm._bootstrap.rendezvous import Rendezvous
+from tntcomm._bootstrap.store_session import StoreSession
 from tntcomm._errors import LaunchError
 from tntcomm._settings import Settings
 from tntcomm._transport import local, shm_segment
@@ -30,18 +30,18 @@ def _host() -> str:
 
 
 def _open_widest_file(
-    rendezvous: Rendezvous, seekers: list[int], sizes: tuple[int, int]
+    session: StoreSession, seekers: list[int], sizes: tuple[int, int]
 ) -> IO[bytes] | None:
     """Collective. Return the first seeker's file that most seekers can open, if this one can."""
     widest, most = None, 0
     for make_file in (shm_segment.nameless_file, shm_segment.named_file):
         with contextlib.ExitStack() as stack:
             own = b""
-            if most < len(seekers) and rendezvous.rank == seekers[0]:
+            if most < len(seekers) and session.rank == seekers[0]:
                 own = stack.enter_context(shm_segment.export(make_file, *sizes))
-            handles = rendezvous.gather(own.decode())
+            handles = session.gather(own.decode())
             opened = shm_segment.open_exported(handles[seekers[0]].encode()) if seekers else None
-            have_opened = rendezvous.gather(opened is not None or not seekers)
+            have_opened = session.gather(opened is not None or not seekers)
         if (count := sum(have_opened[rank] for rank in seekers)) > most and have_opened[seekers[0]]:
             widest, opened, most = opened, widest, count
         if opened:
@@ -52,45 +52,45 @@ def _open_widest_file(
 
 
 def _find_hosts(
-    rendezvous: Rendezvous, names: list[str], sizes: tuple[int, int]
+    session: StoreSession, names: list[str], sizes: tuple[int, int]
 ) -> tuple[list[Any], IO[bytes] | None]:
     """Collective. Return the first rank of each rank's host, and a file that this host shares.
 
     Containers may have one name and yet share no memory, so each round finds one host of each name.
     """
-    rank, file = rendezvous.rank, None
+    rank, file = session.rank, None
     namesakes = [other for other, name in enumerate(names) if name == names[rank]]
-    hosts: list[int | None] = [None] * rendezvous.size
+    hosts: list[int | None] = [None] * session.size
     while None in hosts:
         host = hosts[rank]
         seekers = [other for other in namesakes if host is None and hosts[other] is None]
         # Closing any descriptor of a file drops the process's locks, so this follows the export.
-        if opened := _open_widest_file(rendezvous, seekers, sizes):
+        if opened := _open_widest_file(session, seekers, sizes):
             file = opened
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
-        hosts = rendezvous.gather(seekers[0] if opened or seekers[:1] == [rank] else host)
+        hosts = session.gather(seekers[0] if opened or seekers[:1] == [rank] else host)
     return hosts, file
 
 
 def _join(
-    rendezvous: Rendezvous, settings: Settings, hook_exit: Callable[[Any], None]
+    session: StoreSession, settings: Settings, hook_exit: Callable[[Any], None]
 ) -> Membership:
-    rank, size, abort.has_joined_by_store = rendezvous.rank, rendezvous.size, True
+    rank, size, abort.has_joined_by_store = session.rank, session.size, True
     try:
         name = _host()
     except LaunchError as error:
-        rendezvous.refuse(f"rank {rank} cannot start: {error}")
-    names = rendezvous.gather(name)
+        session.refuse(f"rank {rank} cannot start: {error}")
+    names = session.gather(name)
     has_one_name = len(set(names)) == 1
     sizes = local.file_bytes(size if has_one_name else 1)
-    hosts, file = _find_hosts(rendezvous, names, sizes)
+    hosts, file = _find_hosts(session, names, sizes)
     neighbours = tuple(other for other, host in enumerate(hosts) if host == hosts[rank])
     if len(neighbours) == size and file:
         hook_exit(None)
         transport = local.LocalTransport(Mapping(sizes[1], file.fileno()), rank, size)
         return Membership(rank, size, neighbours, True, "", transport, _LARGEST_TAG, lock_file=file)
     need = "its ranks cannot share memory" if has_one_name else f"it spans {len(set(hosts))} hosts"
-    mpi = pmi.start_mpi(rendezvous, hosts[rank], settings, need)
+    mpi = pmi.start_mpi(session, hosts[rank], settings, need)
     hook_exit(mpi)
     joined = startup.join_communicator(mpi, mpi.COMM_WORLD, settings)
     return joined._replace(local_ranks=neighbours, lock_file=file)
@@ -107,14 +107,14 @@ def join_launch(launch: Launch, settings: Settings, hook_exit: Callable[[Any], N
         store = stores.of_torchrun(settings.timeout)
     else:
         store = stores.Folder(Path(launch.detail))
-    return _join(Rendezvous(store, launch.rank, launch.size, settings), settings, hook_exit)
+    return _join(StoreSession(store, launch.rank, launch.size, settings), settings, hook_exit)
 
 
 def join_given(given: Given, settings: Settings, hook_exit: Callable[[Any], None]) -> Membership:
-    rendezvous = Rendezvous(stores.of_user(given.store), given.rank, given.size, settings)
+    session = StoreSession(stores.of_user(given.store), given.rank, given.size, settings)
     if given.is_store_new:
-        rendezvous.claim_rank()
+        session.claim_rank()
     if given.size == 1:
         hook_exit(None)
         return Membership()
-    return _join(rendezvous, settings, hook_exit)._replace(has_launcher=False)
+    return _join(session, settings, hook_exit)._replace(has_launcher=False)

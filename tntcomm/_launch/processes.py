@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tntcomm._bootstrap import cgroups, launch_env
-from tntcomm._bootstrap.rendezvous import ENDED
+from tntcomm._bootstrap.store_session import ENDED
 from tntcomm._bootstrap.stores import Folder
 from tntcomm._launch import starter
 

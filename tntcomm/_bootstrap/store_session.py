@@ -22,12 +22,12 @@ ENDED = "ended"  # by our launcher: the first rank whose process has ended, and 
 _REFUSED = "refused"
 
 
-class Rendezvous:
+class StoreSession:
     def __init__(self, store: Store, rank: int, size: int, settings: Settings) -> None:
         self.rank, self.size = rank, size
         self._store, self._settings = store, settings
         self._own_number = os.urandom(8).hex()
-        self._session = ""
+        self._name = ""
         self._is_store_its_own = False
         self._rounds = itertools.count()
 
@@ -81,12 +81,12 @@ class Rendezvous:
         return poll(look, self.rank, self._settings, lambda seconds: self._explain(number, seconds))
 
     def _key(self, number: int, whose: int | str) -> str:
-        return f"{self._session}.{number}.{whose}"
+        return f"{self._name}.{number}.{whose}"
 
     def _follow_session(self, own: bytes) -> None:
-        session = (self._store.get("session") or b"").decode()
-        if session != self._session:
-            self._session = session
+        name = (self._store.get("session") or b"").decode()
+        if name != self._name:
+            self._name = name
             self._store.put(self._key(0, self.rank), own)
 
     def _collect(self, number: int, collected: list[bytes]) -> None:
@@ -100,7 +100,7 @@ class Rendezvous:
         missing = [
             rank for rank in range(self.size) if not self._store.get(self._key(number, rank))
         ]
-        who = format_ranks(missing if missing and self._session else [0])
+        who = format_ranks(missing if missing and self._name else [0])
         if number:
             return f"{who} began to start the job, but then took no part for {seconds:g} s"
         return (
