@@ -79,25 +79,17 @@ class _LocalBarrier:
         self._membership, self._control = membership, control
 
     def is_passed(self, is_quiet: bool) -> bool:
-        is_passed = self._may_go(is_quiet)
-        if is_passed:
-            self._control.stop_watching()
-        return is_passed
-
-    def _may_go(self, is_quiet: bool) -> bool:
         membership, control = self._membership, self._control
-        if not (membership.has_launcher or control.owed_messages):
-            if not control.has_failure:
-                _report_unreceived(membership.rank, control)
-            return True
-        if is_quiet or control.knows_of_death():
-            membership.transport.mark_left()
-        ranks = range(membership.size)
-        if not all(membership.transport.has_left(rank) or control.has_died(rank) for rank in ranks):
-            return False
-        control.answer_for_absence()
+        if membership.has_launcher or control.owed_messages:
+            transport, ranks = membership.transport, range(membership.size)
+            if is_quiet or control.knows_of_death():
+                transport.mark_left()
+            if not all(transport.has_left(rank) or control.has_died(rank) for rank in ranks):
+                return False
+            control.answer_for_absence()
         if not control.has_failure:
             _report_unreceived(membership.rank, control)
+        control.stop_watching()
         return True
 
 
@@ -134,6 +126,16 @@ class _Pace:
             time.sleep(min(max(idle / 8, _SHORTEST_NAP), _LONGEST_NAP))
 
 
+def _deliver(control: ControlPlane, gives_up: Callable[[], bool], lock: Any) -> None:
+    pace = _Pace(control)
+    while True:
+        with lock:
+            if gives_up() or control.answer_for_absence():
+                return
+            control.knows_of_death()  # nothing is owed to a rank that has died
+        pace.nap()
+
+
 def _report_unreceived(rank: int, control: ControlPlane) -> None:
     if count := control.unreceived:
         messages = "a message that was" if count == 1 else f"{count:,} messages that were"
@@ -159,13 +161,7 @@ class _Leaver:
 
     def deliver(self) -> None:
         """Send what this rank owes, as the program may work or idle for long before it exits."""
-        pace = _Pace(self.control)
-        while True:
-            with self._lock:
-                if self._is_over or abort.is_aborting or self.control.answer_for_absence():
-                    return
-                self.control.knows_of_death()  # nothing is owed to a rank that has died
-            pace.nap()
+        _deliver(self.control, lambda: self._is_over or abort.is_aborting, self._lock)
 
     def await_savers(self) -> None:
         await_savers(self._membership, self.control, self._settings, self.all_have_left)
@@ -244,10 +240,8 @@ def await_savers(
         abort.limit_exit()
     elif control.owed_messages:
         abort.limit_exit(abort.EXIT_SECONDS)
-        deadline, pace = time.monotonic() + abort.EXIT_SECONDS, _Pace(control)
-        while not control.answer_for_absence() and time.monotonic() < deadline:
-            control.knows_of_death()
-            pace.nap()
+        deadline = time.monotonic() + abort.EXIT_SECONDS
+        _deliver(control, lambda: time.monotonic() > deadline, contextlib.nullcontext())
 
 
 def await_savers_of_left_job() -> None:

@@ -3,7 +3,6 @@
 On one host its transport is shared memory. Across hosts it is MPI, which `pmi.py` starts.
 """
 
-import contextlib
 import ctypes
 import fcntl
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tntcomm._bootstrap import abort, launch_env, pmi, startup, stores
+from tntcomm._bootstrap.file_offer import offer
 from tntcomm._bootstrap.launch_env import Given, Kind, Launch
 from tntcomm._bootstrap.membership import Membership
 from tntcomm._bootstrap.store_session import StoreSession
@@ -19,6 +19,7 @@ from tntcomm._errors import LaunchError
 from tntcomm._settings import Settings
 from tntcomm._transport import local, shm_segment
 from tntcomm._transport.mapping import Mapping
+from tntcomm._transport.shm_segment import open_exported
 
 _LARGEST_TAG = 2**31 - 1
 _PR_SET_PTRACER = 0x59616D61
@@ -33,20 +34,19 @@ def _open_widest_file(
     session: StoreSession, seekers: list[int], sizes: tuple[int, int]
 ) -> IO[bytes] | None:
     """Collective. Return the first seeker's file that most seekers can open, if this one can."""
+
+    def gather(own: bytes) -> list[bytes]:
+        return [text.encode() for text in session.gather(own.decode())]
+
     widest, most = None, 0
     for make_file in (shm_segment.nameless_file, shm_segment.named_file):
-        with contextlib.ExitStack() as stack:
-            own = b""
-            if most < len(seekers) and session.rank == seekers[0]:
-                own = stack.enter_context(shm_segment.export(make_file, *sizes))
-            handles = session.gather(own.decode())
-            opened = shm_segment.open_exported(handles[seekers[0]].encode()) if seekers else None
-            have_opened = session.gather(opened is not None or not seekers)
-        if (count := sum(have_opened[rank] for rank in seekers)) > most and have_opened[seekers[0]]:
+        lacking = seekers if most < len(seekers) else []
+        opened, failed = offer(gather, session.rank, lacking, make_file, sizes, open_exported)
+        if (count := len(set(lacking) - failed)) > most and lacking[0] not in failed:
             widest, opened, most = opened, widest, count
         if opened:
             opened.close()
-        if all(have_opened):
+        if not failed:
             break
     return widest
 

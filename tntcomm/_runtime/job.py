@@ -35,17 +35,16 @@ if TYPE_CHECKING:
 _log = logging.getLogger("tntcomm")
 
 
-def _check_agreement(by_rank: list[dict[str, str]]) -> None:
-    for name in by_rank[0]:
-        ranks_by_value: dict[str | None, list[int]] = {}
-        for rank, values in enumerate(by_rank):
-            ranks_by_value.setdefault(values.get(name), []).append(rank)
-        if len(ranks_by_value) > 1:
-            found = [f"{value} on {format_ranks(ranks)}" for value, ranks in ranks_by_value.items()]
-            raise LaunchError(
-                f"{name} must be the same on every rank, but is {' and '.join(found)}. "
-                "`tntcomm run -x VAR=VALUE` sets a variable for all."
-            )
+def find_disagreement(by_rank: dict[int, dict[str, Any]]) -> str | None:
+    """Return a sentence on the first setting whose values differ between these ranks."""
+    for name in next(iter(by_rank.values())):
+        holders: dict[Any, list[int]] = {}
+        for rank, values in by_rank.items():
+            holders.setdefault(values.get(name), []).append(rank)
+        if len(holders) > 1:
+            found = " and ".join(f"{x} on {format_ranks(ranks)}" for x, ranks in holders.items())
+            return f"{name} must be the same on every rank, but is {found}"
+    return None
 
 
 def _join(
@@ -117,7 +116,8 @@ class Job:
         own = json.dumps([{"tntcomm's version": VERSION} | self.settings.to_agree_on(), began])
         gathered = self.factory.gather_at_start(np.frombuffer(f"{own}\n".encode(), np.uint8))
         settings, times = zip(*map(json.loads, gathered.tobytes().splitlines()), strict=True)
-        _check_agreement(list(settings))
+        if flaw := find_disagreement(dict(enumerate(settings))):
+            raise LaunchError(f"{flaw}. `tntcomm run -x VAR=VALUE` sets a variable for all.")
         self._origins = itertools.count(min(times))  # one for each trace
         if self.settings.trace:
             self.start_trace(self.settings.trace)

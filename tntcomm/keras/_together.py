@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from tntcomm._api.collectives import allreduce
 from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object
-from tntcomm._diagnostics.wording import format_ranks
+from tntcomm._runtime.job import find_disagreement
 
 _Result = TypeVar("_Result")
 
@@ -62,10 +62,5 @@ def together(group: Group, action: Callable[[], _Result | None]) -> dict[int, _R
 
 def check_alike(group: Group, settings: dict[int, dict[str, Any]]) -> None:
     """`settings` holds some ranks' arguments by name."""
-    for name in next(iter(settings.values())):
-        holders: dict[Any, list[int]] = {}
-        for rank, own in settings.items():
-            holders.setdefault(own.get(name), []).append(group.to_global_rank(rank))
-        if len(holders) > 1:
-            shown = " and ".join(f"{x} on {format_ranks(ranks)}" for x, ranks in holders.items())
-            raise _shared(ValueError(f"{name} must be the same on every rank, but is {shown}"))
+    if flaw := find_disagreement({group.to_global_rank(r): own for r, own in settings.items()}):
+        raise _shared(ValueError(flaw))
