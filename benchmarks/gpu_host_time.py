@@ -17,6 +17,7 @@ import numpy as np
 
 import tntcomm as tnt
 from tntcomm._arrays import gpu
+from tntcomm._cli.bench_gpu import open_raw_nccl, raw_allreduce
 
 FRAMEWORKS = {"PyTorch": "torch", "JAX": "jax"}
 RAW, SURVIVING = "raw NCCL", "surviving"
@@ -49,20 +50,6 @@ def by_tntcomm(library: str, has_out: bool, count: int) -> Call:
     return lambda: tnt.allreduce(x, out=out, algorithm="nccl")
 
 
-def by_raw_nccl(nccl: Any, communicator: Any, count: int) -> Call:
-    x, out = new_leaves("CuPy", count), new_leaves("CuPy", count)
-    options = LEAF.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, gpu.current_stream(gpu.current()).ptr
-
-    def call() -> list[Any]:
-        nccl.groupStart()
-        for source, target in zip(x, out, strict=True):
-            communicator.allReduce(source.data.ptr, target.data.ptr, *options)
-        nccl.groupEnd()
-        return out
-
-    return call
-
-
 def time_in_turn(calls: Sequence[Call], rounds: int) -> list[float]:
     """Return each call's median time until it returns. Only a call with JAX waits for the GPU."""
     times: list[list[float]] = [[] for _ in calls]
@@ -83,16 +70,14 @@ def measure(libraries: Sequence[str], rounds: int) -> dict[str, Seconds]:
     tnt.init()
     if gpu.count() < tnt.get_size():
         os.environ["NCCL_HOSTID"] = f"host-{tnt.get_rank()}"  # NCCL then lets ranks share a GPU
-    nccl = importlib.import_module("cupy.cuda.nccl")
-    identity = tnt.broadcast(nccl.get_unique_id() if tnt.is_master_rank() else None)
-    communicator = nccl.NcclCommunicator(tnt.get_size(), identity, tnt.get_rank())
+    raw = open_raw_nccl()
     makers: dict[str, Callable[[int], Call]] = {
         library + ", with out=" * has_out: functools.partial(by_tntcomm, library, has_out)
         for library in libraries
         for has_out in (False, True)
         if not (has_out and library == "JAX")
     }
-    makers[RAW] = functools.partial(by_raw_nccl, nccl, communicator)
+    makers[RAW] = lambda n: raw_allreduce(raw, new_leaves("CuPy", n), new_leaves("CuPy", n))
     ones, manys = (
         time_in_turn([make(count) for make in makers.values()], each)
         for count, each in ((1, rounds), (MANY_LEAVES, rounds // 5))

@@ -80,19 +80,34 @@ def _seconds(call: Callable[[], object], calls: int) -> float:
     return largest((time.perf_counter() - started) / calls)
 
 
+def open_raw_nccl() -> Any:
+    """Collective. Return a communicator of NCCL's own, over all ranks."""
+    nccl = importlib.import_module("cupy.cuda.nccl")
+    identity = tnt.broadcast(nccl.get_unique_id() if tnt.is_master_rank() else None)
+    return nccl.NcclCommunicator(tnt.get_size(), identity, tnt.get_rank())
+
+
+def raw_allreduce(communicator: Any, x: list[Any], out: list[Any]) -> Callable[[], list[Any]]:
+    """Return a function that sums these vectors of float32 in one group of NCCL's calls."""
+    nccl = importlib.import_module("cupy.cuda.nccl")
+    options = nccl.NCCL_FLOAT32, nccl.NCCL_SUM, gpu.cupy().cuda.get_current_stream().ptr
+    calls = [(a.data.ptr, b.data.ptr, a.shape[0], *options) for a, b in zip(x, out, strict=True)]
+
+    def grouped(kept_alive: list[Any] = x) -> list[Any]:
+        nccl.groupStart()
+        for arguments in calls:
+            communicator.allReduce(*arguments)
+        nccl.groupEnd()
+        return out
+
+    return grouped
+
+
 def _beside_nccl(name: str, sizes: list[int], algorithm: str, raw: Any) -> Iterator[Figure]:
-    cupy, nccl = gpu.cupy(), importlib.import_module("cupy.cuda.nccl")
+    cupy = gpu.cupy()
     x = [cupy.asarray(pattern(size) * (tnt.get_rank() + 1)) for size in sizes]
     outs = [[cupy.empty((size,), np.float32) for size in sizes] for _ in range(2)]
-    buffers = [(a.data.ptr, b.data.ptr, size) for a, b, size in zip(x, outs[1], sizes, strict=True)]
-    stream = cupy.cuda.get_current_stream().ptr
-
-    def grouped() -> None:
-        nccl.groupStart()
-        for source, target, size in buffers:
-            raw.allReduce(source, target, size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)
-        nccl.groupEnd()
-
+    grouped = raw_allreduce(raw, x, outs[1])
     calls = (lambda: tnt.allreduce(x, out=outs[0], algorithm=algorithm), grouped)
     ours, theirs = _medians([functools.partial(_seconds, call) for call in calls])
     for out in outs:
@@ -117,10 +132,7 @@ def measure(algorithm: str, large_bytes: int) -> list[Figure]:
             print("not compared with raw NCCL: that needs two ranks or more, and a GPU for each")
         return figures
     tnt.barrier(algorithm="nccl")  # says why NCCL cannot run
-    nccl = importlib.import_module("cupy.cuda.nccl")
-    identity = tnt.broadcast(nccl.get_unique_id() if tnt.is_master_rank() else None)
-    raw = nccl.NcclCommunicator(tnt.get_size(), identity, tnt.get_rank())
-    small = [DICT_LEAF_ELEMENTS] * DICT_LEAVES
+    raw, small = open_raw_nccl(), [DICT_LEAF_ELEMENTS] * DICT_LEAVES
     figures += _beside_nccl(f"{DICT_LEAVES} small leaves", small, algorithm, raw)
     figures += _beside_nccl(f"{large_bytes:,} bytes", [large_bytes // 4], algorithm, raw)
     return figures
