@@ -1,5 +1,6 @@
 """`tntcomm bench`. No test here judges a time."""
 
+import contextlib
 import json
 import os
 import queue
@@ -80,8 +81,8 @@ def test_a_row_is_shown_before_the_next_is_measured():
                     "2.00x",
                 ]
 
-        with bench._relay(stream) as pipe:
-            return len(list(bench._shown(rows, pipe)))
+        with contextlib.redirect_stdout(stream):
+            return len(list(bench._shown(rows)))
 
     assert shared_jobs.run(job, 1) == [2]
 

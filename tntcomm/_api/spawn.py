@@ -41,7 +41,6 @@ def spawn(
     from tntcomm._launch import spawner
 
     seconds = math.inf if timeout is None else timeout
-    spawner.check_arguments(function, ranks, seconds)
     if not isinstance(args, tuple | list):
         raise TypeError(
             f"args must be a tuple of arguments, such as (x,), not {type(args).__name__}"

@@ -7,12 +7,10 @@ import importlib.util
 import json
 import os
 import sys
-import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import tntcomm as tnt
 from tntcomm._bootstrap.launch_env import is_launched_by_mpi, launched_size, require_proc
@@ -23,6 +21,7 @@ from tntcomm._cli.bench_cases import ALL_BENCHMARKS, BENCHMARKS, LIBRARIES, take
 from tntcomm._cli.bench_report import Report
 from tntcomm._launch import launcher
 from tntcomm._launch.options import UsageError
+from tntcomm._launch.spawner import call_on_ranks
 from tntcomm._names import ALGORITHMS
 from tntcomm._native.codes import SIMD
 
@@ -126,31 +125,12 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("--plot needs matplotlib: pip install matplotlib")
 
 
-@contextlib.contextmanager
-def _relay(stream: TextIO) -> Iterator[Path]:
-    """Yield a pipe whose lines go to `stream` at once. A job's own output comes when it ends."""
-
-    def copy_lines(pipe: Path) -> None:
-        with pipe.open() as lines:
-            for line in lines:
-                print(line, end="", file=stream, flush=True)
-
-    with tempfile.TemporaryDirectory(prefix="tntcomm-") as folder:
-        pipe = Path(folder) / "rows"
-        os.mkfifo(pipe)
-        reader = threading.Thread(target=copy_lines, args=[pipe])
-        reader.start()
-        with pipe.open("w"):  # or the reader would stop when the first writer closes it
-            yield pipe
-        reader.join()
-
-
-def _shown(rows: Callable[[], Iterable[bench_speed.Row]], pipe: Path) -> Iterator[bench_speed.Row]:
-    """Run on every rank. Rank 0 writes each row to the pipe as soon as it has been measured."""
+def _shown(rows: Callable[[], Iterable[bench_speed.Row]]) -> Iterator[bench_speed.Row]:
+    """Run on every rank. Rank 0 prints each row as soon as it has been measured."""
 
     def show(line: str) -> None:
         if tnt.is_master_rank():
-            pipe.write_text(line + "\n")
+            print(line, flush=True)
 
     show(bench_report.HEADER)
     for row in rows():
@@ -169,17 +149,11 @@ def _on_rank(measure: Callable[[], Any], thread_level: str | None) -> Report:
     # Each request is waited for at once, so it needs no thread.
     warnings.filterwarnings("ignore", "MPI was started below", RuntimeWarning)
     vendor, version = MPI.get_vendor()
+    levels = {getattr(MPI, f"THREAD_{name.upper()}"): name for name in _THREAD_LEVELS}
     return {
         "ranks": tnt.get_size(),
         "mpi": f"{vendor} {'.'.join(map(str, version))}",
-        "level": _THREAD_LEVELS[
-            (
-                MPI.THREAD_SINGLE,
-                MPI.THREAD_FUNNELED,
-                MPI.THREAD_SERIALIZED,
-                MPI.THREAD_MULTIPLE,
-            ).index(MPI.Query_thread())
-        ],
+        "level": levels[MPI.Query_thread()],
         "figures": list(measure()),
     }
 
@@ -187,14 +161,11 @@ def _on_rank(measure: Callable[[], Any], thread_level: str | None) -> Report:
 def _launch(measure: Callable[[], Any], ranks: int, levels: tuple[str, ...]) -> list[Report]:
     if launched_size() > 1:
         return [_on_rank(measure, None)]
-    from tntcomm import testing
-
     launches = []
     for level in levels:
         print(f"measuring on {ranks} ranks at MPI's thread level '{level}' ...", file=sys.stderr)
         on_rank = functools.partial(_on_rank, measure, level)
-        with contextlib.redirect_stdout(sys.stderr):
-            launches.append(testing.run(on_rank, ranks, timeout=_LAUNCH_SECONDS)[0])
+        launches.append(call_on_ranks(on_rank, ranks, (), _LAUNCH_SECONDS, with_mpi=True)[0])
     return launches
 
 
@@ -204,12 +175,9 @@ def _measure_speed(arguments: argparse.Namespace) -> list[Report]:
     rows = functools.partial(
         bench_speed.measure, _calls(arguments), arguments.algorithm, sizes, arguments.rewrite
     )
-    stream = sys.stderr if arguments.json == "-" else sys.stdout
     if launched_size() == 1 or tnt.is_master_rank():
-        print(bench_report.LEGEND, file=stream, flush=True)
-    with _relay(stream) as pipe:
-        shown = functools.partial(_shown, rows, pipe)
-        return _launch(shown, arguments.ranks or 2, ("multiple", "single"))
+        print(bench_report.LEGEND, flush=True)
+    return _launch(functools.partial(_shown, rows), arguments.ranks or 2, ("multiple", "single"))
 
 
 def _measure(arguments: argparse.Namespace) -> Report:
@@ -250,7 +218,8 @@ def execute(arguments: argparse.Namespace) -> int:
             "bench compares tntcomm with MPI, so it needs a library and its launcher. "
             + INSTALL_HINT
         )
-    report = _measure(arguments)
+    with contextlib.redirect_stdout(sys.stderr if arguments.json == "-" else sys.stdout):
+        report = _measure(arguments)
     if launched_size() > 1 and not tnt.is_master_rank():
         return 0
     if arguments.json == "-":

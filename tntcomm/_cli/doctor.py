@@ -11,11 +11,11 @@ import sys
 from collections.abc import Callable, Iterator
 
 import tntcomm as tnt
-from tntcomm import _settings
+from tntcomm import _settings, testing
 from tntcomm._bootstrap.launch_env import require_proc
 from tntcomm._cli import checks
 from tntcomm._cli.checks import NOTE, OK, PROBLEM, Verdict
-from tntcomm._launch.launcher import find_launcher, has_library
+from tntcomm._launch.launcher import ask, find_launcher, has_library
 
 _SECONDS = 180
 _MARK = "verdicts:"
@@ -36,14 +36,7 @@ def _in_a_process(topic: str, check: Callable[[], Iterator[Verdict]], remedy: st
         f"print({_MARK!r} + json.dumps(list(check())))"
     )
     try:
-        job = subprocess.run(
-            [sys.executable, "-P", "-c", source],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_SECONDS,
-        )
+        job = ask(sys.executable, "-P", "-c", source, seconds=_SECONDS)
     except subprocess.TimeoutExpired:
         return [Verdict(PROBLEM, topic, f"no answer within {_SECONDS} s", remedy)]
     if job.returncode or _MARK not in job.stdout:
@@ -89,8 +82,6 @@ def _launcher_verdicts() -> Iterator[Verdict]:
 
 
 def _self_test() -> Iterator[Verdict]:
-    from tntcomm import testing
-
     os.environ.pop("TNTCOMM_TRACE", None)  # or it would overwrite the user's
     try:
         with contextlib.redirect_stdout(io.StringIO()):

@@ -29,7 +29,6 @@ print(any(path.rpartition("/")[2].startswith("libpmix") for path in paths))
 import ctypes
 print(hasattr(ctypes.CDLL(MPI.__file__), "ompi_ftmpi_enabled"))
 """
-_PROBE_SECONDS = 120
 _MPICH_BYTES_PER_RANK = 5.2 * 2**20  # in /dev/shm; measured with MPICH 5.0 on UCX
 # Launchers change these for their own ends, and so does `Launcher.environment`.
 _CHANGED = ("PATH", "PWD", "LD_LIBRARY_PATH", "GFORTRAN_UNBUFFERED_PRECONNECTED")
@@ -130,9 +129,9 @@ def shortage_of_dev_shm(vendor: str, ranks: int) -> tuple[str, str] | None:
 
 
 @child_statuses.kept()
-def ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
+def ask(*command: str | Path, seconds: float = 120) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PROBE_SECONDS
+        command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=seconds
     )
 
 

@@ -27,7 +27,7 @@ from tntcomm._bootstrap.stores import Folder
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._errors import PeerLostError, with_ranks
 from tntcomm._launch import child_statuses, processes
-from tntcomm._launch.launcher import Launcher
+from tntcomm._launch.launcher import find_launcher, has_library
 from tntcomm._launch.processes import CHUNK_BYTES, Processes
 from tntcomm._launch.supervisor import Supervisor
 from tntcomm._launch.verdict import Verdict, format_loss
@@ -87,10 +87,11 @@ class _Job:
     """Its ranks report through files in the folder."""
 
     def __init__(
-        self, folder: Path, ranks: int, is_test: bool, launcher: Launcher | None, survives: bool
+        self, folder: Path, ranks: int, with_mpi: bool, merges_output: bool, survives: bool
     ) -> None:
-        self._folder, self._ranks, self._is_test = folder, ranks, is_test
-        self._launcher, self._survives = launcher, survives
+        self._folder, self._ranks, self._with_mpi = folder, ranks, with_mpi
+        self._merges_output, self._survives = merges_output, survives
+        self._launcher = find_launcher() if with_mpi and ranks > 1 and has_library() else None
         self._last_output = ""
         self._losses: dict[int, str] = {}
         self._store = Folder(folder)
@@ -103,12 +104,12 @@ class _Job:
 
     def _show(self, text: str, is_stderr: bool) -> None:
         print(text, end="", file=sys.stderr if is_stderr else sys.stdout, flush=True)
-        if is_stderr or self._is_test:
+        if is_stderr or self._merges_output:
             self._last_output = (self._last_output + text)[-_QUOTED_CHARACTERS:]
 
     def _way(self) -> Way:
         command = [sys.executable, "-P", "-m", "tntcomm._launch.worker", str(self._folder)]
-        options = {"stderr": subprocess.STDOUT} if self._is_test else {}
+        options = {"stderr": subprocess.STDOUT} if self._merges_output else {}
         if launcher := self._launcher:
             # The starter unblocks the signals that the launcher needs.
             words = processes.through_starter(launcher.command(self._ranks, command, {}))
@@ -117,7 +118,7 @@ class _Job:
             return _WorkersOfMpiexec(job, self._folder)
         variables = {launch_env.SURVIVES: "1"} if self._survives else {}
         environments = processes.rank_environments(self._ranks, self._folder, variables)
-        if self._is_test and self._ranks == 1:
+        if self._with_mpi and self._ranks == 1:
             environments = [launch_env.without_launchers()]
         command.append(str(os.getpid()))
         job = Processes(command, environments, self._read, self._store, **options)
@@ -170,28 +171,25 @@ class _Job:
         return "".join(f"rank {rank}: {text}" for rank, text in enumerate(texts) if text)
 
 
-def check_arguments(function: object, ranks: object, timeout: object) -> None:
-    if not callable(function):
-        raise TypeError(f"function must be callable, not {function!r}")
-    if not hasattr(ranks, "__index__") or ranks.__index__() < 1:
-        raise ValueError(f"ranks must be a positive integer, not {ranks!r}")
-    if not (isinstance(timeout, int | float) and timeout > 0):
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-
-
 def call_on_ranks(
     function: Callable[..., Any],
     ranks: int,
     args: tuple[Any, ...] = (),
     timeout: float = math.inf,
     *,
-    is_test: bool = False,
-    launcher: Launcher | None = None,
+    with_mpi: bool = False,
+    merges_output: bool = False,
     survives: bool = False,
 ) -> list[Any]:
-    """A test's ranks write all output to `sys.stdout`, and may use MPI if there is a library."""
+    """`with_mpi` starts it on MPI, if there is a library. Merged output goes to `sys.stdout`."""
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {function!r}")
+    if not hasattr(ranks, "__index__") or ranks.__index__() < 1:
+        raise ValueError(f"ranks must be a positive integer, not {ranks!r}")
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if ranks > 1:
         launch_env.require_proc()
     with tempfile.TemporaryDirectory(prefix="tntcomm-") as name, child_statuses.kept():
         _write_call(Path(name) / "call", function, args)
-        return _Job(Path(name), int(ranks), is_test, launcher, survives).run(timeout)
+        return _Job(Path(name), int(ranks), with_mpi, merges_output, survives).run(timeout)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from tntcomm._launch import launcher, spawner
+from tntcomm._launch import spawner
 
 __all__ = ["run"]
 
@@ -20,6 +20,4 @@ def run(function: Callable[[], _T], ranks: int, *, timeout: float = 60) -> list[
         RuntimeError: A rank raised or died. The message holds the first failure's traceback.
         TimeoutError: The job ran for `timeout` seconds. The message shows where each rank was.
     """
-    spawner.check_arguments(function, ranks, timeout)
-    mpiexec = launcher.find_launcher() if ranks > 1 and launcher.has_library() else None
-    return spawner.call_on_ranks(function, ranks, (), timeout, is_test=True, launcher=mpiexec)
+    return spawner.call_on_ranks(function, ranks, (), timeout, with_mpi=True, merges_output=True)
