@@ -1,6 +1,7 @@
 """Simulates releases of Keras and TensorFlow that bypass a wrapped function. On 3 ranks."""
 
 import contextlib
+import importlib
 import inspect
 import re
 import tempfile
@@ -11,13 +12,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, optimizers
-from keras.src.trainers import data_adapters
 from serial import assert_same_fit, dense, pair, samples
 from tensorflow.python.client import session
 from tensorflow.python.ops import gradients_util
 
 import tntcomm as tnt
-from tntcomm.keras import DistributedOptimizer, _hooks, _private, _tally
+from tntcomm.keras import DistributedOptimizer, _backend, _hooks, _private, _tally
 from tntcomm.keras._pipelining import private as pipelining
 
 X, Y = samples(7)
@@ -124,13 +124,6 @@ def check_a_callbacks_assignment():
         trained(mode="eager")
 
 
-def check_summed_activity():
-    model = pair(lambda: dense(layers.Dense(2, activity_regularizer="l1")), "eager")[1]
-    summing = mock.patch.object(_hooks, "_sums_activity", return_value=True)
-    with summing, bypassing(keras.Layer, "add_loss"), refused("add_loss"):
-        model.train_on_batch(X, Y)
-
-
 def check_synchronized_normalization():
     layer = tnt.keras.layers.SyncBatchNormalization()
     with bypassing(layers.BatchNormalization, "_moments"):
@@ -199,17 +192,14 @@ def check_pipelines():
         trained(cut)
 
 
-def check_data_and_backups():
-    def own_adapters_only(x, *arguments, **keywords):
-        known = x if not isinstance(x, _private.DataAdapter) else repr(x)
-        return plain(known, *arguments, **keywords)
+def check_an_old_keras_is_refused():
+    old = mock.patch.object(keras, "__version__", "3.13.2")
+    with old, pytest.raises(ImportError, match=r"needs Keras 3\.14 or .*, not 3\.13\.2: pip"):
+        importlib.reload(_backend)
 
+
+def check_backups():
     model = pair(dense, "eager")[1]
-    model.evaluate(X, Y, verbose=0)
-    plain = data_adapters.get_data_adapter
-    strict = mock.patch.object(data_adapters, "get_data_adapter", own_adapters_only)
-    with strict, refused("get_data_adapter"):
-        model.fit(X, Y, verbose=0, **ONE_BATCH)
     kind = keras.callbacks.BackupAndRestore
     direct = mock.patch.object(kind, "on_epoch_end", lambda self, *_: kind._save_model(self))
     with tempfile.TemporaryDirectory() as folder, direct, refused("_save_model"):

@@ -7,8 +7,11 @@ if importlib.util.find_spec("keras") is None:
 
 import keras
 
-if not keras.__version__.startswith("3."):
-    raise ImportError(f"tntcomm.keras needs Keras 3, not {keras.__version__}")
+if not (3, 14) <= tuple(map(int, keras.__version__.split(".")[:2])) < (4, 0):
+    raise ImportError(
+        f"tntcomm.keras needs Keras 3.14 or a later Keras 3, not {keras.__version__}: "
+        "pip install 'keras>=3.14,<4'"
+    )
 if keras.backend.backend() != "tensorflow":
     raise ImportError(
         f"tntcomm.keras needs Keras's TensorFlow backend, not {keras.backend.backend()!r}; "

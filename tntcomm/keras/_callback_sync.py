@@ -13,18 +13,14 @@ from tntcomm.keras._state import Key
 from tntcomm.keras._together import together
 from tntcomm.keras.callbacks import Callback
 
-_WRITERS = tuple(
-    getattr(keras.callbacks, name)
-    for name in (
-        "BackupAndRestore",
-        "CSVLogger",
-        "ModelCheckpoint",
-        "OrbaxCheckpoint",
-        "ProgbarLogger",
-        "RemoteMonitor",
-        "TensorBoard",
-    )
-    if hasattr(keras.callbacks, name)
+_WRITERS = (
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.OrbaxCheckpoint,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TensorBoard,
 )
 _STOP_FLAGS = {"test": "stop_evaluating", "predict": "stop_predicting"}
 _BEGINNINGS = ("on_epoch_begin", "on_test_begin", "on_predict_begin")

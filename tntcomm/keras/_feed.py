@@ -1,6 +1,5 @@
 """Turns the data that each rank was given into what Keras's loops iterate over."""
 
-import contextlib
 import dataclasses
 import inspect
 import numbers
@@ -14,8 +13,6 @@ from tntcomm.keras import _batches, _private
 from tntcomm.keras._groups import StepGroups
 from tntcomm.keras._sharding import BatchSharder, Share
 from tntcomm.keras._together import check_alike, together
-from tntcomm.keras._wrapping import wrap
-from tntcomm.tf._tf_private import bypassed
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -68,27 +65,10 @@ def _unless_empty(x: Any) -> Any:
     return x
 
 
-def _accept_feeds(plain: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Older versions of Keras take no adapter but their own."""
-    return x if isinstance(x, Feed) else plain(x, *arguments, **keywords)
-
-
-@contextlib.contextmanager
-def explaining_refusals() -> Iterator[None]:
-    """If Keras refuses a feed, its own message blames the user's data."""
-    try:
-        yield
-    except ValueError as error:
-        if f"{__name__}.Feed" in str(error):
-            raise bypassed("get_data_adapter") from error
-        raise
-
-
 class Feed(_private.DataAdapter):  # type: ignore[misc]
     """Building one, and taking each share from it, are collective."""
 
     def __init__(self, group: Group, groups: StepGroups, source: Source) -> None:
-        wrap(_private.adapters, "get_data_adapter", _accept_feeds)
         self._adapter: Any = None
         self._dataset: Any = ()
         opened = together(group, lambda: self._open(group, groups, source))
@@ -107,7 +87,7 @@ class Feed(_private.DataAdapter):  # type: ignore[misc]
         x = _unless_empty(source.x)
         if x is None:
             return None
-        self._adapter = _private.adapters.get_data_adapter(
+        self._adapter = _private.get_data_adapter(
             x,
             source.y,
             sample_weight=source.sample_weight,

@@ -106,31 +106,6 @@ def _reduce_loss(
     return current.weights.of_mean(loss, tf.reduce_sum(tf.cast(mask, tf.float64)))
 
 
-def _add_summed_activity(current: Step, plain: Any, layer: keras.Layer, loss: Any) -> Any:
-    if layer.activity_regularizer is not None:
-        loss = current.weights.of_sum(loss)
-    return plain(layer, loss)
-
-
-def _activity_of_two_ones() -> float:
-    layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum, dtype="float32", name="probe")
-    layer(tf.ones([2, 1]))
-    return float(layer.losses[0])
-
-
-@functools.cache
-def _sums_activity() -> bool:
-    """Newer versions of Keras take an activity regulariser's mean over the batch."""
-    return _activity_of_two_ones() == 2
-
-
-def check_activity(model: keras.Model) -> None:
-    """A step need not call each of the model's layers, so this calls a layer of its own."""
-    if _sums_activity() and any(x.activity_regularizer for x in _private.all_layers(model)):
-        with expecting("add_loss"):
-            _activity_of_two_ones()
-
-
 def check_assignments() -> None:
     """Check that the listener hears of the ways in which steps and callbacks assign variables."""
     layer, optimizer = keras.Layer(name="probe"), keras.optimizers.SGD(name="probe")
@@ -168,7 +143,5 @@ def install() -> None:
     for kind in definers(keras.Loss, "__call__"):
         if is_keras_own(kind, "__call__") and kind is not _private.CompileLoss:
             wrap(kind, "__call__", _in_steps(_call_loss))
-    if _sums_activity():
-        wrap(keras.Layer, "add_loss", _in_steps(_add_summed_activity))
     for kind in definers(keras.optimizers.Optimizer, "apply"):
         wrap(kind, "apply", _in_steps(_apply))

@@ -9,7 +9,7 @@ import keras
 
 from tntcomm._api.group import Group, check_group
 from tntcomm.keras import _private, _saving
-from tntcomm.keras._feed import Source, explaining_refusals
+from tntcomm.keras._feed import Source
 from tntcomm.keras._loops import Run, twin
 from tntcomm.keras._replica import Replica
 from tntcomm.keras._strategy import ParallelStrategy, divide
@@ -72,7 +72,7 @@ class Model(_private.Checkpointed):
 
     @contextlib.contextmanager
     def _twin(self, **sources: Any) -> Iterator[Any]:
-        with self._replica.running(), explaining_refusals():
+        with self._replica.running():
             yield twin(Run(self._replica, **sources))
 
     def fit(

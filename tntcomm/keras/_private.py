@@ -22,7 +22,7 @@ from tntcomm.keras._wrapping import expecting, is_keras_own, note_call
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 Variable = backend.Variable
 DataAdapter = data_adapter.DataAdapter
-adapters = data_adapters
+get_data_adapter = data_adapters.get_data_adapter
 are_arrays = array_data_adapter.can_convert_arrays
 split_off = array_slicing.train_validation_split
 losses = loss
@@ -99,8 +99,7 @@ def redirect_backups(
 
 def built_variables(optimizer: Optimizer) -> list[Any]:
     """The model's variables that the optimizer was built for."""
-    # In older versions of Keras, a LossScaleOptimizer does not note them itself.
-    return list(unscaled(optimizer)._trainable_variables)
+    return list(optimizer._trainable_variables)
 
 
 def build(optimizer: Optimizer, variables: Sequence[Any]) -> None:

@@ -75,7 +75,6 @@ class Replica:
         if name not in self._steps:
             if name != "predict_step":
                 _hooks.check_assignments()
-                _hooks.check_activity(self.model)
             self._steps[name] = self._new_step(name, share)
         return self._steps[name]
 

@@ -112,9 +112,6 @@ class Tally:
         numbers = [index for index, entry in enumerate(entries) if _is_number(entry)]
         for index, mean in zip(numbers, self.merge([entries[i] for i in numbers]), strict=True):
             entries[index] = _narrowed(mean, entries[index].dtype)
-            if _is_float(given[index]) and tf.executing_eagerly():
-                # Keras 3.6 would put the tensor into the history as it is.
-                entries[index] = type(given[index])(mean.numpy())
         return tf.nest.pack_sequence_as(logs, entries)
 
 
