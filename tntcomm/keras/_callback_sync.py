@@ -154,17 +154,7 @@ class CallbackSync(keras.callbacks.Callback):  # type: ignore[misc]
                 _private.resume_at(model, each.resumed_epoch)
             logs.update(each.epoch_logs or {})
 
-    on_train_begin = functools.partialmethod(_perform, "on_train_begin")
-    on_train_end = functools.partialmethod(_perform, "on_train_end")
-    on_epoch_begin = functools.partialmethod(_perform, "on_epoch_begin")
-    on_epoch_end = functools.partialmethod(_perform, "on_epoch_end")
-    on_train_batch_begin = functools.partialmethod(_perform, "on_train_batch_begin")
-    on_train_batch_end = functools.partialmethod(_perform, "on_train_batch_end")
-    on_test_begin = functools.partialmethod(_perform, "on_test_begin")
-    on_test_end = functools.partialmethod(_perform, "on_test_end")
-    on_test_batch_begin = functools.partialmethod(_perform, "on_test_batch_begin")
-    on_test_batch_end = functools.partialmethod(_perform, "on_test_batch_end")
-    on_predict_begin = functools.partialmethod(_perform, "on_predict_begin")
-    on_predict_end = functools.partialmethod(_perform, "on_predict_end")
-    on_predict_batch_begin = functools.partialmethod(_perform, "on_predict_batch_begin")
-    on_predict_batch_end = functools.partialmethod(_perform, "on_predict_batch_end")
+
+for _hook in vars(keras.callbacks.Callback):
+    if _hook.startswith(("on_train_", "on_epoch_", "on_test_", "on_predict_")):
+        setattr(CallbackSync, _hook, functools.partialmethod(CallbackSync._perform, _hook))

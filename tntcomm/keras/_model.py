@@ -138,10 +138,8 @@ class Model(_private.Checkpointed):
             return model.predict_on_batch(x)
 
     def _write(self, save: Any, everywhere: bool, *arguments: Any, **options: Any) -> None:
-        replica, write = (
-            self._replica,
-            functools.partial(_saving.write, save, *arguments, **options),
-        )
+        replica = self._replica
+        write = functools.partial(_saving.write, save, *arguments, **options)
         with replica.running():
             replica.together(write if everywhere or replica.group.rank == 0 else lambda: None)
 

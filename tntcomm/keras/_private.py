@@ -17,7 +17,7 @@ from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, 
 from keras.src.utils import naming
 
 from tntcomm._frameworks import tensors
-from tntcomm.keras._wrapping import expecting, is_keras_own, note_call
+from tntcomm.keras._wrapping import expecting, is_keras_own, note_call, overriding
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 Variable = backend.Variable
@@ -77,12 +77,9 @@ def redirect_backups(
     """Have it call `back_up`, with a function that writes its files into a given folder."""
 
     def write_into(folder: Path) -> None:
-        paths = {key: vars(callback)[key] for key in ("_weights_path", "_training_metadata_path")}
-        vars(callback).update({key: str(folder / Path(path).name) for key, path in paths.items()})
-        try:
+        keys = ("_weights_path", "_training_metadata_path")
+        with overriding(callback, **{x: str(folder / Path(vars(callback)[x]).name) for x in keys}):
             type(callback)._save_model(callback)
-        finally:
-            vars(callback).update(paths)
 
     def save_model() -> None:
         note_call("_save_model")
@@ -150,7 +147,7 @@ def gated_updates(optimizer: Optimizer, gates: dict[int, Gate]) -> Iterator[None
     scaling and clipping, or None for weight decay, and a function that applies it.
     """
 
-    def install(updater: Optimizer) -> None:
+    def gating(updater: Optimizer) -> contextlib.AbstractContextManager[None]:
         update_step, decay = updater.update_step, updater._apply_weight_decay
 
         def gated_step(gradient: Any, variable: tf.Variable, learning_rate: Any) -> None:
@@ -166,18 +163,14 @@ def gated_updates(optimizer: Optimizer, gates: dict[int, Gate]) -> Iterator[None
                 if id(variable) in gated:
                     gated[id(variable)](None, lambda _, variable=variable: decay([variable]))  # type: ignore[misc]
 
-        vars(updater).update(update_step=gated_step, _apply_weight_decay=gated_decay)
+        return overriding(updater, update_step=gated_step, _apply_weight_decay=gated_decay)
 
     updaters = list(nested_optimizers(optimizer)) if gates else []
-    for updater in updaters:
-        install(updater)
     expected = []
     if updaters and all(is_keras_own(type(each), "update_step") for each in updaters):
         has_decay = getattr(unscaled(optimizer), "weight_decay", None)
         expected = ["optimizer.update_step", *["_apply_weight_decay"] * bool(has_decay)]
-    try:
-        with expecting(*expected):
-            yield
-    finally:
+    with contextlib.ExitStack() as stack, expecting(*expected):
         for updater in updaters:
-            del vars(updater)["update_step"], vars(updater)["_apply_weight_decay"]
+            stack.enter_context(gating(updater))
+        yield

@@ -5,13 +5,14 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from tntcomm.keras import _private
+from tntcomm.keras._wrapping import overriding
 
 
 def _flush(path: Path) -> None:
@@ -53,16 +54,10 @@ def write(
             _replace(new, target if new.name == name else target.with_name(new.name))
 
 
-@contextlib.contextmanager
-def atomic_saves(model: keras.Model) -> Iterator[None]:
+def atomic_saves(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     """For callbacks, which call the plain model's methods."""
     names = [name for name in ("save", "save_weights") if name not in vars(model)]
-    vars(model).update({name: functools.partial(write, getattr(model, name)) for name in names})
-    try:
-        yield
-    finally:
-        for name in names:
-            del vars(model)[name]
+    return overriding(model, **{x: functools.partial(write, getattr(model, x)) for x in names})
 
 
 def _finish_backup(folder: Path) -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tntcomm._api.group import Group
 from tntcomm._frameworks import tensors
 from tntcomm.keras._weighing import Weights, weighted
-from tntcomm.keras._wrapping import note_call
+from tntcomm.keras._wrapping import note_call, overriding
 from tntcomm.tf import _tf_private, allreduce
 
 # In float64, counts stay exact, and a value on which the ranks agree keeps its bits.
@@ -96,14 +96,11 @@ class Tally:
 
             return merged_result
 
-        metrics = [metric for metric in metrics_of(self._model) if "result" not in vars(metric)]
-        for metric in metrics:
-            vars(metric)["result"] = merging(metric.result)
-        try:
+        with contextlib.ExitStack() as stack:
+            for metric in metrics_of(self._model):
+                if "result" not in vars(metric):
+                    stack.enter_context(overriding(metric, result=merging(metric.result)))
             yield
-        finally:
-            for metric in metrics:
-                del vars(metric)["result"]
 
     def close(self, logs: Any) -> Any:
         """Return `logs` with their scalars averaged."""

@@ -48,6 +48,20 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+@contextlib.contextmanager
+def overriding(owner: Any, **values: Any) -> Iterator[None]:
+    """Set one object's attributes for the block, without Keras tracking them."""
+    attributes = vars(owner)
+    earlier = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(earlier)
+
+
 def definers(kind: Any, name: str) -> Iterator[type]:
     """Yield the class, and those of its subclasses that override `name`."""
     yield kind

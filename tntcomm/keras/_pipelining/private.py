@@ -10,7 +10,7 @@ from keras.src import backend
 from keras.src.models import functional
 
 from tntcomm.keras._private import Optimizer, Variable, built_variables, unscaled
-from tntcomm.keras._wrapping import note_call
+from tntcomm.keras._wrapping import note_call, overriding
 from tntcomm.tf._tf_private import bypassed
 
 GRAPH_MODELS = (functional.Functional, keras.Sequential)
@@ -53,14 +53,11 @@ def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
 
 def compiled_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
     """Without the losses that layers add."""
-    zero, kept = tf.zeros([], keras.config.floatx()), vars(model).get("_losses_override", [])
-    vars(model)["_losses_override"] = [zero]
-    try:
+    zero = tf.zeros([], keras.config.floatx())
+    with overriding(model, _losses_override=[zero]):
         if not any(loss is zero for loss in model.losses):
             raise bypassed("_losses_override")
         return model.compute_loss(x, y, y_pred, sample_weight)
-    finally:
-        vars(model)["_losses_override"] = kept
 
 
 def build_metrics(model: keras.Model, data: Any) -> None:
@@ -107,11 +104,8 @@ def noting_slots(optimizer: Optimizer, note: Callable[[Any, Any], None]) -> Iter
         note(slot, reference_variable)
         return slot
 
-    vars(inner)["add_variable_from_reference"] = noted
-    try:
+    with overriding(inner, add_variable_from_reference=noted):
         yield
-    finally:
-        del vars(inner)["add_variable_from_reference"]
 
 
 def view_of(optimizer: Optimizer, own: Collection[int], spare: Any) -> Optimizer:
