@@ -54,7 +54,7 @@ def seed_states(model: keras.Model) -> list[Any]:
     return [seeds.state for seeds in (*own, seed_generator.global_seed_generator())]
 
 
-def compilation(model: keras.Model) -> object:
+def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
     """Each `compile` makes another."""
     return model._loss_tracker
 

@@ -80,7 +80,7 @@ class Replica:
 
     def _prepare(self, name: str, share: Share) -> None:
         model, state = self.model, self.state
-        traced_for = (_private.compilation(model), model.run_eagerly, self.groups.whole)
+        traced_for = (_private.loss_tracker(model), model.run_eagerly, self.groups.whole)
         if traced_for != self._traced_for:
             self._traced_for = traced_for
             self._steps.clear()

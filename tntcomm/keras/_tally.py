@@ -16,6 +16,7 @@ from tntcomm.tf import _tf_private, allreduce
 
 # In float64, counts stay exact, and a value on which the ranks agree keeps its bits.
 _WIDE = tf.float64
+_FLOAT = float | np.floating
 
 
 def metrics_of(model: keras.Model) -> list[keras.Metric]:
@@ -38,10 +39,6 @@ def _narrowed(wide: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 def _store(variable: Any, wide: tf.Tensor) -> None:
     backing = tensors.backing(variable)
     backing.assign(_narrowed(wide, backing.dtype))
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, float | np.floating)
 
 
 def _is_number(value: Any) -> bool:
@@ -104,8 +101,8 @@ class Tally:
 
     def close(self, logs: Any) -> Any:
         """Return `logs` with their scalars averaged."""
-        given = tf.nest.flatten(logs)
-        entries = [tf.constant(x, _WIDE) if _is_float(x) else tensors.backing(x) for x in given]
+        given = map(tensors.backing, tf.nest.flatten(logs))
+        entries = [tf.constant(x, _WIDE) if isinstance(x, _FLOAT) else x for x in given]
         numbers = [index for index, entry in enumerate(entries) if _is_number(entry)]
         for index, mean in zip(numbers, self.merge([entries[i] for i in numbers]), strict=True):
             entries[index] = _narrowed(mean, entries[index].dtype)

@@ -47,10 +47,6 @@ def packed_outputs(graph: keras.Model, flat: Sequence[Any]) -> Any:
     return functional.unpack_singleton(keras.tree.pack_sequence_as(graph._outputs_struct, flat))
 
 
-def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
-    return model._loss_tracker
-
-
 def compiled_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
     """Without the losses that layers add."""
     zero = tf.zeros([], keras.config.floatx())

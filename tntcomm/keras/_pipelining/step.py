@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tntcomm._frameworks import tensors
-from tntcomm.keras import _batches, _hooks
+from tntcomm.keras import _batches, _hooks, _private
 from tntcomm.keras._groups import StepGroups
 from tntcomm.keras._pipelining import private, schedule
 from tntcomm.keras._pipelining.optimizers import OwnPart
@@ -95,7 +95,7 @@ class _Sweep:
             weights.predictions = None
         if not terms:
             return
-        loss, tracker = sum(terms[1:], terms[0]), private.loss_tracker(model)
+        loss, tracker = sum(terms[1:], terms[0]), _private.loss_tracker(model)
         if is_last:
             tracker.update_state(loss, sample_weight=weights.rows())
         else:
