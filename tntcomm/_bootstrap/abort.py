@@ -107,10 +107,6 @@ def install_hook(process: int) -> None:
     sys.excepthook = abort_job
 
 
-def _report(error: BaseException) -> None:
-    logging.getLogger("tntcomm").error("tntcomm: %s", str(error) or type(error).__name__)
-
-
 def at_any_exit(function: Callable[[], object]) -> None:
     """A pool's worker may end without running Python's exit handlers, or may run both kinds."""
     atexit.register(function)
@@ -129,25 +125,24 @@ def hook_exit(
     _before_abort = before_abort
     has_peers_in_mpi = mpi is not None and mpi.COMM_WORLD.size > 1
 
+    def leave_or(fail: Callable[[BaseException], object]) -> None:
+        try:
+            leave()
+        except BaseException as error:
+            logging.getLogger("tntcomm").error("tntcomm: %s", str(error) or type(error).__name__)
+            fail(error)
+
     def at_exit() -> None:
         if os.getpid() != process:
             return
         if (_has_peers or has_peers_in_mpi) and (uncaught := uncaught_error()):
             abort_at_exit(uncaught)
             before_abort()
-            return
-        try:
-            leave()
-        except BaseException as error:
-            _report(error)
-            abort_at_exit(error)
+        else:
+            leave_or(abort_at_exit)
 
     def at_mpi_finalize(*_: object) -> None:
-        try:
-            leave()
-        except BaseException as error:
-            _report(error)
-            mpi.COMM_WORLD.Abort(1)
+        leave_or(lambda _: mpi.COMM_WORLD.Abort(1))
 
     at_any_exit(at_exit)
     if mpi is not None:

@@ -6,7 +6,6 @@ On one host its transport is shared memory. Across hosts it is MPI, which `pmi.p
 import ctypes
 import fcntl
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -72,9 +71,7 @@ def _find_hosts(
     return hosts, file
 
 
-def _join(
-    session: StoreSession, settings: Settings, hook_exit: Callable[[Any], None]
-) -> Membership:
+def _join(session: StoreSession, settings: Settings) -> Membership:
     rank, size, abort.has_joined_by_store = session.rank, session.size, True
     try:
         name = _host()
@@ -86,19 +83,16 @@ def _join(
     hosts, file = _find_hosts(session, names, sizes)
     neighbours = tuple(other for other, host in enumerate(hosts) if host == hosts[rank])
     if len(neighbours) == size and file:
-        hook_exit(None)
         transport = local.LocalTransport(Mapping(sizes[1], file.fileno()), rank, size)
         return Membership(rank, size, neighbours, True, "", transport, _LARGEST_TAG, lock_file=file)
     need = "its ranks cannot share memory" if has_one_name else f"it spans {len(set(hosts))} hosts"
     mpi = pmi.start_mpi(session, hosts[rank], settings, need)
-    hook_exit(mpi)
     joined = startup.join_communicator(mpi, mpi.COMM_WORLD, settings)
     return joined._replace(local_ranks=neighbours, lock_file=file)
 
 
-def join_launch(launch: Launch, settings: Settings, hook_exit: Callable[[Any], None]) -> Membership:
+def join_launch(launch: Launch, settings: Settings) -> Membership:
     if launch.size == 1:
-        hook_exit(None)
         return Membership()
     if settings.single_copy:
         # Under Yama's default, only the descendants of a process that is named may read this one.
@@ -107,14 +101,13 @@ def join_launch(launch: Launch, settings: Settings, hook_exit: Callable[[Any], N
         store = stores.of_torchrun(settings.timeout)
     else:
         store = stores.Folder(Path(launch.detail))
-    return _join(StoreSession(store, launch.rank, launch.size, settings), settings, hook_exit)
+    return _join(StoreSession(store, launch.rank, launch.size, settings), settings)
 
 
-def join_given(given: Given, settings: Settings, hook_exit: Callable[[Any], None]) -> Membership:
+def join_given(given: Given, settings: Settings) -> Membership:
     session = StoreSession(stores.of_user(given.store), given.rank, given.size, settings)
     if given.is_store_new:
         session.claim_rank()
     if given.size == 1:
-        hook_exit(None)
         return Membership()
-    return _join(session, settings, hook_exit)._replace(has_launcher=False)
+    return _join(session, settings)._replace(has_launcher=False)

@@ -57,9 +57,12 @@ def _join(
     from tntcomm._bootstrap import store_startup
 
     if launch:
-        return store_startup.join_launch(launch, settings, hook_exit)
-    assert isinstance(given, Given)
-    return store_startup.join_given(given, settings, hook_exit)
+        membership = store_startup.join_launch(launch, settings)
+    else:
+        assert isinstance(given, Given)
+        membership = store_startup.join_given(given, settings)
+    hook_exit(membership.mpi)
+    return membership
 
 
 def _silent_ranks(control: ControlPlane) -> set[int]:
