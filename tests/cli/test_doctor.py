@@ -80,4 +80,4 @@ def test_a_library_that_crashes(tmp_path):
     (tmp_path / "tensorflow.py").write_text("import os; os.kill(os.getpid(), 9)")
     job, states = doctor(tmp_path, hides=("cupy",))
     assert (states["TensorFlow"], states["self-test"]) == ("PROBLEM", "ok")
-    assert "ended with status -9" in job.stdout
+    assert "was killed by SIGKILL" in job.stdout

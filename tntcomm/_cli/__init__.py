@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tntcomm
 from tntcomm._cli import bench, doctor, run
-from tntcomm._launch import child_statuses, starter
+from tntcomm._launch import starter
 from tntcomm._launch.options import UsageError
 
 
@@ -25,8 +25,7 @@ def main(words: Sequence[str] | None = None) -> int:
         command.set_defaults(execute=module.execute, parser=command)
     arguments = parser.parse_args(words)
     try:
-        with child_statuses.kept():
-            status: int = arguments.execute(arguments)
+        status: int = arguments.execute(arguments)
     except UsageError as error:
         arguments.parser.error(str(error))
     except (RuntimeError, OSError) as error:
