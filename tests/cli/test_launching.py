@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -132,8 +133,8 @@ WAITING = """
 """
 
 
-def start_waiting(folder):
-    command = [*RUN, write_script(folder, WAITING)]
+def start_waiting(folder, source=WAITING, *options):
+    command = [*RUN, *options, write_script(folder, source)]
     environment = os.environ | {"TMPDIR": str(folder)}
     job = subprocess.Popen(
         command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
@@ -150,6 +151,25 @@ def test_ctrl_c_reaches_each_rank_once(tmp_path):
     job, _ = start_waiting(tmp_path)
     os.killpg(job.pid, signal.SIGINT)  # as a terminal does
     assert (job.wait(30), len(list(tmp_path.glob("saved-*")))) == (0, 2)
+
+
+@pytest.mark.parametrize("options", [[], ["--survive"]])
+def test_a_third_ctrl_c_ends_ranks_that_ignore_it(tmp_path, options):
+    source = """
+        import os, pathlib, signal, time
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        pathlib.Path(f"pid-{os.getpid()}").touch()
+        time.sleep(600)
+    """
+    job, ranks = start_waiting(tmp_path, source, *options)
+    try:
+        for _ in range(3):
+            job.send_signal(signal.SIGINT)
+            time.sleep(0.2)  # or two signals could merge
+        assert job.wait(20) != 0
+    finally:
+        job.kill()
+    wait_until(lambda: not any(map(is_running, ranks)))
 
 
 def test_a_signal_that_any_thread_takes_is_passed_on(tmp_path):

@@ -1,5 +1,6 @@
 """`--survive` on two network namespaces, under Open MPI."""
 
+import signal
 import subprocess
 
 import chaos
@@ -45,14 +46,14 @@ def hosts():
         yield made
 
 
-def run(hosts, folder, ranks, *program, cuts=False):
+def run(hosts, folder, ranks, *program, cuts=False, sends=None):
     command = hosts.command(ranks, "--survive", *program)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=folder, text=True, **pipes) as job:
         try:
-            if cuts:
+            if cuts or sends:
                 wait_until(lambda: len(list(folder.glob("began-*"))) == 4, 60)
-                hosts.cut()
+                hosts.cut() if cuts else job.send_signal(sends)
             out, err = job.communicate(timeout=60)
         finally:
             hosts.end_processes()
@@ -100,6 +101,12 @@ def test_after_a_cut_link_the_majority_goes_on(hosts, tmp_path):
 def test_after_a_cut_link_neither_half_goes_on(hosts, tmp_path):
     status, out, _ = run(hosts, tmp_path, (2, 2), loop(tmp_path, timeout=2), cuts=True)
     assert (status, "went on" in out, len(list(tmp_path.glob("out-*")))) == (1, False, 4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_job_that_is_told_to_stop_ends_with_that_signal(hosts, tmp_path, number):
+    assert run(hosts, tmp_path, (2, 2), loop(tmp_path), sends=number)[0] == 128 + number
 
 
 @pytest.mark.exhaustive

@@ -11,7 +11,7 @@ import pytest
 import slurm_cluster
 import virtual_hosts
 from faults import WHOLE_LINES
-from jobs import ROOT, command_line, needs, require_mpich, wait_until, write_script
+from jobs import ROOT, command_line, is_running, needs, require_mpich, wait_until, write_script
 
 pytestmark = [
     pytest.mark.exhaustive,
@@ -200,6 +200,24 @@ class TestUnderSlurm:
             os.kill(int((tmp_path / "pid").read_text()), number)
             assert job.wait(60) == 0
         assert len(list(tmp_path.glob("got-*"))) == 4
+
+    def test_the_ranks_end_when_the_command_is_killed(self, cluster, tmp_path):
+        source = """
+    pathlib.Path(f"rank-{os.getpid()}").touch()
+    time.sleep(600)
+        """
+        # The allocation outlasts the command, as its own end would end the ranks.
+        shell = f"tntcomm run {script(tmp_path, source)} & echo $! > pid; "
+        shell += "until [ -e seen ]; do sleep 0.1; done"
+        with cluster.background(0, "salloc", "-N2", "-n4", "sh", "-c", shell, cwd=tmp_path) as job:
+            try:
+                wait_until(lambda: len(list(tmp_path.glob("rank-*"))) == 4, 60)
+                os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+                ranks = [path.name.removeprefix("rank-") for path in tmp_path.glob("rank-*")]
+                wait_until(lambda: not any(map(is_running, ranks)))
+            finally:
+                (tmp_path / "seen").touch()
+            job.wait(60)
 
     @pytest.mark.parametrize("stop", ["scancel --signal=USR1", "scontrol requeue"])
     def test_the_sbatch_example_survives_preemption(self, cluster, tmp_path, stop):

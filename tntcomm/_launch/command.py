@@ -18,7 +18,7 @@ from tntcomm._launch.processes import Processes
 from tntcomm._launch.starter import reset_signals
 from tntcomm._launch.supervisor import supervise
 from tntcomm._launch.verdict import Verdict
-from tntcomm._launch.ways import LocalMpiexec, OwnRanks
+from tntcomm._launch.ways import LocalMpiexec, LocalOpenMpi, OwnRanks
 
 
 def _show(words: list[str]) -> None:
@@ -62,8 +62,8 @@ def _with_mpiexec(options: Options, hosts: dict[str, int] | None, is_here: bool)
         _show(words(options.program))
         return 0
     nodes = list(hosts or (slurm.allocated_nodes() if slurm.has_allocation() else ()))
-    of_job = torch_variables.of_job(ranks, variables, nodes)
-    exact = launcher.variables_to_restore() | variables | of_job
+    exact = {name: os.environ[name] for name in launcher.CHANGED_VARIABLES if name in os.environ}
+    exact |= variables | torch_variables.of_job(ranks, variables, nodes)
     starter = functools.partial(
         processes.through_starter, options.program, exact, torch_variables.to_copy(variables)
     )
@@ -73,12 +73,12 @@ def _with_mpiexec(options: Options, hosts: dict[str, int] | None, is_here: bool)
     # A launcher that may reach other hosts takes this process's place, as ssh needs the terminal.
     if not is_here or slurm.has_allocation():
         os.execve(mpiexec.path, words(starter()), environment)
-    if shortage := launcher.shortage_of_dev_shm(launcher.find_library().vendor, ranks):
+    vendor = launcher.find_library().vendor
+    if shortage := launcher.shortage_of_dev_shm(vendor, ranks):
         print("tntcomm:", ". ".join(shortage), file=sys.stderr)
-    with streams.input_pipe() as stdin:
-        # Rank 0 opens the input itself, as launchers fail or hang on more than a pipe holds.
-        job = Processes(words(starter(input_path=f"/proc/{os.getpid()}/fd/{stdin}")), [environment])
-        return supervise(LocalMpiexec(job, mpiexec.passes_interrupts_on))
+    # Rank 0 opens the input itself, as launchers fail or hang on more than a pipe holds.
+    job = Processes(words(starter(input_path=streams.share_input())), [environment])
+    return supervise(LocalOpenMpi(job) if vendor == "Open MPI" else LocalMpiexec(job))
 
 
 def _without_mpi(options: Options) -> int:
@@ -100,14 +100,13 @@ def _without_mpi(options: Options) -> int:
 
 def _place(options: Options) -> dict[str, int] | None:
     """Return the ranks on each host, unless that is left to the launcher."""
+    ranks, per_node = options.ranks, options.n_per_node
     if options.hostfile:
-        return hostfile.place(options.ranks, hostfile.read(options.hostfile), options.n_per_node)
-    if not options.n_per_node:
+        return hostfile.place(ranks, hostfile.read(options.hostfile), per_node)
+    if not per_node:
         return None
     nodes = slurm.allocated_nodes() if slurm.has_allocation() else []
-    placed = hostfile.place(
-        options.ranks, dict.fromkeys(nodes or ["localhost"]), options.n_per_node
-    )
+    placed = hostfile.place(ranks, dict.fromkeys(nodes or ["localhost"]), per_node)
     return placed if nodes else None
 
 

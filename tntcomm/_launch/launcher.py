@@ -29,9 +29,10 @@ print(any(path.rpartition("/")[2].startswith("libpmix") for path in paths))
 import ctypes
 print(hasattr(ctypes.CDLL(MPI.__file__), "ompi_ftmpi_enabled"))
 """
+_PROBE_SECONDS = 120
 _MPICH_BYTES_PER_RANK = 5.2 * 2**20  # in /dev/shm; measured with MPICH 5.0 on UCX
 # Launchers change these for their own ends, and so does `Launcher.environment`.
-_CHANGED = ("PATH", "PWD", "LD_LIBRARY_PATH", "GFORTRAN_UNBUFFERED_PRECONNECTED")
+CHANGED_VARIABLES = ("PATH", "PWD", "LD_LIBRARY_PATH", "GFORTRAN_UNBUFFERED_PRECONNECTED")
 
 
 class _Family(NamedTuple):
@@ -94,10 +95,6 @@ class Launcher(NamedTuple):
             words += ["-n", str(count), "-host", host, *program, ":"]
         return words[:-1]
 
-    @property
-    def passes_interrupts_on(self) -> bool:
-        return self.family is not _OPEN_MPI
-
     def strangers_on_path(self) -> list[Path]:
         """Return the commands that a user might type, and that belong to another library."""
         found = map(Path, filter(None, map(shutil.which, ("mpiexec", "mpirun"))))
@@ -107,10 +104,6 @@ class Launcher(NamedTuple):
         """Launchers look for their helper programs on PATH."""
         path = [os.environ.get("PATH", os.defpath), str(self.path.parent)]
         return launch_env.without_launchers() | {"PATH": os.pathsep.join(path)}
-
-
-def variables_to_restore() -> dict[str, str]:
-    return {name: os.environ[name] for name in _CHANGED if name in os.environ}
 
 
 def shortage_of_dev_shm(vendor: str, ranks: int) -> tuple[str, str] | None:
@@ -129,9 +122,9 @@ def shortage_of_dev_shm(vendor: str, ranks: int) -> tuple[str, str] | None:
 
 
 @child_statuses.kept()
-def ask(*command: str | Path, seconds: float = 120) -> subprocess.CompletedProcess[str]:
+def ask(*command: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=seconds
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PROBE_SECONDS
     )
 
 

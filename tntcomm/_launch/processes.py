@@ -11,8 +11,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tntcomm._bootstrap import cgroups, launch_env
 from tntcomm._bootstrap.store_session import ENDED
@@ -29,7 +30,7 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 # Given a process's index and one of its pipes, it yields functions that pass the output on.
-Reader = Callable[[int, IO[bytes], bool], Iterable[Callable[[], object]]]
+Reader = Callable[[int, BufferedReader, bool], Iterable[Callable[[], object]]]
 
 
 def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
@@ -103,16 +104,16 @@ class Processes:
         self.store, self._reader = store, reader
         self._command, self._environments = command, environments
         output = subprocess.PIPE if reader else None
-        self._options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} | options
+        self._options: dict[str, Any] = {"stdout": output, "stderr": output} | options
         self._events: queue.Queue[Callable[[], object]] = queue.Queue(_MOST_EVENTS)
         self._open_pipes = 0
         self._is_over = False
 
-    def start(self, **options: Any) -> None:
-        options |= self._options
+    def start(self, in_own_sessions: bool, prepare: Callable[[], None] | None) -> None:
+        self._options.update(start_new_session=in_own_sessions, preexec_fn=prepare)
         for index, environment in enumerate(self._environments):
-            process = subprocess.Popen(self._command, env=environment, **options)
-            options["stdin"] = subprocess.DEVNULL
+            stdin = self._options.pop("stdin", subprocess.DEVNULL)
+            process = subprocess.Popen(self._command, env=environment, stdin=stdin, **self._options)
             self.started.append(process)
             self.running.add(index)
             threading.Thread(target=self._watch, args=[index], daemon=True).start()
@@ -138,7 +139,7 @@ class Processes:
             os.waitid(os.P_PID, self.started[index].pid, os.WEXITED | os.WNOWAIT)
         self._events.put(lambda: self._note_end(index))
 
-    def _read(self, index: int, pipe: IO[bytes], is_stderr: bool) -> None:
+    def _read(self, index: int, pipe: BufferedReader, is_stderr: bool) -> None:
         assert self._reader
         with pipe:
             for event in self._reader(index, pipe, is_stderr):

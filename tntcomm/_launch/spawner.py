@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import functools
-import io
 import linecache
 import locale
 import logging
@@ -16,9 +15,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from io import BufferedReader
 from pathlib import Path
 from types import CodeType
-from typing import IO, Any
+from typing import Any
 
 import cloudpickle
 
@@ -96,8 +96,7 @@ class _Job:
         self._losses: dict[int, str] = {}
         self._store = Folder(folder)
 
-    def _read(self, index: int, pipe: IO[bytes], is_stderr: bool) -> Iterator[Callable[[], None]]:
-        assert isinstance(pipe, io.BufferedReader)
+    def _read(self, _: int, pipe: BufferedReader, is_stderr: bool) -> Iterator[Callable[[], None]]:
         chunks = iter(functools.partial(pipe.read1, CHUNK_BYTES), b"")
         for text in codecs.iterdecode(chunks, locale.getpreferredencoding(), "replace"):
             yield functools.partial(self._show, text, is_stderr)

@@ -43,15 +43,11 @@ def _copy_input(writing: int) -> None:
             pipe.flush()
 
 
-@contextlib.contextmanager
-def input_pipe() -> Iterator[int]:
-    """Yield a pipe that gives this process's standard input, whatever kind of file that is."""
+def share_input() -> str:
+    """Return the path of a pipe that gives this process's standard input, of whatever kind."""
     reading, writing = os.pipe()
     if sys.stdin is None:  # it is closed, so the pipe may have taken its descriptor
         os.close(writing)
     else:
         threading.Thread(target=_copy_input, args=[writing], daemon=True).start()
-    try:
-        yield reading
-    finally:
-        os.close(reading)
+    return f"/proc/{os.getpid()}/fd/{reading}"

@@ -50,7 +50,7 @@ class Supervisor:
         """
         dying = functools.partial(die_with_parent, os.getpid(), self._way.ending)
         try:
-            self._way.start(preexec_fn=dying if owns_process else None)
+            self._processes.start(not self._way.shares_terminal, dying if owns_process else None)
             if owns_process:
                 self._take_signals()
             self._has_ended = self._processes.wait(seconds, until=self._is_over)

@@ -9,7 +9,6 @@ import io
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO
 
 from tntcomm._bootstrap import losses
 from tntcomm._launch.launcher import find_library
@@ -43,10 +42,9 @@ def _take_reports(verdict: Verdict, text: bytes) -> None:
 
 
 def _read(
-    verdict: Verdict, index: int, pipe: IO[bytes], is_stderr: bool
+    verdict: Verdict, index: int, pipe: io.BufferedReader, is_stderr: bool
 ) -> Iterator[Callable[[], None]]:
     """Other text is passed on as it comes, as a progress bar has no newlines."""
-    assert isinstance(pipe, io.BufferedReader)
     while text := pipe.read1(CHUNK_BYTES):
         if _MARK[:1] in text.rpartition(b"\n")[2]:
             text += pipe.readline()

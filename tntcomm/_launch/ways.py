@@ -8,7 +8,6 @@ import os
 import signal
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tntcomm._bootstrap import launch_env, losses
 from tntcomm._launch.processes import Processes
@@ -27,9 +26,6 @@ class Way:
 
     def __init__(self, processes: Processes, verdict: Verdict | None = None) -> None:
         self.processes, self.verdict = processes, verdict
-
-    def start(self, **options: Any) -> None:
-        self.processes.start(start_new_session=not self.shares_terminal, **options)
 
     def send(self, number: int) -> None:
         self.processes.send(number, to_groups=False)
@@ -72,15 +68,11 @@ class LocalMpiexec(Way):
 
     shares_terminal = False
 
-    def __init__(self, processes: Processes, passes_interrupts_on: bool) -> None:
-        """If it would kill the ranks on Ctrl-C, the first Ctrl-C goes straight to them."""
-        super().__init__(processes)
-        self._gets_interrupt = passes_interrupts_on
 
+class LocalOpenMpi(LocalMpiexec):
     def send(self, number: int) -> None:
-        ranks = []
-        if number == signal.SIGINT and not self._gets_interrupt:
-            self._gets_interrupt, ranks = True, list(_children_of(self.processes.started[0].pid))
+        """Its launcher would answer Ctrl-C by killing the ranks."""
+        ranks = list(_children_of(self.processes.started[0].pid)) if number == signal.SIGINT else []
         for process in ranks:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, number)
