@@ -5,7 +5,7 @@ import shared_jobs
 from jobs import require_mpi
 
 import tntcomm
-from tntcomm._bootstrap import launcher
+from tntcomm._launch import launcher
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks

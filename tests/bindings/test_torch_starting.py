@@ -10,7 +10,7 @@ import pytest
 import virtual_hosts
 from jobs import ROOT, TNTCOMM, examples_in, needs, needs_mpi, require_mpich, write_script
 
-from tntcomm._bootstrap.launcher import find_launcher
+from tntcomm._launch.launcher import find_launcher
 
 pytestmark = needs("torch")
 RUN = (*TNTCOMM, "run", "-n", "2")

@@ -16,7 +16,7 @@ from program_steps import CARRYING, CUTTING, MEMORIES, MIB, Program, thresholds
 from program_turns import leaves
 
 import tntcomm as tnt
-from tntcomm._bootstrap.launcher import find_launcher
+from tntcomm._launch.launcher import find_launcher
 from tntcomm._names import ALGORITHMS, OPS
 
 STARTS = ["launcher", "tnt.spawn", *STORES, "mpiexec", "hosts"]

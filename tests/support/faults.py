@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jobs import TNTCOMM, wait_until, write_script
 
-from tntcomm._bootstrap.launcher import find_launcher, has_library
+from tntcomm._launch.launcher import find_launcher, has_library
 
 WHOLE_LINES = "import sys; sys.stdout.reconfigure(line_buffering=True, write_through=False)"
 

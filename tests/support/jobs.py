@@ -22,7 +22,7 @@ import shared_jobs
 import tntcomm as tnt
 from tntcomm import testing
 from tntcomm._arrays import pool
-from tntcomm._bootstrap import launcher
+from tntcomm._launch import launcher
 from tntcomm._names import SERVED_BY
 from tntcomm._runtime import comm_factory, state
 from tntcomm._transport import shm_segment

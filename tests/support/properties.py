@@ -16,7 +16,7 @@ from value_strategies import LONG_LENGTHS, forms, leaves
 from values import assert_same, data, map_leaves, pair_leaves, usable
 
 import tntcomm as tnt
-from tntcomm._bootstrap import launch_env, rendezvous, stores
+from tntcomm._bootstrap import launch_env, store_session, stores
 from tntcomm._names import OPS, SERVED_BY
 from tntcomm._runtime import state
 
@@ -49,7 +49,7 @@ def digest(data):
 @functools.cache
 def _through_files():
     job, folder = state.current(), launch_env.find_launch().detail + "/properties"
-    return rendezvous.Rendezvous(stores.of_user(folder), *job.place[:2], job.settings)
+    return store_session.StoreSession(stores.of_user(folder), *job.place[:2], job.settings)
 
 
 def share(numbers):
