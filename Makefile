@@ -27,6 +27,7 @@ build: $(VENV)/installed
 	@$(MAKE) --silent $(VENV)/built
 
 packages: build $(TEST_PACKAGES) $(VENV)/group-lint $(VENV)/group-docs $(VENV)/group-matrix
+	$(TOX) -m ci --notest
 
 demo: build
 	$(BIN)/tntcomm run -n 2 examples/kmeans.py

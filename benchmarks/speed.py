@@ -25,11 +25,11 @@ from tntcomm._cli.bench_cases import LIBRARIES
 ROOT = Path(__file__).parents[1]
 ENVIRONMENTS = {
     "MPICH": ".venv",
-    "Open MPI": ".venv-peer-openmpi",
-    "Intel MPI": ".venv-peer-impi-rt",
-    "Gloo": ".venv-peer-gloo",
-    "torch": ".venv-with-frameworks",
-    "jax": ".venv-with-frameworks",
+    "Open MPI": ".tox/peer-openmpi",
+    "Intel MPI": ".tox/peer-impi",
+    "Gloo": ".tox/peer-gloo",
+    "torch": ".tox/peer-frameworks",
+    "jax": ".tox/peer-frameworks",
     "tensorflow": ".venv",
 }
 MPIS, LEVELS = list(ENVIRONMENTS)[:3], ("single", "multiple")

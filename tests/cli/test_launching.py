@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from faults import run_script
 from jobs import (
+    ROOT,
     TNTCOMM,
     command_line,
     is_running,
@@ -259,7 +260,7 @@ def test_too_small_a_dev_shm_for_mpich_is_named():
 
 def test_open_mpis_launcher_with_mpichs_library(tmp_path):
     require_mpich()
-    mpiexec = Path(sys.prefix).with_name(".venv-with-openmpi") / "bin" / "mpiexec"
+    mpiexec = ROOT / ".tox/openmpi/bin/mpiexec"
     if not mpiexec.exists():
         pytest.skip("needs Open MPI's environment")
     script = write_script(tmp_path, "import tntcomm; tntcomm.barrier()")

@@ -43,7 +43,7 @@ def _processes_of(script):
 def run_script(folder, *sources, ranks=2, deadline=60, wrapper=(), **variables):
     """Start the joined sources by plain `mpiexec python`, or without MPI by `tntcomm run`."""
     script = write_script(folder, "\n".join(map(textwrap.dedent, [WHOLE_LINES, *sources])))
-    segments, environment = set(Path("/dev/shm").glob("tntcomm*")), os.environ
+    shared_files, environment = set(Path("/dev/shm").glob("tntcomm*")), os.environ
     command = [*TNTCOMM, "run", f"-n{ranks}", str(script)]
     if has_library():
         command = find_launcher().command(ranks, [sys.executable, str(script)], {})
@@ -66,5 +66,5 @@ def run_script(folder, *sources, ranks=2, deadline=60, wrapper=(), **variables):
         for process in _processes_of(script):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
-    assert set(Path("/dev/shm").glob("tntcomm*")) <= segments
+    assert set(Path("/dev/shm").glob("tntcomm*")) <= shared_files
     return ended

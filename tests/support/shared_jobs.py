@@ -17,8 +17,9 @@ import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from tntcomm._bootstrap import launch_env, launcher
-from tntcomm._bootstrap.spawner import _Pickler
+from tntcomm._bootstrap import launch_env
+from tntcomm._launch import launcher
+from tntcomm._launch.spawner import _Pickler
 
 _SERVE = "import pathlib, sys, shared_rank; shared_rank.serve(pathlib.Path(sys.argv[1]))"
 _SECONDS_TO_START_OR_END = 60
