@@ -10,14 +10,14 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
+import shared_rank
 from jobs import PATHS, algorithms, on_all_paths, on_ranks, open_group
-from shared_rank import cache_in_test
 
 import tntcomm as tnt
 from tntcomm import testing
 
 
-@cache_in_test
+@shared_rank.cache_in_test
 def _draw(rank, length):
     return np.random.default_rng(rank).normal(size=length)
 
@@ -77,6 +77,7 @@ def test_every_rank_and_run_gets_the_same_bits():
 def test_a_ranks_rounding_mode_does_not_change_the_bits():
     x, expected = noise(tnt.get_rank(), 100), noise(0, 100) + noise(1, 100)
     libm, upward = ctypes.CDLL(ctypes.util.find_library("m")), 0x800
+    shared_rank.spoil()
     libm.fesetround(upward * tnt.get_rank())
     assert tnt.allreduce(x).tobytes() == expected.tobytes()
     assert ((noise(0, 100) + noise(1, 100)) == expected).all() == (tnt.get_rank() == 0)

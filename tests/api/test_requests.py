@@ -169,7 +169,7 @@ def test_threads_may_split_their_groups_at_once():
         assert list(pool.map(split, [open_group("shared") for _ in range(3)])) == [{2}] * 3
 
 
-@on_ranks(2)
+@on_ranks(2, new_processes=True)
 def test_requests_advance_where_no_thread_can_be_started():
     groups = [open_group(path) for path in PATHS]
     libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(256)

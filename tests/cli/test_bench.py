@@ -15,6 +15,8 @@ import tntcomm as tnt
 from tntcomm._cli import bench, bench_cases, bench_report, bench_speed
 from tntcomm._cli.bench_cases import BENCHMARKS
 
+pytestmark = pytest.mark.slow
+
 # They send nothing, or start or end a job.
 NOT_TIMED = {
     *("get_local_rank", "get_local_size", "get_rank", "get_size", "is_master_rank"),
@@ -94,7 +96,6 @@ def test_the_table_explains_its_columns():
     assert re.search("(?s)" + ".*".join(parts), job.stdout), job.stdout
 
 
-@pytest.mark.slow
 @needs_mpi
 def test_bench_writes_a_table_json_and_a_plot(tmp_path):
     job = command_line("bench", "--max-bytes", "16", "--json", "b.json", "--plot", cwd=tmp_path)

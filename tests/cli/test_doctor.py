@@ -4,6 +4,8 @@ import re
 import pytest
 from jobs import command_line, needs_mpi
 
+pytestmark = pytest.mark.slow
+
 
 def doctor(folder, *, hides=("cupy", "tensorflow"), startup="", **variables):
     """`startup` runs first in every process."""

@@ -19,6 +19,8 @@ from tntcomm.compat import tarantella as tnt
 from tntcomm.compat.horovod import _basics as hvd
 from tntcomm.compat.horovod import _process_sets as sets
 
+pytestmark = pytest.mark.slow
+
 
 def traced_calls(path):
     events = json.loads(path.read_text())["traceEvents"]

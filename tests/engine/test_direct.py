@@ -14,6 +14,8 @@ from properties import EXAMPLES, check_property, examples_for_job, group_on
 
 import tntcomm as tnt
 
+pytestmark = pytest.mark.no_mpi
+
 LONG = 150_001  # elements; a broadcast of this many float32 is direct too
 COLLECTIVES = ("allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "alltoall")
 
@@ -49,7 +51,10 @@ class SharedHolder(values.Holder):
         return view
 
 
-@pytest.mark.parametrize("ranks", [2, 3, pytest.param(9, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "ranks",
+    [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(9, marks=pytest.mark.exhaustive)],
+)
 def test_results_on_shared_arrays_are_numpys(ranks):
     def search():
         routes = [("shared", "auto")] * 3 + [("shared", "ring"), ("interleaved", "auto")]

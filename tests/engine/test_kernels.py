@@ -12,6 +12,8 @@ from jobs import ROOT, on_ranks
 import tntcomm as tnt
 from tntcomm._native.codes import SIMD
 
+pytestmark = pytest.mark.no_mpi
+
 NATIVE = ROOT / "tntcomm" / "_native"
 FLAGS_NEEDED = {"avx2": {"avx2", "f16c"}, "avx512": {"avx512f", "avx512bw", "avx512dq"}}
 

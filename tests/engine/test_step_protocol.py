@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from jobs import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.no_mpi]
 
 NATIVE, PROGRAMS = ROOT / "tntcomm" / "_native", ROOT / "tests" / "native"
 SOURCES = (

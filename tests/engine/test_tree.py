@@ -16,7 +16,7 @@ from properties import EXAMPLES, check_property
 import tntcomm as tnt
 from tntcomm import testing
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.no_mpi]
 
 EXHAUSTIVE = pytest.mark.exhaustive
 

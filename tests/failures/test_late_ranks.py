@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import shared_rank
 from jobs import distinct, on_ranks, open_group, wait_until
 
 import tntcomm as tnt
+
+pytestmark = pytest.mark.no_mpi
 
 LENGTH = 3 << 20  # of float32, which takes three steps
 UNTOUCHED = -7
@@ -27,6 +30,7 @@ def stop_on_touching(element):
         _libc.mprotect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
         signal.raise_signal(signal.SIGSTOP)
 
+    shared_rank.spoil()
     _handlers.append(stop)
     _libc.signal(signal.SIGSEGV, stop)
     assert _libc.mprotect(page, mmap.PAGESIZE, 0) == 0

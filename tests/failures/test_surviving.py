@@ -34,6 +34,7 @@ def survive(folder, source, *options):
     return command_line("run", "--survive", "-n3", *options, write_script(folder, START + source))
 
 
+@pytest.mark.no_mpi
 @pytest.mark.parametrize(
     ("fate", "cause"),
     [
@@ -48,6 +49,7 @@ def test_the_status_is_0_and_the_loss_is_logged(tmp_path, fate, cause):
     assert (job.returncode, job.stdout, cause in job.stderr) == (0, "went on (0,) 2\n" * 2, True)
 
 
+@pytest.mark.no_mpi
 def test_the_first_survivor_is_the_master_also_after_finalize(tmp_path):
     source = """
     for lost in (0, 1):
@@ -65,12 +67,14 @@ def test_the_first_survivor_is_the_master_also_after_finalize(tmp_path):
     assert (job.returncode, job.stdout) == (0, "2 True\n"), job.stderr
 
 
+@pytest.mark.no_mpi
 @pytest.mark.parametrize(("killed", "status"), [(0, 137), (1, 0)])
 def test_a_master_that_is_killed_as_it_saves_fails_the_job(tmp_path, killed, status):
     source = f"    rank != {killed} or os.kill(os.getpid(), signal.SIGKILL)"
     assert survive(tmp_path, source).returncode == status
 
 
+@pytest.mark.no_mpi
 def test_a_rank_that_raises_with_messages_under_way_does_not_crash(tmp_path):
     source = """
         import ctypes, time, numpy as np, tntcomm as tnt
@@ -86,6 +90,7 @@ def test_a_rank_that_raises_with_messages_under_way_does_not_crash(tmp_path):
     assert "rank 1 exited with status 1" in job.stderr
 
 
+@pytest.mark.no_mpi
 def test_a_job_whose_master_has_no_successor_fails(tmp_path):
     source = """
     if pair := group.split(None if rank == 1 else 0):
@@ -98,6 +103,8 @@ def test_a_job_whose_master_has_no_successor_fails(tmp_path):
     assert "the master was lost" in job.stderr
 
 
+@pytest.mark.no_mpi
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["shared", "mpi"])
 @pytest.mark.parametrize("fate", ["is killed", "raises", "raises in a block"])
 def test_recv_any_reports_a_lost_sender_once_its_messages_are_taken(path, fate):
@@ -125,6 +132,7 @@ def test_recv_any_reports_a_lost_sender_once_its_messages_are_taken(path, fate):
     assert tnt.spawn(farm, 4, survive=True, timeout=60)[0] == (list(range(count)), (1,))
 
 
+@pytest.mark.no_mpi
 def test_a_rank_that_never_wakes_is_ended_with_the_job(tmp_path):
     job = survive(
         tmp_path,
@@ -135,6 +143,7 @@ def test_a_rank_that_never_wakes_is_ended_with_the_job(tmp_path):
     assert "rank 0 stalled or was cut off" in job.stderr
 
 
+@pytest.mark.no_mpi
 @pytest.mark.parametrize(
     ("source", "status"),
     [
@@ -157,6 +166,7 @@ STOP_JOB = """
 """
 
 
+@pytest.mark.no_mpi
 @pytest.mark.parametrize(
     ("fate", "ending", "status"),
     [
@@ -173,6 +183,7 @@ def test_a_job_that_is_ended_after_a_loss(tmp_path, fate, ending, status):
     )
 
 
+@pytest.mark.no_mpi
 def test_a_launcher_that_leaves_ranks_unfinished_fails_the_job():
     verdict = Verdict(2)
     verdict.note_end(0, 0)
@@ -181,6 +192,7 @@ def test_a_launcher_that_leaves_ranks_unfinished_fails_the_job():
     assert verdict.failure() == 0
 
 
+@pytest.mark.no_mpi
 def test_closing_the_other_groups_brings_all_ranks_to_the_shrink():
     def on_rank():
         group = tnt.Group()
@@ -197,12 +209,14 @@ def test_closing_the_other_groups_brings_all_ranks_to_the_shrink():
     assert tnt.spawn(on_rank, 4, timeout=60, survive=True)[:3] == [(0, 1, 2)] * 3
 
 
+@pytest.mark.no_mpi
 def test_a_call_on_the_old_group_names_the_remedy(tmp_path):
     job = survive(tmp_path, "    rank or os.kill(os.getpid(), 9)" + GO_ON + GO_ON)
     assert job.stderr.count("has been shrunk. Pass the group that shrink returned as group=") == 2
     assert job.stderr.count("in place of the world group") == 4  # in each warning and each error
 
 
+@pytest.mark.no_mpi
 def test_spawn_lists_the_lost_ranks(caplog):
     def on_rank():
         group = tnt.Group()
@@ -223,12 +237,14 @@ def test_spawn_lists_the_lost_ranks(caplog):
         tnt.spawn(lambda: 1 / 0, 2, timeout=60, survive=True)
 
 
+@pytest.mark.no_mpi
 def test_the_example_ends_with_the_serial_result():
     example = ROOT / "examples/surviving.py"
     job = command_line("run", "--survive", "-n4", example, "--kill", "0:50", "--kill", "2:120")
     assert (job.returncode, "ranks [1, 3] ended with the weights" in job.stdout) == (0, True)
 
 
+@pytest.mark.no_mpi
 def test_the_manuals_example(tmp_path):
     (source,) = examples_in(ROOT / "docs/surviving.md")
     job = command_line("run", "--survive", "-n3", write_script(tmp_path, source))
@@ -288,6 +304,7 @@ def test_so_do_they_if_the_exception_closes_the_group_and_finalizes(tmp_path):
     assert (ended.status != 0, ended.out.startswith("saved")) == (True, True)
 
 
+@pytest.mark.no_mpi
 def test_so_do_the_ranks_of_spawn(tmp_path):
     def on_rank():
         assert tnt.allreduce(1) + tnt.get_rank() == 2, "rank 1 fails"
@@ -300,12 +317,15 @@ def test_so_do_the_ranks_of_spawn(tmp_path):
     assert (tmp_path / "saved").exists()
 
 
+@pytest.mark.no_mpi
+@pytest.mark.slow
 @pytest.mark.parametrize("stops", [0, 0.4])
 @pytest.mark.parametrize("by_messages", [False, True])
 def test_chaos(tmp_path, by_messages, stops):
     chaos.run(tmp_path, 5 + by_messages, by_messages=by_messages, stops=stops)
 
 
+@pytest.mark.no_mpi
 @pytest.mark.exhaustive
 def test_chaos_with_many_kills(tmp_path):
     kills, seed = 0, 99

@@ -57,9 +57,11 @@ def start(transport="nccl"):
     return cupy
 
 
-def case(transport, *more):
+def case(transport, *more, marks=()):
     """The tests of a transport go to one of pytest's processes, and so share their ranks."""
-    return pytest.param(transport, *more, marks=pytest.mark.xdist_group(f"gpu-{transport}"))
+    return pytest.param(
+        transport, *more, marks=[pytest.mark.xdist_group(f"gpu-{transport}"), *marks]
+    )
 
 
 def run_on_gpus(body, ranks, transport, timeout=120, new_processes=False):

@@ -50,6 +50,7 @@ def test_the_real_nccl_loads():
     assert nccl.bind(path) == version.value >= 22700
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.exhaustive), 90])
 def test_the_kernels_compile(architecture):
     image = compiler.compile_kernels(architecture)

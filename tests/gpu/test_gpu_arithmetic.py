@@ -116,6 +116,7 @@ def test_nccls_own_collectives(cupy):
         assert gathered[1].tolist() == [1, 2, 3]
 
 
+@pytest.mark.slow
 @on_gpus(2)
 def test_a_value_of_many_windows_and_fragments(cupy):
     # A fragment has 64 MiB. The stand-in is slow, so on it the ring's chunks have only one.

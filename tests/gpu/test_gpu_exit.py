@@ -89,7 +89,7 @@ def test_a_peers_exception_ends_the_job(tmp_path):
     [
         "os.kill(os.getpid(), signal.SIGKILL)",
         "held.__enter__(); tnt.start(tnt.allreduce, x); time.sleep(0.5); os.kill(os.getpid(), 9)",
-        "os.kill(os.getpid(), signal.SIGSTOP)",
+        pytest.param("os.kill(os.getpid(), signal.SIGSTOP)", marks=pytest.mark.slow),
     ],
     ids=["killed", "killed with work on its GPU", "stopped"],
 )

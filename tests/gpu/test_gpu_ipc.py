@@ -39,6 +39,7 @@ def test_every_dtype_and_op_gives_the_hosts_bits(cupy):
     check_the_hosts_bits(4096 + 7)
 
 
+@pytest.mark.slow
 @on_gpus(9, ["ipc"])
 def test_more_operands_than_a_kernels_arguments_hold(cupy):
     # The host adds so long a value in rank order too.

@@ -16,7 +16,11 @@ def check_on_gpu(transport):
 
 @pytest.mark.parametrize(
     ("transport", "ranks"),
-    [case("nccl", 1), *(case(name, n) for name in TRANSPORTS for n in (2, 3))],
+    [
+        case("nccl", 1),
+        *(case(name, 2) for name in TRANSPORTS),
+        *(case(name, 3, marks=[pytest.mark.slow]) for name in TRANSPORTS),
+    ],
 )
 def test_result_is_numpys(transport, ranks):
     timeout = max(2 * properties.EXAMPLES, 120)

@@ -11,7 +11,7 @@ from jobs import on_ranks
 import tntcomm as tnt
 from tntcomm import testing
 
-pytestmark = stand_in_only
+pytestmark = [stand_in_only, pytest.mark.slow]
 
 
 def current_gpu():

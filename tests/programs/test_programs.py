@@ -19,8 +19,13 @@ import tntcomm as tnt
 from tntcomm._launch.launcher import find_launcher
 from tntcomm._names import ALGORITHMS, OPS
 
-STARTS = ["launcher", "tnt.spawn", *STORES, "mpiexec", "hosts"]
-EACH_START = [*STARTS, pytest.param("torchrun", marks=needs("torch"))]
+OWN_STARTS, MPIS_STARTS = ["launcher", "tnt.spawn", *STORES], ["mpiexec", "hosts"]
+STARTS = OWN_STARTS + MPIS_STARTS
+EACH_START = [
+    *(pytest.param(start, marks=pytest.mark.no_mpi) for start in OWN_STARTS),
+    *MPIS_STARTS,
+    pytest.param("torchrun", marks=needs("torch")),
+]
 TORCHRUN = (
     *(sys.executable, "-m", "torch.distributed.run"),
     *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
@@ -101,7 +106,7 @@ def short_seeds(start):
     return seeds_for(start, 2 * len(WAYS))
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("start", EACH_START)
 def test_short_run(tmp_path, start, ranks):
     run_programs(tmp_path, start, ranks, short_seeds(start))

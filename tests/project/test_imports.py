@@ -4,6 +4,8 @@ import sys
 import pytest
 from jobs import ROOT
 
+pytestmark = pytest.mark.no_mpi
+
 UPWARD = "tntcomm._engine.a may not import tntcomm._core"
 CYCLE = "these import one another: tntcomm._engine.a, tntcomm._engine.b"
 MPI = "tntcomm._engine.a may not have `from mpi4py`: see CONFINED"

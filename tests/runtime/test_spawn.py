@@ -17,6 +17,8 @@ import tntcomm as tnt
 from tntcomm._bootstrap import cgroups
 from tntcomm._launch import processes
 
+pytestmark = pytest.mark.no_mpi
+
 
 def test_a_closure_runs_on_each_rank_without_mpi():
     scale = np.float32(10)

@@ -19,6 +19,8 @@ from tntcomm import _settings
 from tntcomm._bootstrap import pmi, stores
 from tntcomm._bootstrap.store_session import StoreSession
 
+pytestmark = pytest.mark.slow
+
 START = """
     import os, signal, sys, time
     import numpy as np

@@ -16,6 +16,8 @@ import pytest
 from tntcomm._runtime import consensus
 from tntcomm._runtime.consensus import View, Vote
 
+pytestmark = pytest.mark.no_mpi
+
 # A state has, for each voter, all the votes that it has sent.
 
 

@@ -7,6 +7,8 @@ import runpy
 import pytest
 from jobs import ROOT
 
+pytestmark = pytest.mark.no_mpi
+
 # By its path, as its package would import TensorFlow.
 SCHEDULE = runpy.run_path(str(ROOT / "tntcomm/keras/_pipelining/schedule.py"))
 training, inference = SCHEDULE["training"], SCHEDULE["inference"]

@@ -11,6 +11,8 @@ from tntcomm._algorithms.schedule import Action, Schedule, Step
 from tntcomm._algorithms.topology import Hosts
 from tntcomm._names import COLLECTIVES, CORE, SERVED_BY
 
+pytestmark = pytest.mark.no_mpi
+
 SEND, RECEIVE, REDUCE, COPY, FOLD = Action
 ROOTED = ("broadcast", "reduce", "gather", "scatter")
 LOGARITHMIC = ("tree", "recursive_doubling", "halving_doubling")
@@ -63,6 +65,7 @@ def test_large_jobs_and_the_hops_that_they_declare(algorithm, size):
     assert longest_chain - 1 <= all_ranks[0].hops <= max(longest_chain, rounds) + 1
 
 
+@pytest.mark.slow
 @each_of([f for f in ALGORITHMS if name_of(f) in LOGARITHMIC and f.__name__ != "allgather"])
 def test_logarithmic_algorithms_at_512_ranks(algorithm):
     prove(algorithm.__name__, schedules(algorithm, 512))

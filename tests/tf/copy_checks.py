@@ -76,10 +76,7 @@ def check_compiled_models():
     for duplicate in [*IN_THIS_PROCESS, *PICKLING, keras.models.clone_model]:
         model = duplicate(original)
         assert is_synchronized(model)
-        if model.compiled:  # older versions of Keras do not compile a clone
-            assert descent(model.optimizer, model.trainable_weights) == 1
-        else:
-            assert duplicate is keras.models.clone_model
+        assert descent(model.optimizer, model.trainable_weights) == 1
 
 
 def check_layers():
