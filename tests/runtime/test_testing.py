@@ -55,6 +55,19 @@ def test_a_job_that_hangs_is_ended(tmp_path):
     assert [(path.exists() and path.read_bytes()) or None for path in commands] == [None, None]
 
 
+@pytest.mark.parametrize("run", [testing.run, tnt.spawn])
+def test_a_rank_that_is_slow_to_answer_still_shows_its_stack(run):
+    def hanging_job():
+        if tnt.get_rank() == 0:
+            signal.raise_signal(signal.SIGSTOP)
+        time.sleep(600)
+
+    with pytest.raises(
+        TimeoutError, match=r"(?s)rank 0: .*in hanging_job.*rank 1: .*in hanging_job"
+    ):
+        run(hanging_job, 2, timeout=4)
+
+
 @pytest.mark.parametrize(("ranks", "timeout"), [(0, 1), (1.5, 1), (1, 0)])
 def test_bad_arguments(ranks, timeout):
     with pytest.raises(ValueError, match="must be a positive"):
@@ -67,7 +80,7 @@ def test_the_callers_blocked_signals_do_not_reach_the_job(run):
         tnt.barrier()
         time.sleep(600)
 
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGQUIT])
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         assert run(tnt.get_rank, 2, timeout=20) == [0, 1]
         with pytest.raises(TimeoutError, match="in hanging_job"):

@@ -21,6 +21,7 @@ from tntcomm._bootstrap.stores import Folder
 from tntcomm._launch import starter
 
 CHUNK_BYTES = 1 << 16
+STACK_SIGNAL = signal.SIGRTMIN  # a worker answers it with its stack, and lives on
 # Python runs handlers in the main thread alone, and a signal to another one does not wake that.
 _TICK_SECONDS = 0.1
 _LAST_OUTPUT_SECONDS = 2  # a child that outlives its rank may keep the pipe open for good

@@ -28,12 +28,13 @@ from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._errors import PeerLostError, with_ranks
 from tntcomm._launch import child_statuses, processes
 from tntcomm._launch.launcher import find_launcher, has_library
-from tntcomm._launch.processes import CHUNK_BYTES, Processes
+from tntcomm._launch.processes import CHUNK_BYTES, STACK_SIGNAL, Processes
 from tntcomm._launch.supervisor import Supervisor
 from tntcomm._launch.verdict import Verdict, format_loss
 from tntcomm._launch.ways import OwnRanks, Way
 
 _QUOTED_CHARACTERS = 4000
+_STACK_SECONDS = 1
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -145,7 +146,7 @@ class _Job:
             unfinished = [rank for rank in ranks if not self._store.has(f"result.{rank}")]
             failure, raised = way.processes.failure, self._first_raised(ranks)
             if not has_ended:
-                supervisor.stop(signal.SIGQUIT)  # so that each writes down its stack and dies
+                self._ask_for_stacks(way)
         if self._survives and has_ended and len(unfinished) < self._ranks:
             return list(map(self._outcome, ranks))
         who = format_ranks(unfinished) if unfinished else "the job"
@@ -163,6 +164,12 @@ class _Job:
                 f"{self._stacks()}{self._last_output}"
             )
         return list(map(self._outcome, ranks))
+
+    def _ask_for_stacks(self, way: Way) -> None:
+        """No rank may end before all have answered, as a launcher would then kill the others."""
+        way.send(STACK_SIGNAL)
+        way.send(signal.SIGCONT)
+        way.processes.wait(_STACK_SECONDS)
 
     def _stacks(self) -> str:
         paths = [self._folder / f"stack-{rank}" for rank in range(self._ranks)]

@@ -55,7 +55,8 @@ class Supervisor:
                 self._take_signals()
             self._has_ended = self._processes.wait(seconds, until=self._is_over)
         except KeyboardInterrupt:
-            self.stop(signal.SIGINT)
+            self._way.send(signal.SIGINT)
+            self._processes.wait(GRACE_SECONDS)
             raise
         # A launcher may outlast its ranks, and ranks that were told to stop may be saving.
         if not self._verdict.unfinished if self._verdict else self._stops:
@@ -65,11 +66,6 @@ class Supervisor:
     def _is_over(self) -> bool:
         self._way.collect_ends()
         return self._verdict.is_over() if self._verdict else self._processes.failure is not None
-
-    def stop(self, number: int) -> None:
-        """Signal the ranks, and give them a few seconds to end."""
-        self._way.send(number)
-        self._processes.wait(GRACE_SECONDS)
 
     def _take_signals(self) -> None:
         for number in (*(getattr(signal, name) for name in PASSED_ON), signal.SIGTSTP):

@@ -20,7 +20,7 @@ import cloudpickle
 from tntcomm._bootstrap.abort import kill_self
 from tntcomm._bootstrap.launch_env import launched_rank
 from tntcomm._bootstrap.stores import Folder
-from tntcomm._launch.processes import die_with_parent
+from tntcomm._launch.processes import STACK_SIGNAL, die_with_parent
 from tntcomm._launch.starter import reset_signals
 
 
@@ -33,6 +33,8 @@ def _prepare(folder: Path, rank: int) -> None:
     reset_signals()
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGQUIT, stack, chain=True)
+    faulthandler.register(STACK_SIGNAL, stack)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_SIGNAL])
     (folder / f"pid-{os.getpid()}").touch()
 
 
