@@ -124,8 +124,7 @@ def check_nested_inputs_and_outputs_with_sample_weights():
 
 def check_each_reduction_of_a_loss():
     for reduction in ("sum", "mean_with_sample_weight", None):
-        with contextlib.suppress(ValueError):  # an older Keras lacks one
-            loss = keras.losses.MeanSquaredError(reduction=reduction)
+        loss = keras.losses.MeanSquaredError(reduction=reduction)
         assert_same_fit(*pair(dense, loss=loss), X, Y, sample_weight=np.abs(X[:, 0]), **PLAIN)
 
 
