@@ -21,6 +21,7 @@ def in_threads(function, arguments):
         return list(pool.map(function, range(len(arguments)), arguments))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["shared", "mpi"])
 @on_ranks(2, 120)
 def test_threads_that_split_again_and_again_pair_with_themselves(path):

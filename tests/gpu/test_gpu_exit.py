@@ -8,6 +8,8 @@ import pytest
 from gpu_jobs import stand_in_only
 from jobs import ROOT, command_line, wait_until, write_script
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = f"""
 import contextlib, os, signal, sys, time
 sys.path[:0] = {[str(ROOT / "tests" / folder) for folder in ("gpu", "support")]}
@@ -89,7 +91,7 @@ def test_a_peers_exception_ends_the_job(tmp_path):
     [
         "os.kill(os.getpid(), signal.SIGKILL)",
         "held.__enter__(); tnt.start(tnt.allreduce, x); time.sleep(0.5); os.kill(os.getpid(), 9)",
-        pytest.param("os.kill(os.getpid(), signal.SIGSTOP)", marks=pytest.mark.slow),
+        "os.kill(os.getpid(), signal.SIGSTOP)",
     ],
     ids=["killed", "killed with work on its GPU", "stopped"],
 )

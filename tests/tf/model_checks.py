@@ -87,6 +87,7 @@ def check_ranks_that_shuffle_differently_follow_rank_0():
     assert warned == [True] * tnt.is_master_rank()
 
 
+@pytest.mark.slow
 def check_validation_a_logger_and_early_stopping_on_rank_0_alone():
     folder = shared_folder()
 
@@ -107,6 +108,7 @@ def check_validation_a_logger_and_early_stopping_on_rank_0_alone():
     remove(folder)
 
 
+@pytest.mark.slow
 def check_saving_and_resuming_on_fewer_ranks():
     folder = shared_folder()
     serial, model = pair(dense, optimizer=lambda: keras.optimizers.Adam(0.01))

@@ -41,6 +41,7 @@ def check_other_optimizers():
         assert_fits_as_serial(functools.partial(getattr(optimizers, name), 0.01), "eager", steps=2)
 
 
+@pytest.mark.slow
 def check_an_overflow_on_one_rank_stops_all():
     def outside():
         return optimizers.LossScaleOptimizer(DistributedOptimizer(optimizers.SGD(0.1)))
