@@ -189,11 +189,19 @@ def test_a_closed_input_is_an_empty_one():
     assert subprocess.check_output(command, timeout=60) == b"done\n" * 2
 
 
-def test_the_ranks_end_when_the_command_is_killed(tmp_path):
-    job, ranks = start_waiting(tmp_path)
+@pytest.mark.parametrize("handler", ["signal.SIG_DFL", "lambda *_: None"])
+def test_the_ranks_end_when_the_command_is_killed(tmp_path, handler):
+    source = f"\n    import signal; signal.signal(signal.SIGTERM, {handler}){WAITING}"
+    job, ranks = start_waiting(tmp_path, source)
     job.kill()
     job.wait()
     wait_until(lambda: not any(map(is_running, ranks)))
+
+
+def test_sigterm_leaves_the_ranks_time_to_save(tmp_path):
+    job, _ = start_waiting(tmp_path, WAITING.replace("SIGINT", "SIGTERM").replace("0.3 +", "2 *"))
+    job.terminate()
+    assert (job.wait(30), len(list(tmp_path.glob("saved-*")))) == (0, 2)
 
 
 def test_the_script_gets_its_own_options_and_a_share_of_the_cores(tmp_path, monkeypatch):

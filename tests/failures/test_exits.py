@@ -300,3 +300,28 @@ def test_mpi_runs_until_the_programs_last_exit_handler(tmp_path, call, end):
     """
     ended = run_script(tmp_path, source)
     assert (ended.status, ended.out, ended.err) == (0, "2\n" * 2, "")
+
+
+@needs_mpi
+@pytest.mark.parametrize("total", ["tnt.allreduce(1)", "MPI.COMM_WORLD.allreduce(1)"])
+def test_mpi_is_ended_though_an_exit_handler_has_started_it(tmp_path, total):
+    source = f"""
+        import atexit, time
+
+        @atexit.register
+        def last():
+            {MPI4PYS}
+            total = {total}
+            time.sleep(MPI.COMM_WORLD.rank / 2)
+            print(total)
+
+        {OURS}
+    """
+    ended = run_script(tmp_path, source)
+    assert (ended.status, ended.out, ended.err) == (0, "2\n" * 2, "")
+
+
+@needs_mpi
+def test_a_forked_childs_exit_leaves_a_lone_ranks_mpi_running(tmp_path):
+    ended = run_script(tmp_path, OURS, MPI4PYS, FORK, ranks=1)
+    assert (ended.status, ended.out, ended.err) == (0, "7 1 1\n", "")

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
 import shared_jobs
 import shared_rank
@@ -75,9 +76,11 @@ def test_a_failure_is_explained_and_ends_the_processes(function, timeout, report
     "change",
     [
         lambda: setattr(shm_segment, "FILE_MAKERS", ()),
+        lambda: setattr(tnt, "allreduce", print),
         lambda: signal.signal(signal.SIGUSR1, signal.SIG_IGN),
+        lambda: np.seterr(all="raise"),
     ],
-    ids=["a constant", "a handler"],
+    ids=["a constant", "a function", "a handler", "NumPy's errors"],
 )
 def test_a_change_on_one_rank_ends_the_processes(change):
     before = processes()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from jobs import is_running, wait_until, write_script
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -66,6 +67,26 @@ def test_a_rank_that_is_slow_to_answer_still_shows_its_stack(run):
         TimeoutError, match=r"(?s)rank 0: .*in hanging_job.*rank 1: .*in hanging_job"
     ):
         run(hanging_job, 2, timeout=4)
+
+
+def test_the_ranks_end_with_their_caller(tmp_path):
+    source = """
+        import os, pathlib, signal, time
+        from tntcomm import testing
+
+        def job():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            pathlib.Path(f"pid-{os.getpid()}").touch()
+            time.sleep(60)
+
+        testing.run(job, 2)
+    """
+    command = [sys.executable, write_script(tmp_path, source)]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"TMPDIR": tmp_path}) as caller:
+        wait_until(lambda: len(list(tmp_path.glob("pid-*"))) == 2)
+        caller.kill()
+    ranks = [path.name.removeprefix("pid-") for path in tmp_path.glob("pid-*")]
+    wait_until(lambda: not any(map(is_running, ranks)), seconds=10)
 
 
 @pytest.mark.parametrize(("ranks", "timeout"), [(0, 1), (1.5, 1), (1, 0)])

@@ -17,6 +17,7 @@ from multiprocessing.connection import Client
 from pathlib import Path
 
 import cloudpickle
+import numpy as np
 
 import tntcomm
 from tntcomm._bootstrap import abort, launch_env, shutdown
@@ -48,7 +49,7 @@ def _definitions():
     return {
         f"{module}.{name}": id(value)
         for module in list(sys.modules)
-        if module.startswith("tntcomm._")
+        if module.startswith("tntcomm")
         for name, value in vars(sys.modules[module]).items()
         if name.isupper() or callable(value)
     }
@@ -60,6 +61,8 @@ def _process_state():
         "exit status": abort.is_aborting,
         "way to start": state._needs_store,
         "logging": (_log.level, list(_log.handlers)),
+        "NumPy's errors": np.geterr(),
+        "MPI's end": bool((mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_finalized()),
         "working directory": Path.cwd(),
         "signal handlers": list(map(signal.getsignal, sorted(signal.valid_signals()))),
         "blocked signals": signal.pthread_sigmask(signal.SIG_BLOCK, []),

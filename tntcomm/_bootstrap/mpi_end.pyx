@@ -42,7 +42,7 @@ cdef void _finalize_last() noexcept nogil:
         finalize()
 
 
-def _at_exit():
+cdef _at_exit():
     global is_finalized, finalize
     from mpi4py import rc
 
@@ -50,7 +50,7 @@ def _at_exit():
     if is_due():
         is_finalized = <int (*)(int *) noexcept nogil>find(mpi, "MPI_Finalized")
         finalize = <int (*)() noexcept nogil>find(mpi, "MPI_Finalize")
-        at_c_exit(_finalize_last)  # as other exit handlers and destructors may use MPI, or end it
+        at_c_exit(_finalize_last)  # as destructors may use MPI, or end it
     is_mpi4pys = rc.initialize if rc.finalize is None else rc.finalize not in (False, "no")
     if mpi and is_inherited and is_mpi4pys and mpi.COMM_WORLD.size > 1:
         watchdog.fail_at_exit()  # which comes before mpi4py's handler, but cannot learn the status
@@ -58,6 +58,19 @@ def _at_exit():
             "tntcomm: a rank's forked child exits with status 1, as mpi4py would otherwise end the "
             "rank's MPI. Import tntcomm before mpi4py.MPI, or end the child with os._exit.\n"
         )
+
+
+cdef class _LastExitHandler:
+    """Python drops its handlers once all have run, and any of them may yet start MPI, or fork."""
+
+    cdef bint has_run
+
+    def __call__(self):
+        self.has_run = True
+
+    def __del__(self):
+        if self.has_run:
+            _at_exit()
 
 
 def take_over():
@@ -69,5 +82,5 @@ def take_over():
         rc.finalize = False
     if not is_hooked:
         is_hooked = True
-        atexit.register(_at_exit)
+        atexit.register(_LastExitHandler())
         os.register_at_fork(after_in_child=_note_fork)

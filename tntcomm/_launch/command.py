@@ -18,7 +18,7 @@ from tntcomm._launch.processes import Processes
 from tntcomm._launch.starter import reset_signals
 from tntcomm._launch.supervisor import supervise
 from tntcomm._launch.verdict import Verdict
-from tntcomm._launch.ways import LocalMpiexec, LocalOpenMpi, OwnRanks
+from tntcomm._launch.ways import OwnRanks, local_mpiexec
 
 
 def _show(words: list[str]) -> None:
@@ -78,7 +78,7 @@ def _with_mpiexec(options: Options, hosts: dict[str, int] | None, is_here: bool)
         print("tntcomm:", ". ".join(shortage), file=sys.stderr)
     # Rank 0 opens the input itself, as launchers fail or hang on more than a pipe holds.
     job = Processes(words(starter(input_path=streams.share_input())), [environment])
-    return supervise(LocalOpenMpi(job) if vendor == "Open MPI" else LocalMpiexec(job))
+    return supervise(local_mpiexec(vendor)(job))
 
 
 def _without_mpi(options: Options) -> int:

@@ -1,7 +1,6 @@
 """The processes of a job on this host: their commands, their output and their ends."""
 
 import contextlib
-import ctypes
 import math
 import os
 import queue
@@ -27,18 +26,9 @@ _TICK_SECONDS = 0.1
 _LAST_OUTPUT_SECONDS = 2  # a child that outlives its rank may keep the pipe open for good
 _MOST_EVENTS = 256
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
 
 # Given a process's index and one of its pipes, it yields functions that pass the output on.
 Reader = Callable[[int, BufferedReader, bool], Iterable[Callable[[], object]]]
-
-
-def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
-    """The signal comes when the parent's thread that started this process ends."""
-    _prctl(_PR_SET_PDEATHSIG, number)
-    if os.getppid() != parent:
-        os.kill(os.getpid(), number)
 
 
 def thread_variables(ranks_on_host: int, given: Mapping[str, str]) -> dict[str, str]:
@@ -61,17 +51,20 @@ def through_starter(
     *,
     input_path: str = "",
     mark: str = "",
+    ending: int = 0,
 ) -> list[str]:
     """Return a command that sets the variables in a rank, and then runs the program.
 
     Each of `copies` gets the value of the first set variable that it names, or is unset. Rank 0
     reads from `input_path`. With a `mark`, the program's status goes to standard error, after that.
+    The program gets the signal `ending` if this process dies.
     """
     arguments = [
         *((starter.VARIABLE, f"{name}={value}") for name, value in (variables or {}).items()),
         *((starter.COPY, f"{name}={names}") for name, names in (copies or {}).items()),
         *[(starter.INPUT, input_path)] * bool(input_path),
         *[(starter.MARK, mark)] * bool(mark),
+        *[(starter.PARENT, f"{os.getpid()}={ending:d}")] * bool(ending),
         *((starter.WORD, word) for word in program),
     ]
     # The brackets keep a launcher from taking a word for its own option, or stripping its quotes.

@@ -27,11 +27,11 @@ from tntcomm._bootstrap.stores import Folder
 from tntcomm._diagnostics.wording import format_ranks
 from tntcomm._errors import PeerLostError, with_ranks
 from tntcomm._launch import child_statuses, processes
-from tntcomm._launch.launcher import find_launcher, has_library
+from tntcomm._launch.launcher import find_launcher, find_library, has_library
 from tntcomm._launch.processes import CHUNK_BYTES, STACK_SIGNAL, Processes
 from tntcomm._launch.supervisor import Supervisor
 from tntcomm._launch.verdict import Verdict, format_loss
-from tntcomm._launch.ways import OwnRanks, Way
+from tntcomm._launch.ways import OwnRanks, Way, local_mpiexec
 
 _QUOTED_CHARACTERS = 4000
 _STACK_SECONDS = 1
@@ -111,8 +111,10 @@ class _Job:
         command = [sys.executable, "-P", "-m", "tntcomm._launch.worker", str(self._folder)]
         options = {"stderr": subprocess.STDOUT} if self._merges_output else {}
         if launcher := self._launcher:
-            # The starter unblocks the signals that the launcher needs.
-            words = processes.through_starter(launcher.command(self._ranks, command, {}))
+            # The starter also unblocks the signals that the launcher needs.
+            ending = local_mpiexec(find_library().vendor).ending
+            words = launcher.command(self._ranks, command, {})
+            words = processes.through_starter(words, ending=ending)
             environments = [launcher.environment() | processes.thread_variables(self._ranks, {})]
             job = Processes(words, environments, self._read, None, **options)
             return _WorkersOfMpiexec(job, self._folder)

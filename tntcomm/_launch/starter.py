@@ -9,8 +9,9 @@ import os
 import sys
 
 # The first letter of an argument says what it is.
-WORD, VARIABLE, COPY, INPUT, MARK = "wvcim"
+WORD, VARIABLE, COPY, INPUT, MARK, PARENT = "wvcimp"
 PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGCONT")
+_PR_SET_PDEATHSIG = 1
 
 
 def reset_signals() -> None:
@@ -22,6 +23,15 @@ def reset_signals() -> None:
             is_interrupt = number == _signal.SIGINT
             _signal.signal(number, _signal.default_int_handler if is_interrupt else _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, numbers)
+
+
+def die_with_parent(parent: int, number: int = _signal.SIGKILL) -> None:
+    """The signal comes when the parent's thread that started this process ends."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), number)
 
 
 def restore_locale_variable() -> None:
@@ -76,6 +86,8 @@ def main(arguments: list[str]) -> None:
             _take_input(text if rank == "0" else os.devnull)
         elif kind == MARK:
             _report_end(f"{text} {rank}")
+        elif kind == PARENT:
+            die_with_parent(int(name), int(value))
     try:
         os.execvp(program[0], program)
     except OSError as error:

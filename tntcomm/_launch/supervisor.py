@@ -12,8 +12,8 @@ import sys
 from typing import Any, Self
 
 from tntcomm._bootstrap.losses import GRACE_SECONDS
-from tntcomm._launch.processes import die_with_parent, format_status
-from tntcomm._launch.starter import PASSED_ON
+from tntcomm._launch.processes import format_status
+from tntcomm._launch.starter import PASSED_ON, die_with_parent
 from tntcomm._launch.ways import STOPPING, Way
 
 _TYPED = (signal.SIGINT, signal.SIGQUIT)

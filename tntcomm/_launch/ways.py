@@ -63,18 +63,25 @@ def _children_of(parent: int) -> Iterator[int]:
                 yield process
 
 
-class LocalMpiexec(Way):
-    """For ranks on this host."""
+class LocalHydra(Way):
+    """The launcher of MPICH and Intel MPI, with all ranks on this host."""
 
     shares_terminal = False
+    ending = signal.SIGKILL  # its proxy then kills the ranks, which could ignore a SIGTERM
 
 
-class LocalOpenMpi(LocalMpiexec):
+class LocalOpenMpi(Way):
+    shares_terminal = False
+
     def send(self, number: int) -> None:
-        """Its launcher would answer Ctrl-C by killing the ranks."""
-        ranks = list(_children_of(self.processes.started[0].pid)) if number == signal.SIGINT else []
+        """Its launcher would answer these by killing the ranks, which may be saving their work."""
+        ranks = list(_children_of(self.processes.started[0].pid)) if number in STOPPING else []
         for process in ranks:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, number)
         if not ranks:
             super().send(number)
+
+
+def local_mpiexec(vendor: str) -> type[Way]:
+    return LocalOpenMpi if vendor == "Open MPI" else LocalHydra

@@ -20,8 +20,8 @@ import cloudpickle
 from tntcomm._bootstrap.abort import kill_self
 from tntcomm._bootstrap.launch_env import launched_rank
 from tntcomm._bootstrap.stores import Folder
-from tntcomm._launch.processes import STACK_SIGNAL, die_with_parent
-from tntcomm._launch.starter import reset_signals
+from tntcomm._launch.processes import STACK_SIGNAL
+from tntcomm._launch.starter import die_with_parent, reset_signals
 
 
 def _prepare(folder: Path, rank: int) -> None:

@@ -27,11 +27,11 @@ _needs_store = False  # the last job had one, so a call after `finalize` must no
 _starting = threading.RLock()
 _importer = os.getpid()
 
+if (is_launched_by_mpi() or launched_size() == 1) and not children.is_ranks_child():
+    mpi_end.take_over()  # now, as the program may load MPI before its first call
 if launched_size() > 1 and not children.is_ranks_child():
     children.mark_children()
     abort.install_hook(_importer)
-    if is_launched_by_mpi():  # now, as the program may load MPI before its first call
-        mpi_end.take_over()
     # Under a launcher the output is a pipe, whose lines would wait and be lost if the job fails.
     # Unbuffered, each piece of a line would be written apart, and the ranks' lines would mix.
     with contextlib.suppress(AttributeError, ValueError):
