@@ -57,7 +57,7 @@ test-address test-thread: test-%: build $(VENV)/group-test
 		build --build-base build/$* --build-lib build/$*/lib
 	rm -rf build/$*/report.*
 	export PYTHONPATH=$(CURDIR)/build/$*/lib EXAMPLES=30 UCX_MEM_EVENTS=no \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$(CURDIR)/build/$*/report \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=64:log_path=$(CURDIR)/build/$*/report \
 		UBSAN_OPTIONS=log_path=$(CURDIR)/build/$*/report \
 		TSAN_OPTIONS=ignore_noninstrumented_modules=1:log_path=$(CURDIR)/build/$*/report \
 		LD_PRELOAD=$$($(CC) -print-file-name=$(RUNTIME)) && \

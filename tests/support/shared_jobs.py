@@ -8,6 +8,7 @@ import contextlib
 import io
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -23,7 +24,7 @@ from tntcomm._launch.spawner import _Pickler
 
 _SERVE = "import pathlib, sys, shared_rank; shared_rank.serve(pathlib.Path(sys.argv[1]))"
 _SECONDS_TO_START_OR_END = 60
-_MOST_IDLE_RANKS = 32
+_MOST_IDLE_RANKS, _LEAST_FREE_KIB = 32, 4 << 20
 _idle = {}  # the one that was used last comes last
 
 
@@ -139,6 +140,11 @@ class _Ranks:
             self._kill()
 
 
+def _is_crowded():
+    free = int(re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[1])
+    return free < _LEAST_FREE_KIB or sum(job.size for job in _idle.values()) > _MOST_IDLE_RANKS
+
+
 def run(function, ranks, *, timeout=60):
     """As `tntcomm.testing.run`, for a function that needs no new processes."""
     # These are read at `init`. Any other variable may have been read when the process started.
@@ -155,7 +161,7 @@ def run(function, ranks, *, timeout=60):
         job.end()
     else:
         _idle[kind] = job
-    while sum(job.size for job in _idle.values()) > _MOST_IDLE_RANKS:
+    while len(_idle) > 1 and _is_crowded():
         _idle.pop(next(iter(_idle))).end()
     return results
 
