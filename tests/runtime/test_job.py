@@ -32,7 +32,7 @@ def python(source, **variables):
 def test_importing_and_building_plans_start_nothing():
     job = python(
         "import sys, tntcomm; tntcomm.TensorAllreducer([1]); tntcomm.Barrier()\n"
-        "print({'mpi4py', 'ml_dtypes', 'rich', 'tensorflow'} & set(sys.modules))"
+        "print({'mpi4py.MPI', 'ml_dtypes', 'rich', 'tensorflow'} & set(sys.modules))"
     )
     assert job.stdout == "set()\n"
 

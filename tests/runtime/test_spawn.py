@@ -29,7 +29,7 @@ def test_a_closure_runs_on_each_rank_without_mpi():
         again = tnt.allgather(tnt.get_local_rank()).tolist()
         with pytest.raises(ValueError, match="needs a job that runs on MPI"):
             tnt.barrier(algorithm="mpi")
-        return tnt.get_rank(), total.min(), again, "mpi4py" in sys.modules
+        return tnt.get_rank(), total.min(), again, "mpi4py.MPI" in sys.modules
 
     results = tnt.spawn(job, 3, args=(500_000, "ring"), timeout=60)
     assert results == [(rank, 30, [0, 1, 2], False) for rank in range(3)]

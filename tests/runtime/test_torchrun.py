@@ -24,7 +24,7 @@ START = f"""
 REPORT = """
     total = tnt.allreduce(np.ones(500_000)).min()
     assert tnt.get_rank() == int(os.environ["RANK"])
-    print("sum", total, tnt.get_local_size(), "mpi4py" in sys.modules)
+    print("sum", total, tnt.get_local_size(), "mpi4py.MPI" in sys.modules)
 """
 
 
@@ -72,7 +72,7 @@ def test_one_host_with_restarts_and_data_loaders(tmp_path):
         torch.distributed.init_process_group("gloo")
         torch.distributed.destroy_process_group()
         tnt.finalize()
-        print("attempt", attempt, tnt.allreduce(1), "mpi4py" in sys.modules)
+        print("attempt", attempt, tnt.allreduce(1), "mpi4py.MPI" in sys.modules)
     """
     script = write_script(tmp_path, START + source)
     job = run(*ALONE, "--max-restarts=1", script, GLOO_SOCKET_IFNAME="lo")

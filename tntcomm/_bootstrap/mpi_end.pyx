@@ -1,4 +1,4 @@
-"""Ends MPI at exit, in the process that has started it.
+"""Once imported, it ends MPI at exit, in the process that has started it.
 
 mpi4py would do so in any process, but a forked child shares its parent's connections.
 """
@@ -11,11 +11,13 @@ import atexit
 import os
 import sys
 
+from mpi4py import rc
+
 from tntcomm._bootstrap import abort, launch_env, watchdog
 
 cdef int (*is_finalized)(int *) noexcept nogil
 cdef int (*finalize)() noexcept nogil
-cdef bint is_hooked = False, is_inherited = False
+cdef bint is_inherited = False
 
 
 cdef object _running_mpi():
@@ -27,7 +29,9 @@ cdef object _running_mpi():
 
 def is_due():
     """It would wait for good for a rank that has stalled, even under ULFM."""
-    return bool(_running_mpi()) and not (is_inherited or abort.is_aborting or launch_env.survives())
+    if not (mpi := _running_mpi()) or is_inherited or abort.is_aborting:
+        return False
+    return not (launch_env.survives() and mpi.COMM_WORLD.size > 1)
 
 
 def _note_fork():
@@ -44,8 +48,6 @@ cdef void _finalize_last() noexcept nogil:
 
 cdef _at_exit():
     global is_finalized, finalize
-    from mpi4py import rc
-
     mpi = _running_mpi()
     if is_due():
         is_finalized = <int (*)(int *) noexcept nogil>find(mpi, "MPI_Finalized")
@@ -73,14 +75,7 @@ cdef class _LastExitHandler:
             _at_exit()
 
 
-def take_over():
-    """Once `mpi4py.MPI` has been imported, its own exit handler can no longer be turned off."""
-    global is_hooked
-    from mpi4py import rc
-
-    if "mpi4py.MPI" not in sys.modules:
-        rc.finalize = False
-    if not is_hooked:
-        is_hooked = True
-        atexit.register(_LastExitHandler())
-        os.register_at_fork(after_in_child=_note_fork)
+if "mpi4py.MPI" not in sys.modules:  # after which its exit handler can no longer be turned off
+    rc.finalize = False
+atexit.register(_LastExitHandler())
+os.register_at_fork(after_in_child=_note_fork)

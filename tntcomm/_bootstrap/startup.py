@@ -7,7 +7,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tntcomm._bootstrap import abort, launch_env, mpi_end, watchdog
+from mpi4py import rc
+
+from tntcomm._bootstrap import abort, launch_env, watchdog
 from tntcomm._bootstrap.membership import Membership, check_communicator, translate_ranks
 from tntcomm._bootstrap.polling import poll
 from tntcomm._errors import LaunchError
@@ -52,19 +54,14 @@ def watched(settings: Settings) -> Iterator[None]:
 
 def load_unstarted() -> Any:
     """Return `mpi4py.MPI`, without starting MPI if nothing has yet."""
-    import mpi4py
-
-    mpi_end.take_over()
     if "mpi4py.MPI" not in sys.modules:
-        mpi4py.rc.initialize = False
+        rc.initialize = False
     from mpi4py import MPI
 
     return MPI
 
 
 def wanted_thread_level(mpi: Any) -> int:
-    from mpi4py import rc
-
     return int(getattr(mpi, f"THREAD_{rc.thread_level.upper() if rc.threads else 'SINGLE'}"))
 
 

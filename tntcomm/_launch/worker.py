@@ -32,7 +32,6 @@ def _prepare(folder: Path, rank: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     reset_signals()
     faulthandler.enable(stack)
-    faulthandler.register(signal.SIGQUIT, stack, chain=True)
     faulthandler.register(STACK_SIGNAL, stack)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_SIGNAL])
     (folder / f"pid-{os.getpid()}").touch()

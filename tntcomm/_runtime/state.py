@@ -8,8 +8,8 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from tntcomm._bootstrap import abort, children, mpi_end
-from tntcomm._bootstrap.launch_env import Given, Place, is_launched_by_mpi, launched_size
+from tntcomm._bootstrap import abort, children, mpi_end  # noqa: F401  # before MPI can be loaded
+from tntcomm._bootstrap.launch_env import Given, Place, launched_size
 from tntcomm._errors import CommError, LaunchError
 from tntcomm._runtime import gpu_selection
 
@@ -27,8 +27,6 @@ _needs_store = False  # the last job had one, so a call after `finalize` must no
 _starting = threading.RLock()
 _importer = os.getpid()
 
-if (is_launched_by_mpi() or launched_size() == 1) and not children.is_ranks_child():
-    mpi_end.take_over()  # now, as the program may load MPI before its first call
 if launched_size() > 1 and not children.is_ranks_child():
     children.mark_children()
     abort.install_hook(_importer)
