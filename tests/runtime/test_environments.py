@@ -122,7 +122,7 @@ def test_yama_gets_a_note(tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "_PTRACE_SCOPE", tmp_path / "scope")
     for scope, states in (("0", []), ("1", ["note"])):
         (tmp_path / "scope").write_text(scope + "\n")
-        assert [verdict.state for verdict in checks.single_copies()] == states
+        assert [finding.state for finding in checks.single_copies()] == states
 
 
 @needs_mpi

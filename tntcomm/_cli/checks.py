@@ -24,10 +24,10 @@ _PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 _EXTRA = f"To mend it, {CUDA_EXTRA}."
 
 
-class Verdict(NamedTuple):
+class Finding(NamedTuple):
     state: str
     topic: str
-    finding: str
+    text: str
     remedy: str = ""
 
 
@@ -37,18 +37,18 @@ def _forget_settings() -> None:
         del os.environ[name]
 
 
-def simd() -> Iterator[Verdict]:
+def simd() -> Iterator[Finding]:
     if SIMD == "portable" and platform.machine() == "x86_64":
         remedy = "Reductions are slower. A virtual machine may have to be told to show its CPU."
-        yield Verdict(NOTE, "SIMD", "this processor shows no AVX2 with F16C", remedy)
+        yield Finding(NOTE, "SIMD", "this processor shows no AVX2 with F16C", remedy)
     else:
-        yield Verdict(OK, "SIMD", SIMD)
+        yield Finding(OK, "SIMD", SIMD)
 
 
-def single_copies() -> Iterator[Verdict]:
+def single_copies() -> Iterator[Finding]:
     scope = _PTRACE_SCOPE.read_text().strip() if _PTRACE_SCOPE.exists() else "0"
     if scope != "0":
-        yield Verdict(
+        yield Finding(
             NOTE,
             "single copies",
             f"Yama's ptrace_scope is {scope}, so ranks may be unable to read each other's memory",
@@ -57,49 +57,49 @@ def single_copies() -> Iterator[Verdict]:
         )
 
 
-def mpi_library() -> Iterator[Verdict]:
+def mpi_library() -> Iterator[Finding]:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         state = PROBLEM if "MPI4PY_LIBMPI" in os.environ else NOTE
-        yield Verdict(state, "MPI library", f"{reason}, so jobs stay on one host", INSTALL_HINT)
+        yield Finding(state, "MPI library", f"{reason}, so jobs stay on one host", INSTALL_HINT)
         return
     vendor, version = MPI.get_vendor()
-    yield Verdict(OK, "MPI library", f"{vendor} {'.'.join(map(str, version))}")
+    yield Finding(OK, "MPI library", f"{vendor} {'.'.join(map(str, version))}")
     if vendor == "Open MPI":
-        finding = "one host only: across hosts, only its own launcher and srun can start Open MPI"
-        yield Verdict(NOTE, "torchrun", finding, "The same holds for init(store=).")
+        text = "one host only: across hosts, only its own launcher and srun can start Open MPI"
+        yield Finding(NOTE, "torchrun", text, "The same holds for init(store=).")
     else:
-        yield Verdict(OK, "torchrun", "this and init(store=) can start that library across hosts")
+        yield Finding(OK, "torchrun", "this and init(store=) can start that library across hosts")
     if shortage := shortage_of_dev_shm(vendor, max(cgroups.usable_cores(), 2)):
-        yield Verdict(PROBLEM, "MPI memory", *shortage)
+        yield Finding(PROBLEM, "MPI memory", *shortage)
     if MPI.Is_initialized() and MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-        yield Verdict(
+        yield Finding(
             NOTE,
             "thread level",
             "below MPI_THREAD_MULTIPLE, so requests between hosts advance only in tntcomm calls",
             "Unset MPI4PY_RC_THREAD_LEVEL, or load a build of MPI that supports threads.",
         )
     elif MPI.Is_initialized():
-        yield Verdict(OK, "thread level", "MPI_THREAD_MULTIPLE")
+        yield Finding(OK, "thread level", "MPI_THREAD_MULTIPLE")
 
 
-def _nccl() -> Verdict:
+def _nccl() -> Finding:
     from tntcomm._cuda import libraries, nccl
 
     try:
         version = nccl.bind(libraries.find("nccl"))
     except OSError as error:
-        return Verdict(PROBLEM, "NCCL", f"{error}, so data goes through host memory", _EXTRA)
-    return Verdict(OK, "NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}")
+        return Finding(PROBLEM, "NCCL", f"{error}, so data goes through host memory", _EXTRA)
+    return Finding(OK, "NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}")
 
 
-def gpus() -> Iterator[Verdict]:
+def gpus() -> Iterator[Finding]:
     _forget_settings()
     if importlib.util.find_spec("cupy") is None:
         remedy = f"For arrays on a GPU, {CUDA_EXTRA}." if shutil.which("nvidia-smi") else ""
-        yield Verdict(
+        yield Finding(
             NOTE, "GPU", "CuPy is not installed, so neither GPUs nor NCCL are used", remedy
         )
         return
@@ -107,24 +107,24 @@ def gpus() -> Iterator[Verdict]:
         gpu.current()
     except tnt.CommError as error:
         remedy = "If there is one, check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
-        yield Verdict(NOTE, "GPU", str(error), remedy)
+        yield Finding(NOTE, "GPU", str(error), remedy)
     else:
         yield _kernels()
     yield _nccl()
 
 
-def _kernels() -> Verdict:
+def _kernels() -> Finding:
     x = np.arange(5.0)
     try:
         results = tnt.allreduce([gpu.upload(x), gpu.upload(2 * x)])
     except tnt.CommError as error:
-        return Verdict(PROBLEM, "GPU", str(error), _EXTRA)
+        return Finding(PROBLEM, "GPU", str(error), _EXTRA)
     if not np.array_equal(results[1].get(), 2 * x):
-        return Verdict(PROBLEM, "GPU", "a kernel's result is wrong", "Report this as a bug.")
-    return Verdict(OK, "GPU", f"{gpu.count()} visible; the kernels compile and run")
+        return Finding(PROBLEM, "GPU", "a kernel's result is wrong", "Report this as a bug.")
+    return Finding(OK, "GPU", f"{gpu.count()} visible; the kernels compile and run")
 
 
-def tensorflow_ops() -> Iterator[Verdict]:
+def tensorflow_ops() -> Iterator[Finding]:
     _forget_settings()
     import tensorflow as tf
 
@@ -132,14 +132,14 @@ def tensorflow_ops() -> Iterator[Verdict]:
 
     if tf.function(tntcomm.tf.allreduce)(tf.constant(2.0)) != 2:
         raise RuntimeError("an op's result is wrong")
-    yield Verdict(OK, "TensorFlow", f"{tf.__version__}; the ops load and run")
+    yield Finding(OK, "TensorFlow", f"{tf.__version__}; the ops load and run")
     try:
         tf.function(tntcomm.tf.allreduce, jit_compile=True)(tf.constant(2.0))
     except (RuntimeError, ValueError, tf.errors.OpError):
-        yield Verdict(NOTE, "TensorFlow", "the ops cannot run under XLA", "Pass jit_compile=False.")
+        yield Finding(NOTE, "TensorFlow", "the ops cannot run under XLA", "Pass jit_compile=False.")
 
 
-def on_two_ranks() -> list[Verdict]:
+def on_two_ranks() -> list[Finding]:
     rank, ramp = tnt.get_rank(), np.arange(300_000, dtype=np.float32)
     shares_memory = tnt.Group()._communicator.shares_memory
     for algorithm in ("auto", "ring", "tree"):
@@ -150,12 +150,12 @@ def on_two_ranks() -> list[Verdict]:
             (tnt.allgather(x[: rank + 1], algorithm=algorithm), np.array([0, 1, 2])),
         ]:
             np.testing.assert_array_equal(result, expected, f"algorithm {algorithm}")
-    memory = Verdict(OK, "shared memory", "the ranks of this host map it together")
+    memory = Finding(OK, "shared memory", "the ranks of this host map it together")
     if not shares_memory:
-        memory = Verdict(
+        memory = Finding(
             PROBLEM,
             "shared memory",
             "the ranks cannot map it together, and use slower MPI messages",
             "Allow memfd_create and /proc, or mount a writable /dev/shm with 4 MiB for each group.",
         )
-    return [memory, Verdict(OK, "self-test", "2 ranks reduce, broadcast and gather correctly")]
+    return [memory, Finding(OK, "self-test", "2 ranks reduce, broadcast and gather correctly")]
