@@ -8,7 +8,6 @@ from tntcomm._transport.mapping import Mapping
 @final
 class Communicator:
     timeout: float
-    await_traced_calls: Any
     def __init__(
         self,
         name: str,
@@ -35,8 +34,6 @@ class Communicator:
     def closed(self) -> bool: ...
     @property
     def hosts(self) -> Hosts: ...
-    @property
-    def direct_transfers(self) -> int: ...
     @property
     def shares_memory(self) -> bool: ...
     def record_into(self, timeline: Timeline) -> None: ...
