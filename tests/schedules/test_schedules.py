@@ -1,3 +1,4 @@
+import gc
 import itertools
 
 import pytest
@@ -37,6 +38,14 @@ def each_of(algorithms):
     return pytest.mark.parametrize(
         "algorithm", algorithms, ids=lambda f: f"{name_of(f)}-{f.__name__}"
     )
+
+
+@pytest.fixture(autouse=True)
+def _no_collections():
+    """A large proof has millions of steps and no cycles, so collecting would only take time."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def slow(*values):

@@ -5,6 +5,7 @@ Nothing is buffered: a message moves only while its send and its receive are bot
 
 import collections
 import functools
+import itertools
 from typing import NamedTuple
 
 from tntcomm._algorithms.schedule import Action
@@ -60,14 +61,13 @@ class Rank:
         return [symbol]
 
     def fold_prefixes(self, fold, symbols):
-        def prefix(rank):
-            count = rank + (self._collective == "scan")
-            return combine(symbols[:count]) if count else Symbol(fold.first, 0, None)
-
-        self.store(fold, [prefix(self.rank)])
+        prefixes = list(itertools.accumulate(symbols, lambda *pair: combine(pair)))
+        if self._collective != "scan":
+            prefixes.insert(0, Symbol(fold.first, 0, None))
+        self.store(fold, [prefixes[self.rank]])
         for place, step in enumerate(self.steps):
             if step.action == Action.FOLD:
-                self.prefixes[place] = step.peer, prefix(step.peer)
+                self.prefixes[place] = step.peer, prefixes[step.peer]
 
     def read_input(self, chunk):
         if not {
