@@ -37,6 +37,12 @@ def _shared_jobs():
     shared_jobs.end_all()
 
 
+@pytest.fixture(autouse=True)
+def _room_for_large_tests(request):
+    if request.node.get_closest_marker("exhaustive"):
+        shared_jobs.make_room()
+
+
 @pytest.fixture
 def mpi_library():
     require_mpi()

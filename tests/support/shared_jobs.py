@@ -24,7 +24,7 @@ from tntcomm._launch.spawner import _Pickler
 
 _SERVE = "import pathlib, sys, shared_rank; shared_rank.serve(pathlib.Path(sys.argv[1]))"
 _SECONDS_TO_START_OR_END = 60
-_MOST_IDLE_RANKS, _LEAST_FREE_KIB = 32, 4 << 20
+_MOST_IDLE_RANKS, _LEAST_FREE_KIB = 32, 8 << 20
 _idle = {}  # the one that was used last comes last
 
 
@@ -161,9 +161,14 @@ def run(function, ranks, *, timeout=60):
         job.end()
     else:
         _idle[kind] = job
-    while len(_idle) > 1 and _is_crowded():
-        _idle.pop(next(iter(_idle))).end()
+    make_room(_is_crowded)
     return results
+
+
+def make_room(is_needed=lambda: True):
+    """End idle ranks, but not those of the last test, which the next is likely to want."""
+    while len(_idle) > 1 and is_needed():
+        _idle.pop(next(iter(_idle))).end()
 
 
 def end_all():
