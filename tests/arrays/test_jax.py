@@ -94,7 +94,7 @@ def check_shared_arrays_are_numpys(jax):
 
 
 @needs("jax")
-@on_ranks(2, 180)
+@on_ranks(2, 180, new_processes=True)  # JAX reads its variables once
 def test_jaxs_kinds():
     os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_force_host_platform_device_count=2")
     import jax

@@ -8,7 +8,6 @@ import io
 import linecache
 import os
 import pickle
-import resource
 import signal
 import sys
 import time
@@ -29,7 +28,6 @@ def _prepare(folder: Path, rank: int) -> None:
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(line_buffering=True, write_through=False)  # so no two ranks' lines mix
     stack = os.open(folder / f"stack-{rank}", os.O_WRONLY | os.O_CREAT)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     reset_signals()
     faulthandler.enable(stack)
     faulthandler.register(STACK_SIGNAL, stack)
@@ -57,6 +55,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[2:]:
-        die_with_parent(int(sys.argv[2]))
+    # Open MPI's launcher leaves its ranks behind if it is told more than once to end.
+    die_with_parent(int(sys.argv[2]) if sys.argv[2:] else os.getppid())
     main(Path(sys.argv[1]))
