@@ -127,7 +127,8 @@ WAITING = """
     rank = tnt.get_rank()
     try:
         pathlib.Path(f"pid-{os.getpid()}").touch()
-        time.sleep(600)
+        for _ in range(6000):  # Python notices a signal that comes as a sleep begins only after it
+            time.sleep(0.1)
     except KeyboardInterrupt:
         time.sleep(0.3 + rank)  # a second interrupt would end this
         pathlib.Path(f"saved-{rank}").touch()

@@ -162,7 +162,8 @@ def test_a_job_whose_survivors_fail_fails(tmp_path, source, status):
 STOP_JOB = """
     tnt.barrier(group=survivors)
     rank == 1 and os.kill(os.getppid(), signal.SIGTERM)
-    time.sleep(99)
+    for _ in range(990):  # Python notices a signal that comes as a sleep begins only after it
+        time.sleep(0.1)
 """
 
 

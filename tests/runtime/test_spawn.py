@@ -128,7 +128,8 @@ UNGUARDED = """
         rank = tnt.get_rank()
         try:
             pathlib.Path(f"pid-{os.getpid()}").touch()
-            tnt.barrier() if rank else time.sleep(600)
+            # Python notices a signal that comes as a sleep begins only after it.
+            tnt.barrier() if rank else [time.sleep(0.1) for _ in range(6000)]
         finally:
             time.sleep(0.3 * rank)
             pathlib.Path(f"saved-{rank}").touch()
