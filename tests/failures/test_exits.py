@@ -255,7 +255,8 @@ def test_an_exception_in_a_with_block_does_not_wait_for_its_requests(tmp_path):
 
 
 FORK = """
-import os, sys
+import os, sys, warnings
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # since Python 3.12
 tnt.barrier()
 if (child := os.fork()) == 0:
     sys.exit(7)

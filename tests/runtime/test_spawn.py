@@ -253,7 +253,9 @@ def test_a_program_that_discards_its_childrens_statuses_gets_the_ranks(tmp_path,
                     pass
 
         def settings():
-            return [line for line in open("/proc/self/status") if line[:6] in ("SigIgn", "SigBlk")]
+            lines = [line for line in open("/proc/self/status") if line[:6] in ("SigIgn", "SigBlk")]
+            # Signals 32 and 33 are glibc's own, and it changes one as the first thread starts.
+            return [int(line.split()[1], 16) & ~(0b11 << 31) for line in lines]
 
         def work(other):
             if tnt.get_rank():
