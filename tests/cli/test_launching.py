@@ -174,6 +174,22 @@ def test_a_third_ctrl_c_ends_ranks_that_ignore_it(tmp_path, options):
     wait_until(lambda: not any(map(is_running, ranks)))
 
 
+@pytest.mark.parametrize("options", [[], ["--survive"]])
+def test_a_job_fails_after_a_second_ctrl_c(tmp_path, options):
+    source = """
+        import os, pathlib, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        for name in ("pid", "interrupted"):
+            pathlib.Path(f"{name}-{os.getpid()}").touch()
+            signal.sigtimedwait([signal.SIGINT], 60)
+    """
+    job, _ = start_waiting(tmp_path, source, *options)
+    job.send_signal(signal.SIGINT)
+    wait_until(lambda: len(list(tmp_path.glob("interrupted-*"))) == 2)
+    job.send_signal(signal.SIGINT)
+    assert job.wait(20) != 0
+
+
 def test_a_signal_that_any_thread_takes_is_passed_on(tmp_path):
     job, ranks = start_waiting(tmp_path)
     thread = max(int(path.name) for path in Path(f"/proc/{job.pid}/task").iterdir())

@@ -26,7 +26,7 @@ class Supervisor:
 
     def __init__(self, way: Way) -> None:
         self._way, self._processes, self._verdict = way, way.processes, way.verdict
-        self._stops: list[int] = []
+        self.stops: list[int] = []
         self._has_ended = False
 
     def __enter__(self) -> Self:
@@ -59,7 +59,7 @@ class Supervisor:
             self._processes.wait(GRACE_SECONDS)
             raise
         # A launcher may outlast its ranks, and ranks that were told to stop may be saving.
-        if not self._verdict.unfinished if self._verdict else self._stops:
+        if not self._verdict.unfinished if self._verdict else self.stops:
             self._processes.wait(GRACE_SECONDS)
         return self._has_ended
 
@@ -76,11 +76,11 @@ class Supervisor:
 
     def _pass_on(self, number: int, _: Any) -> None:
         if number in STOPPING:
-            self._stops.append(number)
+            self.stops.append(number)
             if self._verdict:
                 self._verdict.note_stop(number)
         has_arrived = self._way.shares_terminal and number in _TYPED and os.isatty(0)
-        if self._stops.count(signal.SIGINT) > _MOST_INTERRUPTS:
+        if self.stops.count(signal.SIGINT) > _MOST_INTERRUPTS:
             self._way.end()
         elif not has_arrived:
             self._way.send(number)
@@ -97,4 +97,6 @@ def supervise(way: Way) -> int:
         status = way.verdict.failure()
     elif status and len(way.processes.started) > 1:
         print(f"tntcomm: rank {rank} {format_status(status)}", file=sys.stderr)
+    if not status and supervisor.stops.count(signal.SIGINT) > 1:
+        status = -signal.SIGINT  # MPICH's launcher has then killed the ranks, but may report 0
     return status if status >= 0 else 128 - status
