@@ -91,7 +91,13 @@ def test_an_interactive_rank_survives_an_exception(tmp_path):
 
 @needs_mpi
 def test_a_rank_that_never_starts_the_job(tmp_path):
-    source = "from mpi4py import MPI\nif rank == 0: tnt.init()"
+    source = """
+        from mpi4py import MPI
+        if rank == 0:
+            tnt.init()
+        elif MPI.get_vendor()[0] == "Open MPI":
+            time.sleep(600)  # its launcher can hang if one rank aborts while another ends MPI
+    """
     ended = run_script(tmp_path, RANK, source, TNTCOMM_STALL_WARNING=0.3, TNTCOMM_TIMEOUT=1)
     assert ended.status != 0
     assert "rank 0 waits: some rank has not started the job after 0.3 s" in ended.err
