@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
+import tntcomm.compat.horovod.tensorflow as hvd_tf
 import tntcomm.compat.horovod.tensorflow.keras as hvd
 
 before_each_check = hvd.init
@@ -50,7 +51,10 @@ def check_queries_and_values():
 
 
 def check_the_optimizer_averages_and_leaves_the_broadcast_to_the_user():
-    assert_allclose(fit(new_model(sgd(), start=RANK))[0], RANK - 1.2, atol=1e-6)
+    model = new_model(sgd(), start=RANK)
+    with pytest.raises(ValueError, match=r"drifted apart.*on ranks \[1, 2\].*Broadcast"):
+        fit(model)
+    assert_allclose(model.get_weights()[0].item(), RANK - 0.4, atol=1e-6)
     summing = sgd(op=hvd.Sum, compression=hvd.Compression.fp16, name="any", num_groups=3)
     callbacks = (
         hvd.callbacks.BroadcastGlobalVariablesCallback(1),
@@ -180,3 +184,61 @@ def check_a_copy_keeps_the_options_and_has_its_own_sums():
         for _ in range(3):
             each.apply([tf.constant(1.0 * RANK)] * 2, [shared, local])
         assert_allclose([shared.numpy(), local.numpy()], [-0.6, -0.2 * RANK / 3], rtol=1e-6)
+
+
+def check_the_broadcast_precedes_the_first_step_of_an_unbuilt_model():
+    start = keras.initializers.Constant(RANK)
+    model = keras.Sequential([keras.layers.Dense(1, use_bias=False, kernel_initializer=start)])
+    model.compile(sgd(), lambda _, predicted: predicted**2 / 2)
+    x = np.ones((1, 1))
+    model.fit(x, x, verbose=0, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(2)])
+    assert_allclose(model.get_weights()[0], [[1.8]], rtol=1e-6)
+
+
+def check_learning_rates_may_differ_in_the_first_update_alone():
+    optimizer, weight = sgd(backward_passes_per_step=2), keras.Variable(0.0)
+    optimizer.learning_rate = 0.1 + RANK
+    step = tf.function(lambda: optimizer.apply([tf.constant(1.0)], [weight]))
+    for _ in range(3):
+        step()
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"learning rate.*alike on all"):
+        step()
+
+
+def check_callbacks_refuse_a_plain_optimizer():
+    for callback in (
+        hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+        hvd.callbacks.MetricAverageCallback(),
+        hvd.callbacks.LearningRateWarmupCallback(0.1),
+    ):
+        with pytest.raises(ValueError, match="optimizer 'SGD' is not distributed"):
+            fit(new_model(keras.optimizers.SGD(name="SGD"), run_eagerly=True), callback)
+
+
+def check_metrics_of_uneven_shards():
+    model, x = new_model(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), 1), np.ones((1, 1))
+    held_out = (np.full((RANK + 1, 1), 6.0 * RANK),) * 2
+    chosen = [hvd.callbacks.MetricAverageCallback()]
+    history = model.fit(x, x, validation_data=held_out, verbose=0, callbacks=chosen).history
+    assert history == {"loss": [1], "val_loss": [8]}
+
+
+def check_a_tape_with_local_and_unused_variables_in_fit():
+    class WithTape(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.shared, self.local, self.unused = (self.add_weight((), "ones") for _ in range(3))
+
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = (self.shared + self.local) * RANK
+            tape = hvd_tf.DistributedGradientTape(tape, gradient_predivide_factor=2)
+            tape.register_local_source(self.local)
+            self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+            return {"loss": loss}
+
+    model = WithTape()
+    model.compile(keras.optimizers.SGD(0.1, weight_decay=0.5))
+    fit(model, hvd.callbacks.MetricAverageCallback())
+    assert model.unused.numpy() == 1
+    assert len(set(hvd.allgather([model.local.numpy()]).numpy())) == 3

@@ -151,12 +151,26 @@ def check_a_model_with_an_embedding():
 
 
 def check_different_starting_weights_do_not_drift():
+    serial = fit(new_model(), "adam", batches(2, whole=True), "eager")
     for mode in MODES:
         model = fit(new_model(seed=RANK), DistributedOptimizer("adam"), batches(2), mode)
-        assert_equals_serial(model.weights, new_model().weights, tolerance=0.01)
+        assert_equals_serial(model.weights, serial.weights)
     scaled = DistributedOptimizer(optimizers.LossScaleOptimizer(optimizers.Adam(), 2.0))
     model = fit(new_model(seed=RANK), scaled, batches(2), "eager")
     assert_equals_serial(model.weights, new_model().weights, tolerance=0.01)
+
+
+def check_learning_rates_that_differ_in_a_custom_loop():
+    for mode in MODES:
+        optimizer, variable = DistributedOptimizer(optimizers.SGD(1.0 + RANK)), keras.Variable(0.0)
+        step = compiled(functools.partial(optimizer.apply, [tf.constant(1.0)], [variable]), mode)
+        step()  # it broadcasts the rate
+        optimizer.learning_rate = 1.0 + RANK
+        with pytest.raises((ValueError, tf.errors.OpError), match=r"learning rate.*alike on all"):
+            step()
+        optimizer.learning_rate = 1.0 + RANK * 1e-7
+        step()
+        assert variable.numpy() == pytest.approx(-2)
 
 
 def check_saving_and_resuming():

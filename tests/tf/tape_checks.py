@@ -1,5 +1,8 @@
 """DistributedGradientTape, on 2 ranks."""
 
+import itertools
+
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -127,3 +130,85 @@ def check_xla_refuses_unknown_rows_by_name():
     function = compiled(step, "xla", input_signature=[tf.TensorSpec([None], tf.int32)])
     with pytest.raises(ValueError, match=r"gradient of words.* is sparse.*jit_compile=False"):
         function([1])
+
+
+def assert_skips_as_a_plain_tape(mode, make_optimizer, *, new=keras.Variable, route=None):
+    """One variable is used by both ranks, one by rank 0, and one only in a first, eager step."""
+
+    def train(wrap, ranks, mode):
+        both, partly, unused = variables = [new([1.0, 2.0]) for _ in range(3)]
+        optimizer = make_optimizer()
+        optimizer.apply([tf.ones(2)] * 3, variables)
+        unused.assign([3.0, 4.0])
+
+        def find():
+            with wrap(tf.GradientTape()) as tape:
+                used = [x for rank in ranks for x in ([both] if rank else [both, partly])]
+                loss = sum(tf.reduce_sum(x * x) for x in used) / len(ranks)
+            return tape.gradient(loss, variables)
+
+        def step():
+            optimizer.apply((route or (lambda find: find()))(find), variables)
+
+        step = compiled(step, mode)
+        for _ in range(2):
+            step()
+        return [x.numpy() for x in variables + optimizer.variables]
+
+    serial = train(lambda tape: tape, [0, 1], "eager")
+    for own, expected in zip(train(ttf.DistributedGradientTape, [RANK], mode), serial, strict=True):
+        assert_allclose(own, expected, rtol=1e-5)
+
+
+def adamw(**options):
+    return keras.optimizers.AdamW(0.1, weight_decay=0.5, **options)
+
+
+def clipped(find):
+    return [None if each is None else tf.clip_by_norm(each, 1.0) for each in find()]
+
+
+def check_an_optimizer_skips_a_variable_that_no_rank_used():
+    assert_skips_as_a_plain_tape("graph", adamw, route=clipped)
+
+
+@pytest.mark.slow
+def check_each_optimizer_skips_it_by_any_route():
+    optimizers = keras.optimizers
+    for mode, make_optimizer in itertools.product(
+        MODES[1:],
+        [
+            optimizers.Ftrl,
+            lambda: optimizers.SGD(0.1, momentum=0.9, global_clipnorm=1.0, use_ema=True),
+            lambda: optimizers.LossScaleOptimizer(adamw(), initial_scale=2.0),
+            lambda: adamw(gradient_accumulation_steps=3),
+        ],
+    ):
+        assert_skips_as_a_plain_tape(mode, make_optimizer)
+
+    def constrained(value):
+        variable = keras.Variable(value)
+        variable.constraint = keras.constraints.MaxNorm(1)
+        return variable
+
+    for new in (tf.Variable, constrained):
+        assert_skips_as_a_plain_tape("graph", adamw, new=new)
+    for mode in MODES[:2]:
+        assert_skips_as_a_plain_tape(mode, adamw, route=lambda find: tf.function(find)())
+
+
+@pytest.mark.slow
+def check_a_gradient_that_is_zero_or_was_added_still_counts():
+    zero, added, other = variables = [keras.Variable(1.0) for _ in range(3)]
+    optimizer = keras.optimizers.SGD(0.5, weight_decay=1.0)
+
+    @tf.function
+    def step():
+        with ttf.DistributedGradientTape(tf.GradientTape(persistent=True)) as tape:
+            first, second = other * 1 if RANK else other + 0 * zero, added * 1
+        found = tape.gradient(first, variables)
+        tape.gradient(second, variables)
+        optimizer.apply([found[0], found[1] + 0.5, found[2]], variables)
+
+    step()
+    assert [x.numpy() for x in variables] == [0.5, 0.25, 0]

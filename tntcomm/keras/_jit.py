@@ -12,21 +12,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm.keras import _copying, _private
+from tntcomm.keras import _copying, _private, _sharing
 from tntcomm.keras._wrapping import wrap
 
 _chosen_by_user = weakref.WeakSet[keras.Model]()
 
 
 def _parts(model: keras.Model) -> Iterator[Any]:
-    """Yield the layers, and the optimizers that they hold, as a GAN holds two."""
+    """Yield the layers, and the optimizers that they hold."""
     for layer in _private.all_layers(model):
         yield layer
-        for held in vars(layer).values():
-            held = list(held.values()) if isinstance(held, dict) else held
-            for each in held if isinstance(held, list | tuple) else [held]:
-                if isinstance(each, keras.optimizers.Optimizer):
-                    yield _private.unscaled(each)
+        yield from map(_private.unscaled, _sharing.held_optimizers(layer))
 
 
 def _avoid_xla(model: keras.Model) -> None:

@@ -12,8 +12,9 @@ import tensorflow as tf
 from tntcomm._api.group import Group
 from tntcomm._frameworks import tensors
 from tntcomm._names import Call
-from tntcomm.keras import _copying, _hooks, _jit, _normalization, _private
+from tntcomm.keras import _copying, _drift, _fit, _hooks, _jit, _normalization, _private
 from tntcomm.keras._private import Optimizer
+from tntcomm.keras._sharing import Sharer
 from tntcomm.keras._wrapping import definers, is_keras_own, wrap
 from tntcomm.tf import _gradients, _tf_private, broadcast_variables
 from tntcomm.tf._gradients import Undecided
@@ -93,7 +94,7 @@ def apply_combined(
     return result
 
 
-class Distributor:
+class Distributor(Sharer):
     """Stands in for one optimizer's `apply`.
 
     It is an attribute of the instance, whose class stays Keras's own, so a saved model opens
@@ -101,13 +102,11 @@ class Distributor:
     """
 
     def __init__(self, optimizer: Optimizer, call: Call) -> None:
-        self.call = call
+        super().__init__(call)
         self.options: Any = None  # all that it was made from
         self.is_of_copy = False  # so the user has not chosen these options for it, and may yet
         self._optimizer = optimizer
         self.is_applying = False  # the gradients are combined, perhaps by an outer optimizer
-        with tf.init_scope(), tf.device("CPU"), _tf_private.plain_variables():
-            self.in_step = tf.Variable(False, trainable=False, name="tntcomm_in_step")
 
     def __call__(
         self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None
@@ -129,7 +128,14 @@ class Distributor:
     def update(
         self, outermost: Optimizer, apply: Apply, grads: Sequence[Any], variables: Any
     ) -> Any:
+        variables = variables_to_update(outermost, grads, variables)
+        if len(grads):
+            self.check_rates(outermost)
         return apply_combined(self.call, outermost, apply, grads, variables, self)
+
+    def check_rates(self, outermost: Optimizer) -> None:
+        """The first update is exempt, as a broadcast during or after it may set the rates."""
+        _drift.check_rates(outermost, self.call.group, self.in_step.read_value())
 
     def broadcast_if(self, condition: tf.Tensor, outermost: Optimizer) -> None:
         def broadcast() -> None:
@@ -214,6 +220,7 @@ def distribute(
         raise ValueError("this optimizer is already distributed, with other arguments")
     install()
     _jit.install()
+    _fit.install()
     inner = _private.unscaled(optimizer)
     vars(inner)["apply"] = distributor = make(inner)
     distributor.options, distributor.is_of_copy = options, is_copy
@@ -231,8 +238,8 @@ def DistributedOptimizer(
     """Make `optimizer` apply the gradients of the whole group, and return it.
 
     The optimizer itself is changed, and keeps its class and state. Gradients are combined before
-    loss scaling, clipping and accumulation see them. Before the first update, the trainable
-    variables and the optimizer's state are broadcast from rank 0. A copy is distributed too.
+    loss scaling, clipping and accumulation see them. Each `fit` starts from rank 0's weights and
+    optimizer state. Ranks whose learning rates differ get an error. A copy is distributed too.
 
     Args:
         optimizer: Any Keras optimizer, or its name.

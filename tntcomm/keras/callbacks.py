@@ -8,55 +8,59 @@ import numpy as np
 
 from tntcomm._api.collectives import allreduce
 from tntcomm._api.group import Group
-from tntcomm.keras import _private
-from tntcomm.tf import broadcast_variables
+from tntcomm.keras import _fit, _hooks, _private, _readings, _sharing, _starting
 
 __all__ = ["AverageMetrics", "BroadcastVariables", "Callback", "LearningRateWarmup"]
 
 _Logs = dict[str, Any] | None
 
 
-class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
+class BroadcastVariables(_fit.GroupCallback):
     """Gives every rank the root's weights, frozen ones included, and optimizer state.
 
     It does so when training begins, and again before the first batch, as a later callback may have
-    restored a checkpoint. If the model is not yet built, it does so after that batch.
+    restored a checkpoint. A model that is not yet built is first built from that batch.
     """
+
+    _broadcasts = True
 
     def __init__(self, root: int = 0, *, group: Group | None = None) -> None:
         super().__init__()
         self._root, self._group = root, group
         self._is_due = False
 
-    def _variables(self) -> list[Any]:
-        return [*self.model.weights, *self.model.optimizer.variables]
+    def _broadcast(self) -> None:
+        model, optimizers = self.model, _sharing.optimizers_of(self.model)
+        _starting.build_optimizers_alike(model, optimizers, self._group)
+        variables = [*model.weights, *(x for each in optimizers for x in each.variables)]
+        shared = _sharing.without(variables, self._local_variables())
+        _starting.broadcast(model, shared, self._root, self._group)
 
-    def _broadcast(self) -> bool:
-        """Return False, and do nothing, if some rank's model is not yet built."""
-        model, optimizer = self.model, self.model.optimizer
-        lacks_model, has_optimizer = allreduce(
-            (not model.built, optimizer.built), "or", group=self._group
-        )
-        if lacks_model:
-            return False
-        if has_optimizer:  # the root may, from a checkpoint
-            _private.build(optimizer, model.trainable_variables)
-        broadcast_variables(self._variables(), self._root, group=self._group)
-        return True
+    def _broadcast_if_built(self) -> bool:
+        is_built = bool(allreduce(self.model.built, "and", group=self._group))
+        if is_built:
+            self._broadcast()
+        return is_built
+
+    def _before_first_step(self, has_new_variables: bool) -> None:
+        if self._is_due or has_new_variables:
+            self._broadcast()
+        self._is_due = False
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._is_due = True
-        self._broadcast()
+        self._broadcast_if_built()
 
     def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
-        self._is_due = self._is_due and not self._broadcast()
+        self._is_due = self._is_due and not self._broadcast_if_built()
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
-        self._is_due = self._is_due and not self._broadcast()
+        """A loop of the user's own builds the model only in its first step."""
+        self._is_due = self._is_due and not self._broadcast_if_built()
 
 
-class AverageMetrics(keras.callbacks.Callback):  # type: ignore[misc]
-    """Replaces each epoch's metrics with their mean over the ranks.
+class AverageMetrics(_fit.GroupCallback):
+    """Replaces each epoch's metrics with those of all ranks' samples, and other logs with means.
 
     Put it before the callbacks that read them, such as EarlyStopping, so that all decide alike.
     """
@@ -64,17 +68,57 @@ class AverageMetrics(keras.callbacks.Callback):  # type: ignore[misc]
     def __init__(self, *, group: Group | None = None) -> None:
         super().__init__()
         self._group = group
+        # Both are keyed by the prefix of the logs' names.
+        self._batches = {"": 0, "val_": 0}
+        self._readings: dict[str, _readings.Reading] = {}
+
+    def _read(self, prefix: str) -> None:
+        is_in_model = _hooks.listener.get() is not None
+        is_compiled = getattr(self.model, "compiled", False)
+        if is_compiled and not is_in_model and prefix not in self._readings:
+            self._readings[prefix] = _readings.read(self.model, self._batches[prefix])
+
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        self._readings.clear()
+
+    def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        self._batches[""] = batch + 1
+
+    def on_test_begin(self, logs: _Logs = None) -> None:
+        if self._batches[""]:  # validation is about to reset the metrics
+            self._read("")
+
+    def on_test_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        self._batches["val_"] = batch + 1
+
+    def on_test_end(self, logs: _Logs = None) -> None:
+        if self._batches[""]:
+            self._read("val_")
+
+    def _before_epoch_end(self) -> None:
+        self._read("")
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        readings, self._readings, self._batches = self._readings, {}, {"": 0, "val_": 0}
         if logs is None:
             return
-        arrays = {name: np.asarray(value) for name, value in logs.items()}
-        numeric = {name: x.astype(float) for name, x in arrays.items() if x.dtype.kind in "biuf"}
-        for name, mean in allreduce(numeric, "mean", group=self._group).items():
-            logs[name] = mean if mean.ndim else float(mean)
+        own = {name: np.array(x, float) for name, x in logs.items() if _readings.is_numeric(x)}
+        merged, is_result = {}, dict.fromkeys(own, False)
+        for prefix, reading in readings.items():
+            for key, value in _readings.merge(self.model, reading, self._group).items():
+                # A step or a callback may log something else under a metric's name.
+                if (name := prefix + key) in own:
+                    merged[name] = value
+                    is_result[name] = np.array_equal(own[name], reading.logs[key], equal_nan=True)
+        is_result = allreduce(is_result, "and", group=self._group)
+        for name, mean in allreduce(own, "mean", group=self._group).items():
+            value = merged[name] if is_result[name] else mean
+            # A `Model`'s logs are global already, and their mean may differ in its last bit.
+            if _hooks.listener.get() is None or not np.allclose(value, own[name], 1e-12, 0):
+                logs[name] = value if value.ndim else float(value)
 
 
-class LearningRateWarmup(keras.callbacks.Callback):  # type: ignore[misc]
+class LearningRateWarmup(_fit.GroupCallback):
     """Raises the learning rate batch by batch, from `learning_rate / size` to `learning_rate`.
 
     It goes by the epoch's number, so a run that resumes with `initial_epoch` carries on where it

@@ -71,6 +71,8 @@ class _Refusal:
 
 
 class _Distributor(_optimizer.Distributor):
+    broadcasts = False
+
     def __init__(self, optimizer: Optimizer, recipe: Recipe, passes: int, averages: bool) -> None:
         super().__init__(optimizer, recipe.call)
         self._recipe = recipe.for_another()
@@ -81,6 +83,9 @@ class _Distributor(_optimizer.Distributor):
         self._recipe.keep_local(variable)
         _copying.remember(self._optimizer, _copying.Setup(_Refusal(), None))
 
+    def is_local(self, variable: Any) -> bool:
+        return self._recipe.is_local(variable)
+
     def update(
         self, outermost: Optimizer, apply: Apply, grads: Sequence[Any], variables: Any
     ) -> Any:
@@ -89,13 +94,16 @@ class _Distributor(_optimizer.Distributor):
             return apply(grads, variables)  # it does nothing, or explains
 
         def update_with(own: Sequence[Any]) -> Any:
+            if not all(map(self.is_local, variables)):
+                self.check_rates(outermost)
+                self.in_step.assign(True)
             return _optimizer.apply_combined(
                 self.call,
                 outermost,
                 lambda combined, _: apply(self._recipe.after(combined, own, variables), variables),
                 self._recipe.before(own),
                 variables,
-                is_local=self._recipe.is_local,
+                is_local=self.is_local,
             )
 
         if self._sums is None:

@@ -62,9 +62,11 @@ class DistributedGradientTape(tntcomm.tf.DistributedGradientTape):
         local = [pair for pair in pairs if self._recipe.is_registered(pair[0])]
         return local, [pair for pair in pairs if not self._recipe.is_registered(pair[0])]
 
+    def _is_local(self, source: Any) -> bool:
+        return self._recipe.is_local(source)
+
     def _combine(self, own: list[Any], sources: list[Any]) -> list[Any]:
-        shared = [None if self._recipe.is_local(source) else source for source in sources]
-        return self._recipe.after(super()._combine(self._recipe.before(own), shared), own, sources)
+        return self._recipe.after(super()._combine(self._recipe.before(own), sources), own, sources)
 
 
 def PartialDistributedGradientTape(

@@ -4,14 +4,13 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-import keras
 import tensorflow as tf
 
 from tntcomm._frameworks.tensors import backing
 from tntcomm._runtime import state
 from tntcomm.compat import _support
 from tntcomm.compat.horovod.tensorflow import _lacking
-from tntcomm.keras import _private
+from tntcomm.keras import _fit, _private
 from tntcomm.keras import callbacks as _ours
 
 __all__ = [
@@ -37,13 +36,12 @@ class BroadcastGlobalVariablesCallback(_ours.BroadcastVariables):
         """Leave this variable as each rank has it."""
         self._local.append(var)
 
-    def _variables(self) -> list[Any]:
-        local = {id(backing(variable)) for variable in self._local}
-        return [each for each in super()._variables() if id(backing(each)) not in local]
+    def _local_variables(self) -> list[Any]:
+        return self._local
 
 
 class MetricAverageCallback(_ours.AverageMetrics):
-    """Replaces each epoch's metrics with their mean over the ranks."""
+    """Replaces each epoch's metrics with those of all ranks' samples."""
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
@@ -54,7 +52,7 @@ def _multiply(variables: list[tf.Variable], factor: tf.Tensor) -> None:
         variable.assign(variable * tf.cast(factor, variable.dtype))
 
 
-class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
+class LearningRateScheduleCallback(_fit.GroupCallback):
     """Sets the learning rate to `initial_lr * multiplier`, from `start_epoch` until `end_epoch`.
 
     Args:
