@@ -195,3 +195,20 @@ def check_calls_that_cut_can_be_started():
     cases += [(f(x, [1, 3]), uneven) for f in (step, tf.function(step))]
     for results, expected in cases:
         assert [result.numpy().tolist() for result in results] == expected
+
+
+def check_a_products_gradient_is_the_other_ranks_factor():
+    factors = np.float32([[1e-30, 1e30, 0, 0, np.inf, np.inf], [1e-20, -1e20, 3, np.inf, 2, 0]])
+
+    def gradients(x):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            whole, share = tnt.allreduce(x, "prod"), tnt.reduce_scatter(x, "prod")
+        return tape.gradient(whole, x) / 2, tape.gradient(share, x)
+
+    for mode in MODES:
+        for gradient in compiled(gradients, mode)(tf.constant(factors[RANK])):
+            assert_array_equal(gradient, factors[1 - RANK])
+    for dtype, own, other in [(tf.float16, 300, 400), (tf.complex64, 1e-30j, 1e-20 + 1e-21j)]:
+        pair = tf.constant([[own] * 2, [other] * 2], dtype)
+        assert_allclose(gradients(pair[RANK])[0], tf.math.conj(pair[1 - RANK]), 1e-6)

@@ -96,3 +96,19 @@ def check_broadcast():
 
 def check_allgather():
     search(allgather, form=FORMS, axis=st.sampled_from([0, -1, None]))
+
+
+def check_a_products_gradient_has_the_other_two_factors():
+    factors = np.float32([[1e30, 1e-30, 0, np.inf], [1e30, 1e-5, 2, 3], [1e-30, 1e-5, 1e30, -2]])
+    rank, upstream = tnt.get_rank(), np.float32(1e-25)
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            product = tnt.allreduce(x, "prod")
+        return tape.gradient(product, x, tf.fill([4], upstream))
+
+    expected = 3 * float(upstream) * np.delete(factors, rank, 0).prod(0, np.float64)
+    for mode in MODES:
+        result = compiled(gradient, mode)(tf.constant(factors[rank]))
+        np.testing.assert_allclose(result, expected.astype(np.float32), 1e-6)

@@ -36,16 +36,16 @@ def _extreme(forward: Forward, totals: ByLeaf) -> ByLeaf:
 
 
 def _product(forward: Forward, totals: ByLeaf) -> ByLeaf:
-    """Each rank needs the product of the others' factors, also where its own is zero."""
-    is_zero = {i: forward.inputs[i] == 0 for i in totals}
-    nonzero = {i: tf.where(is_zero[i], tf.ones_like(totals[i]), forward.inputs[i]) for i in totals}
-    own_zeros = {i: tf.cast(is_zero[i], tf.int32) for i in totals}
-    zeros, product = forward.allreduce(own_zeros), forward.allreduce(nonzero, "prod")
-    others = {
-        i: tf.where(zeros[i] > own_zeros[i], tf.zeros_like(product[i]), product[i] / nonzero[i])
-        for i in totals
-    }
-    return {i: totals[i] * tf.math.conj(others[i]) for i in totals}
+    """Each rank needs the product of the others' factors, which the whole product may have lost."""
+    own, rank = {i: forward.inputs[i][None] for i in totals}, forward.traced.rank
+    gradients = {}
+    for i, factors in forward.run(Call("allgather", forward.call.group), own).items():
+        # In a narrow type, a partial product could overflow where the gradient does not.
+        wide = tf.complex128 if factors.dtype.is_complex else tf.float64
+        others = tf.cast(tf.concat([factors[:rank], factors[rank + 1 :]], 0), wide)
+        gradient = tf.cast(totals[i], wide) * tf.math.conj(tf.reduce_prod(others, 0))
+        gradients[i] = tf.cast(gradient, factors.dtype)
+    return gradients
 
 
 def _own_rows(forward: Forward, totals: ByLeaf) -> ByLeaf:
