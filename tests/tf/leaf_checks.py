@@ -148,3 +148,55 @@ def check_a_tape_sees_the_cores_collectives():
     with tf.GradientTape() as tape:
         loss = tnt.allreduce(variable**2)
     assert (loss, tape.gradient(loss, variable)) == (18, 12)
+
+
+def check_a_gradient_through_a_call_without_one_is_refused():
+    w, peer = tf.Variable([1.0, 2.0]), 1 - RANK
+    plan = tnt.TensorAllreducer(w)
+    for name, call in [
+        ("sendrecv", lambda x: tnt.sendrecv({"a": x, "n": 1}, peer, peer)["a"]),
+        ("sendrecv", lambda x: tnt.sendrecv(x, peer, peer, out=tf.Variable(x))),
+        ("scan", tnt.scan),
+        ("scan", lambda x: tnt.start(tnt.scan, x, exclusive=True).wait()),
+        ("gather", tnt.gather),
+        ("reduce", tnt.reduce),
+        ("scatter", lambda x: (tnt.scatter(None if RANK else x), None)[RANK]),
+        ("broadcast with text", lambda x: tnt.broadcast(["text", x])[1]),
+        ("allreduce with out=", lambda x: tnt.allreduce(x, out=tf.zeros(2))),
+        ("allreduce with out=", lambda x: plan.start(x, out=keras.Variable([0.0, 0.0])).wait()),
+        ("allreduce with out=", lambda x: plan.allreduce(x, tf.Variable(x, trainable=False))),
+        ("allreduce with out=", lambda x: tnt.allreduce(x * w, out=w)),
+        ("alltoall with out=", lambda x: tnt.alltoall(x, out=tf.Variable(x))[0]),
+    ]:
+        for prepare in (tf.identity, lambda x: x, tf.stop_gradient):
+            source = tf.Variable([1.0, 2.0])
+            with tf.GradientTape(persistent=True) as tape:
+                own = tf.reduce_sum(source * source)
+                result = call(prepare(source))
+                loss = own if result is None else own + tf.reduce_sum(result * 1.0)
+            assert_array_equal(tape.gradient(own, source), [2, 4])
+            if result is None or (prepare is tf.stop_gradient and result is not w):
+                assert_array_equal(tape.gradient(loss, source), [2, 4])
+                continue
+            with pytest.raises(LookupError, match=rf"result of {name}, .*tf\.stop_gradient"):
+                tape.gradient(loss, source)
+
+
+def check_gradients_that_pass_through_no_call_stay():
+    w, filled, peer = tf.Variable([1.0 + RANK]), tf.Variable([0.0]), 1 - RANK
+    for update in [
+        lambda: tnt.allreduce(w, out=w),
+        lambda: tnt.broadcast([w, "text"], out=[w, ""]),
+        lambda: tnt.sendrecv(w, peer, peer, out=w),
+    ]:
+        with tf.GradientTape() as tape:
+            update()
+            _, weights = tnt.scan([w * w, tf.zeros(1)])
+            tnt.allreduce(w * w, out=filled)
+            loss = tf.where(filled > 0, w * w + weights, 0)
+        assert tape.gradient(loss, w) == 6
+    with tf.GradientTape() as tape:
+        sent = 3 * w
+        tnt.send(sent, peer)
+        received = tnt.recv(peer)
+    assert tape.gradient(sent, w, output_gradients=received) == 27

@@ -34,6 +34,13 @@ def check_gradients_of_every_kind():
         assert [np.asarray(x).tolist() for x in results] == [[1], [2], [1, 1, 1], [1], None]
 
 
+def check_gradients_of_arrays_are_part_of_the_graph():
+    synchronous_teams()
+    step = tf.function(lambda n: mc.gradients([np.full(1, float(n))], 0)[0])
+    for counts in [(3, 3, 3), (6, 6, 6), (3, 3, 6)]:  # no rank traces the last
+        assert step(counts[RANK]) == np.mean(counts)
+
+
 def check_a_function_answers_late_once_configured():
     synchronous_teams()
     step = tf.function(lambda x: mc.gradients([x + RANK], 0)[0] + 0 * tnt.allreduce(x))

@@ -2,9 +2,11 @@
 
 import gc
 import itertools
+import operator
 import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import keras
@@ -351,3 +353,99 @@ def check_a_failed_ops_tensors_are_released():
                     ttf.allreduce(tf.ones(4 << 20), group=group)
     tnt.Group([0, 1]).close()
     assert allocated_mib() - before < 64
+
+
+def check_calls_on_constants_are_part_of_the_graph():
+    array = np.arange(4, dtype=">f4")
+    plans = tnt.TensorAllreducer(array), tnt.TensorBroadcaster({"n": 0, "a": array}, 1)
+
+    def step(rows):
+        count = rows.shape[0]
+        return [
+            tnt.allreduce(tf.reduce_sum(rows)) / tnt.allreduce(count),
+            tnt.allreduce(count / 3, "max"),
+            tnt.allgather({"n": np.int8(count), "flag": count > 2}),
+            tnt.reduce_scatter(count * np.ones(4)),
+            tnt.alltoall(count * np.ones(4)),
+            tnt.start(tnt.broadcast, count * np.ones(2), 1).wait(),
+            plans[0].allreduce((count * array).astype(">f4")),
+            plans[1].broadcast({"n": count, "a": array} if RANK else None),
+        ]
+
+    for mode in MODES[1:]:
+        function = compiled(step, mode)
+        for counts in [(4, 4), (2, 2), (4, 2)]:  # neither rank traces the last
+            rows = tf.ones(counts[RANK])
+            tf.nest.map_structure(assert_array_equal, function(rows), step(rows))
+
+
+def check_a_traced_number_works_as_pythons():
+    @tf.function
+    def nested(x):
+        return x + 1
+
+    def step(x):
+        n, f = tnt.allreduce((3, 0.25))
+        count = tf.size(x)
+        for _ in range(n):
+            count += 1
+        if n > 5 and f < 1:
+            count *= n
+        return [
+            *(x / n, n / x, x * f, f - x, x**f, tf.maximum(x, f), tf.cast(x, tf.float16) * n),
+            *(x * (1 / n), x * (n * f + 1), x * (-n // 4 % 5), x * n**-1, x * operator.abs(2 - n)),
+            *(x * tnt.allreduce(n + 1, "mean"), count, n == 6, f != 0.5, np.ones(2, "f4") * n),
+            *(tf.zeros([n, 2]), tf.range(8)[:n], keras.ops.divide(x, n), x * float32(nested(n))),
+        ]
+
+    def float32(x):
+        return tf.cast(x, tf.float32)
+
+    x = tf.constant([1.0, 2.0])
+    for result, expected in zip(tf.function(step)(x), step(x), strict=True):
+        assert result.dtype == tf.convert_to_tensor(expected).dtype
+        assert_allclose(result, expected, 1e-6)
+    assert tf.function(lambda: tnt.allreduce(2**40 + 1))() == 2**41 + 2
+    with pytest.raises(tf.errors.OpError, match="OverflowError"):
+        tf.function(lambda: tnt.allreduce(2**40, "prod"))()
+    with pytest.raises(TypeError, match="int32"):
+        tf.function(lambda: tf.range(2) * tnt.allreduce(0.5))()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="does not fit in int32"):
+        tf.function(lambda: tf.range(2) * tnt.allreduce(2**40))()
+
+
+def check_calls_without_ops_are_traced_only_under_init_scope():
+    x, peer = np.ones(2), 1 - RANK
+    calls = [
+        *(lambda call=call: call(x) for call in (tnt.gather, tnt.reduce, tnt.scan)),
+        *(lambda call=call: call(x) for call in (tnt.assert_identical, tnt.empty_like, tnt.share)),
+        *(lambda call=call: call(x) for call in (tnt.broadcast_object, tnt.allgather_object)),
+        lambda: tnt.gather_object(x),
+        lambda: tnt.empty(1),
+        lambda: tnt.scatter(None if RANK else x),
+        lambda: tnt.start(tnt.gather, 1).wait(),
+        lambda: tnt.broadcast({"n": 1, "text": "a"}),
+        lambda: tnt.allgather(np.array(["a"])),
+        lambda: tnt.allreduce(x, "max", out=x),
+        lambda: tnt.TensorBroadcaster(x).broadcast(None if RANK else x, out=x),
+        lambda: tnt.sendrecv(x, peer, peer),
+        lambda: tnt.recv(0) if RANK else tnt.send(x, 1),
+        lambda: tnt.recv_any() if RANK else tnt.send(x, 1),
+        lambda: (tnt.start_recv(0) if RANK else tnt.start_send(x, 1)).wait(),
+    ]
+
+    @tf.function(autograph=False)
+    def step():
+        for call in calls:
+            with pytest.raises(TypeError, match=r"tf\.init_scope\(\)"):
+                call()
+            with tf.init_scope():
+                call()
+        with tf.init_scope():
+            assert (tnt.allreduce(1), tnt.broadcast(None if RANK else "a")) == (2, "a")
+        with tnt.Group([0, 1]) as group, ThreadPoolExecutor() as untraced:
+            assert untraced.submit(tnt.allreduce, 1, group=group.split(0)).result() == 2
+
+    step.get_concrete_function()
+    with tf.Graph().as_default():
+        assert (tnt.allreduce(1), tnt.allgather_object(RANK)) == (2, [0, 1])

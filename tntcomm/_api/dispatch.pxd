@@ -17,5 +17,6 @@ cdef class Plan:
     cdef object call(self, object x, object out, bint blocking)
 
 cdef Communicator communicator_of(object group)
+cdef Communicator communicator_without_op(object group, str call)
 cdef int refuse_in(object group, int code, object error) except -1
 cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan)

@@ -22,12 +22,15 @@ import sys
 from tntcomm._api.group import Group, check_group
 from tntcomm._arrays.kinds import TRACERS
 from tntcomm._diagnostics import wording
-from tntcomm._names import CALLS
+from tntcomm._names import CALLS, public_name
 from tntcomm._runtime import state
 
 cdef Communicator world = None  # saves a call into Python; stale once it is closed
 cdef dict modules = sys.modules
 cdef list tracers = TRACERS
+cdef object graph_builder = None  # the `Kind` that traces even calls on constants, once loaded
+cdef object graphs = None  # its `graph_stack()`
+cdef Py_ssize_t modules_searched = 0  # how many there were when it was last found missing
 cdef size_t operation_bytes = sizeof(Operation)  # a constant would make memset a slow `rep stos`
 
 
@@ -72,6 +75,33 @@ cdef inline object _active_tracer():
     return None
 
 
+cdef int _find_graph_builder() except -1:
+    global graph_builder, graphs, modules_searched
+    cdef Py_ssize_t count = len(modules)
+    try:
+        for module, kind in tracers:
+            if modules.get(module) is not None and (found := kind.graph_stack()) is not None:
+                graph_builder, graphs = kind, found
+    except ImportError:  # it is still loading, so the next call must look again
+        return 0
+    modules_searched = count
+    return 0
+
+
+cdef inline bint _is_building_graph() except -1:
+    """Every call asks this, and counting the modules is quicker than looking one up."""
+    if graphs is None and len(modules) != modules_searched:
+        _find_graph_builder()
+    return graphs is not None and graphs.stack and graph_builder.is_tracing()
+
+
+cdef Communicator communicator_without_op(object group, str call):
+    """For a call that cannot be part of a graph, and so would run only while that is traced."""
+    if _is_building_graph():
+        raise graph_builder.cannot_trace(call)
+    return communicator_of(group)
+
+
 cdef int refuse_in(object group, int code, object error) except -1:
     cdef Communicator communicator = communicator_of(group)
     # Ranks trace at different times, so a call that is only being traced takes no sequence number.
@@ -106,7 +136,7 @@ cdef class Plan:
 
 cdef object _tracer_for(const Options *options, Nest value, object active):
     """Return the `Kind` whose op must run the call, or None. An op also has a gradient."""
-    tracer = active or value.tracer or (_active_tracer() if options.splits != NULL else None)
+    tracer = value.tracer or active or (_active_tracer() if options.splits != NULL else None)
     if tracer is None:
         return None
     is_symbolic = active is not None or value.tracing >= SYMBOLIC
@@ -127,6 +157,8 @@ cdef object _perform_by_request(
     cdef Request request = None
     cdef Nest nest
     try:
+        if tracer is not None and out is not None:
+            raise tracer.cannot_trace("out=")
         if not blocking:
             communicator.check_request_limit()
             request = None if tracer else fast_request(communicator, options, x, out, form)
@@ -136,6 +168,9 @@ cdef object _perform_by_request(
             tracer = _tracer_for(options, nest, tracer)
             if out is not None or tracer is None or (nest.tracing == RECORDED and nest.texts):
                 request = prepare(communicator, options, nest, out)
+                if nest.tracing == RECORDED:
+                    reason = "" if tracer is None else " with text" if out is None else " with out="
+                    request.recorded_call = public_name(CALLS[options.code]) + reason
     except BaseException as error:
         refuse_in(group, options.collective, error)
         raise
@@ -147,19 +182,20 @@ cdef object _perform_by_request(
 
 cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan):
     cdef Communicator communicator = communicator_of(group)
-    cdef object tracer = _active_tracer() if x is None else None  # there is no tensor to tell
-    if tracer is not None and options.collective != TNT_BARRIER and not tracer.traces_none:
-        tracer = None
+    cdef object tracer = None
+    if options.collective == TNT_BARRIER:  # there is no tensor to tell
+        tracer = _active_tracer()
+    elif _is_building_graph():
+        tracer = graph_builder
     cdef Operation operation
     cdef FastCall fast
     fast.operation = <Operation *>memset(&operation, 0, operation_bytes)
     if x is None and options.collective == TNT_BROADCAST and communicator.rank != options.root:
         x = plan.blank if out is None and plan is not None else out
-    if blocking and tracer is None and prepare_fast(
-        &fast, communicator, options, x, out, 0 if plan is None else plan.form
-    ):
-        return run_fast(&fast, communicator, options.code, x, out)
-    if blocking and options.collective == TNT_ALLREDUCE and out is None and plan is None:
-        if (total := reduce_float(&fast, communicator, options, x)) is not None:
-            return total
+    if blocking and tracer is None:
+        if prepare_fast(&fast, communicator, options, x, out, 0 if plan is None else plan.form):
+            return run_fast(&fast, communicator, options.code, x, out)
+        if options.collective == TNT_ALLREDUCE and out is None and plan is None:
+            if (total := reduce_float(&fast, communicator, options, x)) is not None:
+                return total
     return _perform_by_request(communicator, group, options, x, out, blocking, plan, tracer)

@@ -5,7 +5,7 @@ from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.ref cimport PyObject
 
-from tntcomm._api.dispatch cimport communicator_of, refuse_in
+from tntcomm._api.dispatch cimport communicator_without_op, refuse_in
 from tntcomm._arrays.digest cimport digest
 from tntcomm._arrays.leaf cimport SYMBOLIC, Leaf, new_array, view_at
 from tntcomm._arrays.nest cimport Nest
@@ -31,6 +31,7 @@ cnp.import_array()
 
 cdef cnp.dtype BYTE = np.dtype(np.uint8), INT64 = np.dtype(np.int64)
 cdef object dumps = pickle.dumps, loads = pickle.loads, PROTOCOL = pickle.HIGHEST_PROTOCOL
+cdef tuple call_names = CALLS
 cdef int BROADCAST_OBJECT = CALLS.index("broadcast_object")
 cdef int ALLGATHER_OBJECT = CALLS.index("allgather_object")
 cdef int GATHER_OBJECT = CALLS.index("gather_object")
@@ -63,7 +64,7 @@ cdef Request _prepare(Communicator communicator, const Options *options, x, out)
 
 cdef Request _prepare_object(tnt_collective collective, int code, obj, root, group, name):
     """A broadcast's root is its own `out`, which saves it a copy."""
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, <str>call_names[code])
     cdef Options options
     try:
         check_options(&options, collective, None, root, 0, "auto", None)
@@ -128,7 +129,7 @@ def assert_identical(x, *, group=None, name=None):
     Raises:
         MismatchError: On every rank, naming the first array that differs, and on which ranks.
     """
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, "assert_identical")
     cdef Options options
     cdef Request request
     cdef Nest value

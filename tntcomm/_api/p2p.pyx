@@ -4,14 +4,14 @@ cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongAndOverflow
 
-from tntcomm._api.dispatch cimport communicator_of
+from tntcomm._api.dispatch cimport communicator_without_op
 from tntcomm._arrays.forms cimport Arrival, hold_packed, packed_on_host
-from tntcomm._arrays.leaf cimport NO_GPU, SYMBOLIC, Leaf, plain_type
+from tntcomm._arrays.leaf cimport NO_GPU, RECORDED, SYMBOLIC, Leaf, plain_type
 from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._calls.fast_path cimport are_apart, describe_plain
 from tntcomm._calls.fusion cimport assemble_result, fuse
-from tntcomm._calls.request cimport Request, build_received, explain
+from tntcomm._calls.request cimport Request, build_received, explain, refuse_gradient
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport (
     Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form,
@@ -290,7 +290,7 @@ def send(x, dest, *, tag=0, group=None):
         tag: Any integer from 0; only a receive with the same tag takes the message.
         group: By default, the whole job.
     """
-    _sending(communicator_of(group), x, dest, tag).run()
+    _sending(communicator_without_op(group, "send"), x, dest, tag).run()
 
 
 def recv(source, *, out=None, tag=0, group=None):
@@ -306,7 +306,7 @@ def recv(source, *, out=None, tag=0, group=None):
         ValueError: `out` does not fit the message. The message stays, for the next receive.
         PeerLostError: `source` has left without sending it.
     """
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, "recv")
     cdef int peer = _peer(communicator, "source", source)
     return _receiving(communicator, peer, out, tag).run()
 
@@ -318,14 +318,15 @@ def recv_any(*, tag=0, group=None):
         PeerLostError: A rank has died or failed, and no such message is left to take. Or all other
             ranks have exited or closed the group.
     """
-    cdef _P2pRequest request = _receiving(communicator_of(group), ANY_SOURCE, None, tag)
+    cdef Communicator communicator = communicator_without_op(group, "recv_any")
+    cdef _P2pRequest request = _receiving(communicator, ANY_SOURCE, None, tag)
     value = request.run()
     return value, source_of(&request.p2p)
 
 
 def start_send(x, dest, *, tag=0, group=None):
     """Start a `send` in the background and return a `Request`. Leave `x` alone until its `wait`."""
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, "start_send")
     communicator.check_request_limit()
     return _sending(communicator, x, dest, tag).start()
 
@@ -336,14 +337,14 @@ def start_recv(source, *, out=None, tag=0, group=None):
     The group's timeout counts only from that `wait`. If no message has come by the time the group
     is closed, it is cancelled.
     """
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, "start_recv")
     communicator.check_request_limit()
     return _receiving(communicator, _peer(communicator, "source", source), out, tag).start()
 
 
 def start_recv_any(out, tag, group):
     """For the PyTorch backend, which reads the request's `_source`."""
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, "start_recv")
     communicator.check_request_limit()
     return _receiving(communicator, ANY_SOURCE, out, tag).start()
 
@@ -356,7 +357,7 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     Returns:
         The message, or None if `source` is None.
     """
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, "sendrecv")
     cdef _P2pRequest sending = None, receiving = None
     cdef bint may_overlap = out is not None and not (
         plain_type(x) != TNT_OPAQUE and plain_type(out) != TNT_OPAQUE and are_apart(x, out)
@@ -382,4 +383,7 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     finally:  # after an interrupt too, as the GPU may yet write to the receive's arrays
         receiving.await_end()
     sending._conclude()
-    return receiving._conclude()
+    result = receiving._conclude()
+    if sending.value is not None and sending.value.tracing == RECORDED:
+        refuse_gradient("sendrecv", sending.value, result, by_leaf=False)
+    return result

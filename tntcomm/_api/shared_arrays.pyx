@@ -3,7 +3,7 @@
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 
-from tntcomm._api.dispatch cimport communicator_of, refuse_in
+from tntcomm._api.dispatch cimport communicator_without_op, refuse_in
 from tntcomm._arrays.leaf cimport NO_GPU, SYMBOLIC, Leaf
 from tntcomm._arrays.nest cimport FOR_BROADCAST_ROOT, FOR_REDUCTION, Nest, Use, as_bytes, flatten
 from tntcomm._calls.options cimport check_options
@@ -90,7 +90,7 @@ def empty(shape, dtype=float, *, group=None, name=None):
     Raises:
         MemoryError: On every rank, if any host has too little memory.
     """
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, "empty")
     try:
         model = np.empty(0, dtype)  # a dtype may have a shape of its own
         if model.dtype.hasobject:
@@ -109,7 +109,7 @@ def empty_like(x, *, group=None, name=None):
 
     PyTorch's tensors give tensors. All other arrays, and numbers too, give NumPy arrays.
     """
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, "empty_like")
     cdef Nest value
     cdef Leaf leaf
     try:
@@ -142,7 +142,7 @@ def share(x, root=0, *, group=None, name=None):
     Raises:
         MemoryError: On every rank, if any host has too little memory.
     """
-    cdef Communicator communicator = communicator_of(group)
+    cdef Communicator communicator = communicator_without_op(group, "share")
     cdef Options options
     cdef Nest value = None
     cdef Leaf leaf

@@ -53,7 +53,6 @@ class Kind:
     receives_on_gpu = True  # a leaf that its sender had there
     wraps_shared_memory = False  # so `empty_like` and `share` return its arrays, and not NumPy's
     traced_scope = ""  # what it calls its traced functions, if it has a tracer
-    traces_none = True  # so a receiver that passes None is traced too, and not only a barrier
 
     def matches(self, value: Any) -> bool:
         raise NotImplementedError
@@ -101,6 +100,20 @@ class Kind:
 
     def is_tracing(self) -> bool:
         return False
+
+    def graph_stack(self) -> Any:
+        """For a library that traces even calls on constants, return a cheap first test of that.
+
+        It is an object whose `stack` is empty in a thread that is not tracing. Return None for any
+        other library, and raise ImportError while this one has not finished loading.
+        """
+
+    def cannot_trace(self, call: str) -> TypeError:
+        return TypeError(f"{call} cannot be used inside {self.traced_scope}")
+
+    def refuse_gradient(self, call: str, inputs: list[Any], results: list[Any]) -> None:
+        """Make it an error to ask for a gradient through these results of recorded inputs."""
+        raise NotImplementedError
 
     def trace(self, call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:
         """Run the call as the library's own op."""

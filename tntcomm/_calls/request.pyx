@@ -6,7 +6,7 @@ from libc.stdlib cimport free, malloc
 
 from tntcomm._arrays.forms cimport Piece, rebuild
 from tntcomm._arrays.leaf cimport NO_GPU, Leaf, current_stream, new_array, stream_on
-from tntcomm._arrays.nest cimport FOR_REDUCTION, flatten
+from tntcomm._arrays.nest cimport FOR_BROADCAST, FOR_REDUCTION, flatten
 from tntcomm._calls.fusion cimport adopt_outputs, assemble_result, check_structure, fuse
 from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.stream_sync cimport (
@@ -197,11 +197,25 @@ cdef class Request(RequestBase):
             adopt_outputs(&self.operation, self.value)
         result = assemble_result(self.value, self.out)
         if self.late_out is not None:
-            return _fill(self.late_out, result)
+            result = _fill(self.late_out, result)
+        if self.recorded_call is not None:
+            refuse_gradient(self.recorded_call, self.value, result, by_leaf=True)
         return (result, received_counts(&self.operation)) if traits.exchanges else result
 
     cdef object _explain(self):
         return explain(self.communicator, &self.operation, self.value, NULL)
+
+
+cdef int refuse_gradient(str call, Nest value, object result, bint by_leaf) except -1:
+    """For a recorded value that no op has carried. `by_leaf`, each result has only one input."""
+    cdef Nest made = flatten(result, "the result", FOR_BROADCAST, 0)
+    inputs = [(<Leaf>leaf).value for leaf in value.leaves]
+    results = [(<Leaf>leaf).value for leaf in made.leaves]
+    if not by_leaf:
+        value.tracer.refuse_gradient(call, inputs, results)
+    for given, made_of_it in zip(inputs, results) if by_leaf else ():
+        value.tracer.refuse_gradient(call, [given], [made_of_it])
+    return 0
 
 
 cdef object explain(

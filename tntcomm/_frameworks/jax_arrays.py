@@ -83,7 +83,7 @@ def traced_dtype(value: Any) -> Any:
 
 class Jax(DLPack):
     title, may_export_copy, is_immutable, may_be_donated = "JAX", False, True, True
-    packages, traced_scope, traces_none = ("jax",), "JAX's jit, grad and other transforms", False
+    packages, traced_scope = ("jax",), "JAX's jit, grad and other transforms"
     is_tracing = staticmethod(is_tracing)
     ops: str
 

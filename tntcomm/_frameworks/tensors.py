@@ -17,6 +17,15 @@ from tntcomm._names import CORE, Call, public_name
 from tntcomm._settings import tensorflow_uses_nccl
 
 GPU = "GPU"  # TensorFlow's name for the type of device
+_WITH_GRADIENT = "allreduce, broadcast, allgather, reduce_scatter and alltoall"
+RUN_AT_ONCE = "to run it just once, while the function is traced, put it under `tf.init_scope()`"
+
+
+class TracedNumber:
+    """Stands for a Python number in a graph. Its arithmetic is in `tf/_numbers.py`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value  # a scalar tensor
 
 
 def is_loaded() -> bool:
@@ -24,8 +33,8 @@ def is_loaded() -> bool:
 
 
 def backing(value: Any) -> Any:
-    """Return the TensorFlow variable behind one of Keras, and anything else as it is."""
-    return value.value if _is_keras_variable(value) else value
+    """Return the TensorFlow variable or tensor behind a wrapper, and anything else as it is."""
+    return value.value if _is_keras_variable(value) or isinstance(value, TracedNumber) else value
 
 
 def _is_keras_variable(value: Any) -> bool:
@@ -186,15 +195,49 @@ class TensorFlow(Kind):
         return 0, None
 
     def is_tracing(self) -> bool:
-        return is_loaded() and bool(sys.modules["tensorflow"].inside_function())
+        """Under `tf.init_scope()`, TensorFlow is inside the function and yet runs eagerly."""
+        tf: Any = sys.modules.get("tensorflow")
+        return is_loaded() and not tf.executing_eagerly() and bool(tf.inside_function())
+
+    def graph_stack(self) -> Any:
+        if not is_loaded():
+            raise ImportError("TensorFlow has not finished loading")
+        from tntcomm._frameworks import tf_private
+
+        return tf_private.graph_stack()
+
+    def cannot_trace(self, call: str) -> TypeError:
+        return TypeError(
+            f"{call} cannot be used inside tf.function, as it has no op. Use the result of one of "
+            f"{_WITH_GRADIENT}, or make the call outside; {RUN_AT_ONCE}"
+        )
+
+    def refuse_gradient(self, call: str, inputs: list[Any], results: list[Any]) -> None:
+        from tntcomm._frameworks import tf_private
+
+        def refuse(*_: Any) -> None:
+            raise LookupError(
+                f"a tape was asked for a gradient through the result of {call}, which has none. "
+                f"{_WITH_GRADIENT} have one, without out= and text. To drop the gradient on "
+                "purpose, pass tf.stop_gradient(x) to the call"
+            )
+
+        made = [backing(result) for result in results if is_tensor(result)]
+        # A variable that is updated in place stays a starting point of gradients.
+        updated = set(map(id, made))
+        sources = [
+            sys.modules["tensorflow"].convert_to_tensor(given)
+            for given in map(backing, filter(is_tensor, inputs))
+            if id(given) not in updated
+        ]
+        for result in made:
+            if result.dtype.is_floating or result.dtype.is_complex:
+                tf_private.tie(result, sources, refuse)
 
     def can_trace(self, collective: str, is_symbolic: bool) -> bool:
         has_op = collective in (*CORE, "reduce_scatter", "alltoall")
         if is_symbolic and not has_op:
-            raise TypeError(
-                f"{public_name(collective)} cannot be used inside tf.function; allreduce, "
-                "allgather and broadcast can"
-            )
+            raise self.cannot_trace(public_name(collective))
         return has_op
 
     def trace(self, call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:

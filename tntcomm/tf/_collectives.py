@@ -10,7 +10,8 @@ from tntcomm._api.ffi.sites import Traced, refuse_call
 from tntcomm._arrays import rows
 from tntcomm._frameworks import tensors
 from tntcomm._names import Call, gradient_name
-from tntcomm.tf import _adjoints, _graphs, _ops, _tf_private, _xla
+from tntcomm._native.codes import TYPE_NAMES
+from tntcomm.tf import _adjoints, _graphs, _numbers, _ops, _tf_private, _xla
 
 Tensors = list[tf.Tensor]
 
@@ -18,14 +19,19 @@ Tensors = list[tf.Tensor]
 def _as_tensor(leaf: Any) -> tf.Tensor:
     if isinstance(leaf, bool | int | float | complex):
         leaf = np.array(leaf)  # as the core sends them; TensorFlow would pick 32 bits
-    if not (tensors.is_tensor(leaf) or isinstance(leaf, np.ndarray | np.generic)):
-        raise TypeError(
-            f"is a {type(leaf).__name__}; a leaf must be a dense tensor, a variable, a NumPy array "
-            "or a number, nested in dicts, lists and tuples"
-        )
+    if tensors.is_tensor(leaf):
+        return tf.convert_to_tensor(tensors.backing(leaf))
     if isinstance(leaf, np.ma.MaskedArray):
         raise TypeError("is a masked array, whose mask would be lost")
-    return tf.convert_to_tensor(tensors.backing(leaf))
+    is_numpys = isinstance(leaf, np.ndarray | np.generic)
+    if is_numpys and leaf.dtype.name in TYPE_NAMES:
+        return tf.convert_to_tensor(leaf.astype(leaf.dtype.newbyteorder("="), copy=False))
+    title = f"NumPy array of {leaf.dtype}" if is_numpys else type(leaf).__name__
+    remedy = f". Make the call outside, or {tensors.RUN_AT_ONCE}" * tensors.KIND.is_tracing()
+    raise TypeError(
+        f"is a {title}; a leaf must be a dense tensor, a variable, a NumPy array of numbers or a "
+        f"number, nested in dicts, lists and tuples{remedy}"
+    )
 
 
 class Collective:
@@ -34,6 +40,8 @@ class Collective:
     def __init__(self, call: Call, x: Any, in_xla: bool | None = None) -> None:
         self.call = call
         self.inputs: Tensors = []
+        self._were_numbers: list[bool] = []
+        self.keeps_numbers = False  # so that a Python number's result is a `Number`
         self._cuts = call.collective in ("reduce_scatter", "alltoall")
         # A gradient is traced later, outside the XLA context in which it will run.
         self.in_xla = _tf_private.in_xla() if in_xla is None else in_xla
@@ -45,7 +53,7 @@ class Collective:
         self._dtypes = [tf.as_dtype(dtype) for dtype in self.traced.dtypes]
         self._gathers = call.collective == "allgather"
 
-    def _stand_in(self, leaf: Any) -> np.ndarray[Any, Any]:
+    def _stand_in(self, leaf: Any) -> Any:
         tensor = _as_tensor(leaf)
         dtype = tensors.numpy_dtype(tensor.dtype)
         if self.in_xla and not tensor.shape.is_fully_defined():
@@ -58,6 +66,9 @@ class Collective:
         if tensor.shape.rank is None and self._cuts:
             raise ValueError("needs a known number of dimensions to be cut")
         self.inputs.append(tensor)
+        self._were_numbers.append(_numbers.is_number(leaf))
+        if self._were_numbers[-1] and tensor.dtype.is_integer:
+            return 0  # so that an overflow raises, as it does for Python's ints outside a graph
         return np.empty((0,) * (tensor.shape.rank or 0), dtype)
 
     def _with_axis_first(self, inputs: Tensors) -> Tensors:
@@ -133,6 +144,9 @@ class Collective:
         return self._assemble(tf.custom_gradient(forward)(*self.inputs))
 
     def _assemble(self, results: Tensors) -> Any:
+        if self.keeps_numbers and not self._gathers:
+            pairs = zip(results, self._were_numbers, strict=True)
+            results = [_numbers.Number(x) if was_number else x for x, was_number in pairs]
         return self.traced.assemble(results)
 
     def _adjoint(self, inputs: Tensors, results: Tensors, upstream: Tensors) -> list[Any]:
@@ -239,4 +253,5 @@ def trace(call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:
     """Serve a call of the core's functions or plans."""
     is_exchange = call.collective == "alltoall"
     collective = _Exchange(call, x, splits, None) if is_exchange else Collective(call, x)
+    collective.keeps_numbers = tensors.KIND.is_tracing()
     return collective.run() if is_blocking else Request(collective)

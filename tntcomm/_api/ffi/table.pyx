@@ -20,9 +20,9 @@ from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.stream_sync cimport drain, take_result
 from tntcomm._engine.builder cimport (
     LeafStorage, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_input,
-    has_rows, is_worth_guessing, layout_of, mark_borrowed, mark_refused, release_operation,
-    require_even, rows_from, seal, set_output, set_splits, set_storage, status_of, sync_of,
-    take_output, traits_of,
+    has_rows, is_worth_guessing, keep_exact, layout_of, mark_borrowed, mark_refused,
+    release_operation, require_even, rows_from, seal, set_output, set_splits, set_storage,
+    status_of, sync_of, take_output, traits_of,
 )
 from tntcomm._engine.explain cimport (
     explain_uneven, format_other_form, format_place, warn_of_p2p, warn_of_stall,
@@ -108,6 +108,8 @@ cdef bint _add_leaf(Started *started, size_t index, const tnt_leaf *leaf) noexce
         operation, <const char *>leaf.input, type, tnt_type_bytes(type), leaf.ndim,
         <const intptr_t *>leaf.shape, started.on_gpu,
     )
+    if layout_of(started.site.model).spans[index].integer == TNT_EXACT:
+        keep_exact(operation, index)
     mark_borrowed(operation, leaf.is_borrowed)
     if leaf.output != NULL or not has_rows(operation):
         rows = expected_rows(operation, index) if has_rows(operation) else 0

@@ -1,5 +1,6 @@
 """The plugin's functions."""
 
+import contextlib
 import importlib
 import logging
 import numbers
@@ -93,7 +94,7 @@ def config_team(
 def gradients(values: Iterable[Any], team: int) -> list[Any]:
     """Return the ranks' averages of a list of tensors, variables or NumPy arrays."""
     listed, symbolic = _read(values)
-    if any(symbolic):
+    if any(symbolic) or tensors.KIND.is_tracing():
         return list(_tensorflow().average_in_graph(listed, lambda: _team(team)))
     return _team(team).average(listed)
 
@@ -104,7 +105,11 @@ def broadcast(values: Iterable[Any], root: int) -> list[Any]:
         listed, symbolic = _read(values)
     known = [None if is_later else x for x, is_later in zip(listed, symbolic, strict=True)]
     if not all(symbolic):
-        known = tnt.broadcast(known, root, out=known)
+        # A graph cannot fill an array, so that is done while the graph is built.
+        with (
+            _tensorflow().tf.init_scope() if tensors.KIND.is_tracing() else contextlib.nullcontext()
+        ):
+            known = tnt.broadcast(known, root, out=known)
     if not any(symbolic):
         return known
     later = tnt.tf.broadcast({i: x for i, x in enumerate(listed) if symbolic[i]}, root)
