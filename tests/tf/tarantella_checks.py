@@ -1,8 +1,11 @@
 """Tarantella's Keras and dataset names, on 3 ranks."""
 
 import copy
+import logging
+import re
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,8 +14,14 @@ import serial
 import tensorflow as tf
 
 import tntcomm.compat.tarantella as tnt
+from tntcomm._bootstrap import shutdown
+from tntcomm.compat.tarantella import _comparing
 
 RANK = tnt.get_rank()
+
+
+def before_each_check():
+    tnt.init()  # as the import does for a program
 
 
 def check_sequential_fits_as_one_process():
@@ -148,3 +157,55 @@ def check_hidden_randomness_is_seeded_or_refused():
             assert sorted(tnt.allgather(np.ravel(parts(dataset.batch(6))[0]))) == list(range(30))
     with pytest.raises(ValueError, match="inside one of the dataset's functions has no seed"):
         parts(halves[0].flat_map(lambda _: tf.data.Dataset.range(4).shuffle(4)).batch(6))
+
+
+def cut(order, size=3, rank=RANK):
+    whole = tf.data.Dataset.from_tensor_slices(np.array(order)).batch(6)
+    return tnt.data.Dataset(whole, size, rank).distribute_dataset_across_ranks()
+
+
+def check_ranks_whose_batches_differ_are_refused():
+    own = np.random.default_rng(RANK).permutation(60)
+    for first, order in [(0, own), (2, [*range(12), *own])]:
+        message = ""
+        try:
+            with mock.patch.object(_comparing, "_FIRST_BATCH_SECONDS", 60):  # for a busy machine
+                list(cut(order))
+        except tf.errors.OpError as error:
+            message = error.message
+        pattern = f"batch {first} of pass 0 .* differs .* same seeds"
+        has_raised = tnt.allgather(bool(re.search(pattern, message)))
+        # After the first batch, a rank that is ahead may finish before it hears of the difference.
+        assert has_raised.any() if first else has_raised.all()
+    assert len(list(cut(own, 4))) == len(list(cut(own, 3, (RANK + 1) % 3))) == 10
+
+
+def check_leaving_after_unequal_reads_is_quiet():
+    batches = iter(cut(range(60)).repeat().prefetch(50))
+    with mock.patch.object(logging.getLogger("tntcomm"), "handle") as log:
+        for _ in range(1 + 400 * RANK):
+            next(batches)
+        tnt.finalize()
+        shutdown.linger()
+    assert len([next(batches) for _ in range(100)]) == 100
+    log.assert_not_called()
+
+
+def check_ranks_may_read_unequal_numbers_of_batches():
+    numbers = tf.data.Dataset.range(60).shuffle(60).batch(6)
+    data = tnt.data.Dataset(numbers, 3, RANK)
+    own = data.distribute_dataset_across_ranks()
+    assert own.cardinality() == 10
+    with mock.patch.object(_comparing, "_FIRST_BATCH_SECONDS", 0.05):
+        if RANK == 0:
+            next(iter(own))
+            next(iter(data.distribute_dataset_across_ranks()))
+        tnt.barrier()
+        for _ in range(3):
+            assert len(list(own.repeat().prefetch(1 + 7 * RANK).take(5 + 200 * RANK))) > 4
+            assert len(list(tf.data.Dataset.zip(own, own.skip(RANK)))) == 10 - RANK
+            tnt.barrier()
+    batches = iter(own)
+    next(batches)
+    with tempfile.TemporaryDirectory() as folder:
+        tf.train.Checkpoint(batches=batches).save(f"{folder}/saved")
