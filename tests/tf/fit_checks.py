@@ -188,6 +188,7 @@ def check_a_learning_rate_that_one_rank_lowers():
             )
 
 
+@pytest.mark.slow
 def check_weights_that_drift_apart():
     def train(optimizer, change):
         model, saved = new_model(), []
