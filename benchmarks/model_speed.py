@@ -26,16 +26,19 @@ def confine() -> None:
         os.sched_setaffinity(int(thread.name), [cores[rank % len(cores)]])
 
 
+def slowest(train: Trainer) -> float:
+    import tntcomm as tnt
+
+    tnt.barrier()
+    return float(tnt.allreduce(train(), "max"))
+
+
 def speed_ups(serial: Trainer, contenders: dict[str, Trainer]) -> list[str]:
     """Rank 0 runs `serial` while the other sleeps. Each ratio is from neighbouring runs."""
     import tntcomm as tnt
 
-    def seconds(train: Trainer) -> float:
-        tnt.barrier()
-        return float(tnt.allreduce(train(), "max"))
-
     actions = [serial if tnt.is_master_rank() else lambda: 0.0, *contenders.values()]
-    _, *rounds = (list(map(seconds, actions)) for _ in range(1 + ROUNDS))
+    _, *rounds = (list(map(slowest, actions)) for _ in range(1 + ROUNDS))
     lines = [f"one rank: {statistics.median(each[0] for each in rounds) * 1e3:.0f} ms a step"]
     for place, name in enumerate(contenders, 1):
         ratios = [each[0] / each[place] for each in rounds]
@@ -45,11 +48,11 @@ def speed_ups(serial: Trainer, contenders: dict[str, Trainer]) -> list[str]:
     return lines
 
 
-def trainer(model: Any, x: Any, y: Any) -> Trainer:
+def trainer(model: Any, x: Any, y: Any, loss: Any = "mse") -> Trainer:
     """Only the steps are timed: `fit` ends by waiting up to as long again for tf.data's tuner."""
     import keras
 
-    model.compile("adam", "mse", jit_compile=False)
+    model.compile("adam", loss, jit_compile=False)
     ends: list[float] = []
     clock = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
@@ -87,6 +90,43 @@ def data_parallel() -> list[str]:
     lines = speed_ups(trainer(serial, x, y), contenders)
     if tnt.is_master_rank():
         np.testing.assert_allclose(model(x[:8]), serial(x[:8]), atol=1e-2)
+    return lines
+
+
+def cost_of_exactness(kind: str) -> list[str]:
+    """The time of a step by default, over that with `exact=False`."""
+    confine()
+    import keras
+    import numpy as np
+
+    import tntcomm as tnt
+
+    layers = keras.layers
+    shape, batch = ((64,), 64) if kind == "dense" else ((16, 16, 32), 64)
+
+    def new_model(*after: Any, exact: bool) -> Any:
+        keras.utils.set_random_seed(0)
+        make = (
+            partial(layers.Dense, 64)
+            if kind == "dense"
+            else partial(layers.Conv2D, 32, 3, padding="same")
+        )
+        blocks = [each() for _ in range(4) for each in (make, *after, layers.ReLU)]
+        return tnt.Model(keras.Sequential([keras.Input(shape), *blocks]), exact=exact)
+
+    def own_loss(y: Any, predicted: Any) -> Any:
+        return keras.ops.mean((y - predicted) ** 2, axis=-1)
+
+    x = np.random.default_rng(0).normal(size=(STEPS * batch, *shape)).astype("f4")
+    lines = []
+    for title, after, loss in [
+        ("four batch normalisations", [layers.BatchNormalization], "mse"),
+        ("a loss of one's own", [], own_loss),
+    ]:
+        steps = [trainer(new_model(*after, exact=exact), x, x, loss) for exact in (True, False)]
+        _, *rounds = ([slowest(step) for step in steps] for _ in range(1 + 3 * ROUNDS))
+        exact, inexact = (statistics.median(each) * 1e3 for each in zip(*rounds, strict=True))
+        lines.append(f"{kind}, {title}: {exact:.2f} ms a step, {inexact:.2f} with exact=False")
     return lines
 
 
@@ -135,5 +175,10 @@ def pipelined(kind: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    for case in (data_parallel, partial(pipelined, "convolutions"), partial(pipelined, "dense")):
+    cases = [
+        partial(job, kind)
+        for job in (cost_of_exactness, pipelined)
+        for kind in ("convolutions", "dense")
+    ]
+    for case in (data_parallel, *cases):
         print(*testing.run(case, RANKS, timeout=900)[0], sep="\n")

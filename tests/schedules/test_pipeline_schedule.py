@@ -55,6 +55,8 @@ def test_no_wiring_deadlocks(partitions):
     for count, edges in itertools.product(range(1, 7), wirings(partitions)):
         schedules = [training(index, partitions, count) for index in range(partitions)]
         assert duration(schedules, edges) <= 2 * (count + partitions - 1)
+        at_once = [training(x, partitions, count, forward_first=True) for x in range(partitions)]
+        assert duration(at_once, edges) <= 2 * (count + partitions - 1)
         assert duration([inference(count)] * partitions, edges) <= count + partitions - 1
 
 

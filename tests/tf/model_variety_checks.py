@@ -375,7 +375,7 @@ def check_ranks_that_were_seeded_alike_draw_different_noise():
     plain.compile()
     tnt.Model(plain)
     tnt.Model(plain).evaluate(X, verbose=0)
-    assert len(np.unique(tnt.allgather(np.array(drawn)))) == 9
+    assert len(np.unique(tnt.allgather(np.array(drawn[-3:])))) == 9
 
 
 def check_a_forced_retrace():

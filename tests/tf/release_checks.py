@@ -74,7 +74,7 @@ def check_the_functions_that_every_step_needs():
     ]:
         with bypassing(owner, name), refused(name):
             trained(mode=mode)
-    unmerged = mock.patch.object(_tally.Tally, "merging_before_results", contextlib.nullcontext)
+    unmerged = mock.patch.object(_tally.Tally, "watching", return_value=contextlib.nullcontext())
     with unmerged, refused("result"):
         trained(mode="eager")
 

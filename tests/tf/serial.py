@@ -5,8 +5,6 @@ import numpy as np
 
 import tntcomm as tnt
 
-TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}
-
 
 def samples(count, *widths, seed=1):
     random = np.random.default_rng(seed)
@@ -35,11 +33,11 @@ def pair(make, mode="graph", *, wrap=tnt.Model, optimizer=None, **compiling):
     return models
 
 
-def assert_close(own, serial):
+def assert_close(own, serial, tolerance=1e-5, name=""):
     keras.tree.assert_same_structure(own, serial)
     for got, expected in zip(*map(keras.tree.flatten, (own, serial)), strict=True):
         assert np.shape(got) == np.shape(expected)
-        np.testing.assert_allclose(got, expected, **TOLERANCE, equal_nan=False)
+        np.testing.assert_allclose(got, expected, tolerance, tolerance, False, name)
 
 
 def assert_same_model(serial, model, group=None):

@@ -11,6 +11,8 @@ from tf_jobs import suite
 from tntcomm import testing
 
 test_model = suite("model_checks", 3)
+test_exactness = suite("exactness_checks", 3)
+test_against_plain_keras = suite("differential_checks", 3)
 test_copies = suite("copy_checks", 3)
 test_other_releases = pytest.mark.slow(suite("release_checks", 3))
 test_stored_files = suite("stored_checks", 3)

@@ -13,7 +13,7 @@ import keras
 
 from tntcomm._api.group import Group
 from tntcomm.keras import _private
-from tntcomm.keras._wrapping import wrap
+from tntcomm.tf._wrapping import wrap
 
 
 @dataclasses.dataclass(frozen=True)

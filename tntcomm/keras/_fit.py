@@ -17,8 +17,8 @@ from tntcomm._api.group import Group
 from tntcomm.keras import _drift, _hooks, _private, _sharing, _starting
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._sharing import Sharer, sharer_of, trained_by, without
-from tntcomm.keras._wrapping import wrap
 from tntcomm.tf import _tape
+from tntcomm.tf._wrapping import wrap
 
 
 class GroupCallback(keras.callbacks.Callback):  # type: ignore[misc]

@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from tntcomm.keras import _copying, _private, _sharing
-from tntcomm.keras._wrapping import wrap
+from tntcomm.tf._wrapping import wrap
 
 _chosen_by_user = weakref.WeakSet[keras.Model]()
 

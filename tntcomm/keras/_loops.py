@@ -87,7 +87,8 @@ class Loops(keras.Model):  # type: ignore[misc]
             run.data = _take_source(given, run.data)
             if name == "fit":
                 run.validation = _take_validation(given, run.data, run.validation)
-            _check_model(self, name)
+            if name != "predict" and not self.compiled:
+                raise ValueError(f"call compile() before {name}()")
             loop = {key: given[key] for key in ("epochs", "initial_epoch") if key in given}
             return {"the method": name, "steps_per_execution": self.steps_per_execution} | loop
 
@@ -99,6 +100,7 @@ class Loops(keras.Model):  # type: ignore[misc]
     def fit(self, *arguments: Any, **keywords: Any) -> Any:
         feed, given = self._tnt_prepare("fit", arguments, keywords)
         replica, validation = self._tnt_run.replica, self._tnt_run.validation
+        replica.check_soon()
         own_frequency = None if validation.x is None else given["validation_freq"]
         if frequencies := together(replica.group, lambda: own_frequency):
             held_out = Feed(replica.group, replica.groups, validation)
@@ -147,17 +149,6 @@ class Loops(keras.Model):  # type: ignore[misc]
     @property
     def predict_function(self) -> Callable[..., Any]:
         return self._tnt_predict
-
-
-def _check_model(model: keras.Model, name: str) -> None:
-    if name != "predict" and not model.compiled:
-        raise ValueError(f"call compile() before {name}()")
-    for layer in _private.all_layers(model):
-        if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            raise ValueError(
-                f"layer {layer.name!r} is stateful, and its state cannot follow a batch that is "
-                "cut over ranks; use DistributedOptimizer, with a batch for each rank"
-            )
 
 
 @functools.cache

@@ -31,6 +31,8 @@ class Model(_private.Checkpointed):
             partitions between the model's `SplitLayer`s, and `ALL` does both.
         micro_batches: Into how many pieces a pipeline cuts its share of a batch.
         group: The ranks that take part; by default, the whole job.
+        exact: If False, batch normalisation, losses and metrics see one rank's rows alone, and a
+            model that cannot match one process is not refused.
     """
 
     __slots__ = ("_replica",)
@@ -43,9 +45,10 @@ class Model(_private.Checkpointed):
         micro_batches: int = 1,
         *,
         group: Group | None = None,
+        exact: bool = True,
     ) -> None:
         check_group(group)
-        replica = divide(model, parallel_strategy, micro_batches, group or Group())
+        replica = divide(model, parallel_strategy, micro_batches, exact, group or Group())
         object.__setattr__(self, "_replica", replica)
 
     @property

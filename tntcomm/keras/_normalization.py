@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tntcomm._api.group import Group
 from tntcomm.keras import _copying, _hooks, _jit, _private
-from tntcomm.keras._wrapping import expecting, is_keras_own, wrap
 from tntcomm.tf import allreduce
+from tntcomm.tf._wrapping import expecting, is_keras_own, wrap
 
 Total = Callable[[tf.Tensor], tf.Tensor]
 
@@ -39,8 +39,12 @@ def _joint_moments(
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
 
 
+def _is_joint(layer: keras.Layer, step: _hooks.Step) -> bool:
+    return bool(layer.synchronized or (step.exact and step.weights.group.size > 1))
+
+
 def _moments(plain: Callable[..., Any], layer: keras.Layer, inputs: tf.Tensor, mask: Any) -> Any:
-    if layer.synchronized and (step := _hooks.step.get()):
+    if (step := _hooks.step.get()) and _is_joint(layer, step):
         _copying.forget(layer)
         return _joint_moments(layer, inputs, mask, step.weights.total)
     if setup := _copying.setup_of(layer):  # it communicates outside the steps of a `Model`
@@ -52,12 +56,12 @@ def _moments(plain: Callable[..., Any], layer: keras.Layer, inputs: tf.Tensor, m
 def _call(
     plain: Any, layer: keras.Layer, inputs: Any, training: Any = None, *more: Any, **keywords: Any
 ) -> Any:
-    in_step, expected = _hooks.step.get() is not None, []
-    communicates = (in_step and layer.synchronized) or _copying.setup_of(layer)
-    if (in_step or communicates) and training and layer.trainable:
+    step, expected = _hooks.step.get(), []
+    communicates = (step and _is_joint(layer, step)) or _copying.setup_of(layer)
+    if (step or communicates) and training and layer.trainable:
         if communicates and is_keras_own(type(layer), _private.MOMENTS):
             expected.append(_private.MOMENTS)
-        if in_step:
+        if step:
             expected.append("assign")  # which has the step average the moving statistics
     with expecting(*expected):
         return plain(layer, inputs, training, *more, **keywords)

@@ -15,9 +15,9 @@ from tntcomm._names import Call
 from tntcomm.keras import _copying, _drift, _fit, _hooks, _jit, _normalization, _private
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._sharing import Sharer
-from tntcomm.keras._wrapping import definers, is_keras_own, wrap
-from tntcomm.tf import _gradients, _tf_private, broadcast_variables
+from tntcomm.tf import _gating, _gradients, _tf_private, broadcast_variables
 from tntcomm.tf._gradients import Undecided
+from tntcomm.tf._wrapping import definers, is_keras_own, wrap
 
 Apply = Callable[[Sequence[Any], Sequence[Any]], Any]
 
@@ -26,24 +26,16 @@ _checked_for_overflow = weakref.WeakSet[Optimizer]()
 
 
 def _gate(
-    combined: Undecided, shape: tf.TensorShape, gradient: Any, update: _private.Update
+    combined: Undecided, shape: tf.TensorShape, gradient: Any, update: _gating.Update
 ) -> None:
     """Update as a rank would that knew the gradient's kind; not at all if it is absent."""
-
-    def updating(choose: Callable[[], Any]) -> Callable[[], None]:
-        def branch() -> None:
-            update(choose())
-
-        return branch
-
-    as_it_is = updating(lambda: gradient)
     if isinstance(gradient, tf.IndexedSlices):
-        dense = updating(lambda: tf.ensure_shape(gradient.values, shape))
+        dense = _gating.branch(update, lambda: tf.ensure_shape(gradient.values, shape))
         tf.cond(
-            combined.is_dense, dense, lambda: tf.cond(combined.is_sparse, as_it_is, lambda: None)
+            combined.is_dense, dense, lambda: _gating.when(combined.is_sparse, gradient, update)
         )
     else:
-        tf.cond(combined.is_dense | combined.is_sparse, as_it_is, lambda: None)
+        _gating.when(combined.is_dense | combined.is_sparse, gradient, update)
 
 
 def variables_to_update(optimizer: Optimizer, grads: Sequence[Any], given: Any) -> Any:
@@ -79,14 +71,14 @@ def apply_combined(
     if distributor:
         # After the gradients have started on their way, or they would wait for the backward pass.
         distributor.broadcast_if(~distributor.in_step.read_value(), outermost)
-    gates: dict[int, _private.Gate] = {
+    gates: dict[int, _gating.Gate] = {
         id(tensors.backing(variable)): functools.partial(_gate, gradient, variable.shape)
         for gradient, variable in zip(combined, variables, strict=True)
         if isinstance(gradient, Undecided)
         and not getattr(variable, "overwrite_with_gradient", False)  # it takes no update step
     }
     gradients = [each.slices if isinstance(each, Undecided) else each for each in combined]
-    with _private.gated_updates(outermost, gates):
+    with _gating.gating(gates):
         result = apply(gradients, variables)
     if distributor and _tf_private.in_xla():
         # The ranks then compiled different programs, which XLA may have made round differently.

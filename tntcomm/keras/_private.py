@@ -1,6 +1,6 @@
 """The private names of Keras that tntcomm relies on; `_pipelining/private.py` has the rest."""
 
-import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,7 +17,7 @@ from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, 
 from keras.src.utils import naming
 
 from tntcomm._frameworks import tensors
-from tntcomm.keras._wrapping import expecting, is_keras_own, note_call, overriding
+from tntcomm.tf._wrapping import expecting, is_keras_own, note_call, overriding
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 Variable = backend.Variable
@@ -29,8 +29,10 @@ losses = loss
 REDUCE_LOSS = "reduce_weighted_values"
 LOSS_MODULES = (loss, loss_classes)  # each has that function under a name of its own
 CompileLoss = compile_utils.CompileLoss  # it calls the losses that `compile` was given
+CompileMetrics = compile_utils.CompileMetrics
 auto_name = naming.auto_name
 MOMENTS = "_moments"  # the method of BatchNormalization
+_MASK, LOGITS = "_keras_mask", "_keras_logits"  # attributes of a tensor
 
 
 class Checkpointed(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
@@ -46,6 +48,94 @@ def concat(parts: Sequence[Any]) -> Any:
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers())
+
+
+def graph_of(model: keras.Model) -> Any:
+    """Return None for a Sequential model whose layers make no graph."""
+    return model._functional if isinstance(model, keras.Sequential) else model
+
+
+def nodes_in_order(graph: keras.Model) -> list[Any]:
+    by_depth = graph._nodes_by_depth
+    return [
+        x for depth in sorted(by_depth, reverse=True) for x in by_depth[depth] if not x.is_input
+    ]
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, _MASK, None)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    setattr(tensor, _MASK, mask)
+
+
+def attached(tensor: Any, *, as_if_eager: bool = False) -> dict[str, tf.Tensor]:
+    """What a loss reads beside the values: their mask, and the logits that they came from."""
+    logits = getattr(tensor, LOGITS, None)
+    has_op = tf.is_symbolic_tensor(tensor) and not as_if_eager
+    if logits is None and has_op and tensor.op.type in ("Sigmoid", "Softmax"):
+        logits = tensor.op.inputs[0]
+    return {name: x for name, x in ((_MASK, mask_of(tensor)), (LOGITS, logits)) if x is not None}
+
+
+def attach(tensor: tf.Tensor, others: dict[str, tf.Tensor]) -> tf.Tensor:
+    for name, other in others.items():
+        setattr(tensor, name, other)
+    return tensor
+
+
+def pads_text(layer: keras.Layer) -> bool:
+    """Whether it pads each row to the batch's longest."""
+    return (
+        isinstance(layer, keras.layers.TextVectorization)
+        and (layer._output_mode, layer._output_sequence_length) == ("int", None)
+        and layer._split is not None
+        and not layer._ragged
+    )
+
+
+def wrapped_function(wrapper: Any) -> tuple[Any, dict[str, Any]]:
+    """Of a loss or a metric that wraps one, with its options."""
+    attributes = vars(wrapper)
+    return attributes.get("fn", attributes.get("_fn")), attributes.get("_fn_kwargs", {})
+
+
+def compiled_losses(model: keras.Model) -> list[keras.Loss]:
+    """They are known once the model's loss has been called."""
+    return [each.loss for each in getattr(model._compile_loss, "_flat_losses", None) or ()]
+
+
+def compiled_metrics(model: keras.Model) -> Any:
+    return model._compile_metrics
+
+
+def members_of(metric: keras.Metric | None) -> list[keras.Metric]:
+    """Return the metrics in the container that `compile` made, and any other metric itself."""
+    if not isinstance(metric, CompileMetrics):
+        return [metric] if metric else []
+    outputs = (*metric._flat_metrics, *metric._flat_weighted_metrics) if metric.built else ()
+    return [each for output in filter(None, outputs) for each in output.metrics]
+
+
+def own_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Without those of its layers."""
+    return list(model._get_own_metrics())
+
+
+@functools.cache
+def attributes_of_keras() -> frozenset[str]:
+    """The names under which Keras keeps its own state in a subclass of the user's."""
+    model = keras.Model(name="probe")
+    model.compile(None)
+    return frozenset({*vars(model), *vars(keras.Metric(name="probe")), "built", "_built"})
+
+
+def refill(container: Any, entries: list[Any]) -> None:
+    """Without Keras tracking the entries again."""
+    kind: Any = next(kind for kind in (list, dict, set) if isinstance(container, kind))
+    kind.clear(container)
+    (list.extend if kind is list else kind.update)(container, entries)
 
 
 def seed_states(model: keras.Model) -> list[Any]:
@@ -133,44 +223,3 @@ def nested_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
     for each in inner or getattr(optimizer, "optimizers", []):
         yield from nested_optimizers(each)
     yield optimizer
-
-
-Update = Callable[[Any], None]
-Gate = Callable[[Any, Update], None]
-
-
-@contextlib.contextmanager
-def gated_updates(optimizer: Optimizer, gates: dict[int, Gate]) -> Iterator[None]:
-    """Put some variables' updates, weight decay included, in the hands of their gates.
-
-    `gates` is keyed by the id of a TensorFlow variable. A gate gets the gradient, as it is after
-    scaling and clipping, or None for weight decay, and a function that applies it.
-    """
-
-    def gating(updater: Optimizer) -> contextlib.AbstractContextManager[None]:
-        update_step, decay = updater.update_step, updater._apply_weight_decay
-
-        def gated_step(gradient: Any, variable: tf.Variable, learning_rate: Any) -> None:
-            note_call("optimizer.update_step")
-            gate = gates.get(id(tensors.backing(variable)), lambda given, update: update(given))
-            gate(gradient, lambda chosen: update_step(chosen, variable, learning_rate))
-
-        def gated_decay(variables: Sequence[Any]) -> None:
-            note_call("_apply_weight_decay")
-            gated = {id(v): gate for v in variables if (gate := gates.get(id(tensors.backing(v))))}
-            decay([variable for variable in variables if id(variable) not in gated])
-            for variable in variables:
-                if id(variable) in gated:
-                    gated[id(variable)](None, lambda _, variable=variable: decay([variable]))  # type: ignore[misc]
-
-        return overriding(updater, update_step=gated_step, _apply_weight_decay=gated_decay)
-
-    updaters = list(nested_optimizers(optimizer)) if gates else []
-    expected = []
-    if updaters and all(is_keras_own(type(each), "update_step") for each in updaters):
-        has_decay = getattr(unscaled(optimizer), "weight_decay", None)
-        expected = ["optimizer.update_step", *["_apply_weight_decay"] * bool(has_decay)]
-    with contextlib.ExitStack() as stack, expecting(*expected):
-        for updater in updaters:
-            stack.enter_context(gating(updater))
-        yield

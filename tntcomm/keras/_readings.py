@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tntcomm._api.collectives import allreduce
 from tntcomm._api.group import Group
-from tntcomm.keras import _fit_private, _private
-from tntcomm.keras._wrapping import is_keras_own, overriding
+from tntcomm.keras import _private
+from tntcomm.tf._wrapping import is_keras_own, overriding
 
 
 def is_numeric(value: Any) -> bool:
@@ -40,7 +40,7 @@ class Reading(NamedTuple):
 
 
 def read(model: keras.Model, batches: int) -> Reading:
-    metrics = _fit_private.named_metrics(model)
+    metrics = [x for metric in model.metrics for x in _private.members_of(metric)]
     variables = list({id(x): x for m in metrics if _adds_up(m) for x in m.variables}.values())
     results = [(each, each.result()) for each in metrics if not _adds_up(each)]
     results = [pair for pair in results if all(map(is_numeric, tf.nest.flatten(pair[1])))]

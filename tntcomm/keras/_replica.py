@@ -1,5 +1,6 @@
 """One rank's part in data-parallel steps: it holds the whole model, and a share of each batch."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,16 @@ from tntcomm._api.collectives import allgather, allreduce
 from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object
 from tntcomm._errors import CommTimeoutError, PeerLostError
-from tntcomm.keras import _batches, _hooks, _normalization, _private, _together
+from tntcomm.keras import (
+    _batches,
+    _checking,
+    _hooks,
+    _joining,
+    _normalization,
+    _private,
+    _rowwise,
+    _together,
+)
 from tntcomm.keras._groups import step_groups_of
 from tntcomm.keras._sharding import Share
 from tntcomm.keras._state import State
@@ -30,7 +40,10 @@ def _join(own: Any, group: Group) -> Any:
 class Replica:
     """Its steps are named "train_step", "test_step" and "predict_step"."""
 
-    def __init__(self, model: keras.Model, group: Group, partitions: int = 1) -> None:
+    def __init__(
+        self, model: keras.Model, group: Group, partitions: int = 1, *, exact: bool
+    ) -> None:
+        self.exact = exact and group.size > 1  # one rank is so as it stands
         self.model, self.group, self.groups = model, group, step_groups_of(group, partitions)
         self.state = self._new_state()
         self._steps: dict[str, Any] = {}
@@ -38,6 +51,8 @@ class Replica:
         self._plain_functions: dict[str, Any] = {}
         self._checked_for: set[str] = set()
         self._aligned_for: set[str] = set()
+        self._taken = collections.Counter[str]()  # that each step has taken, if it is checked
+        self._is_known: dict[str, bool] = {}
         self.own_metrics: dict[int, tf.Tensor] | None = None  # kept only while it is a dict
         _hooks.install()
         _normalization.adopt(model)
@@ -50,7 +65,8 @@ class Replica:
     def _new_step(self, name: str, share: Share) -> Any:
         if name == "predict_step":
             return Prediction(self.model)
-        return Step(self.model, name, self.groups.peers, self.state)
+        model, peers = self.model, self.groups.peers
+        return Step(model, name, peers, self.state, exact=self.exact, eager=model.run_eagerly)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -65,6 +81,10 @@ class Replica:
     def align_soon(self) -> None:
         """Before the next step, by when every variable exists."""
         self._aligned_for.clear()
+
+    def check_soon(self) -> None:
+        """Before the next training step, as the user may have changed what it reads."""
+        self._taken.pop("train_step", None)
 
     def _step(self, name: str, share: Share) -> Any:
         # `make_train_function(force=True)` asks for a new trace.
@@ -85,13 +105,26 @@ class Replica:
             self._traced_for = traced_for
             self._steps.clear()
             self._checked_for.clear()
+            self._taken.clear()
             state.used_optimizers.clear()
             self.align_soon()
-        if name in self._aligned_for:
-            return
+        if name not in self._aligned_for:
+            self._align(name, share)
+        if not self._is_known[name] and sum(share.rows) > 1:
+            # Again and again, as a term of the loss may be off at first.
+            if str(self._taken[name] + 1).rstrip("0") == "1":
+                self._check(name, share)
+            self._taken[name] += 1
+
+    def _check(self, name: str, share: Share) -> None:
+        self._jointly(lambda: _checking.check(self._step(name, share), share, self.groups))
+
+    def _align(self, name: str, share: Share) -> None:
+        model, state = self.model, self.state
         if name not in self._checked_for:
+            if self.exact:
+                _together.together(self.group, lambda: _checking.check_layers(model))
             state.check_settings(with_optimizers=name == "train_step")
-            self._checked_for.add(name)
         # Before tracing too, as a trace holds what some layers derive from their weights.
         is_aligned, known = state.is_built_alike(), len(model.weights)
         if is_aligned:
@@ -101,12 +134,20 @@ class Replica:
             state.align_weights()
         if name == "train_step":
             state.align_optimizers()
+        if name not in self._checked_for:
+            is_known = not self.exact or _rowwise.is_known_step(model, name)
+            self._is_known[name] = allreduce(is_known, "and", group=self.group)
+        self._checked_for.add(name)
         self._aligned_for.add(name)
 
     def _take(self, name: str, share: Share) -> Any:
-        """If the step fails on any rank, all raise its error, and may then go on."""
-        result, error = _together.attempt(lambda: self._step(name, share)(share))
+        return self._jointly(lambda: self._step(name, share)(share))
+
+    def _jointly(self, action: Callable[[], Any]) -> Any:
+        """If an action in the steps' groups fails on any rank, all raise, and may then go on."""
+        result, error = _together.attempt(action)
         if error is not None:
+            error = _joining.explained(error)
             self.groups.leave()
             if stands_for(error, CommTimeoutError):
                 raise error

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from tntcomm.keras import _private
-from tntcomm.keras._wrapping import overriding
+from tntcomm.tf._wrapping import overriding
 
 
 def _flush(path: Path) -> None:

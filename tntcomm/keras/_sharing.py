@@ -10,7 +10,7 @@ from tntcomm._frameworks.tensors import backing
 from tntcomm._names import Call
 from tntcomm.keras import _private
 from tntcomm.keras._private import Optimizer
-from tntcomm.keras._wrapping import is_keras_own
+from tntcomm.keras._rowwise import keeps_keras_own
 from tntcomm.tf import _tape, _tf_private
 
 
@@ -43,15 +43,11 @@ def held_optimizers(layer: keras.Layer) -> Iterator[Optimizer]:
                 yield each
 
 
-def has_own_step(model: keras.Model) -> bool:
-    return "train_step" in vars(model) or not is_keras_own(type(model), "train_step")
-
-
 def optimizers_of(model: keras.Model) -> list[Optimizer]:
     """Return those that the model's `train_step` may use, without the ones inside another."""
     compiled = getattr(model, "optimizer", None)
     found = [compiled] if isinstance(compiled, keras.optimizers.Optimizer) else []
-    if has_own_step(model):
+    if not keeps_keras_own(model, "train_step"):
         found += [x for layer in _private.all_layers(model) for x in held_optimizers(layer)]
     inner = {id(x) for each in found for x in _private.nested_optimizers(each) if x is not each}
     return list({id(each): each for each in found if id(each) not in inner}.values())

@@ -1,7 +1,7 @@
 """Builds a plain model before its first step, and copies one rank's weights to the others."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -72,7 +72,10 @@ def build(model: keras.Model, batch: Any) -> bool:
 
 
 def build_optimizers_alike(
-    model: keras.Model, optimizers: Sequence[Optimizer], group: Group | None
+    model: keras.Model,
+    optimizers: Sequence[Optimizer],
+    group: Group | None,
+    build_one: Callable[[Optimizer, list[Any]], None] = _private.build,
 ) -> None:
     """Build those that some rank has built, as the root may have from a checkpoint."""
     weights = model.weights
@@ -82,11 +85,15 @@ def build_optimizers_alike(
         # If the ranks' models differ, the broadcast that follows shows how.
         for optimizer, trained in zip(optimizers, theirs, strict=False):
             if trained and all(place in range(len(weights)) for place in trained):
-                _private.build(optimizer, [weights[place] for place in trained])
+                build_one(optimizer, [weights[place] for place in trained])
 
 
 def broadcast(model: keras.Model, variables: list[Any], root: int, group: Group | None) -> None:
     broadcast_variables(variables, root, group=group)
+    refresh_normalizations(model)
+
+
+def refresh_normalizations(model: keras.Model) -> None:
     for layer in _private.all_layers(model):
         if isinstance(layer, keras.layers.Normalization) and layer.built:
             layer.finalize_state()  # it computes with copies of its weights

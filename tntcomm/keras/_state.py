@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from tntcomm._api.collectives import allreduce, broadcast
 from tntcomm._api.group import Group
-from tntcomm._api.objects import allgather_object
 from tntcomm._frameworks import tensors
-from tntcomm.keras import _private
+from tntcomm.keras import _private, _starting
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._together import check_alike, together
 
@@ -27,14 +26,14 @@ class State:
         self._model, self._group = model, group
         self.used_optimizers: dict[int, Optimizer] = {}
 
-    def _optimizers(self) -> list[Optimizer]:
+    def optimizers(self) -> list[Optimizer]:
         """A custom `train_step` may have several."""
         held = tf.nest.flatten([x for name, x in vars(self._model).items() if name[0] != "_"])
         found = {id(each): each for each in held if isinstance(each, keras.optimizers.Optimizer)}
         return list((found | self.used_optimizers).values())
 
     def _variables(self) -> dict[Key, Any]:
-        owners = [self._model.weights, *(optimizer.variables for optimizer in self._optimizers())]
+        owners = [self._model.weights, *(optimizer.variables for optimizer in self.optimizers())]
         return {(n, i): x for n, variables in enumerate(owners) for i, x in enumerate(variables)}
 
     def _settings(self, with_optimizers: bool) -> dict[str, str]:
@@ -45,7 +44,7 @@ class State:
                 settings[f"the vocabulary of {name}"] = _digest(layer.get_vocabulary())
             elif isinstance(layer, keras.layers.Discretization):
                 settings[f"the bins of {name}"] = _digest([*(layer.bin_boundaries or ())])
-        for index, optimizer in enumerate(self._optimizers() * with_optimizers):
+        for index, optimizer in enumerate(self.optimizers() * with_optimizers):
             innermost = next(_private.nested_optimizers(optimizer))
             options = vars(innermost) | {"class": type(innermost).__name__}
             for name, value in options.items():
@@ -63,16 +62,8 @@ class State:
 
     def _build_optimizers_alike(self) -> None:
         """One rank's may have been built alone, by loading a checkpoint."""
-        weights, optimizers = self._model.weights, self._optimizers()
-        places = {id(variable): place for place, variable in enumerate(weights)}
-        own = [
-            [places.get(id(x)) for x in _private.built_variables(each)] if each.built else None
-            for each in optimizers
-        ]
-        for others in allgather_object(own, group=self._group):
-            for optimizer, built_for in zip(optimizers, others, strict=False):
-                if built_for is not None and None not in built_for:
-                    self.build_optimizer(optimizer, [weights[place] for place in built_for])
+        model, optimizers = self._model, self.optimizers()
+        _starting.build_optimizers_alike(model, optimizers, self._group, self.build_optimizer)
 
     def _copy(self, variables: Iterable[Any], root: int) -> None:
         listed = list(variables)
@@ -87,14 +78,12 @@ class State:
         """Give every rank those of rank 0."""
         weights = self._model.weights
         broadcast(weights, out=weights, group=self._group)
-        for layer in _private.all_layers(self._model):
-            if isinstance(layer, keras.layers.Normalization) and layer.built:
-                layer.finalize_state()
+        _starting.refresh_normalizations(self._model)
         self._part_seeds()
 
     def align_optimizers(self) -> None:
         self._build_optimizers_alike()
-        self._copy((x for each in self._optimizers() for x in each.variables), 0)
+        self._copy((x for each in self.optimizers() for x in each.variables), 0)
 
     def _part_seeds(self) -> None:
         """Ranks that were seeded alike would drop the same units, and draw the same noise."""

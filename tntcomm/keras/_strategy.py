@@ -21,7 +21,7 @@ class ParallelStrategy(enum.Flag):
     ALL = DATA | PIPELINING
 
 
-def _check_arguments(model: Any, strategy: Any, micro_batches: Any) -> None:
+def _check_arguments(model: Any, strategy: Any, micro_batches: Any, exact: Any) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(f"model must be a Keras 3 model, not {model!r}")
     if not (isinstance(strategy, ParallelStrategy) and strategy):
@@ -30,6 +30,8 @@ def _check_arguments(model: Any, strategy: Any, micro_batches: Any) -> None:
         )
     if not (isinstance(micro_batches, numbers.Integral) and int(micro_batches) > 0):
         raise ValueError(f"micro_batches must be a positive integer, not {micro_batches!r}")
+    if not isinstance(exact, bool):
+        raise TypeError(f"exact must be True or False, not {exact!r}")
 
 
 def _count_partitions(model: keras.Model, strategy: ParallelStrategy, ranks: int) -> int:
@@ -50,15 +52,17 @@ def _count_partitions(model: keras.Model, strategy: ParallelStrategy, ranks: int
     return count
 
 
-def divide(model: Any, strategy: Any, micro_batches: Any, group: Group) -> Replica:
+def divide(model: Any, strategy: Any, micro_batches: Any, exact: Any, group: Group) -> Replica:
     """Return this rank's part. What is wrong on any rank raises on all."""
 
     def plan() -> dict[str, int]:
-        _check_arguments(model, strategy, micro_batches)
+        _check_arguments(model, strategy, micro_batches, exact)
         count = _count_partitions(model, strategy, group.size)
-        return {"the number of partitions": count, "micro_batches": micro_batches}
+        return {"the number of partitions": count, "micro_batches": micro_batches, "exact": exact}
 
     plans = together(group, plan)
     check_alike(group, plans)
     count = plans[0]["the number of partitions"]
-    return Replica(model, group) if count == 1 else Pipeline(model, group, count, micro_batches)
+    if count == 1:
+        return Replica(model, group, exact=exact)
+    return Pipeline(model, group, count, micro_batches, exact=exact)

@@ -1,6 +1,7 @@
 """Merges what a step did on each rank to the metrics, the logs and the layers' own state."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ import tensorflow as tf
 
 from tntcomm._api.group import Group
 from tntcomm._frameworks import tensors
-from tntcomm.keras._weighing import Weights, weighted
-from tntcomm.keras._wrapping import note_call, overriding
+from tntcomm.keras import _hooks, _joining, _private, _rowwise
+from tntcomm.keras._weighing import Weights, refusal, weighted
 from tntcomm.tf import _tf_private, allreduce
+from tntcomm.tf._wrapping import note_call, overriding
 
 # In float64, counts stay exact, and a value on which the ranks agree keeps its bits.
 _WIDE = tf.float64
@@ -50,28 +52,39 @@ def _is_number(value: Any) -> bool:
 
 
 class Tally:
-    """For one step. Metrics hold all ranks' samples before it, and again after it."""
+    """For one step. Metrics hold all ranks' samples before it, and again after it.
 
-    def __init__(self, model: keras.Model, weights: Weights, group: Group) -> None:
-        self._model, self._weights, self._group = model, weights, group
+    Each rank adds its own rows to a metric that is a sum over them, and the ranks merge what they
+    added. Any other metric of the model gets the whole batch on every rank.
+    """
+
+    def __init__(self, step: _hooks.Step, group: Group) -> None:
+        self._step, self._model, self._group = step, step.model, group
         self._graph = tf.compat.v1.get_default_graph()
-        self._merged = {key: _widened(v) for key, v in metric_variables(model).items()}
+        self._merged: dict[int, tf.Tensor] = {}  # by the variable's id, as are the next two
+        self._whole: set[int] = set()  # they need no merging
+        self.own: dict[int, tf.Tensor] = {}  # what this rank added
         self.is_stale = False  # a variable may have changed since they were merged
-        self.own: dict[int, tf.Tensor] = {}  # what this rank added, by the variable's id
+        self._note_starts()
+
+    def _note_starts(self) -> None:
+        with contextlib.nullcontext() if tf.executing_eagerly() else self._graph.as_default():
+            for key, variable in metric_variables(self._model).items():
+                if key not in self._merged:
+                    self._merged[key] = _widened(variable)
+
+    def _added(self, key: int, variable: Any) -> tf.Tensor:
+        now, before, weights = _widened(variable), self._merged.get(key, 0), self._step.weights
+        change = tf.where(tf.equal(now, before), tf.zeros([], _WIDE), now - before)  # of infinity
+        is_summed = variable.aggregation == "sum"
+        return weighted(change, weights.presence() if is_summed else weights.share())
 
     def merge(self, others: Sequence[Any] = ()) -> list[tf.Tensor]:
         """Also return the means of `others` over the batch."""
-        variables = metric_variables(self._model)
+        variables = {k: v for k, v in metric_variables(self._model).items() if k not in self._whole}
         with _tf_private.stop_recording():
-            share, presence = self._weights.share(), self._weights.presence()
-            added = [
-                weighted(
-                    _widened(variable) - self._merged.get(key, 0),
-                    presence if variable.aggregation == "sum" else share,
-                )
-                for key, variable in variables.items()
-            ]
-            parts = [weighted(_widened(other), share) for other in others]
+            added = [self._added(key, variable) for key, variable in variables.items()]
+            parts = [weighted(_widened(other), self._step.weights.share()) for other in others]
             totals, means = allreduce((added, parts), group=self._group)
             for (key, variable), own, total in zip(variables.items(), added, totals, strict=True):
                 self._merged[key] = self._merged.get(key, 0) + total
@@ -80,23 +93,62 @@ class Tally:
         self.is_stale = False
         return list(means)
 
-    @contextlib.contextmanager
-    def merging_before_results(self) -> Iterator[None]:
+    def _is_outermost(self, metric: keras.Metric, action: str) -> bool:
+        is_outermost = tf.compat.v1.get_default_graph() is self._graph
+        if not is_outermost and self._step.exact and self._group.size > 1:
+            raise refusal(
+                f"the step {action} metric {metric.name!r} inside a tf.cond, a loop or a "
+                "tf.function with options, where the ranks cannot merge it; do so outside"
+            )
+        return bool(is_outermost)
+
+    def _result(self, metric: keras.Metric, plain: Callable[[], Any]) -> Any:
         """So the step's logs are global, under whatever names it returns them."""
+        note_call("result")
+        if self.is_stale and self._is_outermost(metric, "reads"):
+            self.merge()
+        return plain()
 
-        def merging(result: Callable[[], Any]) -> Callable[[], Any]:
-            def merged_result() -> Any:
-                note_call("result")
-                if self.is_stale and tf.compat.v1.get_default_graph() is self._graph:
-                    self.merge()
-                return result()
+    def _reset_state(self, metric: keras.Metric, plain: Callable[[], Any]) -> None:
+        plain()
+        if self._is_outermost(metric, "resets"):
+            self._merged.update({id(each): _widened(each) for each in metric.variables})
 
-            return merged_result
+    def _update_state(self, metric: keras.Metric, plain: Any, *given: Any, **named: Any) -> Any:
+        y_true, y_pred, *_ = *given, *named.values(), None, None
+        y_true, y_pred = named.get("y_true", y_true), named.get("y_pred", y_pred)
+        is_compiled = isinstance(metric, _private.CompileMetrics)
+        if is_compiled and not metric.built:
+            metric.build(y_true, y_pred)
+            self._note_starts()  # of the user's metric objects, which it lists only now
+        if (
+            not self._step.exact
+            or metric not in _private.own_metrics(self._model)
+            or not all(
+                map(_joining.has_rows, keras.tree.flatten(y_pred if is_compiled else y_true))
+            )
+            or _rowwise.is_known_metric(metric, y_true, y_pred)
+        ):
+            return plain(*given, **named)
+        owner = "one of the compiled metrics" if is_compiled else f"metric {metric.name!r}"
+        given, named = _joining.joined((given, named), self._step.weights, owner)
+        with _hooks.setting(_hooks.step, None):
+            result = plain(*given, **named)
+        self._whole.update(map(id, metric.variables))
+        return result
 
+    @contextlib.contextmanager
+    def watching(self, *methods: str) -> Iterator[None]:
+        """Stand in for these methods of each metric."""
         with contextlib.ExitStack() as stack:
             for metric in metrics_of(self._model):
-                if "result" not in vars(metric):
-                    stack.enter_context(overriding(metric, result=merging(metric.result)))
+                stand_ins = {
+                    name: functools.partial(
+                        getattr(self, f"_{name}"), metric, getattr(metric, name)
+                    )
+                    for name in methods
+                }
+                stack.enter_context(overriding(metric, **stand_ins))
             yield
 
     def close(self, logs: Any) -> Any:

@@ -6,10 +6,18 @@ With `share` a rank's fraction of the samples, each rank's loss is made such tha
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tntcomm._api.group import Group
 from tntcomm.tf import _tf_private, allreduce
+
+
+def refusal(cause_and_remedy: str) -> ValueError:
+    return ValueError(
+        f"{cause_and_remedy}. To accept a result that differs from that of one process, pass "
+        "exact=False to tntcomm's Model"
+    )
 
 
 def weighted(x: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
@@ -22,10 +30,17 @@ def _with_gradient_times(x: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 
 class Weights:
-    """A rank's weights in the step under way. `counts` holds its rows, and the whole batch's."""
+    """A rank's weights in the step under way.
+
+    `counts` holds its rows, the whole batch's, and what that batch weighs in an output's loss.
+    """
 
     def __init__(self, group: Group, counts: Any) -> None:
         self.group, self.counts = group, counts
+        self.static_rows: list[int] = []  # of each rank, if the trace is for these alone
+
+    def require_whole_share(self, owner: str) -> None:
+        """Raise if this rank's rows come in several pieces."""
 
     def rows(self) -> tf.Tensor:
         return self.counts[0]
@@ -43,9 +58,12 @@ class Weights:
         """For a loss that is the sum of the samples'."""
         return weighted(loss, self._per_share(1))
 
-    def of_unreduced(self, losses: tf.Tensor) -> tf.Tensor:
-        """Keras logs their mean, but descends their sum."""
-        return _with_gradient_times(losses, self._per_share(1))
+    def with_whole_gradient(self, own: tf.Tensor) -> tf.Tensor:
+        """For rows whose gradient is that of the serial loss already, and must count in full."""
+        return _with_gradient_times(own, self._per_share(1))
+
+    def in_output_loss(self) -> tf.Tensor:
+        return self.share() * self.counts[2]
 
     def _own_divisor(self, divisor: tf.Tensor) -> tf.Tensor:
         return weighted(tf.stop_gradient(divisor), self.presence())
@@ -60,7 +78,7 @@ class Weights:
 
     def total(self, own: tf.Tensor) -> tf.Tensor:
         """Sum over the ranks, with the gradient of the serial loss."""
-        sent = _with_gradient_times(weighted(own, self.presence()), self._per_share(1))
+        sent = self.with_whole_gradient(weighted(own, self.presence()))
         return _with_gradient_times(allreduce(sent, group=self.group), self.share())
 
     def of_gradient(self, gradient: Any) -> Any:
@@ -71,14 +89,19 @@ class Weights:
 
 
 class StepWeights(Weights):
-    """They are a variable, so that a function that the user traced once is right at every step."""
+    """They are a variable, so that one trace serves batches of every size."""
 
-    def __init__(self, group: Group) -> None:
-        self._known = (1, 1)
+    def __init__(self, group: Group, model: keras.Model, *, eager: bool) -> None:
+        self._model, self._is_eager, self._known = model, eager, (1, 1, 1)
+        self._first_total = 0
         with tf.init_scope(), _tf_private.plain_variables():
             super().__init__(group, tf.Variable(self._known, dtype=tf.float64, trainable=False))
 
     def set_rows(self, own: int, total: int) -> None:
-        if (own, total) != self._known:
-            self._known = own, total
-            self.counts.assign(self._known)
+        """Keras weights an output's loss by the batch's size only where its trace knows that."""
+        self._first_total = self._first_total or total
+        is_known = total == self._first_total and self._model.steps_per_execution == 1
+        counts = own, total, total if is_known or self._is_eager else 1
+        if counts != self._known:
+            self._known = counts
+            self.counts.assign(counts)

@@ -1,23 +1,28 @@
 """The private names of TensorFlow that the ops and Keras need, outside XLA."""
 
+import contextlib
 import functools
-import inspect
 import itertools
+import re
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import session
-from tensorflow.python.eager import context, execute, record
+from tensorflow.python.eager import context, core, execute, record
+from tensorflow.python.eager.polymorphic_function import autograph_util, polymorphic_function
 from tensorflow.python.framework import op_def_library, ops
 from tensorflow.python.ops import control_flow_v2_func_graphs, gradients_util, resource_variable_ops
 
 from tntcomm._frameworks.tf_private import is_recorded as is_recorded
+
+Function = polymorphic_function.Function
 
 # The graphs of the gradients that `order_backward_functions` has seen.
 _backward_graphs = weakref.WeakSet[tf.Graph]()
@@ -44,14 +49,74 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def inlined(owner: Any, name: str) -> Any:
-    """Return a method without its `tf.function`, whose traces may predate the hooks."""
-    function = inspect.getattr_static(owner, name)
-    if not isinstance(function, tf.types.experimental.PolymorphicFunction):
-        return getattr(owner, name)
-    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    converted = autograph.convert(recursive=True, conversion_ctx=enabled)(function.python_function)
-    return converted if name in vars(owner) else functools.partial(converted, owner)
+def inlined(function: Any) -> Any:
+    """Return what a `tf.function` runs, and any other function as it is."""
+    if not isinstance(function, Function):
+        return function
+    if tf.executing_eagerly() or not function._autograph:
+        return function.python_function
+    options = function._experimental_autograph_options
+    converted = autograph_util.py_func_from_autograph(function.python_function, options)
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
+            return converted(*arguments, **keywords)
+
+    return run
+
+
+def copy_if_special(function: Any) -> Any:
+    """Return one without traces if `inlined` would lose its XLA or its signature, or else None."""
+    is_special = function._jit_compile or function.input_signature is not None
+    return function._clone(function.python_function) if is_special else None
+
+
+def is_in_loop() -> bool:
+    """Whether the body of a `tf.while_loop`, `map_fn` or `vectorized_map` is being traced."""
+    bodies = control_flow_v2_func_graphs.WhileBodyFuncGraph
+    return any(
+        isinstance(graph, bodies) or "loop_body" in graph.get_name_scope()
+        for graph in ops._default_graph_stack.stack
+    )
+
+
+@contextlib.contextmanager
+def intercepting(names: re.Pattern[str], handle: Callable[..., Any]) -> Iterator[None]:
+    """Have `handle(name, inputs, run)` perform this thread's eager ops with such names.
+
+    It also gets the calls of graph functions, and some other ops.
+    """
+    thread, is_active = threading.get_ident(), True
+    quickly, slowly = pywrap_tfe.TFE_Py_FastPathExecute, execute.execute
+
+    def applies() -> bool:
+        return is_active and threading.get_ident() == thread
+
+    def quick(context: Any, name: str, *others: Any) -> Any:
+        if applies() and names.fullmatch(name):
+            raise core._FallbackException
+        return quickly(context, name, *others)
+
+    def slow(op_name: str | bytes, *others: Any, **named: Any) -> Any:
+        run = functools.partial(slowly, op_name, *others, **named)
+        if not applies():
+            return run()
+        inputs = named["inputs"] if "inputs" in named else others[1]
+        return handle(tf.compat.as_str(op_name), inputs, run)
+
+    pywrap_tfe.TFE_Py_FastPathExecute, execute.execute = quick, slow
+    try:
+        yield
+    finally:
+        is_active = False
+        if execute.execute is slow:  # or another thread's lie on top, and these stay, idle
+            pywrap_tfe.TFE_Py_FastPathExecute, execute.execute = quickly, slowly
+
+
+def dtype_of_variable(handle: Any) -> tf.DType | None:
+    """Return None for any other tensor."""
+    held = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    return tf.as_dtype(held[0].dtype) if len(held) == 1 and handle.dtype == tf.resource else None
 
 
 def shift_graph_seed(by: int) -> None:

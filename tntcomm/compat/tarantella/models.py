@@ -37,11 +37,12 @@ class Model(tntcomm.keras.Model):
         *,
         micro_batches: int | None = None,
         group: Group | None = None,
+        exact: bool = True,
     ) -> None:
         given = {x for x in (num_pipeline_stages, micro_batches) if x is not None} or {1}
         if len(given) > 1:
             raise ValueError("num_pipeline_stages and micro_batches are the same; give one")
-        super().__init__(model, parallel_strategy, given.pop(), group=group)
+        super().__init__(model, parallel_strategy, given.pop(), group=group, exact=exact)
 
     @classmethod
     def from_config(

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tntcomm.keras._pipelining import private
+from tntcomm.keras import _private
 from tntcomm.keras._pipelining.partitioning import Node, Partition
 
 Values = dict[int, Any]  # by the id of the symbolic tensor
@@ -36,7 +36,7 @@ class Nodes(keras.Layer):  # type: ignore[misc]
                 results = keras.tree.flatten(node.operation(*arguments, **keywords))
                 for symbol, result in zip(node.outputs, results, strict=False):
                     values[id(symbol)] = result
-                    if (mask := private.mask_of(result)) is not None:
+                    if (mask := _private.mask_of(result)) is not None:
                         masks[id(symbol)] = mask
 
         self(tf.constant(0), work=work, training=training)

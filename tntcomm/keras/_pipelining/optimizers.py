@@ -12,8 +12,8 @@ from tntcomm.keras import _optimizer, _private
 from tntcomm.keras._groups import StepGroups
 from tntcomm.keras._pipelining import private
 from tntcomm.keras._private import Optimizer
-from tntcomm.keras._wrapping import expecting
 from tntcomm.tf import _gradients, allreduce
+from tntcomm.tf._wrapping import expecting
 
 
 def slots_of(optimizer: Optimizer) -> list[tuple[Any, Any]]:

@@ -17,7 +17,14 @@ from tntcomm.keras.layers import SplitLayer
 
 Node = Any  # one call of a layer or an operation
 _Tensors = dict[int, keras.KerasTensor]  # by id, as they have no equality
-_OWN_METHODS = ("call", "compute_loss", "train_step", "test_step", "predict_step")
+_OWN_METHODS = (
+    "call",
+    "compute_loss",
+    "compute_metrics",
+    "train_step",
+    "test_step",
+    "predict_step",
+)
 
 
 @dataclasses.dataclass
@@ -61,7 +68,7 @@ def check_kind(model: keras.Model) -> None:
 
 class _Graph:
     def __init__(self, functional: keras.Model) -> None:
-        self.nodes = private.nodes_in_order(functional)
+        self.nodes = _private.nodes_in_order(functional)
         self.inputs = {id(tensor) for tensor in functional.inputs}
         self._makers = {id(tensor): node for node in self.nodes for tensor in node.outputs}
         self.floating = self._floating({id(tensor) for tensor in functional.outputs})
@@ -95,7 +102,7 @@ class _Graph:
 
 def _unmasking_inputs(node: Node) -> list[keras.KerasTensor]:
     """Keras hands a layer its inputs' masks as further inputs, which no user could cut."""
-    masks = {id(private.mask_of(tensor)) for tensor in node.input_tensors}
+    masks = {id(_private.mask_of(tensor)) for tensor in node.input_tensors}
     return [tensor for tensor in node.input_tensors if id(tensor) not in masks]
 
 
@@ -196,7 +203,9 @@ def _check_crossing(tensor: keras.KerasTensor) -> None:
 
 def partition(model: keras.Model) -> list[Partition]:
     """Return the partitions of a built model, each after those that feed it."""
-    functional = private.graph_of(model)
+    functional = _private.graph_of(model)
+    if functional is None:
+        raise ValueError("the model's layers make no graph to cut; start it with a keras.Input")
     graph = _Graph(functional)
     ordered = _in_order(graph, _components(graph))
     homes = {node: index for index, nodes in enumerate(ordered) for node in nodes}

@@ -10,10 +10,10 @@ from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object
 from tntcomm.keras import _batches, _together
 from tntcomm.keras._pipelining import partitioning, private
-from tntcomm.keras._pipelining.dry_run import DryRun
+from tntcomm.keras._pipelining.dry_run import DryRun, unused_weights
 from tntcomm.keras._pipelining.stage import Stage
 from tntcomm.keras._pipelining.state import NOTHING, PartedState
-from tntcomm.keras._pipelining.step import PipelineStep
+from tntcomm.keras._pipelining.step import PipelineStep, Plan
 from tntcomm.keras._replica import Replica
 from tntcomm.keras._sharding import Share
 
@@ -22,11 +22,12 @@ class Pipeline(Replica):
     state: PartedState
 
     def __init__(
-        self, model: keras.Model, group: Group, partitions: int, micro_batches: int
+        self, model: keras.Model, group: Group, partitions: int, micro_batches: int, *, exact: bool
     ) -> None:
-        super().__init__(model, group, partitions)
+        super().__init__(model, group, partitions, exact=exact)
         self._micro_batches = micro_batches
         self._dry_runs: list[DryRun] = []  # for inference, and for training
+        self._unused: set[int] = set()
 
     def _new_state(self) -> PartedState:
         return PartedState(self.model, self.group, self.groups)
@@ -37,18 +38,25 @@ class Pipeline(Replica):
             model.build((None, *_batches.leaves(share.data)[0].shape[1:]))
         partitions = partitioning.partition(model)
         state.settle(partitions)
-        if not self._dry_runs:
+        if not (self._dry_runs and state.is_parted):
             x = keras.utils.unpack_x_y_sample_weight(share.data)[0]
             self._dry_runs = [DryRun(model, x, training) for training in (False, True)]
         if name != "predict_step":
-            private.build_metrics(model, share.data)
-        trained = []
+            private.build_metrics(model, share.data, exact=self.exact)
+        trained: list[Any] = []
         if name == "train_step":
             state.build_optimizer(model.optimizer, model.trainable_variables)
             trained = list(filter(state.is_own, model.trainable_weights))
+            if not state.is_parted:  # else a callback has asked for a new trace
+                self._unused = unused_weights(model, share.data)
         dry_run = self._dry_runs[name == "train_step"]
         stage = Stage(model, partitions[pipeline.rank], dry_run, pipeline)
-        return PipelineStep(model, name, stage, self.groups, self._micro_batches, trained)
+        plan = Plan(self._micro_batches, self.exact, trained, self._unused)
+        return PipelineStep(model, name, stage, self.groups, plan)
+
+    def _check(self, name: str, share: Share) -> None:
+        self.state.gather_weights()  # as the check runs the model without its cuts
+        super()._check(name, share)
 
     def run(self, name: str, share: Share) -> Any:
         if self.state.is_parted:

@@ -9,34 +9,20 @@ import tensorflow as tf
 from keras.src import backend
 from keras.src.models import functional
 
-from tntcomm.keras._private import Optimizer, Variable, built_variables, unscaled
-from tntcomm.keras._wrapping import note_call, overriding
+from tntcomm.keras._private import (
+    Optimizer,
+    Variable,
+    built_variables,
+    compiled_metrics,
+    graph_of,
+    unscaled,
+)
+from tntcomm.keras._rowwise import is_known_metric
 from tntcomm.tf._tf_private import bypassed
+from tntcomm.tf._wrapping import note_call, overriding
 
 GRAPH_MODELS = (functional.Functional, keras.Sequential)
 CLIP = "_clip_gradients"  # the method of an optimizer
-
-
-def mask_of(tensor: Any) -> Any:
-    return getattr(tensor, "_keras_mask", None)
-
-
-def set_mask(tensor: Any, mask: Any) -> None:
-    tensor._keras_mask = mask
-
-
-def graph_of(model: keras.Model) -> keras.Model:
-    graph = model._functional if isinstance(model, keras.Sequential) else model
-    if graph is None:
-        raise ValueError("the model's layers make no graph to cut; start it with a keras.Input")
-    return graph
-
-
-def nodes_in_order(graph: keras.Model) -> list[Any]:
-    by_depth = graph._nodes_by_depth
-    return [
-        x for depth in sorted(by_depth, reverse=True) for x in by_depth[depth] if not x.is_input
-    ]
 
 
 def standardized_inputs(graph: keras.Model, x: Any) -> list[Any]:
@@ -56,14 +42,19 @@ def compiled_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight
         return model.compute_loss(x, y, y_pred, sample_weight)
 
 
-def build_metrics(model: keras.Model, data: Any) -> None:
+def build_metrics(model: keras.Model, data: Any, *, exact: bool) -> None:
     """Create the metrics' variables, also where no step would."""
 
     def symbolic(leaf: Any) -> Any:
         return None if leaf is None else keras.KerasTensor((None, *leaf.shape[1:]), leaf.dtype.name)
 
     def score(y: Any, y_pred: Any, sample_weight: Any) -> Any:
-        model.compute_metrics(None, y, y_pred, sample_weight=sample_weight)
+        if metrics := compiled_metrics(model):
+            if not metrics.built:
+                metrics.build(y, y_pred)
+            # Every partition updates the others, which in an eager model may not be traceable.
+            if not exact or is_known_metric(metrics, y, y_pred):
+                metrics.update_state(y, y_pred, sample_weight)
         return compiled_loss(model, None, y, y_pred, sample_weight)
 
     _, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)

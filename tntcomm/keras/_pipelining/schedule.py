@@ -24,8 +24,11 @@ class Action(NamedTuple):
     micro_batch: int
 
 
-def training(partition: int, partitions: int, micro_batches: int) -> list[Action]:
-    lead = partitions - 1 - partition
+def training(
+    partition: int, partitions: int, micro_batches: int, *, forward_first: bool = False
+) -> list[Action]:
+    """A loss that needs the whole batch needs all forward passes first."""
+    lead = micro_batches - 1 if forward_first else partitions - 1 - partition
     actions = []
     for turn in range(micro_batches + lead):
         if turn < micro_batches:

@@ -48,7 +48,7 @@ class PartedState(State):
         return self._homes[id(weight)] == self._groups.pipeline.rank
 
     def _slots(self) -> list[tuple[Any, Any]]:
-        built = [each for each in self._optimizers() if each.built and self._homes]
+        built = [each for each in self.optimizers() if each.built and self._homes]
         return [pair for each in built for pair in optimizers.slots_of(each)]
 
     def _held_by(self, partition: int, extent: int) -> list[Any]:
@@ -146,7 +146,7 @@ class PartedState(State):
         self._build_optimizers_alike()
         slots = self._slots()
         of_slots = {id(slot) for slot, _ in slots}
-        variables = (x for each in self._optimizers() for x in each.variables)
+        variables = (x for each in self.optimizers() for x in each.variables)
         self._copy((x for x in variables if id(x) not in of_slots), 0)
         at_hand = [not (self.is_own(weight) or absence.is_absent(slot)) for slot, weight in slots]
         are_sent = broadcast(np.array(at_hand, bool), group=self._group)

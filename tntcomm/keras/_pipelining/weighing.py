@@ -8,7 +8,7 @@ import tensorflow as tf
 from tntcomm.keras import _batches, _hooks
 from tntcomm.keras._pipelining import private
 from tntcomm.keras._pipelining.dry_run import DryRun
-from tntcomm.keras._weighing import Weights, weighted
+from tntcomm.keras._weighing import Weights, refusal, weighted
 from tntcomm.tf import _tf_private, allreduce
 
 
@@ -40,7 +40,9 @@ class Divisors:
             with (
                 _tf_private.stop_recording(),
                 keras.StatelessScope(),
-                _hooks.setting(_hooks.step, _hooks.Step(self._model, recorder)),
+                _hooks.setting(
+                    _hooks.step, _hooks.Step(self._model, "train_step", recorder, exact=False)
+                ),
             ):
                 private.compiled_loss(self._model, x, y, self._zeros(x, predictions), sample_weight)
             self._known = recorder.divisors
@@ -56,15 +58,25 @@ class Divisors:
 
 
 class MicroWeights(Weights):
-    def __init__(self, whole: Weights, rows: tf.Tensor, divisors: Divisors | None) -> None:
+    def __init__(
+        self, whole: Weights, rows: tf.Tensor, divisors: Divisors | None, *, exact: bool
+    ) -> None:
         """Without `divisors`, the micro-batch is this replica's whole share."""
         own = tf.cast(rows, tf.float64) * whole.presence()
-        super().__init__(whole.group, tf.stack([own, whole.counts[1]]))
-        self._divisors, self._means = divisors, 0
+        super().__init__(whole.group, tf.concat([[own], whole.counts[1:]], 0))
+        self._divisors, self._means, self._exact = divisors, 0, exact
         self.predictions: Any = None  # set while their loss is computed
+
+    def require_whole_share(self, owner: str) -> None:
+        if self._divisors is not None and self._exact:
+            raise refusal(
+                f"{owner} needs the whole batch, but would see one micro-batch at a time; pass "
+                "micro_batches=1"
+            )
 
     def total_divisor(self, own: tf.Tensor) -> tf.Tensor:
         if self._divisors is None or self.predictions is None:
+            self.require_whole_share("a masked or weighted loss inside a layer")
             return super().total_divisor(own)
         self._means += 1
         return self._divisors.get(self.predictions, self._means - 1)

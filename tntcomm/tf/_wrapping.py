@@ -1,4 +1,4 @@
-"""Wraps Keras's functions for the whole process, and checks that Keras still calls them.
+"""Wraps functions of Keras and TensorFlow for the whole process, and checks that they are called.
 
 The checks are plain Python, so a traced step pays for them only while it is traced.
 """
