@@ -14,7 +14,7 @@ from tntcomm._frameworks import tensors
 from tntcomm.keras import _hooks, _joining, _private, _rowwise
 from tntcomm.keras._weighing import Weights, refusal, weighted
 from tntcomm.tf import _tf_private, allreduce
-from tntcomm.tf._wrapping import note_call, overriding
+from tntcomm.tf._wrapping import is_keras_own, note_call, overriding
 
 # In float64, counts stay exact, and a value on which the ranks agree keeps its bits.
 _WIDE = tf.float64
@@ -73,18 +73,31 @@ class Tally:
                 if key not in self._merged:
                     self._merged[key] = _widened(variable)
 
-    def _added(self, key: int, variable: Any) -> tf.Tensor:
-        now, before, weights = _widened(variable), self._merged.get(key, 0), self._step.weights
-        change = tf.where(tf.equal(now, before), tf.zeros([], _WIDE), now - before)  # of infinity
-        is_summed = variable.aggregation == "sum"
-        return weighted(change, weights.presence() if is_summed else weights.share())
+    def _changes(self, variables: dict[int, Any]) -> Iterator[tf.Tensor]:
+        members = [x for metric in metrics_of(self._model) for x in _private.members_of(metric)]
+        own = [x for x in members if not is_keras_own(type(x), "update_state")]
+        may_be_infinite = {id(variable) for metric in own for variable in metric.variables}
+        for key, variable in variables.items():
+            now, before = _widened(variable), self._merged.get(key, 0)
+            change = now - before
+            yield (
+                tf.where(now == before, tf.zeros([], _WIDE), change)
+                if key in may_be_infinite
+                else change
+            )
 
     def merge(self, others: Sequence[Any] = ()) -> list[tf.Tensor]:
         """Also return the means of `others` over the batch."""
         variables = {k: v for k, v in metric_variables(self._model).items() if k not in self._whole}
         with _tf_private.stop_recording():
-            added = [self._added(key, variable) for key, variable in variables.items()]
-            parts = [weighted(_widened(other), self._step.weights.share()) for other in others]
+            share, presence = self._step.weights.share(), self._step.weights.presence()
+            added = [
+                weighted(change, presence if variable.aggregation == "sum" else share)
+                for variable, change in zip(
+                    variables.values(), self._changes(variables), strict=True
+                )
+            ]
+            parts = [weighted(_widened(other), share) for other in others]
             totals, means = allreduce((added, parts), group=self._group)
             for (key, variable), own, total in zip(variables.items(), added, totals, strict=True):
                 self._merged[key] = self._merged.get(key, 0) + total
