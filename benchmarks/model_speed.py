@@ -175,10 +175,10 @@ def pipelined(kind: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    cases = [
+    cases: list[Callable[[], list[str]]] = [
         partial(job, kind)
         for job in (cost_of_exactness, pipelined)
         for kind in ("convolutions", "dense")
     ]
-    for case in (data_parallel, *cases):
+    for case in [data_parallel, *cases]:
         print(*testing.run(case, RANKS, timeout=900)[0], sep="\n")

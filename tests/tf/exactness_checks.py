@@ -374,3 +374,15 @@ def check_pipelines_with_an_early_output_and_one_without_a_loss():
         assert_same_fit(
             *pair(make, wrap=in_pieces, loss=loss, optimizer=optimizer), x, targets, **PLAIN
         )
+
+
+@pytest.mark.slow
+def check_a_loss_that_reads_a_weight():
+    def reading(model):
+        return lambda y, predicted: parts.root_error(y, predicted) + model.weights[-1][0] ** 2
+
+    for make, wrap in [(stack, tnt.Model), (cut_twice, in_pieces)]:
+        models = pair(make, wrap=wrap)
+        for each in models:
+            each.compile("sgd", reading(each))
+        assert_same_fit(*models, X[:10], Y[:10], **PLAIN)

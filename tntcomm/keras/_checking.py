@@ -199,7 +199,7 @@ def _differences(whole: Observer, shared: Observer, own: range) -> dict[Key, flo
         rows = expected[own.start : own.stop] if key in whole.shapes else expected
         floor = whole.floors.get(key, _SMALLEST)
         if key.kind is Kind.GRADIENT:  # it may be zero but for the rounding of the others
-            floor += 4 * whole.epsilon * largest
+            floor = 4 * whole.epsilon * largest
         distance = _distance(rows, got) if fits else np.inf
         if distance > max(_TOLERANCE, 4 * whole.epsilon) * sizes[key] + floor:
             found[key] = distance

@@ -97,12 +97,9 @@ def intercepting(names: re.Pattern[str], handle: Callable[..., Any]) -> Iterator
             raise core._FallbackException
         return quickly(context, name, *others)
 
-    def slow(op_name: str | bytes, *others: Any, **named: Any) -> Any:
-        run = functools.partial(slowly, op_name, *others, **named)
-        if not applies():
-            return run()
-        inputs = named["inputs"] if "inputs" in named else others[1]
-        return handle(tf.compat.as_str(op_name), inputs, run)
+    def slow(op_name: str | bytes, num_outputs: int, inputs: Any, *more: Any, **named: Any) -> Any:
+        run = functools.partial(slowly, op_name, num_outputs, inputs, *more, **named)
+        return handle(tf.compat.as_str(op_name), inputs, run) if applies() else run()
 
     pywrap_tfe.TFE_Py_FastPathExecute, execute.execute = quick, slow
     try:
@@ -115,7 +112,7 @@ def intercepting(names: re.Pattern[str], handle: Callable[..., Any]) -> Iterator
 
 def dtype_of_variable(handle: Any) -> tf.DType | None:
     """Return None for any other tensor."""
-    held = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    held = getattr(getattr(handle, "_handle_data", None), "shape_and_type", [])
     return tf.as_dtype(held[0].dtype) if len(held) == 1 and handle.dtype == tf.resource else None
 
 

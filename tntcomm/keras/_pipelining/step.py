@@ -94,14 +94,9 @@ class _Sweep:
         )
         current = self._passes[index] = stage.begin(x)
         scores = step.name != "predict_step"
-        with (
-            _hooks.setting(
-                _hooks.step, _hooks.Step(step.model, step.name, weights, exact=step.exact)
-            ),
-            _hooks.setting(
-                _hooks.listener, functools.partial(self._note, weights) if scores else None
-            ),
-        ):
+        micro_step = _hooks.Step(step.model, step.name, weights, exact=step.exact)
+        note = functools.partial(self._note, weights) if scores else None
+        with _hooks.setting(_hooks.step, micro_step), _hooks.setting(_hooks.listener, note):
             with current.tape if step.optimizer else contextlib.nullcontext():
                 if step.optimizer:
                     current.tape.watch(current.received)
@@ -151,9 +146,13 @@ class _Sweep:
             tape.watch(sources)
             loss = self._loss(x, y, _concat(self.outputs), sample_weight)
             objective = self._score(step.weights, [loss], counts=True)
-        for index, gradients in enumerate(
-            tape.gradient(objective, sources) if step.optimizer else ()
-        ):
+        if not step.optimizer:
+            return
+        # The loss may also read weights itself.
+        variables = [*map(tensors.backing, step.plan.variables)]
+        of_outputs, direct = tape.gradient(objective, (sources, variables))
+        self.gradients = list(map(_add, self.gradients, direct))
+        for index, gradients in enumerate(of_outputs):
             # An output and its logits may also be another output, but have one gradient.
             pairs = {id(x): (x, g) for x, g in zip(sources[index], gradients, strict=True)}
             self._passes[index].scored = [pair for pair in pairs.values() if pair[1] is not None]
