@@ -71,6 +71,7 @@ def check_layers_that_pool_are_named():
     for layer, cause in [
         (parts.Centring, r"output of layer 'centring\w*' \(Centring\).* each sample alone"),
         (lambda: layers.Softmax(axis=0), r"\(Softmax\)"),
+        (lambda: layers.Softmax(axis=None), r"\(Softmax\)"),
         (parts.SummedPenalty, r"\(SummedPenalty\) passes to add_loss .* a mean"),
         (parts.Counting, r"assigns to the weight '.*rows'"),
     ]:
@@ -152,6 +153,10 @@ def check_steps_that_would_differ_are_named():
         (functools.partial(stack, kind=parts.Summing), "gradient of the loss for .* keras.Loss"),
         (logging(tf.reduce_max), "logged value 'odd'"),
         (logging(tf.identity), "logged value 'odd'"),
+        (
+            stepping(adjusted=lambda _, given: [x + tf.random.normal(x.shape) for x in given]),
+            "noise",
+        ),
         (stepping(train_step=in_a_branch), "reads metric 'loss' inside a tf.cond"),
     ]:
         with refused(cause):
@@ -181,7 +186,8 @@ class Noisy(keras.Model):
         super().__init__()
         self.parts = [layers.Dense(3), layers.BatchNormalization(), layers.Dropout(0.5)]
         self.seeds, self.generator = keras.random.SeedGenerator(1), tf.random.Generator.from_seed(1)
-        self.calls, self.seen, self.counter = 0, [], tf.Variable(0)
+        self.calls, self.seen, self.counter = 0, {"all": []}, tf.Variable(0)
+        self.numbers = iter(tf.data.Dataset.range(9))
 
     def call(self, x, training=False):
         x += keras.random.normal(ops.shape(x), seed=self.seeds) + self.generator.normal([5])
@@ -190,15 +196,18 @@ class Noisy(keras.Model):
             x = part(x, training=training)
         if training:
             self.calls += 1
-            self.seen.append(None)
+            self.seen["all"].append(int(next(self.numbers)))
             self.counter.assign_add(1)
         return x[:, :2] + tf.reduce_mean(tf.split(tf.random.normal([2 * len(x), 2]), 2), 0)
 
 
 def check_the_check_allows_noise_and_changes_nothing():
     _, model = pair(Noisy, "eager")
+    model(X)
+    next(model.numbers)
     model.fit(X, Y, verbose=0, batch_size=11)
-    assert (model.calls, len(model.seen), int(model.counter), model.seeds.state[1]) == (1, 1, 1, 2)
+    assert (model.calls, int(model.counter), model.seeds.state[1]) == (1, 1, 2)
+    assert model.seen["all"] == [1]
 
 
 @pytest.mark.slow
@@ -229,7 +238,8 @@ def check_metrics_of_the_model_itself():
             return super().objective(x, y, predicted, weights)
 
     assert_same_fit(*pair(functools.partial(stack, kind=Measuring)), X, Y, **PLAIN)
-    assert_same_fit(*pair(stack, "eager", metrics=lambda: [Median()]), X, Y, **PLAIN)
+    checked = lambda: stack(parts.Scaling())  # noqa: E731
+    assert_same_fit(*pair(checked, "eager", metrics=lambda: [Median()]), X, Y, **PLAIN)
     models = pair(cut_twice, "eager", wrap=in_pieces, metrics=lambda: [Median()])
     assert_same_fit(*models, X, Y, **PLAIN)
 
@@ -291,6 +301,7 @@ def check_outputs_and_labels_without_a_last_axis():
     for loss in ("cosine_similarity", losses.MeanSquaredError("sum")):
         models = pair(vector, "eager", loss=loss, metrics=lambda: [metrics.PearsonCorrelation()])
         assert_same_fit(*models, X[:10], Y[:10, 0], **PLAIN)
+    assert_same_fit(*pair(stack, "eager", loss=losses.CosineSimilarity(None)), X, Y, **PLAIN)
     for name in vars(metrics):
         serial, model = pair(lambda: stack(outputs=1, activation="sigmoid"), "eager")
         try:
@@ -386,3 +397,58 @@ def check_a_loss_that_reads_a_weight():
         for each in models:
             each.compile("sgd", reading(each))
         assert_same_fit(*models, X[:10], Y[:10], **PLAIN)
+
+
+@pytest.mark.slow
+def check_the_hardest_samples_and_a_random_branch_are_refused():
+    def hardest(self, x, y, predicted, weights):
+        errors = tf.reduce_mean((y - predicted) ** 2, 1)
+        return tf.reduce_mean(tf.math.top_k(errors, min(8, len(errors))).values)
+
+    class Branching(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.parts = [layers.BatchNormalization(), layers.BatchNormalization()]
+
+        def build(self, shape):
+            for part in self.parts:
+                part.build(shape)
+
+        def call(self, x, training=False):
+            return self.parts[tnt.get_rank() % 2](x, training=training)
+
+    with refused("gradient"):
+        pair(stepping(objective=hardest), "eager")[1].train_on_batch(*samples(15))
+    with refused("different ways through the step"):
+        fit(lambda: stack(Branching()), "eager")
+
+
+@pytest.mark.slow
+def check_a_step_that_updates_every_other_batch():
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+        gradients = tape.gradient(loss, self.weights)
+        update = lambda: self.optimizer.apply(gradients, self.weights)  # noqa: E731
+        tf.cond(self.calls.assign_add(1) % 2 == 0, update, lambda: None)
+        return {"own": loss}
+
+    models = pair(stepping(train_step=train_step), optimizer=keras.optimizers.SGD)
+    for each in models:
+        each.calls = tf.Variable(0, trainable=False)
+        each.optimizer.build(each.weights)
+    assert_same_fit(*models, X, Y, **PLAIN)
+
+
+@pytest.mark.slow
+def check_an_optimizer_that_draws_noise_keeps_the_ranks_alike():
+    class Langevin(keras.optimizers.SGD):
+        def update_step(self, gradient, variable, learning_rate):
+            super().update_step(
+                gradient + tf.random.normal(gradient.shape), variable, learning_rate
+            )
+
+    for mode in ("graph", "eager"):
+        _, model = pair(stack, mode, optimizer=Langevin)
+        model.train_on_batch(X, Y)
+        tnt.assert_identical(model.get_weights())

@@ -89,8 +89,10 @@ def check_steps_that_would_drift_apart_are_refused():
     def stateful():
         return keras.Sequential([keras.Input(batch_shape=(3, 1, 5)), layers.GRU(2, stateful=True)])
 
+    assert_same_fit(*pair(Hidden), X, Y, **PLAIN)
+    with pytest.raises(ValueError, match="not seen to call a Keras optimizer"):
+        pair(Hidden, wrap=lambda model: tnt.Model(model, exact=False))[1].fit(X, Y, verbose=0)
     for make, mode, cause in [
-        (Hidden, "graph", "not seen to call a Keras optimizer"),
         (Rivals, "eager", "created weights"),
         (stateful, "graph", "is stateful"),
     ]:

@@ -1,13 +1,11 @@
 """Finds out whether a step gives the result of one process, and refuses it if it does not.
 
-A few rows of a batch go through the step twice, eagerly: whole, as in one process, and in two
+Some rows of a batch go through the step twice, eagerly: whole, as in one process, and in two
 uneven shares. Neither run changes the model.
 """
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -20,38 +18,43 @@ from tntcomm._errors import CommError
 from tntcomm.keras import _batches, _hooks, _optimizer, _private, _steps
 from tntcomm.keras._groups import StepGroups
 from tntcomm.keras._observing import Key, Kind, Observer, jittered, title_of
-from tntcomm.keras._rehearsal import Draws, Rehearsal
+from tntcomm.keras._rehearsal import Draws
 from tntcomm.keras._sharding import Share
 from tntcomm.keras._state import State
 from tntcomm.keras._weighing import Weights, refusal
 from tntcomm.tf import _tf_private
 
-_ROWS = 7
+_FEWEST_ROWS, _MOST_ROWS = 7, 1024
+_BUDGET = (
+    2**22
+)  # numbers in all layers' outputs, up to which a trial takes more than the fewest rows
 _TOLERANCE = 3e-4
 _NUDGE, _ROUNDING = 1e-4, 2e-6  # fractions of a value
 _SMALLEST = 1e-6  # a difference that counts
 
 
 def _spread(data: Any, most: int) -> Any:
-    """Return rows from all over the batch, as its first ones may be of one class."""
+    """Return rows from all over the share, as its first ones may be of one class."""
     count = min(most, *(int(_batches.rows_of(leaf)) for leaf in _batches.leaves(data)))
 
     def of(leaf: Any) -> Any:
         if leaf is None:
             return None
         places = np.linspace(0, int(_batches.rows_of(leaf)) - 1, count).round().astype(np.int64)
+        if not isinstance(leaf, tf.SparseTensor):
+            return tf.gather(leaf, places)
         return _batches.join([_batches.take(leaf, place, place + 1) for place in places])
 
     return tf.nest.map_structure(of, data)
 
 
-def _sample(share: Share, groups: StepGroups) -> Any:
-    """Return the same few rows on every rank."""
-    first, *others = np.flatnonzero(share.rows).tolist()
-    quotas = {first: _ROWS // 2 + 1, others[-1]: _ROWS // 2} if others else {first: _ROWS}
+def _sample(share: Share, groups: StepGroups, most: int) -> Any:
+    """Return the same rows on every rank. Shards of different lengths cannot be joined."""
+    holders = np.flatnonzero(share.rows).tolist()
+    quotas = dict(zip(holders, _batches.counts(most, len(holders)), strict=True))
     quota = quotas.get(groups.peers.rank) if groups.pipeline.rank == 0 else None
-    pieces = allgather_object(quota and _spread(share.data, quota), group=groups.whole)
-    pieces = [piece for piece in pieces if piece is not None]
+    own = _spread(share.data, quota) if quota else None
+    pieces = [piece for piece in allgather_object(own, group=groups.whole) if piece is not None]
     forms = {tuple(str(x.shape[1:]) for x in _batches.leaves(piece)) for piece in pieces}
     return _batches.join(pieces) if len(forms) == 1 else pieces[0]
 
@@ -60,7 +63,7 @@ class _Alone(Weights):
     def total_divisor(self, own: tf.Tensor) -> tf.Tensor:
         return own
 
-    def total(self, own: tf.Tensor) -> tf.Tensor:
+    def total(self, own: tf.Tensor, name: str | None = None) -> tf.Tensor:
         return own
 
 
@@ -82,6 +85,9 @@ class _SharedStep(_steps.Step):
     def _reduction(self, *optimizers: Any) -> Any:
         return super()._reduction()  # without compression, whose rounding the user has chosen
 
+    def _check_update(self) -> None:
+        """The step itself does that. It may update only every few batches."""
+
     def _update(self, optimizer: Any, plain: _optimizer.Apply, grads: Any, variables: Any) -> None:
         _note_update(self.observer, optimizer, grads, variables and list(variables))
 
@@ -95,35 +101,20 @@ class _Trial:
         self._counts = [cut, self._rows - cut, *[0] * (self._group.size - 2)]
         # Further ranks borrow the first one's rows, and give them no weight.
         self.own = range(cut, self._rows) if self._group.rank == 1 else range(cut)
-        self._draws = Draws(self._group, self._rows)
-
-    @contextlib.contextmanager
-    def _observing(self, observer: Observer) -> Iterator[None]:
-        rehearsal = Rehearsal(self._model, self._draws)
-        with rehearsal.running():
-            if self._name != "predict_step":
-                self._model.reset_metrics()
-            with observer.watching_layers():
-                yield
-            observer.note_variables(rehearsal)
-            if self._name != "predict_step":
-                observer.note_logs(self._model.get_metrics_result(), "metric")
+        self.draws = Draws(self._group, self._rows)
 
     def _run_alone(self, observer: Observer, data: Any) -> None:
         model, rows = self._model, float(_batches.rows_of(data))
         weights = _Alone(self._group, tf.constant([rows] * 3, tf.float64))
         step = _WholeStep(model, self._name, weights, exact=False)
         step.observer, known = observer, len(model.weights)
-        with self._observing(observer):
+        with observer.watching(has_metrics=self._name != "predict_step"):
             with _hooks.setting(_hooks.step, step):
                 result = _tf_private.inlined(getattr(model, self._name))(data)
             _steps.check_no_new_weights(model, self._name, known)
             if self._name == "predict_step":
                 _batches.check_outputs(result, data)
                 observer.note_rows(Key(Kind.OUTPUT, "the output of predict_step"), result)
-                observer.values = {
-                    k: x for k, x in observer.values.items() if k.kind is not Kind.ADDED_LOSS
-                }
             else:
                 observer.note_logs(result, "the logged value")
 
@@ -134,7 +125,7 @@ class _Trial:
         step.combines_at_tape &= not self._step.has_tape_in_loop
         share = Share(data, self._counts, self._counts[group.rank], self._counts)
         step.weights.set_rows(share.own_rows, self._rows)
-        with self._observing(observer):
+        with observer.watching(has_metrics=self._name != "predict_step"):
             observer.note_logs(step(share)[0], "the logged value")
         kinds, weight = (Kind.ADDED_LOSS, Kind.GRADIENT), share.own_rows / self._rows
         keys = [key for key in observer.values if key.kind in kinds]
@@ -143,9 +134,9 @@ class _Trial:
         observer.values.update(zip(keys, allreduce(parts, group=group), strict=True))
 
     def whole(self, jitter: float = 0) -> Observer:
-        observer = Observer(self._model, self._rows, jitter=jitter, pads=False)
+        observer = Observer(self._model, self.draws, self._rows, jitter=jitter, pads=False)
         if jitter:
-            self._draws.rewind(range(self._rows))
+            self.draws.rewind(range(self._rows))
         try:
             self._run_alone(observer, self._given(range(self._rows), jitter))
         except Exception as error:
@@ -157,8 +148,8 @@ class _Trial:
         return observer
 
     def shared(self, jitter: float = 0) -> Observer:
-        observer = Observer(self._model, len(self.own), jitter=jitter, pads=True)
-        self._draws.rewind(self.own)
+        observer = Observer(self._model, self.draws, len(self.own), jitter=jitter, pads=True)
+        self.draws.rewind(self.own)
         run = self._run_alone if self._name == "predict_step" else self._run_together
         try:
             run(observer, self._given(self.own, jitter))
@@ -230,14 +221,38 @@ def check_layers(model: keras.Model) -> None:
             )
 
 
+def _check_noise(step: Any, draws: Draws, whole: Observer, groups: StepGroups) -> None:
+    """The ranks average what they do to a weight, and an average of noise is weaker noise."""
+    shapes = {tuple(weight.shape) for weight in step.model.weights if len(weight.shape)}
+    own = [
+        (shape, numbers)
+        for shape, is_in_layer, numbers in draws.rowless
+        if shape in (shapes & whole.assigned_shapes if is_in_layer else shapes)
+    ]
+    first, second, *_ = allgather_object(own, group=groups.whole)
+    if first != second:
+        raise refusal(
+            f"{step.name} draws noise in the shape of a weight, {(first or second)[0][0]}, of "
+            "which the ranks would take the mean; draw the same on every rank, as tf.random."
+            "stateless_normal does with a seed that holds the optimizer's iterations"
+        )
+
+
 def check(step: Any, share: Share, groups: StepGroups) -> None:
     """Raise ValueError on every rank if the step's result depends on how a batch is cut."""
-    data = _sample(share, groups)
-    if _batches.rows_of(data) < 2:
+    data = _sample(share, groups, _FEWEST_ROWS)
+    if (rows := int(_batches.rows_of(data))) < 2:
         return
     trial = _Trial(step, groups, data)
     whole = trial.whole()
+    # More rows show more, such as a rare class or a loss of the hardest samples.
+    size = allreduce(whole.size, "max", group=groups.whole)
+    most = min(_BUDGET * rows // max(size, 1), _MOST_ROWS)
+    if min(most, sum(share.rows)) > _FEWEST_ROWS:
+        trial = _Trial(step, groups, _sample(share, groups, most))
+        whole = trial.whole()
     found = _differences(whole, trial.shared(), trial.own)
+    _check_noise(step, trial.draws, whole, groups)
     if not allreduce(bool(found), "or", group=groups.whole):
         return
     # Rounding may have tipped a ReLU. That does not recur once every value has moved a little.

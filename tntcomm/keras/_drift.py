@@ -1,5 +1,6 @@
 """Refuses to train on when the ranks' learning rates or shared weights differ."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import tntcomm.tf
 from tntcomm._api.collectives import allgather, broadcast
 from tntcomm._api.group import Group
 from tntcomm._frameworks.tensors import backing
-from tntcomm.keras import _private
+from tntcomm.keras import _private, _sharing
 from tntcomm.keras._private import Optimizer
 from tntcomm.tf import _order, _tf_private
 
@@ -33,23 +34,27 @@ def _rates(optimizer: Optimizer) -> list[tf.Tensor]:
 
 
 def check_rates(optimizer: Optimizer, group: Group | None, is_due: Any = True) -> None:
-    """Raise on all ranks if their learning rates differ, eagerly or from a graph."""
+    """Raise on all ranks if their learning rates or other settings differ, also from a graph."""
     ranks, rates = group or Group(), _rates(optimizer)
     if ranks.size == 1 or not rates:
         return
+    settings = zlib.crc32(repr(sorted(_sharing.settings_of(optimizer).items())).encode())
     with _tf_private.stop_recording():
-        own = tf.stack(rates)
+        own = tf.stack([*rates, tf.constant(settings, tf.float64)])
         extremes = tntcomm.tf.allreduce(tf.stack([own, -own]), "max", group=group)
     highest, lowest = extremes[0], -extremes[1]
     differs = tf.reduce_any(highest - lowest > _RATE_TOLERANCE * tf.abs(highest)) & is_due
-    fault = f"the learning rate of optimizer {optimizer.name!r} differs between the ranks"
-    message = f"{fault}, so their weights drift apart. {_RATE_ADVICE}. Its lowest and highest are"
+    highest, lowest = highest[:-1], lowest[:-1]
+    fault = f"the learning rate or another setting of {optimizer.name!r} differs between the ranks"
+    message = (
+        f"{fault}, so their weights drift apart. {_RATE_ADVICE}. The lowest and highest rates are"
+    )
     if tf.executing_eagerly():
         if differs:
             raise ValueError(f"{message} {lowest.numpy()} and {highest.numpy()}")
     elif _tf_private.in_xla():
         # XLA drops assertions, but calls with different names fail on all ranks and show the names.
-        name = f"rank {ranks.rank}: the learning rate differs between ranks; set it alike on all"
+        name = f"rank {ranks.rank}: the learning rate or a setting differs; set it alike on all"
         tf.cond(differs, lambda: tntcomm.tf.barrier(group=group, name=name), lambda: None)
     else:
 

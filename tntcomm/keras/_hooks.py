@@ -114,7 +114,7 @@ def _call_loss(current: Step, plain: Any, loss: keras.Loss, *arguments: Any, **n
         arguments, named = _joining.joined(
             (arguments, named), current.weights, f"loss {loss.name!r}"
         )
-        with setting(step, None):
+        with _joining.noting_errors(f"loss {loss.name!r}"), setting(step, None):
             return plain(loss, *arguments, **named)
     with expecting(*[_private.REDUCE_LOSS] * is_keras_own(type(loss), "__call__")):
         result = plain(loss, *arguments, **named)

@@ -1,5 +1,7 @@
 """Gives every rank the whole batch's rows, for a loss or a metric that may pool them."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -79,13 +81,28 @@ def joined(value: Any, weights: Weights, owner: str) -> Any:
     return keras.tree.map_structure(lambda leaf: next(wholes) if has_rows(leaf) else leaf, value)
 
 
+@contextlib.contextmanager
+def noting_errors(owner: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(
+            f"tntcomm gave {owner} the rows of all ranks, but any other tensor that it reads has "
+            "this rank's alone. Pass that among its arguments, or give Model exact=False."
+        )
+        raise
+
+
 def explained(error: Exception) -> Exception:
-    """Return a clearer error if the ranks' rows could not be joined."""
-    if not (stands_for(error, MismatchError) and _NAME in str(error)):
+    """Return a clearer error if the collectives of the ranks' steps did not match."""
+    if not stands_for(error, MismatchError):
         return error
     clearer = refusal(
         "a loss or metric that may pool its rows needs the whole batch, but the ranks' rows do not "
         "fit together; pad all shards to one length, and call it alike on every rank"
+        if _NAME in str(error)
+        else "the ranks took different ways through the step, around a batch normalisation, a "
+        "loss, a metric or a tape; make no such part depend on a rank's rows or random numbers"
     )
     clearer.__cause__ = error
     return clearer

@@ -46,7 +46,10 @@ def _is_joint(layer: keras.Layer, step: _hooks.Step) -> bool:
 def _moments(plain: Callable[..., Any], layer: keras.Layer, inputs: tf.Tensor, mask: Any) -> Any:
     if (step := _hooks.step.get()) and _is_joint(layer, step):
         _copying.forget(layer)
-        return _joint_moments(layer, inputs, mask, step.weights.total)
+        # Ranks that take different branches must not pair two layers. Their own names may differ.
+        place = next((i for i, x in enumerate(_private.all_layers(step.model)) if x is layer), None)
+        total = functools.partial(step.weights.total, name=f"normalisation in layer {place}")
+        return _joint_moments(layer, inputs, mask, total)
     if setup := _copying.setup_of(layer):  # it communicates outside the steps of a `Model`
         total = functools.partial(allreduce, group=setup.group)
         return _joint_moments(layer, inputs, mask, total)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tntcomm._frameworks import tensors
 from tntcomm.keras import _private
-from tntcomm.keras._rehearsal import Rehearsal
+from tntcomm.keras._rehearsal import Draws, Rehearsal
 from tntcomm.keras._tally import metric_variables
 from tntcomm.tf._wrapping import overriding
 
@@ -27,7 +27,7 @@ class Kind(enum.Enum):
 
     LAYER = "make it treat each sample alone"
     OUTPUT = "make the model treat each sample alone"
-    ADDED_LOSS = "make it a mean over the samples"
+    ADDED_LOSS = "make it a mean over the samples, or compute it with a subclass of keras.Loss"
     GRADIENT = (
         "make the loss a mean over the samples, or compute it with a keras.Loss, and leave its "
         "gradients linear in it"
@@ -82,13 +82,18 @@ def title_of(layer: keras.Layer) -> str:
 class Observer:
     """Of one run on `rows` rows."""
 
-    def __init__(self, model: keras.Model, rows: int, *, jitter: float, pads: bool) -> None:
+    def __init__(
+        self, model: keras.Model, draws: Draws, rows: int, *, jitter: float, pads: bool
+    ) -> None:
+        self._rehearsal = Rehearsal(model, draws)
         self._model, self._rows, self._jitter, self._pads = model, rows, jitter, pads
         self.values: dict[Key, Array] = {}
         self.shapes: dict[Key, tuple[int, ...]] = {}  # of one row, where there are rows
         self.floors: dict[Key, float] = {}  # differences that rounding alone explains
         self.calls = collections.Counter[int]()  # of each layer
         self.epsilon = _epsilon(tf.float32)  # of the coarsest dtype that a layer gave
+        self.assigned_shapes: set[tuple[int, ...]] = set()  # of the model's weights
+        self.size = 0  # of all the layers' outputs
         self._updates = 0
 
     def note_rows(self, key: Key, value: Any) -> None:
@@ -96,10 +101,15 @@ class Observer:
             if is_numeric(leaf) and np.shape(leaf)[:1] == (self._rows,):
                 own = key._replace(place=(*key.place, place))
                 self.values[own], self.shapes[own] = _fold(leaf, self._rows), np.shape(leaf)[1:]
+                self.size += np.size(leaf)
                 self.epsilon = max(self.epsilon, _epsilon(tf.as_dtype(leaf.dtype)))
 
     def _call(self, index: int, layer: keras.Layer, plain: Any, *given: Any, **named: Any) -> Any:
-        outputs = plain(*given, **named)
+        self._rehearsal.depth += 1
+        try:
+            outputs = plain(*given, **named)
+        finally:
+            self._rehearsal.depth -= 1
         if not tf.executing_eagerly():  # as inside `vectorized_map`
             return outputs
         if self._pads and _private.pads_text(layer):
@@ -118,7 +128,7 @@ class Observer:
             self.values[key] += sum(_fold(each).sum() for each in keras.tree.flatten(loss))
 
     @contextlib.contextmanager
-    def watching_layers(self) -> Iterator[None]:
+    def _watching_layers(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for index, layer in enumerate(_private.all_layers(self._model)):
                 key = Key(Kind.ADDED_LOSS, f"what {title_of(layer)} passes to add_loss", (index,))
@@ -129,6 +139,22 @@ class Observer:
                 stack.enter_context(overriding(layer, call=call, add_loss=add_loss))
             yield
 
+    @contextlib.contextmanager
+    def watching(self, *, has_metrics: bool) -> Iterator[None]:
+        """Around the run, which it undoes."""
+        with self._rehearsal.running():
+            if has_metrics:
+                self._model.reset_metrics()
+            with self._watching_layers():
+                yield
+            self._note_variables()
+            if has_metrics:
+                self.note_logs(self._model.get_metrics_result(), "metric")
+            else:
+                self.values = {
+                    k: x for k, x in self.values.items() if k.kind is not Kind.ADDED_LOSS
+                }
+
     def note_gradients(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
         self._updates += 1
         for place, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
@@ -136,18 +162,20 @@ class Observer:
             dense = tf.zeros_like(variable) if gradient is None else tf.convert_to_tensor(gradient)
             self.values[Key(Kind.GRADIENT, title, (self._updates, place))] = _fold(dense)
 
-    def note_variables(self, rehearsal: Rehearsal) -> None:
+    def _note_variables(self) -> None:
         def by_handle(variables: Any) -> dict[int, Any]:
             return {id(tensors.backing(each).handle): each for each in variables}
 
         model = self._model
         weights = by_handle(model.weights)
         skipped = by_handle([*metric_variables(model).values(), *_private.seed_states(model)])
-        for handle, before, now in rehearsal.changes():
+        for handle, before, now in self._rehearsal.changes():
             if handle not in skipped and is_numeric(now):
                 name = repr(weights[handle].path) if handle in weights else f"of shape {now.shape}"
                 key = Key(Kind.VARIABLE, f"what the step assigns to the weight {name}", (handle,))
-                self.values[key] = _fold(now) - _fold(before)
+                self.values[key] = _fold(now) - (_fold(before) if now.shape == before.shape else 0)
+                if handle in weights and self.values[key].any():
+                    self.assigned_shapes.add(tuple(now.shape))
                 self.floors[key] = 2 * _epsilon(now.dtype) * float(np.linalg.norm(_fold(abs(now))))
 
     def note_logs(self, logs: Any, noun: str) -> None:

@@ -86,6 +86,20 @@ def apply_combined(
     return result
 
 
+def apply_alike(
+    optimizer: Optimizer, group: Group, apply: Apply, grads: Sequence[Any], variables: Any
+) -> Any:
+    """Apply gradients that all ranks share. If the optimizer draws noise, rank 0's counts."""
+    parts = _private.nested_optimizers(optimizer)
+    if group.size == 1 or all(type(each).__module__.startswith("keras.") for each in parts):
+        return apply(grads, variables)
+    with _tf_private.noting_ops() as names:
+        result = apply(grads, variables)
+    if any(map(_tf_private.DRAW.fullmatch, names)):
+        broadcast_variables(variables or _private.built_variables(optimizer), group=group)
+    return result
+
+
 class Distributor(Sharer):
     """Stands in for one optimizer's `apply`.
 

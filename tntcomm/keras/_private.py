@@ -30,6 +30,8 @@ REDUCE_LOSS = "reduce_weighted_values"
 LOSS_MODULES = (loss, loss_classes)  # each has that function under a name of its own
 CompileLoss = compile_utils.CompileLoss  # it calls the losses that `compile` was given
 CompileMetrics = compile_utils.CompileMetrics
+# Before that release, `fit` and `evaluate` read their batches in the graph, with unknown sizes.
+READS_BATCHES_EAGERLY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 auto_name = naming.auto_name
 MOMENTS = "_moments"  # the method of BatchNormalization
 _MASK, LOGITS = "_keras_mask", "_keras_logits"  # attributes of a tensor
@@ -110,6 +112,12 @@ def compiled_metrics(model: keras.Model) -> Any:
     return model._compile_metrics
 
 
+def given_to_compile(model: keras.Model) -> list[Any]:
+    """The losses and metrics, nested as the user gave them."""
+    metrics = model._compile_metrics
+    return [model.loss, metrics and (metrics._user_metrics, metrics._user_weighted_metrics)]
+
+
 def members_of(metric: keras.Metric | None) -> list[keras.Metric]:
     """Return the metrics in the container that `compile` made, and any other metric itself."""
     if not isinstance(metric, CompileMetrics):
@@ -128,7 +136,17 @@ def attributes_of_keras() -> frozenset[str]:
     """The names under which Keras keeps its own state in a subclass of the user's."""
     model = keras.Model(name="probe")
     model.compile(None)
-    return frozenset({*vars(model), *vars(keras.Metric(name="probe")), "built", "_built"})
+    return frozenset(
+        {
+            *vars(model),
+            *vars(keras.Metric(name="probe")),
+            "built",
+            "_built",
+            "call",
+            "add_loss",
+            "build",
+        }
+    )
 
 
 def refill(container: Any, entries: list[Any]) -> None:

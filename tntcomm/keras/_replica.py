@@ -147,7 +147,7 @@ class Replica:
         """If an action in the steps' groups fails on any rank, all raise, and may then go on."""
         result, error = _together.attempt(action)
         if error is not None:
-            error = _joining.explained(error)
+            error = _joining.explained(error) if self.exact else error
             self.groups.leave()
             if stands_for(error, CommTimeoutError):
                 raise error

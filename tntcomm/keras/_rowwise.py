@@ -62,7 +62,8 @@ def _name_in_keras(part: Any) -> str:
 
 
 def _spares_the_rows(axes: Any) -> bool:
-    return all(axis in (None, -1) or axis > 0 for axis in keras.tree.flatten(axes))
+    """None stands for all axes."""
+    return all(axis is not None and (axis == -1 or axis > 0) for axis in keras.tree.flatten(axes))
 
 
 def _dimensions(value: Any) -> set[int]:
@@ -77,7 +78,7 @@ def _have_inner_axes(value: Any) -> bool:
 
 def _wraps_one_of(names: Iterable[str], wrapper: Any) -> bool:
     function, options = _private.wrapped_function(wrapper)
-    return _name_in_keras(function) in names and _spares_the_rows(options.get("axis"))
+    return _name_in_keras(function) in names and _spares_the_rows(options.get("axis", -1))
 
 
 def is_known_loss(loss: keras.Loss, y_pred: Any) -> bool:
@@ -109,7 +110,8 @@ def _is_known_operation(operation: Any) -> bool:
         "call" not in attributes
         and all(map(_name_in_keras, activations))
         and (regularizer is None or _name_in_keras(regularizer) in ("L1", "L2", "L1L2"))
-        and _spares_the_rows([attributes.get(x) for x in ("axis", "axes", "_attention_axes")])
+        and _spares_the_rows([attributes.get(x, -1) for x in ("axis", "axes")])
+        and _spares_the_rows(attributes.get("_attention_axes") or -1)
     )
 
 

@@ -53,6 +53,16 @@ def optimizers_of(model: keras.Model) -> list[Optimizer]:
     return list({id(each): each for each in found if id(each) not in inner}.values())
 
 
+def settings_of(optimizer: Optimizer) -> dict[str, str]:
+    """Those that no variable holds, so that no broadcast makes them alike."""
+    innermost = next(_private.nested_optimizers(optimizer))
+    return {
+        name: repr(value) * isinstance(value, bool | int | float | str | None)
+        for name, value in (vars(innermost) | {"class": type(innermost).__name__}).items()
+        if name[0] != "_" and name not in ("name", "built") and not callable(value)
+    }
+
+
 def trained_by(optimizer: Optimizer) -> list[Any]:
     return _private.built_variables(optimizer) if optimizer.built else []
 

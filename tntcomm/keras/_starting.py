@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from tntcomm._api.group import Group
 from tntcomm._api.objects import allgather_object
-from tntcomm._frameworks.tensors import backing
 from tntcomm.keras import _private, _sharing
 from tntcomm.keras._private import Optimizer
 from tntcomm.tf import broadcast_variables
@@ -79,8 +78,8 @@ def build_optimizers_alike(
 ) -> None:
     """Build those that some rank has built, as the root may have from a checkpoint."""
     weights = model.weights
-    places = {id(backing(weight)): place for place, weight in enumerate(weights)}
-    own = [[places.get(id(backing(x))) for x in _sharing.trained_by(each)] for each in optimizers]
+    places = {id(weight): place for place, weight in enumerate(weights)}
+    own = [[places.get(id(x)) for x in _sharing.trained_by(each)] for each in optimizers]
     for theirs in allgather_object(own, group=group):
         # If the ranks' models differ, the broadcast that follows shows how.
         for optimizer, trained in zip(optimizers, theirs, strict=False):

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tntcomm._api.collectives import allreduce, broadcast
 from tntcomm._api.group import Group
 from tntcomm._frameworks import tensors
-from tntcomm.keras import _private, _starting
+from tntcomm.keras import _private, _sharing, _starting
 from tntcomm.keras._private import Optimizer
 from tntcomm.keras._together import check_alike, together
 
@@ -45,12 +45,8 @@ class State:
             elif isinstance(layer, keras.layers.Discretization):
                 settings[f"the bins of {name}"] = _digest([*(layer.bin_boundaries or ())])
         for index, optimizer in enumerate(self.optimizers() * with_optimizers):
-            innermost = next(_private.nested_optimizers(optimizer))
-            options = vars(innermost) | {"class": type(innermost).__name__}
-            for name, value in options.items():
-                if name[0] != "_" and name not in ("name", "built") and not callable(value):
-                    is_plain = isinstance(value, bool | int | float | str | None)
-                    settings[f"the {name} of optimizer {index}"] = repr(value) * is_plain
+            for name, value in _sharing.settings_of(optimizer).items():
+                settings[f"the {name} of optimizer {index}"] = value
         return settings
 
     def check_settings(self, *, with_optimizers: bool) -> None:

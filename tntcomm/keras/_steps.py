@@ -1,5 +1,6 @@
 """A model's own `train_step` or `test_step`, run on one rank's share of a batch."""
 
+import functools
 import json
 from typing import Any
 
@@ -56,7 +57,7 @@ class Step(_hooks.Step):
         self._is_eager = eager
         self._state = state
         self._assigned: set[int] = set()
-        self._has_applied = False
+        self._has_combined = False  # some gradients, at a tape or in an optimizer
         # The user's own step may do anything with its gradients before it applies them.
         self.combines_at_tape = exact and group.size > 1 and not keeps_keras_own(model, name)
         self.has_tape_in_loop = False
@@ -135,7 +136,7 @@ class Step(_hooks.Step):
     def _check_update(self) -> None:
         model = self.model
         trained = set(map(id, model.trainable_weights))
-        is_updated = self._has_applied or trained & self._assigned
+        is_updated = self._has_combined or trained & self._assigned
         if self.name == "train_step" and trained and not is_updated:
             raise ValueError(
                 "train_step was not seen to call a Keras optimizer, so the ranks would drift "
@@ -173,6 +174,7 @@ class Step(_hooks.Step):
             call = self._reduction(*self._state.optimizers())
             totals = _gradients.combine(call, own, [sources[place] for place in places]).gradients
         chosen = list(gradients)
+        self._has_combined |= bool(places)
         for place, total in zip(places, totals, strict=True):
             chosen[place] = total.slices if isinstance(total, _gradients.Undecided) else total
             self._combined[id(chosen[place])] = chosen[place]
@@ -183,11 +185,14 @@ class Step(_hooks.Step):
     ) -> Any:
         if self.is_applying:  # an outer optimizer has combined them
             return plain(grads, variables)
-        self._has_applied = self.is_applying = True
+        self._has_combined = self.is_applying = True
         self._state.used_optimizers[id(optimizer)] = optimizer
         try:
             with _hooks.setting(_hooks.listener, None):
-                return self._update(optimizer, plain, list(grads), variables)
+                alike = functools.partial(
+                    _optimizer.apply_alike, optimizer, self.weights.group, plain
+                )
+                return self._update(optimizer, alike, list(grads), variables)
         finally:
             self.is_applying = False
 

@@ -145,7 +145,7 @@ class Tally:
             return plain(*given, **named)
         owner = "one of the compiled metrics" if is_compiled else f"metric {metric.name!r}"
         given, named = _joining.joined((given, named), self._step.weights, owner)
-        with _hooks.setting(_hooks.step, None):
+        with _joining.noting_errors(owner), _hooks.setting(_hooks.step, None):
             result = plain(*given, **named)
         self._whole.update(map(id, metric.variables))
         return result

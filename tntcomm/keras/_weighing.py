@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tntcomm._api.group import Group
+from tntcomm.keras import _private
 from tntcomm.tf import _tf_private, allreduce
 
 
@@ -76,10 +77,10 @@ class Weights:
         part = tf.math.divide_no_nan(self._own_divisor(divisor), self.total_divisor(divisor))
         return weighted(loss, self._per_share(part))
 
-    def total(self, own: tf.Tensor) -> tf.Tensor:
+    def total(self, own: tf.Tensor, name: str | None = None) -> tf.Tensor:
         """Sum over the ranks, with the gradient of the serial loss."""
         sent = self.with_whole_gradient(weighted(own, self.presence()))
-        return _with_gradient_times(allreduce(sent, group=self.group), self.share())
+        return _with_gradient_times(allreduce(sent, group=self.group, name=name), self.share())
 
     def of_gradient(self, gradient: Any) -> Any:
         if not isinstance(gradient, tf.IndexedSlices):
@@ -100,7 +101,8 @@ class StepWeights(Weights):
     def set_rows(self, own: int, total: int) -> None:
         """Keras weights an output's loss by the batch's size only where its trace knows that."""
         self._first_total = self._first_total or total
-        is_known = total == self._first_total and self._model.steps_per_execution == 1
+        reads_eagerly = _private.READS_BATCHES_EAGERLY and self._model.steps_per_execution == 1
+        is_known = reads_eagerly and total == self._first_total
         counts = own, total, total if is_known or self._is_eager else 1
         if counts != self._known:
             self._known = counts

@@ -17,11 +17,14 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.client import session
 from tensorflow.python.eager import context, core, execute, record
 from tensorflow.python.eager.polymorphic_function import autograph_util, polymorphic_function
-from tensorflow.python.framework import op_def_library, ops
+from tensorflow.python.framework import op_callbacks, op_def_library, ops
 from tensorflow.python.ops import control_flow_v2_func_graphs, gradients_util, resource_variable_ops
 
 from tntcomm._frameworks.tf_private import is_recorded as is_recorded
 
+DRAW = re.compile(
+    r"\w*(Uniform|Normal|Gamma|Poisson|Binomial|Multinomial)(Int|FullInt)?(V\d)?"
+)  # ops
 Function = polymorphic_function.Function
 
 # The graphs of the gradients that `order_backward_functions` has seen.
@@ -108,6 +111,21 @@ def intercepting(names: re.Pattern[str], handle: Callable[..., Any]) -> Iterator
         is_active = False
         if execute.execute is slow:  # or another thread's lie on top, and these stay, idle
             pywrap_tfe.TFE_Py_FastPathExecute, execute.execute = quickly, slowly
+
+
+@contextlib.contextmanager
+def noting_ops() -> Iterator[set[str]]:
+    """Yield the names of the ops that this thread runs or traces in the block."""
+    names: set[str] = set()
+
+    def note(op_type: str | bytes, *_: Any, **__: Any) -> None:
+        names.add(tf.compat.as_str(op_type))
+
+    op_callbacks.add_op_callback(note)
+    try:
+        yield names
+    finally:
+        op_callbacks.remove_op_callback(note)
 
 
 def dtype_of_variable(handle: Any) -> tf.DType | None:

@@ -85,4 +85,7 @@ class OwnPart:
             self._apply_combined(gradients, variables)
         else:
             call = _gradients.reduction("sum", self._compression, self._peers)
-            _optimizer.apply_combined(call, self._view, self._apply_combined, gradients, variables)
+            apply = functools.partial(
+                _optimizer.apply_alike, self._view, self._peers, self._apply_combined
+            )
+            _optimizer.apply_combined(call, self._view, apply, gradients, variables)

@@ -81,5 +81,5 @@ class MicroWeights(Weights):
         self._means += 1
         return self._divisors.get(self.predictions, self._means - 1)
 
-    def total(self, own: tf.Tensor) -> tf.Tensor:
-        return allreduce(weighted(own, self.presence()), group=self.group)
+    def total(self, own: tf.Tensor, name: str | None = None) -> tf.Tensor:
+        return allreduce(weighted(own, self.presence()), group=self.group, name=name)
