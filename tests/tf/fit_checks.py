@@ -203,9 +203,10 @@ def check_weights_that_drift_apart():
             assert not saved
             raise
 
-    for optimizer, change in [(sgd(), 0.01), (optimizers.SGD(0.1, 0.5 + RANK / 9), 0)]:
-        with pytest.raises(ValueError, match=r"drifted apart.*kernel.*on all ranks"):
-            train(optimizer, change)
+    with pytest.raises(ValueError, match=r"drifted apart.*kernel.*on all ranks"):
+        train(sgd(), 0.01)
+    with pytest.raises(ValueError, match=r"another setting.*alike on all"):
+        train(optimizers.SGD(0.1, 0.5 + RANK / 9), 0)
     train(sgd(), 1e-6)
     train(optimizers.SGD(float("nan")), 0)
 
