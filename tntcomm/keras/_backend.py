@@ -7,7 +7,8 @@ if importlib.util.find_spec("keras") is None:
 
 import keras
 
-if not (3, 14) <= tuple(map(int, keras.__version__.split(".")[:2])) < (4, 0):
+VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+if not (3, 14) <= VERSION < (4, 0):
     raise ImportError(
         f"tntcomm.keras needs Keras 3.14 or a later Keras 3, not {keras.__version__}: "
         "pip install 'keras>=3.14,<4'"

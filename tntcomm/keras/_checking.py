@@ -25,9 +25,8 @@ from tntcomm.keras._weighing import Weights, refusal
 from tntcomm.tf import _tf_private
 
 _FEWEST_ROWS, _MOST_ROWS = 7, 1024
-_BUDGET = (
-    2**22
-)  # numbers in all layers' outputs, up to which a trial takes more than the fewest rows
+# A trial takes more than the fewest rows until all layers' outputs hold this many numbers.
+_BUDGET = 2**22
 _TOLERANCE = 3e-4
 _NUDGE, _ROUNDING = 1e-4, 2e-6  # fractions of a value
 _SMALLEST = 1e-6  # a difference that counts
@@ -68,15 +67,14 @@ class _Alone(Weights):
 
 
 def _note_update(observer: Observer, optimizer: Any, grads: Any, variables: Any) -> None:
-    grads = list(grads)
-    observer.note_gradients(grads, variables or _private.built_variables(optimizer))
+    observer.note_gradients(list(grads), list(variables or _private.built_variables(optimizer)))
 
 
 class _WholeStep(_hooks.Step):
     observer: Observer
 
     def apply(self, optimizer: Any, plain: Any, grads: Any, variables: Any) -> None:
-        _note_update(self.observer, optimizer, grads, variables and list(variables))
+        _note_update(self.observer, optimizer, grads, variables)
 
 
 class _SharedStep(_steps.Step):
@@ -89,7 +87,7 @@ class _SharedStep(_steps.Step):
         """The step itself does that. It may update only every few batches."""
 
     def _update(self, optimizer: Any, plain: _optimizer.Apply, grads: Any, variables: Any) -> None:
-        _note_update(self.observer, optimizer, grads, variables and list(variables))
+        _note_update(self.observer, optimizer, grads, variables)
 
 
 class _Trial:
@@ -124,7 +122,6 @@ class _Trial:
         step.observer = observer
         step.combines_at_tape &= not self._step.has_tape_in_loop
         share = Share(data, self._counts, self._counts[group.rank], self._counts)
-        step.weights.set_rows(share.own_rows, self._rows)
         with observer.watching(has_metrics=self._name != "predict_step"):
             observer.note_logs(step(share)[0], "the logged value")
         kinds, weight = (Kind.ADDED_LOSS, Kind.GRADIENT), share.own_rows / self._rows

@@ -17,6 +17,7 @@ from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, 
 from keras.src.utils import naming
 
 from tntcomm._frameworks import tensors
+from tntcomm.keras._backend import VERSION
 from tntcomm.tf._wrapping import expecting, is_keras_own, note_call, overriding
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -31,7 +32,7 @@ LOSS_MODULES = (loss, loss_classes)  # each has that function under a name of it
 CompileLoss = compile_utils.CompileLoss  # it calls the losses that `compile` was given
 CompileMetrics = compile_utils.CompileMetrics
 # Before that release, `fit` and `evaluate` read their batches in the graph, with unknown sizes.
-READS_BATCHES_EAGERLY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+READS_BATCHES_EAGERLY = VERSION >= (3, 16)
 auto_name = naming.auto_name
 MOMENTS = "_moments"  # the method of BatchNormalization
 _MASK, LOGITS = "_keras_mask", "_keras_logits"  # attributes of a tensor

@@ -135,7 +135,8 @@ class Rehearsal:
     def _save(self, name: str, inputs: Any) -> None:
         for handle in inputs:
             if id(handle) not in self._saved and (dtype := _tf_private.dtype_of_variable(handle)):
-                self._saved[id(handle)] = _, before = handle, _read(handle, dtype)
+                before = _read(handle, dtype)
+                self._saved[id(handle)] = handle, before
                 self._undo.callback(tf.raw_ops.AssignVariableOp, resource=handle, value=before)
         if name.startswith("IteratorGetNext"):
             with _tf_private.stop_recording():

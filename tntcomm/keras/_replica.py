@@ -49,10 +49,9 @@ class Replica:
         self._steps: dict[str, Any] = {}
         self._traced_for: tuple[Any, ...] = ()
         self._plain_functions: dict[str, Any] = {}
-        self._checked_for: set[str] = set()
         self._aligned_for: set[str] = set()
         self._taken = collections.Counter[str]()  # that each step has taken, if it is checked
-        self._is_known: dict[str, bool] = {}
+        self._is_known: dict[str, bool] = {}  # whether each step so far needs no check
         self.own_metrics: dict[int, tf.Tensor] | None = None  # kept only while it is a dict
         _hooks.install()
         _normalization.adopt(model)
@@ -104,7 +103,7 @@ class Replica:
         if traced_for != self._traced_for:
             self._traced_for = traced_for
             self._steps.clear()
-            self._checked_for.clear()
+            self._is_known.clear()
             self._taken.clear()
             state.used_optimizers.clear()
             self.align_soon()
@@ -121,7 +120,8 @@ class Replica:
 
     def _align(self, name: str, share: Share) -> None:
         model, state = self.model, self.state
-        if name not in self._checked_for:
+        is_first = name not in self._is_known
+        if is_first:
             if self.exact:
                 _together.together(self.group, lambda: _checking.check_layers(model))
             state.check_settings(with_optimizers=name == "train_step")
@@ -134,10 +134,9 @@ class Replica:
             state.align_weights()
         if name == "train_step":
             state.align_optimizers()
-        if name not in self._checked_for:
+        if is_first:
             is_known = not self.exact or _rowwise.is_known_step(model, name)
             self._is_known[name] = allreduce(is_known, "and", group=self.group)
-        self._checked_for.add(name)
         self._aligned_for.add(name)
 
     def _take(self, name: str, share: Share) -> Any:

@@ -140,8 +140,8 @@ class Step(_hooks.Step):
         if self.name == "train_step" and trained and not is_updated:
             raise ValueError(
                 "train_step was not seen to call a Keras optimizer, so the ranks would drift "
-                "apart; if it does so in a tf.function, that must not have been traced before. "
-                f"Otherwise tntcomm does not support {_tf_private.versions()}, and must be upgraded"
+                f"apart. If it does call one, tntcomm does not support {_tf_private.versions()}, "
+                "and must be upgraded"
             )
 
     def _parts(self, gradients: Any) -> list[Any]:
@@ -155,8 +155,9 @@ class Step(_hooks.Step):
 
     def combined(self, gradients: list[Any], sources: list[Any]) -> list[Any]:
         # In a loop they may be single samples', and the ranks need not make equally many turns.
-        self.has_tape_in_loop |= _tf_private.is_in_loop()
-        if not self.combines_at_tape or _tf_private.is_in_loop():
+        is_in_loop = _tf_private.is_in_loop()
+        self.has_tape_in_loop |= is_in_loop
+        if is_in_loop or not self.combines_at_tape:
             return gradients
         weights = {id(tensors.backing(weight)) for weight in self.model.weights}
         places = [
