@@ -1,7 +1,4 @@
-"""Which of JAX's arrays lie in one block of memory, and how a result becomes one.
-
-A call on tracers is handed to `tntcomm.jax`.
-"""
+"""Which of JAX's arrays lie in one block of memory, and how a result becomes one."""
 
 import functools
 import importlib
@@ -14,7 +11,7 @@ from tntcomm._arrays import dlpack
 from tntcomm._arrays.kinds import Node, Tracing, View
 from tntcomm._frameworks import jax_nodes
 from tntcomm._frameworks.dlpack_arrays import DLPack
-from tntcomm._names import CORE, Call, public_name
+from tntcomm._frameworks.jax_tracing import JaxTracing, is_tracer
 
 
 def _keeping_64_bits() -> Any:
@@ -48,23 +45,6 @@ def _copy(array: Any) -> Any:
         return array.copy()
 
 
-def is_tracer(value: Any) -> bool:
-    return isinstance(value, sys.modules["jax"].core.Tracer)
-
-
-@functools.cache
-def _trace_states() -> tuple[Any, Any]:
-    """Return the function that gives this thread's state, and the state outside of any trace."""
-    get_state = importlib.import_module("jax.extend.core").get_opaque_trace_state
-    with sys.modules["jax"].core.eval_context():
-        return get_state, get_state()
-
-
-def is_tracing() -> bool:
-    get_state, outside = _trace_states()
-    return bool(get_state() != outside)
-
-
 def _check_dtype(value: Any) -> None:
     jax = sys.modules["jax"]
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -81,11 +61,8 @@ def traced_dtype(value: Any) -> Any:
     return np.dtype(value.dtype)
 
 
-class Jax(DLPack):
+class Jax(JaxTracing, DLPack):
     title, may_export_copy, is_immutable, may_be_donated = "JAX", False, True, True
-    packages, traced_scope = ("jax",), "JAX's jit, grad and other transforms"
-    is_tracing = staticmethod(is_tracing)
-    ops: str
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
@@ -124,22 +101,6 @@ class Jax(DLPack):
 
     def make_node(self, cls: type, static: Any, children: list[Any]) -> Any:
         return jax_nodes.make(cls, static, children)
-
-    def can_trace(self, collective: str, is_symbolic: bool) -> bool:
-        if is_symbolic and collective not in CORE:
-            raise TypeError(
-                f"{public_name(collective)} cannot be used inside {self.traced_scope}; allreduce, "
-                "allgather, broadcast and barrier can"
-            )
-        return is_symbolic
-
-    def trace(self, call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:
-        if not is_blocking:
-            raise TypeError(
-                f"a request cannot be started inside {self.traced_scope}; call {call.collective} "
-                "itself"
-            )
-        return importlib.import_module(self.ops).run(call, x)
 
 
 KIND = Jax()

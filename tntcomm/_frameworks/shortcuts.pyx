@@ -17,6 +17,7 @@ import importlib
 
 import numpy as np
 
+from tntcomm._frameworks import jax_private
 from tntcomm._native.codes import TYPE_NAMES
 
 cnp.import_array()
@@ -201,7 +202,7 @@ cdef class JaxShortcut(Shortcut):
     cdef list devices  # that one
 
     def __init__(self, jax):
-        self.put = importlib.import_module("jax._src.lib").xla_client.batched_device_put
+        self.put = jax_private.batched_device_put()
         self.shaped_array, self.config = jax.core.ShapedArray, jax.config
         self.single_device = jax.sharding.SingleDeviceSharding
         if "enable_x64" not in self.put.__doc__:

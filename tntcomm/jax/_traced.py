@@ -11,7 +11,7 @@ from jax.experimental import io_callback
 
 from tntcomm._api.traced import TracedCall
 from tntcomm._arrays.nest import map_leaves
-from tntcomm._frameworks import jax_arrays
+from tntcomm._frameworks import jax_arrays, jax_tracing
 from tntcomm._names import Call, gradient_name
 from tntcomm.jax import _adjoints
 from tntcomm.jax._packing import Packing
@@ -71,7 +71,7 @@ class _Collective:
         return received.unpack(packed, jnp)
 
     def launch(self, inputs: Arrays) -> Arrays:
-        if jax_arrays.is_tracing() or any(map(jax_arrays.is_tracer, inputs)):
+        if jax_tracing.is_tracing() or any(map(jax_tracing.is_tracer, inputs)):
             return self._call_back(inputs)
         # As under a `grad` without `jit`, where a callback would be compiled for every call.
         jax.effects_barrier()
