@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-C_SOURCES := $(wildcard tntcomm/_native/*.[ch] bindings/tf/*.[ch])
+C_SOURCES := $(wildcard tntcomm/_native/*.[ch] bindings/*/*.[ch])
 CUDA_SOURCES := $(wildcard cuda/*)
 NATIVE_TESTS := $(wildcard benchmarks/*.c tests/native/*.c* tests/gpu/stand_in/*.cc tests/gpu/stand_in/*.h)
 CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.px[di]')

@@ -71,15 +71,16 @@ def extension(source: Path) -> Extension:
     )
 
 
-# Loaded with ctypes, not imported. It finds TensorFlow's functions at run time.
-TF_OPS = Extension(
-    "tntcomm.tf._ops_library",
-    sorted(map(str, Path("bindings/tf").glob("*.c"))),
-    include_dirs=[str(NATIVE)],
-    libraries=["dl", "pthread"],
-    extra_compile_args=["-std=c11", *EXTENSION_FLAGS],
-    depends=[*NATIVE_HEADERS, *map(str, Path("bindings/tf").glob("*.h"))],
-)
+def binding(folder: Path) -> Extension:
+    """It is loaded with ctypes, not imported, and meets its framework only at run time."""
+    return Extension(
+        f"tntcomm.{folder.name}._ops_library",
+        sorted(map(str, folder.glob("*.c"))),
+        include_dirs=[str(NATIVE)],
+        libraries=["dl", "pthread"],
+        extra_compile_args=["-std=c11", *EXTENSION_FLAGS],
+        depends=[*NATIVE_HEADERS, *map(str, folder.glob("*.h"))],
+    )
 
 
 def cython_extensions() -> list[Extension]:
@@ -103,6 +104,6 @@ def cython_extensions() -> list[Extension]:
 
 if __name__ == "__main__":  # Cython's worker processes may import this file
     setup(
-        ext_modules=[LIBRARY, TF_OPS, *cython_extensions()],
+        ext_modules=[LIBRARY, *map(binding, Path("bindings").iterdir()), *cython_extensions()],
         cmdclass={"build_ext": BuildExtensions},
     )

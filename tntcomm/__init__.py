@@ -43,7 +43,7 @@ from tntcomm._runtime.state import (
     is_master_rank,
 )
 
-_frameworks.register_all(tensorflow_ops="tntcomm.tf._collectives", jax_ops="tntcomm.jax._traced")
+_frameworks.register_all(tensorflow_ops="tntcomm.tf._collectives", jax_ops="tntcomm.jax._values")
 
 __version__ = _VERSION
 

@@ -30,6 +30,7 @@ cdef class Communicator(RequestKeeper):
     cpdef void refuse_votes(self) noexcept
     cdef int finish_sending(self) except -1
     cdef int check_process(self) except -1
+    cdef int follow_traced_calls(self) except -1
     cdef int check_usable(self) except -1
     cdef int run(self, Operation *operation, object buffers, object more_buffers) except -1
     cdef int block(self, Operation *operation) except -1

@@ -92,10 +92,19 @@ cdef class Communicator(RequestKeeper):
     def timeout(self, double seconds):
         set_timeout(&self.queue, seconds)
 
+    cdef int follow_traced_calls(self) except -1:
+        try:
+            self.await_traced_calls()
+        except BaseException as error:
+            if not isinstance(error, Exception):  # as when any other wait is interrupted
+                self.abandon()
+            raise
+        return 0
+
     def finish_traced_calls(self):
         if self.await_traced_calls is not None:
             with contextlib.suppress(RuntimeError):  # the framework reports their errors
-                self.await_traced_calls()
+                self.follow_traced_calls()
 
     def mark_failing(self):
         if not self.closed and self.forks == forks:
@@ -254,6 +263,7 @@ cdef class Communicator(RequestKeeper):
         self.is_shrunk = self.has_raised = True
         with nogil:
             shut_down(&self.queue, SHRUNK)
+        self.finish_traced_calls()
         self.reap_p2p()
         self.reap()
         self.unreported.clear()

@@ -88,10 +88,9 @@ class Call(NamedTuple):
     root: int = 0
     axis: int | None = 0
     name: str | None = None
-
-
-def gradient_name(forward: Call) -> str | None:
-    return None if forward.name is None else f"gradient of {forward.name}"
+    dest: int | None = None  # these three are a sendrecv's
+    source: int | None = None
+    tag: int = 0
 
 
 def public_name(call: str) -> str:

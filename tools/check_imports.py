@@ -14,7 +14,7 @@ compat testing
 __init__
 keras
 tf torch jax
-_frameworks
+_frameworks _derivatives
 _api
 _runtime _launch
 _bootstrap _calls

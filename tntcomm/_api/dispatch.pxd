@@ -17,6 +17,9 @@ cdef class Plan:
     cdef object call(self, object x, object out, bint blocking)
 
 cdef Communicator communicator_of(object group)
+# Return the `Kind` inside one of whose transforms this thread is, or None. With `builds_graph`,
+# only a transform that builds a graph counts.
+cdef object transforming_kind(bint builds_graph)
 cdef Communicator communicator_without_op(object group, str call)
 cdef int refuse_in(object group, int code, object error) except -1
 cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan)

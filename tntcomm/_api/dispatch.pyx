@@ -1,6 +1,7 @@
 """Sends each call its way: by the fast path, as a request, or to a framework's ops."""
 
 cimport cython
+from cpython.object cimport Py_NE, PyObject_GetAttr, PyObject_RichCompareBool
 from cpython.ref cimport PyObject
 from libc.string cimport memset
 
@@ -27,10 +28,8 @@ from tntcomm._runtime import state
 
 cdef Communicator world = None  # saves a call into Python; stale once it is closed
 cdef dict modules = sys.modules
-cdef list tracers = TRACERS
-cdef object graph_builder = None  # the `Kind` that traces even calls on constants, once loaded
-cdef object graphs = None  # its `graph_stack()`
-cdef Py_ssize_t modules_searched = 0  # how many there were when it was last found missing
+cdef list probes = []  # each `Kind` that traces and is loaded, followed by its `trace_probe()`
+cdef Py_ssize_t modules_searched = 0  # how many there were when the probes were last listed
 cdef size_t operation_bytes = sizeof(Operation)  # a constant would make memset a slow `rep stos`
 
 
@@ -60,52 +59,49 @@ cdef Communicator communicator_of(object group):
         communicator = group._communicator
     communicator.check_usable()
     if communicator.await_traced_calls is not None:
-        communicator.await_traced_calls()
+        communicator.follow_traced_calls()
     return communicator
+
+
+cdef int _list_probes() except -1:
+    global probes, modules_searched
+    cdef Py_ssize_t count = len(modules)
+    cdef list found = []
+    for module, kind in TRACERS:
+        try:
+            if modules.get(module) is not None:
+                found.append((kind, *kind.trace_probe()))
+        except ImportError:  # it is still loading, so the next call must look again
+            count = 0
+    probes, modules_searched = found, count
+    return 0
 
 
 @cython.boundscheck(False)
 @cython.wraparound(False)
-cdef inline object _active_tracer():
-    """Return the `Kind` whose library is tracing a function in this thread, or None."""
-    cdef Py_ssize_t index
-    for index in range(len(tracers)):
-        if (<tuple>tracers[index])[0] in modules and tracers[index][1].is_tracing():
-            return tracers[index][1]
-    return None
-
-
-cdef int _find_graph_builder() except -1:
-    global graph_builder, graphs, modules_searched
-    cdef Py_ssize_t count = len(modules)
-    try:
-        for module, kind in tracers:
-            if modules.get(module) is not None and (found := kind.graph_stack()) is not None:
-                graph_builder, graphs = kind, found
-    except ImportError:  # it is still loading, so the next call must look again
-        return 0
-    modules_searched = count
-    return 0
-
-
-cdef inline bint _is_building_graph() except -1:
+cdef inline object transforming_kind(bint builds_graph):
     """Every call asks this, and counting the modules is quicker than looking one up."""
-    if graphs is None and len(modules) != modules_searched:
-        _find_graph_builder()
-    return graphs is not None and graphs.stack and graph_builder.is_tracing()
+    cdef tuple probe
+    if len(modules) != modules_searched:
+        _list_probes()
+    for probe in probes:
+        if PyObject_RichCompareBool(PyObject_GetAttr(probe[1], probe[2]), probe[3], Py_NE):
+            if not builds_graph or probe[0].is_tracing():
+                return probe[0]
+    return None
 
 
 cdef Communicator communicator_without_op(object group, str call):
     """For a call that cannot be part of a graph, and so would run only while that is traced."""
-    if _is_building_graph():
-        raise graph_builder.cannot_trace(call)
+    if (kind := transforming_kind(builds_graph=True)) is not None:
+        raise kind.cannot_trace(call)
     return communicator_of(group)
 
 
 cdef int refuse_in(object group, int code, object error) except -1:
     cdef Communicator communicator = communicator_of(group)
     # Ranks trace at different times, so a call that is only being traced takes no sequence number.
-    return 0 if _active_tracer() else refuse(communicator, code, error)
+    return 0 if transforming_kind(builds_graph=True) else refuse(communicator, code, error)
 
 
 @cython.freelist(4)
@@ -136,7 +132,7 @@ cdef class Plan:
 
 cdef object _tracer_for(const Options *options, Nest value, object active):
     """Return the `Kind` whose op must run the call, or None. An op also has a gradient."""
-    tracer = value.tracer or active or (_active_tracer() if options.splits != NULL else None)
+    tracer = value.tracer or active
     if tracer is None:
         return None
     is_symbolic = active is not None or value.tracing >= SYMBOLIC
@@ -182,11 +178,7 @@ cdef object _perform_by_request(
 
 cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan):
     cdef Communicator communicator = communicator_of(group)
-    cdef object tracer = None
-    if options.collective == TNT_BARRIER:  # there is no tensor to tell
-        tracer = _active_tracer()
-    elif _is_building_graph():
-        tracer = graph_builder
+    cdef object tracer = transforming_kind(builds_graph=True)
     cdef Operation operation
     cdef FastCall fast
     fast.operation = <Operation *>memset(&operation, 0, operation_bytes)

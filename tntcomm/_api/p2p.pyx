@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongAndOverflow
 
-from tntcomm._api.dispatch cimport communicator_without_op
+from tntcomm._api.dispatch cimport communicator_of, communicator_without_op, transforming_kind
 from tntcomm._arrays.forms cimport Arrival, hold_packed, packed_on_host
 from tntcomm._arrays.leaf cimport NO_GPU, RECORDED, SYMBOLIC, Leaf, plain_type
 from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
@@ -34,6 +34,8 @@ from tntcomm._native cimport *
 import operator
 
 import numpy as np
+
+from tntcomm._names import Call
 
 cnp.import_array()
 
@@ -189,8 +191,7 @@ cdef int _peer(Communicator communicator, str argument, object given) except -1:
     return peer
 
 
-cdef _P2pRequest _new_request(Communicator communicator, bint sends, int peer, object tag):
-    cdef _P2pRequest request = _P2pRequest.__new__(_P2pRequest)
+cdef inline int64_t _tag(object tag) except -1:
     cdef int64_t number
     try:
         number = tag if type(tag) is int else operator.index(tag)
@@ -200,8 +201,13 @@ cdef _P2pRequest _new_request(Communicator communicator, bint sends, int peer, o
         number = -1
     if number < 0:
         raise ValueError(f"tag must be from 0 to 2**63 - 1, not {tag}")
+    return number
+
+
+cdef _P2pRequest _new_request(Communicator communicator, bint sends, int peer, object tag):
+    cdef _P2pRequest request = _P2pRequest.__new__(_P2pRequest)
     request.communicator = communicator
-    begin_p2p(&request.p2p, &request.operation, sends, peer, number)
+    begin_p2p(&request.p2p, &request.operation, sends, peer, _tag(tag))
     return request
 
 
@@ -216,9 +222,7 @@ cdef _P2pRequest _lay_out(_P2pRequest request, Nest value, bint on_host):
     """A message that must not wait for its receiver is held in host memory."""
     cdef Communicator communicator = request.communicator
     if value.tracing >= SYMBOLIC:
-        raise TypeError(
-            f"point-to-point messages cannot be used inside {value.tracer.traced_scope}"
-        )
+        raise value.tracer.cannot_trace("send" if has_input(&request.operation) else "recv")
     if value.gpu != NO_GPU and (on_host or _is_eager(value)):
         value.bring_to_host(with_data=has_input(&request.operation))
     request.value = value
@@ -349,6 +353,19 @@ def start_recv_any(out, tag, group):
     return _receiving(communicator, ANY_SOURCE, out, tag).start()
 
 
+cdef object _trace_sendrecv(kind, Communicator communicator, x, dest, source, out, tag, group):
+    kind.can_trace("sendrecv", True)
+    if out is not None:
+        raise kind.cannot_trace("out=")
+    if dest is None and source is None:
+        return None
+    if x is None and source is not None:
+        raise TypeError("a traced sendrecv receives a value of the form of x, so x cannot be None")
+    dest = None if dest is None else _peer(communicator, "dest", dest)
+    source = None if source is None else _peer(communicator, "source", source)
+    return kind.trace(Call("sendrecv", group, dest=dest, source=source, tag=_tag(tag)), x, None, True)
+
+
 def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     """Send `x` to `dest` while receiving from `source`, so that ranks in a ring never deadlock.
 
@@ -357,7 +374,12 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     Returns:
         The message, or None if `source` is None.
     """
-    cdef Communicator communicator = communicator_without_op(group, "sendrecv")
+    cdef Communicator communicator = communicator_of(group)
+    kind = transforming_kind(builds_graph=False)
+    if kind is not None and (
+        kind.is_tracing() or flatten(x, "x", FOR_SENDING, 0).tracing >= SYMBOLIC
+    ):
+        return _trace_sendrecv(kind, communicator, x, dest, source, out, tag, group)
     cdef _P2pRequest sending = None, receiving = None
     cdef bint may_overlap = out is not None and not (
         plain_type(x) != TNT_OPAQUE and plain_type(out) != TNT_OPAQUE and are_apart(x, out)

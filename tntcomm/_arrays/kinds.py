@@ -99,14 +99,19 @@ class Kind:
         """Return a container of that class, or None if the library does not know it."""
 
     def is_tracing(self) -> bool:
+        """Whether this thread is building a graph, of which even a call on constants is a part."""
         return False
 
-    def graph_stack(self) -> Any:
-        """For a library that traces even calls on constants, return a cheap first test of that.
+    def trace_probe(self) -> tuple[Any, str, Any]:
+        """Return a cheap first test for `is_tracing`. Raise ImportError while the library loads.
 
-        It is an object whose `stack` is empty in a thread that is not tracing. Return None for any
-        other library, and raise ImportError while this one has not finished loading.
+        It is an object, the name of its attribute, and that attribute's value in a thread that is
+        outside of all the library's transforms.
         """
+        raise NotImplementedError
+
+    def forget_traces(self) -> None:
+        """The job has ended, so its graphs must not serve the next one."""
 
     def cannot_trace(self, call: str) -> TypeError:
         return TypeError(f"{call} cannot be used inside {self.traced_scope}")

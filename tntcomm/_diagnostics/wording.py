@@ -246,7 +246,8 @@ def overflow(leaf: str, op: str, place: str) -> str:
 def uneven_under_xla(place: str) -> str:
     return (
         f"the ranks' lengths differ at {place}. Under XLA an allgather or alltoall needs them "
-        "equal, also those of sparse gradients; pass jit_compile=False."
+        "equal, also those of sparse gradients; pad them, or make the call outside of XLA, as "
+        "with jit_compile=False."
     )
 
 

@@ -1,8 +1,80 @@
 """Every private name of JAX that tntcomm uses. Each is looked up only when it is needed."""
 
 import importlib
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 
+def _module(name: str) -> Any:
+    return importlib.import_module(f"jax._src.{name}")
+
+
 def batched_device_put() -> Any:
-    return importlib.import_module("jax._src.lib").xla_client.batched_device_put
+    return _module("lib").xla_client.batched_device_put
+
+
+def trace_probe() -> tuple[Any, str, Any]:
+    """A release that lacks these names is asked at every call, which is only slower."""
+    core: Any = sys.modules.get("jax._src.core")
+    if hasattr(core, "trace_state_strong_ref") and hasattr(core, "eval_trace"):
+        return core.trace_state_strong_ref, "value", core.eval_trace
+    if hasattr(core, "trace_ctx") and hasattr(core, "eval_trace"):
+        return core.trace_ctx, "trace", core.eval_trace
+    return SimpleNamespace(is_idle=False), "is_idle", True
+
+
+class Ordering:
+    """Runs the primitives that have an effect in program order, through all transforms.
+
+    Making it raises ImportError or AttributeError if this release lacks a name.
+    """
+
+    def __init__(self, effect: Any) -> None:
+        self._effect, self._tokens = effect, _module("dispatch").runtime_tokens
+        self._tokens.current_tokens.pop(effect, None)
+        self.apply_primitive = _module("dispatch").apply_primitive
+        for kind in (
+            "ordered", "lowerable", "control_flow_allowed", "custom_derivatives_allowed",
+            "remat_allowed", "partial_eval_kept",
+        ):  # fmt: skip
+            getattr(_module("effects"), f"{kind}_effects").add_type(type(effect))
+        loops = _module("lax.control_flow.loops")
+        if hasattr(loops, "_scan_known_hoisting"):
+            self._keep_in_scans(loops)
+
+    def last_token(self) -> Any:
+        """Return what ends with this thread's latest computation that has the effect, or None."""
+        return self._tokens.current_tokens.get(self._effect)
+
+    def drop_token(self) -> None:
+        """For one that has ended. If it failed, it would fail every later computation."""
+        self._tokens.current_tokens.pop(self._effect, None)
+
+    def _keep_in_scans(self, loops: Any) -> None:
+        """Under `grad`, JAX before 0.12 moves a scan's work on constants out of the loop."""
+        hoist, rules = loops._scan_known_hoisting, loops.pe.partial_eval_jaxpr_custom_rules
+        split: Callable[..., Any] = rules[loops.scan_p]
+
+        def hoist_unless_ordered(body: Any, constants: Any, residuals: int) -> Any:
+            if self._effect in body.effects:
+                return body, constants, [False] * residuals, []
+            return hoist(body, constants, residuals)
+
+        def split_or_refuse(*arguments: Any) -> Any:
+            known, *rest = split(*arguments)
+            *hoisted, _ = [
+                equation
+                for equation in known.params["call_jaxpr"].eqns
+                if self._effect in equation.effects or equation.primitive is loops.scan_p
+            ]
+            if any(self._effect in equation.effects for equation in hoisted):
+                raise TypeError(
+                    "inside jax.checkpoint, this release of JAX would move a call of tntcomm out "
+                    "of a scan, as its input is the same in every iteration. Make the call before "
+                    "the scan, put the checkpoint inside the scan, or install JAX 0.12 or later"
+                )
+            return known, *rest
+
+        loops._scan_known_hoisting, rules[loops.scan_p] = hoist_unless_ordered, split_or_refuse

@@ -1,48 +1,51 @@
 """When JAX traces a call, which is then handed to `tntcomm.jax`."""
 
-import functools
 import importlib
 import sys
 from typing import Any
 
 from tntcomm._arrays.kinds import Kind
+from tntcomm._frameworks import jax_private
 from tntcomm._names import CORE, Call, public_name
+
+_TRACED = (*CORE, "reduce_scatter", "alltoall", "scan", "sendrecv")
+RUN_AT_ONCE = (
+    "to run it just once, while the function is traced, put it under "
+    "`jax.ensure_compile_time_eval()`"
+)
 
 
 def is_tracer(value: Any) -> bool:
     return isinstance(value, sys.modules["jax"].core.Tracer)
 
 
-@functools.cache
-def _trace_states() -> tuple[Any, Any]:
-    """Return the function that gives this thread's state, and the state outside of any trace."""
-    get_state = importlib.import_module("jax.extend.core").get_opaque_trace_state
-    with sys.modules["jax"].core.eval_context():
-        return get_state, get_state()
-
-
-def is_tracing() -> bool:
-    get_state, outside = _trace_states()
-    return bool(get_state() != outside)
-
-
 class JaxTracing(Kind):
     packages, traced_scope = ("jax",), "JAX's jit, grad and other transforms"
-    is_tracing = staticmethod(is_tracing)
     ops: str
 
+    def trace_probe(self) -> tuple[Any, str, Any]:
+        if not hasattr(sys.modules["jax"], "lax"):
+            raise ImportError("JAX has not finished loading")
+        return jax_private.trace_probe()
+
+    def is_tracing(self) -> bool:
+        """Under a `grad` or `vmap` without `jit`, work on constants is done at once, each time."""
+        return is_tracer(sys.modules["jax"].lax.create_token())
+
+    def cannot_trace(self, call: str) -> TypeError:
+        return TypeError(
+            f"{call} cannot be used inside {self.traced_scope}. Use the result of one of "
+            f"{', '.join(_TRACED)}, or make the call outside; {RUN_AT_ONCE}"
+        )
+
     def can_trace(self, collective: str, is_symbolic: bool) -> bool:
-        if is_symbolic and collective not in CORE:
-            raise TypeError(
-                f"{public_name(collective)} cannot be used inside {self.traced_scope}; allreduce, "
-                "allgather, broadcast and barrier can"
-            )
+        if is_symbolic and public_name(collective) not in _TRACED:
+            raise self.cannot_trace(public_name(collective))
         return is_symbolic
 
     def trace(self, call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:
-        if not is_blocking:
-            raise TypeError(
-                f"a request cannot be started inside {self.traced_scope}; call {call.collective} "
-                "itself"
-            )
-        return importlib.import_module(self.ops).run(call, x)
+        return importlib.import_module(self.ops).trace(call, x, splits, is_blocking)
+
+    def forget_traces(self) -> None:
+        if self.ops in sys.modules:
+            sys.modules["jax"].clear_caches()

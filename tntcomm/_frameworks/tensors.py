@@ -199,12 +199,12 @@ class TensorFlow(Kind):
         tf: Any = sys.modules.get("tensorflow")
         return is_loaded() and not tf.executing_eagerly() and bool(tf.inside_function())
 
-    def graph_stack(self) -> Any:
+    def trace_probe(self) -> tuple[Any, str, Any]:
         if not is_loaded():
             raise ImportError("TensorFlow has not finished loading")
         from tntcomm._frameworks import tf_private
 
-        return tf_private.graph_stack()
+        return tf_private.graph_stack(), "stack", []
 
     def cannot_trace(self, call: str) -> TypeError:
         return TypeError(

@@ -8,6 +8,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
+from tntcomm._arrays import kinds
 from tntcomm._bootstrap import abort, children, mpi_end  # noqa: F401  # before MPI can be loaded
 from tntcomm._bootstrap.launch_env import Given, Place, launched_size
 from tntcomm._errors import CommError, LaunchError
@@ -185,8 +186,10 @@ def finalize() -> None:
     MPI itself ends only at exit, so `init` works again afterwards.
     """
     global running, _last_place
-    if running and is_running():  # first, as they look for the running job
+    if running and is_running():
         running.factory.finish_traced_calls()
+        for _, kind in kinds.TRACERS:
+            kind.forget_traces()
     with _starting:
         if running:  # the next job, unless `init` says otherwise, is of all processes
             _last_place = running.place if running.membership.is_whole else None

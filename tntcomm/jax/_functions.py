@@ -3,8 +3,12 @@
 from typing import Any
 
 from tntcomm._api.group import Group
+from tntcomm._frameworks.jax_arrays import KIND
 from tntcomm._names import Call
-from tntcomm.jax._traced import run
+
+
+def _run(call: Call, x: Any) -> Any:
+    return KIND.trace(call, x, splits=None, is_blocking=True)
 
 
 def allreduce(
@@ -17,7 +21,7 @@ def allreduce(
     name: str | None = None,
 ) -> Any:
     """`tntcomm.allreduce` as a differentiable function. Every leaf returns as a JAX array."""
-    return run(Call("allreduce", group, algorithm, op, compression, name=name), x)
+    return _run(Call("allreduce", group, algorithm, op, compression, name=name), x)
 
 
 def broadcast(
@@ -29,7 +33,7 @@ def broadcast(
     name: str | None = None,
 ) -> Any:
     """`tntcomm.broadcast` as a differentiable function. Receivers pass a value like the root's."""
-    return run(Call("broadcast", group, algorithm, root=root, name=name), x)
+    return _run(Call("broadcast", group, algorithm, root=root, name=name), x)
 
 
 def allgather(
@@ -41,11 +45,11 @@ def allgather(
     name: str | None = None,
 ) -> Any:
     """`tntcomm.allgather` as a differentiable function. The ranks' shapes must be equal."""
-    return run(Call("allgather", group, algorithm, axis=axis, name=name), x)
+    return _run(Call("allgather", group, algorithm, axis=axis, name=name), x)
 
 
 def barrier(
     *, group: Group | None = None, algorithm: str = "auto", name: str | None = None
 ) -> None:
     """`tntcomm.barrier` at each run of a traced function, in its place among the collectives."""
-    run(Call("barrier", group, algorithm, name=name), None)
+    _run(Call("barrier", group, algorithm, name=name), None)

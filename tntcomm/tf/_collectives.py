@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tntcomm import _derivatives
 from tntcomm._api.ffi.sites import Traced, refuse_call
 from tntcomm._arrays import rows
 from tntcomm._frameworks import tensors
-from tntcomm._names import Call, gradient_name
+from tntcomm._names import Call
 from tntcomm._native.codes import TYPE_NAMES
 from tntcomm.tf import _adjoints, _graphs, _numbers, _ops, _tf_private, _xla
 
@@ -48,6 +49,7 @@ class Collective:
         self.traced = Traced(
             tensors.KIND, call, x, self._stand_in, _ops.gpu(), location=_graphs.location()
         )
+        self.traced.keep_with(call.group)
         _graphs.keep(self.traced.handle)
         self.ticket: tf.Tensor | None = None  # once it runs in the background
         self._dtypes = [tf.as_dtype(dtype) for dtype in self.traced.dtypes]
@@ -150,13 +152,21 @@ class Collective:
         return self.traced.assemble(results)
 
     def _adjoint(self, inputs: Tensors, results: Tensors, upstream: Tensors) -> list[Any]:
-        site = _adjoints.Forward(
-            self.call, self.traced, inputs, results, self._another, self.in_xla
-        )
-        return _adjoints.adjoint(site, upstream)
+        if not _derivatives.has_derivative(self.call):
+            return [None] * len(inputs)
+        traced, counts = self.traced, results[-1] if self.call.collective == "alltoall" else None
+        forward = _derivatives.Forward(
+            self.call, traced.rank, traced.size, _adjoints.ARRAYS, self._another, inputs, results,
+            self.in_xla, traced.axes, counts,
+        )  # fmt: skip
+        gradients = _derivatives.vjp(forward, _adjoints.by_leaf(inputs, results, upstream))
+        return list(map(_adjoints.shaped_like(inputs, gradients).get, range(len(inputs))))
 
-    def _another(self, call: Call, x: Any) -> Any:
-        return run(call._replace(name=gradient_name(self.call)), x, self.in_xla)
+    def _another(self, call: Call, x: Any, splits: Any = None) -> Any:
+        call = call._replace(name=self.call.name and f"gradient of {self.call.name}")
+        if call.collective == "alltoall":
+            return exchange(call, x, splits, self.in_xla)[0]
+        return run(call, x, self.in_xla)
 
 
 class _Exchange(Collective):
@@ -203,13 +213,6 @@ class _Exchange(Collective):
 
     def _assemble(self, results: Tensors) -> Any:
         return self.traced.assemble(results[:-1]), results[-1]
-
-    def _adjoint(self, inputs: Tensors, results: Tensors, upstream: Tensors) -> list[Any]:
-        """Each row's gradient goes back the way that the row came."""
-        given = _adjoints.by_leaf(inputs, results, upstream)
-        call = self.call._replace(name=gradient_name(self.call))
-        returned, _ = exchange(call, given, None if self.in_xla else results[-1], self.in_xla)
-        return [returned.get(index) for index in range(len(inputs))]
 
 
 def move_axis(tensor: tf.Tensor, source: int, target: int) -> tf.Tensor:

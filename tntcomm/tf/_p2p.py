@@ -20,10 +20,10 @@ def _stand_in(tensor: tf.Tensor) -> np.ndarray[Any, Any]:
     return np.empty((0,) * tensor.shape.rank, tensors.numpy_dtype(tensor.dtype))
 
 
-def _start(name: str, leaves: list[tf.Tensor], group: Group, root: int, peer: int) -> Finish:
-    traced = Traced(
-        tensors.KIND, Call("broadcast", group, root=root), leaves, _stand_in, address=(peer, 0)
-    )
+def _start(name: str, leaves: list[tf.Tensor], group: Group, peer: int) -> Finish:
+    address = name == "send", peer, 0
+    traced = Traced(tensors.KIND, Call("broadcast", group), leaves, _stand_in, address=address)
+    traced.keep_with(group)
     _graphs.keep(traced.handle)
     site, dtypes = traced.site, [leaf.dtype for leaf in leaves]
     ticket = _ops.start(name, site, leaves, dtypes)
@@ -34,7 +34,7 @@ def _start(name: str, leaves: list[tf.Tensor], group: Group, root: int, peer: in
 
 
 def start_send(leaves: Sequence[tf.Tensor], dest: int, group: Group) -> Finish:
-    return _start("send", list(leaves), group, group.rank, dest)
+    return _start("send", list(leaves), group, dest)
 
 
 def start_recv(
@@ -45,7 +45,7 @@ def start_recv(
         tf.raw_ops.Empty(shape=shape, dtype=dtype) if dtype in _UNFILLED else tf.zeros(shape, dtype)
         for shape, dtype in zip(shapes, dtypes, strict=True)
     ]
-    return _start("recv", blanks, group, source, source)
+    return _start("recv", blanks, group, source)
 
 
 def start_send_with_shapes(leaves: Sequence[tf.Tensor], dest: int, group: Group) -> list[Finish]:

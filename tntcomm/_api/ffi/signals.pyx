@@ -28,7 +28,7 @@ cdef list borrowed = [], errors = []
 cdef dict error_modules = {}
 
 
-def serve(package, error_module):
+def serve(package, error_module=""):
     """For a framework whose ops use the table. `error_module` is where it builds their errors."""
     error_modules[f"{package}."] = error_module
 

@@ -8,11 +8,12 @@ from tntcomm._native cimport *
 
 cdef struct Placeholder:  # a leaf whose shape and data are still to come
     size_t first_word, end_word  # of its stand-in, in the description
-    int type
+    size_t spelled_words  # that follow those, for a dtype that the engine does not know
+    int type, itemsize
     int axis  # of an allgather; -1 to flatten
 
 cdef struct Site:
-    int64_t number
+    int64_t number  # its index, and above that a checksum of its call
     int users  # its handle, and the ops that are running it
     PyObject *owner
     WorkQueue *queue
@@ -22,7 +23,7 @@ cdef struct Site:
     int size, kind  # of the group; of the leaves
     Placeholder *placeholders
     int axis_for_all  # TNT_FLATTENED or TNT_NO_AXIS; else each placeholder has its own
-    bint is_message
+    bint is_message, sends
     int peer
     int64_t tag
 

@@ -3,7 +3,9 @@ from typing import Any, final
 
 from numpy import dtype, ndarray
 
+from tntcomm._api.group import Group
 from tntcomm._arrays.kinds import Kind
+from tntcomm._core import Communicator
 from tntcomm._names import Call
 
 def refuse_call(call: Call, error: BaseException) -> None: ...
@@ -17,9 +19,19 @@ class Traced:
         x: Any,
         stand_in: Callable[[Any], ndarray[Any, Any]],
         gpu: int | None = None,
-        address: tuple[int, int] | None = None,
+        address: tuple[bool, int, int] | None = None,
         location: str | None = None,
+        structure: int = 0,
     ) -> None: ...
+    @property
+    def communicator(self) -> Communicator: ...
+    @property
+    def structure(self) -> int: ...
+    @property
+    def location(self) -> str: ...
+    @property
+    def names(self) -> tuple[str, ...]: ...
+    def keep_with(self, group: Group | None) -> None: ...
     @property
     def handle(self) -> object: ...
     @property

@@ -3,9 +3,10 @@
 A site is a request that was prepared for empty stand-ins and is never run. So it has passed the
 same checks, and sends the same header, as a call on NumPy arrays would.
 
-A site keeps its group open. It lasts while the `Group` object or a graph holds its handle, or an op
+A site keeps its group open. It lasts while a graph or the `Group` object holds its handle, or an op
 runs it. A graph knows it by a number that is never reused, so a copy of the graph that outlives it
-gets an error.
+gets an error. The number is the same in each run of a program, so that a cache of compiled graphs
+still serves. It holds a checksum of the call, so that a graph from another program gets an error.
 """
 
 cimport cython
@@ -24,12 +25,14 @@ from tntcomm._diagnostics.location cimport locate
 from tntcomm._engine.builder cimport Options, has_input
 
 import weakref
+import zlib
 
+from tntcomm._arrays import literals
 from tntcomm._names import COLLECTIVES
 
 cdef struct Registry:
     int lock  # also guards each site's count of users
-    Site **by_number  # NULL for one that has ended
+    Site **by_index  # NULL for one that has ended
     size_t count, capacity
 
 cdef Registry registry
@@ -37,15 +40,15 @@ cdef object handles = weakref.WeakValueDictionary()  # so that equal calls share
 cdef set default_groups_handles = set()
 
 
-cdef int _register(Site *site) except -1:
+cdef int _register(Site *site, uint32_t checksum) except -1:
     tnt_lock(&registry.lock)
-    registry.by_number = <Site **>tnt_grow(
-        registry.by_number, &registry.capacity, registry.count, sizeof(Site *)
+    registry.by_index = <Site **>tnt_grow(
+        registry.by_index, &registry.capacity, registry.count, sizeof(Site *)
     )
     cdef bint has_room = registry.count < registry.capacity
     if has_room:
-        site.number, site.users = registry.count, 1
-        registry.by_number[site.number] = site
+        site.number, site.users = <int64_t>(checksum >> 1) << 32 | registry.count, 1
+        registry.by_index[registry.count] = site
         registry.count += 1
     tnt_unlock(&registry.lock)
     if not has_room:
@@ -57,9 +60,13 @@ cdef int _register(Site *site) except -1:
 cdef Site *acquire_site(int64_t number) noexcept nogil:
     """Return NULL for a site that has ended. Otherwise follow this with `release_site`."""
     tnt_lock(&registry.lock)
-    cdef Site *site = registry.by_number[number] if <size_t>number < registry.count else NULL
-    if site != NULL:
+    cdef Site *site = NULL
+    if <uint32_t>number < registry.count:
+        site = registry.by_index[<uint32_t>number]
+    if site != NULL and site.number == number:
         site.users += 1
+    else:
+        site = NULL
     tnt_unlock(&registry.lock)
     return site
 
@@ -69,7 +76,7 @@ cdef void release_site(Site *site) noexcept nogil:
     site.users -= 1
     cdef bint has_ended = not site.users
     if has_ended:
-        registry.by_number[site.number] = NULL
+        registry.by_index[<uint32_t>site.number] = NULL
     tnt_unlock(&registry.lock)
     if has_ended:
         with gil:
@@ -96,7 +103,7 @@ cdef class _KeptSite:
         self.site.size, self.site.kind = request.communicator.size, kind
         if address is not None:
             self.site.is_message = True
-            self.site.peer, self.site.tag = address
+            self.site.sends, self.site.peer, self.site.tag = address
         if request.value.use not in (FOR_ALLGATHER, FOR_FLAT_ALLGATHER):
             self.site.axis_for_all = TNT_NO_AXIS
         elif flatten:
@@ -108,8 +115,12 @@ cdef class _KeptSite:
             raise MemoryError
         for index, leaf in enumerate(request.value.leaves):
             end_word = leaf.described_at + 1 + cnp.PyArray_NDIM(leaf.array)
+            spelled = b""
+            if leaf.type == TNT_OPAQUE:
+                spelled = literals.encode(literals.spell_dtype(leaf.native_dtype()))
             self.site.placeholders[index] = Placeholder(
-                leaf.described_at, end_word, leaf.type, leaf.axis
+                leaf.described_at, end_word, len(spelled) // sizeof(uint64_t), leaf.type,
+                cnp.PyArray_ITEMSIZE(leaf.array), leaf.axis,
             )
 
     def __dealloc__(self):
@@ -119,10 +130,11 @@ cdef class _KeptSite:
 @cython.final
 cdef class _Handle:
     cdef Site *site
+    cdef tuple names
     cdef object __weakref__
 
-    def __cinit__(self, _KeptSite kept):
-        _register(&kept.site)
+    def __cinit__(self, _KeptSite kept, uint32_t checksum):
+        _register(&kept.site, checksum)
         self.site = &kept.site
 
     def __dealloc__(self):
@@ -135,51 +147,75 @@ cdef class Traced:
     """One use of a site. `stand_in` is called on each leaf of `x` in turn.
 
     It returns an empty array of the leaf's dtype and number of dimensions. `gpu` is where the
-    leaves will be if the op's kernel leaves them on a GPU. An `address`, of a peer and a tag, makes
-    a broadcast a message between its root and one other rank. `location` is the user's file and
-    line, if the stack does not show them.
+    leaves will be if the op's kernel leaves them on a GPU. An `address`, of whether it sends, a
+    peer and a tag, makes a broadcast a message. `location` is the user's file and line, if the
+    stack does not show them. `structure` is that of a call from which this one was derived, and
+    the ranks must agree on it too.
     """
 
     cdef Nest value
+    cdef readonly Communicator communicator
     cdef readonly int64_t site
+    cdef readonly uint64_t structure
     cdef readonly _Handle handle
     cdef readonly int rank, size
     cdef readonly list axes, dtypes  # for each leaf: allgather's axis or -1; the result's dtype
 
-    def __init__(self, kind, call, x, stand_in, gpu=None, address=None, location=None):
+    def __init__(
+        self, kind, call, x, stand_in, gpu=None, address=None, location=None, uint64_t structure=0
+    ):
         cdef Communicator communicator = communicator_of(call.group)
         cdef Options options
         cdef Request request
         cdef Leaf leaf
         try:
             options = options_of(call)
+            if address is not None:
+                options.root = communicator.rank
             self.value = flatten_for(&options, x, communicator.rank == options.root, stand_in)
-            for leaf in self.value.leaves:
-                if leaf.type == TNT_OPAQUE:
-                    name = self.value.name_of(leaf)
-                    raise TypeError(f"{name} has dtype {leaf.array.dtype}, which no op carries")
+            if structure:
+                structure = tnt_mix(self.value.description.structure, structure)
+                self.value.description.structure = structure
             self.value.gpu = gpu if gpu is not None and self.value.leaves else NO_GPU
             request = prepare(communicator, &options, self.value, None)
             if self.value.top is None and not has_input(&request.operation):
                 raise TypeError("a receiver must pass a value of the root's form to this broadcast")
         except BaseException as error:
-            refuse_call(call, error)
+            if address is None:
+                refuse_call(call, error)
             raise
+        self.communicator, self.structure = communicator, self.value.description.structure
         self.rank, self.size = communicator.rank, communicator.size
         self.axes = [leaf.axis for leaf in self.value.leaves]
         self.dtypes = [leaf.buffer.dtype for leaf in self.value.leaves]
         request.locate_at(location.encode(errors="backslashreplace") if location else locate())
         described = as_bytes(&self.value.description)
-        key = communicator, kind, described, options.flatten, address, call.name, request.location
+        what = kind.code, described, structure, options.flatten, address, call.name
+        key = communicator, what, request.location
         self.handle = handles.get(key)
         if self.handle is None:
+            checksum = zlib.crc32(repr((what, communicator.name, self.rank, self.size)).encode())
             self.handle = handles[key] = _Handle(
-                _KeptSite(request, kind.code, options.flatten, address)
+                _KeptSite(request, kind.code, options.flatten, address), checksum
             )
         self.value = _detach(self.value)
-        is_default = call.group is None or call.group._is_default
-        (default_groups_handles if is_default else call.group._sites).add(self.handle)
         self.site = self.handle.site.number
+
+    def keep_with(self, group):
+        """For graphs that may be copied without their handles."""
+        is_default = group is None or group._is_default
+        (default_groups_handles if is_default else group._sites).add(self.handle)
+
+    @property
+    def location(self):
+        return (<_KeptSite>self.handle.site.owner).request.location.decode()
+
+    @property
+    def names(self):
+        """What errors call each leaf. Ask before `assemble`."""
+        if self.handle.names is None:
+            self.handle.names = tuple([self.value.name_of(leaf) for leaf in self.value.leaves])
+        return self.handle.names
 
     def assemble(self, results):
         """Return one result for each leaf, in the structure of `x`, which is then let go."""

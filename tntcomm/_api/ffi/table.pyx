@@ -19,15 +19,15 @@ from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
 from tntcomm._cuda.stream_sync cimport drain, take_result
 from tntcomm._engine.builder cimport (
-    LeafStorage, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_input,
-    has_rows, is_worth_guessing, keep_exact, layout_of, mark_borrowed, mark_refused,
+    LeafStorage, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_rows,
+    is_worth_guessing, keep_exact, layout_of, mark_borrowed, mark_refused,
     release_operation, require_even, rows_from, seal, set_output, set_splits, set_storage,
     status_of, sync_of, take_output, traits_of,
 )
 from tntcomm._engine.explain cimport (
     explain_uneven, format_other_form, format_place, warn_of_p2p, warn_of_stall,
 )
-from tntcomm._engine.matching cimport P2pOp, release_p2p
+from tntcomm._engine.matching cimport P2pOp, release_p2p, unblock_sender
 from tntcomm._engine.operation cimport Operation, is_abandoned
 from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, poll, progress_p2p, run_in_background, shut_down, wait, wait_device,
@@ -55,10 +55,12 @@ cdef struct Started:  # followed in memory by the storage of its leaves
     bint on_gpu
     int64_t *counts  # of an alltoall, if they are the engine's to allocate
 
+cdef list last_error = []
 cdef Started without_site  # stands for a call whose site has ended
 cdef const char *NO_SITE = (
     b"tntcomm.CommError: this op's group is gone, as the Group and the function that traced the op "
-    b"were both dropped; keep the Group for as long as a copy of its graph may run"
+    b"were both dropped; keep the Group for as long as a copy of its graph may run. If another "
+    b"program has compiled the graph, compile it again in this one."
 )
 
 
@@ -80,6 +82,18 @@ cdef void _describe_leaf(
     tnt_describe_array(description, <tnt_type>placeholder.type, site.kind, leaf.ndim, shape, axis)
 
 
+cdef size_t _describe_dtype(
+    tnt_description *description, const tnt_description *model, const Placeholder *placeholder
+) noexcept nogil:
+    """For one that the engine does not know. Return the model's next word."""
+    cdef size_t start = description.count, words = placeholder.spelled_words
+    tnt_write_bytes(
+        description, <const char *>(model.words + placeholder.end_word), words * sizeof(uint64_t)
+    )
+    tnt_hash(description, &description.contents, start)
+    return placeholder.end_word + words
+
+
 cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
     """Copy the site's description, with the real leaves in the stand-ins' places."""
     cdef const Site *site = started.site
@@ -97,16 +111,18 @@ cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
             if started.on_gpu:
                 tnt_describe_on_gpu(description, index)
             copied = site.placeholders[index].end_word
+            if site.placeholders[index].spelled_words:
+                copied = _describe_dtype(description, model, &site.placeholders[index])
     description.structure = model.structure
 
 
 cdef bint _add_leaf(Started *started, size_t index, const tnt_leaf *leaf) noexcept nogil:
     """Return False if there is no memory for the result."""
     cdef Operation *operation = &started.operation
-    cdef tnt_type type = <tnt_type>started.site.placeholders[index].type
+    cdef const Placeholder *placeholder = &started.site.placeholders[index]
     add_leaf(
-        operation, <const char *>leaf.input, type, tnt_type_bytes(type), leaf.ndim,
-        <const intptr_t *>leaf.shape, started.on_gpu,
+        operation, <const char *>leaf.input, <tnt_type>placeholder.type, placeholder.itemsize,
+        leaf.ndim, <const intptr_t *>leaf.shape, started.on_gpu,
     )
     if layout_of(started.site.model).spans[index].integer == TNT_EXACT:
         keep_exact(operation, index)
@@ -188,6 +204,8 @@ cdef void *_start(
     if started.on_gpu and drain(gpu):
         shut_down(site.queue, GPU_FAILED)
     begin_like(operation, site.model, started.on_gpu)
+    if site.is_message:
+        begin_p2p(&started.p2p, operation, site.sends, site.peer, site.tag)
     set_storage(operation, <LeafStorage *>(started + 1), count)
     _describe(started, leaves)
     cdef bint has_memory = not started.description.out_of_memory
@@ -199,7 +217,8 @@ cdef void *_start(
         shut_down(site.queue, OUT_OF_MEMORY)
     seal(operation, &started.description)
     if site.is_message:
-        begin_p2p(&started.p2p, operation, has_input(operation), site.peer, site.tag)
+        if not site.sends:  # an op cannot try again with another form
+            unblock_sender(&started.p2p)
         submit_p2p(site.queue, &started.p2p)
         progress_p2p(site.queue, &started.p2p, STARTED)
     else:
@@ -207,6 +226,10 @@ cdef void *_start(
     if in_background:
         run_in_background(site.queue, is_urgent=True)
     return started
+
+
+cdef str _quote(error):
+    return f"tntcomm.{type(error).__name__}: {error}"
 
 
 cdef char *_message(const Started *started) noexcept with gil:
@@ -219,7 +242,13 @@ cdef char *_message(const Started *started) noexcept with gil:
         error = MismatchError(format_other_form(p2p))
     else:
         error = explain(communicator, ended, None, p2p)
-    return strdup(f"tntcomm.{type(error).__name__}: {error}".encode(errors="replace"))
+    last_error[:] = [error]
+    return strdup(_quote(error).encode(errors="replace"))
+
+
+def error_quoted_in(str text):
+    """Return the error with which an op has last failed, if the text quotes it; else None."""
+    return next((error for error in last_error if _quote(error) in text), None)
 
 
 cdef void _attend(Started *started, bint *has_signals) noexcept with gil:

@@ -1,0 +1,108 @@
+"""The primitive that stands for every call: its results' shapes, and how XLA runs it.
+
+An axis that is joined or cut comes first in each leaf.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tntcomm.jax import _runtime
+from tntcomm.jax._sites import NO_SITE, Site
+
+with _runtime.needing_jaxs_names():
+    from jax.extend import core
+    from jax.extend.mlir.dialects import stablehlo
+    from jax.interpreters import mlir
+
+_ADVICE = (
+    "\nThe call is under JAX's grad, jvp or vmap, so every rank must transform it alike: the same "
+    "leaves must be batched, depend on what is differentiated, and count in the loss. Pass a leaf "
+    "through jax.lax.stop_gradient to leave it out, or add a term times 0 to bring it in."
+)
+
+primitive = core.Primitive("tntcomm")
+primitive.multiple_results = True
+
+
+def share(site: Site, rows: int) -> int:
+    """Return how many of them are this rank's."""
+    return len(range(site.traced.rank, rows, site.traced.size))
+
+
+def _result(site: Site, leaf: Any, dtype: np.dtype[Any]) -> Any:
+    collective, size = site.call.collective, site.traced.size
+    if dtype != leaf.dtype:  # a mean of integers is a float64, which JAX may have turned off
+        leaf = leaf.update(dtype=jax.dtypes.canonicalize_dtype(dtype))
+    if collective == "allgather" and not leaf.ndim:
+        return core.unmapped_aval(size, 0, leaf)
+    if collective not in ("allgather", "reduce_scatter", "alltoall"):
+        return leaf
+    rows = leaf.shape[0] if collective == "allgather" else share(site, leaf.shape[0])
+    return leaf.update(
+        shape=(rows if collective == "reduce_scatter" else rows * size, *leaf.shape[1:])
+    )
+
+
+def _abstract_eval(*leaves: Any, site: Site) -> tuple[list[Any], set[Any]]:
+    # The engine would read beyond a leaf whose dtype a transform has narrowed.
+    if (dtypes := [leaf.dtype for leaf in leaves]) != site.dtypes:
+        raise TypeError(f"tntcomm's {site} was traced for {site.dtypes}, and cannot take {dtypes}")
+    pairs = zip(leaves, site.traced.dtypes, strict=True) if site.number != NO_SITE else ()
+    return [_result(site, leaf, dtype) for leaf, dtype in pairs], {_runtime.IN_ORDER}
+
+
+def _run_at_once(*leaves: Any, site: Site) -> Any:
+    """For a transform without `jit`."""
+    with _runtime.raising_our_errors():
+        results = _runtime.ordering.apply_primitive(primitive, *leaves, site=site)
+    _runtime.await_calls()
+    return results
+
+
+def _lower(context: Any, *leaves: Any, site: Site) -> Sequence[Any]:
+    context.module_context.add_keepalive(site)
+    is_message = site.call.collective == "sendrecv"
+    given = list(context.avals_in)
+    if is_message and site.send == NO_SITE:
+        leaves, given = (), []
+    made = [
+        aval.update(dtype=dtype)
+        for aval, dtype in zip(context.avals_out, site.traced.dtypes, strict=False)
+    ]
+    keeps_shapes = site.call.collective in ("allreduce", "broadcast", "scan", "exclusive_scan")
+    reused = [
+        i for i, aval in enumerate(made, 1) if keeps_shapes and aval.dtype == given[i - 1].dtype
+    ]
+    rule = jax.ffi.ffi_lowering(
+        _runtime.HANDLERS[is_message],
+        has_side_effect=True,
+        operand_output_aliases=dict(zip(reused, reused, strict=True)),
+    )
+    ordered = [jax.core.abstract_token]
+    token, *results = rule(
+        context.replace(avals_in=ordered + given, avals_out=ordered + made),
+        context.tokens_in.get(_runtime.IN_ORDER),
+        *leaves,
+        advice=_ADVICE if site.transforms else "",
+        send=np.int64(site.send),
+        site=np.int64(site.number),
+    )
+    context.set_tokens_out(mlir.TokenSet({_runtime.IN_ORDER: token}))
+    return [
+        result
+        if aval.dtype == wanted.dtype
+        else stablehlo.convert(
+            result.type.get(wanted.shape, mlir.dtype_to_ir_type(wanted.dtype)), result
+        )
+        for result, aval, wanted in zip(results, made, context.avals_out, strict=True)
+    ]
+
+
+with _runtime.needing_jaxs_names():
+    primitive.def_effectful_abstract_eval(_abstract_eval)
+    primitive.def_impl(_run_at_once)
+    for _platform in _runtime.PLATFORMS:
+        mlir.register_lowering(primitive, _lower, platform=_platform)

@@ -1,0 +1,77 @@
+"""Connects to the JAX that is installed: the handlers for XLA, and the order of calls."""
+
+import contextlib
+import ctypes
+import importlib.util
+from collections.abc import Iterator
+
+import jax
+
+from tntcomm._api.ffi import signals, table
+from tntcomm._frameworks import jax_private
+
+HANDLERS = "tnt_collective", "tnt_sendrecv"
+PLATFORMS = ("cpu",)
+_OLDEST, _NEWEST_TESTED = (0, 10), "0.12"
+
+
+@contextlib.contextmanager
+def needing_jaxs_names() -> Iterator[None]:
+    """Say which release to install, if this one lacks what the block uses."""
+    try:
+        if jax.__version_info__ < _OLDEST:
+            raise ImportError("it is too old")
+        yield
+    except (ImportError, AttributeError, TypeError, RuntimeError) as error:
+        raise ImportError(
+            f"tntcomm's calls cannot be traced by JAX {jax.__version__}: {error}. Install a "
+            f"release from {'.'.join(map(str, _OLDEST))} to {_NEWEST_TESTED}, or a newer tntcomm. "
+            "Calls outside jit, grad and the other transforms work all the same."
+        ) from error
+
+
+def _load() -> ctypes.CDLL:
+    spec = importlib.util.find_spec("tntcomm.jax._ops_library")
+    loaded = spec and ctypes.CDLL(spec.origin)
+    if not (loaded and loaded.tnt_use_table(ctypes.c_void_p(table.ADDRESS))):
+        raise ImportError("tntcomm's handlers for JAX were not built; install tntcomm again")
+    signals.serve("jax")
+    return loaded
+
+
+_library = _load()
+
+with needing_jaxs_names():
+    from jax.extend.core import Effect
+
+    class _InOrder(Effect):  # type: ignore[misc]
+        def __repr__(self) -> str:
+            """JAX prints this as it refuses a function that runs on several devices."""
+            return "calls of tntcomm (make them outside shard_map, pmap and any sharded jit)"
+
+    IN_ORDER = _InOrder()
+    ordering = jax_private.Ordering(IN_ORDER)
+    for _name in HANDLERS:
+        for _platform in PLATFORMS:
+            # Here XLA checks that it still has the version of the interface that a handler uses.
+            jax.ffi.register_ffi_target(_name, jax.ffi.pycapsule(_library[_name]), _platform)
+
+
+@contextlib.contextmanager
+def raising_our_errors() -> Iterator[None]:
+    """XLA passes on only an error's text."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as failure:
+        ordering.drop_token()
+        if error := table.error_quoted_in(str(failure)):
+            raise error from failure
+        raise
+
+
+def await_calls() -> None:
+    """Wait for the calls that this thread has handed to JAX, and raise once if one has failed."""
+    if (token := ordering.last_token()) is not None:
+        with raising_our_errors():
+            token.block_until_ready()
+        ordering.drop_token()
