@@ -152,6 +152,13 @@ def register(kind: Kind) -> None:
         PACKAGES.extend(kind.packages)
 
 
+def kind_of(value: Any) -> Kind | None:
+    for kind in REGISTERED.values():
+        if kind.matches(value):
+            return kind
+    return None
+
+
 def remedy_for(value: Any) -> str | None:
     return next(filter(None, (advise(value) for advise in ADVISERS)), None)
 

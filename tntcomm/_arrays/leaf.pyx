@@ -343,13 +343,6 @@ cdef _see(Leaf leaf, object data, cnp.dtype dtype):
         raise ValueError("is not aligned for its dtype, as a GPU requires")
 
 
-cdef object _library_of(object value):
-    for library in kinds.REGISTERED.values():
-        if library.matches(value):
-            return library
-    return None
-
-
 cdef _classify(Leaf leaf, object value, bint allow_text):
     if isinstance(value, cnp.ndarray):
         subclasses.check_leaf(value)
@@ -362,7 +355,7 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
         if not (type(value) is float or type(value) is int or type(value) is bool):
             subclasses.check_leaf(value)
         leaf.kind, leaf.array = NUMBER, _number(value)
-    elif (library := _library_of(value)) is not None:
+    elif (library := kinds.kind_of(value)) is not None:
         leaf.library, leaf.kind = library, library.code
         data, dtype, leaf.is_mutable, leaf.is_variable, leaf.tracing = library.view(value)
         _see(leaf, data, dtype)

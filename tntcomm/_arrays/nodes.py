@@ -45,11 +45,14 @@ def _of_dataclass(value: Any) -> Node:
 
 
 def take_apart(value: Any) -> Node | None:
-    """Return None if the value is no node. A library's registration comes before the fields."""
+    """Return None if the value is no node.
+
+    A library's registration comes first, then being an array, and then the fields.
+    """
     node = next(filter(None, (kind.take_apart(value) for kind in kinds.REGISTERED.values())), None)
-    if node is None and not dataclasses.is_dataclass(type(value)):
+    if node is None and (not dataclasses.is_dataclass(type(value)) or kinds.kind_of(value)):
         return None
-    if kinds.remedy_for(value) or any(kind.matches(value) for kind in kinds.REGISTERED.values()):
+    if kinds.remedy_for(value):
         return None
     if node and dataclasses.is_dataclass(type(value)):
         attributes.check_container(value, _field_names(value))
