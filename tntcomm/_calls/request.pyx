@@ -254,6 +254,13 @@ cdef object _add_shrink_hint(Communicator communicator, error):
     return error
 
 
+cdef bint _is_replaced_by(Leaf given, Leaf leaf) except -1:
+    """Whether a leaf of `out` gives way to a result of its own library and device."""
+    if given.is_mutable or given.is_variable or given.library is None:
+        return False
+    return given.library is leaf.library and given.home == leaf.home
+
+
 cdef object _fill(object out, object result):
     """Copy a result into an `out` that could not be checked before the call."""
     cdef Request copier = Request.__new__(Request)
@@ -266,6 +273,8 @@ cdef object _fill(object out, object result):
         if given.is_mutable and given.home != leaf.home:  # the root has its leaf elsewhere
             leaf.bring_to_host(with_data=True)
             leaf.home = given.home
+        elif _is_replaced_by(given, leaf):  # so the result is placed as `given` is
+            leaf.value, leaf.shortcut = given.value, None
     begin_copy(&copier.operation)
     copier.reserve(len(value.leaves))
     fuse(&copier.operation, value, target, TNT_SUM, guesses=False)

@@ -1,47 +1,24 @@
 """Which of JAX's arrays lie in one block of memory, and how a result becomes one."""
 
-import functools
-import importlib
 import sys
 from typing import Any
 
 import numpy as np
 
-from tntcomm._arrays import dlpack
+from tntcomm._arrays import dlpack, gpu
 from tntcomm._arrays.kinds import Node, Tracing, View
-from tntcomm._frameworks import jax_nodes
+from tntcomm._frameworks import jax_nodes, jax_placement
 from tntcomm._frameworks.dlpack_arrays import DLPack
 from tntcomm._frameworks.jax_tracing import JaxTracing, is_tracer
 
 
-def _keeping_64_bits() -> Any:
-    """JAX would narrow 64-bit types in silence. Before 0.8 this switch was experimental."""
-    jax = sys.modules["jax"]
-    switches = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
-    return switches.enable_x64(True)
-
-
-def _place(array: Any) -> tuple[Any, str]:
-    (device,) = array.sharding.device_set
-    return device, array.sharding.memory_kind
-
-
-def _from_dlpack(source: Any, like: Any) -> Any:
-    """Return an array of the source's dtype, on the device of `like` unless that is None."""
-    jax = sys.modules["jax"]
-    with _keeping_64_bits():
-        result = jax.numpy.from_dlpack(source)
-        # DLPack does not tell the host's devices apart, nor a GPU's pinned memory from them.
-        if like is not None and _place(like) != _place(result):
-            device, kind = _place(like)
-            return jax.device_put(
-                result, jax.sharding.SingleDeviceSharding(device, memory_kind=kind)
-            )
-        return result
+def _from_dlpack(source: Any) -> Any:
+    with jax_placement.plain_settings():
+        return sys.modules["jax"].numpy.from_dlpack(source)
 
 
 def _copy(array: Any) -> Any:
-    with _keeping_64_bits():
+    with jax_placement.plain_settings():
         return array.copy()
 
 
@@ -90,8 +67,14 @@ class Jax(JaxTracing, DLPack):
 
         return None if is_tracer(value) else shortcuts.JaxShortcut(sys.modules["jax"])
 
+    def wrap(self, data: Any, dtype: np.dtype[Any], like: Any) -> Any:
+        if "jax" not in sys.modules:
+            return data.view(dtype)
+        array = super().wrap(data, dtype, like) if gpu.is_cupy(data) else data.view(dtype)
+        return jax_placement.place(array, like)
+
     def importer(self, like: Any) -> Any:
-        return functools.partial(_from_dlpack, like=like) if "jax" in sys.modules else None
+        return _from_dlpack if "jax" in sys.modules else None
 
     def copier(self, like: Any) -> Any:
         return _copy

@@ -197,14 +197,14 @@ cdef class TensorFlowShortcut(Shortcut):
 
 @cython.final
 cdef class JaxShortcut(Shortcut):
-    cdef object put, shaped_array, single_device, config
+    cdef object put, shaped_array, on_mesh, config
     cdef object sharding  # the last that was of one device of the host
     cdef list devices  # that one
 
     def __init__(self, jax):
         self.put = jax_private.batched_device_put()
         self.shaped_array, self.config = jax.core.ShapedArray, jax.config
-        self.single_device = jax.sharding.SingleDeviceSharding
+        self.on_mesh = jax.NamedSharding
         if "enable_x64" not in self.put.__doc__:
             raise TypeError("this release would narrow 64-bit types")
 
@@ -212,7 +212,7 @@ cdef class JaxShortcut(Shortcut):
         if sharding is self.sharding:
             return self.devices
         devices = list(sharding.device_set)
-        if type(sharding) is not self.single_device or devices[0].platform != "cpu":
+        if type(sharding) is self.on_mesh or len(devices) > 1 or devices[0].platform != "cpu":
             return None
         self.sharding, self.devices = sharding, devices
         return devices
@@ -236,6 +236,7 @@ cdef class JaxShortcut(Shortcut):
         if self.config.jax_transfer_guard_host_to_device:  # it would count this as a transfer
             return self.library.wrap(data, data.descr, like)
         sharding, form, shape = like.sharding, like.aval, (<object>data).shape
-        if form.weak_type or form.shape != shape or form.dtype != data.descr:
-            form = self.shaped_array(shape, data.descr)
-        return self.put(form, sharding, [data], self._devices_of(sharding), True, enable_x64=True)
+        if form.weak_type or form.shape != shape or form.dtype is not data.descr:
+            form = self.shaped_array(shape, data.descr, memory_space=form.memory_space)
+        devices = self._devices_of(sharding)
+        return self.put(form, sharding, [data], devices, like.committed, enable_x64=True)
