@@ -13,6 +13,7 @@ root. The value's nodes follow in pre-order, each headed as in `literals.py`:
     ARRAY               the head holds a byte each for type, rank, axis, kind and whether it is on
                         a GPU; then a word for each dimension, and the dtype if its type is opaque
     SWAPPED             a dtype in another byte order, then the ARRAY that has it
+    ELEMENTS            the maker and the name of an array's `Elements`, then the ARRAY of its data
     REFUSED             the error that this rank raised instead of passing a value
 
 Descriptions travel only within a job and are never stored.
@@ -37,6 +38,7 @@ class Array(NamedTuple):
     kind: int
     own_dtype: np.dtype[Any]
     on_gpu: bool
+    elements: tuple[int, str | None] | None = None  # their maker and name
 
 
 class Container(NamedTuple):
@@ -95,6 +97,11 @@ def _node(reader: Reader, depth: int) -> Node:
             if not isinstance(array, Array) or array.dtype != own_dtype.newbyteorder("="):
                 raise ValueError("the description gives a byte order to the wrong dtype")
             return array._replace(own_dtype=own_dtype)
+        case Tag.ELEMENTS:
+            (maker, name), array = reader.item(depth), _node(reader, depth + 1)
+            if not isinstance(array, Array) or maker not in REGISTERED:
+                raise ValueError("the description gives elements to no array of a known kind")
+            return array._replace(elements=(maker, name))
         case Tag.LIST | Tag.TUPLE:
             return Container(tag, (), [_node(reader, depth + 1) for _ in range(count)])
         case Tag.NAMEDTUPLE:

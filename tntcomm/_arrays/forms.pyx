@@ -57,10 +57,13 @@ cdef class _ArrayNode(_Node):
     cdef tuple shape
     cdef int kind, axis  # that axis travels first
     cdef bint on_gpu
+    cdef object elements
 
     def __init__(self, array):
         self.dtype, self.own_dtype, self.shape = array.dtype, array.own_dtype, array.shape
-        self.kind, self.on_gpu = array.kind, array.on_gpu
+        self.kind, self.on_gpu, self.elements = array.kind, array.on_gpu, array.elements
+        if self.elements is not None:  # the data of a traced leaf may be described as NumPy's
+            self.kind = self.elements[0]
         if 0 < array.axis < len(self.shape):
             self.axis, others = array.axis, list(self.shape)
             self.shape = (others.pop(self.axis), *others)
@@ -109,19 +112,23 @@ cdef class _ArrayNode(_Node):
         if self.on_gpu and library.receives_on_gpu and arrival.group is not None:
             if (ordinal := arrival.group.find_gpu(arrival.takes_gpu)) != NO_GPU:
                 array = gpu.upload(array, ordinal)
-        return library.receive(array, self.dtype)
+        return self.receive(array)
+
+    cdef object receive(self, object array):
+        if self.elements is not None:
+            return REGISTERED[self.kind].receive_elements(array, self.elements[1])
+        return REGISTERED[self.kind].receive(array, self.dtype)
 
     cdef object build_on_gpu(self, object array):
         if self.axis:
             array = gpu.contiguous(gpu.move_axis(array, 0, self.axis))
-        library = REGISTERED[self.kind]
-        if not library.receives_on_gpu:
-            array = gpu.download(array)
-        return library.receive(array, self.dtype)
+        return self.receive(array if REGISTERED[self.kind].receives_on_gpu else gpu.download(array))
 
     cdef object without_copy(self, object array):
         if self.kind == SCALAR or self.kind == NUMBER:
             return array.copy()[()] if self.kind == SCALAR else array.item()
+        if self.elements is not None:  # NumPy has no array for them
+            return self.receive(array.copy())
         if self.kind != ARRAY and REGISTERED[self.kind].wraps_shared_memory:
             array = REGISTERED[self.kind].receive(array, array.dtype)
         if isinstance(array, np.ndarray):

@@ -29,6 +29,15 @@ class View(NamedTuple):
     tracing: Tracing = Tracing.EAGER
 
 
+class Elements(NamedTuple):
+    """Of an array whose elements are no numbers, such as random keys. Each travels as a few."""
+
+    title: str
+    ndim: int  # how many of the last dimensions of its data make up one element
+    maker: int  # the code of the `Kind` that can turn the data back
+    name: str | None  # what the maker needs for that; None if it cannot
+
+
 class Node(NamedTuple):
     """A container that is no dict, list or tuple, taken apart; see `nodes.py`."""
 
@@ -60,6 +69,10 @@ class Kind:
     def view(self, value: Any) -> View:
         raise NotImplementedError
 
+    def elements_of(self, value: Any) -> Elements | None:
+        """Return None for an array of numbers."""
+        return None
+
     def shortcut(self, value: Any) -> Any:
         """Return the `Shortcut` for values of this one's very class, or None."""
 
@@ -70,6 +83,10 @@ class Kind:
     def receive(self, data: Any, dtype: np.dtype[Any]) -> Any:
         """As `wrap`, on a rank that had no value."""
         return self.wrap(data, dtype, None)
+
+    def receive_elements(self, data: Any, name: str | None) -> Any:
+        """As `receive`, for an array that had `Elements` of that name."""
+        raise NotImplementedError
 
     def follow_cupy(self, data: Any, dtype: np.dtype[Any], like: Any) -> None:
         """Make the library's stream wait for CuPy's, which writes `data`."""

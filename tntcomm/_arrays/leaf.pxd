@@ -26,6 +26,8 @@ cdef class Leaf:
     cdef int kind
     cdef object library  # its registered `Kind`, or None
     cdef Shortcut shortcut  # that has read it, or None
+    cdef object elements  # its `Elements`, or None if they are numbers
+    cdef bint is_scalar  # to the user; the data of one such element has dimensions
     cdef tnt_type type
     cdef int tracing
     cdef bint is_variable
@@ -47,6 +49,7 @@ cdef class Leaf:
     cdef cnp.ndarray on_host(self, cnp.ndarray array)
     cdef int prepare_to_fill(self) except -1
     cdef const char *read(self, bint must_copy) except? NULL
+    cdef int flatten_elements(self) except -1
     cdef char *reserve(self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab) except? NULL
     cdef cnp.ndarray _empty_on_gpu(self, cnp.dtype dtype, tuple shape)
     cdef int follow_cupy(self, cnp.ndarray written) except -1

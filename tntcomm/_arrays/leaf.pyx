@@ -12,6 +12,8 @@ from libc.stdint cimport uintptr_t
 from tntcomm._arrays.pool cimport pooled_array
 from tntcomm._arrays.shortcut cimport learn_shortcut
 
+import math
+
 import numpy as np
 
 from tntcomm._arrays import gpu, kinds, subclasses
@@ -227,6 +229,14 @@ cdef class Leaf:
             self.private = True
         return cnp.PyArray_BYTES(self.array)
 
+    cdef int flatten_elements(self) except -1:
+        """Give the data one row for each of its `elements`."""
+        cdef tuple shape = (<object>self.array).shape
+        cdef Py_ssize_t outer = len(shape) - self.elements.ndim
+        self.read(must_copy=False)  # or NumPy might copy a device view
+        self.array = self.array.reshape(math.prod(shape[:outer]), *shape[outer:])
+        return 0
+
     cdef char *reserve(
         self, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, Slab slab
     ) except? NULL:
@@ -358,6 +368,7 @@ cdef _classify(Leaf leaf, object value, bint allow_text):
     elif (library := kinds.kind_of(value)) is not None:
         leaf.library, leaf.kind = library, library.code
         data, dtype, leaf.is_mutable, leaf.is_variable, leaf.tracing = library.view(value)
+        leaf.elements = library.elements_of(value)
         _see(leaf, data, dtype)
         learn_shortcut(library, value)
     elif not isinstance(value, (str, bytes)):

@@ -45,6 +45,7 @@ class Tag(enum.IntEnum):
     SWAPPED = 13
     REFUSED = 14
     NODE = 16
+    ELEMENTS = 17
 
 
 def head(tag: Tag, count: int = 0) -> bytes:

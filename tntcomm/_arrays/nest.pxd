@@ -40,6 +40,7 @@ cdef class Nest:
     cdef inline Leaf _try_shortcut(self, object value)
     cdef object _walk(self, object value, int depth)
     cdef object _walk_container(self, object value, object node, int depth)
+    cdef inline int _choose_axis(self, Leaf leaf) except -1
     cdef int _describe_leaf(self, Leaf leaf) except -1
     cdef int _write(self, object literal) except -1
     cdef inline void _mark(self, uint64_t word) noexcept

@@ -24,6 +24,7 @@ cnp.import_array()
 cdef uint64_t STR = Tag.STR, BYTES = Tag.BYTES, INT = Tag.INT
 cdef uint64_t TUPLE = Tag.TUPLE, LIST = Tag.LIST, NAMEDTUPLE = Tag.NAMEDTUPLE, DICT = Tag.DICT
 cdef uint64_t ORDERED_DICT = Tag.ORDERED_DICT, SWAPPED = Tag.SWAPPED, NODE = Tag.NODE
+cdef uint64_t ELEMENTS = Tag.ELEMENTS
 cdef tuple BUILT_IN_LEAVES = (float, int, np.generic, np.ndarray, complex, str, bytes)
 cdef int MAX_DEPTH = literals.MAX_DEPTH
 cdef Py_ssize_t MOST_ENTRIES = literals.MOST_ENTRIES
@@ -204,6 +205,8 @@ cdef class Nest:
                 return self._walk_container(value, node, depth)
         if self.stand_in is not None:
             leaf = as_leaf(self.stand_in(value), allow_text=False)
+            if (library := kinds.kind_of(value)) is not None:  # so that it pairs with an eager rank
+                leaf.elements = library.elements_of(value)
         elif leaf is None:
             leaf = as_leaf(value, self.use == FOR_BROADCAST or self.use == FOR_BROADCAST_ROOT)
         if leaf.tracing > self.tracing:
@@ -275,18 +278,32 @@ cdef class Nest:
                 self._write(key)
         return branch
 
-    cdef int _describe_leaf(self, Leaf leaf) except -1:
+    cdef inline int _choose_axis(self, Leaf leaf) except -1:
+        """Set the leaf's axis, and return the one to describe."""
         cdef int ndim = cnp.PyArray_NDIM(leaf.array), axis = TNT_NO_AXIS
-        if self.use == FOR_FLAT_ALLGATHER:
-            leaf.axis, axis = -1, TNT_FLATTENED
-        elif self.use == FOR_ALLGATHER and ndim == 0:
+        if leaf.elements is not None:
+            ndim -= leaf.elements.ndim
+        leaf.is_scalar = ndim == 0
+        if self.use == FOR_FLAT_ALLGATHER or (self.use == FOR_ALLGATHER and leaf.is_scalar):
+            if leaf.elements is not None:
+                leaf.flatten_elements()
+                return 0
             leaf.axis = -1
+            if self.use == FOR_FLAT_ALLGATHER:
+                axis = TNT_FLATTENED
         elif self.use == FOR_ALLGATHER or (self.use == FOR_SENDING and self.axis and ndim):
             if not -ndim <= self.axis < ndim:
                 raise ValueError(f"has {ndim} dimension{'s' * (ndim > 1)}, so no axis {self.axis}")
             leaf.axis = axis = self.axis + ndim if self.axis < 0 else self.axis
             if self.use == FOR_SENDING and not axis:
                 axis = TNT_NO_AXIS
+        return axis
+
+    cdef int _describe_leaf(self, Leaf leaf) except -1:
+        cdef int axis = self._choose_axis(leaf), ndim = cnp.PyArray_NDIM(leaf.array)
+        if leaf.elements is not None:
+            tnt_write_word(&self.description, ELEMENTS)
+            self._write((leaf.elements.maker, leaf.elements.name))
         leaf.described_at = self.description.count
         cdef uint64_t lengths = self.description.lengths
         if leaf.swapped:

@@ -100,6 +100,11 @@ cdef char *_reserve_alike(
 
 cdef inline cnp.dtype _reduced_dtype(Nest value, Leaf leaf, tnt_op op):
     cdef tnt_type reduced = reduced_type(op, leaf.type)
+    if leaf.elements is not None:
+        raise TypeError(
+            f"{value.name_of(leaf)} holds {leaf.elements.title}, which cannot be reduced; "
+            "leave them out, or broadcast them"
+        )
     if tnt_has_kernel(reduced, op):
         return leaf.native_dtype() if reduced == leaf.type else FLOAT64
     name = value.name_of(leaf)
@@ -129,7 +134,7 @@ cdef int _prepare_rows(
     """Put first the axis that is joined or cut."""
     cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
     cdef Leaf leaf = <Leaf>value.leaves[index]
-    if traits_of(operation).cuts and cnp.PyArray_NDIM(leaf.array) == 0:
+    if traits_of(operation).cuts and leaf.is_scalar:
         raise ValueError(f"{value.name_of(leaf)} is a scalar, which has no rows to cut")
     cdef int ndim = _shape_in_rows(leaf, shape)
     if out is not None and traits_of(operation).cuts and not traits_of(operation).exchanges:

@@ -53,7 +53,7 @@ cdef int _check_rows(Request request, const Options *options) except -1:
     cdef Nest value = request.value
     cdef Py_ssize_t count, first = -1
     for leaf in value.leaves:
-        if not cnp.PyArray_NDIM((<Leaf>leaf).array):  # `fuse` says so
+        if (<Leaf>leaf).is_scalar:  # `fuse` says so
             return 0
         count = cnp.PyArray_DIM((<Leaf>leaf).array, (<Leaf>leaf).axis)
         if count != first and first >= 0:

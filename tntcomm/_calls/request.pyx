@@ -255,10 +255,10 @@ cdef object _add_shrink_hint(Communicator communicator, error):
 
 
 cdef bint _is_replaced_by(Leaf given, Leaf leaf) except -1:
-    """Whether a leaf of `out` gives way to a result of its own library and device."""
+    """Whether a leaf of `out` gives way to a result of its own library, device and elements."""
     if given.is_mutable or given.is_variable or given.library is None:
         return False
-    return given.library is leaf.library and given.home == leaf.home
+    return (given.library, given.home, given.elements) == (leaf.library, leaf.home, leaf.elements)
 
 
 cdef object _fill(object out, object result):
