@@ -44,6 +44,20 @@ def _of_dataclass(value: Any) -> Node:
     )
 
 
+def _others(dataclass: Any) -> dict[str, Any]:
+    """Return the attributes that are no fields. Flax's `List` keeps its children in such."""
+    fields = _field_names(dataclass)
+    return {name: held for name, held in attributes.of(dataclass).items() if name not in fields}
+
+
+def _check_registered(value: Any, node: Node) -> None:
+    """An attribute that the library puts back is a child or static data, so it is not stale."""
+    if others := _others(value):
+        rebuilt = _others(node.rebuild(node.children))
+        kept = [name for name, held in others.items() if rebuilt.get(name) is held]
+        attributes.check_container(value, [*_field_names(value), *kept])
+
+
 def take_apart(value: Any) -> Node | None:
     """Return None if the value is no node.
 
@@ -55,7 +69,7 @@ def take_apart(value: Any) -> Node | None:
     if kinds.remedy_for(value):
         return None
     if node and dataclasses.is_dataclass(type(value)):
-        attributes.check_container(value, _field_names(value))
+        _check_registered(value, node)
     return node or _of_dataclass(value)
 
 
@@ -72,7 +86,7 @@ def rebuild(value: Any, node: Node, items: list[Any], in_place: bool) -> Any:
     rebuilt = node.rebuild(items)
     if not (in_place and is_mutable(value)):
         return rebuilt
-    names = _field_names(value)
+    names = [*_field_names(value), *_others(rebuilt)]
     return _set_fields(value, names, [getattr(rebuilt, name) for name in names])
 
 
