@@ -12,6 +12,8 @@ import numpy as np
 from tntcomm._names import Call
 
 ARRAY, SCALAR, NUMBER, TEXT = _BUILT_IN = range(4)  # a SCALAR is NumPy's, and a NUMBER Python's
+# A node's maker is one of these, or else the code of the library's `Kind`.
+NO_MAKER, DATACLASS, STAYS = -1, -2, -3
 
 
 class Tracing(enum.IntEnum):
@@ -46,6 +48,8 @@ class Node(NamedTuple):
     rebuild: Callable[[list[Any]], Any]  # returns a new one with other children
     maker: int  # who can build one from its description
     static: Any = None  # a literal that the ranks must agree on
+    # If leaves that are no arrays may stay anywhere below it, this returns the `static` of one.
+    spell_staying: Callable[[Any], str] | None = None
 
 
 class Kind:

@@ -131,11 +131,16 @@ def class_name(cls: type) -> tuple[str, str]:
     return cls.__module__, cls.__qualname__
 
 
-def find_class(module: str, name: str) -> Any:
+def find_global(module: str, name: str) -> Any:
     """Look among the modules already imported: a peer's word must not run code here."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def find_class(module: str, name: str) -> Any:
+    found = find_global(module, name)
     return found if isinstance(found, type) else None
 
 

@@ -21,6 +21,7 @@ cdef class Nest:
     cdef Use use
     cdef int axis
     cdef object stand_in  # turns each leaf into the array that is described in its place, or None
+    cdef object spell_staying  # of the nearest node around the walk's place that has one, or None
     cdef int tracing  # the furthest of its leaves
     cdef object tracer  # the `Kind` of that leaf, unless all are eager
     cdef Shortcut shortcut  # the last that was found to apply
@@ -38,6 +39,8 @@ cdef class Nest:
     cdef object narrow_dtype
 
     cdef inline Leaf _try_shortcut(self, object value)
+    cdef inline bint _carries_text(self) noexcept
+    cdef object _as_node(self, object value)
     cdef object _walk(self, object value, int depth)
     cdef object _walk_container(self, object value, object node, int depth)
     cdef inline int _choose_axis(self, Leaf leaf) except -1

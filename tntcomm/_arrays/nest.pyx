@@ -25,7 +25,8 @@ cdef uint64_t STR = Tag.STR, BYTES = Tag.BYTES, INT = Tag.INT
 cdef uint64_t TUPLE = Tag.TUPLE, LIST = Tag.LIST, NAMEDTUPLE = Tag.NAMEDTUPLE, DICT = Tag.DICT
 cdef uint64_t ORDERED_DICT = Tag.ORDERED_DICT, SWAPPED = Tag.SWAPPED, NODE = Tag.NODE
 cdef uint64_t ELEMENTS = Tag.ELEMENTS
-cdef tuple BUILT_IN_LEAVES = (float, int, np.generic, np.ndarray, complex, str, bytes)
+cdef tuple NUMERIC_LEAVES = (float, int, np.generic, np.ndarray, complex)
+cdef tuple TEXT_LEAVES = (str, bytes)
 cdef int MAX_DEPTH = literals.MAX_DEPTH
 cdef Py_ssize_t MOST_ENTRIES = literals.MOST_ENTRIES
 
@@ -193,6 +194,18 @@ cdef class Nest:
         self.shortcut = shortcut
         return by_shortcut(shortcut, value)
 
+    cdef inline bint _carries_text(self) noexcept:
+        return self.stand_in is None and self.use in (FOR_BROADCAST, FOR_BROADCAST_ROOT)
+
+    cdef object _as_node(self, object value):
+        """Return None for a leaf that travels, or that is to be refused."""
+        if isinstance(value, TEXT_LEAVES):
+            if self._carries_text():
+                return None
+        elif node := nodes.take_apart(value):
+            return node
+        return None if self.spell_staying is None else nodes.staying(value, self.spell_staying)
+
     cdef object _walk(self, object value, int depth):
         cdef Leaf leaf = None
         if not cnp.PyArray_CheckExact(value) and (leaf := self._try_shortcut(value)) is None:
@@ -201,14 +214,14 @@ cdef class Nest:
             if value is None:
                 tnt_describe_none(&self.description)
                 return None
-            if not isinstance(value, BUILT_IN_LEAVES) and (node := nodes.take_apart(value)):
+            if not isinstance(value, NUMERIC_LEAVES) and (node := self._as_node(value)):
                 return self._walk_container(value, node, depth)
         if self.stand_in is not None:
             leaf = as_leaf(self.stand_in(value), allow_text=False)
             if (library := kinds.kind_of(value)) is not None:  # so that it pairs with an eager rank
                 leaf.elements = library.elements_of(value)
         elif leaf is None:
-            leaf = as_leaf(value, self.use == FOR_BROADCAST or self.use == FOR_BROADCAST_ROOT)
+            leaf = as_leaf(value, self._carries_text())
         if leaf.tracing > self.tracing:
             self.tracing, self.tracer = leaf.tracing, leaf.library
         if leaf.kind == TEXT:
@@ -224,6 +237,7 @@ cdef class Nest:
     cdef object _walk_container(self, object value, object node, int depth):
         cdef Branch branch = Branch.__new__(Branch)
         cdef bint ordered = False
+        cdef object outer_spell = self.spell_staying
         if depth == MAX_DEPTH:
             raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
         self.entries += len(value if node is None else node.children)
@@ -262,6 +276,7 @@ cdef class Nest:
                 self._hash(agreed, &self.description.structure)
             self._write(literals.class_name(type(value)))
             self._write(node.maker)
+            self.spell_staying = node.spell_staying or outer_spell
         try:
             for item in items:
                 if branch.tag == DICT:
@@ -271,6 +286,7 @@ cdef class Nest:
             fault = error if isinstance(error, _Fault) else _Fault(error)
             fault.way.append((value, branch.step_to(len(branch.children))))
             raise fault from None
+        self.spell_staying = outer_spell
         if ordered:
             for key in value:
                 if type(key) is not str and type(key) is not int:

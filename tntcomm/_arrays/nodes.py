@@ -1,18 +1,17 @@
 """Containers other than dicts, lists and tuples: dataclasses, and classes that a library registers.
 
 Such a *node* has children, which travel, and may have static data, which ranks only compare.
+A *staying* leaf, such as a function in a library's node, is treated as a node without children.
 """
 
 import copy
 import dataclasses
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from tntcomm._arrays import attributes, kinds, literals
-from tntcomm._arrays.kinds import Node
-
-# A node's maker is one of these, or else the code of the library's `Kind`.
-NO_MAKER, DATACLASS = -1, -2
+from tntcomm._arrays.kinds import DATACLASS, NO_MAKER, STAYS, Node
 
 
 def _set_fields(instance: Any, names: list[str], values: list[Any]) -> Any:
@@ -73,6 +72,13 @@ def take_apart(value: Any) -> Node | None:
     return node or _of_dataclass(value)
 
 
+def staying(value: Any, spell: Callable[[Any], str]) -> Node | None:
+    """Return None for a library's array, whether it is dense or not."""
+    if kinds.kind_of(value) or kinds.remedy_for(value):
+        return None
+    return Node(steps=(), children=[], rebuild=lambda _: value, maker=STAYS, static=spell(value))
+
+
 def is_mutable(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not value.__dataclass_params__.frozen  # type: ignore[union-attr]
 
@@ -98,6 +104,8 @@ def make(
     reason = "its class is not defined here as it is there"
     if maker == NO_MAKER:
         reason = "it has static data that does not travel"
+    elif maker == STAYS:
+        reason = f"it is no array, and does not travel ({static})"
     elif cls and maker == DATACLASS and hasattr(cls, "__dataclass_fields__"):
         names = _field_names(cls)
         if steps == tuple(f".{name}" for name in names):

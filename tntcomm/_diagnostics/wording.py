@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tntcomm._arrays import description
 from tntcomm._arrays.description import Array, Container, Description, Node
+from tntcomm._arrays.kinds import STAYS
 from tntcomm._arrays.literals import Tag
 from tntcomm._diagnostics.location import innermost_line
 from tntcomm._names import DERIVED, having, public_name
@@ -132,6 +133,8 @@ def _format_node(node: Node, others: Sequence[Node]) -> str:
         return _format_dict(node, others)
     if node.tag == Tag.NAMEDTUPLE:
         return f"a namedtuple of {', '.join(node.keys)}"
+    if node.tag == Tag.NODE and node.detail.maker == STAYS:
+        return str(node.detail.static)
     if node.tag == Tag.NODE:
         children = ", ".join(step.removeprefix(".") for step in node.keys) or "nothing"
         static = "" if node.detail.static in (None, ()) else f" and static {node.detail.static!r}"

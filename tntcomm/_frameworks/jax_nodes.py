@@ -1,15 +1,10 @@
 """The classes that are registered with JAX as pytree nodes."""
 
-import enum
 import sys
 from typing import Any
 
-import numpy as np
-
-from tntcomm._arrays import nodes
-from tntcomm._arrays.kinds import Node
-
-_DEEPEST = 20
+from tntcomm._arrays.kinds import NO_MAKER, Node
+from tntcomm._frameworks import jax_statics
 
 
 def _is_plain(static: Any) -> bool:
@@ -17,20 +12,6 @@ def _is_plain(static: Any) -> bool:
     if type(static) is tuple:
         return all(map(_is_plain, static))
     return type(static) in (type(None), bool, int, float, str, bytes)
-
-
-def _comparable(static: Any, depth: int = 0) -> Any:
-    """Return what is the same in every process. Of a function, say, that is only its class."""
-    is_unit = type(static).__name__.endswith("Unit")  # of astropy, pint and their relatives
-    if is_unit or isinstance(static, enum.Enum | np.dtype | np.generic):
-        return str(static)
-    if isinstance(static, int | float | str | bytes | None):
-        return static
-    if depth == _DEEPEST or not isinstance(static, tuple | list | dict | set | frozenset):
-        return type(static).__name__
-    entries = static.items() if isinstance(static, dict) else static
-    items = [_comparable(entry, depth + 1) for entry in entries]
-    return tuple(items if isinstance(static, tuple | list) else sorted(items, key=repr))
 
 
 def take_apart(value: Any, maker: int) -> Node | None:
@@ -42,13 +23,14 @@ def take_apart(value: Any, maker: int) -> Node | None:
     if structure.node_data() is None:
         return None
     static = structure.node_data()[1]
-    comparable = _comparable(static)
+    comparable = jax_statics.comparable(static)
     return Node(
         steps=tuple(trees.keystr(path) for path, _ in entries),
         children=[child for _, child in entries],
         rebuild=structure.unflatten,
-        maker=maker if _is_plain(static) and comparable == static else nodes.NO_MAKER,
+        maker=maker if _is_plain(static) and comparable == static else NO_MAKER,
         static=comparable,
+        spell_staying=jax_statics.spell,
     )
 
 
