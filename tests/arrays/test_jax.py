@@ -10,7 +10,7 @@ from jobs import needs, on_ranks
 from values import check_that_it_moves
 
 import tntcomm as tnt
-from tntcomm._frameworks import jax_arrays
+from tntcomm._frameworks import jax_arrays, jax_placement
 
 
 def check_arrays_that_are_not_one_block(jax):
@@ -23,7 +23,6 @@ def check_arrays_that_are_not_one_block(jax):
         (jax.device_put(x, NamedSharding(mesh, PartitionSpec("a"))), "2 devices.*device_get"),
         (jax.device_put(x, NamedSharding(mesh, PartitionSpec())), "2 devices.*device_get"),
         (donated, "deleted or donated"),
-        (jax.random.key(0), "key_data"),
         (jax.new_ref(x), r"ref\[\.\.\.\]"),
         (sparse.BCOO.fromdense(x), "todense"),
         (x.astype("int4"), "numpy.asarray"),
@@ -42,6 +41,55 @@ def check_layouts_and_devices(jax):
     for array in (x, jax.device_put(x, Format(Layout((1, 0)), x.sharding))):
         total = tnt.allreduce(array)
         assert (total.tolist(), total.devices()) == ((2 * grid).tolist(), x.devices())
+
+
+def place_of(array):
+    return array.sharding.device_set, array.committed, array.sharding.memory_kind
+
+
+def placed_arrays(jax):
+    """Yield arrays for the shortcut and for DLPack, in each place that one can have."""
+    second = jax.devices()[1]
+    on_mesh = jax.NamedSharding(jax.make_mesh((1,), ("a",), devices=[second]), jax.P(None, "a"))
+    with jax.default_device(second):
+        arrays = [jax.numpy.ones((2, 2), dtype) for dtype in ("float32", "int32", "bfloat16")]
+        arrays += [jax.numpy.ones((2, 0)), jax.random.split(jax.random.key(0), (2, 2))]
+    for x in arrays:
+        pinned = x.sharding.with_memory_kind("pinned_host")
+        yield from (x, *[jax.device_put(x, place) for place in (second, pinned, on_mesh)])
+    yield jax.numpy.ones((2, 2))
+
+
+def check_results_are_placed_as_inputs(jax):
+    rank, other = tnt.get_rank(), 1 - tnt.get_rank()
+    for x in placed_arrays(jax):
+        results = [
+            tnt.broadcast(x),
+            tnt.broadcast(None if rank else x, out=x),
+            tnt.allgather(x, 1),
+            tnt.TensorAllgatherer(x).start(x).wait(),
+            tnt.alltoall(x)[0],
+            tnt.scatter(x),
+            tnt.scatter(None if rank else x, out=x),
+            tnt.sendrecv(x, other, other, out=x),
+        ]
+        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            results += [tnt.allreduce(x), tnt.allreduce(x, "mean"), tnt.reduce_scatter(x)]
+        with jax.transfer_guard("disallow_explicit"):
+            results.append(tnt.allgather(x))
+        for result in results:
+            assert place_of(result) == place_of(x)
+            assert jax.typeof(result).memory_space == jax.typeof(x).memory_space
+        for device in jax.devices():
+            with jax.default_device(device):
+                assert place_of(tnt.sendrecv(x, other, other)) == ({device}, False, "device")
+                assert place_of(tnt.broadcast(x)) == place_of(x)
+
+
+def check_a_constant_inside_jit_stays_concrete(jax):
+    constants, results = [jax.numpy.ones(2, "bfloat16"), jax.random.key(0)], []
+    jax.jit(lambda: results.extend(tnt.broadcast(constants)))()
+    assert list(map(type, results)) == list(map(type, constants))
 
 
 def check_64_bits_are_not_narrowed(jax):
@@ -85,6 +133,8 @@ def check_the_copy_that_a_gpus_result_gets(jax):
     copied = jax_arrays.Jax().copier(None)(shared)
     assert copied.tolist() == [2**40]
     assert copied.unsafe_buffer_pointer() != shared.unsafe_buffer_pointer()
+    placed = jax_placement.place(copied, None)
+    assert (placed.committed, placed.tolist()) == (False, [2**40])
 
 
 def check_shared_arrays_are_numpys(jax):
@@ -102,6 +152,8 @@ def test_jaxs_kinds():
     check_plain_arrays_take_the_shortcut(jax)
     check_arrays_that_are_not_one_block(jax)
     check_layouts_and_devices(jax)
+    check_results_are_placed_as_inputs(jax)
+    check_a_constant_inside_jit_stays_concrete(jax)
     check_64_bits_are_not_narrowed(jax)
     check_float8(jax)
     check_shared_arrays_are_numpys(jax)
