@@ -8,8 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 import tntcomm as tnt
-from tntcomm import _derivatives, testing
-from tntcomm._names import Call
+from tntcomm import testing
 
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
@@ -138,7 +137,9 @@ def search(name):
         check_composition,
         st.fixed_dictionaries(
             {
-                "route": properties.routes(name if name != "sendrecv" else "scan", ["shared", "mpi"]),
+                "route": properties.routes(
+                    name if name != "sendrecv" else "scan", ["shared", "mpi"]
+                ),
                 "call": calls(name),
                 "transforms": st.lists(st.sampled_from(list(TRANSFORMS)), min_size=1, max_size=4),
                 "seed": st.integers(0, 999),

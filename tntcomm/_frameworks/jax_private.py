@@ -15,6 +15,25 @@ def batched_device_put() -> Any:
     return _module("lib").xla_client.batched_device_put
 
 
+def abstract_token() -> Any:
+    return _module("core").abstract_token
+
+
+def guard_solvers(effect: Any, refuse: Callable[[], None]) -> None:
+    """Call `refuse` before one of JAX's iterative solvers that has the effect is transposed."""
+    solves = _module("lax.control_flow.solves")
+    rules = solves.ad.primitive_transposes
+    transpose = rules[solves.linear_solve_p]
+
+    def guarded(*arguments: Any, jaxprs: Any, **parameters: Any) -> Any:
+        solve = jaxprs.solve
+        if effect in solve.effects and "scipy/sparse" in solve.jaxpr.debug_info.func_src_info:
+            refuse()
+        return transpose(*arguments, jaxprs=jaxprs, **parameters)
+
+    rules[solves.linear_solve_p] = guarded
+
+
 def trace_probe() -> tuple[Any, str, Any]:
     """A release that lacks these names is asked at every call, which is only slower."""
     core: Any = sys.modules.get("jax._src.core")

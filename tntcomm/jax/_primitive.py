@@ -81,12 +81,12 @@ def _lower(context: Any, *leaves: Any, site: Site) -> Sequence[Any]:
         has_side_effect=True,
         operand_output_aliases=dict(zip(reused, reused, strict=True)),
     )
-    ordered = [jax.core.abstract_token]
+    ordered = [_runtime.TOKEN]
     token, *results = rule(
         context.replace(avals_in=ordered + given, avals_out=ordered + made),
         context.tokens_in.get(_runtime.IN_ORDER),
         *leaves,
-        advice=_ADVICE if site.transforms else "",
+        advice=_ADVICE if site.is_derived else "",
         send=np.int64(site.send),
         site=np.int64(site.number),
     )

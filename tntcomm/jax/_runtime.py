@@ -50,7 +50,7 @@ with needing_jaxs_names():
             return "calls of tntcomm (make them outside shard_map, pmap and any sharded jit)"
 
     IN_ORDER = _InOrder()
-    ordering = jax_private.Ordering(IN_ORDER)
+    TOKEN, ordering = jax_private.abstract_token(), jax_private.Ordering(IN_ORDER)
     for _name in HANDLERS:
         for _platform in PLATFORMS:
             # Here XLA checks that it still has the version of the interface that a handler uses.
@@ -65,6 +65,8 @@ def raising_our_errors() -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as failure:
         ordering.drop_token()
         if error := table.error_quoted_in(str(failure)):
+            if advice := str(failure).partition(str(error))[2].strip():
+                error.add_note(advice)
             raise error from failure
         raise
 

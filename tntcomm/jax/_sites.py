@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from tntcomm._api.ffi.sites import Traced
@@ -16,7 +17,8 @@ NO_SITE = -1
 
 
 def stand_in(leaf: Any) -> np.ndarray[Any, Any]:
-    return np.empty((0,) * leaf.ndim, leaf.dtype)
+    form = jax.typeof(leaf)
+    return np.empty((0,) * form.ndim, form.dtype)
 
 
 def _trace(call: Call, x: Any, take: Callable[[Any], Any], **options: Any) -> list[Traced | None]:
@@ -43,7 +45,7 @@ class Site:
     handles: list[object]
     names: tuple[str, ...]  # what errors call each leaf of the user's value
     dtypes: list[np.dtype[Any]]  # of the inputs
-    transforms: tuple[str, ...]  # that have made this call of the user's, the latest first
+    is_derived: bool = False  # by a transform, from a call of the user's
 
     @classmethod
     def of(cls, call: Call, x: Any, take: Callable[[Any], Any] = stand_in, **options: Any) -> Self:
@@ -59,21 +61,23 @@ class Site:
         *others, traced = filter(None, halves)
         traced.communicator.await_traced_calls = _runtime.await_calls
         handles, names = [each.handle for each in (*others, traced)], traced.names
-        return cls(call, send, number, traced, handles, names, dtypes[: len(names)], ())
+        return cls(call, send, number, traced, handles, names, dtypes[: len(names)])
 
     def derive(self, transform: str, call: Call, leaves: ByLeaf) -> Self:
         """Return the site for a call that a transform makes on some leaves, or on their like.
 
-        Its value names the transforms and the leaves. So it pairs only with a call that the other
-        ranks have derived in the same way from the same call.
+        Its name tells how it was derived, and its value from which leaves. So it pairs only with a
+        call that the other ranks have derived in the same way.
         """
-        transforms = transform, *self.transforms
-        x = {" of ".join(transforms): [{self.names[i]: leaf} for i, leaf in leaves.items()]}
-        call = call._replace(name=self.call.name, axis=0)
+        # The leaves' axes have been moved by now, but the ranks must still agree on the user's.
+        name = f"{transform} of {self}" + f" on axis {self.call.axis}" * (self.call.axis != 0)
+        # A message has no name, so the value holds it too.
+        x = {name: [{self.names[i]: leaf} for i, leaf in leaves.items()]}
+        call = call._replace(name=name, axis=0)
         site = self.of(call, x, location=self.traced.location, structure=self.traced.structure)
         site.traced.assemble([None] * len(leaves))
         names = tuple(self.names[i] for i in leaves)
-        return dataclasses.replace(site, names=names, transforms=transforms)
+        return dataclasses.replace(site, names=names, is_derived=True)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Site) and (self.send, self.number) == (other.send, other.number)
@@ -82,4 +86,4 @@ class Site:
         return hash((self.send, self.number))
 
     def __repr__(self) -> str:
-        return " of ".join([*self.transforms, self.call.collective])
+        return self.call.name or self.call.collective

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 
 from tntcomm import _derivatives
 from tntcomm._derivatives import Arrays, ByLeaf, Forward
+from tntcomm._frameworks import jax_private
 from tntcomm._names import Call
 from tntcomm.jax import _runtime
 from tntcomm.jax._primitive import primitive
 from tntcomm.jax._sites import Site
 
 with _runtime.needing_jaxs_names():
-    from jax.interpreters import ad, batching
+    from jax.interpreters import ad, batching, partial_eval
 
 
 def _widen(x: jax.Array) -> jax.Array:
@@ -32,9 +33,6 @@ def _run(site: Site, transform: str, call: Call, x: ByLeaf) -> ByLeaf:
 
 
 def _run_whole(site: Site, transform: str, leaves: Sequence[Any]) -> list[Any]:
-    """A derived call joins on axis 0, so its name tells the axis that the user gave."""
-    if site.call.axis != 0:
-        transform += f" on axis {site.call.axis}"
     return list(_run(site, transform, site.call, dict(enumerate(leaves))).values())
 
 
@@ -70,7 +68,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
     else:
         # JAX skips this rule on a rank whose inputs are constants. Its peers must not go on alone.
         results = _run_whole(site, "primal", primals)
-        moving = _derivatives.jvp(_forward(site, "tangent", primals, results), moving)
+        forward = _forward(site, "tangent", list(map(jnp.asarray, primals)), results)
+        moving = _derivatives.jvp(forward, {i: jnp.asarray(x) for i, x in moving.items()})
     zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
     return results, [moving.get(i, zero) for i, zero in enumerate(zeros)]
 
@@ -82,11 +81,11 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, site: Site) -> list[Any]
     """
     if not _derivatives.is_linear(site.call):
         raise TypeError(f'tntcomm\'s {site} with op "{site.call.op}" is not linear')
-    inputs = [leaf.aval if ad.is_undefined_primal(leaf) else leaf for leaf in leaves]
+    inputs = [leaf.aval if ad.is_undefined_primal(leaf) else jax.typeof(leaf) for leaf in leaves]
     if not cotangents:  # of a sendrecv without a source, which needs their forms to receive
         cotangents = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in inputs]
     used = {
-        i: cotangent
+        i: jnp.asarray(cotangent)
         for i, cotangent in enumerate(cotangents)
         if ad.is_undefined_primal(leaves[i]) and not isinstance(cotangent, ad.Zero)
     }
@@ -94,7 +93,30 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, site: Site) -> list[Any]
     return [gradients.get(i) for i in range(len(leaves))]
 
 
+def _split(trace: Any, *leaves: Any, site: Site) -> Any:
+    """Carry constants apart from a linear function's values, so that they stay constants."""
+    known = {i: leaf.pval.get_known() for i, leaf in enumerate(leaves) if leaf.is_known()}
+    unknown = {i: leaf for i, leaf in enumerate(leaves) if i not in known}
+    if not (known and unknown):
+        return trace.default_process_primitive(primitive, leaves, {"site": site})
+    results = _run(site, "constant part", site.call, known)
+    rest = {"site": site.derive("linear part", site.call, unknown)}
+    staged = trace.default_process_primitive(primitive, list(unknown.values()), rest)
+    results |= zip(unknown, staged, strict=False)
+    return [results[i] for i in sorted(results)]
+
+
+def _refuse_solver() -> None:
+    raise TypeError(
+        "grad cannot pass through JAX's cg, gmres or bicgstab if the operator calls tntcomm. Those "
+        "solvers need the same vectors on all ranks, which the backward pass would not give them. "
+        "Use jax.jvp, or jax.lax.custom_linear_solve as the manual's page on JAX shows"
+    )
+
+
 with _runtime.needing_jaxs_names():
+    jax_private.guard_solvers(_runtime.IN_ORDER, _refuse_solver)
+    partial_eval.custom_partial_eval_rules[primitive] = _split
     batching.primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tntcomm._api.ffi.sites import refuse_call
-from tntcomm._frameworks import jax_arrays, jax_tracing
+from tntcomm._frameworks import jax_arrays, jax_keys, jax_tracing
 from tntcomm._names import Call, having
 from tntcomm._runtime import state
 from tntcomm.jax import _transforms  # noqa: F401 (it registers the rules)
@@ -49,7 +49,9 @@ def _as_array(call: Call, leaf: Any) -> Any:
     if isinstance(leaf, np.ma.MaskedArray):
         raise TypeError("is a masked array, whose mask would be lost")
     try:
-        if isinstance(leaf, jax.Array) and leaf.dtype == jax.dtypes.canonicalize_dtype(leaf.dtype):
+        if isinstance(leaf, jax.Array) and (
+            jax_keys.are_keys(leaf) or leaf.dtype == jax.dtypes.canonicalize_dtype(leaf.dtype)
+        ):
             array = leaf
         else:
             value = np.asarray(leaf)
@@ -87,24 +89,36 @@ def trace(call: Call, x: Any, splits: Any = None, is_blocking: bool = True) -> A
     leaves: list[Any] = []
 
     def take(leaf: Any) -> Any:
-        leaves.append(_as_array(call, leaf))
-        return stand_in(leaves[-1])
+        leaves.append(array := _as_array(call, leaf))
+        if not jax_keys.are_keys(array):
+            return stand_in(array)
+        one = jax_keys.form_of_one(array.dtype)
+        return np.empty((0,) * array.ndim + one.shape, one.dtype)
 
     site = Site.of(call, x, take)
     axes = [max(axis, 0) for axis in site.traced.axes]
-    # Each half of a sendrecv has taken the leaves.
-    sent = [_move_axis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=False)]
-    if call.collective == "allgather" and call.axis is None:
-        sent = [leaf.reshape(-1) for leaf in sent]
+    del leaves[len(axes) :]  # each half of a sendrecv has taken them
+    sent = [_as_sent(call, leaf, axis) for leaf, axis in zip(leaves, axes, strict=True)]
     results = primitive.bind(*sent, site=site)
     if call.collective == "sendrecv" and call.source is None:
         site.traced.assemble([None] * len(sent))
         return None
-    value = site.traced.assemble(list(map(_move_axis, results, [0] * len(axes), axes)))
+    value = site.traced.assemble(list(map(_as_result, results, leaves, axes)))
     if call.collective != "alltoall":
         return value
     return value, np.full(site.traced.size, share(site, len(sent[0])) if sent else 0, np.int64)
 
 
-def _move_axis(leaf: Any, source: int, target: int) -> Any:
-    return leaf if source == target else jnp.moveaxis(leaf, source, target)
+def _as_sent(call: Call, leaf: Any, axis: int) -> Any:
+    are_keys = jax_keys.are_keys(leaf)
+    if call.collective == "allgather" and (call.axis is None or (are_keys and not leaf.ndim)):
+        leaf = leaf.reshape(-1)
+    data = jax.random.key_data(leaf) if are_keys else leaf
+    return jnp.moveaxis(data, axis, 0) if axis else data
+
+
+def _as_result(data: Any, leaf: Any, axis: int) -> Any:
+    data = jnp.moveaxis(data, 0, axis) if axis else data
+    if jax_keys.are_keys(leaf):
+        return jax.random.wrap_key_data(data, impl=jax_keys.impl_of(leaf))
+    return data

@@ -71,7 +71,7 @@ cdef void _describe_leaf(
     """Describe the shape as the user has it, before the joined axis was moved to the front."""
     cdef intptr_t shape[MOST_DIMENSIONS]
     cdef int axis = site.axis_for_all, dimension
-    if not axis:
+    if not axis or (axis == TNT_FLATTENED and not placeholder.axis):  # keys keep their words apart
         axis = max(placeholder.axis, 0) if leaf.ndim else TNT_NO_AXIS
     for dimension in range(leaf.ndim):
         shape[dimension] = leaf.shape[dimension]
