@@ -12,7 +12,6 @@ import pytest
 from jobs import needs, on_ranks
 
 import tntcomm as tnt
-from tntcomm._arrays.nest import map_leaves
 
 
 @dataclasses.dataclass
@@ -125,14 +124,6 @@ def check_keys_pair_with_their_data(jax, rank):
     assert tnt.allgather(data[None] if rank else key).shape == ((2, 2) if rank else (2,))
     for sent in (key, data, key):  # their signatures are equal
         assert_same(jax, tnt.broadcast(None if rank else sent), sent)
-    seen = []
-
-    @jax.jit
-    def visit(traced):
-        map_leaves(seen.append, Box([key, abs, "text", traced]))
-
-    visit(key)
-    assert (len(seen), seen[0] is key, seen[1].dtype) == (2, True, key.dtype)
 
 
 def check_refused_keys(jax, rank):

@@ -98,12 +98,17 @@ def scanned(f):
     return lambda x: lax.scan(lambda y, step: (f(y * step), None), x, np.array([1.0, 0.7]))[0]
 
 
+def two_losses(y):
+    return jnp.stack([jnp.sin(y).sum(), jnp.cos(2 * y).sum()])
+
+
 # Each turns a function that keeps its argument's shape into another.
 TRANSFORMS = {
     "jit": jax.jit,
     "scan": scanned,
     "vmap": batched,
     "grad": lambda f: jax.grad(lambda x: jnp.sin(f(x)).sum()),
+    "jacrev": lambda f: lambda x: jax.jacrev(lambda x: two_losses(f(x)))(x).sum(0),
     "jvp": lambda f: lambda x: jax.jvp(f, (x,), (jnp.cos(x),))[1],
     "checkpoint": lambda f: jax.checkpoint(lambda x: f(jnp.sin(x))),
     "cond": lambda f: lambda x: lax.cond(jnp.isfinite(np.float32(1)), f, jnp.cos, x),
@@ -112,7 +117,7 @@ TRANSFORMS = {
 
 def check_composition(group, call, transforms, seed):
     (name, shape, options), size = call, group.size
-    # The infinite slope rightly spoils a logged leaf's own tangent, but nothing else.
+    # A rank at the end of a chain cannot tell that its neighbour ignores a leaf.
     is_logged = name != "sendrecv" or options["is_ring"]
 
     def own(x):

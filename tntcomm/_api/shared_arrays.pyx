@@ -36,6 +36,11 @@ cdef Nest _host_value(object x, Use use, str call):
     if value.tracing >= SYMBOLIC:
         raise TypeError(f"{call} cannot be used inside {value.tracer.traced_scope}")
     for leaf in value.leaves:
+        if leaf.elements is not None:
+            raise TypeError(
+                f"{value.name_of(leaf)} holds {leaf.elements.title}, which {call} cannot put into "
+                "a NumPy array; leave them out, or broadcast them"
+            )
         if leaf.gpu != NO_GPU:
             raise TypeError(
                 f"{value.name_of(leaf)} is on GPU {leaf.gpu}, but {call} is for the host's memory; "

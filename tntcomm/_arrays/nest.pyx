@@ -433,16 +433,3 @@ cdef Nest flatten(object value, str name, Use use, int axis, object stand_in=Non
     if nest.description.out_of_memory:
         raise MemoryError
     return nest
-
-
-def map_leaves(function, value):
-    """Return `value` with `function(leaf)` in place of each leaf, called in the order of travel."""
-    cdef list results = []
-    cdef Leaf leaf
-    cdef object blank = np.empty(0)
-    cdef Nest nest = flatten(
-        value, "x", FOR_REDUCTION, 0, lambda given: results.append(function(given)) or blank
-    )
-    for leaf, result in zip(nest.leaves, results):
-        leaf.result = result
-    return nest.assemble(in_place=False)

@@ -30,7 +30,7 @@ class JaxTracing(Kind):
 
     def is_tracing(self) -> bool:
         """Under a `grad` or `vmap` without `jit`, work on constants is done at once, each time."""
-        return is_tracer(sys.modules["jax"].lax.create_token())
+        return is_tracer(sys.modules["jax"].lax.iota("int32", 1))
 
     def cannot_trace(self, call: str) -> TypeError:
         return TypeError(

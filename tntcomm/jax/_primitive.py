@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tntcomm._names import having
 from tntcomm.jax import _runtime
 from tntcomm.jax._sites import NO_SITE, Site
 
@@ -17,6 +18,7 @@ with _runtime.needing_jaxs_names():
     from jax.extend.mlir.dialects import stablehlo
     from jax.interpreters import mlir
 
+WITH_ROWS = having("gathers", "cuts")
 _ADVICE = (
     "\nThe call is under JAX's grad, jvp or vmap, so every rank must transform it alike: the same "
     "leaves must be batched, depend on what is differentiated, and count in the loss. Pass a leaf "
@@ -36,17 +38,17 @@ def _result(site: Site, leaf: Any, dtype: np.dtype[Any]) -> Any:
     collective, size = site.call.collective, site.traced.size
     if dtype != leaf.dtype:  # a mean of integers is a float64, which JAX may have turned off
         leaf = leaf.update(dtype=jax.dtypes.canonicalize_dtype(dtype))
-    if collective == "allgather" and not leaf.ndim:
-        return core.unmapped_aval(size, 0, leaf)
-    if collective not in ("allgather", "reduce_scatter", "alltoall"):
+    if collective not in WITH_ROWS:
         return leaf
+    if not leaf.ndim:
+        return core.unmapped_aval(size, 0, leaf)
     rows = leaf.shape[0] if collective == "allgather" else share(site, leaf.shape[0])
-    return leaf.update(
-        shape=(rows if collective == "reduce_scatter" else rows * size, *leaf.shape[1:])
-    )
+    blocks = 1 if collective == "reduce_scatter" else size
+    return leaf.update(shape=(blocks * rows, *leaf.shape[1:]))
 
 
-def _abstract_eval(*leaves: Any, site: Site) -> tuple[list[Any], set[Any]]:
+def _abstract_eval(*operands: Any, site: Site) -> tuple[list[Any], set[Any]]:
+    leaves, _ = site.part(operands)
     # The engine would read beyond a leaf whose dtype a transform has narrowed.
     if (dtypes := [leaf.dtype for leaf in leaves]) != site.dtypes:
         raise TypeError(f"tntcomm's {site} was traced for {site.dtypes}, and cannot take {dtypes}")
@@ -54,51 +56,42 @@ def _abstract_eval(*leaves: Any, site: Site) -> tuple[list[Any], set[Any]]:
     return [_result(site, leaf, dtype) for leaf, dtype in pairs], {_runtime.IN_ORDER}
 
 
-def _run_at_once(*leaves: Any, site: Site) -> Any:
+def _run_at_once(*operands: Any, site: Site) -> Any:
     """For a transform without `jit`."""
     with _runtime.raising_our_errors():
-        results = _runtime.ordering.apply_primitive(primitive, *leaves, site=site)
+        results = _runtime.ordering.apply_primitive(primitive, *operands, site=site)
     _runtime.await_calls()
     return results
 
 
-def _lower(context: Any, *leaves: Any, site: Site) -> Sequence[Any]:
+def _narrowed(result: Any, aval: Any) -> Any:
+    wanted = result.type.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype))
+    return result if result.type == wanted else stablehlo.convert(wanted, result)
+
+
+def _lower(context: Any, *operands: Any, site: Site) -> Sequence[Any]:
     context.module_context.add_keepalive(site)
     is_message = site.call.collective == "sendrecv"
-    given = list(context.avals_in)
-    if is_message and site.send == NO_SITE:
-        leaves, given = (), []
-    made = [
-        aval.update(dtype=dtype)
-        for aval, dtype in zip(context.avals_out, site.traced.dtypes, strict=False)
-    ]
-    keeps_shapes = site.call.collective in ("allreduce", "broadcast", "scan", "exclusive_scan")
-    reused = [
-        i for i, aval in enumerate(made, 1) if keeps_shapes and aval.dtype == given[i - 1].dtype
-    ]
+    count = 0 if is_message and site.send == NO_SITE else len(site.names)
+    given = context.avals_in[:count]
+    pairs = zip(context.avals_out, site.traced.dtypes, strict=False)
+    made = [aval.update(dtype=dtype) for aval, dtype in pairs]
+    may_reuse = not is_message and site.call.collective not in WITH_ROWS
+    # XLA first copies an input that is still needed. The token comes before the leaves.
+    reused = {i + 1: i + 1 for i in range(count) if may_reuse and made[i].dtype == given[i].dtype}
     rule = jax.ffi.ffi_lowering(
-        _runtime.HANDLERS[is_message],
-        has_side_effect=True,
-        operand_output_aliases=dict(zip(reused, reused, strict=True)),
+        _runtime.HANDLERS[is_message], has_side_effect=True, operand_output_aliases=reused
     )
-    ordered = [_runtime.TOKEN]
     token, *results = rule(
-        context.replace(avals_in=ordered + given, avals_out=ordered + made),
+        context.replace(avals_in=[_runtime.TOKEN, *given], avals_out=[_runtime.TOKEN, *made]),
         context.tokens_in.get(_runtime.IN_ORDER),
-        *leaves,
-        advice=_ADVICE if site.is_derived else "",
+        *operands[:count],
+        advice=_ADVICE if site.transform else "",
         send=np.int64(site.send),
         site=np.int64(site.number),
     )
     context.set_tokens_out(mlir.TokenSet({_runtime.IN_ORDER: token}))
-    return [
-        result
-        if aval.dtype == wanted.dtype
-        else stablehlo.convert(
-            result.type.get(wanted.shape, mlir.dtype_to_ir_type(wanted.dtype)), result
-        )
-        for result, aval, wanted in zip(results, made, context.avals_out, strict=True)
-    ]
+    return list(map(_narrowed, results, context.avals_out))
 
 
 with _runtime.needing_jaxs_names():

@@ -35,8 +35,18 @@ def _load() -> ctypes.CDLL:
     loaded = spec and ctypes.CDLL(spec.origin)
     if not (loaded and loaded.tnt_use_table(ctypes.c_void_p(table.ADDRESS))):
         raise ImportError("tntcomm's handlers for JAX were not built; install tntcomm again")
-    signals.serve("jax")
+    signals.serve("jax", runs_ahead=True)
     return loaded
+
+
+def _build_errors_in_python() -> None:
+    """Let a signal handler's exception take the place of the error of the call that it has ended.
+
+    JAX builds that error in C++. So a KeyboardInterrupt would be raised only when Python code next
+    runs, by which time the error has passed the user's `except`.
+    """
+    build = jax.errors.JaxRuntimeError.__init__
+    jax.errors.JaxRuntimeError.__init__ = lambda *given, **named: build(*given, **named)
 
 
 _library = _load()
@@ -49,6 +59,7 @@ with needing_jaxs_names():
             """JAX prints this as it refuses a function that runs on several devices."""
             return "calls of tntcomm (make them outside shard_map, pmap and any sharded jit)"
 
+    _build_errors_in_python()
     IN_ORDER = _InOrder()
     TOKEN, ordering = jax_private.abstract_token(), jax_private.Ordering(IN_ORDER)
     for _name in HANDLERS:

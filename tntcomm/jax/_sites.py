@@ -1,7 +1,7 @@
 """The primitive's one parameter: everything about a call but its leaves' shapes and data."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -45,7 +45,7 @@ class Site:
     handles: list[object]
     names: tuple[str, ...]  # what errors call each leaf of the user's value
     dtypes: list[np.dtype[Any]]  # of the inputs
-    is_derived: bool = False  # by a transform, from a call of the user's
+    transform: str = ""  # that has derived it from another call, if any has
 
     @classmethod
     def of(cls, call: Call, x: Any, take: Callable[[Any], Any] = stand_in, **options: Any) -> Self:
@@ -77,7 +77,11 @@ class Site:
         site = self.of(call, x, location=self.traced.location, structure=self.traced.structure)
         site.traced.assemble([None] * len(leaves))
         names = tuple(self.names[i] for i in leaves)
-        return dataclasses.replace(site, names=names, is_derived=True)
+        return dataclasses.replace(site, names=names, transform=transform)
+
+    def part(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Return the leaves, and the anchors that may follow them, which do not travel."""
+        return operands[: len(self.names)], operands[len(self.names) :]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Site) and (self.send, self.number) == (other.send, other.number)

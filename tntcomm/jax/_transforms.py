@@ -1,6 +1,12 @@
-"""The primitive's rules for `vmap`, for derivatives and for transposition."""
+"""The primitive's rules for `vmap`, for derivatives and for transposition.
+
+JAX applies a rule only to what depends on a transformed value, and all ranks must apply the same.
+A rank that sends and does not receive has no gradient of its own to pass back. So a sendrecv of
+tangents also takes its primals, as *anchors*, and the gradients are made to depend on those.
+"""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +18,7 @@ from tntcomm._derivatives import Arrays, ByLeaf, Forward
 from tntcomm._frameworks import jax_private
 from tntcomm._names import Call
 from tntcomm.jax import _runtime
-from tntcomm.jax._primitive import primitive
+from tntcomm.jax._primitive import WITH_ROWS, primitive
 from tntcomm.jax._sites import Site
 
 with _runtime.needing_jaxs_names():
@@ -26,41 +32,51 @@ def _widen(x: jax.Array) -> jax.Array:
 _ARRAYS = Arrays(**{name: getattr(jnp, name) for name in Arrays._fields[:-1]}, widen=_widen)
 
 
-def _run(site: Site, transform: str, call: Call, x: ByLeaf) -> ByLeaf:
+def _run(site: Site, transform: str, call: Call, x: ByLeaf, anchors: Sequence[Any] = ()) -> ByLeaf:
     """A sendrecv without a source returns no leaves."""
-    results = primitive.bind(*x.values(), site=site.derive(transform, call, x))
+    results = primitive.bind(*x.values(), *anchors, site=site.derive(transform, call, x))
     return dict(zip(x, results, strict=False))
 
 
-def _run_whole(site: Site, transform: str, leaves: Sequence[Any]) -> list[Any]:
-    return list(_run(site, transform, site.call, dict(enumerate(leaves))).values())
+def _run_whole(site: Site, transform: str, operands: Sequence[Any]) -> list[Any]:
+    leaves, anchors = site.part(operands)
+    return list(_run(site, transform, site.call, dict(enumerate(leaves)), anchors).values())
 
 
-def _forward(site: Site, transform: str, inputs: Sequence[Any], results: Sequence[Any]) -> Forward:
-    run = functools.partial(_run, site, transform)
-    return Forward(
-        site.call, site.traced.rank, site.traced.size, _ARRAYS, run, inputs, results, True
-    )
+def _forward(site: Site, run: Any, inputs: Sequence[Any], results: Sequence[Any] = ()) -> Forward:
+    rank, size = site.traced.rank, site.traced.size
+    return Forward(site.call, rank, size, _ARRAYS, run, inputs, results, has_fixed_shapes=True)
 
 
-def _batch(leaves: Sequence[Any], axes: Sequence[int | None], *, site: Site) -> Any:
+def _batch(batch: Any, operands: Sequence[Any], axes: Sequence[Any], *, site: Site) -> Any:
     """One call carries the whole batch. A leaf that is not batched travels once."""
-    target = int(site.call.collective in ("allgather", "reduce_scatter", "alltoall"))
+    is_batched = [axis is not None for axis in axes]
+    own, of_anchors = site.part(is_batched)
+    if of_anchors:
+        is_batched = 2 * list(map(operator.or_, own, of_anchors))
+    elif site.call.collective == "sendrecv" and site.transform == "transpose":
+        # A rank that only receives gradients cannot tell whether the sender's are batched.
+        is_batched = [True] * len(axes)
+    if not any(is_batched):
+        results = primitive.bind(*operands, site=site)
+        return results, [None] * len(results)
+    target = int(site.call.collective in WITH_ROWS)
 
-    def moved(leaf: Any, axis: int) -> Any:
-        return leaf[None] if leaf.ndim == target else jnp.moveaxis(leaf, axis, target)
+    def moved(leaf: Any, axis: int | None) -> Any:
+        leaf = batching.bdim_at_front(jnp.asarray(leaf), axis, batch.size)
+        return leaf[None] if leaf.ndim == target else jnp.moveaxis(leaf, 0, target)
 
-    pairs = zip(leaves, axes, strict=True)
-    batched = [leaf if axis is None else moved(leaf, axis) for leaf, axis in pairs]
-    whole = [str(i) for i, axis in enumerate(axes) if axis is None]
-    results = _run_whole(site, "vmap" + f" but for leaves {' '.join(whole)}" * bool(whole), batched)
-    return results, [None if axis is None else target for axis in axes[: len(results)]]
+    triples = zip(operands, axes, is_batched, strict=True)
+    batched = [moved(leaf, axis) if is_so else leaf for leaf, axis, is_so in triples]
+    others = " ".join(str(i) for i, is_so in enumerate(site.part(is_batched)[0]) if not is_so)
+    results = _run_whole(site, f"vmap but for leaves {others}" if others else "vmap", batched)
+    return results, [target if is_so else None for is_so in is_batched[: len(results)]]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
     moving = {
-        i: tangent
-        for i, tangent in enumerate(tangents)
+        i: jnp.asarray(tangent)
+        for i, tangent in enumerate(site.part(tangents)[0])
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     }
     if not (moving and _derivatives.has_derivative(site.call)):
@@ -68,37 +84,46 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
     else:
         # JAX skips this rule on a rank whose inputs are constants. Its peers must not go on alone.
         results = _run_whole(site, "primal", primals)
-        forward = _forward(site, "tangent", list(map(jnp.asarray, primals)), results)
-        moving = _derivatives.jvp(forward, {i: jnp.asarray(x) for i, x in moving.items()})
+        inputs = list(map(jnp.asarray, primals))
+        anchors = [inputs[i] for i in moving] if site.call.collective == "sendrecv" else []
+        run = functools.partial(_run, site, "tangent", anchors=anchors)
+        moving = _derivatives.jvp(_forward(site, run, inputs, results), moving)
     zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
     return results, [moving.get(i, zero) for i, zero in enumerate(zeros)]
 
 
-def _transpose(cotangents: Sequence[Any], *leaves: Any, site: Site) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, site: Site) -> list[Any]:
     """A result that the loss does not use gives no gradient, not even a zero that may become NaN.
 
     The call is made even if none is used, so that a rank which does use one gets an error.
     """
     if not _derivatives.is_linear(site.call):
         raise TypeError(f'tntcomm\'s {site} with op "{site.call.op}" is not linear')
+    leaves, anchors = site.part(operands)
+    is_linear = list(map(ad.is_undefined_primal, leaves))
     inputs = [leaf.aval if ad.is_undefined_primal(leaf) else jax.typeof(leaf) for leaf in leaves]
     if not cotangents:  # of a sendrecv without a source, which needs their forms to receive
         cotangents = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in inputs]
     used = {
         i: jnp.asarray(cotangent)
         for i, cotangent in enumerate(cotangents)
-        if ad.is_undefined_primal(leaves[i]) and not isinstance(cotangent, ad.Zero)
+        if is_linear[i] and not isinstance(cotangent, ad.Zero)
     }
-    gradients = _derivatives.transpose(_forward(site, "transpose", inputs, ()), used)
-    return [gradients.get(i) for i in range(len(leaves))]
+    for i, anchor in enumerate(anchors):
+        if i in used and not ad.is_undefined_primal(anchor):
+            used[i] = jnp.where(True, used[i], anchor)
+    run = functools.partial(_run, site, "transpose")
+    gradients = _derivatives.transpose(_forward(site, run, inputs), used)
+    return [gradients.get(i) for i in range(len(operands))]
 
 
-def _split(trace: Any, *leaves: Any, site: Site) -> Any:
+def _split(trace: Any, *operands: Any, site: Site) -> Any:
     """Carry constants apart from a linear function's values, so that they stay constants."""
+    leaves, anchors = site.part(operands)
     known = {i: leaf.pval.get_known() for i, leaf in enumerate(leaves) if leaf.is_known()}
     unknown = {i: leaf for i, leaf in enumerate(leaves) if i not in known}
-    if not (known and unknown):
-        return trace.default_process_primitive(primitive, leaves, {"site": site})
+    if anchors or not (known and unknown):
+        return trace.default_process_primitive(primitive, operands, {"site": site})
     results = _run(site, "constant part", site.call, known)
     rest = {"site": site.derive("linear part", site.call, unknown)}
     staged = trace.default_process_primitive(primitive, list(unknown.values()), rest)
@@ -117,6 +142,6 @@ def _refuse_solver() -> None:
 with _runtime.needing_jaxs_names():
     jax_private.guard_solvers(_runtime.IN_ORDER, _refuse_solver)
     partial_eval.custom_partial_eval_rules[primitive] = _split
-    batching.primitive_batchers[primitive] = _batch
+    batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose

@@ -13,10 +13,15 @@ if not (3, 14) <= VERSION < (4, 0):
         f"tntcomm.keras needs Keras 3.14 or a later Keras 3, not {keras.__version__}: "
         "pip install 'keras>=3.14,<4'"
     )
-if keras.backend.backend() != "tensorflow":
+_OTHER_BACKENDS = {
+    "torch": 'call torch.distributed.init_process_group("tntcomm") and use the plain Keras model, '
+    "which then trains on all ranks; see the manual's page on PyTorch",
+    "jax": "pass the gradients through tntcomm.allreduce in your optimizer's apply(); see \"Keras "
+    "on JAX\" in the manual's page on JAX",
+}
+if (_backend := keras.backend.backend()) != "tensorflow":
     raise ImportError(
-        f"tntcomm.keras needs Keras's TensorFlow backend, not {keras.backend.backend()!r}; "
-        "set KERAS_BACKEND=tensorflow. On the torch backend, call "
-        'torch.distributed.init_process_group("tntcomm") and use the plain Keras model, which '
-        "then trains on all ranks; see the manual's page on PyTorch."
+        f"tntcomm.keras needs Keras's TensorFlow backend, not {_backend!r}; "
+        "set KERAS_BACKEND=tensorflow"
+        + (f". Or {_OTHER_BACKENDS[_backend]}." if _backend in _OTHER_BACKENDS else "")
     )

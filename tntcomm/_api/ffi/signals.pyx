@@ -2,6 +2,10 @@
 
 Python runs them in its main thread alone, and that thread is then blocked inside the framework. So
 an op that has waited a while *borrows* the signals, and calls their handlers from its own thread.
+
+A framework that *runs ahead* returns from a function before its ops have run. The main thread may
+then be anywhere, such as in a NumPy function that waits for a result and heeds no signal. There an
+op passes signals on to that thread, and gives up if one is a Ctrl-C.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
@@ -10,14 +14,17 @@ from posix.signal cimport SA_ONSTACK, sigaction, sigaction_t
 
 from tntcomm._native cimport *
 
+import os
 import signal
 import sys
 import threading
 
 cdef extern from "Python.h":
     int Py_AddPendingCall(int (*function)(void *) except -1, void *argument)
-    int PyErr_SetInterruptEx(int number)
     void *PyEval_GetFrame()
+
+cdef extern from "<signal.h>":
+    int pthread_kill(unsigned long thread, int number)
 
 cdef enum:
     SIGNALS = 65
@@ -26,11 +33,14 @@ cdef sigaction_t usual[SIGNALS]
 cdef int caught[SIGNALS]  # at 0: whether any was
 cdef list borrowed = [], errors = []
 cdef dict error_modules = {}
+cdef bint any_runs_ahead = False
 
 
-def serve(package, error_module=""):
+def serve(package, error_module="", runs_ahead=False):
     """For a framework whose ops use the table. `error_module` is where it builds their errors."""
+    global any_runs_ahead
     error_modules[f"{package}."] = error_module
+    any_runs_ahead |= runs_ahead
 
 
 cdef void _catch(int number) noexcept nogil:
@@ -54,7 +64,7 @@ cdef bint borrow_signals() except -1:
     cdef sigaction_t ours
     cdef int number
     handled = [number for number in range(1, SIGNALS) if callable(signal.getsignal(number))]
-    if _blocked_frame() is None or borrowed:
+    if borrowed or not (any_runs_ahead or _blocked_frame()):
         return False
     memset(&ours, 0, sizeof(ours))
     ours.sa_handler, ours.sa_flags = _catch, SA_ONSTACK
@@ -70,13 +80,14 @@ cdef int run_handlers() except -1:
     tnt_store(&caught[0], False)
     for number in list(borrowed):
         if tnt_load(&caught[number]):
-            tnt_store(&caught[number], False)
             frame, handler = _blocked_frame(), signal.getsignal(number)
             if frame is None or not callable(handler):
-                PyErr_SetInterruptEx(number)
-            else:
-                handler(number, frame)
-    return 0
+                return_signals()
+                is_ctrl_c = any_runs_ahead and handler is signal.default_int_handler
+                return PASSED_ON_CTRL_C if is_ctrl_c else PASSED_ON
+            tnt_store(&caught[number], False)
+            handler(number, frame)
+    return STILL_BORROWED
 
 
 cdef int return_signals() except -1:
@@ -89,8 +100,17 @@ cdef int return_signals() except -1:
             sigaction(number, &usual[number], NULL)
         if tnt_load(&caught[number]):
             tnt_store(&caught[number], False)
-            PyErr_SetInterruptEx(number)
+            pthread_kill(<size_t>threading.main_thread().ident, number)  # which also ends a sleep
     return 0
+
+
+def _return_in_child():
+    """The op that has borrowed them does not exist there."""
+    memset(caught, 0, sizeof(caught))
+    return_signals()
+
+
+os.register_at_fork(after_in_child=_return_in_child)
 
 
 cdef int _raise(void *unused) except -1:

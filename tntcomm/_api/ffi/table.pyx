@@ -10,7 +10,8 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport strdup
 
 from tntcomm._api.ffi.signals cimport (
-    borrow_signals, has_caught, raise_in_main_thread, return_signals, run_handlers,
+    PASSED_ON_CTRL_C, STILL_BORROWED, borrow_signals, has_caught, raise_in_main_thread,
+    return_signals, run_handlers,
 )
 from tntcomm._api.ffi.sites cimport Placeholder, Site, acquire_site, release_site
 from tntcomm._calls.prepare cimport describe_refusal
@@ -256,8 +257,10 @@ cdef void _attend(Started *started, bint *has_signals) noexcept with gil:
     cdef Communicator communicator = <Communicator>started.site.communicator
     try:
         has_signals[0] = has_signals[0] or borrow_signals()
-        if has_signals[0]:
-            run_handlers()
+        if has_signals[0] and (outcome := run_handlers()) != STILL_BORROWED:
+            has_signals[0] = False
+            if outcome == PASSED_ON_CTRL_C:
+                communicator.abandon()
         warn_of_stall(started.site.queue, communicator.name)
         warn_of_p2p(started.site.queue, communicator.name, &started.p2p)
     except BaseException as error:

@@ -1,0 +1,141 @@
+"""Derivatives in the cases that random inputs do not reach."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import tntcomm as tnt
+from tntcomm import _derivatives
+from tntcomm._names import Call
+
+jax = pytest.importorskip("jax")
+jnp, lax = jax.numpy, jax.lax
+
+from jax.scipy.sparse import linalg  # noqa: E402
+from jax_jobs import assert_close, run_checks  # noqa: E402
+
+
+def prefixes(xs, op):
+    return [getattr(jnp, op)(xs[: rank + 1], axis=0) for rank in range(len(xs))]
+
+
+def weighted(y, rank):
+    return (jnp.sin(y + rank) * jnp.arange(1, y.size + 1).reshape(y.shape)).sum().real
+
+
+def check_ties_zeros_and_complex_numbers(rank, size):
+    inputs = jnp.array([[0.0, 2, 3, 0], [1.5, 2, 0, 0], [-1, 1, 0, 2]][:size])
+    for op, xs in [("min", inputs), ("max", inputs), ("prod", inputs), ("prod", inputs + 1j)]:
+        for call, serial in [
+            (tnt.allreduce, lambda xs, op: [prefixes(xs, op)[-1]] * size),
+            (tnt.scan, prefixes),
+        ]:
+
+            def own(x, call=call, op=op):
+                return weighted(call((x, jnp.int32(1)), op)[0], rank)
+
+            def whole(xs, serial=serial, op=op):
+                return sum(map(weighted, serial(xs, op), range(size)))
+
+            assert_close(jax.jit(jax.grad(own))(xs[rank]), jax.jit(jax.grad(whole))(xs)[rank])
+
+
+def check_the_backward_pass_of_other_frameworks(rank, size):
+    """JAX transposes `jvp` by itself, so it is an oracle for `vjp`."""
+    from tntcomm.jax._transforms import _ARRAYS
+
+    def run(call, x):
+        options = {} if call.collective == "allgather" else {"op": call.op}
+        return getattr(tnt, call.collective)(x, **options)
+
+    x, gradient = jnp.asarray(np.random.default_rng(rank).normal(size=(2, 5)))
+    for op in ("mean", "max", "prod"):
+        result, backward = jax.vjp(functools.partial(tnt.scan, op=op), x)
+        call = Call("scan", op=op)
+        forward = _derivatives.Forward(call, rank, size, _ARRAYS, run, [x], [result], True)
+        assert_close(_derivatives.vjp(forward, {0: gradient})[0], backward(gradient)[0])
+
+
+def check_a_logged_value_leaves_the_gradient_alone(rank, size):
+    def loss(w):
+        both = tnt.allreduce({"loss": ((w - 1) ** 2).sum(), "norm": jnp.linalg.norm(w)}, "mean")
+        return both["loss"], (both["norm"], tnt.allgather(jnp.linalg.norm(w)))
+
+    for wrap in (lambda f: f, jax.jit, jax.checkpoint):
+        gradient, _ = jax.grad(wrap(loss), has_aux=True)(jnp.zeros(3))
+        assert gradient.tolist() == [-2] * 3
+
+
+def check_ranks_that_transform_a_call_differently_raise(rank, size):
+    def uses_it_on_one_rank(x):
+        total = tnt.allreduce(x)
+        return x if rank else total
+
+    def has_constants_in_turn(x):
+        return sum(tnt.allreduce(x if turn == rank else 0.0) for turn in range(size))
+
+    def gathers_on_its_own_axis(x):
+        return tnt.allgather(x * jnp.ones((2, 2)), axis=min(rank, 1)).sum()
+
+    for function in (uses_it_on_one_rank, has_constants_in_turn, gathers_on_its_own_axis):
+        with pytest.raises(tnt.MismatchError, match=r"test_jax_derivatives.py:\d+"):
+            jax.grad(function)(1.0)
+    with pytest.raises(tnt.MismatchError, match="transform it alike"):
+        jax.grad(uses_it_on_one_rank)(1.0)
+    with pytest.raises(tnt.MismatchError, match="vmap of allreduce"):
+        jax.vmap(lambda x, y: tnt.allreduce(x if rank else y), (0, None))(*jnp.ones((2, 2)))
+    assert tnt.allreduce(1) == size
+
+
+def check_a_call_on_constants_stays_in_its_scan(rank, size):
+    def loss(w):
+        def step(total, x):
+            return total * w + tnt.broadcast(0.0 if rank else x), None
+
+        return lax.scan(step, 1.0, jnp.arange(3.0))[0]
+
+    assert jax.value_and_grad(loss)(2.0) == (12, 13)
+    if jax.__version_info__ >= (0, 12):
+        assert jax.value_and_grad(jax.checkpoint(loss))(2.0) == (12, 13)
+    elif rank:
+        with pytest.raises(TypeError, match="out of a scan"):
+            jax.make_jaxpr(jax.grad(jax.checkpoint(loss)))(2.0)
+
+
+def check_a_checkpoint_repeats_no_call(rank, size):
+    def loss(x):
+        return jnp.sin(tnt.allreduce(jnp.sin(x)))
+
+    text = jax.jit(jax.grad(jax.checkpoint(loss))).lower(1.0).as_text()
+    assert text.count("@tnt_collective") == 2
+
+
+def check_linear_solvers(rank, size):
+    whole, b = jnp.asarray(np.random.default_rng(0).normal(size=(24, 4))), jnp.ones(4)
+    own = whole[rank::size]
+
+    def serial(rows):
+        return jnp.linalg.solve(rows.T @ rows / len(rows), b)
+
+    for solver in (linalg.cg, linalg.gmres, linalg.bicgstab):
+
+        def solve(rows, solver=solver):
+            def operator(v):
+                total, count = tnt.allreduce((rows.T @ (rows @ v), len(rows)))
+                return total / count
+
+            return solver(operator, b)[0]
+
+        found = jax.jit(lambda rows, solve=solve: jax.jvp(solve, (rows,), (rows**2,)))(own)
+        assert_close(found, jax.jvp(serial, (whole,), (whole**2,)), 1e-3)
+        with pytest.raises(TypeError, match="custom_linear_solve"):
+            jax.make_jaxpr(jax.grad(lambda rows, solve=solve: solve(rows).sum()))(own)
+    assert jnp.allclose(jax.grad(lambda b: linalg.gmres(lambda v: 2 * v, b)[0].sum())(b), 0.5)
+    with pytest.raises(TypeError, match="not linear"):
+        jax.linear_transpose(functools.partial(tnt.allreduce, op="max"), 1.0)(1.0)
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
+def test_derivatives(ranks):
+    run_checks(globals(), ranks)
