@@ -201,6 +201,7 @@ cdef bint _list_rows(Paths *paths, Operation *operation) noexcept nogil:
     cdef size_t leaf, count = operation.transfer.layout.count
     cdef bint has_out = False
     cdef int64_t most = 0, rows = operation.extents.rows if count else 0
+    cdef int64_t shared = rows if operation.splits == NULL else -1
     cdef tnt_peer_rows *told = <tnt_peer_rows *>malloc(2 * size * sizeof(tnt_peer_rows))
     if told == NULL:
         return False
@@ -214,9 +215,9 @@ cdef bint _list_rows(Paths *paths, Operation *operation) noexcept nogil:
     for leaf in range(count):
         has_out |= operation.extents[leaf].fixed
     for rank in range(size):
-        told[rank] = tnt_peer_rows(told[rank].rows, most, has_out, operation.requires_even)
+        told[rank] = tnt_peer_rows(told[rank].rows, most, shared, has_out, operation.requires_even)
     for rank in range(size):
-        told[size + rank] = tnt_peer_rows(told[paths.rank].rows, most, False, False)
+        told[size + rank] = tnt_peer_rows(told[paths.rank].rows, most, shared, False, False)
     return True
 
 
@@ -261,13 +262,16 @@ cdef Status exchange(Paths *paths, Operation *operation) noexcept nogil:
     cdef tnt_transfer *transfer = &operation.transfer
     cdef const tnt_peer_rows *incoming = operation.peer_rows + paths.size
     cdef int64_t total = 0
-    cdef bint any_has_out = False
+    cdef bint any_has_out = False, any_requires_even = False, is_even = incoming.shared_rows >= 0
     cdef int rank
     for rank in range(paths.size):
         total += incoming[rank].rows
         any_has_out |= incoming[rank].has_out
-        if incoming[rank].requires_even:
-            return disagree(paths, operation, WRONG_LENGTH)
+        any_requires_even |= incoming[rank].requires_even
+        is_even &= incoming[rank].shared_rows == incoming.shared_rows
+    # The header's flag does not tell, as ranks that differ in what they have on a GPU set it too.
+    if any_requires_even and not is_even:
+        return disagree(paths, operation, WRONG_LENGTH)
     # Only a receiver knows whether its `out` fits, and no rank may write before all know.
     if any_has_out and operation.leaf_rows == NULL:
         return measure(paths, operation, total)

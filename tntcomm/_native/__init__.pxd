@@ -128,7 +128,7 @@ cdef extern from "parts.h" nogil:
     ctypedef struct tnt_leaf_rows:
         int64_t rows, out_rows
     ctypedef struct tnt_peer_rows:
-        int64_t rows, most_rows
+        int64_t rows, most_rows, shared_rows
         uint32_t has_out, requires_even
     int64_t tnt_share_of_rows(int64_t rows, int size, int rank)
     bint tnt_join_parts(tnt_transfer *, const tnt_extent *, const tnt_leaf_rows *, int size)

@@ -15,6 +15,7 @@ typedef struct {
 // What a rank tells one peer before an alltoall.
 typedef struct {
   int64_t rows, most_rows;         // for that peer; for any peer
+  int64_t shared_rows;             // all that it cuts into even shares, or -1 if it has splits
   uint32_t has_out, requires_even; // whether its outputs are given; whether splits are ruled out
 } tnt_peer_rows;
 
