@@ -67,7 +67,7 @@ cdef const char *NO_SITE = (
 
 cdef void _describe_leaf(
     tnt_description *description, const Site *site, const Placeholder *placeholder,
-    const tnt_leaf *leaf,
+    const tnt_leaf *leaf, bint on_gpu,
 ) noexcept nogil:
     """Describe the shape as the user has it, before the joined axis was moved to the front."""
     cdef intptr_t shape[MOST_DIMENSIONS]
@@ -80,7 +80,9 @@ cdef void _describe_leaf(
         for dimension in range(axis):
             shape[dimension] = leaf.shape[dimension + 1]
         shape[axis] = leaf.shape[0]
-    tnt_describe_array(description, <tnt_type>placeholder.type, site.kind, leaf.ndim, shape, axis)
+    tnt_describe_array(
+        description, <tnt_type>placeholder.type, site.kind | on_gpu << 8, leaf.ndim, shape, axis
+    )
 
 
 cdef size_t _describe_dtype(
@@ -108,7 +110,9 @@ cdef void _describe(Started *started, const tnt_leaf *leaves) noexcept nogil:
             description, <const char *>(model.words + copied), (end - copied) * sizeof(uint64_t)
         )
         if index < count:
-            _describe_leaf(description, site, &site.placeholders[index], &leaves[index])
+            _describe_leaf(
+                description, site, &site.placeholders[index], &leaves[index], started.on_gpu
+            )
             if started.on_gpu:
                 tnt_describe_on_gpu(description, index)
             copied = site.placeholders[index].end_word
