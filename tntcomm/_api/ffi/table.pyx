@@ -56,7 +56,7 @@ cdef struct Started:  # followed in memory by the storage of its leaves
     bint on_gpu
     int64_t *counts  # of an alltoall, if they are the engine's to allocate
 
-cdef list last_error = []
+cdef list last_errors = []  # two, as both halves of a sendrecv may fail
 cdef Started without_site  # stands for a call whose site has ended
 cdef const char *NO_SITE = (
     b"tntcomm.CommError: this op's group is gone, as the Group and the function that traced the op "
@@ -247,13 +247,13 @@ cdef char *_message(const Started *started) noexcept with gil:
         error = MismatchError(format_other_form(p2p))
     else:
         error = explain(communicator, ended, None, p2p)
-    last_error[:] = [error]
+    last_errors[:] = [error, *last_errors[:1]]
     return strdup(_quote(error).encode(errors="replace"))
 
 
 def error_quoted_in(str text):
-    """Return the error with which an op has last failed, if the text quotes it; else None."""
-    return next((error for error in last_error if _quote(error) in text), None)
+    """Return the error with which an op has just failed, if the text quotes it; else None."""
+    return next((error for error in last_errors if _quote(error) in text), None)
 
 
 cdef void _attend(Started *started, bint *has_signals) noexcept with gil:
