@@ -1,4 +1,5 @@
 # Only a group's advancer calls these, but for `attach`. Only `wind_down` waits for the GPU.
+# Any thread may call `await_last_launches` and what deals with remains, once the group has failed.
 
 from tntcomm._cuda.driver cimport Gpu, tnt_ipc_handle
 from tntcomm._cuda.nccl cimport Nccl, tnt_nccl_id
@@ -155,6 +156,7 @@ cdef struct Device:
     int peer  # of its messages, in the group; or WHOLE_GROUP
     int64_t lives_checked_at
     void *drained  # an event after its last work, if it was closed in the midst of some
+    bint lacks_drained  # CUDA failed to make or to record that event
     int64_t completed  # the last mark passed before any peer failed; any thread may load it
     int64_t checked  # the last mark passed before NCCL was found free of errors
     Stream stream
@@ -189,6 +191,8 @@ cdef bint has_unfinished_work(const Devices *devices) noexcept nogil
 cdef bint any_waits_for_peers(const Devices *devices) noexcept nogil
 cdef bint may_spoil_peers(const Devices *devices) noexcept nogil
 cdef void close_devices(Devices *devices, bint has_lost_member) noexcept nogil
+cdef void await_last_launches(Devices *devices) noexcept nogil
+cdef int follow_remains(Devices *devices, void *stream) noexcept nogil
 cdef bint release_remains(Devices *devices) noexcept nogil
 cdef str explain_devices(const Devices *devices)
 

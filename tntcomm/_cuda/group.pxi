@@ -4,6 +4,8 @@ cdef enum:
     WIND_DOWN_NS = 2_000_000_000
     NAP_NS = 100_000
 
+cdef int64_t LAST_LAUNCH_NS = 30_000_000_000
+
 
 cdef int attach(Devices *devices, int ordinal, int size, str name) except -1:
     """Give the group its GPU, unless it has it already."""
@@ -129,6 +131,13 @@ cdef bint wind_down(Devices *devices) noexcept nogil:
     return _is_checked(devices)
 
 
+cdef void _record_drained(Device *device) noexcept nogil:
+    device.lacks_drained = (
+        cu.EventCreate(&device.drained, TNT_CU_EVENT_DISABLE_TIMING)
+        or cu.EventRecord(device.drained, device.stream.handle)
+    )
+
+
 cdef void _close_device(Device *device, bint has_lost_member) noexcept nogil:
     cdef bint is_idle = device.completed == device.stream.marked and device.stage == IDLE
     cdef Teardown teardown = Teardown(
@@ -143,8 +152,8 @@ cdef void _close_device(Device *device, bint has_lost_member) noexcept nogil:
     if not may_yet_launch(device):
         release(&device.stream, &device.buckets.scratch)
         release(&device.stream, &device.rounds.incoming)
-        if not is_idle and not cu.EventCreate(&device.drained, TNT_CU_EVENT_DISABLE_TIMING):
-            cu.EventRecord(device.drained, device.stream.handle)
+        if not is_idle:
+            _record_drained(device)
         close_stream(&device.stream)
     pop_context(device.stream.gpu, mode)
     tear_down(teardown)
@@ -161,6 +170,44 @@ cdef void close_devices(Devices *devices, bint has_lost_member) noexcept nogil:
             _close_device(device, has_lost_member)
         device = device.next
     tnt_store(&devices.is_closed, True)
+
+
+cdef void await_last_launches(Devices *devices) noexcept nogil:
+    """Wait until no thread can add to the streams of a group that has failed.
+
+    The caller must give its leaves' memory back, so a thread that sticks ends the rank.
+    """
+    cdef const Device *device
+    cdef int64_t waited = 0
+    while not tnt_load(&devices.is_closed):
+        tnt_nap(NAP_NS)
+    device = devices.first
+    while device != NULL and not may_yet_launch(device):
+        device = device.next
+    while device != NULL and (tnt_load(&aborts) or tnt_load(&batches_given_up)):
+        if waited > LAST_LAUNCH_NS:
+            end_stuck_rank(devices.job_rank, LAST_LAUNCH_NS)
+        tnt_nap(EXIT_NAP_NS)
+        waited += EXIT_NAP_NS
+
+
+cdef int follow_remains(Devices *devices, void *stream) noexcept nogil:
+    """Have later work on `stream` follow all that was cut off. Return a CUDA error code.
+
+    Call it after `await_last_launches`, and never at the same time as itself or `release_remains`.
+    """
+    cdef Device *device = devices.first
+    cdef int error = 0, mode = push_context(devices.gpu)
+    while device != NULL and not error:
+        if may_yet_launch(device) and device.drained == NULL:  # its stream was left open
+            _record_drained(device)
+        if device.lacks_drained:
+            error = TNT_CUDA_ERROR_OUT_OF_MEMORY
+        elif device.drained != NULL:
+            error = cu.StreamWaitEvent(stream, device.drained, 0)
+        device = device.next
+    pop_context(devices.gpu, mode)
+    return error
 
 
 cdef bint release_remains(Devices *devices) noexcept nogil:

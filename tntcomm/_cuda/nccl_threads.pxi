@@ -18,6 +18,15 @@ cdef struct Watched:
     bint has_watchdog
 
 cdef Watched watched
+cdef int batches_given_up = 0  # whose threads are still inside NCCL, and may yet launch them
+
+
+cdef void end_stuck_rank(int job_rank, int64_t nanoseconds) noexcept nogil:
+    dprintf(
+        2, b"tntcomm: rank %d has been stuck in a call of NCCL for over %g s, and that call "
+        b"cannot be interrupted, so the rank ends\n", job_rank, nanoseconds / 1e9,
+    )
+    _exit(1)
 
 
 cdef void *_watchdog(void *unused) noexcept nogil:
@@ -28,11 +37,7 @@ cdef void *_watchdog(void *unused) noexcept nogil:
         # It counts naps and not the clock, which runs on while the job is suspended.
         waited, seen = waited + WATCHDOG_NAP_NS if since and since == seen else 0, since
         if timeout and waited > timeout + WATCHDOG_GRACE_NS:
-            dprintf(
-                2, b"tntcomm: rank %d has been stuck in a call of NCCL for over %g s, and that "
-                b"call cannot be interrupted, so the rank ends\n", watched.job_rank, timeout / 1e9,
-            )
-            _exit(1)
+            end_stuck_rank(watched.job_rank, timeout)
 
 
 cdef bint start_thread(void *(*function)(void *) noexcept nogil, void *argument) noexcept nogil:
@@ -69,6 +74,8 @@ cdef void *_run_job(void *argument) noexcept nogil:
     pop_context(job.gpu, mode)
     if tnt_try_lock(&job.has_ended):
         unlock_nccl()
+    elif not job.makes_comm:
+        tnt_add(&batches_given_up, -1)
     _let_go(job)
     return NULL
 
@@ -135,7 +142,9 @@ cdef void *give_up_job(NcclJob *job) noexcept nogil:
 
     One that is still being made is left to its thread, as an abort would free it under that.
     """
+    tnt_add(&batches_given_up, 1)  # first, as the job's thread may take it off again at once
     cdef bint is_stuck = tnt_try_lock(&job.has_ended)
+    tnt_add(&batches_given_up, 0 if is_stuck and not job.makes_comm else -1)
     cdef void *comm = NULL if is_stuck and job.makes_comm else job.nccl.comm
     if is_stuck:
         unlock_nccl()

@@ -52,6 +52,7 @@ cdef void submit_p2p(WorkQueue *queue, P2pOp *p2p) noexcept nogil
 cdef void revoke(WorkQueue *queue, Status reason) noexcept nogil
 cdef bint is_finished(WorkQueue *queue, Operation *operation) noexcept nogil
 cdef bint has_left_gpu(WorkQueue *queue) noexcept nogil
+cdef void follow_failed_work(WorkQueue *queue, void *stream) noexcept
 
 # For the advancer.
 cdef tnt_progress advance(WorkQueue *queue, Operation *head) noexcept nogil

@@ -6,11 +6,11 @@ Only the *advancer*, the thread that holds the queue's `progress_lock`, takes st
 from libc.stdlib cimport calloc, free
 
 from tntcomm._cuda.device cimport (
-    WHOLE_GROUP, Device, Devices, add_device, any_waits_for_peers, close_devices,
-    confirm_completion, has_stalled, has_work_in_flight, is_in_flight, may_spoil_peers,
-    release_remains, waits_for_peers, watch, wind_down,
+    WHOLE_GROUP, Device, Devices, add_device, any_waits_for_peers, await_last_launches,
+    close_devices, confirm_completion, follow_remains, has_stalled, has_work_in_flight,
+    is_in_flight, may_spoil_peers, release_remains, waits_for_peers, watch, wind_down,
 )
-from tntcomm._cuda.stream_sync cimport is_done_on_gpu
+from tntcomm._cuda.stream_sync cimport drain, is_done_on_gpu
 from tntcomm._diagnostics.timeline cimport record
 from tntcomm._engine.control cimport ControlPlane
 from tntcomm._engine.detector cimport (
@@ -353,6 +353,16 @@ cdef void rest(WorkQueue *queue, int64_t nanoseconds) noexcept nogil:
 cdef bint has_left_gpu(WorkQueue *queue) noexcept nogil:
     """For a queue that has failed. Return whether the GPU has done with its operations' memory."""
     return release_remains(&queue.paths.devices)
+
+
+cdef void follow_failed_work(WorkQueue *queue, void *stream) noexcept:
+    """For a queue that has failed. Later work on `stream` may then reuse its operations' leaves."""
+    cdef Devices *devices = &queue.paths.devices
+    with nogil:
+        await_last_launches(devices)
+    if follow_remains(devices, stream):  # the GIL keeps `has_left_gpu` out
+        with nogil:
+            drain(devices.gpu)  # which fails only if the GPU runs nothing any more
 
 
 cdef bint is_finished(WorkQueue *queue, Operation *operation) noexcept nogil:
