@@ -13,6 +13,7 @@ from tntcomm._engine.progress cimport (
     announce_leaving, answer_in_background, deliver_owed, shut_down, try_inline, wait, wait_device,
 )
 from tntcomm._engine.requests cimport RequestBase, forks
+from tntcomm._engine.returned cimport ReturnedCall
 from tntcomm._engine.revocation cimport close_votes, collect_votes, find_absent, send_vote
 from tntcomm._engine.status cimport CLOSED, INTERRUPTED, PENDING, RAISED, SHRUNK
 from tntcomm._engine.work_queue cimport (
@@ -123,6 +124,7 @@ cdef class Communicator(RequestKeeper):
     def close(self):
         """Finish the requests that were started, then leave the group."""
         cdef RequestBase request
+        cdef ReturnedCall returned
         if self.has_left or self.forks != forks:
             return
         self.stop()
@@ -138,6 +140,8 @@ cdef class Communicator(RequestKeeper):
                     announce_leaving(&self.queue)
             for request in unfinished:
                 request.await_end()
+            while self.reap_returned(&returned):
+                self.await_gpu(&returned.operation)
         finally:
             with nogil:
                 shut_down(&self.queue, CLOSED)

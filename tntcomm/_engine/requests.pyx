@@ -5,6 +5,7 @@ cimport cython
 from tntcomm._engine.builder cimport status_of
 from tntcomm._engine.explain cimport explain_failure
 from tntcomm._engine.operation cimport is_abandoned, is_left_on_gpu, note_off_gpu
+from tntcomm._engine.returned cimport first_unfinished, forget_returned, has_returned_calls
 from tntcomm._engine.status cimport PENDING, SUCCEEDED
 from tntcomm._engine.work_queue cimport has_left_gpu, is_finished
 from tntcomm._native cimport *
@@ -136,6 +137,8 @@ cdef class RequestKeeper:
     cdef int reap(self) except -1:
         """Let go of the started requests that the engine has done with."""
         cdef RequestBase oldest
+        cdef ReturnedCall unfinished
+        cdef bint is_on_gpu = has_returned_calls(&self.returned) and self.reap_returned(&unfinished)
         while (oldest := self.oldest) is not None:
             if status_of(&oldest.operation) == PENDING:
                 return 0
@@ -149,12 +152,30 @@ cdef class RequestKeeper:
             if is_abandoned(&oldest.operation):
                 self.keep_arrays(&oldest.operation, oldest)
             if oldest.has_returned and status_of(&oldest.operation) != SUCCEEDED:
-                self.report_late(oldest)
+                self.report_late(&oldest.operation, NULL)
             oldest = None  # here, as freeing its arrays may run Python, which may reap too
-        if self.is_busy and not self.p2p_requests:
+        if self.is_busy and not (self.p2p_requests or self.gpu_sites or is_on_gpu):
             self.is_busy = False
             busy.discard(self)
         return 0
+
+    cdef bint reap_returned(self, ReturnedCall *unfinished) except -1:
+        """Return whether the GPU is still at work on a native op's call, and if so fill that in."""
+        while first_unfinished(&self.returned, unfinished):
+            if not is_finished(&self.queue, &unfinished.operation):
+                return True
+            if status_of(&unfinished.operation) != SUCCEEDED:
+                forget_returned(&self.returned)
+                self.report_late(
+                    &unfinished.operation, &unfinished.p2p if unfinished.is_message else NULL
+                )
+        return False
+
+    cdef int count_gpu_sites(self, int change) except -1:
+        """Their calls cannot make this keeper busy, so it is busy for as long as there are any."""
+        self.gpu_sites, self.is_busy = self.gpu_sites + change, True
+        busy.add(self)
+        return self.reap()
 
     cdef int keep_arrays(self, const Operation *abandoned, object owner) except -1:
         """Keep `owner` alive while the transport or a GPU may use the operation's leaves."""
@@ -205,9 +226,9 @@ cdef class RequestKeeper:
             self.unreported[request] = None
         return 0
 
-    cdef int report_late(self, RequestBase request) except -1:
+    cdef int report_late(self, const Operation *operation, const P2pOp *p2p) except -1:
         if self.late_error is None:
-            error = explain_failure(&self.queue, &request.operation, self.name, None, NULL)
+            error = explain_failure(&self.queue, operation, self.name, None, p2p)
             self.late_error = type(error)(
                 f"{error} That call had already returned, and its results are not valid."
             )
