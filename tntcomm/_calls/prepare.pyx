@@ -197,6 +197,8 @@ cdef int _send_to_gpu(Request request, const Options *options) except -1:
     if options.algorithm == NCCL:
         _check_for_nccl(request, options)
     cdef int ordinal = request.value.gpu
+    if ordinal == ANY_GPU:
+        return 0
     if ordinal == NO_GPU and (ordinal := communicator.find_gpu(attaches=False)) == NO_GPU:
         ordinal = gpu.current()  # which says what is missing
     place_on_gpu(&request.operation, &communicator.queue, communicator.router, options, ordinal)

@@ -178,9 +178,9 @@ cdef class Request(RequestBase):
         if status_of(&self.operation) != SUCCEEDED:
             raise self._explain()
         if sync_of(&self.operation).event != NULL:
-            wait_done_event(
+            check(wait_done_event(
                 sync_of(&self.operation), current_stream(sync_of(&self.operation).gpu.ordinal)
-            )
+            ))
         return self._collect()
 
     cdef object _collect(self):

@@ -36,6 +36,7 @@ cdef extern from "cuda_api.h" nogil:
         int StreamCreateWithPriority(void **, unsigned, int) nogil
         int StreamDestroy(void *) nogil
         int StreamIsCapturing(void *, int *) nogil
+        int StreamSynchronize(void *) nogil
         int StreamWaitEvent(void *, void *, unsigned) nogil
         int EventCreate(void **, unsigned) nogil
         int EventDestroy(void *) nogil

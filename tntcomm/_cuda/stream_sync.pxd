@@ -39,7 +39,15 @@ cdef inline bint is_done_on_gpu(const StreamSync *sync) noexcept nogil:
     return not sync.mark or sync.mark <= tnt_load_long(sync.completed)
 
 cdef int record_ready_event(StreamSync *sync, void *stream) except -1
-cdef int wait_done_event(const StreamSync *sync, void *stream) except -1
+cdef int try_ready_event(StreamSync *sync, void *stream) noexcept nogil
+cdef int check_ready_event(int error) except -1
+cdef int wait_done_event(const StreamSync *sync, void *stream) noexcept nogil
+cdef int download(
+    const Gpu *gpu, const tnt_layout *layout, char *packed, void *stream
+) noexcept nogil
+cdef int upload(
+    const Gpu *gpu, const tnt_layout *layout, const char *packed, void *stream
+) noexcept nogil
 cdef int take_result(
     const Gpu *gpu, char *target, char *source, size_t length, void *stream
 ) noexcept nogil

@@ -143,7 +143,7 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
     cdef bint is_awaited = p2p != NULL and _fits(p2p, head.form)
     if is_awaited:
         tnt_pop_keyed(&self.posted, p2p.peer, p2p.tag)
-    if is_awaited and not p2p.operation.learns_form:
+    if is_awaited and not p2p.operation.learns_form and p2p.operation.sync.gpu == NULL:
         _set_source(self, p2p, sender)
         tnt_unpack(&p2p.operation.transfer.layout, tnt_range(0, head.data_bytes), data)
         _count_taken(self, sender, cost, 0)

@@ -323,6 +323,7 @@ cdef extern from "table.h" nogil:
         uint32_t version
         int64_t process
         void *(*start)(int64_t, const tnt_leaf *, int, int) noexcept nogil
+        void *(*start_on_stream)(int64_t, const tnt_leaf *, int, void *) noexcept nogil
         tnt_outcome (*finish)(void *, tnt_leaf *, tnt_report *) noexcept nogil
         int (*take)(int64_t, void *, void *, size_t) noexcept nogil
         int (*is_done)(void *) noexcept nogil

@@ -51,6 +51,7 @@ typedef struct {
   X(StreamCreateWithPriority, , (void **stream, unsigned flags, int priority)) \
   X(StreamDestroy, _v2, (void *stream)) \
   X(StreamIsCapturing, , (void *stream, int *capturing)) \
+  X(StreamSynchronize, , (void *stream)) \
   X(StreamWaitEvent, , (void *stream, void *event, unsigned flags)) \
   X(EventCreate, , (void **event, unsigned flags)) \
   X(EventDestroy, _v2, (void *event)) \

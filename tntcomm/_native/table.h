@@ -11,7 +11,7 @@
 #include <stdint.h>
 
 // Raise it with any change to this file. A binding refuses a table of another version.
-enum { TNT_TABLE_VERSION = 5 };
+enum { TNT_TABLE_VERSION = 6 };
 
 // Dense and in C order; an allgather's leaf has the joined axis first. An alltoall has one more
 // leaf than its value: int64 splits, or a scalar for none, whose result is the rows from each rank.
@@ -43,9 +43,15 @@ typedef struct {
   // leaves are in the memory of the site's GPU, and as their stream is unknown this first waits for
   // that GPU.
   void *(*start)(int64_t site, const tnt_leaf *leaves, int in_background, int on_gpu);
+  // As `start`, for leaves on the GPU with that ordinal; an alltoall's last leaf is on the host.
+  // The call follows the work that the CUstream has now. `finish` has the stream's later work
+  // follow the call, and does not wait for the GPU. So that work may reuse the leaves' memory, also
+  // after a failure, and no report says that buffers are in use.
+  void *(*start_on_stream)(int64_t site, const tnt_leaf *leaves, int ordinal, void *stream);
   // Waits. Call it exactly once. Unless it returns TNT_SUCCESS, it fills in the report.
   tnt_outcome (*finish)(void *started, tnt_leaf *leaves, tnt_report *report);
-  // Copies `bytes` of an allgather's result on a GPU, and frees it. Returns 0 for success.
+  // Copies `bytes` of an allgather's result on a GPU, and frees it. It waits for that GPU, and
+  // returns 0 for success.
   int (*take)(int64_t site, void *target, void *result, size_t bytes);
   // Returns whether `finish` would return at once.
   int (*is_done)(void *started);

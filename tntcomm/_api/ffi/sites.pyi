@@ -8,6 +8,8 @@ from tntcomm._arrays.kinds import Kind
 from tntcomm._core import Communicator
 from tntcomm._names import Call
 
+ON_ANY_GPU: int
+
 def refuse_call(call: Call, error: BaseException) -> None: ...
 
 @final

@@ -18,17 +18,21 @@ from tntcomm._api.dispatch cimport communicator_of, refuse_in
 from tntcomm._arrays.leaf cimport NO_GPU, Leaf
 from tntcomm._arrays.nest cimport FOR_ALLGATHER, FOR_FLAT_ALLGATHER, Nest, as_bytes
 from tntcomm._calls.options cimport options_of
-from tntcomm._calls.prepare cimport flatten_for, prepare
+from tntcomm._calls.prepare cimport ANY_GPU, flatten_for, prepare
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
 from tntcomm._diagnostics.location cimport locate
-from tntcomm._engine.builder cimport Options, has_input
+from tntcomm._engine.builder cimport Options, has_input, place_message_on_gpu, place_on_gpu
+from tntcomm._engine.requests cimport forks
+from tntcomm._engine.router cimport NCCL
 
 import weakref
 import zlib
 
 from tntcomm._arrays import literals
 from tntcomm._names import COLLECTIVES
+
+ON_ANY_GPU = ANY_GPU
 
 cdef struct Registry:
     int lock  # also guards each site's count of users
@@ -80,7 +84,25 @@ cdef void release_site(Site *site) noexcept nogil:
     tnt_unlock(&registry.lock)
     if has_ended:
         with gil:
+            if site.gpu_model != NULL and (<Communicator>site.communicator).forks == forks:
+                (<Communicator>site.communicator).count_gpu_sites(-1)
             Py_DECREF(<object>site.owner)
+
+
+cdef int prepare_for_gpu(Site *site, int ordinal) except -1:
+    """Give it its `gpu_model`. Raise if the group cannot use that GPU."""
+    cdef _KeptSite kept = <_KeptSite>site.owner
+    cdef Communicator communicator = kept.request.communicator
+    cdef Operation model = site.model[0]
+    if site.is_message:
+        place_message_on_gpu(&model, site.queue, communicator.router, ordinal)
+    else:
+        place_on_gpu(&model, site.queue, communicator.router, &kept.options, ordinal)
+    if site.gpu_model == NULL:  # another thread may have been quicker
+        kept.gpu_model = model
+        tnt_store_long(<int64_t *>&site.gpu_model, <int64_t>&kept.gpu_model)
+        communicator.count_gpu_sites(1)
+    return 0
 
 
 def refuse_call(call, error):
@@ -92,10 +114,13 @@ def refuse_call(call, error):
 cdef class _KeptSite:
     cdef Site site
     cdef Request request
+    cdef Options options  # for their collective and their algorithm
+    cdef Operation gpu_model
 
     def __cinit__(self, Request request, int kind, bint flatten, tuple address):
         cdef Leaf leaf
-        self.request = request
+        self.request, self.site.needs_gpu = request, request.value.gpu == ANY_GPU
+        self.site.returned = &request.communicator.returned
         self.site.owner = <PyObject *>self
         self.site.queue = &request.communicator.queue
         self.site.communicator = <PyObject *>request.communicator
@@ -147,10 +172,10 @@ cdef class Traced:
     """One use of a site. `stand_in` is called on each leaf of `x` in turn.
 
     It returns an empty array of the leaf's dtype and number of dimensions. `gpu` is where the
-    leaves will be if the op's kernel leaves them on a GPU. An `address`, of whether it sends, a
-    peer and a tag, makes a broadcast a message. `location` is the user's file and line, if the
-    stack does not show them. `structure` is that of a call from which this one was derived, and
-    the ranks must agree on it too.
+    leaves will be if the op's kernel leaves them on a GPU, or ON_ANY_GPU if only the op will know.
+    An `address`, of whether it sends, a peer and a tag, makes a broadcast a message. `location` is
+    the user's file and line, if the stack does not show them. `structure` is that of a call from
+    which this one was derived, and the ranks must agree on it too.
     """
 
     cdef Nest value
@@ -176,7 +201,7 @@ cdef class Traced:
             if structure:
                 structure = tnt_mix(self.value.description.structure, structure)
                 self.value.description.structure = structure
-            self.value.gpu = gpu if gpu is not None and self.value.leaves else NO_GPU
+            self.value.gpu = _gpu_to_prepare_for(gpu, self.value, &options)
             request = prepare(communicator, &options, self.value, None)
             if self.value.top is None and not has_input(&request.operation):
                 raise TypeError("a receiver must pass a value of the root's form to this broadcast")
@@ -190,14 +215,14 @@ cdef class Traced:
         self.dtypes = [leaf.buffer.dtype for leaf in self.value.leaves]
         request.locate_at(location.encode(errors="backslashreplace") if location else locate())
         described = as_bytes(&self.value.description)
-        what = kind.code, described, structure, options.flatten, address, call.name
+        what = kind.code, described, structure, options.flatten, address, call.name, call.algorithm
         key = communicator, what, request.location
         self.handle = handles.get(key)
         if self.handle is None:
             checksum = zlib.crc32(repr((what, communicator.name, self.rank, self.size)).encode())
-            self.handle = handles[key] = _Handle(
-                _KeptSite(request, kind.code, options.flatten, address), checksum
-            )
+            kept = _KeptSite(request, kind.code, options.flatten, address)
+            kept.options = options
+            self.handle = handles[key] = _Handle(kept, checksum)
         self.value = _detach(self.value)
         self.site = self.handle.site.number
 
@@ -225,6 +250,15 @@ cdef class Traced:
         for leaf, result in zip(value.leaves, results, strict=True):
             leaf.result = result
         return value.assemble(in_place=False)
+
+
+cdef int _gpu_to_prepare_for(gpu, Nest value, const Options *options) except -3:
+    """Where the op will choose, that is the host, unless the call cannot run there."""
+    if gpu != ANY_GPU:
+        return gpu if gpu is not None and value.leaves else NO_GPU
+    if options.algorithm == NCCL and (value.leaves or options.collective == TNT_BARRIER):
+        return ANY_GPU
+    return NO_GPU
 
 
 cdef Nest _detach(Nest value):

@@ -1,10 +1,11 @@
 """Implements `_native/table.h`.
 
-A call takes the GIL only to word an error, to keep a failed call's memory, to end a site, and in a
-long wait, to run signal handlers and log a stall.
+A call takes the GIL only to word an error, to keep a failed call's memory, to prepare a site for a
+GPU or to end it, and in a long wait, to run signal handlers and log a stall.
 """
 
 cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport INT64_MAX
 from libc.stdlib cimport calloc, free
 from libc.string cimport strdup
@@ -13,36 +14,44 @@ from tntcomm._api.ffi.signals cimport (
     PASSED_ON_CTRL_C, STILL_BORROWED, borrow_signals, has_caught, raise_in_main_thread,
     return_signals, run_handlers,
 )
-from tntcomm._api.ffi.sites cimport Placeholder, Site, acquire_site, release_site
+from tntcomm._api.ffi.sites cimport (
+    Placeholder, Site, acquire_site, gpu_model_of, prepare_for_gpu, release_site,
+)
 from tntcomm._calls.prepare cimport describe_refusal
 from tntcomm._calls.request cimport explain
 from tntcomm._core cimport Communicator
 from tntcomm._cuda.driver cimport Gpu
-from tntcomm._cuda.stream_sync cimport drain, take_result
+from tntcomm._cuda.stream_sync cimport (
+    StreamSync, check_ready_event, download, drain, end_sync, take_result, try_ready_event, upload,
+    wait_done_event,
+)
 from tntcomm._engine.builder cimport (
-    LeafStorage, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_rows,
-    is_worth_guessing, keep_exact, layout_of, mark_borrowed, mark_refused,
+    LeafStorage, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_received,
+    has_rows, is_worth_guessing, keep_exact, layout_of, mark_borrowed, mark_refused, rank_of,
     release_operation, require_even, rows_from, seal, set_output, set_splits, set_storage,
-    status_of, sync_of, take_output, traits_of,
+    status_of, sync_of, take_output, take_received, traits_of,
 )
 from tntcomm._engine.explain cimport (
     explain_uneven, format_other_form, format_place, warn_of_p2p, warn_of_stall,
 )
-from tntcomm._engine.matching cimport P2pOp, release_p2p, unblock_sender
-from tntcomm._engine.operation cimport Operation, is_abandoned
+from tntcomm._engine.matching cimport EAGER_BYTES, P2pOp, release_p2p, unblock_sender
+from tntcomm._engine.operation cimport Operation, is_abandoned, is_left_on_gpu, note_off_gpu
 from tntcomm._engine.progress cimport (
     AWAITED, POLLED, STARTED, poll, progress_p2p, run_in_background, shut_down, wait, wait_device,
 )
+from tntcomm._engine.returned cimport note_returned
 from tntcomm._engine.status cimport (
     GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, SUCCEEDED, TIMED_OUT, WRONG_LENGTH,
 )
-from tntcomm._engine.work_queue cimport is_warning_due, submit, submit_p2p
+from tntcomm._engine.work_queue cimport follow_failed_work, is_warning_due, submit, submit_p2p
 from tntcomm._native cimport *
 
 import os
 
 from tntcomm._arrays import rows as row_checks
 from tntcomm._errors import MismatchError
+
+include "streams.pxi"
 
 cdef enum:
     MOST_DIMENSIONS = 255
@@ -53,7 +62,11 @@ cdef struct Started:  # followed in memory by the storage of its leaves
     P2pOp p2p  # of a message
     tnt_description description
     Site *site
-    bint on_gpu
+    bint on_gpu, has_stream
+    void *stream
+    PyObject *error  # this rank's own, which takes the place of the call's outcome; or NULL
+    tnt_span first_span  # of a receive on a stream, as the engine may replace it
+    char *packed  # of a send that was brought to the host
     int64_t *counts  # of an alltoall, if they are the engine's to allocate
 
 cdef list last_errors = []  # two, as both halves of a sendrecv may fail
@@ -131,7 +144,7 @@ cdef bint _add_leaf(Started *started, size_t index, const tnt_leaf *leaf) noexce
     )
     if layout_of(started.site.model).spans[index].integer == TNT_EXACT:
         keep_exact(operation, index)
-    mark_borrowed(operation, leaf.is_borrowed)
+    mark_borrowed(operation, leaf.is_borrowed and not started.on_gpu)  # no transport reads a GPU
     if leaf.output != NULL or not has_rows(operation):
         rows = expected_rows(operation, index) if has_rows(operation) else 0
         set_output(operation, index, <char *>leaf.output, rows, True)
@@ -140,6 +153,24 @@ cdef bint _add_leaf(Started *started, size_t index, const tnt_leaf *leaf) noexce
     elif not (started.on_gpu or traits_of(operation).exchanges):
         return not is_worth_guessing(operation, index) or allocate_output(operation, index)
     return True
+
+
+cdef void _keep_error(Started *started, error) noexcept:
+    Py_INCREF(error)
+    started.error = <PyObject *>error
+
+
+cdef void _refuse(Started *started, error) noexcept:
+    """A collective must still be submitted, so that later calls stay paired."""
+    tnt_free_description(&started.description)
+    describe_refusal(&started.description, error)
+    mark_refused(&started.operation)
+
+
+cdef void _refuse_host(Started *started) noexcept with gil:
+    _keep_error(started, ValueError(
+        'algorithm="nccl" needs a GPU, but this function runs on the host; use "auto"'
+    ))
 
 
 cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept with gil:
@@ -155,9 +186,7 @@ cdef void _refuse_splits(Started *started, const tnt_leaf *leaves, size_t count)
         listed = [splits[index] for index in range(<size_t>leaves[count].shape[0])]
         row_checks.check_splits(listed, started.site.size, rows[0] if rows else None)
     except ValueError as error:
-        tnt_free_description(&started.description)
-        describe_refusal(&started.description, error)
-        mark_refused(&started.operation)
+        _refuse(started, error)
 
 
 cdef bint _take_splits(Started *started, const tnt_leaf *leaves, size_t count) noexcept nogil:
@@ -190,44 +219,83 @@ cdef void _give_counts(Started *started, tnt_leaf *counts) noexcept nogil:
         (<int64_t *>counts.output)[rank] = rows_from(&started.operation, rank)
 
 
-cdef void *_start(
-    int64_t number, const tnt_leaf *leaves, int in_background, int on_gpu
-) noexcept nogil:
+cdef Started *_allocate(int64_t number) noexcept nogil:
+    """If there is no call to start, return what `finish` takes for that: `without_site` or NULL."""
     cdef Site *site = acquire_site(number)
     if site == NULL:
         return &without_site
-    cdef size_t index, count = layout_of(site.model).count
-    cdef const Gpu *gpu = sync_of(site.model).gpu
+    cdef size_t count = layout_of(site.model).count
     cdef Started *started = <Started *>calloc(1, sizeof(Started) + count * sizeof(LeafStorage))
     if started == NULL:
         shut_down(site.queue, OUT_OF_MEMORY)
         release_site(site)
-        return NULL
-    cdef Operation *operation = &started.operation
-    # A site that is ready for a GPU may yet be given leaves on the host.
-    started.site, started.on_gpu = site, on_gpu and gpu != NULL and count > 0
-    if started.on_gpu and drain(gpu):
-        shut_down(site.queue, GPU_FAILED)
-    begin_like(operation, site.model, started.on_gpu)
+    else:
+        started.site = site
+    return started
+
+
+cdef inline bint _is_void(const Started *started) noexcept nogil:
+    return started == NULL or started == &without_site
+
+
+cdef inline bint _is_unsent(const Started *started) noexcept nogil:
+    """A message that this rank refuses has no place in a sequence to keep."""
+    return started.error != NULL and started.site.is_message
+
+
+cdef inline void _begin(Started *started, const Operation *model) noexcept nogil:
+    cdef const Site *site = started.site
+    begin_like(&started.operation, model, started.on_gpu)
     if site.is_message:
-        begin_p2p(&started.p2p, operation, site.sends, site.peer, site.tag)
-    set_storage(operation, <LeafStorage *>(started + 1), count)
+        begin_p2p(&started.p2p, &started.operation, site.sends, site.peer, site.tag)
+    set_storage(&started.operation, <LeafStorage *>(started + 1), layout_of(site.model).count)
+
+
+cdef inline void _lay_out(Started *started, const tnt_leaf *leaves) noexcept nogil:
+    cdef size_t index, count = layout_of(started.site.model).count
+    if started.error != NULL:
+        with gil:
+            _refuse(started, <object>started.error)
+        return
     _describe(started, leaves)
     cdef bint has_memory = not started.description.out_of_memory
     for index in range(count):
         has_memory = has_memory and _add_leaf(started, index, &leaves[index])
-    if has_memory and traits_of(operation).exchanges:
+    if has_memory and traits_of(&started.operation).exchanges:
         has_memory = _take_splits(started, leaves, count)
     if not has_memory:
-        shut_down(site.queue, OUT_OF_MEMORY)
-    seal(operation, &started.description)
-    if site.is_message:
+        shut_down(started.site.queue, OUT_OF_MEMORY)
+
+
+cdef inline void _submit(Started *started) noexcept nogil:
+    cdef const Site *site = started.site
+    seal(&started.operation, &started.description)
+    if not site.is_message:
+        submit(site.queue, &started.operation)
+    elif not _is_unsent(started):
         if not site.sends:  # an op cannot try again with another form
             unblock_sender(&started.p2p)
         submit_p2p(site.queue, &started.p2p)
         progress_p2p(site.queue, &started.p2p, STARTED)
-    else:
-        submit(site.queue, operation)
+
+
+cdef void *_start(
+    int64_t number, const tnt_leaf *leaves, int in_background, int on_gpu
+) noexcept nogil:
+    cdef Started *started = _allocate(number)
+    if _is_void(started):
+        return started
+    cdef const Site *site = started.site
+    cdef const Gpu *gpu = sync_of(site.model).gpu
+    # A site that is ready for a GPU may yet be given leaves on the host.
+    started.on_gpu = on_gpu and gpu != NULL and layout_of(site.model).count > 0
+    if started.on_gpu and drain(gpu):
+        shut_down(site.queue, GPU_FAILED)
+    if site.needs_gpu:
+        _refuse_host(started)
+    _begin(started, site.model)
+    _lay_out(started, leaves)
+    _submit(started)
     if in_background:
         run_in_background(site.queue, is_urgent=True)
     return started
@@ -241,7 +309,9 @@ cdef char *_message(const Started *started) noexcept with gil:
     cdef Communicator communicator = <Communicator>started.site.communicator
     cdef const Operation *ended = &started.operation
     cdef const P2pOp *p2p = &started.p2p if started.site.is_message else NULL
-    if status_of(ended) == WRONG_LENGTH:
+    if started.error != NULL and status_of(ended) < PEER_LOST:
+        error = <object>started.error
+    elif status_of(ended) == WRONG_LENGTH:
         error = explain_uneven(ended, format_place(started.site.queue, communicator.name, ended))
     elif status_of(ended) == MISMATCHED and p2p != NULL:
         error = MismatchError(format_other_form(p2p))
@@ -294,9 +364,14 @@ cdef void _wait(Started *started) noexcept nogil:
             return_signals()
 
 
+cdef inline void _await_gpu(Started *started) noexcept nogil:
+    while not wait_device(started.site.queue, &started.operation, True):
+        pass
+
+
 cdef int _is_done(void *handle) noexcept nogil:
     cdef Started *started = <Started *>handle
-    if started == NULL or started == &without_site:
+    if _is_void(started) or _is_unsent(started):
         return True
     if started.site.is_message:
         return progress_p2p(started.site.queue, &started.p2p, POLLED)
@@ -308,6 +383,10 @@ cdef int _is_done(void *handle) noexcept nogil:
 
 cdef void _release(Started *started) noexcept nogil:
     free(started.counts)
+    free(started.packed)
+    if started.error != NULL:
+        with gil:
+            Py_DECREF(<object>started.error)
     if started.site.is_message:
         release_p2p(&started.p2p)
     release_operation(&started.operation)
@@ -323,7 +402,9 @@ cdef class _Held:
     cdef void *owner
 
     def __dealloc__(self):
-        self.release(self.owner)
+        if self.release != NULL:
+            self.release(self.owner)
+        note_off_gpu(&self.started.operation)
         _release(self.started)
 
 
@@ -337,14 +418,19 @@ cdef void _hold(void *handle, tnt_release release, void *owner) noexcept with gi
 cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noexcept nogil:
     cdef Started *started = <Started *>handle
     report.message, report.buffers_in_use = NULL, False
-    if started == NULL or started == &without_site:
+    if _is_void(started):
         report.message = NULL if started == NULL else strdup(NO_SITE)
         return TNT_GROUP_ENDED
     cdef Operation *operation = &started.operation
-    _wait(started)
-    while not wait_device(started.site.queue, operation, True):
-        pass
+    if not _is_unsent(started):
+        _wait(started)
+    if started.has_stream:
+        _hand_to_stream(started)
+    else:
+        _await_gpu(started)
     cdef int status = status_of(operation)
+    if started.error != NULL and status < PEER_LOST:
+        status = MISMATCHED
     cdef size_t index, count = layout_of(operation).count
     cdef char *output
     if status != SUCCEEDED:
@@ -357,6 +443,9 @@ cdef tnt_outcome _finish(void *handle, tnt_leaf *leaves, tnt_report *report) noe
             _give_counts(started, &leaves[count])
     if not report.buffers_in_use:
         _release(started)
+    elif started.has_stream or not layout_of(started.site.model).count:
+        report.buffers_in_use = False  # the binding has nothing that it could keep
+        _hold(started, NULL, NULL)
     if status < PEER_LOST:
         return TNT_SUCCESS if status == SUCCEEDED else TNT_RANKS_DISAGREE
     return TNT_RANKS_LATE if status == TIMED_OUT else TNT_GROUP_ENDED
@@ -366,8 +455,9 @@ cdef int _take(int64_t number, void *target, void *result, size_t length) noexce
     cdef Site *site = acquire_site(number)
     if site == NULL:
         return True
-    cdef const Gpu *gpu = sync_of(site.model).gpu  # which lasts as long as the process
-    release_site(site)
+    cdef Operation *model = gpu_model_of(site)
+    cdef const Gpu *gpu = sync_of(site.model if model == NULL else model).gpu
+    release_site(site)  # the GPU lasts as long as the process
     # The framework may have earlier work on the target's memory, and later work on its contents.
     return (
         drain(gpu) or take_result(gpu, <char *>target, <char *>result, length, NULL) or drain(gpu)
@@ -376,6 +466,6 @@ cdef int _take(int64_t number, void *target, void *result, size_t length) noexce
 
 PROCESS = int.from_bytes(os.urandom(7))
 cdef tnt_table table = tnt_table(
-    TNT_TABLE_VERSION, PROCESS, _start, _finish, _take, _is_done, _hold
+    TNT_TABLE_VERSION, PROCESS, _start, _start_on_stream, _finish, _take, _is_done, _hold
 )
 ADDRESS = <intptr_t>&table
