@@ -1,6 +1,6 @@
-// The handler that XLA calls for each of tntcomm's calls in a function that JAX has compiled.
+// The handlers that XLA calls for each of tntcomm's calls in a function that JAX has compiled.
 //
-// Its operands and its results are a token, which only orders the calls, and then the leaves.
+// A call's operands and its results are a token, which only orders the calls, and then the leaves.
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +18,14 @@ enum {
   SITE    // the site that fills the results
 };
 enum { FEW_LEAVES = 16 };
+
+// Where XLA has the leaves of a call on a GPU. A call on the host has none.
+typedef struct {
+  int ordinal;
+  void *stream;
+} gpu_place;
+
+typedef xla_error *(*runner)(const xla_call_frame *, const gpu_place *, tnt_leaf *);
 
 static const tnt_table *table;
 
@@ -40,6 +48,11 @@ static void bind(tnt_leaf *leaves, const xla_buffers *inputs, const xla_buffers 
   }
 }
 
+static void *start(int64_t site, const gpu_place *gpu, const tnt_leaf *leaves) {
+  return gpu ? table->start_on_stream(site, leaves, gpu->ordinal, gpu->stream)
+             : table->start(site, leaves, false, false);
+}
+
 // Waits for a call. Returns the `earlier` error if there is one, or else the call's own.
 static xla_error *finish(const xla_call_frame *frame, void *started, tnt_leaf *leaves,
                          xla_error *earlier) {
@@ -60,48 +73,69 @@ static xla_error *finish(const xla_call_frame *frame, void *started, tnt_leaf *l
   return error;
 }
 
-static xla_error *run_collective(const xla_call_frame *frame, tnt_leaf *leaves) {
+static xla_error *run_collective(const xla_call_frame *frame, const gpu_place *gpu,
+                                 tnt_leaf *leaves) {
   // Only an alltoall reads this leaf, which says that it has no splits, and gets its counts.
   tnt_leaf *counts = &leaves[frame->operands.count - 1];
   *counts = (tnt_leaf){0};
   bind(leaves, &frame->operands, &frame->results);
-  void *started = table->start(site_in(frame, SITE), leaves, false, false);
+  void *started = start(site_in(frame, SITE), gpu, leaves);
   xla_error *error = finish(frame, started, leaves, NULL);
   free(counts->output);
   return error;
 }
 
 // Both halves start before either waits, so that ranks in a ring never deadlock.
-static xla_error *run_sendrecv(const xla_call_frame *frame, tnt_leaf *sent) {
+static xla_error *run_sendrecv(const xla_call_frame *frame, const gpu_place *gpu, tnt_leaf *sent) {
   tnt_leaf *received = sent + frame->operands.count;
   int64_t send = site_in(frame, SEND), receive = site_in(frame, SITE);
   bind(sent, &frame->operands, &frame->operands);
   bind(received, &frame->results, &frame->results);
-  void *sending = send < 0 ? NULL : table->start(send, sent, false, false);
-  void *receiving = receive < 0 ? NULL : table->start(receive, received, false, false);
+  void *sending = send < 0 ? NULL : start(send, gpu, sent);
+  void *receiving = receive < 0 ? NULL : start(receive, gpu, received);
   xla_error *error = receive < 0 ? NULL : finish(frame, receiving, received, NULL);
   return send < 0 ? error : finish(frame, sending, sent, error);
 }
 
-static xla_error *handle(xla_call_frame *frame,
-                         xla_error *(*run)(const xla_call_frame *, tnt_leaf *)) {
+static xla_error *find_place(const xla_call_frame *frame, gpu_place *gpu) {
+  xla_stream_arguments stream = {{sizeof stream, NULL}, frame->context, NULL};
+  xla_ordinal_arguments ordinal = {{sizeof ordinal, NULL}, frame->context, 0};
+  xla_error *error = frame->api->get_stream(&stream);
+  if (!error) error = frame->api->get_ordinal(&ordinal);
+  *gpu = (gpu_place){ordinal.ordinal, stream.stream};
+  return error;
+}
+
+static xla_error *handle(xla_call_frame *frame, runner run, bool on_gpu) {
   const xla_extension *extension = frame->head.extension;
   if (extension && extension->type == XLA_METADATA) {
     xla_version *version = &extension->metadata->version;
     *version = (xla_version){{sizeof *version, NULL}, XLA_MAJOR, XLA_MINOR};
+    // A command buffer would replay a call's work on the GPU without the ranks' agreement.
     extension->metadata->traits = 0;
     return NULL;
   }
+  gpu_place gpu;
+  xla_error *error = on_gpu ? find_place(frame, &gpu) : NULL;
+  if (error) return error;
   size_t count = (size_t)(frame->operands.count + frame->results.count);
   tnt_leaf few[FEW_LEAVES], *leaves = count <= FEW_LEAVES ? few : malloc(count * sizeof *leaves);
   if (!leaves) return fail(frame, XLA_RESOURCE_EXHAUSTED, NO_MEMORY);
-  xla_error *error = run(frame, leaves);
+  error = run(frame, on_gpu ? &gpu : NULL, leaves);
   if (leaves != few) free(leaves);
   return error;
 }
 
-EXPORT xla_error *tnt_collective(xla_call_frame *frame) { return handle(frame, run_collective); }
-EXPORT xla_error *tnt_sendrecv(xla_call_frame *frame) { return handle(frame, run_sendrecv); }
+EXPORT xla_error *tnt_collective(xla_call_frame *frame) {
+  return handle(frame, run_collective, false);
+}
+EXPORT xla_error *tnt_sendrecv(xla_call_frame *frame) { return handle(frame, run_sendrecv, false); }
+EXPORT xla_error *tnt_collective_cuda(xla_call_frame *frame) {
+  return handle(frame, run_collective, true);
+}
+EXPORT xla_error *tnt_sendrecv_cuda(xla_call_frame *frame) {
+  return handle(frame, run_sendrecv, true);
+}
 
 // Returns whether the table is the one that this file was built for.
 EXPORT int tnt_use_table(const tnt_table *offered) {

@@ -51,9 +51,25 @@ typedef struct {
 
 typedef struct {
   xla_head head;
+  xla_context *context;
+  void *stream; // on CUDA, a CUstream
+} xla_stream_arguments;
+
+typedef struct {
+  xla_head head;
+  xla_context *context;
+  int32_t ordinal;
+} xla_ordinal_arguments;
+
+typedef struct {
+  xla_head head;
   xla_version version;
   const void *internal;
   xla_error *(*create_error)(xla_error_arguments *);
+  void (*before_get_stream[3])(void);
+  xla_error *(*get_stream)(xla_stream_arguments *);
+  void (*before_get_ordinal[12])(void);
+  xla_error *(*get_ordinal)(xla_ordinal_arguments *);
 } xla_api;
 
 typedef struct {
