@@ -11,7 +11,8 @@ from tntcomm._api.ffi import signals, table
 from tntcomm._frameworks import jax_private
 
 HANDLERS = "tnt_collective", "tnt_sendrecv"
-PLATFORMS = ("cpu",)
+# For each of JAX's platforms: its name in XLA's registry, and how its handlers' symbols end.
+PLATFORMS = {"cpu": ("cpu", ""), "cuda": ("CUDA", "_cuda")}
 _OLDEST, _NEWEST_TESTED = (0, 10), "0.12"
 
 
@@ -63,9 +64,10 @@ with needing_jaxs_names():
     IN_ORDER = _InOrder()
     TOKEN, ordering = jax_private.abstract_token(), jax_private.Ordering(IN_ORDER)
     for _name in HANDLERS:
-        for _platform in PLATFORMS:
+        for _platform, _ending in PLATFORMS.values():
+            _handler = jax.ffi.pycapsule(_library[_name + _ending])
             # Here XLA checks that it still has the version of the interface that a handler uses.
-            jax.ffi.register_ffi_target(_name, jax.ffi.pycapsule(_library[_name]), _platform)
+            jax.ffi.register_ffi_target(_name, _handler, _platform)
 
 
 @contextlib.contextmanager

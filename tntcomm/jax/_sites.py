@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from tntcomm._api.ffi.sites import Traced
+from tntcomm._api.ffi.sites import ON_ANY_GPU, Traced
 from tntcomm._derivatives import ByLeaf
 from tntcomm._frameworks.jax_arrays import KIND
 from tntcomm._names import Call
@@ -56,7 +56,7 @@ class Site:
             dtypes.append((taken := take(leaf)).dtype)
             return taken
 
-        halves = _trace(call, x, note, **options)
+        halves = _trace(call, x, note, gpu=ON_ANY_GPU, **options)
         send, number = (half.site if half else NO_SITE for half in halves)
         *others, traced = filter(None, halves)
         traced.communicator.await_traced_calls = _runtime.await_calls
