@@ -37,7 +37,8 @@ STAGES = {
     3: Stage(
         "streams and the frameworks",
         70,
-        "gpu_torch gpu_jax gpu_tensorflow gpu_streams gpu_order containers dlpack jax torch",
+        "gpu_torch gpu_jax gpu_xla gpu_tensorflow gpu_streams gpu_order containers dlpack jax "
+        "torch",
     ),
     4: Stage(
         "every call on every path",

@@ -152,6 +152,49 @@ def test_a_rank_that_stops_while_nccl_connects_is_named(tmp_path):
     assert re.search(r"CommTimeoutError: rank 1 (arrived|did not arrive)", job.stderr), job.stderr
 
 
+@pytest.mark.parametrize("transport", ["nccl", "ipc"])
+def test_a_handler_of_xla_reports_a_peer_that_was_killed(tmp_path, monkeypatch, transport):
+    monkeypatch.setenv("TRANSPORT", transport)
+    source = """
+        from xla_calls import Compiled, XlaError
+        call, held = Compiled("allreduce", [x]), stream_held()
+        call([x], [x])[0].get()
+        if rank == 1:
+            held.__enter__()
+            tnt.start(tnt.allreduce, [x])
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            print(call([x], [x])[0].get().tolist())
+            call([x], [x])
+        except XlaError as error:
+            print(error.args[0])
+        group = tnt.Group().shrink()
+        print(Compiled("allreduce", [x], group)([to_gpu(np.ones(3))], [x])[0].get().tolist())
+    """
+    job = run(tmp_path, source, "--survive")
+    *returned, error, last = job.stdout.splitlines()
+    assert returned == ["[nan, nan, nan]"] * (transport == "nccl"), job.stderr
+    assert error.startswith("tntcomm.PeerLostError: rank 1 died")
+    assert (job.returncode, last) == (0, "[1.0, 1.0, 1.0]")
+
+
+@pytest.mark.exhaustive
+@stand_in_only
+def test_a_handler_of_xla_ends_the_rank_if_a_launch_cannot_be_stopped(tmp_path):
+    source = """
+        from xla_calls import Compiled
+        tnt.Group().timeout = 0.5
+        plant("NCCL does not connect")
+        plant("milliseconds in ncclCommAbort", 60_000)
+        Compiled("broadcast", [x])([x], [x])
+    """
+    script = write_script(tmp_path, PRELUDE + textwrap.dedent(source))
+    job = command_line("run", "-n", 2, script, timeout=90)
+    assert job.returncode != 0
+    assert "has been stuck in a call of NCCL for over 30 s" in job.stderr
+
+
 @stand_in_only
 def test_a_rank_that_sticks_in_a_call_of_nccl_ends_and_says_so(tmp_path):
     source = """

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 from gpu_jobs import on_gpus, real_gpu_only
 from gpu_values import OnGpu, check_properties
 from jobs import ROOT, needs, run_examples
@@ -85,6 +86,43 @@ def test_traced_calls(cupy):
         assert (value, gradient.tolist(), gradient.device) == (36, [8] * 3, x.device)
     call = jax.jit(tnt.allreduce) if tnt.get_rank() else tnt.allreduce
     assert call(x).tolist() == [3] * 3
+
+
+@on_gpus(2)
+def test_every_traced_call_stays_on_the_gpu_and_pairs_with_eager_ones(cupy):
+    jax, rank = jax_on_gpu_of(cupy), tnt.get_rank()
+
+    def calls(x):
+        tnt.barrier()
+        return [
+            tnt.allreduce(x),
+            tnt.broadcast(x, 1),
+            tnt.allgather(x),
+            tnt.reduce_scatter(x),
+            tnt.alltoall(x)[0],
+            tnt.scan(x),
+            tnt.scan(x, exclusive=True),
+            tnt.sendrecv(x, 1 - rank, 1 - rank),
+            tnt.sendrecv(x, rank, rank),
+        ]
+
+    for columns in (3, 2**18):  # a message of the first size goes through the host
+        on_host = np.arange(4 * columns, dtype=np.float32).reshape(4, -1) + rank
+        expected, x = calls(on_host), jax.device_put(on_host)
+        for peers_calls, peers_x in [(jax.jit(calls), x), (calls, x), (calls, on_host)]:
+            results = peers_calls(peers_x) if rank else jax.jit(calls)(x)
+            for result, wanted in zip(results, expected, strict=True):
+                assert rank or result.device == x.device
+                np.testing.assert_array_equal(result, wanted)
+
+
+@on_gpus(2, ["nccl"])
+def test_a_traced_call_takes_nccl_on_a_gpu_and_refuses_it_on_the_host(cupy):
+    jax = jax_on_gpu_of(cupy)
+    call, x = jax.jit(lambda x: tnt.allreduce(x, algorithm="nccl")), jax.numpy.ones(3)
+    assert call(x).tolist() == [2] * 3
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="needs a GPU"):
+        call(jax.device_put(x, jax.devices("cpu")[0])).block_until_ready()
 
 
 @on_gpus(2, ["nccl"])
