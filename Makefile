@@ -83,7 +83,8 @@ test-gpu:
 bench: build $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-matrix
 	$(TOX) -m peers
 	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
-	for name in torch jax; do .tox/peer-frameworks/bin/python benchmarks/framework_speed.py $$name || exit; done
+	.tox/peer-frameworks/bin/python benchmarks/torch_speed.py
+	.tox/peer-jax/bin/python benchmarks/jax_speed.py
 	$(BIN)/python benchmarks/recovery_speed.py
 
 docs: build $(VENV)/group-docs $(VENV)/group-tf

@@ -88,7 +88,13 @@ def check_results_are_placed_as_inputs(jax):
 
 def check_a_constant_inside_jit_stays_concrete(jax):
     constants, results = [jax.numpy.ones(2, "bfloat16"), jax.random.key(0)], []
-    jax.jit(lambda: results.extend(tnt.broadcast(constants)))()
+
+    @jax.jit
+    def at_once():
+        with jax.ensure_compile_time_eval():
+            results.extend(tnt.broadcast(constants))
+
+    at_once()
     assert list(map(type, results)) == list(map(type, constants))
 
 

@@ -328,14 +328,22 @@ def check_equinox(jax):
         tnt.broadcast(Net(0, jax.nn.tanh if tnt.get_rank() else jax.nn.relu))
 
 
-@needs("flax")
-@needs("equinox")
-@needs("optax")
 @on_ranks(2, 180, new_processes=True)  # JAX reads its variables once
-def test_models():
+def run_flaxs_checks():
     jax = import_jax()
     import optax
 
     check_nnx(jax, optax)
     check_linen(jax, optax)
-    check_equinox(jax)
+
+
+def test_flaxs_models():
+    # A release of Flax may lag behind the newest JAX, whose private names it imports.
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    run_flaxs_checks()
+
+
+@needs("equinox")
+@on_ranks(2, 180, new_processes=True)
+def test_equinoxs_models():
+    check_equinox(import_jax())

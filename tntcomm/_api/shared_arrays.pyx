@@ -36,7 +36,7 @@ cdef Nest _host_value(object x, Use use, str call):
     if value.tracing >= SYMBOLIC:
         raise TypeError(f"{call} cannot be used inside {value.tracer.traced_scope}")
     for leaf in value.leaves:
-        if leaf.elements is not None:
+        if leaf.elements is not None and use == FOR_REDUCTION:  # `share` builds them anew
             raise TypeError(
                 f"{value.name_of(leaf)} holds {leaf.elements.title}, which {call} cannot put into "
                 "a NumPy array; leave them out, or broadcast them"
