@@ -125,8 +125,9 @@ def check_plain_arrays_take_the_shortcut(jax):
 
 def check_float8(jax):
     names = [name for name in dir(jax.numpy) if name.startswith("float8_")]
+    names = set(names) - {"float8_e5m3fnu"}  # DLPack has no code for it
     assert "float8_e4m3fn" in names
-    for dtype in (getattr(ml_dtypes, name) for name in names):
+    for dtype in (getattr(ml_dtypes, name) for name in sorted(names)):
         check_that_it_moves(
             lambda bits, dtype=dtype: jax.device_put(bits.view(dtype)),
             dtype,

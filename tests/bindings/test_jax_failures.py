@@ -33,18 +33,22 @@ def in_another_thread(group):
 
 
 def check_a_mismatch_names_the_line_and_the_group_goes_on(rank, size):
-    x = jnp.ones((500, 500))
+    x, compiled_barrier = jnp.ones((500, 500)), jax.jit(lambda: tnt.barrier())
+    compiled_barrier()
     for function, words in [
         (lambda x: tnt.allreduce((x @ x)[: 1 + rank]), r"(?s)disagree.*test_jax_failures.py:\d+"),
         (lambda x: tnt.allgather((x @ x)[: 1 + rank]), "needs them equal"),
         (lambda x: tnt.alltoall((x @ x)[: 2 + rank])[0], "needs them equal"),
         (lambda x: tnt.sendrecv((x @ x)[: 100 + rank], 1 - rank, 1 - rank), "float32"),
     ]:
-        with pytest.raises(jax.errors.JaxRuntimeError, match=words):
-            jax.jit(function)(x).block_until_ready()
-        with pytest.raises(tnt.MismatchError, match=words):
-            tnt.barrier()
-        assert jax.jit(tnt.allreduce)(1.0) == size
+        for next_call in (tnt.barrier, compiled_barrier):
+            with pytest.raises(jax.errors.JaxRuntimeError, match=words):
+                jax.jit(function)(x).block_until_ready()
+            with pytest.raises(tnt.MismatchError, match=words):
+                next_call()
+            if words == "float32":  # a message that does not fit stays
+                assert len(tnt.recv(1 - rank)) == 101 - rank
+            assert jax.jit(tnt.allreduce)(1.0) == size
 
 
 def check_timeouts(rank, size):

@@ -79,7 +79,7 @@ cdef int _list_probes() except -1:
 
 @cython.boundscheck(False)
 @cython.wraparound(False)
-cdef inline object transforming_kind(bint builds_graph):
+cdef object transforming_kind(bint builds_graph):
     """Every call asks this, and counting the modules is quicker than looking one up."""
     cdef tuple probe
     if len(modules) != modules_searched:

@@ -363,7 +363,8 @@ cdef object _trace_sendrecv(kind, Communicator communicator, x, dest, source, ou
         raise TypeError("a traced sendrecv receives a value of the form of x, so x cannot be None")
     dest = None if dest is None else _peer(communicator, "dest", dest)
     source = None if source is None else _peer(communicator, "source", source)
-    return kind.trace(Call("sendrecv", group, dest=dest, source=source, tag=_tag(tag)), x, None, True)
+    call = Call("sendrecv", group, dest=dest, source=source, tag=_tag(tag))
+    return kind.trace(call, x, splits=None, is_blocking=True)
 
 
 def sendrecv(x, dest, source, *, out=None, tag=0, group=None):

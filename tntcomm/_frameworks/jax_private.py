@@ -71,6 +71,24 @@ class Ordering:
         """For one that has ended. If it failed, it would fail every later computation."""
         self._tokens.current_tokens.pop(self._effect, None)
 
+    def pass_tokens_on(self, await_token: Callable[[Any], None]) -> None:
+        """Before each computation, JAX waits for the last one's token and copies it.
+
+        Have `await_token` do the waiting, and save the copy, which takes half of a small call.
+        """
+        cls = type(self._tokens)
+        copy: Callable[..., Any] = cls.get_token_input
+
+        def get_token_input(tokens: Any, effect: Any, devices: Any) -> Any:
+            token = self.last_token() if effect is self._effect else None
+            if token is not None:
+                await_token(token)
+                if token._buf.sharding.device_set == set(devices):
+                    return token
+            return copy(tokens, effect, devices)
+
+        cls.get_token_input = get_token_input
+
     def _keep_in_scans(self, loops: Any) -> None:
         """Under `grad`, JAX before 0.12 moves a scan's work on constants out of the loop."""
         hoist, rules = loops._scan_known_hoisting, loops.pe.partial_eval_jaxpr_custom_rules

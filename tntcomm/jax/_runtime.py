@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib.util
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -50,26 +51,6 @@ def _build_errors_in_python() -> None:
     jax.errors.JaxRuntimeError.__init__ = lambda *given, **named: build(*given, **named)
 
 
-_library = _load()
-
-with needing_jaxs_names():
-    from jax.extend.core import Effect
-
-    class _InOrder(Effect):  # type: ignore[misc]
-        def __repr__(self) -> str:
-            """JAX prints this as it refuses a function that runs on several devices."""
-            return "calls of tntcomm (make them outside shard_map, pmap and any sharded jit)"
-
-    _build_errors_in_python()
-    IN_ORDER = _InOrder()
-    TOKEN, ordering = jax_private.abstract_token(), jax_private.Ordering(IN_ORDER)
-    for _name in HANDLERS:
-        for _platform, _ending in PLATFORMS.values():
-            _handler = jax.ffi.pycapsule(_library[_name + _ending])
-            # Here XLA checks that it still has the version of the interface that a handler uses.
-            jax.ffi.register_ffi_target(_name, _handler, _platform)
-
-
 @contextlib.contextmanager
 def raising_our_errors() -> Iterator[None]:
     """XLA passes on only an error's text."""
@@ -84,9 +65,34 @@ def raising_our_errors() -> Iterator[None]:
         raise
 
 
+def _await_token(token: Any) -> None:
+    with raising_our_errors():
+        token.block_until_ready()
+
+
 def await_calls() -> None:
     """Wait for the calls that this thread has handed to JAX, and raise once if one has failed."""
     if (token := ordering.last_token()) is not None:
-        with raising_our_errors():
-            token.block_until_ready()
+        _await_token(token)
         ordering.drop_token()
+
+
+_library = _load()
+
+with needing_jaxs_names():
+    from jax.extend.core import Effect
+
+    class _InOrder(Effect):  # type: ignore[misc]
+        def __repr__(self) -> str:
+            """JAX prints this as it refuses a function that runs on several devices."""
+            return "calls of tntcomm (make them outside shard_map, pmap and any sharded jit)"
+
+    _build_errors_in_python()
+    IN_ORDER = _InOrder()
+    TOKEN, ordering = jax_private.abstract_token(), jax_private.Ordering(IN_ORDER)
+    ordering.pass_tokens_on(_await_token)
+    for _name in HANDLERS:
+        for _platform, _ending in PLATFORMS.values():
+            _handler = jax.ffi.pycapsule(_library[_name + _ending])
+            # Here XLA checks that it still has the version of the interface that a handler uses.
+            jax.ffi.register_ffi_target(_name, _handler, _platform)
