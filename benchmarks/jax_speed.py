@@ -6,6 +6,7 @@ Both libraries run in the same processes and take turns. Each rank computes with
 import functools
 import os
 import statistics
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -63,12 +64,16 @@ def in_a_loop(calls: tuple[Function, Function], x: Any) -> list[float]:
     return [seconds / count for seconds in compare(*map(loop, calls))]
 
 
+def _finish(step: Step) -> Any:
+    return [leaf.block_until_ready() for leaf in sys.modules["jax"].tree.leaves(step())]
+
+
 def compare(*steps: Step) -> list[float]:
     import jax
 
-    ours, theirs = (jax.tree.leaves(jax.block_until_ready(step())) for step in steps)
+    ours, theirs = map(_finish, steps)
     assert all(map(jax.numpy.allclose, ours, theirs))
-    return in_turns(*(lambda step=step: jax.block_until_ready(step()) for step in steps))  # type: ignore[misc]
+    return in_turns(*(functools.partial(_finish, step) for step in steps))
 
 
 def training_step(allreduce: Function) -> Step:
@@ -80,12 +85,13 @@ def training_step(allreduce: Function) -> Step:
             x = jnp.tanh(x @ weights + bias)
         return jnp.mean(x**2)
 
-    @jax.jit
     def step(layers: Any, x: Any) -> Any:
         return jax.tree.map(lambda w, g: w - g / 8, layers, allreduce(jax.grad(loss)(layers, x)))
 
     layers = [(jnp.eye(MLP_WIDTH), jnp.zeros(MLP_WIDTH))] * MLP_LAYERS
-    return functools.partial(step, layers, jnp.full((BATCH, MLP_WIDTH), 1.0 + tnt.get_rank()))
+    return functools.partial(
+        jax.jit(step), layers, jnp.full((BATCH, MLP_WIDTH), 1.0 + tnt.get_rank())
+    )
 
 
 def time_jax() -> Times:
@@ -100,7 +106,10 @@ def time_jax() -> Times:
         for name, pair in calls.items()
         for size in (SIZES if name == "allreduce" else OTHER_SIZES)
     }
-    of_trees = tnt.allreduce, functools.partial(jax.tree.map, calls["allreduce"][1])
+    of_trees: tuple[Function, Function] = (
+        tnt.allreduce,
+        functools.partial(jax.tree.map, calls["allreduce"][1]),
+    )
     tree = [floats(4 * LEAF_FLOATS) for _ in range(LEAVES)]
     times[f"allreduce of {LEAVES} small leaves"] = in_a_loop(of_trees, tree)
     alone = (functools.partial(jax.jit(call), floats(8)) for call in calls["allreduce"])
