@@ -216,7 +216,7 @@ def check_what_cannot_be_traced_raises(rank, size):
         (lambda x: tnt.reduce_scatter(x[0]), ValueError, "no rows to cut"),
         (lambda x: tnt.allreduce([x > 0]), TypeError, r"x\[0\] is bool, which has no sum"),
         (lambda x: tnt.allreduce([x, jax.random.key(0)]), TypeError, r"x\[1\] holds random keys"),
-        (lambda x: tnt.allreduce([x, np.ma.ones(2)]), TypeError, r"x\[1\] is a"),
+        (lambda x: tnt.sendrecv([x, np.ma.ones(2)], 0, 0), TypeError, r"x\[1\] is a masked"),
         (lambda x: tnt.broadcast([x, "text"]), TypeError, r"x\[1\] is a str"),
         (lambda x: tnt.broadcast(x, size), ValueError, "root"),
         (lambda x: tnt.broadcast(None, (rank + 1) % size), TypeError, "must pass a value"),
@@ -306,18 +306,23 @@ def test_the_cache_of_compiled_functions_serves_the_next_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage",
-    ["del jax._src.effects.remat_allowed_effects", "jax.__version_info__ = (0, 9, 2)"],
+    ("release", "damage", "works"),
+    [
+        ((0, 9, 2), "", False),
+        ((0, 99, 0), "del jax._src.effects.remat_allowed_effects", False),
+        ((0, 99, 0), "del jax.interpreters.mlir.TokenSet", False),
+        ((0, 99, 0), "", True),
+    ],
 )
-def test_an_unknown_release_gets_a_clear_error(damage):
+def test_an_unknown_release_works_or_gets_a_clear_error(release, damage, works):
     source = f"""
 import jax, tntcomm as tnt
+jax.__version_info__ = {release}
 {damage}
 print(tnt.allreduce(jax.numpy.ones(())))
-jax.make_jaxpr(tnt.allreduce)(1.0)
+print(jax.jit(tnt.allreduce)(2.0))
 """
-    options = {"capture_output": True, "text": True, "timeout": 120}
-    process = subprocess.run([sys.executable, "-P", "-c", source], **options)
-    assert process.stdout == "1.0\n"
-    assert "cannot be traced by JAX" in process.stderr
-    assert "Install a release from 0.10" in process.stderr
+    command = [sys.executable, "-P", "-c", source]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert process.stdout.split() == ["1.0", "2.0"][: 1 + works], process.stderr
+    assert ("Install a release from 0.10" in process.stderr) != works

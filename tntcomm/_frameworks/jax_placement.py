@@ -5,6 +5,7 @@ also compiles a function anew when an argument changes from one to the other.
 """
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +17,9 @@ from tntcomm._frameworks import jax_private
 def plain_settings() -> Iterator[None]:
     """The caller's settings would narrow 64-bit types, forbid a transfer, or trace it."""
     jax = sys.modules["jax"]
-    with jax.enable_x64(True), jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
+    # Before 0.8 this switch was experimental.
+    switches = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
+    with switches.enable_x64(True), jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
         yield
 
 

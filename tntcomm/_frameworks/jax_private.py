@@ -52,7 +52,7 @@ class Ordering:
 
     def __init__(self, effect: Any) -> None:
         self._effect, self._tokens = effect, _module("dispatch").runtime_tokens
-        self._tokens.current_tokens.pop(effect, None)
+        self.drop_token()  # only to see that this release has the names
         self.apply_primitive = _module("dispatch").apply_primitive
         for kind in (
             "ordered", "lowerable", "control_flow_allowed", "custom_derivatives_allowed",
@@ -79,13 +79,13 @@ class Ordering:
         cls = type(self._tokens)
         copy: Callable[..., Any] = cls.get_token_input
 
-        def get_token_input(tokens: Any, effect: Any, devices: Any) -> Any:
+        def get_token_input(tokens: Any, effect: Any, devices: Any, *rest: Any) -> Any:
             token = self.last_token() if effect is self._effect else None
             if token is not None:
                 await_token(token)
-                if token._buf.sharding.device_set == set(devices):
+                if hasattr(token, "_buf") and token._buf.sharding.device_set == set(devices):
                     return token
-            return copy(tokens, effect, devices)
+            return copy(tokens, effect, devices, *rest)
 
         cls.get_token_input = get_token_input
 
@@ -94,18 +94,14 @@ class Ordering:
         hoist, rules = loops._scan_known_hoisting, loops.pe.partial_eval_jaxpr_custom_rules
         split: Callable[..., Any] = rules[loops.scan_p]
 
-        def hoist_unless_ordered(body: Any, constants: Any, residuals: int) -> Any:
+        def hoist_unless_ordered(body: Any, constants: Any, residuals: int, *rest: Any) -> Any:
             if self._effect in body.effects:
                 return body, constants, [False] * residuals, []
-            return hoist(body, constants, residuals)
+            return hoist(body, constants, residuals, *rest)
 
         def split_or_refuse(*arguments: Any) -> Any:
             known, *rest = split(*arguments)
-            *hoisted, _ = [
-                equation
-                for equation in known.params["call_jaxpr"].eqns
-                if self._effect in equation.effects or equation.primitive is loops.scan_p
-            ]
+            hoisted = known.params["call_jaxpr"].eqns[:-1]  # the last is the scan itself
             if any(self._effect in equation.effects for equation in hoisted):
                 raise TypeError(
                     "inside jax.checkpoint, this release of JAX would move a call of tntcomm out "

@@ -14,7 +14,8 @@ from tntcomm._frameworks import jax_private
 HANDLERS = "tnt_collective", "tnt_sendrecv"
 # For each of JAX's platforms: its name in XLA's registry, and how its handlers' symbols end.
 PLATFORMS = {"cpu": ("cpu", ""), "cuda": ("CUDA", "_cuda")}
-_OLDEST, _NEWEST_TESTED = (0, 10), "0.12"
+_OLDEST, _NEWEST_TESTED = (0, 10), (0, 12)
+IS_UNTESTED = jax.__version_info__[:2] > _NEWEST_TESTED
 
 
 @contextlib.contextmanager
@@ -24,10 +25,11 @@ def needing_jaxs_names() -> Iterator[None]:
         if jax.__version_info__ < _OLDEST:
             raise ImportError("it is too old")
         yield
-    except (ImportError, AttributeError, TypeError, RuntimeError) as error:
+    except Exception as error:
+        oldest, newest = (".".join(map(str, each)) for each in (_OLDEST, _NEWEST_TESTED))
         raise ImportError(
             f"tntcomm's calls cannot be traced by JAX {jax.__version__}: {error}. Install a "
-            f"release from {'.'.join(map(str, _OLDEST))} to {_NEWEST_TESTED}, or a newer tntcomm. "
+            f"release from {oldest} to {newest}, or a newer tntcomm. "
             "Calls outside jit, grad and the other transforms work all the same."
         ) from error
 

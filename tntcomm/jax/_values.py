@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from tntcomm._api.ffi.sites import refuse_call
+from tntcomm._arrays import subclasses
 from tntcomm._frameworks import jax_arrays, jax_keys, jax_tracing
 from tntcomm._names import Call, having
 from tntcomm._runtime import state
-from tntcomm.jax import _transforms  # noqa: F401 (it registers the rules)
+from tntcomm.jax import _runtime, _transforms  # noqa: F401 (the last registers the rules)
 from tntcomm.jax._primitive import primitive, share
 from tntcomm.jax._sites import Site, stand_in
-
-_X64 = "turn jax_enable_x64 on"
 
 
 def _check_room(call: Call, value: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> None:
@@ -29,7 +28,9 @@ def _check_room(call: Call, value: np.ndarray[Any, Any], dtype: np.dtype[Any]) -
     elif call.collective in having("reduces") and call.op == "prod" and is_integer:
         reach **= size
     if reach > (np.iinfo(dtype).max if is_integer else float(np.finfo(dtype).max)):
-        remedy = _X64 if dtype.itemsize < value.dtype.itemsize else "pass a float"
+        remedy = (
+            "turn jax_enable_x64 on" if dtype.itemsize < value.dtype.itemsize else "pass a float"
+        )
         raise ValueError(
             f"is so large that it or its result could overflow JAX's {dtype}; {remedy}, or make "
             "the call outside"
@@ -46,8 +47,8 @@ def _as_array(call: Call, leaf: Any) -> Any:
             f"is a {type(leaf).__name__}; a traced leaf must be a JAX or NumPy array, or a number. "
             f"Make the call outside, or {jax_tracing.RUN_AT_ONCE}"
         )
-    if isinstance(leaf, np.ma.MaskedArray):
-        raise TypeError("is a masked array, whose mask would be lost")
+    if not isinstance(leaf, jax.Array) and not type(leaf).__module__.startswith("jax"):
+        subclasses.check_leaf(leaf)
     try:
         if isinstance(leaf, jax.Array) and (
             jax_keys.are_keys(leaf) or leaf.dtype == jax.dtypes.canonicalize_dtype(leaf.dtype)
@@ -122,3 +123,17 @@ def _as_result(data: Any, leaf: Any, axis: int) -> Any:
     if jax_keys.are_keys(leaf):
         return jax.random.wrap_key_data(data, impl=jax_keys.impl_of(leaf))
     return data
+
+
+def _try_every_rule() -> None:
+    """Lower a function that needs each of them. Nothing is sent."""
+
+    def loss(x: Any) -> Any:
+        return jax.lax.scan(lambda y, _: (trace(Call("allreduce"), y * y), None), x, length=2)[0]
+
+    jax.jit(jax.vmap(jax.grad(jax.checkpoint(loss)))).lower(jax.ShapeDtypeStruct([2], "float32"))
+
+
+if _runtime.IS_UNTESTED:
+    with _runtime.needing_jaxs_names():
+        _try_every_rule()
