@@ -57,6 +57,18 @@ def check_the_backward_pass_of_other_frameworks(rank, size):
         assert_close(_derivatives.vjp(forward, {0: gradient})[0], backward(gradient)[0])
 
 
+def check_calls_inside_a_rule_of_ones_own(rank, size):
+    @jax.custom_vjp
+    def total(x):
+        return tnt.allreduce(x)
+
+    total.defvjp(lambda x: (tnt.allreduce(x), None), lambda _, g: (tnt.allreduce(g, "mean"),))
+    step = jax.value_and_grad(lambda x: total(x).sum())
+    for x in (2.0, np.full(1, 2.0), jnp.full(1, 2.0)):
+        for value, gradient in (step(x), jax.jit(step)(x)):
+            assert (value, value.dtype, gradient) == (2 * size, "float32", 1)
+
+
 def check_a_logged_value_leaves_the_gradient_alone(rank, size):
     def loss(w):
         both = tnt.allreduce({"loss": ((w - 1) ** 2).sum(), "norm": jnp.linalg.norm(w)}, "mean")

@@ -70,6 +70,10 @@ class Kind:
     def matches(self, value: Any) -> bool:
         raise NotImplementedError
 
+    def unwrap(self, value: Any) -> Any:
+        """Turn the library's own subclass of a NumPy array or of a number into its array."""
+        return value
+
     def view(self, value: Any) -> View:
         raise NotImplementedError
 
@@ -171,6 +175,12 @@ def register(kind: Kind) -> None:
     if kind.traced_scope:
         TRACERS.append((kind.packages[0], kind))
         PACKAGES.extend(kind.packages)
+
+
+def unwrap(value: Any) -> Any:
+    for kind in REGISTERED.values():
+        value = kind.unwrap(value)
+    return value
 
 
 def kind_of(value: Any) -> Kind | None:

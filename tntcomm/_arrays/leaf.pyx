@@ -354,6 +354,9 @@ cdef _see(Leaf leaf, object data, cnp.dtype dtype):
 
 
 cdef _classify(Leaf leaf, object value, bint allow_text):
+    if type(value) is not float and type(value) is not int and not isinstance(value, np.generic):
+        if isinstance(value, (cnp.ndarray, float, int, complex)):
+            value = leaf.value = kinds.unwrap(value)
     if isinstance(value, cnp.ndarray):
         subclasses.check_leaf(value)
         leaf.array, leaf.is_mutable = np.asarray(value), True

@@ -7,7 +7,7 @@ import numpy as np
 
 from tntcomm._arrays import dlpack, gpu
 from tntcomm._arrays.kinds import Elements, Node, Tracing, View
-from tntcomm._frameworks import jax_keys, jax_nodes, jax_placement
+from tntcomm._frameworks import jax_keys, jax_nodes, jax_placement, jax_private
 from tntcomm._frameworks.dlpack_arrays import DLPack
 from tntcomm._frameworks.jax_tracing import JaxTracing, is_tracer
 
@@ -44,6 +44,13 @@ class Jax(JaxTracing, DLPack):
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+    def unwrap(self, value: Any) -> Any:
+        """Without `jit`, JAX passes these to the rules of a `custom_vjp` or `custom_jvp`."""
+        if not jax_private.is_literal(value):
+            return value
+        with jax_placement.plain_settings():
+            return sys.modules["jax"].numpy.asarray(value)
 
     def readable(self, value: Any) -> Any:
         _check_dtype(value)

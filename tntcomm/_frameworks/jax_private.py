@@ -15,6 +15,10 @@ def batched_device_put() -> Any:
     return _module("lib").xla_client.batched_device_put
 
 
+def is_literal(value: Any) -> bool:
+    return type(value).__module__ == "jax._src.literals"
+
+
 def abstract_token() -> Any:
     return _module("core").abstract_token
 

@@ -41,13 +41,14 @@ def _as_array(call: Call, leaf: Any) -> Any:
     if jax_tracing.is_tracer(leaf):
         jax_arrays.traced_dtype(leaf)
         return leaf
+    leaf = jax_arrays.KIND.unwrap(leaf)
     is_number = type(leaf) in (int, float, complex)
     if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
         raise TypeError(
             f"is a {type(leaf).__name__}; a traced leaf must be a JAX or NumPy array, or a number. "
             f"Make the call outside, or {jax_tracing.RUN_AT_ONCE}"
         )
-    if not isinstance(leaf, jax.Array) and not type(leaf).__module__.startswith("jax"):
+    if not isinstance(leaf, jax.Array):
         subclasses.check_leaf(leaf)
     try:
         if isinstance(leaf, jax.Array) and (
