@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+from jobs import resident_mib
 
 import tntcomm as tnt
 from tntcomm import _derivatives
@@ -12,6 +13,7 @@ from tntcomm._names import Call
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
 
+from jax.experimental.ode import odeint  # noqa: E402
 from jax.scipy.sparse import linalg  # noqa: E402
 from jax_jobs import assert_close, run_checks  # noqa: E402
 
@@ -121,6 +123,57 @@ def check_a_checkpoint_repeats_no_call(rank, size):
 
     text = jax.jit(jax.grad(jax.checkpoint(loss))).lower(1.0).as_text()
     assert text.count("@tnt_collective") == 2
+
+
+def check_a_stage_that_only_sends_gets_its_gradient(rank, size):
+    def stage(w):
+        y = tnt.sendrecv(3 * w, 1 if rank == 0 else None, 0 if rank == 1 else None)
+        return 0.0 if y is None else y**2
+
+    def scanned(f):
+        return lambda w: lax.scan(lambda total, _: (total + f(w), None), 0.0, length=1)[0]
+
+    checkpointed = jax.checkpoint(stage)
+    for w, function in enumerate(
+        [stage, checkpointed, jax.jit(checkpointed), scanned(checkpointed)]
+    ):
+        assert jax.grad(function)(1.0 + w) == (0 if rank else 18 * (1 + w))
+
+
+def check_batched_loops_and_branches(rank, size):
+    def doubled(x):
+        return lax.while_loop(lambda x: tnt.allreduce(x.max(), "max") < 20, lambda x: 2 * x, x)
+
+    x = jnp.array([[1.0, 0], [4, 1], [50, 2]]) / (1 + rank)
+    assert_close(jax.vmap(doubled)(x), lax.map(doubled, x))
+    assert_close(jax.vmap(jax.vmap(doubled))(x[None, :, :1])[0], lax.map(doubled, x[:, :1]))
+
+    def either(other):
+        return jax.vmap(lambda x: lax.cond(x > 2, tnt.allreduce, other, x))
+
+    assert either(jnp.negative)(jnp.array([1.0, 3])).tolist() == [-1, 3 * size]
+    with pytest.raises(TypeError, match="vmap runs every branch"):
+        either(lambda x: tnt.allreduce(0 * x))(jnp.ones(2))
+
+
+def check_odeint(rank, size):
+    def end(rate, total=tnt.allreduce):
+        return odeint(lambda y, t, rate: total(rate * y), 1.0, jnp.arange(2.0), rate)[-1]
+
+    assert_close(end(1 / size), np.e)
+    assert_close(jax.grad(end)(1.0, lambda x: x), np.e)
+    with pytest.raises(TypeError, match="grad cannot pass through odeint"):
+        jax.make_jaxpr(jax.grad(end))(1.0)
+
+
+def check_transforms_without_jit_compile_nothing(rank, size):
+    def step(name):
+        return jax.grad(lambda x: tnt.allreduce(x, name=name))(1.0)
+
+    step("first")
+    before = resident_mib()
+    assert [step(f"step {i}") for i in range(100)] == [size] * 100
+    assert resident_mib() - before < 30
 
 
 def check_linear_solvers(rank, size):

@@ -25,6 +25,10 @@ def in_this_thread(group):
     return lambda: step(1.0)
 
 
+def without_jit(group):
+    return lambda: jax.grad(functools.partial(tnt.allreduce, group=group))(1.0)
+
+
 def in_another_thread(group):
     x = jnp.ones((500, 500))
     step = jax.jit(lambda x: tnt.allreduce((x @ x)[0, 0], group=group))
@@ -79,6 +83,7 @@ def check_signals_end_each_kind_of_wait(rank, size):
     for way, wait, (number, error) in [
         (in_this_thread, float, interrupt),
         (in_this_thread, float, other),
+        (without_jit, float, interrupt),
         (in_another_thread, float, interrupt),
         (in_another_thread, float, other),
         (in_another_thread, np.asarray, interrupt),

@@ -6,6 +6,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -199,6 +200,41 @@ def check_independent_calls_keep_their_order(rank, size):
     expected = [sum(300**2 if (i + r) % 2 else 1 for r in range(size)) for i in range(12)]
     for _ in range(5):
         assert np.array_equal(step(jnp.ones((300, 300))), expected)
+
+
+def check_threads_may_take_turns(rank, size):
+    x = jnp.ones((600, 600))
+    step = jax.jit(lambda x: tnt.allreduce((x @ x @ x)[0, 0] * 0 + 1))
+
+    def count():
+        return tnt.allreduce(np.float32(100))
+
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            late = step(x) if rank else tnt.allreduce(np.float32(1))
+            assert (pool.submit(count).result(), late) == (100 * size, size)
+            late = pool.submit(step, x).result() if rank else tnt.allreduce(np.float32(1))
+            assert (count(), late) == (100 * size, size)
+
+
+def check_a_callback_may_make_a_call(rank, size):
+    @jax.jit
+    def step(x):
+        total = tnt.allreduce((x @ x)[0, 0])
+        return jax.pure_callback(lambda x: tnt.allreduce(np.asarray(x)), jax.typeof(total), total)
+
+    assert step(jnp.ones((600, 600))) == 600 * size**2
+
+
+def check_a_search_for_nan_repeats_no_call(rank, size):
+    step = jax.jit(lambda x, y: (tnt.allreduce(x), jnp.log(y)))
+    with jax.debug_nans():
+        if rank:
+            assert step(1.0, 1.0)[0] == size
+        else:
+            with pytest.raises(FloatingPointError, match="would repeat the call"):
+                step(1.0, -1.0)
+        assert step(10.0, 1.0)[0] == 10 * size
 
 
 def check_what_cannot_be_traced_raises(rank, size):

@@ -249,8 +249,8 @@ def overflow(leaf: str, op: str, place: str) -> str:
 def uneven_under_xla(place: str) -> str:
     return (
         f"the ranks' lengths differ at {place}. Under XLA an allgather or alltoall needs them "
-        "equal, also those of sparse gradients; pad them, or make the call outside of XLA, as "
-        "with jit_compile=False."
+        "equal; pad them, or make the call outside. In TensorFlow that holds for sparse gradients "
+        "too; there you can pass jit_compile=False."
     )
 
 

@@ -9,14 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from tntcomm._api.ffi import at_once
+from tntcomm._errors import MismatchError
+from tntcomm._frameworks import jax_placement, jax_private
 from tntcomm._names import having
-from tntcomm.jax import _runtime
+from tntcomm.jax import _order, _runtime
 from tntcomm.jax._sites import NO_SITE, Site
 
 with _runtime.needing_jaxs_names():
     from jax.extend import core
     from jax.extend.mlir.dialects import stablehlo
     from jax.interpreters import mlir
+
+    _apply_primitive = jax_private.apply_primitive()
 
 WITH_ROWS = having("gathers", "cuts")
 _ADVICE = (
@@ -57,11 +62,32 @@ def _abstract_eval(*operands: Any, site: Site) -> tuple[list[Any], set[Any]]:
 
 
 def _run_at_once(*operands: Any, site: Site) -> Any:
-    """For a transform without `jit`."""
-    with _runtime.raising_our_errors():
-        results = _runtime.ordering.apply_primitive(primitive, *operands, site=site)
-    _runtime.await_calls()
-    return results
+    """For a transform without `jit`. Compiling would take 20 ms and 3 MiB for each site."""
+    leaves, _ = site.part(operands)
+    arrays = [leaf if isinstance(leaf, jax.Array) else jax.numpy.asarray(leaf) for leaf in leaves]
+    devices = {device for array in arrays for device in array.devices()}
+    if len(devices) > 1 or any(device.platform != "cpu" for device in devices):
+        with _order.raising_our_errors():
+            results = _apply_primitive(primitive, *arrays, site=site)
+        _order.await_calls()
+        return results
+    forms, _ = _abstract_eval(*map(jax.typeof, arrays), site=site)
+    inputs = [np.asarray(array, order="C") for array in arrays]
+    outputs = list(map(np.empty, (form.shape for form in forms), site.traced.dtypes))
+    _order.await_calls()
+    try:
+        if site.call.collective == "sendrecv":
+            at_once.sendrecv(site.send, site.number, inputs, outputs)
+        else:
+            at_once.run(site.number, inputs, outputs)
+    except MismatchError as error:
+        if site.transform:
+            error.add_note(_ADVICE.strip())
+        raise
+    return [
+        jax_placement.place(output.astype(form.dtype, copy=False), like)
+        for output, form, like in zip(outputs, forms, arrays, strict=False)
+    ]
 
 
 def _narrowed(result: Any, aval: Any) -> Any:

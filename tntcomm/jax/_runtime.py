@@ -1,10 +1,9 @@
-"""Connects to the JAX that is installed: the handlers for XLA, and the order of calls."""
+"""Connects to the JAX that is installed: the handlers for XLA, and the effect of a call."""
 
 import contextlib
 import ctypes
 import importlib.util
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
@@ -53,32 +52,6 @@ def _build_errors_in_python() -> None:
     jax.errors.JaxRuntimeError.__init__ = lambda *given, **named: build(*given, **named)
 
 
-@contextlib.contextmanager
-def raising_our_errors() -> Iterator[None]:
-    """XLA passes on only an error's text."""
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as failure:
-        ordering.drop_token()
-        if error := table.error_quoted_in(str(failure)):
-            if advice := str(failure).partition(str(error))[2].strip():
-                error.add_note(advice)
-            raise error from failure
-        raise
-
-
-def _await_token(token: Any) -> None:
-    with raising_our_errors():
-        token.block_until_ready()
-
-
-def await_calls() -> None:
-    """Wait for the calls that this thread has handed to JAX, and raise once if one has failed."""
-    if (token := ordering.last_token()) is not None:
-        _await_token(token)
-        ordering.drop_token()
-
-
 _library = _load()
 
 with needing_jaxs_names():
@@ -91,8 +64,8 @@ with needing_jaxs_names():
 
     _build_errors_in_python()
     IN_ORDER = _InOrder()
-    TOKEN, ordering = jax_private.abstract_token(), jax_private.Ordering(IN_ORDER)
-    ordering.pass_tokens_on(_await_token)
+    TOKEN = jax_private.abstract_token()
+    jax_private.declare_ordered(IN_ORDER)
     for _name in HANDLERS:
         for _platform, _ending in PLATFORMS.values():
             _handler = jax.ffi.pycapsule(_library[_name + _ending])

@@ -11,7 +11,7 @@ from tntcomm._api.ffi.sites import ON_ANY_GPU, Traced
 from tntcomm._derivatives import ByLeaf
 from tntcomm._frameworks.jax_arrays import KIND
 from tntcomm._names import Call
-from tntcomm.jax import _runtime
+from tntcomm.jax import _order
 
 NO_SITE = -1
 
@@ -59,7 +59,7 @@ class Site:
         halves = _trace(call, x, note, gpu=ON_ANY_GPU, **options)
         send, number = (half.site if half else NO_SITE for half in halves)
         *others, traced = filter(None, halves)
-        traced.communicator.await_traced_calls = _runtime.await_calls
+        traced.communicator.await_traced_calls = _order.await_calls
         handles, names = [each.handle for each in (*others, traced)], traced.names
         return cls(call, send, number, traced, handles, names, dtypes[: len(names)])
 

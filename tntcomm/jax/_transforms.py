@@ -15,7 +15,6 @@ import jax.numpy as jnp
 
 from tntcomm import _derivatives
 from tntcomm._derivatives import Arrays, ByLeaf, Forward
-from tntcomm._frameworks import jax_private
 from tntcomm._names import Call
 from tntcomm.jax import _runtime
 from tntcomm.jax._primitive import WITH_ROWS, primitive
@@ -131,16 +130,7 @@ def _split(trace: Any, *operands: Any, site: Site) -> Any:
     return [results[i] for i in sorted(results)]
 
 
-def _refuse_solver() -> None:
-    raise TypeError(
-        "grad cannot pass through JAX's cg, gmres or bicgstab if the operator calls tntcomm. Those "
-        "solvers need the same vectors on all ranks, which the backward pass would not give them. "
-        "Use jax.jvp, or jax.lax.custom_linear_solve as the manual's page on JAX shows"
-    )
-
-
 with _runtime.needing_jaxs_names():
-    jax_private.guard_solvers(_runtime.IN_ORDER, _refuse_solver)
     partial_eval.custom_partial_eval_rules[primitive] = _split
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp

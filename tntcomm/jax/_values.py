@@ -11,7 +11,7 @@ from tntcomm._arrays import subclasses
 from tntcomm._frameworks import jax_arrays, jax_keys, jax_tracing
 from tntcomm._names import Call, having
 from tntcomm._runtime import state
-from tntcomm.jax import _runtime, _transforms  # noqa: F401 (the last registers the rules)
+from tntcomm.jax import _control_flow, _runtime, _transforms  # noqa: F401 (two add their rules)
 from tntcomm.jax._primitive import primitive, share
 from tntcomm.jax._sites import Site, stand_in
 

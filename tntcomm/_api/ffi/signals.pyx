@@ -53,8 +53,10 @@ cdef bint has_caught() noexcept nogil:
 
 
 cdef object _blocked_frame():
-    """Return the main thread's frame, if it is inside such a framework."""
+    """Return the main thread's frame, if it is inside such a framework or runs the op itself."""
     frame = sys._current_frames().get(threading.main_thread().ident)
+    if threading.get_ident() == threading.main_thread().ident:
+        return frame
     is_inside = frame and frame.f_globals.get("__name__", "").startswith(tuple(error_modules))
     return frame if is_inside else None
 
