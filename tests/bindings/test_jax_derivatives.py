@@ -71,6 +71,14 @@ def check_calls_inside_a_rule_of_ones_own(rank, size):
             assert (value, value.dtype, gradient) == (2 * size, "float32", 1)
 
 
+def check_the_jacobian_of_what_all_ranks_hold(rank, size):
+    def f(x):
+        return x + tnt.allreduce((1 + rank) * x**2)
+
+    expected = 1 + 2 * sum(range(1 + size))
+    assert jax.jacfwd(f)(1.0) == tnt.allreduce(jax.jacrev(f)(1.0), "mean") == expected
+
+
 def check_a_logged_value_leaves_the_gradient_alone(rank, size):
     def loss(w):
         both = tnt.allreduce({"loss": ((w - 1) ** 2).sum(), "norm": jnp.linalg.norm(w)}, "mean")

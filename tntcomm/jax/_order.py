@@ -69,7 +69,7 @@ def _note_launch(token: Any) -> None:
 
 def await_calls() -> None:
     if _await_earlier() is not None:
-        del _tokens()[_runtime.IN_ORDER]  # so that the next call need not ask again
+        _tokens().pop(_runtime.IN_ORDER, None)  # so that the next call need not ask again
 
 
 with _runtime.needing_jaxs_names():
