@@ -311,7 +311,12 @@ def on_two_devices():
     each = jax.shard_map(tnt.allreduce, mesh=mesh, in_specs=by_device, out_specs=by_device)
     x = np.float32([1, 100])
     sharded = jax.device_put(x, jax.NamedSharding(mesh, by_device))
-    for function, value in [(each, x), (jax.jit(each), x), (jax.jit(tnt.allreduce), sharded)]:
+    for function, value in [
+        (each, x),
+        (jax.jit(each), x),
+        (jax.jit(tnt.allreduce), sharded),
+        (jax.vmap(tnt.allreduce), sharded),
+    ]:
         with pytest.raises(ValueError, match="outside shard_map"):
             function(value)
     for device in (*jax.devices(), *jax.devices()):

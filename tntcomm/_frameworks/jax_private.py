@@ -56,7 +56,7 @@ def declare_ordered(effect: Any) -> None:
 
 
 def thread_tokens() -> Callable[[], dict[Any, Any]]:
-    """Return a function for this thread's tokens: one for each effect, from its last computation."""
+    """Return a function that gives this thread's latest token of each effect."""
     tokens = _module("dispatch").runtime_tokens
     assert isinstance(tokens.current_tokens, dict)
     return lambda: tokens.current_tokens

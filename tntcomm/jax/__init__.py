@@ -1,4 +1,4 @@
-"""The core collectives for values that JAX traces: inside `jit`, `scan` and `grad`."""
+"""The core collectives as functions that return JAX arrays, inside its transforms and outside."""
 
 import importlib.util as _util
 
