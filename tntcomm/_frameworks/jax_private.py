@@ -74,7 +74,7 @@ def watch_computations(
     get, put = cls.get_token_input, cls.set_token_result
 
     def get_token_input(tokens: Any, which: Any, devices: Any, *rest: Any) -> Any:
-        token = before() if which is effect else None
+        token: Any = before() if which is effect else None
         if hasattr(token, "_buf") and token._buf.sharding.device_set == set(devices):
             return token
         return get(tokens, which, devices, *rest)
