@@ -125,6 +125,17 @@ def check_a_call_on_constants_stays_in_its_scan(rank, size):
             jax.make_jaxpr(jax.grad(jax.checkpoint(loss)))(2.0)
 
 
+def check_a_constant_leaf_may_join_a_call_in_a_checkpointed_scan(rank, size):
+    def loss(w):
+        def step(x, _):
+            total, count = tnt.allreduce((x * w, 1))
+            return total / count, None
+
+        return lax.scan(step, 1.0, length=2)[0]
+
+    assert jax.value_and_grad(jax.checkpoint(loss))(3.0) == (9, 6)
+
+
 def check_a_checkpoint_repeats_no_call(rank, size):
     def loss(x):
         return jnp.sin(tnt.allreduce(jnp.sin(x)))

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -34,6 +35,11 @@ def apply_primitive() -> Any:
 def is_repeating_for_nan() -> bool:
     """With `jax_debug_nans`, JAX runs a function again while it handles this error."""
     return type(sys.exception()).__name__ == "InternalFloatingPointError"
+
+
+def is_in_linear_transpose() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_name.lstrip("_") == "linear_transpose" for frame in frames)
 
 
 def trace_probe() -> tuple[Any, str, Any]:

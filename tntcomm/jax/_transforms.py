@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from tntcomm import _derivatives
 from tntcomm._derivatives import Arrays, ByLeaf, Forward
+from tntcomm._frameworks import jax_private
 from tntcomm._names import Call
 from tntcomm.jax import _runtime
 from tntcomm.jax._primitive import WITH_ROWS, primitive
@@ -121,7 +122,7 @@ def _split(trace: Any, *operands: Any, site: Site) -> Any:
     leaves, anchors = site.part(operands)
     known = {i: leaf.pval.get_known() for i, leaf in enumerate(leaves) if leaf.is_known()}
     unknown = {i: leaf for i, leaf in enumerate(leaves) if i not in known}
-    if anchors or not (known and unknown):
+    if anchors or not (known and unknown and jax_private.is_in_linear_transpose()):
         return trace.default_process_primitive(primitive, operands, {"site": site})
     results = _run(site, "constant part", site.call, known)
     rest = {"site": site.derive("linear part", site.call, unknown)}
