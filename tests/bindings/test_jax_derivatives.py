@@ -118,7 +118,7 @@ def check_a_call_on_constants_stays_in_its_scan(rank, size):
         return lax.scan(step, 1.0, jnp.arange(3.0))[0]
 
     assert jax.value_and_grad(loss)(2.0) == (12, 13)
-    if jax.__version_info__ >= (0, 12):
+    if jax.__version_info__ >= (0, 12, 2):
         assert jax.value_and_grad(jax.checkpoint(loss))(2.0) == (12, 13)
     elif rank:
         with pytest.raises(TypeError, match="out of a scan"):

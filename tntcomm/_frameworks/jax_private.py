@@ -94,7 +94,7 @@ def watch_computations(
 
 
 def keep_in_scans(effect: Any) -> None:
-    """Under `grad`, JAX before 0.12 moves a scan's work on constants out of the loop."""
+    """Under `grad`, JAX before 0.12.2 moves a scan's work on constants out of the loop."""
     loops = _module("lax.control_flow.loops")
     if not hasattr(loops, "_scan_known_hoisting"):
         return
@@ -113,7 +113,7 @@ def keep_in_scans(effect: Any) -> None:
             raise TypeError(
                 "inside jax.checkpoint, this release of JAX would move a call of tntcomm out of a "
                 "scan, as its input is the same in every iteration. Make the call before the "
-                "scan, put the checkpoint inside the scan, or install JAX 0.12 or later"
+                "scan, put the checkpoint inside the scan, or install JAX 0.12.2 or later"
             )
         return known, *rest
 
