@@ -175,6 +175,23 @@ def check_batched_loops_and_branches(rank, size):
         either(lambda x: tnt.allreduce(0 * x))(jnp.ones(2))
 
 
+def check_custom_root(rank, size):
+    def root(a, total, jacobian):
+        return lax.custom_root(
+            lambda x: total(a @ x) - 1,
+            jnp.zeros(2),
+            lambda f, x: jnp.linalg.solve(total(a), jnp.ones(2)),
+            lambda g, y: jnp.linalg.solve(jacobian(g)(y), y),
+        ).sum()
+
+    parts = jnp.array([[[2.0, 1], [0, 1]], [[1, 0], [1, 3]], [[1, 2], [0, 1]]][:size])
+    expected = size * jax.grad(root)(parts.sum(0), lambda x: x, jax.jacobian)
+    assert_close(jax.grad(root)(parts[rank], tnt.allreduce, jax.jacfwd), expected)
+    for wrap in (lambda f: f, jax.jit):
+        with pytest.raises(TypeError, match=r"use jax\.jacfwd"):
+            wrap(jax.grad(lambda a: root(a, tnt.allreduce, jax.jacobian)))(parts[rank])
+
+
 def check_odeint(rank, size):
     def end(rate, total=tnt.allreduce):
         return odeint(lambda y, t, rate: total(rate * y), 1.0, jnp.arange(2.0), rate)[-1]

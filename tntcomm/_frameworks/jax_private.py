@@ -37,9 +37,16 @@ def is_repeating_for_nan() -> bool:
     return type(sys.exception()).__name__ == "InternalFloatingPointError"
 
 
+def _callers() -> set[str]:
+    return {frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None)}
+
+
 def is_in_linear_transpose() -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_code.co_name.lstrip("_") == "linear_transpose" for frame in frames)
+    return not _callers().isdisjoint(["linear_transpose", "_linear_transpose"])
+
+
+def is_in_jacrev_of_tangent_solve() -> bool:
+    return _callers() >= {"custom_root.<locals>.linearize_and_solve", "jacrev.<locals>.jacfun"}
 
 
 def trace_probe() -> tuple[Any, str, Any]:
@@ -147,6 +154,24 @@ def guard_linear_solvers(effect: Any, refuse: Callable[[], None]) -> None:
         return transpose(*arguments, jaxprs=jaxprs, **parameters)
 
     rules[solves.linear_solve_p] = guarded
+
+
+def guard_custom_root(effect: Any, check: Callable[[], None]) -> None:
+    """Call `check` before the linear map of a `custom_root` that has the effect is transposed.
+
+    From JAX 0.11 on, that map hides its primitives until later, so their own rules are too late.
+    """
+    cls = getattr(_module("lax.control_flow.solves"), "_RootLinearMap", None)
+    if cls is None:
+        return
+    transpose = cls.transpose
+
+    def guarded(linear_map: Any, *rest: Any, **named: Any) -> Any:
+        if effect in linear_map.effects:
+            check()
+        return transpose(linear_map, *rest, **named)
+
+    cls.transpose = guarded
 
 
 def guard_odeint(effect: Any, refuse: Callable[[], None]) -> None:

@@ -92,6 +92,14 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
     return results, [moving.get(i, zero) for i, zero in enumerate(zeros)]
 
 
+def _check_tangent_solve() -> None:
+    if jax_private.is_in_jacrev_of_tangent_solve():
+        raise TypeError(
+            "the tangent_solve of custom_root takes jax.jacobian or jax.jacrev of a function that "
+            "calls tntcomm, which gives each rank another matrix; use jax.jacfwd there"
+        )
+
+
 def _transpose(cotangents: Sequence[Any], *operands: Any, site: Site) -> list[Any]:
     """A result that the loss does not use gives no gradient, not even a zero that may become NaN.
 
@@ -99,6 +107,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, site: Site) -> list[An
     """
     if not _derivatives.is_linear(site.call):
         raise TypeError(f'tntcomm\'s {site} with op "{site.call.op}" is not linear')
+    _check_tangent_solve()
     leaves, anchors = site.part(operands)
     is_linear = list(map(ad.is_undefined_primal, leaves))
     inputs = [leaf.aval if ad.is_undefined_primal(leaf) else jax.typeof(leaf) for leaf in leaves]
@@ -136,3 +145,4 @@ with _runtime.needing_jaxs_names():
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
+    jax_private.guard_custom_root(_runtime.IN_ORDER, _check_tangent_solve)
