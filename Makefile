@@ -84,6 +84,7 @@ bench: build $(VENV)/group-test $(VENV)/group-tf $(VENV)/group-matrix
 	$(TOX) -m peers
 	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
 	.tox/peer-frameworks/bin/python benchmarks/torch_speed.py
+	.tox/peer-frameworks/bin/python benchmarks/torch_calls.py
 	.tox/peer-jax/bin/python benchmarks/jax_speed.py
 	$(BIN)/python benchmarks/recovery_speed.py
 

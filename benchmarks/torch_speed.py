@@ -1,6 +1,7 @@
 """The PyTorch backend beside Gloo, on 2 ranks of one host.
 
 Both backends run in the same processes and take turns. Each rank computes with one thread.
+`torch_calls.py` times the backend's other calls, and tntcomm's own on tensors.
 """
 
 import functools

@@ -20,8 +20,8 @@ def _seconds(step: Step, calls: int) -> float:
     return float(tnt.allreduce(time.perf_counter() - began, "max")) / calls
 
 
-def in_turns(*steps: Step) -> list[float]:
-    counts = [max(3, int(ROUND_SECONDS / min(_seconds(step, 3) for _ in "ab"))) for step in steps]
+def in_turns(*steps: Step, round_seconds: float = ROUND_SECONDS) -> list[float]:
+    counts = [max(3, int(round_seconds / min(_seconds(step, 3) for _ in "ab"))) for step in steps]
     rounds = [list(map(_seconds, steps, counts)) for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 

@@ -43,7 +43,12 @@ from tntcomm._runtime.state import (
     is_master_rank,
 )
 
-_frameworks.register_all(tensorflow_ops="tntcomm.tf._collectives", jax_ops="tntcomm.jax._values")
+_frameworks.register_all(
+    tensorflow_ops="tntcomm.tf._collectives",
+    jax_ops="tntcomm.jax._values",
+    torch_autograd="tntcomm.torch._autograd",
+    torch_ops="tntcomm.torch._compiler",
+)
 
 __version__ = _VERSION
 

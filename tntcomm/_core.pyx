@@ -17,8 +17,8 @@ from tntcomm._engine.returned cimport ReturnedCall
 from tntcomm._engine.revocation cimport close_votes, collect_votes, find_absent, send_vote
 from tntcomm._engine.status cimport CLOSED, INTERRUPTED, PENDING, RAISED, SHRUNK
 from tntcomm._engine.work_queue cimport (
-    answer_for_gpu, close_queue, count_direct, free_queue, gpu_of, is_finished, mark_failing,
-    open_queue, record_queue, set_timeout, submit, timeout_of, wants_gpu,
+    answer_for_gpu, close_queue, count_direct, count_submitted, free_queue, gpu_of, is_finished,
+    mark_failing, open_queue, record_queue, set_timeout, submit, timeout_of, wants_gpu,
 )
 from tntcomm._native cimport *
 
@@ -84,6 +84,11 @@ cdef class Communicator(RequestKeeper):
     def direct_transfers(self):
         """How many have gone straight between arrays in shared memory, which no result shows."""
         return count_direct(&self.queue)
+
+    @property
+    def sequence(self):
+        """The sequence number of the last collective that has started."""
+        return count_submitted(&self.queue)
 
     @property
     def timeout(self):

@@ -7,10 +7,11 @@ import warnings
 import hypothesis
 import pytest
 from hypothesis import strategies as st
-from torch_jobs import run_checks
+from torch_jobs import checks_in, run_checks
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
+EXAMPLES = int(os.environ.get("EXAMPLES", "100"))
 
 ARITHMETIC, BITWISE = ("SUM", "PRODUCT", "MIN", "MAX"), ("BAND", "BOR", "BXOR")
 OPS = {
@@ -30,13 +31,23 @@ class Case:
         self.root, self.seed, self.layout = root % self.size, seed, layout
         self.op = getattr(dist.ReduceOp, OPS[dtype][op % len(OPS[dtype])])
         self.options = {"group": group, "async_op": is_async}
-        self.random = torch.Generator().manual_seed(seed * 8 + self.rank)
+        self.numbers, self.taken = None, 0
+
+    def drawn(self, salt):
+        random = torch.Generator().manual_seed(self.seed * 64 + self.rank * 8 + salt)
+        return torch.randint(4, [32 * math.prod(self.shape)], generator=random)
+
+    def run(self, call, numbers):
+        """Every tensor is cut from `numbers`, so that a graph has that for its only input."""
+        self.numbers, self.taken = numbers, 0
+        return call(self)
 
     def new(self, *rows):
         """Small whole numbers, so that no order of adding changes a result."""
         shape = (*rows, *self.shape)
-        values = torch.randint(
-            0, 2 if self.dtype is torch.bool else 4, shape, generator=self.random
+        start, self.taken = self.taken, self.taken + math.prod(shape)
+        values = self.numbers[start : self.taken].view(shape) % (
+            2 if self.dtype is torch.bool else 4
         )
         values = (values * (1 + 2j) if self.dtype.is_complex else values).to(self.dtype)
         if self.layout == "strided":
@@ -143,7 +154,7 @@ def all_to_all(case):
         dist.all_to_all_single(
             joined := torch.stack(outputs), torch.stack(inputs), group=case.group
         )
-        return list(joined)
+        return list(joined.unbind())
     case.call(dist.all_to_all, outputs, inputs)
     return outputs
 
@@ -194,8 +205,27 @@ def sparse_all_reduce(case):
     return x.to_dense()
 
 
+def gather_single(case):
+    output = case.new(2 * case.size) if case.rank == case.root else None
+    if dist.get_backend(case.group) == "gloo":  # which lacks this form in some releases
+        dist.gather(
+            case.new(2), output if output is None else [*output.split(2)], case.root, case.group
+        )
+    else:
+        case.call(dist.gather_single, case.new(2), output, case.root)
+    return output
+
+
 REDUCTIONS = all_reduce, all_reduce_coalesced, reduce, reduce_scatter, reduce_scatter_single
-MOVES = broadcast, all_gather, all_gather_single, all_gather_coalesced, gather, scatter
+MOVES = (
+    broadcast,
+    all_gather,
+    all_gather_single,
+    all_gather_coalesced,
+    gather,
+    gather_single,
+    scatter,
+)
 OTHERS = (
     coalescing_manager,
     all_to_all_single,
@@ -205,17 +235,24 @@ OTHERS = (
     objects,
 )
 # Gloo itself refuses or garbles these.
-LACKS_COMPLEX = gather, reduce_scatter, reduce_scatter_single, coalescing_manager, reduce
+LACKS_COMPLEX = (
+    gather,
+    gather_single,
+    reduce_scatter,
+    reduce_scatter_single,
+    coalescing_manager,
+    reduce,
+)
 
 
-def draw_examples(call):
+def draw_examples(call, count=None):
     """They run afterwards, as hypothesis would repeat a failed one on one rank alone."""
     examples = []
     dtypes = [name for name in OPS if name != "complex64" or call not in LACKS_COMPLEX]
 
     @hypothesis.seed(dist.get_world_size())
     @hypothesis.settings(
-        max_examples=int(os.environ.get("EXAMPLES", "100")),
+        max_examples=count or EXAMPLES,
         deadline=None,
         database=None,
         phases=["generate"],
@@ -241,25 +278,84 @@ def draw_examples(call):
     return examples
 
 
-def compare(gloo, call):
-    dist.broadcast_object_list(drawn := [draw_examples(call)], 0, gloo)
-    for example in drawn[0]:
+def eagerly(case, call):
+    return case.run(call, case.drawn(0))
+
+
+def under_autocast(case, call):
+    with torch.autocast("cpu", torch.bfloat16):
+        return eagerly(case, call)
+
+
+def in_inference_mode(case, call):
+    with torch.inference_mode():
+        return eagerly(case, call)
+
+
+def after_make_fx(case, call):
+    """The graph gets other numbers than the trace did, so it must hold the call."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(lambda numbers: case.run(call, numbers))(case.drawn(1))(case.drawn(0))
+
+
+def compiled(case, call):
+    torch.compiler.reset()
+    return torch.compile(lambda numbers: case.run(call, numbers), backend="aot_eager")(
+        case.drawn(0)
+    )
+
+
+def on_fake_tensors(case, call):
+    from torch._subclasses import FakeTensorMode
+    from torch.utils._pytree import tree_map_only
+
+    numbers = case.drawn(0)
+    with FakeTensorMode() as mode:
+        result = case.run(call, mode.from_tensor(numbers))
+    return tree_map_only(torch.Tensor, lambda x: (*x.shape, x.itemsize), result)
+
+
+def compare(gloo, call, mode=eagerly, count=None, **fixed):
+    dist.broadcast_object_list(drawn := [draw_examples(call, count)], 0, gloo)
+    for example in (example | fixed for example in drawn[0]):
         try:
-            ours = call(Case(dist.group.WORLD, **example))
-            theirs = call(case := Case(gloo, **example | {"layout": "contiguous"}))
+            ours = mode(Case(dist.group.WORLD, **example), call)
+            case = Case(gloo, **example | {"layout": "contiguous"})
+            # In a graph of make_fx, Gloo's calls have not ended when their results are read.
+            theirs = (mode if mode is on_fake_tensors else eagerly)(case, call)
             tolerance = None if case.op == dist.ReduceOp.AVG else 0
             torch.testing.assert_close([ours], [theirs], rtol=tolerance, atol=tolerance)
         except Exception as error:
-            error.add_note(f"in {call.__name__} with {example}")
+            error.add_note(f"in {call.__name__}, {mode.__name__}, with {example}")
             raise
 
 
-def compare_all(gloo):
+def check_eager_calls(gloo):
     warnings.simplefilter("ignore", FutureWarning)
-    for call in (*REDUCTIONS, *MOVES, *OTHERS, sparse_all_reduce):
-        compare(gloo, call)
+    for mode in (eagerly, under_autocast, in_inference_mode):
+        for call in (*REDUCTIONS, *MOVES, *OTHERS, sparse_all_reduce):
+            compare(gloo, call, mode, None if mode is eagerly else EXAMPLES // 3)
+
+
+def check_traced_calls(gloo):
+    """PyTorch traces no objects, has no fake coalesced calls, and records no `wait` in make_fx."""
+    count, calls = max(EXAMPLES // 10, 2), (*REDUCTIONS, *MOVES, all_to_all_single, all_to_all)
+    for call in (*calls, coalescing_manager):
+        compare(gloo, call, after_make_fx, count, is_async=False)
+    for call in (*calls, batch_isend_irecv):
+        if "coalesced" not in call.__name__:
+            compare(gloo, call, on_fake_tensors, count)
+    for call in (*calls, coalescing_manager, send_and_recv, batch_isend_irecv):
+        compare(gloo, call, compiled, count)
+
+
+def check_jit_trace_refuses_as_with_gloo(gloo):
+    for group in (None, gloo):
+        with pytest.raises(RuntimeError, match=r"Tried to trace .*ProcessGroup"):
+            torch.jit.trace(lambda x, group=group: dist.all_reduce(x, group=group), torch.ones(1))
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_each_call_equals_gloos(ranks):
-    run_checks([compare_all], ranks)
+    run_checks(checks_in(globals()) if ranks == 2 else [check_eager_calls], ranks, timeout=600)

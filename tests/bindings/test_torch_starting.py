@@ -123,8 +123,8 @@ def test_a_killed_rank_fails_its_peers_future(tmp_path):
 
 
 def test_the_entry_point_spares_the_import(tmp_path):
-    if importlib.metadata.version("torch").startswith("2.13"):
-        pytest.skip("PyTorch 2.13 reads no entry points")
+    if not importlib.metadata.entry_points(group="torch.distributed.backends", name="tntcomm"):
+        pytest.skip("tntcomm is not installed as a package")
     source = FIRST_EXAMPLE.replace("import tntcomm.torch", "")
     assert "tntcomm" not in source.replace('"tntcomm"', "")
     assert run(*RUN, write_script(tmp_path, source + "print(end='done')")) == 2 * "done"

@@ -136,6 +136,24 @@ def check_powersgd(gloo):
     assert_as_gloo(gloo, trained, 1e-4)
 
 
+def check_fp16_hooks(gloo):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+    from torch.distributed.algorithms.join import Join
+
+    def with_built_in(group):
+        model = ddp(group)
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        with Join([model]):
+            return train(model, 3 + dist.get_rank())
+
+    def with_pythons(group):
+        (model := ddp(group)).register_comm_hook(group, fp16_compress_hook)
+        return train(model)
+
+    for trained in (with_built_in, with_pythons):
+        assert_as_gloo(gloo, trained, 1e-5 if dist.get_world_size() == 2 else 1e-2)
+
+
 def check_fsdp(gloo):
     assert_as_gloo(gloo, lambda group: train(fsdp(group)))
 
@@ -157,6 +175,10 @@ def check_dtensors(gloo):
     pending = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
     dist.all_reduce(pending)
     assert pending.tolist() == [dist.get_world_size() ** 2] * 2
+    operators, size = torch.ops._c10d_functional, dist.get_world_size()
+    name, out = dist.group.WORLD.group_name, torch.zeros(size)
+    operators.wait_tensor(operators.all_gather_into_tensor_out(torch.ones(1), size, name, out=out))
+    assert out.tolist() == [1] * size
 
 
 def check_distributed_checkpoints(gloo):

@@ -4,6 +4,7 @@ import datetime
 import threading
 import time
 import types
+from fractions import Fraction
 from unittest import mock
 
 import pytest
@@ -113,10 +114,9 @@ def check_what_gloo_lacks(gloo):
     whole = torch.arange(4.0) + 10 * rank
     dist.all_gather_single(whole, whole[2 * rank :][:2])
     assert whole.tolist() == [0, 1, 12, 13]
-    if hasattr(dist, "gather_single"):
-        dist.gather_single(whole[:2] + rank, None if rank else whole)
-        assert rank or whole.tolist() == [0, 1, 1, 2]
-        dist.monitored_barrier()
+    dist.gather_single(whole[:2] + rank, None if rank else whole)
+    assert rank or whole.tolist() == [0, 1, 1, 2]
+    dist.monitored_barrier()
 
 
 def check_the_short_forms_of_the_methods(gloo):
@@ -130,49 +130,112 @@ def check_the_short_forms_of_the_methods(gloo):
     assert [*outputs, x, y] == [1, 2, 2, 2]
 
 
+def check_the_mean_of_integers_is_truncated(gloo):
+    rank = dist.get_rank()
+    for dtype in (torch.int8, torch.uint8, torch.int32, torch.int64):
+        least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        pairs = [(least, least), (most, most - 1), (least, most), (least + 1, 0), (3, 4), (5, 5)]
+        means = [int(Fraction(sum(pair), 2)) for pair in pairs]
+        x = torch.tensor(pairs, dtype=dtype)[:, rank]
+        dist.reduce_scatter_single(share := x[:3].clone(), x, dist.ReduceOp.AVG)
+        pieces = list(x.split([1, 5]))
+        dist.reduce_scatter(piece := pieces[rank].clone(), pieces, dist.ReduceOp.AVG)
+        dist.reduce(rooted := x.clone(), 1, dist.ReduceOp.AVG)
+        assert rooted.tolist() == (means if rank else x.tolist())
+        with dist._coalescing_manager():
+            for each in (both := [x.clone(), x[:1].clone()]):
+                dist.all_reduce(each, dist.ReduceOp.AVG)
+        dist.all_reduce(x, dist.ReduceOp.AVG, async_op=True).wait()
+        assert [each.tolist() for each in (x, *both)] == [means, means, means[:1]]
+        assert share.tolist() == means[3 * rank :][:3]
+        assert piece.tolist() == (means[1:] if rank else means[:1])
+
+
 def check_autograd_and_storage_are_left_as_gloo_leaves_them(gloo):
     x = torch.zeros(2, requires_grad=True)
     dist.all_reduce(y := x.exp())
-    y.sum().backward()
-    with torch.inference_mode():
-        dist.all_reduce(z := torch.ones(2))
-    assert (x.grad.tolist(), z.tolist()) == ([2, 2], [2, 2])
+    with pytest.warns(UserWarning, match="an autograd kernel was not registered"):
+        y.sum().backward()
+    assert x.grad.tolist() == [2, 2]
     y.untyped_storage().resize_(0)
 
 
+def check_the_profiler_and_hooks_see_the_calls(gloo):
+    seen, group = [], dist.group.WORLD
+    group.register_pre_hook(1, lambda call: seen.append(call.name.name))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dist.all_reduce(torch.ones(1))
+    group.unregister_pre_hook(1)
+    assert (seen, "c10d::allreduce_" in [event.name for event in profile.events()]) == (
+        ["ALLREDUCE"],
+        True,
+    )
+
+
+def check_a_work_answers_through_pytorchs_holder(gloo):
+    rank, x = dist.get_rank(), torch.ones(1)
+    for group in (None, gloo):
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        wait_until(work.is_completed)
+        assert work.result() == [2]
+        assert dist.send(x, 0, group) is None if rank else dist.recv(x, group=group) == 1
+    failed = dist.all_reduce(torch.ones(1 + rank), async_op=True)
+    wait_until(failed.is_completed)
+    assert (failed.is_success(), type(failed.exception())) == (False, tnt.MismatchError)
+
+
 def check_what_cannot_be_served_raises_by_name(gloo):
-    with pytest.raises(TypeError, match="for CPU tensors, but allreduce was given one on meta"):
-        dist.all_reduce(torch.ones(1, device="meta"))
-    with pytest.raises(TypeError, match=r"ReduceOp\.AVG needs floating-point"):
-        dist.all_reduce(torch.ones(1, dtype=torch.int32), dist.ReduceOp.AVG)
+    backend = dist.group.WORLD._get_backend(torch.device("cuda"))
+    with pytest.raises(TypeError, match="for CPU tensors, but was given one on meta"):
+        backend.allreduce([torch.ones(1, device="meta")], dist.AllreduceOptions())
+    with pytest.raises(TypeError, match=r"ReduceOp\.AVG takes no bools"):
+        dist.all_reduce(torch.ones(1, dtype=torch.bool), dist.ReduceOp.AVG)
     with pytest.raises(TypeError, match=r"only the COO layout and ReduceOp\.SUM"):
         dist.all_reduce(torch.ones(2).to_sparse(), dist.ReduceOp.MAX)
-    with pytest.raises(NotImplementedError, match="split_group"):
-        dist.group.WORLD.split_group([0])
-    with pytest.raises(ValueError, match="for CPU tensors, not cuda"):
-        dist.new_group(backend="cuda:tntcomm")
 
 
-def check_other_devices_go_to_the_paired_backend(gloo):
-    """Gloo stands in for NCCL, and a CPU tensor that denies being one for a GPU's."""
+def check_pytorch_pairs_it_with_a_backend_for_gpus(gloo):
+    """A backend that batches its messages stands in for NCCL."""
 
-    class Elsewhere(torch.Tensor):
-        is_cpu = False
+    class Batching(torch._C._distributed_c10d.Backend):
+        supports_coalescing = True
 
-    for backend in ("cpu:tntcomm,cuda:gloo", "cuda:gloo,cpu:tntcomm"):
+        def __init__(self, store, rank, size, timeout):
+            super().__init__(rank, size)
+
+        def getBackendName(self):
+            return "batching"
+
+        def start_coalescing(self):
+            batches.append("started")
+
+    batches, cuda = [], torch.device("cuda")
+    dist.Backend.register_backend("batching", Batching, devices=["cuda"])
+    dist.Backend.backend_type_map["batching"] = dist.ProcessGroup.BackendType.NCCL
+    for backend in ("cpu:tntcomm,cuda:batching", "cuda:batching,cpu:tntcomm"):
         group = dist.new_group(backend=backend)
-        paired = group._get_backend(torch.device("cuda"))
-        assert (paired.name(), [each.type for each in group._device_types]) == (
-            "gloo",
-            ["cpu", "cuda"],
+        dist.all_reduce(x := torch.ones(1), group=group)
+        group._start_coalescing(cuda)
+        assert (x, batches.pop(), group._get_backend(cuda).supports_coalescing) == (
+            2,
+            "started",
+            True,
         )
-        group._others._register_backend(torch.device("cpu"), dist.ProcessGroup.GLOO, paired)
-        x, y = torch.ones(1), torch.ones(1).as_subclass(Elsewhere)
-        before = paired._get_sequence_number_for_group()
-        dist.all_reduce(x, group=group)
-        dist.all_reduce(y, group=group)
-        assert (x, y, paired._get_sequence_number_for_group()) == (2, 2, before + 1)
         dist.destroy_process_group(group)
+    # This is what a start with `device_id` passes on to each later group.
+    bound = dist.new_group(backend="tntcomm", device_id=torch.device("cuda", 0))
+    dist.all_reduce(x, group=bound)
+    assert (x, bound._get_backend(cuda).options.backend) == (4, "tntcomm")
+
+
+def check_a_release_that_lacks_something_gets_a_clear_error(gloo):
+    with mock.patch.object(torch, "__version__", type(torch.__version__)("2.13.0")):
+        with pytest.raises(RuntimeError, match=r"this is 2\.13\.0; run `pip install 'torch>=2.14'"):
+            dist.new_group()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(torch._C, "fork")
+        with pytest.raises(RuntimeError, match=r"lacks torch\._C\.fork"):
+            dist.new_group()
 
 
 def check_groups_of_some_ranks(gloo):
@@ -180,7 +243,7 @@ def check_groups_of_some_ranks(gloo):
     backwards = dist.new_group([1, 0], sort_ranks=False, group_desc="backwards")
     dist.all_reduce(x := torch.tensor([rank + 1]), group=alone[rank])
     dist.all_gather_single(joined := torch.zeros(2, dtype=x.dtype), x, backwards)
-    assert (joined.tolist(), backwards.group_desc, backwards.name()) == (
+    assert (joined.tolist(), backwards.group_desc, dist.get_backend(backwards)) == (
         [2, 1],
         "backwards",
         "tntcomm",
@@ -197,7 +260,21 @@ def check_timeouts_and_stalls_name_the_missing_rank(gloo):
         groups = types.SimpleNamespace(
             short=dist.new_group(timeout=SHORT * 3), usual=dist.new_group()
         )
+    others, x = [dist.new_group() for _ in range(4)], torch.ones(1)
+    patient = dist.new_group(timeout=3 * SHORT)
+    time.sleep(4 * SHORT.total_seconds() * dist.get_rank())
+    patient.allreduce(x, timeout=100 * SHORT).wait()
+    assert x == 2
     if dist.get_rank() == 0:
+        others[0].set_timeout(0 * SHORT)
+        for call in (
+            lambda: dist.all_reduce(x, group=others[0]),
+            lambda: dist.barrier(others[1], timeout=0 * SHORT),
+            lambda: others[2].broadcast(x, 1, timeout=SHORT).wait(),
+            lambda: others[3].allreduce(x, timeout=SHORT).get_future().wait(),
+        ):
+            with pytest.raises((tnt.CommTimeoutError, RuntimeError), match="rank 1 did not arrive"):
+                call()
         with warnings_logged() as messages, pytest.raises(tnt.CommTimeoutError, match="rank 1"):
             dist.all_reduce(torch.ones(1), group=groups.short)
         assert "rank 1" in messages[0]

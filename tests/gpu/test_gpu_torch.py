@@ -233,6 +233,8 @@ def start_backend(name, folder):
 
 
 def test_the_backend_pairs_with_nccl(tmp_path):
+    pytest.importorskip("torch", "2.14")
+
     @with_torch(2, ["nccl"])
     def job(torch):
         dist = start_backend("cpu:tntcomm,cuda:nccl", tmp_path)
@@ -246,6 +248,11 @@ def test_the_backend_pairs_with_nccl(tmp_path):
         for _ in range(3):
             model(torch.full((1, 2), 2.0 * tnt.get_rank(), device="cuda")).sum().backward()
         assert model.module.weight.grad.tolist() == [[3, 3]]
+        sent, peer = torch.full([2**20], tnt.get_rank(), device="cuda"), 1 - tnt.get_rank()
+        ring = [dist.P2POp(dist.isend, sent, peer), dist.P2POp(dist.irecv, x := sent * 0, peer)]
+        for work in dist.batch_isend_irecv(ring):
+            work.wait()
+        assert x.unique() == peer
         dist.all_gather_object(ranks := [None, None], tnt.get_rank())
         assert ranks == [0, 1]
         dist.barrier()

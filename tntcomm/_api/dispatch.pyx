@@ -5,10 +5,11 @@ from cpython.object cimport Py_NE, PyObject_GetAttr, PyObject_RichCompareBool
 from cpython.ref cimport PyObject
 from libc.string cimport memset
 
-from tntcomm._arrays.leaf cimport RECORDED, SHAPELESS, SYMBOLIC
+from tntcomm._arrays.leaf cimport ARRAY, RECORDED, SHAPELESS, SYMBOLIC
 from tntcomm._arrays.nest cimport Nest, as_bytes
 from tntcomm._calls.fast_path cimport (
-    FastCall, describe_plain, fast_request, prepare_fast, reduce_float, run_fast,
+    DECLINED, FastCall, describe_plain, fast_request, prepare_fast, reduce_float, run_by_shortcut,
+    run_fast,
 )
 from tntcomm._calls.options cimport as_call
 from tntcomm._calls.prepare cimport flatten_for, prepare, refuse
@@ -23,7 +24,7 @@ import sys
 from tntcomm._api.group import Group, check_group
 from tntcomm._arrays.kinds import TRACERS
 from tntcomm._diagnostics import wording
-from tntcomm._names import CALLS, public_name
+from tntcomm._names import CALLS
 from tntcomm._runtime import state
 
 cdef Communicator world = None  # saves a call into Python; stale once it is closed
@@ -118,7 +119,7 @@ cdef class Plan:
         if name is not None:
             encode_name(name, &length)
         self.name, self.options.name = name, <PyObject *>name
-        if describe_plain(&plain, &self.options, example) == TNT_OPAQUE:
+        if describe_plain(&plain, &self.options, example, ARRAY) == TNT_OPAQUE:
             nest = flatten_for(&self.options, example, is_root=False)
             description = &nest.description
         self.group = group
@@ -165,8 +166,9 @@ cdef object _perform_by_request(
             if out is not None or tracer is None or (nest.tracing == RECORDED and nest.texts):
                 request = prepare(communicator, options, nest, out)
                 if nest.tracing == RECORDED:
-                    reason = "" if tracer is None else " with text" if out is None else " with out="
-                    request.recorded_call = public_name(CALLS[options.code]) + reason
+                    request.record = nest.tracer.recorder(
+                        as_call(options, group), communicator, out is not None
+                    )
     except BaseException as error:
         refuse_in(group, options.collective, error)
         raise
@@ -179,15 +181,18 @@ cdef object _perform_by_request(
 cdef object perform(group, const Options *options, x, out, bint blocking, Plan plan):
     cdef Communicator communicator = communicator_of(group)
     cdef object tracer = transforming_kind(builds_graph=True)
+    cdef uint64_t form = 0 if plan is None else plan.form
     cdef Operation operation
     cdef FastCall fast
     fast.operation = <Operation *>memset(&operation, 0, operation_bytes)
     if x is None and options.collective == TNT_BROADCAST and communicator.rank != options.root:
         x = plan.blank if out is None and plan is not None else out
     if blocking and tracer is None:
-        if prepare_fast(&fast, communicator, options, x, out, 0 if plan is None else plan.form):
+        if prepare_fast(&fast, communicator, options, x, out, form, ARRAY):
             return run_fast(&fast, communicator, options.code, x, out)
         if options.collective == TNT_ALLREDUCE and out is None and plan is None:
             if (total := reduce_float(&fast, communicator, options, x)) is not None:
                 return total
+        if (result := run_by_shortcut(&fast, communicator, options, x, out, form)) is not DECLINED:
+            return result
     return _perform_by_request(communicator, group, options, x, out, blocking, plan, tracer)

@@ -6,12 +6,12 @@ from cpython.long cimport PyLong_AsLongAndOverflow
 
 from tntcomm._api.dispatch cimport communicator_of, communicator_without_op, transforming_kind
 from tntcomm._arrays.forms cimport Arrival, hold_packed, packed_on_host
-from tntcomm._arrays.leaf cimport NO_GPU, RECORDED, SYMBOLIC, Leaf, plain_type
+from tntcomm._arrays.leaf cimport ARRAY, NO_GPU, RECORDED, SYMBOLIC, Leaf, plain_type
 from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._calls.fast_path cimport are_apart, describe_plain
 from tntcomm._calls.fusion cimport assemble_result, fuse
-from tntcomm._calls.request cimport Request, build_received, explain, refuse_gradient
+from tntcomm._calls.request cimport Request, build_received, explain, record_call
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport (
     Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form,
@@ -247,7 +247,7 @@ cdef bint _lay_out_plain(_P2pRequest request, object value) except -1:
     cdef bint sends = has_input(&request.operation)
     if plain_type(value) == TNT_OPAQUE or not (sends or cnp.PyArray_ISWRITEABLE(array)):
         return False
-    cdef tnt_type type = describe_plain(&request.description, &AS_BROADCAST, value)
+    cdef tnt_type type = describe_plain(&request.description, &AS_BROADCAST, value, ARRAY)
     if type == TNT_OPAQUE:
         return False
     request.reserve(1)
@@ -390,9 +390,20 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     if source is not None:
         peer = _peer(communicator, "source", source)
         receiving = _receiving(communicator, peer, out, tag, not may_overlap)
-    if sending is None or receiving is None:
-        only = sending or receiving
-        return None if only is None else (<_P2pRequest>only).run()
+    if receiving is None:
+        return None if sending is None else sending.run()
+    cdef Nest value = None if sending is None else sending.value
+    if sending is None and x is not None and plain_type(x) == TNT_OPAQUE:
+        value = flatten(x, "x", FOR_SENDING, 0)  # if it is recorded, so is the sender's
+    result = receiving.run() if sending is None else _exchange(sending, receiving, may_overlap)
+    if value is not None and value.tracing == RECORDED:
+        dest = None if dest is None else operator.index(dest)
+        call = Call("sendrecv", group, dest=dest, source=peer, tag=_tag(tag))
+        record_call(value.tracer.recorder(call, communicator, out is not None), value, result, None)
+    return result
+
+
+cdef object _exchange(_P2pRequest sending, _P2pRequest receiving, bint may_overlap):
     if may_overlap:
         separate(sending.value, receiving.value, receiving.out, layout_of(&sending.operation))
     unblock_sender(&receiving.p2p)  # as it may be waiting here too
@@ -406,7 +417,4 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     finally:  # after an interrupt too, as the GPU may yet write to the receive's arrays
         receiving.await_end()
     sending._conclude()
-    result = receiving._conclude()
-    if sending.value is not None and sending.value.tracing == RECORDED:
-        refuse_gradient("sendrecv", sending.value, result, by_leaf=False)
-    return result
+    return receiving._conclude()

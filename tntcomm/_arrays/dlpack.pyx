@@ -3,7 +3,6 @@
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from tntcomm._native.codes import TYPE_NAMES
 
 cnp.import_array()
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = ON_CPU, ON_CUDA, 3, 13
 
 # DLPack's codes of the types that NumPy has only through ml_dtypes.
 ML_TYPES = {
@@ -22,23 +21,7 @@ TYPES = frozenset([*TYPE_NAMES, *ML_TYPES])  # all that can pass to NumPy
 cdef dict ML_TYPES_BY_CODE = {code: name for name, code in ML_TYPES.items()}
 
 cdef enum:
-    UNSIGNED = 1
     READ_ONLY = 1
-
-# The beginnings of DLTensor, with which DLManagedTensor begins, and of DLManagedTensorVersioned.
-cdef struct Tensor:
-    void *data
-    int32_t device_type, device_id, ndim
-    uint8_t type_code, bits
-    uint16_t lanes
-    int64_t *shape
-
-cdef struct Versioned:
-    uint32_t major, minor
-    void *manager
-    void *deleter
-    uint64_t flags
-    Tensor tensor
 
 
 cdef bint _is_empty(const Tensor *tensor) noexcept:

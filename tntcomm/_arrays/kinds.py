@@ -52,6 +52,15 @@ class Node(NamedTuple):
     spell_staying: Callable[[Any], str] | None = None
 
 
+class Ended(NamedTuple):
+    """A call on leaves that are recorded for a gradient."""
+
+    inputs: dict[int, Any]  # those leaves, by position
+    results: list[Any]
+    axes: list[int]  # on which each leaf was gathered; -1 if it was flattened
+    counts: Any  # what an alltoall returned
+
+
 class Kind:
     """One library's arrays. It finds the library in `sys.modules`, and never imports it.
 
@@ -141,8 +150,11 @@ class Kind:
     def cannot_trace(self, call: str) -> TypeError:
         return TypeError(f"{call} cannot be used inside {self.traced_scope}")
 
-    def refuse_gradient(self, call: str, inputs: list[Any], results: list[Any]) -> None:
-        """Make it an error to ask for a gradient through these results of recorded inputs."""
+    def recorder(self, call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], None]:
+        """For a call on recorded leaves that no op carries. A collective has yet to start.
+
+        Return a function that gives its results their gradient, or makes it an error to ask for it.
+        """
         raise NotImplementedError
 
     def trace(self, call: Call, x: Any, splits: Any, is_blocking: bool) -> Any:

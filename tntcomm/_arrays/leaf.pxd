@@ -1,6 +1,7 @@
 # A leaf keeps its arrays alive, so the addresses that it returns last as long as it does.
 
 cimport numpy as cnp
+from libc.stdint cimport uintptr_t
 
 from tntcomm._arrays.shortcut cimport Shortcut
 from tntcomm._native cimport *
@@ -66,3 +67,4 @@ cdef object stream_on(int ordinal)
 cdef void *current_stream(int ordinal) except? NULL
 cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
 cdef cnp.ndarray view_at(owner, char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
+cdef cnp.ndarray view_in_c_order(object owner, uintptr_t address, cnp.dtype dtype, tuple shape)

@@ -163,6 +163,14 @@ cdef cnp.ndarray view_at(owner, char *memory, cnp.dtype dtype, int ndim, cnp.npy
     return array
 
 
+cdef cnp.ndarray view_in_c_order(object owner, uintptr_t address, cnp.dtype dtype, tuple shape):
+    cdef cnp.npy_intp lengths[NUMPYS_DIMENSIONS]
+    cdef Py_ssize_t axis
+    for axis in range(len(shape)):
+        lengths[axis] = shape[axis]
+    return view_at(owner, <char *>address, dtype, <int>len(shape), lengths) if address else None
+
+
 @cython.final
 @cython.no_gc
 cdef class Slab:
@@ -419,4 +427,5 @@ cdef Leaf by_shortcut(Shortcut shortcut, object value):
     leaf.value, leaf.array, leaf.gpu, leaf.home = value, array, ordinal, ordinal
     leaf.shortcut, leaf.library, leaf.kind = shortcut, shortcut.library, shortcut.code
     leaf.type, leaf.is_mutable = _type_of(array.descr), shortcut.is_mutable
+    leaf.tracing = RECORDED if shortcut.is_recorded(value) else EAGER
     return leaf

@@ -12,7 +12,9 @@ cdef class Shortcut:
 
     cdef bint applies(self) except -1
     cdef cnp.ndarray view(self, object value)
+    cdef bint is_recorded(self, object value) except -1
     cdef object wrap(self, cnp.ndarray data, object like)
+    cdef int mark_changed(self, object value) except -1
     cdef cnp.ndarray view_on_gpu(self, object value, int *ordinal)
     cdef cnp.ndarray empty_on_gpu(self, object like, int ordinal, cnp.dtype dtype, tuple shape)
     cdef void *current_stream(self, int ordinal) except? NULL

@@ -12,9 +12,17 @@ cdef class Shortcut:
         """Return an array on the value's host memory, which keeps that memory alive."""
         return None
 
+    cdef bint is_recorded(self, object value) except -1:
+        """Whether the library records its uses for a gradient."""
+        return False
+
     cdef object wrap(self, cnp.ndarray data, object like):
         """`like` is a value that `view` has taken. Nobody else has `data`."""
         raise NotImplementedError
+
+    cdef int mark_changed(self, object value) except -1:
+        """The engine has written to its memory."""
+        return 0
 
     cdef cnp.ndarray view_on_gpu(self, object value, int *ordinal):
         """Return a device view that keeps the value's memory alive, and set its GPU's number."""
@@ -44,7 +52,7 @@ cdef int learn_shortcut(object library, object value) except -1:
         return 0
     try:
         shortcut = library.shortcut(value)
-    except (AttributeError, ImportError, TypeError):  # this release has other private names
+    except (AttributeError, ImportError, TypeError, ValueError):  # this release has other private names
         shortcut = Shortcut()
     if shortcut is not None:
         shortcut.library, shortcut.code = library, library.code

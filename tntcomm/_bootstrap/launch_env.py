@@ -177,6 +177,13 @@ def is_launched_by_mpi() -> bool:
     return launch is not None and launch.kind is Kind.MPI
 
 
+def lacks_process_manager() -> bool:
+    """Whether srun has started this process with nothing through which MPI could find its peers."""
+    of_others = tuple(name for name in _OF_MPI_LAUNCHERS if not name.startswith("SLURM_"))
+    has_some = any(name.startswith((*of_others, "I_MPI_PMI_LIBRARY")) for name in os.environ)
+    return is_launched_by_mpi() and not has_some
+
+
 def without_launchers() -> dict[str, str]:
     """Return the environment for a job that this process launches, and is no rank of."""
     are_a_launchers = "TORCHELASTIC_RUN_ID" in os.environ or SETS_RANK in os.environ

@@ -6,17 +6,20 @@ from tntcomm._engine.builder cimport LeafStorage, Options
 from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport *
 
+cdef object DECLINED
+
 cdef struct FastCall:
     Operation *operation  # zeroed
     tnt_description description
     LeafStorage storage
 
-cdef tnt_type describe_plain(tnt_description *description, const Options *options, x) noexcept
+cdef tnt_type describe_plain(tnt_description *, const Options *options, x, int kind) noexcept
 cdef bint are_apart(x, out) noexcept
 cdef bint prepare_fast(
     FastCall *call, Communicator communicator, const Options *options, object x, object out,
-    uint64_t form,
+    uint64_t form, int kind,
 ) except -1
 cdef object run_fast(FastCall *call, Communicator communicator, int code, object x, object out)
 cdef object reduce_float(FastCall *call, Communicator, const Options *options, object x)
+cdef object run_by_shortcut(FastCall *, Communicator, const Options *, x, out, uint64_t form)
 cdef Request fast_request(Communicator, const Options *options, x, out, uint64_t form)

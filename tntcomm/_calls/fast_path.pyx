@@ -9,6 +9,7 @@ from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_CheckExact
 from libc.string cimport memcpy
 
 from tntcomm._arrays.leaf cimport ARRAY, NUMBER, SCALAR, adopt, new_array, plain_type
+from tntcomm._arrays.shortcut cimport Shortcut, shortcut_for
 from tntcomm._calls.prepare cimport refuse
 from tntcomm._calls.request cimport explain, received_counts, received_value
 from tntcomm._engine.builder cimport (
@@ -22,6 +23,7 @@ from tntcomm._engine.status cimport SUCCEEDED
 
 cnp.import_array()
 
+DECLINED = object()
 cdef cnp.dtype FLOAT64 = cnp.PyArray_DescrFromType(cnp.NPY_FLOAT64)
 cdef object NUMPYS_FLOAT = (<object>FLOAT64).type
 
@@ -29,7 +31,9 @@ cdef enum:
     MOST_DIMENSIONS = TNT_INLINE_WORDS - 2  # more would need memory for the description
 
 
-cdef tnt_type describe_plain(tnt_description *description, const Options *options, x) noexcept:
+cdef tnt_type describe_plain(
+    tnt_description *description, const Options *options, x, int kind
+) noexcept:
     """Return the array's type, or TNT_OPAQUE if the call is not one for the fast path."""
     cdef const tnt_collective_traits *traits = tnt_traits(options.collective)
     tnt_begin_description(description)
@@ -48,7 +52,7 @@ cdef tnt_type describe_plain(tnt_description *description, const Options *option
     ):
         return TNT_OPAQUE
     cdef intptr_t *shape = <intptr_t *>cnp.PyArray_DIMS(<cnp.ndarray>x)
-    tnt_describe_array(description, type, ARRAY, ndim, shape, axis)
+    tnt_describe_array(description, type, kind, ndim, shape, axis)
     return type
 
 
@@ -100,13 +104,13 @@ cdef bint _offer(Operation *scatter, object out) noexcept:
 
 cdef bint prepare_fast(
     FastCall *call, Communicator communicator, const Options *options, object x, object out,
-    uint64_t form,
+    uint64_t form, int kind,
 ) except -1:
     """Return False if the call is not one for the fast path, or `x` lacks a nonzero `form`."""
     cdef const tnt_collective_traits *traits = tnt_traits(options.collective)
     cdef Operation *operation = call.operation
     cdef cnp.ndarray array = <cnp.ndarray>x
-    cdef tnt_type type = describe_plain(&call.description, options, x)
+    cdef tnt_type type = describe_plain(&call.description, options, x, kind)
     if type == TNT_OPAQUE or options.algorithm in (NCCL, MPI):
         return False
     if form and tnt_form(&call.description) != form:
@@ -218,14 +222,40 @@ cdef object reduce_float(
     cdef cnp.ndarray array = new_array(FLOAT64, 0, NULL)
     cdef double *number = <double *>cnp.PyArray_DATA(array)
     number[0] = PyFloat_AS_DOUBLE(x)
-    if not prepare_fast(call, communicator, options, array, array, 0):
+    cdef int kind = NUMBER if is_pythons else SCALAR
+    if not prepare_fast(call, communicator, options, array, array, 0, kind):
         return None
-    tnt_begin_description(&call.description)
-    tnt_describe_array(
-        &call.description, TNT_FLOAT64, NUMBER if is_pythons else SCALAR, 0, NULL, TNT_NO_AXIS
-    )
     run_fast(call, communicator, options.code, array, array)
     return <object>number[0] if is_pythons else array[()]
+
+
+cdef object run_by_shortcut(
+    FastCall *call, Communicator communicator, const Options *options, x, out, uint64_t form
+):
+    """For one plain array of another library. Return DECLINED if the call is not one for this."""
+    cdef Shortcut shortcut = shortcut_for(x)
+    if shortcut is None or not shortcut.applies() or shortcut.is_recorded(x):
+        return DECLINED
+    if out is not None and not (shortcut.is_mutable and type(out) is type(x)):
+        return DECLINED
+    cdef cnp.ndarray array = shortcut.view(x), target = None
+    if array is not None and out is not None:
+        target = array if out is x else shortcut.view(out)
+        if target is None or tnt_is_sealed(cnp.PyArray_BYTES(target)):
+            return DECLINED
+    if array is None or not prepare_fast(
+        call, communicator, options, array, target, form, shortcut.code
+    ):
+        return DECLINED
+    result = run_fast(call, communicator, options.code, array, target)
+    if result is None:
+        return None
+    cdef bint has_counts = type(result) is tuple
+    if out is None:
+        out = shortcut.wrap(result[0] if has_counts else result, x)
+    else:
+        shortcut.mark_changed(out)
+    return (out, result[1]) if has_counts else out
 
 
 @cython.final
@@ -244,7 +274,7 @@ cdef Request fast_request(
         return None
     cdef _FastRequest request = _FastRequest.__new__(_FastRequest)
     request.call.operation = &request.operation
-    if not prepare_fast(&request.call, communicator, options, x, out, form):
+    if not prepare_fast(&request.call, communicator, options, x, out, form, ARRAY):
         return None
     request.communicator, request.name, request.held = communicator, <object>options.name, x
     request.result = _seal(&request.call, x, out)

@@ -50,7 +50,7 @@ cdef int _aim(
     cdef int axis
     if not (leaf.is_mutable or given.is_mutable or given.is_variable):
         return 0
-    if given.library is not None:
+    if given.library is not None and not (given.shortcut is not None and given.is_mutable):
         try:
             given.prepare_to_fill()
         except TypeError as error:
@@ -241,7 +241,10 @@ cdef object assemble_result(Nest value, Nest out):
     cdef Leaf leaf, given
     if out is not None:
         for given in out.library_leaves or ():
-            given.library.mark_changed(given.value)
+            if given.shortcut is not None:
+                given.shortcut.mark_changed(given.value)
+            else:
+                given.library.mark_changed(given.value)
         if out.ties is not None:
             check_ties(value, out)
     for index in range(len(value.leaves)):

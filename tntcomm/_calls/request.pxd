@@ -17,7 +17,7 @@ cdef class Request(RequestBase):
     cdef object late_out  # to be filled from the result
     cdef object name
     cdef bytes location
-    cdef str recorded_call  # what an error calls it, if its value is recorded for a gradient
+    cdef object record  # from `Kind.recorder`, if its value is recorded for a gradient
     cdef object held  # whatever else the operation points into
     cdef object stream  # the caller's, on a GPU
     cdef object result, error
@@ -40,5 +40,5 @@ cdef object build_received(
     Arrival arrival,
 )
 cdef object received_value(Communicator communicator, Operation *operation, object out)
-cdef int refuse_gradient(str call, Nest value, object result, bint by_leaf) except -1
+cdef int record_call(object record, Nest value, object result, object counts) except -1
 cdef object received_counts(const Operation *alltoall)

@@ -5,7 +5,7 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 
 from tntcomm._arrays.forms cimport Piece, rebuild
-from tntcomm._arrays.leaf cimport NO_GPU, Leaf, current_stream, new_array, stream_on
+from tntcomm._arrays.leaf cimport NO_GPU, RECORDED, Leaf, current_stream, new_array, stream_on
 from tntcomm._arrays.nest cimport FOR_BROADCAST, FOR_REDUCTION, flatten
 from tntcomm._calls.fusion cimport adopt_outputs, assemble_result, check_structure, fuse
 from tntcomm._cuda.driver cimport check
@@ -37,6 +37,7 @@ import numpy as np
 
 from tntcomm._arrays import gpu
 from tntcomm._arrays.description import read, texts
+from tntcomm._arrays.kinds import Ended
 
 cnp.import_array()
 
@@ -198,23 +199,25 @@ cdef class Request(RequestBase):
         result = assemble_result(self.value, self.out)
         if self.late_out is not None:
             result = _fill(self.late_out, result)
-        if self.recorded_call is not None:
-            refuse_gradient(self.recorded_call, self.value, result, by_leaf=True)
-        return (result, received_counts(&self.operation)) if traits.exchanges else result
+        counts = received_counts(&self.operation) if traits.exchanges else None
+        if self.record is not None:
+            record_call(self.record, self.value, result, counts)
+        return result if counts is None else (result, counts)
 
     cdef object _explain(self):
         return explain(self.communicator, &self.operation, self.value, NULL)
 
 
-cdef int refuse_gradient(str call, Nest value, object result, bint by_leaf) except -1:
-    """For a recorded value that no op has carried. `by_leaf`, each result has only one input."""
+cdef int record_call(object record, Nest value, object result, object counts) except -1:
+    """For a recorded value that no op has carried."""
     cdef Nest made = flatten(result, "the result", FOR_BROADCAST, 0)
-    inputs = [(<Leaf>leaf).value for leaf in value.leaves]
-    results = [(<Leaf>leaf).value for leaf in made.leaves]
-    if not by_leaf:
-        value.tracer.refuse_gradient(call, inputs, results)
-    for given, made_of_it in zip(inputs, results) if by_leaf else ():
-        value.tracer.refuse_gradient(call, [given], [made_of_it])
+    cdef Leaf leaf
+    inputs = {
+        index: leaf.value for index, leaf in enumerate(value.leaves)
+        if leaf.tracing == RECORDED and leaf.library is value.tracer
+    }
+    axes = [leaf.axis for leaf in value.leaves]
+    record(Ended(inputs, [leaf.value for leaf in made.leaves], axes, counts))
     return 0
 
 

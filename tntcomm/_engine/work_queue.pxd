@@ -75,6 +75,9 @@ cdef inline void submit(WorkQueue *queue, Operation *operation) noexcept nogil:
         tnt_push(&queue.operations, operation)
     tnt_unlock(&queue.lock)
 
+cdef inline uint64_t count_submitted(const WorkQueue *queue) noexcept nogil:
+    return queue.submitted
+
 cdef inline double timeout_of(const WorkQueue *queue) noexcept nogil:
     return queue.detector.timeout / 1e9
 

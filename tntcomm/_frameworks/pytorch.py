@@ -4,15 +4,19 @@ Errors here say why a tensor cannot be used, and what to pass instead.
 """
 
 import functools
+import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tntcomm._arrays import dlpack
-from tntcomm._arrays.kinds import View
+from tntcomm._arrays.kinds import Ended, Tracing, View
 from tntcomm._frameworks import remedies
 from tntcomm._frameworks.dlpack_arrays import DLPack
+from tntcomm._names import Call
+from tntcomm._runtime.imports import once_imported
 
 # The flags with which a view's values differ from its memory.
 CONJUGATED, NEGATED = 1, 2
@@ -95,8 +99,33 @@ def _without_flags(tensor: Any) -> Any:
     return empty.set_(tensor.untyped_storage(), *layout)
 
 
+def is_dual(tensor: Any) -> bool:
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 class PyTorch(DLPack):
     title, may_export_copy, wraps_shared_memory = "PyTorch", False, True
+
+    def __init__(self, autograd: str, compiler: str) -> None:
+        """The arguments name the modules that serve those parts of PyTorch."""
+        self._autograd, self._compiler = autograd, compiler
+
+    def await_compiler(self) -> None:
+        """The compiler must know tntcomm's functions before it meets one, and is slow to import."""
+
+        def teach(_: Any) -> None:
+            if sys.modules["torch"].__version__ >= "2.14":  # it compares as a version
+                importlib.import_module(self._compiler)
+
+        once_imported("torch._dynamo", teach)
+
+    def recorder(self, call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], None]:
+        autograd = importlib.import_module(self._autograd)
+        return autograd.recorder(call, communicator, has_out)  # type: ignore[no-any-return]
+
+    def forget_traces(self) -> None:
+        if self._compiler in sys.modules:
+            sys.modules[self._compiler].forget_job()
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -113,7 +142,9 @@ class PyTorch(DLPack):
 
     def view(self, value: Any) -> View:
         _check_not_captured(value)
-        return super().view(value)
+        view = super().view(value)
+        is_recorded = value.requires_grad and sys.modules["torch"].is_grad_enabled()
+        return view._replace(tracing=Tracing.RECORDED) if is_recorded or is_dual(value) else view
 
     def check_stream(self, value: Any) -> None:
         _check_not_captured(value)
@@ -122,9 +153,9 @@ class PyTorch(DLPack):
         torch = sys.modules["torch"]
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             return None
-        from tntcomm._frameworks import shortcuts
+        from tntcomm._frameworks import pytorch_shortcut
 
-        return shortcuts.PyTorchShortcut(torch)
+        return pytorch_shortcut.PyTorchShortcut(torch)
 
     def importer(self, like: Any) -> Any:
         return getattr(sys.modules.get("torch"), "from_dlpack", None)
@@ -133,7 +164,7 @@ class PyTorch(DLPack):
         return sys.modules["torch"].clone
 
     def prepare_to_fill(self, value: Any, dtype: np.dtype[Any]) -> tuple[int, Any]:
-        if sys.modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None:
+        if is_dual(value):
             raise TypeError(
                 "is a dual tensor, whose tangent would not be filled; pass the primal and the "
                 "tangent from unpack_dual() as two leaves"

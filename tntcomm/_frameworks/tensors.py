@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tntcomm._arrays import dlpack, gpu
-from tntcomm._arrays.kinds import Kind, Tracing, View
+from tntcomm._arrays.kinds import Ended, Kind, Tracing, View
 from tntcomm._names import CORE, Call, public_name
 from tntcomm._settings import tensorflow_uses_nccl
 
@@ -212,7 +212,21 @@ class TensorFlow(Kind):
             f"{_WITH_GRADIENT}, or make the call outside; {RUN_AT_ONCE}"
         )
 
-    def refuse_gradient(self, call: str, inputs: list[Any], results: list[Any]) -> None:
+    def recorder(self, call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], None]:
+        title = public_name(call.collective)
+        if self.can_trace(call.collective, is_symbolic=False):
+            title += " with out=" if has_out else " with text"
+
+        def record(ended: Ended) -> None:
+            if call.collective == "sendrecv":
+                self._refuse_gradient(title, list(ended.inputs.values()), ended.results)
+                return
+            for index, given in ended.inputs.items():
+                self._refuse_gradient(title, [given], [ended.results[index]])
+
+        return record
+
+    def _refuse_gradient(self, call: str, inputs: list[Any], results: list[Any]) -> None:
         from tntcomm._frameworks import tf_private
 
         def refuse(*_: Any) -> None:

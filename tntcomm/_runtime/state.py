@@ -188,7 +188,7 @@ def finalize() -> None:
     global running, _last_place
     if running and is_running():
         running.factory.finish_traced_calls()
-        for _, kind in kinds.TRACERS:
+        for kind in kinds.REGISTERED.values():
             kind.forget_traces()
     with _starting:
         if running:  # the next job, unless `init` says otherwise, is of all processes

@@ -3,8 +3,8 @@
 import importlib.util as _util
 
 if _util.find_spec("torch") is None:
-    raise ImportError("tntcomm.torch needs PyTorch 2.13 or later: pip install torch")
+    raise ImportError("tntcomm.torch needs PyTorch 2.14 or later: pip install torch")
 
-from tntcomm.torch import _backend
+from tntcomm.torch import _starting
 
-_backend.register()
+_starting.register()

@@ -1,86 +1,175 @@
-"""Registers the backend, and makes a process group when PyTorch asks for one."""
+"""A tntcomm group as a `Backend` of PyTorch, which names the methods and their arguments."""
 
 import datetime
-import sys
+import functools
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch.distributed as dist
+from torch import Tensor
 
+from tntcomm._api import collectives
 from tntcomm._api.group import Group
-from tntcomm._arrays import kinds
-from tntcomm._bootstrap import launch_env
-from tntcomm._bootstrap.launch_env import Given
-from tntcomm._errors import LaunchError
-from tntcomm._runtime import state
-from tntcomm.torch import _torch_private
-from tntcomm.torch._process_group import NAME, ProcessGroup
+from tntcomm._api.p2p import start_recv, start_recv_any, start_send
+from tntcomm._calls.prepare import decline
+from tntcomm._calls.request import Request
+from tntcomm.torch import _calls, _torch_private, _workarounds
+from tntcomm.torch._tensors import Call, flat, only
+from tntcomm.torch._work import Order, Work
 
-# For each job that was started from PyTorch's store, the default process group of that time.
-_owners: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
-
-
-def _is_launched_as(rank: int, size: int) -> bool:
-    """A launcher may have started only one process on each host, which has spawned the ranks."""
-    place = launch_env.launched_rank(), launch_env.launched_size()
-    return place == (rank, size) and size > 1 and not state.is_ranks_child()
+_UNSET = datetime.timedelta(milliseconds=-1)
+_SHORTEST_TIMEOUT = 0.001  # to the core, 0 means no limit
 
 
-def _join(store: Any, rank: int, size: int, timeout: float | None) -> bool:
-    """Make this process that rank of a job of that size. Return whether that took the store."""
-    if state.is_running():
-        place = state.get_rank(), state.get_size()
-        if place != (rank, size):
-            raise LaunchError(
-                f"PyTorch has this process as rank {rank} of {size}, but it is already rank "
-                f"{place[0]} of {place[1]} in a tntcomm job; call init_process_group() before any "
-                "call that needs the job, or tntcomm.finalize() first"
-            )
-        return False
-    if _is_launched_as(rank, size):
+def seconds_of(timeout: datetime.timedelta) -> float | None:
+    """PyTorch's default leaves the choice to the group, or to TNTCOMM_TIMEOUT."""
+    if timeout.days < 0 or timeout == dist.constants.default_pg_timeout:
+        return None
+    return max(timeout.total_seconds(), _SHORTEST_TIMEOUT)
+
+
+def _collective(kind: str, describe: Callable[..., None]) -> Callable[..., Work | None]:
+    """Return a method. `kind` is the core's name for the collective."""
+    function = getattr(collectives, kind)
+
+    def method(self: "Backend", *arguments: Any) -> Work | None:
+        call, order, options = Call(self.group), self._order, arguments[-1]
         try:
-            if state.current(None, timeout).place[:2] == (rank, size):
-                return False
-            state.finalize()
-        except LaunchError:  # as under srun with no MPI library, where a store will do
-            if not _torch_private.is_shared(store):
-                raise
-    state.start_with_store(Given(rank, size, store, is_store_new=False), timeout)
-    return True
+            describe(call, *arguments)
+        except Exception as error:
+            self._decline(kind, error)
+            raise
+        if call.function is None:
+            call.function = function
+        seconds = None if (timeout := options.timeout) == _UNSET else seconds_of(timeout)
+        if (order.unfinished and order.must_wait()) or (seconds and options.asyncOp):
+            work = Work(call, order).start_in_turn(lambda: self._start_within(seconds, call))
+            if options.asyncOp:
+                return work
+            work.wait()
+        elif options.asyncOp:
+            return Work(call, order).follow(call.start())
+        else:
+            self._within(seconds, call.run) if seconds else call.run()
+            if order.unfilled:
+                order.fill_ended()
+        return None
+
+    return method
 
 
-def _end_own_job() -> None:
-    if state.running in _owners:
-        state.finalize()
+class Backend(_torch_private.Backend):  # type: ignore[misc]
+    default: ClassVar["Backend | None"] = None  # that of PyTorch's default group
+    supports_shrinking = True
+    # In 2.14, reading one of these recurses for ever unless the subclass has it.
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+    supports_reconfigure = supports_window = False
 
+    def __init__(self, group: Group, after_default: Callable[[], None] | None) -> None:
+        """That of the default group has a function to call once it has been shut down."""
+        super().__init__(group.rank, group.size)
+        self.group, self._order, self._after_default = group, Order(), after_default
+        weakref.finalize(self, self._order.stop)
+        if after_default:
+            Backend.default = self
 
-def _seconds(timeout: datetime.timedelta) -> float | None:
-    """PyTorch's default leaves the choice to TNTCOMM_TIMEOUT."""
-    return None if timeout == dist.constants.default_pg_timeout else timeout.total_seconds()
+    allreduce = allreduce_coalesced = _collective("allreduce", _calls.allreduce)
+    reduce = _collective("reduce", _calls.reduce)
+    broadcast = _collective("broadcast", _calls.broadcast)
+    allgather = _collective("allgather", _calls.allgather)
+    allgather_coalesced = _collective("allgather", _calls.allgather_coalesced)
+    all_gather_single = _collective("allgather", _calls.allgather_single)
+    all_gather_single_coalesced = _collective("allgather", _calls.allgather_single_coalesced)
+    gather = _collective("gather", _calls.gather)
+    gather_single = _collective("gather", _calls.gather_single)
+    scatter = _collective("scatter", _calls.scatter)
+    reduce_scatter = _collective("reduce_scatter", _calls.reduce_scatter)
+    reduce_scatter_single = _collective("reduce_scatter", _calls.reduce_scatter_single)
+    reduce_scatter_single_coalesced = _collective("reduce_scatter", _calls.reduce_scatter_coalesced)
+    all_to_all_single = _collective("alltoall", _calls.alltoall_single)
+    alltoall = _collective("alltoall", _calls.alltoall)
+    barrier = _collective("barrier", _calls.barrier)
 
+    def _decline(self, kind: str, error: Exception) -> None:
+        """The peers then raise too, and later calls stay paired."""
+        declining = functools.partial(decline, self.group._communicator, kind, error)
+        if self._order.must_wait() and not self.group._communicator.closed:
+            self._order.submit(declining)
+        else:
+            declining()
 
-def _create(request: Any, options: Any) -> ProcessGroup:
-    is_default, timeout = not request.global_ranks_in_group, _seconds(request.timeout)
-    rank = request.group_rank if is_default else dist.get_rank()
-    size = request.group_size if is_default else dist.get_world_size()
-    members = request.global_ranks_in_group or range(size)
-    if state.running in _owners and (is_default or _owners[state.running]() != dist.group.WORLD):
-        _end_own_job()
-    if len(members) < size and not state.is_running():
-        raise LaunchError(
-            f"all ranks must start tntcomm's job together, but only {list(members)} are in this "
-            f'group; first call new_group(backend="{NAME}") on every rank'
+    def _within(self, seconds: float, wait: Callable[[], Any]) -> None:
+        """The group's own timeout gives an error that names the missing ranks."""
+        usual, self.group.timeout = self.group.timeout, seconds
+        try:
+            wait()
+        finally:
+            self.group.timeout = usual
+
+    def _start_within(self, seconds: float | None, call: Call) -> Request:
+        """A call with a timeout of its own keeps its turn until it has ended."""
+        request = call.start()
+        if seconds:
+            self._within(seconds, request.wait)
+        return request
+
+    def monitored_barrier(self, options: Any, wait_all_ranks: bool = False) -> None:
+        options.asyncOp = False
+        self.barrier(options)
+
+    def send(self, tensors: list[Tensor], destination: int, tag: int) -> Work:
+        request = start_send(flat(only(tensors)), destination, tag=tag, group=self.group)
+        return Work(Call(self.group, tensors)).follow(request)
+
+    def recv(self, tensors: list[Tensor], source: int, tag: int) -> Work:
+        call = Call(self.group, tensors)
+        request = start_recv(source, out=call.into(only(tensors)), tag=tag, group=self.group)
+        return Work(call).follow(request)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        call = Call(self.group, tensors)
+        return Work(call).follow(start_recv_any(call.into(only(tensors)), tag, self.group))
+
+    def getBackendName(self) -> str:
+        return "tntcomm"
+
+    @property
+    def options(self) -> Any:
+        timeout = (
+            datetime.timedelta(seconds=self.group.timeout) or dist.constants.default_pg_timeout
         )
-    others = _torch_private.other_backends(sys._getframe(1), NAME, request, options)
-    took_store = _join(request.store, rank, size, timeout)
-    group = Group._open_apart(members, 0, timeout)
-    created = ProcessGroup(request.store, group, others, _end_own_job if is_default else None)
-    if took_store:
-        _owners[state.running] = weakref.ref(created if is_default else dist.group.WORLD)
-    return created
+        return self.Options("tntcomm", timeout)
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self.group.timeout = max(timeout.total_seconds(), _SHORTEST_TIMEOUT)
+
+    def shrink(self, excluded: list[int], flags: int, options: Any) -> "Backend":
+        """Leaving comes first, as that frees the members that still wait in a call."""
+        self._leave(at_once=flags == dist.distributed_c10d.SHRINK_ABORT)
+        members = [member for rank, member in enumerate(self.group.ranks) if rank not in excluded]
+        group = Group._open_apart(members, 0, self.group.timeout)
+        after_default, self._after_default = self._after_default, None
+        return Backend(group, after_default)
+
+    def _leave(self, at_once: bool) -> None:
+        if at_once and not self.group._communicator.closed:
+            self.group._communicator.abandon()
+        self._order.stop(None)
+        self.group.close()
+        self._order.fill_ended()
+
+    def shutdown(self, at_once: bool = False) -> None:
+        try:
+            self._leave(at_once)
+        finally:
+            if after_default := self._after_default:
+                Backend.default = self._after_default = None
+                after_default()
+
+    def abort(self) -> None:
+        self.shutdown(at_once=True)
 
 
-def register() -> None:
-    if NAME not in dist.Backend.backend_list:
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
-        kinds.PACKAGES.extend(("torch", "threading", "typing_extensions"))
+_torch_private.hide_from_compiler(*vars(Backend).values(), *vars(Work).values())
+_workarounds.apply()

@@ -1,21 +1,18 @@
-"""Each collective of `torch.distributed` as one call of the core.
+"""Each collective of `torch.distributed` as one call of the core, which it describes in `call`."""
 
-PyTorch asks that ranks agree on numbers of elements and not on shapes, so tensors travel flat.
-"""
-
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from tntcomm._api import collectives
-from tntcomm._api.group import Group
-from tntcomm._frameworks.shortcuts import PyTorchShortcut
-from tntcomm.torch._torch_private import without_history
+from tntcomm.torch._tensors import Call, Vector, check_device, flat, only
+
+Tensors = Sequence[Tensor]
 
 _OPS = {
     ReduceOp.SUM: "sum",
@@ -26,273 +23,281 @@ _OPS = {
     ReduceOp.BAND: "bitand",
     ReduceOp.BOR: "bitor",
     ReduceOp.BXOR: "bitxor",
-    ReduceOp.PREMUL_SUM: "sum",
+    ReduceOp.PREMUL_SUM: "premul",
 }
-# PyTorch's enums take a microsecond to hash or compare.
-_OPS_BY_VALUE, _PREMUL_SUM = (
-    {kind.value: op for kind, op in _OPS.items()},
-    ReduceOp.PREMUL_SUM.value,
-)
-_as_array = PyTorchShortcut(torch).as_array  # NumPy's arrays take the core's quickest path
+_OPS_BY_HASH = {hash(ReduceOp(kind)): op for kind, op in _OPS.items() if op != "premul"}
 _OPS_ON_BOOLS = {"sum": "or", "prod": "and"}
 
 
-def flat(tensor: Tensor) -> Tensor:
-    tensor = without_history(tensor)
-    return tensor if tensor.dim() == 1 else tensor.reshape(-1)
-
-
-def _fill(targets: Sequence[Tensor], joined: Tensor) -> None:
-    counts = [target.numel() for target in targets]
-    for target, piece in zip(targets, joined.split(counts), strict=True):
-        without_history(target).copy_(piece.view(target.shape))
-
-
-class Call:
-    """A call of the core, and what is left to do once it has ended."""
-
-    __slots__ = ("arguments", "function", "keywords", "result", "steps")
-
-    def __init__(self, result: Sequence[Tensor]) -> None:
-        self.result = list(result)  # the future's value
-        self.steps: list[Callable[[Any], None]] = []  # each is given the core's result
-
-    def of(self, function: Callable[..., Any], x: Any, *arguments: Any, **keywords: Any) -> "Call":
-        array = _as_array(x)
-        if (out := keywords.get("out")) is not None:
-            keywords["out"] = array if out is x else _as_array(out)
-        self.function, self.arguments, self.keywords = function, (array, *arguments), keywords
-        return self
-
-    def into(self, target: Tensor, buffer: Tensor | None = None) -> Tensor:
-        """Return a flat tensor for the core to fill. It is `buffer`, if that is given."""
-        buffer = flat(target) if buffer is None else buffer
-        if buffer.data_ptr() != target.data_ptr():
-            self.steps.append(lambda _: _fill([target], buffer))
-        return buffer
-
-    def into_each(self, targets: Sequence[Tensor]) -> Tensor:
-        joined = targets[0].new_empty(sum(target.numel() for target in targets))
-        self.steps.append(lambda _: _fill(targets, joined))
-        return joined
-
-    def finish(self, outcome: Any) -> None:
-        for step in self.steps:
-            step(outcome)
-
-
-def only(tensors: Sequence[Any]) -> Any:
-    if len(tensors) != 1:
-        raise ValueError(f"the call takes one tensor from each rank, not {len(tensors)}")
-    return tensors[0]
-
-
-def _operands(tensors: Sequence[Tensor], reduce_op: Any) -> tuple[list[Tensor], str]:
-    kind = reduce_op.op.value
-    op, operands = _OPS_BY_VALUE[kind], list(map(flat, tensors))
-    if op == "mean" and not all(each.is_floating_point() or each.is_complex() for each in operands):
-        raise TypeError(f"ReduceOp.AVG needs floating-point tensors, not {operands[0].dtype}")
-    if kind == _PREMUL_SUM:
-        operands = [(each * reduce_op.factor).to(each.dtype) for each in operands]
-    if operands and operands[0].dtype is torch.bool:
-        op = _OPS_ON_BOOLS.get(op, op)
-    return operands, op
-
-
-def _unwrapped(tensors: list[Tensor]) -> Any:
+def _one_or_all(vectors: list[Vector]) -> Any:
     """Errors then speak of one tensor and not of a list, and the call is quicker."""
-    return tensors[0] if len(tensors) == 1 else tensors
+    return vectors[0] if len(vectors) == 1 else vectors
 
 
-def _check_count(what: str, tensor: Tensor, count: int) -> None:
-    if tensor.numel() != count:
-        raise ValueError(f"{what} has {tensor.numel()} elements, but needs {count}")
+def _check_count(what: str, vector: Vector, count: int) -> None:
+    if len(vector) != count:
+        raise ValueError(f"{what} has {len(vector)} elements, but needs {count}")
 
 
-def _counts(group: Group, what: str, tensors: Sequence[Tensor]) -> list[int]:
-    if len(tensors) != group.size:
+def _counts(call: Call, what: str, vectors: list[Vector]) -> list[int]:
+    if len(vectors) != call.group.size:
         raise ValueError(
-            f"{what} needs a tensor for each of {group.size} ranks, but has {len(tensors)}"
+            f"{what} needs a tensor for each of {call.group.size} ranks, but has {len(vectors)}"
         )
-    return [tensor.numel() for tensor in tensors]
+    return list(map(len, vectors))
 
 
-def _name_uneven(counts: list[int]) -> str | None:
-    """Ranks that have other counts then raise, though the totals may be equal."""
-    return f"counts {counts}" if len(set(counts)) > 1 else None
+def _is_even(counts: list[int]) -> bool:
+    return counts.count(counts[0]) == len(counts)
 
 
-def _allreduce_sparse(tensor: Tensor, options: Any) -> Call:
+def _fill(targets: list[Vector], joined: Vector) -> None:
+    start = 0
+    for target in targets:
+        target[:] = joined[start : (start := start + len(target))]
+
+
+def _truncated_mean(call: Call, operands: list[Vector], targets: list[Vector]) -> list[Vector]:
+    """Return what to sum for the mean of integers: quotients and remainders, which cannot overflow."""
+    size = call.group.size
+
+    def divide(outcome: Any) -> None:
+        for target, sums in zip(targets, outcome or (), strict=False):
+            carried, left = np.divmod(sums[:, 1], size)
+            floor = sums[:, 0] + carried
+            target[:] = floor + ((floor < 0) & (left != 0))
+
+    call.steps.append(divide)
+    widest = np.uint64 if operands[0].dtype.kind == "u" else np.int64
+    return [np.stack(np.divmod(operand.astype(widest), size), 1) for operand in operands]
+
+
+def _reduction(call: Call, operands: list[Vector], targets: list[Vector], options: Any) -> None:
+    reduce_op = options.reduceOp
+    # PyTorch's enums are slow to read and to compare.
+    op = _OPS_BY_HASH.get(hash(reduce_op)) or _OPS[reduce_op.op]
+    kind = operands[0].dtype.kind if operands else "f"
+    if op == "mean" and kind in "iu":
+        call.arguments = _truncated_mean(call, operands, targets), "sum"
+        return
+    if op == "premul":
+        op, factor = "sum", float(reduce_op.factor)
+        operands = [(operand * factor).astype(operand.dtype) for operand in operands]
+    if kind == "b":
+        if op == "mean":
+            raise TypeError("ReduceOp.AVG takes no bools; convert them to a number's dtype")
+        op = _OPS_ON_BOOLS.get(op, op)
+    if len(operands) == 1:
+        call.arguments, call.out = (operands[0], op), targets[0] if targets else None
+    else:
+        call.arguments, call.out = (operands, op), targets
+
+
+def _allreduce_sparse(call: Call, tensor: Tensor, options: Any) -> None:
+    check_device(tensor)
     if options.reduceOp.op != ReduceOp.SUM or tensor.layout != torch.sparse_coo:
         raise TypeError("of sparse tensors, all_reduce takes only the COO layout and ReduceOp.SUM")
-    own, call = tensor.detach().coalesce(), Call([tensor])
+    own = tensor.detach().coalesce()
 
     def add_up(gathered: Any) -> None:
-        total = torch.sparse_coo_tensor(
-            gathered[0].T, gathered[1], own.shape, check_invariants=True
-        )
-        with torch.no_grad():
+        # This thread's mode may not be the caller's.
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            indices, values = gathered[0].T.clone(), gathered[1].clone()
+            total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True)
             tensor.copy_(total.coalesce())
 
     call.steps.append(add_up)
-    name = f"sparse all_reduce of shape {list(own.shape)}"
-    return call.of(collectives.allgather, (own.indices().T, own.values()), name=name)
+    call.function, call.arguments = collectives.allgather, ((own.indices().T, own.values()),)
+    call.name = f"sparse all_reduce of shape {list(own.shape)}"
 
 
-def allreduce(group: Group, tensors: Sequence[Tensor], options: Any) -> Call:
+def allreduce(call: Call, tensors: Tensors, options: Any) -> None:
+    call.result = tensors
     if len(tensors) == 1 and tensors[0].layout is not torch.strided:
-        return _allreduce_sparse(tensors[0], options)
-    call, (operands, op) = Call(tensors), _operands(tensors, options.reduceOp)
-    x = _unwrapped(list(map(call.into, tensors, operands)))
-    return call.of(collectives.allreduce, x, op, out=x)
+        _allreduce_sparse(call, tensors[0], options)
+    else:
+        vectors = list(map(call.into, tensors))
+        _reduction(call, vectors, vectors, options)
 
 
-def reduce(group: Group, tensors: Sequence[Tensor], options: Any) -> Call:
-    call, root = Call(tensors), options.rootRank
-    (operand,), op = _operands([only(tensors)], options.reduceOp)
-    out = call.into(tensors[0]) if group.rank == root else None
-    return call.of(collectives.reduce, operand, op, root, out=out)
+def reduce(call: Call, tensors: Tensors, options: Any) -> None:
+    call.result, root = tensors, options.rootRank
+    is_root = call.group.rank == root
+    vectors = [call.into(only(tensors)) if is_root else flat(only(tensors))]
+    _reduction(call, vectors, vectors if is_root else [], options)
+    call.arguments += (root,)
 
 
-def broadcast(group: Group, tensors: Sequence[Tensor], options: Any) -> Call:
-    call = Call(tensors)
-    out = call.into(only(tensors))
-    return call.of(collectives.broadcast, out, options.rootRank, out=out)
+def broadcast(call: Call, tensors: Tensors, options: Any) -> None:
+    call.result, call.out = tensors, call.into(only(tensors))
+    call.arguments = call.out, options.rootRank
 
 
-def allgather(
-    group: Group, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], options: Any
-) -> Call:
+def _gather_lists(call: Call, outputs: Sequence[Tensors], inputs: Tensors) -> None:
     """`outputs` has, for each input, a tensor from each rank."""
-    call, all_counts = Call([tensor for tensors in outputs for tensor in tensors]), []
-    for tensors, own in zip(outputs, inputs, strict=True):
-        all_counts.append(_counts(group, "the list of outputs", tensors))
-        _check_count("this rank's tensor in the list of outputs", tensors[group.rank], own.numel())
-    return call.of(
-        collectives.allgather,
-        _unwrapped(list(map(flat, inputs))),
-        out=_unwrapped(list(map(call.into_each, outputs))),
-        name=", ".join(filter(None, map(_name_uneven, all_counts))) or None,
-    )
+    lists, sent, uneven = [], [], []
+    for tensors, own in zip(outputs, map(flat, inputs), strict=True):
+        lists.append(targets := list(map(call.into, tensors)))
+        counts = _counts(call, "the list of outputs", targets)
+        _check_count("this rank's input", own, counts[call.group.rank])
+        # Ranks that have other counts must raise, though the totals may be equal.
+        if _is_even(counts):
+            sent.append(own[None])
+        else:
+            sent.append(own)
+            uneven.append(f"counts {counts}")
+
+    def fill(outcome: Any) -> None:
+        for index, joined in enumerate([outcome] if len(lists) == 1 else outcome):
+            _fill(lists[index], joined.ravel())
+
+    call.steps.append(fill)
+    call.arguments, call.name = (_one_or_all(sent),), ", ".join(uneven) or None
 
 
-def allgather_by_rank(
-    group: Group, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], options: Any
-) -> Call:
+def allgather(call: Call, outputs: Sequence[Tensors], inputs: Tensors, options: Any) -> None:
+    call.result = only(outputs)
+    _gather_lists(call, outputs, inputs)
+
+
+def allgather_coalesced(
+    call: Call, outputs: Sequence[Tensors], inputs: Tensors, options: Any
+) -> None:
     """`outputs` has, for each rank, a tensor for each input."""
     if any(len(tensors) != len(inputs) for tensors in outputs):
         raise ValueError(f"each list of outputs needs a tensor for each of {len(inputs)} inputs")
-    return allgather(group, list(zip(*outputs, strict=True)), inputs, options)
+    call.result = [tensor for tensors in outputs for tensor in tensors]
+    _gather_lists(call, list(zip(*outputs, strict=True)), inputs)
 
 
-def allgather_single(
-    group: Group, outputs: Sequence[Tensor], inputs: Sequence[Tensor], options: Any
-) -> Call:
-    call = Call(outputs)
-    for output, own in zip(outputs, inputs, strict=True):
-        _check_count("the output", output, group.size * own.numel())
-    out = _unwrapped(list(map(call.into, outputs)))
-    return call.of(collectives.allgather, _unwrapped(list(map(flat, inputs))), out=out)
+def _in_rows(call: Call, output: Tensor, own: Vector) -> Vector:
+    """With one row from each, ranks that have other counts raise."""
+    size, target = call.group.size, call.into(output)
+    _check_count("the output", target, size * len(own))
+    return target.reshape(size, len(own))
 
 
-def gather(
-    group: Group, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], options: Any
-) -> Call:
-    own, root = only(inputs), options.rootRank
-    targets = only(outputs) if group.rank == root else []
-    call = Call(targets)
-    if group.rank == root and set(_counts(group, "gather_list", targets)) != {own.numel()}:
-        raise ValueError(f"each tensor of gather_list needs {own.numel()} elements")
-    # In one row each, ranks that have other counts raise.
-    out = call.into_each(targets).view(group.size, own.numel()) if targets else None
-    return call.of(collectives.gather, flat(own)[None], root, out=out)
+def allgather_single(call: Call, output: Tensor, tensor: Tensor, options: Any) -> None:
+    own = flat(tensor)
+    call.result, call.arguments, call.out = [output], (own[None],), _in_rows(call, output, own)
 
 
-def gather_single(group: Group, output: Tensor, own: Tensor, options: Any) -> Call:
-    call, root, out = Call([output]), options.rootRank, None
-    if group.rank == root:
-        _check_count("gather_tensor", output, group.size * own.numel())
-        out = call.into(output).view(group.size, own.numel())
-    return call.of(collectives.gather, flat(own)[None], root, out=out)
+def allgather_single_coalesced(call: Call, outputs: Tensors, inputs: Tensors, options: Any) -> None:
+    vectors = list(map(flat, inputs))
+    rows = [_in_rows(call, *pair) for pair in zip(outputs, vectors, strict=True)]
+    call.result, call.out = outputs, _one_or_all(rows)
+    call.arguments = (_one_or_all([own[None] for own in vectors]),)
 
 
-def scatter(
-    group: Group, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], options: Any
-) -> Call:
-    call, root, joined, counts = Call(outputs), options.rootRank, None, None
-    if group.rank == root:
-        counts = _counts(group, "scatter_list", only(inputs))
-        joined = torch.cat(list(map(flat, inputs[0])))
-    return call.of(collectives.scatter, joined, root, 0, counts, out=call.into(only(outputs)))
+def gather(call: Call, outputs: Sequence[Tensors], inputs: Tensors, options: Any) -> None:
+    own, root = flat(only(inputs)), options.rootRank
+    call.arguments = own[None], root
+    if call.group.rank == root:
+        call.result = only(outputs)
+        targets = list(map(call.into, call.result))
+        if _counts(call, "gather_list", targets).count(len(own)) < len(targets):
+            raise ValueError(f"each tensor of gather_list needs {len(own)} elements")
+        call.steps.append(lambda rows: _fill(targets, rows.ravel()))
 
 
-def reduce_scatter(
-    group: Group, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], options: Any
-) -> Call:
-    output, counts = only(outputs), _counts(group, "input_list", only(inputs))
-    _check_count("the output", output, counts[group.rank])
-    joined = torch.cat(list(map(flat, inputs[0])))
-    if (name := _name_uneven(counts)) is None:
-        return reduce_scatter_single(group, outputs, [joined], options)
-    call, ((operand,), op) = Call(outputs), _operands([joined], options.reduceOp)
-    call.steps.append(lambda _: _fill(outputs, operand.split(counts)[group.rank]))
-    return call.of(collectives.allreduce, operand, op, out=operand, name=name)
+def gather_single(call: Call, output: Tensor, tensor: Tensor, options: Any) -> None:
+    own, root = flat(tensor), options.rootRank
+    call.result, call.arguments = [output], (own[None], root)
+    if call.group.rank == root:
+        call.out = _in_rows(call, output, own)
 
 
-def reduce_scatter_single(
-    group: Group, outputs: Sequence[Tensor], inputs: Sequence[Tensor], options: Any
-) -> Call:
-    call = Call(outputs)
-    for output, whole in zip(outputs, inputs, strict=True):
-        _check_count("the input", whole, group.size * output.numel())
-    operands, op = _operands(inputs, options.reduceOp)
-    out = _unwrapped(list(map(call.into, outputs)))
-    return call.of(collectives.reduce_scatter, _unwrapped(operands), op, out=out)
+def _joined(call: Call, what: str, tensors: Tensors) -> tuple[Vector, list[int]]:
+    vectors = list(map(flat, tensors))
+    counts = _counts(call, what, vectors)
+    return np.concatenate(vectors, casting="no"), counts
 
 
-def _check_received(expected: list[int], outcome: tuple[Any, Any]) -> None:
-    if (received := outcome[1].tolist()) != expected:
+def _splits(counts: list[int]) -> list[int] | None:
+    """The core is quicker if it cuts by itself."""
+    return None if _is_even(counts) else counts
+
+
+def scatter(call: Call, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> None:
+    call.result, call.out, root = outputs, call.into(only(outputs)), options.rootRank
+    if call.group.rank == root:
+        joined, counts = _joined(call, "scatter_list", only(inputs))
+        call.arguments = joined, root, 0, _splits(counts)
+    else:
+        call.arguments = None, root
+
+
+def reduce_scatter(call: Call, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> None:
+    call.result, target, rank = outputs, call.into(only(outputs)), call.group.rank
+    joined, counts = _joined(call, "input_list", only(inputs))
+    _check_count("the output", target, counts[rank])
+    if _is_even(counts):
+        _reduction(call, [joined], [target], options)
+        return
+    call.function, call.name = collectives.allreduce, f"counts {counts}"
+    call.steps.append(lambda _: _fill([target], joined[sum(counts[:rank]) :]))
+    _reduction(call, [joined], [joined], options)
+
+
+def reduce_scatter_coalesced(call: Call, outputs: Tensors, inputs: Tensors, options: Any) -> None:
+    call.result, size = outputs, call.group.size
+    operands, targets = list(map(flat, inputs)), list(map(call.into, outputs))
+    for whole, target in zip(operands, targets, strict=True):
+        _check_count("the input", whole, size * len(target))
+    _reduction(call, operands, targets, options)
+
+
+def reduce_scatter_single(call: Call, output: Tensor, tensor: Tensor, options: Any) -> None:
+    call.result, whole, target = [output], flat(tensor), call.into(output)
+    _check_count("the input", whole, call.group.size * len(target))
+    _reduction(call, [whole], [target], options)
+
+
+def _check_received(expected: list[int], counts: Vector) -> None:
+    if (received := counts.tolist()) != expected:
         raise ValueError(
             f"the ranks sent this one {received} elements, but its output is split as {expected}"
         )
 
 
-def _split(group: Group, what: str, tensor: Tensor, rows: Sequence[int]) -> list[int]:
+def _split(size: int, what: str, tensor: Tensor, rows: list[int]) -> list[int]:
     """Return each rank's count of elements."""
-    total = len(tensor) if tensor.dim() else 1
-    if not rows and total % group.size:
-        raise ValueError(f"{what} has {total} rows, which {group.size} ranks cannot share equally")
-    rows = list(rows) or [total // group.size] * group.size
-    if len(rows) != group.size or sum(rows) != total or min(rows) < 0:
+    total, *rest = tensor.shape or (1,)
+    if not rows and total % size:
+        raise ValueError(f"{what} has {total} rows, which {size} ranks cannot share equally")
+    if not rows:
+        return [total // size * math.prod(rest)] * size
+    if len(rows) != size or sum(rows) != total or min(rows) < 0:
         raise ValueError(f"{what} has {total} rows, which {rows} does not split among the ranks")
-    return [int(count) * math.prod(tensor.shape[1:]) for count in rows]
+    return [count * math.prod(rest) for count in rows] if rest else rows
 
 
 def alltoall_single(
-    group: Group,
+    call: Call,
     output: Tensor,
-    own: Tensor,
-    output_rows: Sequence[int],
-    input_rows: Sequence[int],
+    tensor: Tensor,
+    output_rows: list[int],
+    input_rows: list[int],
     options: Any,
-) -> Call:
-    call, expected = Call([output]), _split(group, "the output", output, output_rows)
-    call.steps.append(functools.partial(_check_received, expected))
-    counts = _split(group, "the input", own, input_rows)
-    return call.of(collectives.alltoall, flat(own), counts, out=call.into(output))
+) -> None:
+    call.result, call.out, size = [output], call.into(output), call.group.size
+    expected = _split(size, "the output", output, output_rows)
+    call.steps.append(lambda outcome: _check_received(expected, outcome[1]))
+    call.arguments = flat(tensor), _splits(_split(size, "the input", tensor, input_rows))
 
 
-def alltoall(
-    group: Group, outputs: Sequence[Tensor], inputs: Sequence[Tensor], options: Any
-) -> Call:
-    call, expected = Call(outputs), _counts(group, "output_tensor_list", outputs)
-    call.steps.append(functools.partial(_check_received, expected))
-    counts = _counts(group, "input_tensor_list", inputs)
-    joined = torch.cat(list(map(flat, inputs)))
-    return call.of(collectives.alltoall, joined, counts, out=call.into_each(outputs))
+def alltoall(call: Call, outputs: Tensors, inputs: Tensors, options: Any) -> None:
+    call.result, targets = outputs, list(map(call.into, outputs))
+    expected = _counts(call, "output_tensor_list", targets)
+    joined, counts = _joined(call, "input_tensor_list", inputs)
+
+    def fill(outcome: tuple[Vector, Vector]) -> None:
+        _check_received(expected, outcome[1])
+        _fill(targets, outcome[0])
+
+    call.steps.append(fill)
+    call.arguments = joined, _splits(counts)
 
 
-def barrier(group: Group, options: Any) -> Call:
-    call = Call([])
-    call.function, call.arguments, call.keywords = collectives.barrier, (), {}
-    return call
+def barrier(call: Call, options: Any) -> None:
+    call.arguments = ()

@@ -7,41 +7,43 @@ started by the same thread, after that future's callbacks.
 
 import datetime
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from tntcomm._calls.request import Request
 from tntcomm._errors import CommTimeoutError
-from tntcomm.torch import _torch_private
-from tntcomm.torch._calls import Call
+from tntcomm.torch import _torch_private, _workarounds
+from tntcomm.torch._tensors import Call
 
 _POLL_SECONDS = 0.0002
 _EXIT_SECONDS = 1
 
 
-class FutureThread:
-    """Runs tasks in the order they are given. It starts with the first."""
+class Order:
+    """Keeps a group's calls in order. Its thread starts with the first task."""
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
-        self._unfinished = 0
+        self.unfinished = 0  # tasks
+        self.unfilled: dict[Work, None] = {}  # those whose calls have steps left, oldest first
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def has_earlier_tasks(self) -> bool:
+    def must_wait(self) -> bool:
         """Whether a collective that this thread starts must wait for its turn."""
-        return self._unfinished > 0 and not self.is_current()
+        return self.unfinished > 0 and not self.is_current()
 
     def submit(self, task: Callable[[], None]) -> None:
         with self._lock:
-            self._unfinished += 1
+            self.unfinished += 1
             self._tasks.put(task)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="tntcomm", daemon=True)
@@ -52,7 +54,14 @@ class FutureThread:
             task()
             del task  # or its tensors would stay until the next
             with self._lock:
-                self._unfinished -= 1
+                self.unfinished -= 1
+
+    def fill_ended(self) -> None:
+        """Once a call has ended, the program may read the tensors of all calls before it."""
+        for work in list(self.unfilled):
+            if not work.request.done():
+                return
+            work.conclude()
 
     def stop(self, seconds: float | None = _EXIT_SECONDS) -> None:
         """PyTorch aborts the process if Python ends while this thread is inside it."""
@@ -66,86 +75,71 @@ def _unwrap(future: Any) -> Any:
 
 
 class Work(_torch_private.Work):  # type: ignore[misc]
-    """A call that has ended. PyTorch names the methods."""
+    """A call that runs in the background. A message has no `order`, as it has no turn."""
 
-    default_timeout: datetime.timedelta | None = None
+    request: Any = None
+    _error: Exception | None = None
+    _future: Any = None
+    _started: "threading.Event | None" = None
+    _filling: "threading.Lock | None" = None
 
-    def __init__(self, result: list[Any]) -> None:
-        super().__init__()
-        self._result = result
+    def __init__(self, call: Call, order: Order | None = None) -> None:
+        _torch_private.Work.__init__(self)
+        self._call, self._order = call, order
 
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        return True
+    def follow(self, request: Request) -> Self:
+        if self._call.steps:
+            self._filling = threading.Lock()
+        self.request = request
+        if self._filling and self._order:
+            self._order.unfilled[self] = None
+        return self
 
-    def is_completed(self) -> bool:
-        return True
+    def start_in_turn(self, start: Callable[[], Request]) -> Self:
+        assert self._order
+        started = self._started = threading.Event()
 
-    def exception(self) -> BaseException | None:
-        return None
+        def task() -> None:
+            try:
+                self.follow(start())
+            except Exception as error:
+                self._error = error
+            started.set()
 
-    def is_success(self) -> bool:
-        return self.is_completed() and self.exception() is None
+        task() if self._order.is_current() else self._order.submit(task)
+        return self
 
-    def result(self) -> list[Any]:
-        self.wait()
-        return self._result
-
-    def get_future(self) -> Any:
-        future = torch.futures.Future()
-        future.set_result(self._result)
-        return future
-
-
-class StartedWork(Work):
-    """A call that runs in the background. A message has no `thread`, as it has no turn."""
-
-    def __init__(
-        self, call: Call, start: Callable[[], Request], thread: FutureThread | None = None
-    ) -> None:
-        super().__init__(call.result)
-        self._call: Call | None = call
-        self._thread, self._lock = thread, threading.Lock()
-        self._request: Any = None
-        self._error: BaseException | None = None
-        self._future: Any = None
-        self._started: threading.Event | None = None
-        if thread and thread.has_earlier_tasks():
-            self._started = threading.Event()
-            thread.submit(lambda: self._start_in_turn(start))
-        else:
-            self._request = start()
-        if thread and call.steps:  # its tensors must be filled before a later call ends
-            thread.submit(self._conclude)
-
-    def _start_in_turn(self, start: Callable[[], Request]) -> None:
-        assert self._started
-        try:
-            self._request = start()
-        except Exception as error:
-            self._error = error
-        self._started.set()
-
-    def _conclude(self) -> None:
+    def conclude(self) -> None:
+        """Wait for the call to end, and fill its tensors."""
         if self._started:
             self._started.wait()
         try:
-            if self._error is None:
-                outcome = self._request.wait()
-                with self._lock:
-                    call, self._call = self._call, None
-                    if call:
-                        call.finish(outcome)
+            outcome = self.request.wait() if self._error is None else None
         except Exception as error:
             self._error = error
+        if self._filling:
+            with self._filling:
+                try:
+                    while self._call.steps and self._error is None:
+                        self._call.steps.pop()(outcome)
+                except Exception as error:
+                    self._error = error
+            if self._order:
+                self._order.unfilled.pop(self, None)
+
+    def _end(self) -> None:
+        self.conclude()
+        if self._order and self._order.unfilled:
+            self._order.fill_ended()
 
     def is_completed(self) -> bool:
-        if self._error is None and not (self._request and self._request.done()):
+        if self._error is None and not (self.request and self.request.done()):
             return False
-        self._conclude()  # the caller may read the tensors now
+        self._end()  # the caller may read the tensors now
         return True
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if (timeout := timeout or self.default_timeout) and timeout.total_seconds() > 0:
+        if timeout and timeout.days >= 0:
             deadline = time.monotonic() + timeout.total_seconds()
             while not self.is_completed():
                 if time.monotonic() > deadline:
@@ -154,36 +148,47 @@ class StartedWork(Work):
                         "under way, and may be waited for again"
                     )
                 time.sleep(_POLL_SECONDS)
-        self._conclude()
+        self._end()
         if self._error:
             raise self._error
         return True
 
-    def exception(self) -> BaseException | None:
+    def exception(self) -> Exception | None:
         return self._error if self.is_completed() else None
 
-    def _source_rank(self) -> int:
-        self.wait()
-        return int(self._request._source)
+    def is_success(self) -> bool:
+        return self.is_completed() and self._error is None
 
-    source_rank = _source_rank
+    def result(self) -> list[Any]:
+        self.wait()
+        return list(self._call.result)
+
+    def source_rank(self) -> int:
+        self.wait()
+        return int(self.request._source)
+
+    _source_rank = source_rank
 
     def _complete(self, future: Any) -> None:
-        self._conclude()
+        self._end()
         if self._error:
             future.set_exception(self._error)
         else:
-            future.set_result(self._result)
+            future.set_result(list(self._call.result))
 
     def get_future(self) -> Any:
+        if answer := _workarounds.tell_holder(self):
+            return answer
+        if _workarounds.may_be_builtin_hook(self._call.result, sys._getframe().f_back):
+            return _workarounds.typed_future(self.result())
         if self._future is None:
             inner = torch.futures.Future()
             # Only an error that a callback raises reaches PyTorch's C++ code as an error.
             self._future = inner.then(_unwrap)
-            if self._thread is None:
+            if self._order is None:
                 threading.Thread(target=self._complete, args=[inner], daemon=True).start()
-            elif self._thread.is_current() or self.is_completed():  # a callback may wait for it
+            elif self._order.is_current() or self.is_completed():  # a callback may wait for it
                 self._complete(inner)
             else:
-                self._thread.submit(lambda: self._complete(inner))
+                self._order.submit(lambda: self._complete(inner))
         return self._future

@@ -1,0 +1,6 @@
+from typing import Any, final
+
+@final
+class PyTorchShortcut:
+    def __init__(self, torch: Any) -> None: ...
+    def flat(self, tensor: Any) -> Any: ...

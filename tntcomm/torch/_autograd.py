@@ -1,0 +1,250 @@
+"""Gives the results of tntcomm's own calls their place in autograd's graph, once they are there."""
+
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tntcomm import _derivatives
+from tntcomm._api import collectives, p2p
+from tntcomm._arrays.kinds import Ended
+from tntcomm._derivatives import Arrays, ByLeaf
+from tntcomm._errors import MismatchError
+from tntcomm._names import Call, public_name
+
+_WITH_GRADIENT = (
+    *("allreduce", "broadcast", "allgather", "reduce_scatter"),
+    *("alltoall", "scan", "sendrecv"),
+)
+_ADVICE = (
+    "This is the backward pass of a call of tntcomm. Every rank must take the gradient through "
+    "the same calls, for the same leaves. To leave a call out, pass it x.detach()."
+)
+# For each group, how many recorded messages this rank has sent to or had from each peer and tag.
+_messages: "weakref.WeakKeyDictionary[Any, collections.Counter[Any]]" = weakref.WeakKeyDictionary()
+
+ARRAYS = Arrays(
+    arange=torch.arange,
+    astype=Tensor.to,
+    concatenate=lambda parts, axis: torch.cat(list(map(torch.as_tensor, parts)), axis),
+    conj=torch.conj,
+    prod=torch.prod,
+    reshape=lambda x, shape: x.reshape(list(map(int, shape))),
+    shape=lambda x: torch.tensor(x.shape, dtype=torch.int64),
+    size=lambda x: torch.tensor(x.numel()),
+    sum=torch.sum,
+    take=lambda x, rows, axis: x.index_select(axis, torch.as_tensor(rows, device=x.device)),
+    where=lambda mask, x, y: torch.where(torch.as_tensor(mask, device=x.device), x, y),
+    zeros=None,  # type: ignore[arg-type]  # only fixed shapes need it
+    zeros_like=torch.zeros_like,
+    widen=lambda x: x.to(torch.complex128 if x.is_complex() else torch.float64),
+)
+
+
+class Form(NamedTuple):
+    """All that a linear call's derivative needs of a tensor, whose memory can then be freed."""
+
+    shape: Any
+    dtype: Any
+
+    def numel(self) -> int:
+        return int(self.shape.numel())
+
+
+def run(call: Call, x: Any, splits: Any = None, out: Any = None) -> Any:
+    """Make the call through the function that users call."""
+    common, kind = {"out": out, "group": call.group}, public_name(call.collective)
+    if kind == "sendrecv":
+        return p2p.sendrecv(x, call.dest, call.source, tag=call.tag, **common)
+    if kind == "barrier":
+        return collectives.barrier(group=call.group, algorithm=call.algorithm, name=call.name)
+    own = {
+        "allreduce": {"op": call.op, "algorithm": call.algorithm, "compression": call.compression},
+        "broadcast": {"root": call.root, "algorithm": call.algorithm},
+        "allgather": {"axis": call.axis, "algorithm": call.algorithm},
+        "reduce": {"op": call.op, "root": call.root},
+        "reduce_scatter": {"op": call.op},
+        "scan": {"op": call.op, "exclusive": call.collective != "scan"},
+        "gather": {"root": call.root, "axis": call.axis},
+        "scatter": {"root": call.root, "axis": call.axis, "splits": splits},
+        "alltoall": {"splits": splits},
+    }[kind]
+    return getattr(collectives, kind)(x, name=call.name, **common, **own)
+
+
+def number_call(call: Call, communicator: Any) -> tuple[int, int]:
+    """Return numbers that tell a recorded call from all others, on every rank that it reaches.
+
+    A collective, which has yet to start, has one. A sendrecv has one for each half.
+    """
+    if call.collective != "sendrecv":
+        return (communicator.sequence + 1,) * 2
+    counts = _messages.setdefault(communicator, collections.Counter())
+    counts.update(keys := [("to", call.dest, call.tag), ("from", call.source, call.tag)])
+    return counts[keys[0]], counts[keys[1]]
+
+
+class Derivative(NamedTuple):
+    call: Call
+    rank: int
+    size: int
+    numbers: Sequence[int]
+    axes: Sequence[int]
+    counts: Any
+
+    def _collective(self, kind: str, call: Call, x: ByLeaf, splits: Any) -> ByLeaf:
+        """The name keeps it from pairing with a call of the same form."""
+        name = f"{kind} of {self.call.name or public_name(self.call.collective)}"
+        result = run(call._replace(name=f"{name}, call {self.numbers[0]}"), x, splits)
+        return result[0] if call.collective == "alltoall" else result  # type: ignore[no-any-return]
+
+    def _message(self, kind: str, call: Call, x: ByLeaf, likes: ByLeaf) -> ByLeaf:
+        """A message has no name, so a key does that work."""
+        sent, expected = self.numbers[:: -1 if kind == "gradient" else 1]
+        result = run(call, {f"{kind} {sent}": x})
+        leaves = result.get(f"{kind} {expected}") if isinstance(result, dict) else None
+        if leaves is None or _forms(leaves) != _forms(likes):
+            raise MismatchError(
+                f"rank {call.source} has not sent the {kind} of this sendrecv, but another message"
+            )
+        return leaves  # type: ignore[no-any-return]
+
+    def apply(self, kind: str, inputs: ByLeaf, results: ByLeaf, given: ByLeaf) -> ByLeaf:
+        """`kind` is "gradient" or "tangent"."""
+
+        def run_another(call: Call, x: ByLeaf, splits: Any = None) -> ByLeaf:
+            if call.collective == "sendrecv":
+                return self._message(kind, call, x, inputs if kind == "gradient" else results)
+            if call.collective == "alltoall" and kind == "tangent":  # each sends what it had
+                splits = self._collective(kind, call, {0: self.counts}, None)[0]
+            return self._collective(kind, call, x, splits)
+
+        forward = _derivatives.Forward(
+            self.call, self.rank, self.size, ARRAYS, run_another, inputs, results,  # type: ignore[arg-type]
+            False, self.axes, self.counts,
+        )  # fmt: skip
+        try:
+            return (_derivatives.vjp if kind == "gradient" else _derivatives.jvp)(forward, given)
+        except MismatchError as error:
+            error.add_note(_ADVICE)
+            raise
+
+
+def _forms(leaves: ByLeaf) -> dict[int, Form]:
+    return {index: Form(leaf.shape, leaf.dtype) for index, leaf in leaves.items()}
+
+
+class Collective(torch.autograd.Function):  # type: ignore[misc]
+    """Its results are there already, and autograd gives those very tensors their history."""
+
+    @staticmethod
+    def forward(ctx: Any, derivative: Derivative, results: ByLeaf, *inputs: Tensor) -> Any:
+        ctx.derivative, ctx.leaves = derivative, list(results)
+        tensors = (*inputs, *results.values())
+        if _derivatives.is_linear(derivative.call):
+            ctx.forms = [Form(tensor.shape, tensor.dtype) for tensor in tensors]
+        else:
+            ctx.forms = None
+            ctx.save_for_backward(*tensors)
+            ctx.save_for_forward(*tensors)
+        return tuple(results.values())
+
+    @staticmethod
+    def _derive(ctx: Any, kind: str, given: Sequence[Tensor]) -> list[Tensor]:
+        saved, count = ctx.forms or ctx.saved_tensors, len(ctx.leaves)
+        by_leaf = [
+            dict(zip(ctx.leaves, each, strict=True))
+            for each in (saved[:count], saved[count:], [x.to_dense() for x in given])
+        ]
+        derived = ctx.derivative.apply(kind, *by_leaf)
+        return [derived[leaf] for leaf in ctx.leaves]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return None, None, *Collective._derive(ctx, "gradient", gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+        return tuple(Collective._derive(ctx, "tangent", tangents[2:]))
+
+
+def no_gradient(title: str) -> RuntimeError:
+    return RuntimeError(
+        f"autograd needs the derivative of tntcomm's {title}, which has none. "
+        f"{', '.join(_WITH_GRADIENT)} have one, without out=. To drop the gradient on purpose, "
+        "pass x.detach() to the call"
+    )
+
+
+class NoGradient(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, title: str, *inputs: Tensor) -> Tensor:
+        ctx.title = title
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise no_gradient(ctx.title)
+
+    jvp = backward
+
+
+def _refuse(title: str, result: Any, inputs: list[Tensor]) -> None:
+    if not isinstance(result, Tensor) or not (result.is_floating_point() or result.is_complex()):
+        return
+    whole = result if result._base is None else result._base
+    # A parameter that is filled stays a starting point of gradients.
+    if whole.is_leaf and (whole.requires_grad or result.requires_grad):
+        return
+    if whole is result and not any(result is given for given in inputs):
+        result.detach_()  # or a buffer that is filled at each step would hold all their graphs
+    if not whole.is_inference():
+        NoGradient.apply(whole, title, *inputs)
+
+
+def refusal(call: Call, has_out: bool) -> str | None:
+    """Return what an error calls a call that has no gradient, or None if it has one."""
+    title = public_name(call.collective)
+    if title not in _WITH_GRADIENT:
+        return title
+    if title == "sendrecv" and call.dest is None:
+        return "sendrecv without a dest"
+    return f"{title} with out=" if has_out else None
+
+
+def _returns_alike(ended: Ended) -> bool:
+    """Whether the message of a sendrecv has a tensor in the place of each recorded one."""
+    results = dict(enumerate(ended.results))
+    return all(
+        isinstance(results.get(index), Tensor) and results[index].dtype == given.dtype
+        for index, given in ended.inputs.items()
+    )
+
+
+def recorder(call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], None]:
+    title, is_message = refusal(call, has_out), call.collective == "sendrecv"
+    numbers = number_call(call, communicator)
+
+    def attach(ended: Ended) -> None:
+        inputs = list(ended.inputs.values())
+        if is_message and (title or not _returns_alike(ended)):
+            for result in ended.results:
+                _refuse(title or "sendrecv of values that differ in structure", result, inputs)
+        elif title:
+            for index, given in ended.inputs.items():
+                _refuse(title, ended.results[index], [given])
+        elif _derivatives.has_derivative(call):
+            place = communicator.rank, communicator.size
+            derivative = Derivative(call, *place, numbers, ended.axes, ended.counts)
+            Collective.apply(derivative, {i: ended.results[i] for i in ended.inputs}, *inputs)
+
+    def record(ended: Ended) -> None:
+        with torch.set_grad_enabled(was_enabled):  # a request may be waited for in another mode
+            attach(ended)
+
+    was_enabled = torch.is_grad_enabled()
+    return record

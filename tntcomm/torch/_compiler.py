@@ -1,0 +1,335 @@
+"""What `torch.compile` traces in place of tntcomm's functions, which it cannot look into.
+
+All but the constant functions are traced, so they keep to the Python that Dynamo understands. A
+call that no operator can stand for breaks the graph, and then runs eagerly.
+"""
+
+import collections
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tntcomm import _derivatives
+from tntcomm._api import collectives, p2p
+from tntcomm._api.group import Group
+from tntcomm._frameworks import dlpack_arrays, pytorch
+from tntcomm._names import Call
+from tntcomm.torch import _compiler_private, _ops, _torch_private
+
+_SAME_SHAPE = ("allreduce", "broadcast", "reduce", "scan", "exclusive_scan", "sendrecv")
+_GATHERS = ("allgather", "gather")
+_traced_for_job: list[bool] = []
+
+
+class _Unfit(Exception):
+    """No operator can stand for the call."""
+
+
+def forget_job() -> None:
+    """A graph holds the rank and the size of the default group."""
+    if _traced_for_job:
+        _traced_for_job.clear()
+        torch.compiler.reset()
+
+
+@torch.compiler.assume_constant_result
+def _place(group: Group | None) -> tuple[int, int, int, bool]:
+    """Return the group's number, rank and size, and whether a break of the graph is an error."""
+    if group is None:
+        _traced_for_job[:] = [True]
+    number, group = (0, Group()) if group is None else (_ops.number_group(group), group)
+    return number, group.rank, group.size, _compiler_private.is_compiling_full_graph()
+
+
+@torch.compiler.assume_constant_result
+def _would_recompute() -> bool:
+    return _compiler_private.would_recompute_effects()
+
+
+def flatten(value: Any, leaves: list[Tensor]) -> Any:
+    """Add its leaves in the core's order, and return its *skeleton*, which is a literal."""
+    if value is None:
+        return None
+    if type(value) in (Tensor, torch.nn.Parameter):
+        leaves.append(value)
+        return "tensor"
+    if type(value) in (dict, collections.OrderedDict):
+        if not any(all(type(key) is cls for key in value) for cls in (str, int)):
+            raise _Unfit("a dict's keys must be all str or all int")
+        keys = tuple(sorted(value))
+        return "dict", keys, tuple([flatten(value[key], leaves) for key in keys])
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        fields = () if type(value) in (list, tuple) else tuple(value._fields)
+        return type(value).__name__, fields, tuple([flatten(item, leaves) for item in value])
+    raise _Unfit("a value must be dense tensors, nested in dicts, lists and tuples")
+
+
+def _rebuild(value: Any, results: Iterator[Tensor]) -> Any:
+    if value is None or isinstance(value, Tensor):
+        return None if value is None else next(results)
+    if isinstance(value, dict):
+        made = {key: _rebuild(value[key], results) for key in sorted(value)}
+        return type(value)([(key, made[key]) for key in value])
+    items = [_rebuild(item, results) for item in value]
+    return type(value)(items) if type(value) in (list, tuple) else type(value)(*items)
+
+
+def _axis_of(call: Call, leaf: Tensor) -> int:
+    """As the core has it: -1 for a leaf that is flattened."""
+    if call.axis is None or leaf.dim() == 0:
+        if call.collective not in (*_GATHERS, *_SAME_SHAPE):
+            raise _Unfit("there must be an axis to cut")
+        return -1
+    if not -leaf.dim() <= call.axis < leaf.dim():
+        raise _Unfit("the axis is out of range")
+    return int(call.axis % leaf.dim())
+
+
+def _like(call: Call, splits: Any, leaf: Tensor, rank: int, size: int) -> Tensor:
+    """Return a tensor of the result's shape and dtype, if all ranks pass the same shapes."""
+    shape, axis = list(leaf.shape), _axis_of(call, leaf)
+    is_exact = not (leaf.is_floating_point() or leaf.is_complex())
+    dtype = torch.float64 if call.op == "mean" and is_exact else leaf.dtype
+    if call.collective in _GATHERS and axis < 0:
+        shape = [size * leaf.numel()]
+    elif call.collective in _GATHERS:
+        shape[axis] *= size
+    elif call.collective not in _SAME_SHAPE:
+        if splits is not None and len(splits) != size:
+            raise _Unfit("splits must have a count for each rank")
+        share = (shape[axis] + size - 1 - rank) // size if splits is None else splits[rank]
+        shape[axis] = share * size if call.collective == "alltoall" else share
+    elif dtype == leaf.dtype:
+        return leaf
+    return leaf.new_empty(shape, dtype=dtype)
+
+
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any, text: str, recorded: Any, is_linear: bool, likes: Any, *leaves: Tensor
+    ) -> Any:
+        made = _ops.call_op(text, list(leaves), likes)
+        kept = [leaves[i] for i in recorded] + [made[i] for i in recorded]
+        ctx.text, ctx.recorded, ctx.count = text, recorded, len(leaves)
+        ctx.shapes = [tensor.shape for tensor in kept] if is_linear else None
+        ctx.save_for_backward(made[-1], *([] if is_linear else kept))
+        ctx.mark_non_differentiable(*[x for i, x in enumerate(made) if i not in recorded])
+        return tuple(made)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        ticket, *kept = ctx.saved_tensors
+        gradients, count = [upstream[i] for i in ctx.recorded], len(ctx.recorded)
+        if ctx.shapes is not None:
+            kept = [gradients[i % count].new_empty(shape) for i, shape in enumerate(ctx.shapes)]
+        derived = _ops.gradient_op(ctx.text, ticket, kept[:count], kept[count:], gradients)
+        by_leaf = {leaf: derived[i] for i, leaf in enumerate(ctx.recorded)}
+        return None, None, None, None, *[by_leaf.get(leaf) for leaf in range(ctx.count)]
+
+
+def _constant(number: Any) -> int | None:
+    """Dynamo would make a symbol of a number that has changed once."""
+    return None if number is None else operator.index(number)
+
+
+def _has_result(call: Call, rank: int) -> bool:
+    if call.collective == "sendrecv":
+        return call.source is not None
+    return call.collective not in ("reduce", "gather") or rank == call.root
+
+
+def _trace(call: Call, x: Any, out: Any, splits: Any) -> Any:
+    if _compiler_private.is_transforming():
+        raise _Unfit("it must be outside of vmap, grad, jvp and forward-mode AD")
+    if _would_recompute():
+        raise _Unfit("inside `checkpoint` it needs PyTorch 2.15 or later")
+    if call.group is not None and not (isinstance(call.group, Group) and id(call.group)):
+        raise _Unfit("group must be a Group")  # `id` has the graph check which group it is
+    number, rank, size, is_full_graph = _place(call.group)
+    has_result = _has_result(call, rank)
+    if call.collective == "scatter" and rank != call.root:
+        x = None
+    if x is None and call.collective == "broadcast" and rank != call.root:
+        x = out
+    leaves: list[Tensor] = []
+    targets: list[Tensor] = []
+    skeleton = flatten(x, leaves)
+    if out is not None and has_result:
+        outs = flatten(out, targets)
+        if x is not None and outs != skeleton:
+            raise _Unfit("out must be nested as x is")
+        skeleton = outs
+    if not (leaves or targets or call.collective == "barrier"):
+        raise _Unfit("it needs a tensor in x or in out")
+    is_guess = call.collective in (*_GATHERS, "alltoall", "sendrecv") and has_result and not targets
+    if is_guess and not is_full_graph:
+        raise _Unfit("the shape of its result depends on the other ranks")
+    if splits is not None and type(splits) not in (list, tuple):
+        raise _Unfit("splits must be a list or a tuple of ints")
+    splits = None if splits is None else tuple([_constant(count) for count in splits])
+    recorded = tuple([i for i, leaf in enumerate(leaves) if leaf.requires_grad and has_result])
+    recorded = recorded if torch.is_grad_enabled() and _derivatives.has_derivative(call) else ()
+    if recorded and targets:
+        raise _Unfit("with out=, no tensor of x may require a gradient")
+    likes = targets or [_like(call, splits, leaf, rank, size) for leaf in leaves if has_result]
+    likes = [like.detach() for like in likes]
+    likes.append(torch.empty(_ops.NUMBERS + size, dtype=torch.int64, device="cpu"))
+    axes = tuple([_axis_of(call, leaf) for leaf in leaves])
+    fields = call.collective, number, *call[2:]
+    text = repr((fields, splits, skeleton, axes, recorded, bool(targets), is_guess))
+    if recorded:
+        is_linear = _derivatives.is_linear(call)
+        *results, ticket = _Differentiable.apply(text, recorded, is_linear, likes, *leaves)
+    else:
+        *results, ticket = _ops.call_op(text, [leaf.detach() for leaf in leaves], likes)
+    with torch.no_grad():
+        for index, target in enumerate(targets):
+            target.copy_(results[index])
+    result = out if targets else _rebuild(x, iter(results)) if has_result else None
+    if call.collective == "alltoall":
+        return result, ticket[_ops.NUMBERS :].numpy()
+    return result
+
+
+def _call(collective: str, x: Any, out: Any, splits: Any = None, **options: Any) -> Any:
+    for option, value in options.items():
+        if option in ("root", "axis", "dest", "source", "tag"):
+            options[option] = _constant(value)
+        elif option != "group" and value is not None:
+            options[option] = str(value) if isinstance(value, str) else _refuse(option)
+    try:
+        return _trace(Call(collective, **options), x, out, splits)
+    except _Unfit as error:
+        reason = error.args[0]
+    return _compiler_private.break_graph(f"tntcomm cannot compile this {collective}: {reason}")
+
+
+def _refuse(option: str) -> Any:
+    return _compiler_private.break_graph(f"tntcomm cannot compile a call whose {option} is no str")
+
+
+# Each function below has the very signature of the one that it stands for, which PyTorch checks.
+@torch.compiler.substitute_in_graph(collectives.allreduce)
+def _allreduce(
+    x: Any,
+    op: Any = "sum",
+    *,
+    out: Any = None,
+    group: Any = None,
+    algorithm: Any = "auto",
+    compression: Any = None,
+    name: Any = None,
+) -> Any:
+    return _call(
+        "allreduce",
+        x,
+        out,
+        op=op,
+        group=group,
+        algorithm=algorithm,
+        compression=compression,
+        name=name,
+    )
+
+
+@torch.compiler.substitute_in_graph(collectives.broadcast)
+def _broadcast(
+    x: Any,
+    root: Any = 0,
+    *,
+    out: Any = None,
+    group: Any = None,
+    algorithm: Any = "auto",
+    name: Any = None,
+) -> Any:
+    return _call("broadcast", x, out, root=root, group=group, algorithm=algorithm, name=name)
+
+
+@torch.compiler.substitute_in_graph(collectives.allgather)
+def _allgather(
+    x: Any,
+    axis: Any = 0,
+    *,
+    out: Any = None,
+    group: Any = None,
+    algorithm: Any = "auto",
+    name: Any = None,
+) -> Any:
+    return _call("allgather", x, out, axis=axis, group=group, algorithm=algorithm, name=name)
+
+
+@torch.compiler.substitute_in_graph(collectives.barrier)
+def _barrier(*, group: Any = None, algorithm: Any = "auto", name: Any = None) -> Any:
+    return _call("barrier", None, None, group=group, algorithm=algorithm, name=name)
+
+
+@torch.compiler.substitute_in_graph(collectives.reduce)
+def _reduce(
+    x: Any, op: Any = "sum", root: Any = 0, *, out: Any = None, group: Any = None, name: Any = None
+) -> Any:
+    return _call("reduce", x, out, op=op, root=root, group=group, name=name)
+
+
+@torch.compiler.substitute_in_graph(collectives.reduce_scatter)
+def _reduce_scatter(
+    x: Any, op: Any = "sum", *, out: Any = None, group: Any = None, name: Any = None
+) -> Any:
+    return _call("reduce_scatter", x, out, op=op, group=group, name=name)
+
+
+@torch.compiler.substitute_in_graph(collectives.scan)
+def _scan(
+    x: Any,
+    op: Any = "sum",
+    *,
+    exclusive: Any = False,
+    out: Any = None,
+    group: Any = None,
+    name: Any = None,
+) -> Any:
+    return _call("exclusive_scan" if exclusive else "scan", x, out, op=op, group=group, name=name)
+
+
+@torch.compiler.substitute_in_graph(collectives.gather)
+def _gather(
+    x: Any, root: Any = 0, axis: Any = 0, *, out: Any = None, group: Any = None, name: Any = None
+) -> Any:
+    return _call("gather", x, out, root=root, axis=axis, group=group, name=name)
+
+
+@torch.compiler.substitute_in_graph(collectives.scatter)
+def _scatter(
+    x: Any,
+    root: Any = 0,
+    axis: Any = 0,
+    splits: Any = None,
+    *,
+    out: Any = None,
+    group: Any = None,
+    name: Any = None,
+) -> Any:
+    return _call("scatter", x, out, splits, root=root, axis=axis, group=group, name=name)
+
+
+@torch.compiler.substitute_in_graph(collectives.alltoall)
+def _alltoall(
+    x: Any, splits: Any = None, *, out: Any = None, group: Any = None, name: Any = None
+) -> Any:
+    return _call("alltoall", x, out, splits, group=group, name=name)
+
+
+@torch.compiler.substitute_in_graph(p2p.sendrecv)
+def _sendrecv(
+    x: Any, dest: Any, source: Any, *, out: Any = None, tag: Any = 0, group: Any = None
+) -> Any:
+    return _call("sendrecv", x, out, dest=dest, source=source, tag=tag, group=group)
+
+
+# After a break of the graph, the core calls these, and Dynamo would try to compile them.
+_torch_private.hide_from_compiler(
+    *vars(pytorch.PyTorch).values(), *vars(dlpack_arrays.DLPack).values()
+)

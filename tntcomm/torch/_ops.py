@@ -1,0 +1,127 @@
+"""The two operators that stand for tntcomm's calls and their gradients in a compiled graph.
+
+A graph is cached on disk, and may serve another process. So a call is a text that spells out its
+arguments, and each result takes its shape and dtype from a tensor, its *like*.
+"""
+
+import ast
+import collections
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tntcomm._api.group import Group
+from tntcomm._names import Call
+from tntcomm.torch import _autograd, _compiler_private
+
+NUMBERS = 2  # a call's *ticket* holds that many, from `number_call`, and then an alltoall's counts
+_UNEVEN = (
+    "Under torch.compile(fullgraph=True), a result's shape must be known beforehand. Pass out=, or "
+    "equal shapes on all ranks, or compile without fullgraph."
+)
+_groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
+_numbers: "weakref.WeakKeyDictionary[Group, int]" = weakref.WeakKeyDictionary()
+_counter = itertools.count(1)
+
+
+class Site(NamedTuple):
+    call: tuple[Any, ...]  # the fields of a `Call`, with a number for its group
+    splits: tuple[int, ...] | None
+    skeleton: Any  # see `_compiler.flatten`
+    axes: tuple[int, ...]
+    recorded: tuple[int, ...]  # the leaves that need a gradient
+    has_out: bool
+    is_guess: bool  # the likes assume that all ranks pass the same shapes
+
+
+def number_group(group: Group) -> int:
+    if group not in _numbers:
+        _numbers[group] = next(_counter)
+        _groups[_numbers[group]] = group
+    return _numbers[group]
+
+
+@functools.cache
+def _parse(text: str) -> Site:
+    return Site(*ast.literal_eval(text))
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields)
+
+
+def _call_of(site: Site) -> Call:
+    collective, number, *rest = site.call
+    return Call(collective, _groups[number] if number else None, *rest)
+
+
+def _nest(skeleton: Any, leaves: Iterator[Tensor]) -> Any:
+    """The value has the user's form, so that it pairs with that of a rank that does not compile."""
+    if skeleton == "tensor":
+        return next(leaves, None)
+    if skeleton is None:
+        return None
+    kind, keys, children = skeleton
+    items = [_nest(child, leaves) for child in children]
+    if kind == "dict":
+        return dict(zip(keys, items, strict=True))
+    if keys:
+        return _named_tuple(kind, keys)(*items)
+    return items if kind == "list" else tuple(items)
+
+
+def _fresh(likes: Sequence[Tensor]) -> list[Tensor]:
+    return [like.new_empty(like.shape) for like in likes]
+
+
+@torch.library.custom_op("tntcomm::call", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def call_op(text: str, leaves: list[Tensor], likes: list[Tensor]) -> list[Tensor]:
+    """The last like is the ticket's. As it is no constant, PyTorch never folds the call."""
+    site, results = _parse(text), _fresh(likes)
+    call = _call_of(site)
+    x, out = (_nest(site.skeleton, iter(each)) if each else None for each in (leaves, results[:-1]))
+    if site.recorded:
+        communicator = (call.group or Group())._communicator
+        results[-1].numpy()[:NUMBERS] = _autograd.number_call(call, communicator)
+    try:
+        outcome = _autograd.run(call, x, site.splits, out)
+    except ValueError as error:
+        if site.is_guess:
+            error.add_note(_UNEVEN)
+        raise
+    if call.collective == "alltoall":
+        results[-1].numpy()[NUMBERS:] = outcome[1]
+    return results
+
+
+@torch.library.custom_op("tntcomm::gradient", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def gradient_op(
+    text: str, ticket: Tensor, inputs: list[Tensor], results: list[Tensor], gradients: list[Tensor]
+) -> list[Tensor]:
+    """Each list has a tensor for each recorded leaf. A linear call reads only the gradients."""
+    site = _parse(text)
+    call = _call_of(site)
+    if title := _autograd.refusal(call, site.has_out):
+        # The compiler takes the gradient of every result, and passes zeros for one that is unused.
+        if any(gradient.any() for gradient in gradients):
+            raise _autograd.no_gradient(title)
+        return [like.new_zeros(like.shape) for like in inputs]
+    group, words = call.group or Group(), ticket.tolist()
+    derivative = _autograd.Derivative(
+        call, group.rank, group.size, words[:NUMBERS], site.axes, words[NUMBERS:]
+    )
+    by_leaf = (dict(zip(site.recorded, each, strict=True)) for each in (inputs, results, gradients))
+    derived = derivative.apply("gradient", *by_leaf)
+    # An operator's results may share memory with nothing.
+    return [derived[leaf].clone(memory_format=torch.contiguous_format) for leaf in site.recorded]
+
+
+call_op.register_fake(lambda text, leaves, likes: _fresh(likes))
+gradient_op.register_fake(lambda text, ticket, inputs, results, gradients: _fresh(inputs))
+_compiler_private.keep_in_order(call_op, gradient_op)
