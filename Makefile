@@ -98,7 +98,7 @@ lint-python: build $(VENV)/group-lint $(VENV)/group-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --ignore-missing-stub --mypy-config-file pyproject.toml \
-		$(subst /,.,$(basename $(shell find tntcomm -name '*.pyi')))
+		$(subst /,.,$(basename $(shell find tntcomm -name '*.pyi' -not -path '*/torch/*')))
 	$(BIN)/python tools/check_imports.py tntcomm
 
 lint-native: build $(VENV)/group-lint

@@ -9,13 +9,10 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 from torch import Tensor
 
-from tntcomm._api import collectives
 from tntcomm._api.group import Group
-from tntcomm._api.p2p import start_recv, start_recv_any, start_send
 from tntcomm._calls.prepare import decline
-from tntcomm._calls.request import Request
 from tntcomm.torch import _calls, _torch_private, _workarounds
-from tntcomm.torch._tensors import Call, flat, only
+from tntcomm.torch._calls import Call
 from tntcomm.torch._work import Order, Work
 
 _UNSET = datetime.timedelta(milliseconds=-1)
@@ -31,17 +28,14 @@ def seconds_of(timeout: datetime.timedelta) -> float | None:
 
 def _collective(kind: str, describe: Callable[..., None]) -> Callable[..., Work | None]:
     """Return a method. `kind` is the core's name for the collective."""
-    function = getattr(collectives, kind)
 
     def method(self: "Backend", *arguments: Any) -> Work | None:
-        call, order, options = Call(self.group), self._order, arguments[-1]
+        call, order, options = Call(*self._of_calls), self._order, arguments[-1]
         try:
             describe(call, *arguments)
         except Exception as error:
             self._decline(kind, error)
             raise
-        if call.function is None:
-            call.function = function
         seconds = None if (timeout := options.timeout) == _UNSET else seconds_of(timeout)
         if (order.unfinished and order.must_wait()) or (seconds and options.asyncOp):
             work = Work(call, order).start_in_turn(lambda: self._start_within(seconds, call))
@@ -49,11 +43,10 @@ def _collective(kind: str, describe: Callable[..., None]) -> Callable[..., Work 
                 return work
             work.wait()
         elif options.asyncOp:
-            return Work(call, order).follow(call.start())
+            call.start()
+            return Work(call, order)
         else:
             self._within(seconds, call.run) if seconds else call.run()
-            if order.unfilled:
-                order.fill_ended()
         return None
 
     return method
@@ -70,6 +63,9 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
         """That of the default group has a function to call once it has been shut down."""
         super().__init__(group.rank, group.size)
         self.group, self._order, self._after_default = group, Order(), after_default
+        self._unfilled: dict[Call, None] = {}
+        self._of_calls = group, group.rank, group.size, self._unfilled
+        self._of_messages = group, group.rank, group.size, None
         weakref.finalize(self, self._order.stop)
         if after_default:
             Backend.default = self
@@ -107,29 +103,24 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
         finally:
             self.group.timeout = usual
 
-    def _start_within(self, seconds: float | None, call: Call) -> Request:
+    def _start_within(self, seconds: float | None, call: Call) -> None:
         """A call with a timeout of its own keeps its turn until it has ended."""
-        request = call.start()
+        call.start()
         if seconds:
-            self._within(seconds, request.wait)
-        return request
+            self._within(seconds, call.conclude)
 
     def monitored_barrier(self, options: Any, wait_all_ranks: bool = False) -> None:
         options.asyncOp = False
         self.barrier(options)
 
     def send(self, tensors: list[Tensor], destination: int, tag: int) -> Work:
-        request = start_send(flat(only(tensors)), destination, tag=tag, group=self.group)
-        return Work(Call(self.group, tensors)).follow(request)
+        return Work(_calls.send(Call(*self._of_messages), tensors, destination, tag))
 
-    def recv(self, tensors: list[Tensor], source: int, tag: int) -> Work:
-        call = Call(self.group, tensors)
-        request = start_recv(source, out=call.into(only(tensors)), tag=tag, group=self.group)
-        return Work(call).follow(request)
+    def recv(self, tensors: list[Tensor], source: int | None, tag: int) -> Work:
+        return Work(_calls.recv(Call(*self._of_messages), tensors, source, tag))
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        call = Call(self.group, tensors)
-        return Work(call).follow(start_recv_any(call.into(only(tensors)), tag, self.group))
+        return self.recv(tensors, None, tag)
 
     def getBackendName(self) -> str:
         return "tntcomm"
@@ -157,7 +148,7 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
             self.group._communicator.abandon()
         self._order.stop(None)
         self.group.close()
-        self._order.fill_ended()
+        _calls.fill_ended(self._unfilled)
 
     def shutdown(self, at_once: bool = False) -> None:
         try:

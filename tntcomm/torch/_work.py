@@ -15,10 +15,9 @@ from typing import Any, Self
 
 import torch
 
-from tntcomm._calls.request import Request
 from tntcomm._errors import CommTimeoutError
 from tntcomm.torch import _torch_private, _workarounds
-from tntcomm.torch._tensors import Call
+from tntcomm.torch._calls import Call
 
 _POLL_SECONDS = 0.0002
 _EXIT_SECONDS = 1
@@ -32,7 +31,6 @@ class Order:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self.unfinished = 0  # tasks
-        self.unfilled: dict[Work, None] = {}  # those whose calls have steps left, oldest first
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
@@ -56,13 +54,6 @@ class Order:
             with self._lock:
                 self.unfinished -= 1
 
-    def fill_ended(self) -> None:
-        """Once a call has ended, the program may read the tensors of all calls before it."""
-        for work in list(self.unfilled):
-            if not work.request.done():
-                return
-            work.conclude()
-
     def stop(self, seconds: float | None = _EXIT_SECONDS) -> None:
         """PyTorch aborts the process if Python ends while this thread is inside it."""
         self._tasks.put(None)
@@ -77,65 +68,38 @@ def _unwrap(future: Any) -> Any:
 class Work(_torch_private.Work):  # type: ignore[misc]
     """A call that runs in the background. A message has no `order`, as it has no turn."""
 
-    request: Any = None
-    _error: Exception | None = None
     _future: Any = None
     _started: "threading.Event | None" = None
-    _filling: "threading.Lock | None" = None
 
     def __init__(self, call: Call, order: Order | None = None) -> None:
         _torch_private.Work.__init__(self)
         self._call, self._order = call, order
 
-    def follow(self, request: Request) -> Self:
-        if self._call.steps:
-            self._filling = threading.Lock()
-        self.request = request
-        if self._filling and self._order:
-            self._order.unfilled[self] = None
-        return self
-
-    def start_in_turn(self, start: Callable[[], Request]) -> Self:
+    def start_in_turn(self, start: Callable[[], None]) -> Self:
         assert self._order
         started = self._started = threading.Event()
 
         def task() -> None:
             try:
-                self.follow(start())
+                start()
             except Exception as error:
-                self._error = error
+                self._call.error = error
             started.set()
 
         task() if self._order.is_current() else self._order.submit(task)
         return self
 
-    def conclude(self) -> None:
-        """Wait for the call to end, and fill its tensors."""
+    def _conclude(self) -> Exception | None:
         if self._started:
             self._started.wait()
-        try:
-            outcome = self.request.wait() if self._error is None else None
-        except Exception as error:
-            self._error = error
-        if self._filling:
-            with self._filling:
-                try:
-                    while self._call.steps and self._error is None:
-                        self._call.steps.pop()(outcome)
-                except Exception as error:
-                    self._error = error
-            if self._order:
-                self._order.unfilled.pop(self, None)
-
-    def _end(self) -> None:
-        self.conclude()
-        if self._order and self._order.unfilled:
-            self._order.fill_ended()
+        return self._call.conclude()
 
     def is_completed(self) -> bool:
-        if self._error is None and not (self.request and self.request.done()):
+        if self._started and not self._started.is_set():
             return False
-        self._end()  # the caller may read the tensors now
+        if self._call.error is None and not self._call.request.done():
+            return False
+        self._conclude()  # the caller may read the tensors now
         return True
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
@@ -148,16 +112,15 @@ class Work(_torch_private.Work):  # type: ignore[misc]
                         "under way, and may be waited for again"
                     )
                 time.sleep(_POLL_SECONDS)
-        self._end()
-        if self._error:
-            raise self._error
+        if (error := self._conclude()) is not None:
+            raise error
         return True
 
     def exception(self) -> Exception | None:
-        return self._error if self.is_completed() else None
+        return self._call.error if self.is_completed() else None
 
     def is_success(self) -> bool:
-        return self.is_completed() and self._error is None
+        return self.is_completed() and self._call.error is None
 
     def result(self) -> list[Any]:
         self.wait()
@@ -165,14 +128,13 @@ class Work(_torch_private.Work):  # type: ignore[misc]
 
     def source_rank(self) -> int:
         self.wait()
-        return int(self.request._source)
+        return int(self._call.request._source)
 
     _source_rank = source_rank
 
     def _complete(self, future: Any) -> None:
-        self._end()
-        if self._error:
-            future.set_exception(self._error)
+        if (error := self._conclude()) is not None:
+            future.set_exception(error)
         else:
             future.set_result(list(self._call.result))
 
