@@ -18,7 +18,7 @@ import tntcomm as tnt
 
 SMALL, LARGE = 64, 4 << 20  # the bytes that a rank has for each other
 ROUND_SECONDS = 0.02
-METHODS = """allreduce allreduce_coalesced reduce broadcast allgather all_gather_single gather scatter
+METHODS = """allreduce reduce broadcast allgather all_gather_single gather scatter
     reduce_scatter reduce_scatter_single all_to_all_single alltoall barrier"""
 
 

@@ -95,7 +95,8 @@ def check_tensors_whose_memory_is_not_their_values(torch):
 def check_tracers_record_no_result_as_a_constant(torch):
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    for trace in (torch.jit.trace, lambda function, x: make_fx(function)(x)):
+    tracers = getattr(torch.jit, "trace", None), lambda function, x: make_fx(function)(x)
+    for trace in filter(None, tracers):
         with warnings.catch_warnings(action="ignore"), pytest.raises(TypeError, match="is being"):
             trace(lambda x: tnt.allreduce(x), torch.ones(2))
 
@@ -151,6 +152,37 @@ def check_autograd_sees_a_write(torch):
         write(weight)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def check_one_tensor_in_each_call(torch):
+    """A lone tensor takes a path of its own."""
+    rank = tnt.get_rank()
+    for name in ("float32", "bfloat16", "complex64", "uint8", "int64"):
+        x = (torch.arange(6).reshape(2, 3) + rank).to(getattr(torch, name))
+        tnt.allreduce(x)
+        for call in (tnt.allreduce, tnt.allgather, tnt.broadcast, tnt.scan, tnt.reduce_scatter):
+            (right,) = call([x])
+            out = torch.zeros_like(right)
+            assert call(x, out=out) is out
+            torch.testing.assert_close([call(x), out], [right] * 2, rtol=0, atol=0)
+        torch.testing.assert_close(tnt.alltoall(x), tuple(tnt.start(tnt.alltoall, x).wait()))
+        torch.testing.assert_close(tnt.gather(x, 1), tnt.start(tnt.gather, x, 1).wait())
+        assert tnt.allgather(x[rank:]).shape == (3, 3)
+        assert tnt.reduce(x, out=x) is (None if rank else x)
+    assert tnt.allreduce(x * 0 + rank, "mean").dtype == torch.float64
+    lazy = torch._lazy_clone(original := torch.ones(2))
+    assert (tnt.allreduce(lazy, out=lazy).tolist(), original.tolist()) == ([2, 2], [1, 1])
+    with pytest.raises(tnt.MismatchError):
+        tnt.allreduce(torch.ones(1 + rank))
+
+
+def check_what_needs_no_recent_release(torch, store):
+    x = torch.tensor([1.0], requires_grad=True)
+    torch.compile(lambda x: tnt.allgather(3 * x).sum(), backend="eager")(x).backward()
+    assert x.grad == 6
+    if torch.__version__ < "2.14":
+        with pytest.raises(RuntimeError, match=r"pip install 'torch>=2\.14'"):
+            torch.distributed.init_process_group("tntcomm", f"file://{store}", None, 1, 0)
 
 
 def check_tied_weights(torch):
@@ -226,6 +258,8 @@ def test_pytorchs_kinds(tmp_path):
     check_tracers_record_no_result_as_a_constant(torch)
     check_out_is_filled_or_refused(torch)
     check_autograd_sees_a_write(torch)
+    check_one_tensor_in_each_call(torch)
+    check_what_needs_no_recent_release(torch, tmp_path / f"store-{tnt.get_rank()}")
     check_tied_weights(torch)
     check_float8(torch)
     check_shared_tensors(torch)

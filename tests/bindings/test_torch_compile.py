@@ -167,3 +167,13 @@ def test_the_compiler_may_be_imported_first_and_the_job_may_change():
         assert (function(torch.ones(1)).tolist(), counters["unique_graphs"]) == ([1], 2)
     """
     subprocess.run([sys.executable, "-c", source], check=True, timeout=90)
+
+
+def test_a_release_that_lacks_a_name_leaves_the_calls_outside_the_graph():
+    source = """if True:
+        import torch, tntcomm as tnt
+        del torch.compiler.assume_constant_result
+        print(torch.compile(lambda x: tnt.allreduce(x + 1), backend="eager")(torch.ones(())).item())
+    """
+    job = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=90)
+    assert (job.stdout, "they will break the graph" in job.stderr) == ("2.0\n", True), job.stderr

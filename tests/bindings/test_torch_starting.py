@@ -17,7 +17,7 @@ RUN = (*TNTCOMM, "run", "-n", "2")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
 ALONE = (*TORCHRUN, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 EXAMPLE = ROOT / "examples/torch_ddp.py"
-FIRST_EXAMPLE, MPIEXEC_EXAMPLE = examples_in(ROOT / "docs/pytorch.md")
+FIRST_EXAMPLE, MPIEXEC_EXAMPLE, *OWN_CALLS = examples_in(ROOT / "docs/pytorch.md")
 
 
 def run(*command, **variables):
@@ -56,6 +56,81 @@ def test_the_manuals_example_for_mpiexec(tmp_path):
     launcher, script = find_launcher(), write_script(tmp_path, source)
     command = launcher.command(2, [sys.executable, script.as_posix()], {})
     assert run(*command, PATH=launcher.environment()["PATH"]) == "22"
+
+
+def test_the_manuals_examples_of_tntcomms_own_calls(tmp_path):
+    assert run(*RUN, write_script(tmp_path, "".join(OWN_CALLS) + "print(end='done')")) == 2 * "done"
+
+
+@pytest.mark.parametrize(
+    ("example", "arguments"),
+    [
+        pytest.param("trainer", [], marks=needs("transformers")),
+        pytest.param("lightning", ["{}"], marks=needs("lightning")),
+    ],
+)
+def test_a_trainer_gives_the_loss_of_one_process(example, arguments):
+    script = ROOT / f"examples/torch_{example}.py"
+    alone, together = (
+        run(*RUN[:-1], ranks, script, *(each.format(ranks) for each in arguments)).splitlines()[-1]
+        for ranks in "12"
+    )
+    assert together.startswith("tntcomm: loss")
+    assert losses(together) == pytest.approx(losses(alone), abs=2e-4)
+
+
+@needs("lightning")
+def test_fabric_starts_the_ranks_and_averages_integers(tmp_path):
+    source = """
+    import torch, tntcomm.torch
+    from lightning.fabric import Fabric, strategies
+
+    strategy = strategies.DDPStrategy(process_group_backend="tntcomm")
+    (fabric := Fabric(accelerator="cpu", devices=2, strategy=strategy)).launch()
+    fabric.print(fabric.all_reduce(torch.tensor([3, -3]) * fabric.global_rank).tolist())
+    """
+    assert run(sys.executable, write_script(tmp_path, source)) == "[1, -1]\n"
+
+
+def test_ddp_goes_on_after_two_losses_and_ends_as_one_process_does():
+    script = ROOT / "examples/torch_surviving.py"
+    alone = run(*RUN[:-1], "1", script)
+    left = run(*RUN[:-1], "4", "--survive", script, "--kill", "0", "2")
+    assert left.startswith("ranks (1, 3) end")
+    assert losses(left) == pytest.approx(losses(alone), abs=1e-8)
+
+
+def test_spawned_processes_shrink_their_groups(tmp_path):
+    source = """
+    import os, sys
+    import pytest, torch, torch.distributed as dist
+    import tntcomm as tnt, tntcomm.torch
+
+    def gathered(group=None):
+        ranks = torch.zeros(dist.get_world_size(group), dtype=torch.int64)
+        dist.all_gather_single(ranks, torch.tensor([tnt.get_rank()]), group)
+        return ranks.tolist()
+
+    def main(rank):
+        dist.init_process_group("tntcomm", f"file://{sys.argv[1]}", rank=rank, world_size=4)
+        group = dist.new_group([0, 1, 2])
+        if rank in (0, 2):  # the rank that is left out is alive, and takes no part
+            assert gathered(dist.shrink_group([1], group)) == [0, 2]
+        dist.barrier()
+        if rank == 1:
+            os._exit(0)
+        with pytest.raises(tnt.PeerLostError):
+            dist.barrier()
+        dist.shrink_group([1])
+        assert gathered() == [0, 2, 3]
+        last = dist.new_group([1, 2])
+        assert rank == 0 or gathered(last) == [2, 3]
+        dist.destroy_process_group()
+        print(end="done")
+
+    torch.multiprocessing.start_processes(main, nprocs=4, start_method="fork")
+    """
+    assert run(sys.executable, write_script(tmp_path, source), tmp_path / "store") == 3 * "done"
 
 
 def test_spawned_processes_start_again_in_other_ways(tmp_path):

@@ -229,12 +229,13 @@ def check_pytorch_pairs_it_with_a_backend_for_gpus(gloo):
 
 
 def check_a_release_that_lacks_something_gets_a_clear_error(gloo):
-    with mock.patch.object(torch, "__version__", type(torch.__version__)("2.13.0")):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
         with pytest.raises(RuntimeError, match=r"this is 2\.13\.0; run `pip install 'torch>=2.14'"):
             dist.new_group()
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(torch._C, "fork")
-        with pytest.raises(RuntimeError, match=r"lacks torch\._C\.fork"):
+        patch.delattr(torch._C, "_increment_version")
+        with pytest.raises(RuntimeError, match=r"lacks torch\._C\._increment_version"):
             dist.new_group()
 
 

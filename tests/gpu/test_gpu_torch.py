@@ -222,6 +222,19 @@ def test_training_needs_no_word_of_cupy():
         tnt.assert_identical(trained.state_dict())
 
 
+@with_torch(2)
+def test_gradients_eagerly_and_compiled(torch):
+    def loss(x):
+        return (tnt.allgather(x) * tnt.allreduce(x, "max").sum()).sum() + tnt.scan(x).sum()
+
+    on_host = (torch.arange(3.0) * (1 - 2 * tnt.get_rank())).requires_grad_()
+    (right,) = torch.autograd.grad(loss(on_host), on_host)
+    for function in (loss, torch.compile(loss, backend="aot_eager")):
+        x = on_host.detach().cuda().requires_grad_()
+        function(x).backward()
+        torch.testing.assert_close(x.grad, right.cuda())
+
+
 def start_backend(name, folder):
     import torch.distributed as dist
 

@@ -173,6 +173,20 @@ class TestUnderSlurm:
         assert re.findall(r"sum (\d)", job.stdout) == ["1"] + ["4"] * 4, job.stdout
 
     @needs("torch")
+    def test_without_a_pmi_the_ranks_join_through_pytorchs_store(self, cluster, tmp_path):
+        source = f"""
+        import os, torch, torch.distributed as dist, tntcomm.torch
+
+        rank = int(os.environ["SLURM_PROCID"])
+        dist.init_process_group("tntcomm", "file://{tmp_path}/store", rank=rank, world_size=4)
+        dist.all_reduce(x := torch.ones(1))
+        print(x.item(), tntcomm.get_local_size())
+        """
+        program = sys.executable, write_script(tmp_path, source)
+        job = cluster.run("srun", "-N2", "-n4", "--mpi=none", *program)
+        assert job.stdout == "4.0 2\n" * 4, job.stderr
+
+    @needs("torch")
     def test_torchrun_wins_over_the_srun_that_has_started_it(self, cluster, tmp_path):
         meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
         # A namespace's name leads nowhere, so each agent is told its address.

@@ -52,7 +52,7 @@ cdef int learn_shortcut(object library, object value) except -1:
         return 0
     try:
         shortcut = library.shortcut(value)
-    except (AttributeError, ImportError, TypeError, ValueError):  # this release has other private names
+    except (AttributeError, ImportError, TypeError, ValueError):  # this release has other names
         shortcut = Shortcut()
     if shortcut is not None:
         shortcut.library, shortcut.code = library, library.code

@@ -5,6 +5,7 @@ Errors here say why a tensor cannot be used, and what to pass instead.
 
 import functools
 import importlib
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -80,7 +81,8 @@ def _check_storage(tensor: Any) -> None:
 def _check_not_traced() -> None:
     """These tracers run on real tensors, and would record the call's result as a constant."""
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if sys.modules["torch"].jit.is_tracing() or (proxies and proxies.get_proxy_mode() is not None):
+    jit = sys.modules["torch"].jit
+    if (hasattr(jit, "trace") and jit.is_tracing()) or (proxies and proxies.get_proxy_mode()):
         raise TypeError("it is being traced; call tntcomm outside of torch.jit.trace and make_fx")
 
 
@@ -114,8 +116,16 @@ class PyTorch(DLPack):
         """The compiler must know tntcomm's functions before it meets one, and is slow to import."""
 
         def teach(_: Any) -> None:
-            if sys.modules["torch"].__version__ >= "2.14":  # it compares as a version
-                importlib.import_module(self._compiler)
+            release = sys.modules["torch"].__version__
+            try:
+                if release >= "2.14":  # it compares as a version
+                    importlib.import_module(self._compiler)
+            except (AttributeError, ImportError, TypeError) as error:  # the user's import goes on
+                logging.getLogger("tntcomm").warning(
+                    "tntcomm: PyTorch %s lacks what it needs to compile tntcomm's calls (%s), so "
+                    "they will break the graph; upgrade tntcomm",
+                    *(release, error),
+                )
 
         once_imported("torch._dynamo", teach)
 

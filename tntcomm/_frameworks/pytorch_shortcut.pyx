@@ -45,8 +45,9 @@ cdef _list_dtypes():
         if name == "bfloat16":  # ml_dtypes is slow to import
             codes_by_type[number] = BFLOAT
         else:
-            codes_by_type[number] = TYPE_CODES[np.dtype(name).kind]
-            numpys_dtypes[_place_of(codes_by_type[number], np.dtype(name).itemsize)] = np.dtype(name)
+            dtype = np.dtype(name)
+            codes_by_type[number] = TYPE_CODES[dtype.kind]
+            numpys_dtypes[_place_of(codes_by_type[number], dtype.itemsize)] = dtype
 
 
 _list_dtypes()
@@ -101,8 +102,9 @@ cdef class PyTorchShortcut(Shortcut):
         self.stream, self.out_of_memory = torch.cuda.current_stream, torch.cuda.OutOfMemoryError
         self.has_streams = self.stream_address is not None and torch.version.cuda is not None
         self.modes = (
-            torch._C._is_tracing, torch._C._len_torch_dispatch_stack,
-            torch._C._is_torch_function_mode_enabled, torch._C._are_functorch_transforms_active,
+            torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled,
+            torch._C._are_functorch_transforms_active,
+            *([torch._C._is_tracing] if hasattr(torch.jit, "trace") else ()),  # it went in 2.16
         )
         self.forward_ad, self.is_grad_enabled = torch.autograd.forward_ad, torch.is_grad_enabled
         self.increment_version = torch._C._increment_version

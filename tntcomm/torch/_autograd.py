@@ -61,7 +61,7 @@ def run(call: Call, x: Any, splits: Any = None, out: Any = None) -> Any:
         return p2p.sendrecv(x, call.dest, call.source, tag=call.tag, **common)
     if kind == "barrier":
         return collectives.barrier(group=call.group, algorithm=call.algorithm, name=call.name)
-    own = {
+    own: Any = {
         "allreduce": {"op": call.op, "algorithm": call.algorithm, "compression": call.compression},
         "broadcast": {"root": call.root, "algorithm": call.algorithm},
         "allgather": {"axis": call.axis, "algorithm": call.algorithm},

@@ -13,8 +13,6 @@ _NEEDED = (
     "_C._distributed_c10d._DistributedBackendOptions.process_group",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._increment_version",
-    "_C._is_tracing",
-    "_C.fork",
     "distributed.ProcessGroup.gather_single",
     "distributed.distributed_c10d.SHRINK_ABORT",
     "distributed.distributed_c10d._create_shrunk_process_group",
