@@ -11,6 +11,7 @@ from jobs import needs, on_ranks
 from values import check_that_it_moves
 
 import tntcomm as tnt
+from tntcomm._arrays.dlpack import ML_TYPES
 from tntcomm._frameworks import pytorch
 
 
@@ -209,7 +210,7 @@ def check_plain_tensors_take_the_shortcut(torch):
 
 
 def check_float8(torch):
-    names = [name for name in dir(torch) if name.startswith("float8_")]
+    names = [name for name in dir(torch) if name.startswith("float8_") and name in ML_TYPES]
     assert "float8_e4m3fn" in names
     for name in names:
         dtype = getattr(torch, name)

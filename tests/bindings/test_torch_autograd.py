@@ -153,6 +153,17 @@ def check_ranks_that_differentiate_different_things_raise(gloo):
     assert x.grad is None
 
 
+def check_messages_of_any_size_pair_whatever_came_before(gloo):
+    rank, size = tnt.get_rank(), tnt.get_size()
+    after, before = (rank + 1) % size, (rank - 1) % size
+    for length in (1, 100_000):
+        x = torch.ones(length, requires_grad=True)
+        with torch.set_grad_enabled(rank == 0):
+            tnt.sendrecv(x, after, before)
+        (tnt.sendrecv(2 * tnt.sendrecv(x, after, before), before, after) * rank).sum().backward()
+        assert x.grad.unique() == 2 * rank
+
+
 def check_a_contrastive_loss_under_ddp(gloo):
     def loss(own, everyones, first):
         return torch.nn.functional.cross_entropy(own @ everyones.T, first + torch.arange(len(own)))

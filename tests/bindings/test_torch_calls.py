@@ -339,12 +339,12 @@ def check_eager_calls(gloo):
 
 
 def check_traced_calls(gloo):
-    """PyTorch traces no objects, has no fake coalesced calls, and records no `wait` in make_fx."""
+    """PyTorch traces no objects, lacks some calls for fake tensors, and records no `wait` in make_fx."""
     count, calls = max(EXAMPLES // 10, 2), (*REDUCTIONS, *MOVES, all_to_all_single, all_to_all)
     for call in (*calls, coalescing_manager):
         compare(gloo, call, after_make_fx, count, is_async=False)
     for call in (*calls, batch_isend_irecv):
-        if "coalesced" not in call.__name__:
+        if "coalesced" not in call.__name__ and call is not gather_single:
             compare(gloo, call, on_fake_tensors, count)
     for call in (*calls, coalescing_manager, send_and_recv, batch_isend_irecv):
         compare(gloo, call, compiled, count)

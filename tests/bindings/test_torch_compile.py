@@ -95,6 +95,27 @@ def check_a_graph_follows_its_group_and_arguments(gloo):
                 assert function(torch.tensor(rank), root, group) == group.ranks[root]
 
 
+def check_the_ranks_place_is_a_constant(gloo):
+    function = compiled(lambda x: tnt.allreduce(x + tnt.get_rank()) / tnt.get_size())
+    assert function(torch.zeros(())) == (tnt.get_size() - 1) / 2
+
+
+def check_no_code_of_tntcomms_is_compiled_after_a_break(gloo):
+    graphs = []
+
+    def function(x):
+        with tnt.Group().split(0) as group:
+            tnt.alltoall(x[::2], [1] * tnt.get_size(), group=group)
+        tnt.allgather_object(x)
+        torch.distributed.all_reduce(x.detach()[::2], async_op=True).wait()
+
+    with warnings.catch_warnings(action="ignore"):
+        fast = compiled(function, lambda graph, _: graphs.append(graph) or graph, fullgraph=False)
+        fast(ramp(2 * tnt.get_size()).requires_grad_())
+    traces = "".join(node.stack_trace or "" for each in graphs for node in each.graph.nodes)
+    assert ("test_torch_compile" in traces, "tntcomm/_" in traces) == (True, False), traces
+
+
 def check_what_has_no_operator_breaks_the_graph(gloo):
     size = tnt.get_size()
 

@@ -19,8 +19,8 @@ from tntcomm._engine.builder cimport (
 )
 from tntcomm._engine.explain cimport warn_of_p2p
 from tntcomm._engine.matching cimport (
-    ANY_SOURCE, EAGER_BYTES, P2pOp, promise_to_wait, release_p2p, sent_words, source_of,
-    unblock_sender, was_cancelled,
+    ANY_SOURCE, EAGER_BYTES, P2pOp, promise_to_wait, release_p2p, sent_words, serial_of,
+    source_of, unblock_sender, was_cancelled,
 )
 from tntcomm._engine.operation cimport is_left_on_gpu
 from tntcomm._engine.progress cimport (
@@ -375,6 +375,18 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     Returns:
         The message, or None if `source` is None.
     """
+    cdef int[2] serials
+    return _sendrecv(x, dest, source, out, tag, group, serials)
+
+
+def sendrecv_for_gradient(x, dest, source, out, tag, group):
+    """Return the serial numbers of the message sent and of that received."""
+    cdef int[2] serials = [0, 0]
+    _sendrecv(x, dest, source, out, tag, group, serials)
+    return serials
+
+
+cdef object _sendrecv(x, dest, source, out, tag, group, int *serials):
     cdef Communicator communicator = communicator_of(group)
     kind = transforming_kind(builds_graph=False)
     if kind is not None and (
@@ -396,10 +408,13 @@ def sendrecv(x, dest, source, *, out=None, tag=0, group=None):
     if sending is None and x is not None and plain_type(x) == TNT_OPAQUE:
         value = flatten(x, "x", FOR_SENDING, 0)  # if it is recorded, so is the sender's
     result = receiving.run() if sending is None else _exchange(sending, receiving, may_overlap)
+    serials[0] = 0 if sending is None else serial_of(&sending.p2p)
+    serials[1] = serial_of(&receiving.p2p)
     if value is not None and value.tracing == RECORDED:
         dest = None if dest is None else operator.index(dest)
         call = Call("sendrecv", group, dest=dest, source=peer, tag=_tag(tag))
-        record_call(value.tracer.recorder(call, communicator, out is not None), value, result, None)
+        record = value.tracer.recorder(call, communicator, out is not None)
+        record_call(record, value, result, None, (serials[0], serials[1]))
     return result
 
 

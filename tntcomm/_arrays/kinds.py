@@ -59,6 +59,7 @@ class Ended(NamedTuple):
     results: list[Any]
     axes: list[int]  # on which each leaf was gathered; -1 if it was flattened
     counts: Any  # what an alltoall returned
+    serials: tuple[int, int] | None  # of a sendrecv's two messages, which its peers know too
 
 
 class Kind:

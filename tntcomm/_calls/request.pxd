@@ -40,5 +40,5 @@ cdef object build_received(
     Arrival arrival,
 )
 cdef object received_value(Communicator communicator, Operation *operation, object out)
-cdef int record_call(object record, Nest value, object result, object counts) except -1
+cdef int record_call(object record, Nest value, object result, counts, serials) except -1
 cdef object received_counts(const Operation *alltoall)

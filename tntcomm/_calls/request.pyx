@@ -201,14 +201,14 @@ cdef class Request(RequestBase):
             result = _fill(self.late_out, result)
         counts = received_counts(&self.operation) if traits.exchanges else None
         if self.record is not None:
-            record_call(self.record, self.value, result, counts)
+            record_call(self.record, self.value, result, counts, None)
         return result if counts is None else (result, counts)
 
     cdef object _explain(self):
         return explain(self.communicator, &self.operation, self.value, NULL)
 
 
-cdef int record_call(object record, Nest value, object result, object counts) except -1:
+cdef int record_call(object record, Nest value, object result, counts, serials) except -1:
     """For a recorded value that no op has carried."""
     cdef Nest made = flatten(result, "the result", FOR_BROADCAST, 0)
     cdef Leaf leaf
@@ -217,7 +217,7 @@ cdef int record_call(object record, Nest value, object result, object counts) ex
         if leaf.tracing == RECORDED and leaf.library is value.tracer
     }
     axes = [leaf.axis for leaf in value.leaves]
-    record(Ended(inputs, [leaf.value for leaf in made.leaves], axes, counts))
+    record(Ended(inputs, [leaf.value for leaf in made.leaves], axes, counts, serials))
     return 0
 
 

@@ -13,7 +13,8 @@ cdef enum FrameKind:
 cdef struct EagerHead:
     int64_t tag
     uint64_t form
-    uint32_t description_bytes, data_bytes
+    uint32_t description_bytes
+    uint16_t data_bytes, serial
 
 
 cdef inline size_t _data_offset(size_t head_bytes, size_t data_bytes) noexcept nogil:
@@ -56,7 +57,8 @@ cdef bint _write_eager(Matcher *self, P2pPeer *peer, const P2pOp *send) noexcept
     # The reader polls the first line, so that is written last.
     memcpy(payload + sizeof(EagerHead), description.words, described)
     (<EagerHead *>payload)[0] = EagerHead(
-        send.tag, send.operation.header.form, <uint32_t>described, <uint32_t>layout.bytes
+        send.tag, send.operation.header.form, <uint32_t>described, <uint16_t>layout.bytes,
+        <uint16_t>send.number,
     )
     tnt_commit_frame(&peer.outgoing, EAGER_FRAME, offset + layout.bytes)
     tnt_ring(&peer.outgoing.peer.doorbell)
@@ -145,6 +147,7 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
         tnt_pop_keyed(&self.posted, p2p.peer, p2p.tag)
     if is_awaited and not p2p.operation.learns_form and p2p.operation.sync.gpu == NULL:
         _set_source(self, p2p, sender)
+        p2p.serial = head.serial
         tnt_unpack(&p2p.operation.transfer.layout, tnt_range(0, head.data_bytes), data)
         _count_taken(self, sender, cost, 0)
         _end(self, p2p, SUCCEEDED)
@@ -157,7 +160,8 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
         return
     rts.kind, rts.member, rts.addressee = RTS, sender, self.rank
     rts.envelope = Envelope(
-        head.tag, 0, head.form, described, head.data_bytes, kept, True, False, False, cost, 0
+        head.tag, head.serial, head.form, described, head.data_bytes, kept, True, False, False,
+        cost, 0,
     )
     memcpy(payload_of(rts), head + 1, described)
     if is_awaited:

@@ -1,5 +1,7 @@
 # For the advancer, but for `add_p2p`. Messages from one rank with one tag match in order.
 
+from libc.stdint cimport uint16_t
+
 from tntcomm._cuda.device cimport Device, Devices
 from tntcomm._engine.control cimport Control, ControlMessage, PeerState, payload_of
 from tntcomm._engine.detector cimport Detector
@@ -41,6 +43,7 @@ cdef struct P2pOp:
     P2pOp *earlier  # among the open ones
     P2pOp *later
     uint64_t number  # in the order they began
+    uint16_t serial  # of a receive: the low bits of its send's number
     P2pStage stage
     ControlMessage *rts  # once a receive has ended, that of a message whose form was not its own
     ControlMessage *refused  # the whole message that such a receive is filling in
@@ -175,6 +178,10 @@ cdef inline bint is_held(const P2pOp *send) noexcept nogil:
 
 cdef inline int source_of(const P2pOp *receive) noexcept nogil:
     return receive.peer
+
+cdef inline int serial_of(const P2pOp *p2p) noexcept nogil:
+    """For one that has ended. Both ends have the same, and the sender's nearby messages others."""
+    return <uint16_t>p2p.number if p2p.sends else p2p.serial
 
 cdef inline const char *sent_words(const P2pOp *receive, size_t *length) noexcept nogil:
     """The description of the message whose form it has learnt or refused."""

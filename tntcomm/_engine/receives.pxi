@@ -38,7 +38,7 @@ cdef void _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts, const char *da
     cdef char *packed = NULL
     cdef ControlMessage *head
     _set_source(self, p2p, rts.member)
-    p2p.rts, p2p.stage = rts, MATCHED
+    p2p.rts, p2p.stage, p2p.serial = rts, MATCHED, <uint16_t>rts.envelope.number
     if rts.envelope.is_eager and operation.sync.gpu != NULL:  # the caller takes it to the GPU
         operation.learns_form = True
     if operation.learns_form:

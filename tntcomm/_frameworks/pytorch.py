@@ -8,6 +8,7 @@ import importlib
 import logging
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from tntcomm._runtime.imports import once_imported
 
 # The flags with which a view's values differ from its memory.
 CONJUGATED, NEGATED = 1, 2
+_TRACED = ("_compiler", "_compiler_private", "_names")  # by the compiler
 
 
 @functools.cache
@@ -101,6 +103,14 @@ def _without_flags(tensor: Any) -> Any:
     return empty.set_(tensor.untyped_storage(), *layout)
 
 
+def _hide_from(dynamo: Any) -> None:
+    """After a break of the graph, Dynamo would compile the Python that a call runs through."""
+    root = Path(__file__).parents[1]
+    own = [*root.glob("_*"), *root.glob("torch/_*.py")]
+    dynamo.trace_rules.SKIP_DIRS += [str(path) for path in own if path.stem not in _TRACED]
+    dynamo.trace_rules._recompile_re()
+
+
 def is_dual(tensor: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
@@ -115,9 +125,10 @@ class PyTorch(DLPack):
     def await_compiler(self) -> None:
         """The compiler must know tntcomm's functions before it meets one, and is slow to import."""
 
-        def teach(_: Any) -> None:
+        def teach(dynamo: Any) -> None:
             release = sys.modules["torch"].__version__
             try:
+                _hide_from(dynamo)
                 if release >= "2.14":  # it compares as a version
                     importlib.import_module(self._compiler)
             except (AttributeError, ImportError, TypeError) as error:  # the user's import goes on

@@ -1,7 +1,5 @@
 """Gives the results of tntcomm's own calls their place in autograd's graph, once they are there."""
 
-import collections
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tntcomm import _derivatives
-from tntcomm._api import collectives, p2p
+from tntcomm._api import collectives
+from tntcomm._api.p2p import sendrecv
 from tntcomm._arrays.kinds import Ended
 from tntcomm._derivatives import Arrays, ByLeaf
 from tntcomm._errors import MismatchError
@@ -23,8 +22,6 @@ _ADVICE = (
     "This is the backward pass of a call of tntcomm. Every rank must take the gradient through "
     "the same calls, for the same leaves. To leave a call out, pass it x.detach()."
 )
-# For each group, how many recorded messages this rank has sent to or had from each peer and tag.
-_messages: "weakref.WeakKeyDictionary[Any, collections.Counter[Any]]" = weakref.WeakKeyDictionary()
 
 ARRAYS = Arrays(
     arange=torch.arange,
@@ -58,7 +55,7 @@ def run(call: Call, x: Any, splits: Any = None, out: Any = None) -> Any:
     """Make the call through the function that users call."""
     common, kind = {"out": out, "group": call.group}, public_name(call.collective)
     if kind == "sendrecv":
-        return p2p.sendrecv(x, call.dest, call.source, tag=call.tag, **common)
+        return sendrecv(x, call.dest, call.source, tag=call.tag, **common)
     if kind == "barrier":
         return collectives.barrier(group=call.group, algorithm=call.algorithm, name=call.name)
     own: Any = {
@@ -75,23 +72,11 @@ def run(call: Call, x: Any, splits: Any = None, out: Any = None) -> Any:
     return getattr(collectives, kind)(x, name=call.name, **common, **own)
 
 
-def number_call(call: Call, communicator: Any) -> tuple[int, int]:
-    """Return numbers that tell a recorded call from all others, on every rank that it reaches.
-
-    A collective, which has yet to start, has one. A sendrecv has one for each half.
-    """
-    if call.collective != "sendrecv":
-        return (communicator.sequence + 1,) * 2
-    counts = _messages.setdefault(communicator, collections.Counter())
-    counts.update(keys := [("to", call.dest, call.tag), ("from", call.source, call.tag)])
-    return counts[keys[0]], counts[keys[1]]
-
-
 class Derivative(NamedTuple):
     call: Call
     rank: int
     size: int
-    numbers: Sequence[int]
+    numbers: Sequence[int]  # a collective's sequence number, or the serials of two messages
     axes: Sequence[int]
     counts: Any
 
@@ -227,7 +212,7 @@ def _returns_alike(ended: Ended) -> bool:
 
 def recorder(call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], None]:
     title, is_message = refusal(call, has_out), call.collective == "sendrecv"
-    numbers = number_call(call, communicator)
+    sequence = communicator.sequence + 1
 
     def attach(ended: Ended) -> None:
         inputs = list(ended.inputs.values())
@@ -239,6 +224,7 @@ def recorder(call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], 
                 _refuse(title, ended.results[index], [given])
         elif _derivatives.has_derivative(call):
             place = communicator.rank, communicator.size
+            numbers = ended.serials or [sequence]
             derivative = Derivative(call, *place, numbers, ended.axes, ended.counts)
             Collective.apply(derivative, {i: ended.results[i] for i in ended.inputs}, *inputs)
 

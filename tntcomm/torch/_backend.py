@@ -162,5 +162,4 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
         self.shutdown(at_once=True)
 
 
-_torch_private.hide_from_compiler(*vars(Backend).values(), *vars(Work).values())
 _workarounds.apply()

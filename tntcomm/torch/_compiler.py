@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from tntcomm import _derivatives
-from tntcomm._api import collectives, p2p
+from tntcomm._api import collectives
 from tntcomm._api.group import Group
-from tntcomm._frameworks import dlpack_arrays, pytorch
+from tntcomm._api.p2p import sendrecv
 from tntcomm._names import Call
-from tntcomm.torch import _compiler_private, _ops, _torch_private
+from tntcomm._runtime import state
+from tntcomm.torch import _compiler_private, _ops
 
 _SAME_SHAPE = ("allreduce", "broadcast", "reduce", "scan", "exclusive_scan", "sendrecv")
 _GATHERS = ("allgather", "gather")
@@ -49,6 +50,12 @@ def _would_recompute() -> bool:
     return _compiler_private.would_recompute_effects()
 
 
+@torch.compiler.assume_constant_result
+def _has_derivative_and_is_linear(op: str) -> tuple[bool, bool]:
+    call = Call("allreduce", op=op)
+    return _derivatives.has_derivative(call), _derivatives.is_linear(call)
+
+
 def flatten(value: Any, leaves: list[Tensor]) -> Any:
     """Add its leaves in the core's order, and return its *skeleton*, which is a literal."""
     if value is None:
@@ -59,8 +66,7 @@ def flatten(value: Any, leaves: list[Tensor]) -> Any:
     if type(value) in (dict, collections.OrderedDict):
         if not any(all(type(key) is cls for key in value) for cls in (str, int)):
             raise _Unfit("a dict's keys must be all str or all int")
-        keys = tuple(sorted(value))
-        return "dict", keys, tuple([flatten(value[key], leaves) for key in keys])
+        return "dict", tuple(value), tuple([flatten(value[key], leaves) for key in sorted(value)])
     if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
         fields = () if type(value) in (list, tuple) else tuple(value._fields)
         return type(value).__name__, fields, tuple([flatten(item, leaves) for item in value])
@@ -158,11 +164,7 @@ def _trace(call: Call, x: Any, out: Any, splits: Any) -> Any:
     leaves: list[Tensor] = []
     targets: list[Tensor] = []
     skeleton = flatten(x, leaves)
-    if out is not None and has_result:
-        outs = flatten(out, targets)
-        if x is not None and outs != skeleton:
-            raise _Unfit("out must be nested as x is")
-        skeleton = outs
+    out_skeleton = flatten(out, targets) if out is not None and has_result else skeleton
     if not (leaves or targets or call.collective == "barrier"):
         raise _Unfit("it needs a tensor in x or in out")
     is_guess = call.collective in (*_GATHERS, "alltoall", "sendrecv") and has_result and not targets
@@ -172,7 +174,8 @@ def _trace(call: Call, x: Any, out: Any, splits: Any) -> Any:
         raise _Unfit("splits must be a list or a tuple of ints")
     splits = None if splits is None else tuple([_constant(count) for count in splits])
     recorded = tuple([i for i, leaf in enumerate(leaves) if leaf.requires_grad and has_result])
-    recorded = recorded if torch.is_grad_enabled() and _derivatives.has_derivative(call) else ()
+    has_derivative, is_linear = _has_derivative_and_is_linear(call.op)
+    recorded = recorded if torch.is_grad_enabled() and has_derivative else ()
     if recorded and targets:
         raise _Unfit("with out=, no tensor of x may require a gradient")
     likes = targets or [_like(call, splits, leaf, rank, size) for leaf in leaves if has_result]
@@ -180,9 +183,8 @@ def _trace(call: Call, x: Any, out: Any, splits: Any) -> Any:
     likes.append(torch.empty(_ops.NUMBERS + size, dtype=torch.int64, device="cpu"))
     axes = tuple([_axis_of(call, leaf) for leaf in leaves])
     fields = call.collective, number, *call[2:]
-    text = repr((fields, splits, skeleton, axes, recorded, bool(targets), is_guess))
+    text = repr((fields, splits, skeleton, out_skeleton, axes, recorded, bool(targets), is_guess))
     if recorded:
-        is_linear = _derivatives.is_linear(call)
         *results, ticket = _Differentiable.apply(text, recorded, is_linear, likes, *leaves)
     else:
         *results, ticket = _ops.call_op(text, [leaf.detach() for leaf in leaves], likes)
@@ -322,14 +324,21 @@ def _alltoall(
     return _call("alltoall", x, out, splits, group=group, name=name)
 
 
-@torch.compiler.substitute_in_graph(p2p.sendrecv)
+@torch.compiler.substitute_in_graph(sendrecv)
 def _sendrecv(
     x: Any, dest: Any, source: Any, *, out: Any = None, tag: Any = 0, group: Any = None
 ) -> Any:
     return _call("sendrecv", x, out, dest=dest, source=source, tag=tag, group=group)
 
 
-# After a break of the graph, the core calls these, and Dynamo would try to compile them.
-_torch_private.hide_from_compiler(
-    *vars(pytorch.PyTorch).values(), *vars(dlpack_arrays.DLPack).values()
-)
+def _make_constant(function: Any) -> None:
+    @torch.compiler.assume_constant_result
+    def constant() -> Any:
+        _traced_for_job[:] = [True]
+        return function()
+
+    torch.compiler.substitute_in_graph(function)(lambda: constant())
+
+
+for _function in (state.get_rank, state.get_size, state.get_local_rank, state.get_local_size):
+    _make_constant(_function)

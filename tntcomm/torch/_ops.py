@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from tntcomm._api.group import Group
+from tntcomm._api.p2p import sendrecv_for_gradient
 from tntcomm._names import Call
 from tntcomm.torch import _autograd, _compiler_private
 
-NUMBERS = 2  # a call's *ticket* holds that many, from `number_call`, and then an alltoall's counts
+NUMBERS = 2  # a call's *ticket* has `Derivative.numbers`, and then an alltoall's counts
 _UNEVEN = (
     "Under torch.compile(fullgraph=True), a result's shape must be known beforehand. Pass out=, or "
     "equal shapes on all ranks, or compile without fullgraph."
@@ -33,6 +34,7 @@ class Site(NamedTuple):
     call: tuple[Any, ...]  # the fields of a `Call`, with a number for its group
     splits: tuple[int, ...] | None
     skeleton: Any  # see `_compiler.flatten`
+    out_skeleton: Any
     axes: tuple[int, ...]
     recorded: tuple[int, ...]  # the leaves that need a gradient
     has_out: bool
@@ -64,13 +66,14 @@ def _call_of(site: Site) -> Call:
 def _nest(skeleton: Any, leaves: Iterator[Tensor]) -> Any:
     """The value has the user's form, so that it pairs with that of a rank that does not compile."""
     if skeleton == "tensor":
-        return next(leaves, None)
+        return next(leaves)
     if skeleton is None:
         return None
     kind, keys, children = skeleton
     items = [_nest(child, leaves) for child in children]
     if kind == "dict":
-        return dict(zip(keys, items, strict=True))
+        by_key = dict(zip(sorted(keys), items, strict=True))
+        return {key: by_key[key] for key in keys}  # a receiver may get this order
     if keys:
         return _named_tuple(kind, keys)(*items)
     return items if kind == "list" else tuple(items)
@@ -85,18 +88,21 @@ def call_op(text: str, leaves: list[Tensor], likes: list[Tensor]) -> list[Tensor
     """The last like is the ticket's. As it is no constant, PyTorch never folds the call."""
     site, results = _parse(text), _fresh(likes)
     call = _call_of(site)
-    x, out = (_nest(site.skeleton, iter(each)) if each else None for each in (leaves, results[:-1]))
-    if site.recorded:
-        communicator = (call.group or Group())._communicator
-        results[-1].numpy()[:NUMBERS] = _autograd.number_call(call, communicator)
+    ticket, sequence = results[-1].numpy(), (call.group or Group())._communicator.sequence + 1
+    x = _nest(site.skeleton, iter(leaves))
+    out = _nest(site.out_skeleton, iter(results)) if len(results) > 1 else None
     try:
-        outcome = _autograd.run(call, x, site.splits, out)
+        if call.collective == "sendrecv":
+            ends = call.dest, call.source
+            ticket[:NUMBERS] = sendrecv_for_gradient(x, *ends, out, call.tag, call.group)
+        else:
+            ticket[0], outcome = sequence, _autograd.run(call, x, site.splits, out)
     except ValueError as error:
         if site.is_guess:
             error.add_note(_UNEVEN)
         raise
     if call.collective == "alltoall":
-        results[-1].numpy()[NUMBERS:] = outcome[1]
+        ticket[NUMBERS:] = outcome[1]
     return results
 
 

@@ -1,6 +1,5 @@
 """What tntcomm needs of PyTorch's private names. Tested with 2.14, 2.15 and 2.16."""
 
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ Backend, Work = torch._C._distributed_c10d.Backend, torch._C._distributed_c10d.W
 _NEEDED = (
     "Tensor.__dlpack_c_exchange_api__",
     "_C._distributed_c10d._DistributedBackendOptions.process_group",
-    "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._increment_version",
     "distributed.ProcessGroup.gather_single",
     "distributed.distributed_c10d.SHRINK_ABORT",
@@ -41,12 +39,3 @@ def is_shared(store: Any) -> bool:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return not isinstance(store, dist.HashStore)
-
-
-def hide_from_compiler(*candidates: Any) -> None:
-    """As `torch.compiler.disable` on each function among them, which would import the compiler."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for function in candidates:
-        if isinstance(function, FunctionType):
-            frames.set_code_exec_strategy(function.__code__, skip)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tntcomm.torch._torch_private import Work, hide_from_compiler
+from tntcomm.torch._torch_private import Work
 
 _DRIVE_REDUCER = ("torch.autograd.graph", "torch.nn.parallel.distributed")
 _asking = threading.local()
@@ -52,7 +52,6 @@ def _forwarding(name: str) -> Callable[..., Any]:
             _asking.found = None
         return getattr(found[0], name)() if found else original(holder)
 
-    hide_from_compiler(method)
     return method
 
 
@@ -67,7 +66,6 @@ def _route_gather_single() -> None:
         is_root = group.rank() == opts.rootRank
         return group.gather([output.tensor_split(group.size())] if is_root else [], [own], opts)
 
-    hide_from_compiler(gather_single)
     dist.ProcessGroup.gather_single = gather_single
 
 
