@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+from jobs import wait_until
 from torch_jobs import checks_in, run_checks
 
 import tntcomm as tnt
@@ -85,12 +86,27 @@ def check_a_sparse_gradient(gloo):
 def check_a_call_without_a_gradient_raises_in_the_backward_pass(gloo):
     rank, size = tnt.get_rank(), tnt.get_size()
     after, before = (rank + 1) % size, (rank - 1) % size
+
+    def fill_in_two_calls(x):
+        tnt.allreduce(x[:1], out=(buffer := torch.zeros(2))[:1])
+        tnt.allreduce(weight()[:1], out=buffer[1:])
+        return [buffer]
+
+    def change_before_the_wait(x):
+        wait_until((request := tnt.start(tnt.allreduce, x)).done)
+        x *= 10
+        return request.wait()
+
     for call, title in [
         (lambda x: tnt.reduce(x), "reduce"),
         (lambda x: tnt.gather([x]), "gather"),
         (lambda x: tnt.scatter(None if rank else x), "scatter"),
         (lambda x: tnt.allreduce(x, out=x), "allreduce with out="),
         (lambda x: tnt.allreduce(x[:1], out=x[1:]), "allreduce with out="),
+        (lambda x: tnt.allreduce(torch.ones(2), out=x), "call with out="),
+        (lambda x: tnt.send(x, rank) or tnt.recv(rank, out=x), "call with out="),
+        (fill_in_two_calls, "allreduce with out="),
+        (change_before_the_wait, "started call whose x was changed"),
         (lambda x: tnt.start(tnt.scan, x, out=torch.zeros(2)).wait(), "scan with out="),
         (lambda x: tnt.allreduce([x, x], out=list(torch.zeros(2, 2))), "allreduce with out="),
         (lambda x: tnt.sendrecv(x, after, before, out=x), "sendrecv with out="),
@@ -123,9 +139,13 @@ def check_no_tensor_is_kept_longer_than_needed(gloo):
     storages.append(weakref.ref((y := x + 1).untyped_storage()))
     tnt.allreduce(y * y, out=buffer)
     tnt.allreduce(x, out=buffer)
+    storages.append(weakref.ref((y := x + 1).untyped_storage()))
+    stats = torch.zeros(4)
+    tnt.allreduce(y * y, out=stats[:2])
+    tnt.allreduce(x, out=stats[:2])
     storages.append(weakref.ref(tnt.allreduce(x, "max").untyped_storage()))
     del y
-    assert ([storage() for storage in storages], linear.requires_grad) == ([None] * 3, True)
+    assert ([storage() for storage in storages], linear.requires_grad) == ([None] * 4, True)
     gc.enable()
 
 
@@ -160,8 +180,11 @@ def check_messages_of_any_size_pair_whatever_came_before(gloo):
         x = torch.ones(length, requires_grad=True)
         with torch.set_grad_enabled(rank == 0):
             tnt.sendrecv(x, after, before)
-        (tnt.sendrecv(2 * tnt.sendrecv(x, after, before), before, after) * rank).sum().backward()
-        assert x.grad.unique() == 2 * rank
+        result = tnt.sendrecv(2 * tnt.sendrecv(x, after, before), before, after)
+        users = tnt.start_recv(after)
+        (result * rank).sum().backward()
+        tnt.send(7, before)
+        assert (x.grad.unique(), users.wait()) == (2 * rank, 7)
 
 
 def check_a_contrastive_loss_under_ddp(gloo):

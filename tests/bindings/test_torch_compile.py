@@ -101,19 +101,29 @@ def check_the_ranks_place_is_a_constant(gloo):
 
 
 def check_no_code_of_tntcomms_is_compiled_after_a_break(gloo):
-    graphs = []
-
     def function(x):
         with tnt.Group().split(0) as group:
-            tnt.alltoall(x[::2], [1] * tnt.get_size(), group=group)
-        tnt.allgather_object(x)
+            tnt.alltoall(x[::2], [1] * tnt.get_size(), group=group)[0].sum().backward()
         torch.distributed.all_reduce(x.detach()[::2], async_op=True).wait()
 
     with warnings.catch_warnings(action="ignore"):
-        fast = compiled(function, lambda graph, _: graphs.append(graph) or graph, fullgraph=False)
-        fast(ramp(2 * tnt.get_size()).requires_grad_())
-    traces = "".join(node.stack_trace or "" for each in graphs for node in each.graph.nodes)
-    assert ("test_torch_compile" in traces, "tntcomm/_" in traces) == (True, False), traces
+        compiled(function, fullgraph=False)(ramp(2 * tnt.get_size()).requires_grad_())
+    files = {code().co_filename for code in torch._dynamo.convert_frame.output_codes.seen if code()}
+    assert __file__ in files
+    assert not any(file.startswith(tnt.__path__[0]) for file in files), files
+
+
+def check_a_graph_that_is_run_by_autograd_itself(gloo):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return (tnt.allreduce(x * x) * x).sum()
+
+    x, model = ramp(2).requires_grad_(), Model()
+    exported = torch.export.export(model, (x.detach(),), strict=True).module()
+    torch.testing.assert_close(*(torch.autograd.grad(each(x), x) for each in (model, exported)))
+    (gradient,) = torch.autograd.grad(compiled(model, "eager")(x), x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"tntcomm\.gradient.*no autograd formula"):
+        gradient.sum().backward()
 
 
 def check_what_has_no_operator_breaks_the_graph(gloo):
@@ -132,6 +142,9 @@ def check_what_has_no_operator_breaks_the_graph(gloo):
     for function, reason in [
         (lambda x: tnt.allreduce([x, 1]), "must be dense tensors"),
         (lambda x: tnt.allreduce(x, out=x), "may require a gradient"),
+        (lambda x: tnt.allreduce(x.detach(), out=x + 1), "may require a gradient"),
+        (lambda x: tnt.allreduce([y := x.detach(), y + 1], out=[y, y]), "a tensor twice"),
+        (lambda x: torch.cond(x[0] > 0, tnt.allreduce, torch.sin, (x,)), "outside of .*cond"),
         (lambda x: tnt.allgather(x, 3), "axis is out of range"),
         (lambda x: torch.func.jvp(tnt.allreduce, (x,), (x,)), "outside of vmap"),
     ]:
@@ -169,8 +182,10 @@ def check_activation_checkpoints(gloo):
         return checkpoint(lambda x: tnt.allreduce(x.sin()).sin(), x, use_reentrant=False).sum()
 
     x = ramp(3).requires_grad_()
-    results = function(x), compiled(function, fullgraph=False)(x)
-    torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in results))
+    for budget in (1, 0):
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            results = function(x), compiled(function, fullgraph=False)(x)
+            torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in results))
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.exhaustive)])

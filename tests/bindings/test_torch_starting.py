@@ -113,16 +113,17 @@ def test_spawned_processes_shrink_their_groups(tmp_path):
 
     def main(rank):
         dist.init_process_group("tntcomm", f"file://{sys.argv[1]}", rank=rank, world_size=4)
-        group = dist.new_group([0, 1, 2])
-        if rank in (0, 2):  # the rank that is left out is alive, and takes no part
-            assert gathered(dist.shrink_group([1], group)) == [0, 2]
+        group = dist.new_group([1, 2, 3])
+        if rank in (1, 2):  # the rank that is left out is alive, and takes no part
+            group = dist.shrink_group([2], group)
+            assert gathered(group) == dist.get_process_group_ranks(group) == [1, 2]
         dist.barrier()
         if rank == 1:
             os._exit(0)
         with pytest.raises(tnt.PeerLostError):
             dist.barrier()
         dist.shrink_group([1])
-        assert gathered() == [0, 2, 3]
+        assert (gathered(), dist.get_process_group_ranks(None)) == ([0, 2, 3], [0, 1, 2])
         last = dist.new_group([1, 2])
         assert rank == 0 or gathered(last) == [2, 3]
         dist.destroy_process_group()

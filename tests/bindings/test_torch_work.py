@@ -1,6 +1,7 @@
 """The backend's handles, futures, errors and groups."""
 
 import datetime
+import gc
 import threading
 import time
 import types
@@ -192,6 +193,40 @@ def check_what_cannot_be_served_raises_by_name(gloo):
         dist.all_reduce(torch.ones(1, dtype=torch.bool), dist.ReduceOp.AVG)
     with pytest.raises(TypeError, match=r"only the COO layout and ReduceOp\.SUM"):
         dist.all_reduce(torch.ones(2).to_sparse(), dist.ReduceOp.MAX)
+
+
+def check_tensors_that_need_different_ops_are_not_coalesced(gloo):
+    for dtype, op in [(torch.bool, dist.ReduceOp.SUM), (torch.int64, dist.ReduceOp.AVG)]:
+        (options := dist.AllreduceCoalescedOptions()).reduceOp = op
+        with pytest.raises(TypeError, match="must have one dtype"):
+            dist.group.WORLD.allreduce_coalesced(
+                [torch.ones(1, dtype=dtype), torch.ones(1)], options
+            )
+
+
+def check_a_callback_cannot_wait_for_a_later_call(gloo):
+    if dist.get_rank() == 1:
+        dist.barrier(gloo)
+    later, first = [], dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    waiting = first.then(lambda _: [work.wait() for work in later])
+    if dist.get_rank() == 1:
+        dist.all_reduce(torch.ones(1))
+    else:
+        later.append(dist.all_reduce(torch.ones(1), async_op=True))
+        dist.barrier(gloo)
+        with pytest.raises(RuntimeError, match="cannot wait for a later call"):
+            waiting.wait()
+        assert later[0].result() == [2]
+
+
+def check_pytorchs_own_checks_of_each_call(gloo):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    group = dist.new_group()
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    gc.collect()
+    dist.all_reduce(x := torch.ones(1), group=group)
+    assert x == 2
+    dist.destroy_process_group(group)
 
 
 def check_pytorch_pairs_it_with_a_backend_for_gpus(gloo):

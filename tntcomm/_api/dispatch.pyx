@@ -13,7 +13,7 @@ from tntcomm._calls.fast_path cimport (
 )
 from tntcomm._calls.options cimport as_call
 from tntcomm._calls.prepare cimport flatten_for, prepare, refuse
-from tntcomm._calls.request cimport Request
+from tntcomm._calls.request cimport Request, recorder_for
 from tntcomm._engine.builder cimport encode_name
 from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport *
@@ -166,9 +166,8 @@ cdef object _perform_by_request(
             if out is not None or tracer is None or (nest.tracing == RECORDED and nest.texts):
                 request = prepare(communicator, options, nest, out)
                 if nest.tracing == RECORDED:
-                    request.record = nest.tracer.recorder(
-                        as_call(options, group), communicator, out is not None
-                    )
+                    call = as_call(options, group)
+                    request.record = recorder_for(nest, call, communicator, out is not None)
     except BaseException as error:
         refuse_in(group, options.collective, error)
         raise

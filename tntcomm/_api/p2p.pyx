@@ -11,7 +11,7 @@ from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
 from tntcomm._calls.fast_path cimport are_apart, describe_plain
 from tntcomm._calls.fusion cimport assemble_result, fuse
-from tntcomm._calls.request cimport Request, build_received, explain, record_call
+from tntcomm._calls.request cimport Request, build_received, explain, record_call, recorder_for
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport (
     Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form,
@@ -413,7 +413,7 @@ cdef object _sendrecv(x, dest, source, out, tag, group, int *serials):
     if value is not None and value.tracing == RECORDED:
         dest = None if dest is None else operator.index(dest)
         call = Call("sendrecv", group, dest=dest, source=peer, tag=_tag(tag))
-        record = value.tracer.recorder(call, communicator, out is not None)
+        record = recorder_for(value, call, communicator, out is not None)
         record_call(record, value, result, None, (serials[0], serials[1]))
     return result
 

@@ -55,7 +55,6 @@ class Node(NamedTuple):
 class Ended(NamedTuple):
     """A call on leaves that are recorded for a gradient."""
 
-    inputs: dict[int, Any]  # those leaves, by position
     results: list[Any]
     axes: list[int]  # on which each leaf was gathered; -1 if it was flattened
     counts: Any  # what an alltoall returned
@@ -151,8 +150,10 @@ class Kind:
     def cannot_trace(self, call: str) -> TypeError:
         return TypeError(f"{call} cannot be used inside {self.traced_scope}")
 
-    def recorder(self, call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], None]:
-        """For a call on recorded leaves that no op carries. A collective has yet to start.
+    def recorder(
+        self, call: Call, communicator: Any, inputs: dict[int, Any], has_out: bool
+    ) -> Callable[[Ended], None]:
+        """For recorded leaves, by position, that no op carries. A collective has yet to start.
 
         Return a function that gives its results their gradient, or makes it an error to ask for it.
         """

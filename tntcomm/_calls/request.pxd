@@ -40,5 +40,6 @@ cdef object build_received(
     Arrival arrival,
 )
 cdef object received_value(Communicator communicator, Operation *operation, object out)
+cdef object recorder_for(Nest value, object call, Communicator communicator, bint has_out)
 cdef int record_call(object record, Nest value, object result, counts, serials) except -1
 cdef object received_counts(const Operation *alltoall)

@@ -208,16 +208,20 @@ cdef class Request(RequestBase):
         return explain(self.communicator, &self.operation, self.value, NULL)
 
 
-cdef int record_call(object record, Nest value, object result, counts, serials) except -1:
-    """For a recorded value that no op has carried."""
-    cdef Nest made = flatten(result, "the result", FOR_BROADCAST, 0)
+cdef object recorder_for(Nest value, object call, Communicator communicator, bint has_out):
+    """For a recorded value that no op carries."""
     cdef Leaf leaf
     inputs = {
         index: leaf.value for index, leaf in enumerate(value.leaves)
         if leaf.tracing == RECORDED and leaf.library is value.tracer
     }
-    axes = [leaf.axis for leaf in value.leaves]
-    record(Ended(inputs, [leaf.value for leaf in made.leaves], axes, counts, serials))
+    return value.tracer.recorder(call, communicator, inputs, has_out)
+
+
+cdef int record_call(object record, Nest value, object result, counts, serials) except -1:
+    cdef Nest made = flatten(result, "the result", FOR_BROADCAST, 0)
+    results = [(<Leaf>leaf).value for leaf in made.leaves]
+    record(Ended(results, [(<Leaf>leaf).axis for leaf in value.leaves], counts, serials))
     return 0
 
 

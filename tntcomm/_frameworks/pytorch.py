@@ -140,9 +140,11 @@ class PyTorch(DLPack):
 
         once_imported("torch._dynamo", teach)
 
-    def recorder(self, call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], None]:
+    def recorder(
+        self, call: Call, communicator: Any, inputs: dict[int, Any], has_out: bool
+    ) -> Callable[[Ended], None]:
         autograd = importlib.import_module(self._autograd)
-        return autograd.recorder(call, communicator, has_out)  # type: ignore[no-any-return]
+        return autograd.recorder(call, communicator, inputs, has_out)  # type: ignore[no-any-return]
 
     def forget_traces(self) -> None:
         if self._compiler in sys.modules:
@@ -194,8 +196,11 @@ class PyTorch(DLPack):
         return flags, _without_flags(value) if flags else None
 
     def mark_changed(self, value: Any) -> None:
-        """Have autograd refuse a backward pass that needs the tensor's old values."""
-        sys.modules["torch"].autograd.graph.increment_version(value)
+        """Have autograd refuse a backward pass that needs the tensor's old values or history."""
+        torch = sys.modules["torch"]
+        torch.autograd.graph.increment_version(value)
+        if value.requires_grad and torch.is_grad_enabled():
+            importlib.import_module(self._autograd).refuse("call with out=", value, [])
 
     def undo_flags(self, value: Any) -> None:
         memory = _without_flags(value)

@@ -122,7 +122,10 @@ cdef class PyTorchShortcut(Shortcut):
         return tensor.requires_grad and self.is_grad_enabled()
 
     cdef int mark_changed(self, object tensor) except -1:
-        self.increment_version((tensor,))
+        if self.is_recorded(tensor):
+            self.library.mark_changed(tensor)
+        else:
+            self.increment_version((tensor,))
         return 0
 
     cdef cnp.ndarray view(self, object tensor):

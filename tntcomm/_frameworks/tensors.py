@@ -212,16 +212,18 @@ class TensorFlow(Kind):
             f"{_WITH_GRADIENT}, or make the call outside; {RUN_AT_ONCE}"
         )
 
-    def recorder(self, call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], None]:
+    def recorder(
+        self, call: Call, communicator: Any, inputs: dict[int, Any], has_out: bool
+    ) -> Callable[[Ended], None]:
         title = public_name(call.collective)
         if self.can_trace(call.collective, is_symbolic=False):
             title += " with out=" if has_out else " with text"
 
         def record(ended: Ended) -> None:
             if call.collective == "sendrecv":
-                self._refuse_gradient(title, list(ended.inputs.values()), ended.results)
+                self._refuse_gradient(title, list(inputs.values()), ended.results)
                 return
-            for index, given in ended.inputs.items():
+            for index, given in inputs.items():
                 self._refuse_gradient(title, [given], [ended.results[index]])
 
         return record

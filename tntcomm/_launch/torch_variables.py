@@ -1,5 +1,7 @@
 """Gives each rank the variables that torchrun would, so that PyTorch's `env://` finds its peers."""
 
+import contextlib
+import random
 import socket
 from collections.abc import Mapping, Sequence
 
@@ -12,12 +14,17 @@ _UNDER_LAUNCHERS = {
     "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK MPI_LOCALRANKID SLURM_LOCALID",
     "LOCAL_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS",  # srun does not tell it
 }
+_PORTS = range(20_000, 32_768)  # Linux's ephemeral ones begin above
 
 
 def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """PyTorch binds it only later, so it must not be one that the system gives to other sockets."""
+    ports = random.SystemRandom().sample(_PORTS, 100)
+    for port in ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    return ports[0]  # only a program that uses PyTorch's store needs it
 
 
 def _address(hosts: Sequence[str]) -> str:

@@ -13,15 +13,13 @@ from tntcomm._arrays.kinds import Ended
 from tntcomm._derivatives import Arrays, ByLeaf
 from tntcomm._errors import MismatchError
 from tntcomm._names import Call, public_name
+from tntcomm.torch._no_gradient import refusal, refuse
 
-_WITH_GRADIENT = (
-    *("allreduce", "broadcast", "allgather", "reduce_scatter"),
-    *("alltoall", "scan", "sendrecv"),
-)
 _ADVICE = (
     "This is the backward pass of a call of tntcomm. Every rank must take the gradient through "
     "the same calls, for the same leaves. To leave a call out, pass it x.detach()."
 )
+_OWN_TAGS = 0x5A << 56  # so that no receive of the user's takes a gradient
 
 ARRAYS = Arrays(
     arange=torch.arange,
@@ -89,7 +87,7 @@ class Derivative(NamedTuple):
     def _message(self, kind: str, call: Call, x: ByLeaf, likes: ByLeaf) -> ByLeaf:
         """A message has no name, so a key does that work."""
         sent, expected = self.numbers[:: -1 if kind == "gradient" else 1]
-        result = run(call, {f"{kind} {sent}": x})
+        result = run(call._replace(tag=call.tag | _OWN_TAGS), {f"{kind} {sent}": x})
         leaves = result.get(f"{kind} {expected}") if isinstance(result, dict) else None
         if leaves is None or _forms(leaves) != _forms(likes):
             raise MismatchError(
@@ -156,81 +154,39 @@ class Collective(torch.autograd.Function):  # type: ignore[misc]
         return tuple(Collective._derive(ctx, "tangent", tangents[2:]))
 
 
-def no_gradient(title: str) -> RuntimeError:
-    return RuntimeError(
-        f"autograd needs the derivative of tntcomm's {title}, which has none. "
-        f"{', '.join(_WITH_GRADIENT)} have one, without out=. To drop the gradient on purpose, "
-        "pass x.detach() to the call"
-    )
-
-
-class NoGradient(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, title: str, *inputs: Tensor) -> Tensor:
-        ctx.title = title
-        ctx.mark_dirty(result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        raise no_gradient(ctx.title)
-
-    jvp = backward
-
-
-def _refuse(title: str, result: Any, inputs: list[Tensor]) -> None:
-    if not isinstance(result, Tensor) or not (result.is_floating_point() or result.is_complex()):
-        return
-    whole = result if result._base is None else result._base
-    # A parameter that is filled stays a starting point of gradients.
-    if whole.is_leaf and (whole.requires_grad or result.requires_grad):
-        return
-    if whole is result and not any(result is given for given in inputs):
-        result.detach_()  # or a buffer that is filled at each step would hold all their graphs
-    if not whole.is_inference():
-        NoGradient.apply(whole, title, *inputs)
-
-
-def refusal(call: Call, has_out: bool) -> str | None:
-    """Return what an error calls a call that has no gradient, or None if it has one."""
-    title = public_name(call.collective)
-    if title not in _WITH_GRADIENT:
-        return title
-    if title == "sendrecv" and call.dest is None:
-        return "sendrecv without a dest"
-    return f"{title} with out=" if has_out else None
-
-
-def _returns_alike(ended: Ended) -> bool:
+def _returns_alike(inputs: ByLeaf, results: list[Any]) -> bool:
     """Whether the message of a sendrecv has a tensor in the place of each recorded one."""
-    results = dict(enumerate(ended.results))
     return all(
-        isinstance(results.get(index), Tensor) and results[index].dtype == given.dtype
-        for index, given in ended.inputs.items()
+        index < len(results)
+        and isinstance(results[index], Tensor)
+        and results[index].dtype == x.dtype
+        for index, x in inputs.items()
     )
 
 
-def recorder(call: Call, communicator: Any, has_out: bool) -> Callable[[Ended], None]:
-    title, is_message = refusal(call, has_out), call.collective == "sendrecv"
-    sequence = communicator.sequence + 1
+def recorder(
+    call: Call, communicator: Any, inputs: ByLeaf, has_out: bool
+) -> Callable[[Ended], None]:
+    sequence, was_enabled = communicator.sequence + 1, torch.is_grad_enabled()
+    tensors, versions = list(inputs.values()), [x._version for x in inputs.values()]
 
     def attach(ended: Ended) -> None:
-        inputs = list(ended.inputs.values())
-        if is_message and (title or not _returns_alike(ended)):
+        title, is_message = refusal(call, has_out), call.collective == "sendrecv"
+        if not title and versions != [x._version for x in tensors]:
+            title = "started call whose x was changed before its wait"
+        if is_message and (title or not _returns_alike(inputs, ended.results)):
             for result in ended.results:
-                _refuse(title or "sendrecv of values that differ in structure", result, inputs)
+                refuse(title or "sendrecv of values that differ in structure", result, tensors)
         elif title:
-            for index, given in ended.inputs.items():
-                _refuse(title, ended.results[index], [given])
+            for index, given in inputs.items():
+                refuse(title, ended.results[index], [given])
         elif _derivatives.has_derivative(call):
-            place = communicator.rank, communicator.size
-            numbers = ended.serials or [sequence]
+            place, numbers = (communicator.rank, communicator.size), ended.serials or [sequence]
             derivative = Derivative(call, *place, numbers, ended.axes, ended.counts)
-            Collective.apply(derivative, {i: ended.results[i] for i in ended.inputs}, *inputs)
+            Collective.apply(derivative, {i: ended.results[i] for i in inputs}, *tensors)
 
     def record(ended: Ended) -> None:
         with torch.set_grad_enabled(was_enabled):  # a request may be waited for in another mode
             attach(ended)
 
-    was_enabled = torch.is_grad_enabled()
     return record

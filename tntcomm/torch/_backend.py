@@ -17,13 +17,17 @@ from tntcomm.torch._work import Order, Work
 
 _UNSET = datetime.timedelta(milliseconds=-1)
 _SHORTEST_TIMEOUT = 0.001  # to the core, 0 means no limit
+# With TORCH_DISTRIBUTED_DEBUG=DETAIL, PyTorch holds only the half of a backend that is in C++.
+_running: set["Backend"] = set()
 
 
-def seconds_of(timeout: datetime.timedelta) -> float | None:
-    """PyTorch's default leaves the choice to the group, or to TNTCOMM_TIMEOUT."""
-    if timeout.days < 0 or timeout == dist.constants.default_pg_timeout:
-        return None
+def _seconds(timeout: datetime.timedelta) -> float:
     return max(timeout.total_seconds(), _SHORTEST_TIMEOUT)
+
+
+def seconds_unless_default(timeout: datetime.timedelta) -> float | None:
+    """PyTorch's default leaves the choice to TNTCOMM_TIMEOUT."""
+    return None if timeout == dist.constants.default_pg_timeout else _seconds(timeout)
 
 
 def _collective(kind: str, describe: Callable[..., None]) -> Callable[..., Work | None]:
@@ -31,12 +35,13 @@ def _collective(kind: str, describe: Callable[..., None]) -> Callable[..., Work 
 
     def method(self: "Backend", *arguments: Any) -> Work | None:
         call, order, options = Call(*self._of_calls), self._order, arguments[-1]
+        self._count += 1
         try:
             describe(call, *arguments)
         except Exception as error:
             self._decline(kind, error)
             raise
-        seconds = None if (timeout := options.timeout) == _UNSET else seconds_of(timeout)
+        seconds = None if (timeout := options.timeout) == _UNSET else _seconds(timeout)
         if (order.unfinished and order.must_wait()) or (seconds and options.asyncOp):
             work = Work(call, order).start_in_turn(lambda: self._start_within(seconds, call))
             if options.asyncOp:
@@ -66,7 +71,9 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
         self._unfilled: dict[Call, None] = {}
         self._of_calls = group, group.rank, group.size, self._unfilled
         self._of_messages = group, group.rank, group.size, None
+        self._count = 0  # of its collectives
         weakref.finalize(self, self._order.stop)
+        _running.add(self)
         if after_default:
             Backend.default = self
 
@@ -111,6 +118,8 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
 
     def monitored_barrier(self, options: Any, wait_all_ranks: bool = False) -> None:
         options.asyncOp = False
+        if seconds_unless_default(options.timeout) is None:
+            options.timeout = _UNSET
         self.barrier(options)
 
     def send(self, tensors: list[Tensor], destination: int, tag: int) -> Work:
@@ -121,6 +130,12 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
+
+    def _set_sequence_number_for_group(self) -> None:
+        self._count = 0
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._count
 
     def getBackendName(self) -> str:
         return "tntcomm"
@@ -133,7 +148,7 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
         return self.Options("tntcomm", timeout)
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self.group.timeout = max(timeout.total_seconds(), _SHORTEST_TIMEOUT)
+        self.group.timeout = _seconds(timeout)
 
     def shrink(self, excluded: list[int], flags: int, options: Any) -> "Backend":
         """Leaving comes first, as that frees the members that still wait in a call."""
@@ -154,6 +169,7 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
         try:
             self._leave(at_once)
         finally:
+            _running.discard(self)
             if after_default := self._after_default:
                 Backend.default = self._after_default = None
                 after_default()

@@ -64,16 +64,27 @@ cdef cnp.ndarray _in_rows(cnp.ndarray vector, cnp.npy_intp rows):
     return view_at(vector, cnp.PyArray_BYTES(vector), vector.descr, 2, shape)
 
 
+cdef char _kind_for(object op, cnp.ndarray operand) noexcept:
+    """Bools need another op in the core, and so do integers for a mean. Any other is "f"."""
+    cdef char kind = operand.descr.kind
+    if kind == b"b":
+        return kind
+    return b"i" if op is "mean" and kind in b"iu" else b"f"
+
+
 cdef int _reduction(Call call, list operands, list targets, object options) except -1:
     reduce_op = options.reduceOp
     op = OPS_BY_HASH.get(hash(reduce_op))
-    cdef char kind = (<cnp.ndarray>operands[0]).descr.kind if operands else b"f"
+    cdef char kind = _kind_for(op, operands[0]) if operands else b"f"
+    for operand in operands:
+        if _kind_for(op, operand) != kind:
+            check_dtypes([operand], operands[0])
     if op is None and reduce_op.op == ReduceOp.PREMUL_SUM:
         factor = float(reduce_op.factor)
         op, operands = "sum", [(operand * factor).astype(operand.dtype) for operand in operands]
     elif op is None:
         raise ValueError(f"the tntcomm backend has no {reduce_op.op}")
-    if op is "mean" and kind in b"iu":
+    if kind == b"i":
         operands, divide = _tensors.truncated_mean(operands, targets, call.size)
         call.arguments = operands, "sum"
         return call.then(divide)

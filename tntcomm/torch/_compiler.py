@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tntcomm import _derivatives
 from tntcomm._api import collectives
 from tntcomm._api.group import Group
 from tntcomm._api.p2p import sendrecv
@@ -46,14 +45,8 @@ def _place(group: Group | None) -> tuple[int, int, int, bool]:
 
 
 @torch.compiler.assume_constant_result
-def _would_recompute() -> bool:
-    return _compiler_private.would_recompute_effects()
-
-
-@torch.compiler.assume_constant_result
-def _has_derivative_and_is_linear(op: str) -> tuple[bool, bool]:
-    call = Call("allreduce", op=op)
-    return _derivatives.has_derivative(call), _derivatives.is_linear(call)
+def _obstacle() -> str | None:
+    return _compiler_private.obstacle_to_effects()
 
 
 def flatten(value: Any, leaves: list[Tensor]) -> Any:
@@ -113,30 +106,6 @@ def _like(call: Call, splits: Any, leaf: Tensor, rank: int, size: int) -> Tensor
     return leaf.new_empty(shape, dtype=dtype)
 
 
-class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(
-        ctx: Any, text: str, recorded: Any, is_linear: bool, likes: Any, *leaves: Tensor
-    ) -> Any:
-        made = _ops.call_op(text, list(leaves), likes)
-        kept = [leaves[i] for i in recorded] + [made[i] for i in recorded]
-        ctx.text, ctx.recorded, ctx.count = text, recorded, len(leaves)
-        ctx.shapes = [tensor.shape for tensor in kept] if is_linear else None
-        ctx.save_for_backward(made[-1], *([] if is_linear else kept))
-        ctx.mark_non_differentiable(*[x for i, x in enumerate(made) if i not in recorded])
-        return tuple(made)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        ticket, *kept = ctx.saved_tensors
-        gradients, count = [upstream[i] for i in ctx.recorded], len(ctx.recorded)
-        if ctx.shapes is not None:
-            kept = [gradients[i % count].new_empty(shape) for i, shape in enumerate(ctx.shapes)]
-        derived = _ops.gradient_op(ctx.text, ticket, kept[:count], kept[count:], gradients)
-        by_leaf = {leaf: derived[i] for i, leaf in enumerate(ctx.recorded)}
-        return None, None, None, None, *[by_leaf.get(leaf) for leaf in range(ctx.count)]
-
-
 def _constant(number: Any) -> int | None:
     """Dynamo would make a symbol of a number that has changed once."""
     return None if number is None else operator.index(number)
@@ -151,8 +120,8 @@ def _has_result(call: Call, rank: int) -> bool:
 def _trace(call: Call, x: Any, out: Any, splits: Any) -> Any:
     if _compiler_private.is_transforming():
         raise _Unfit("it must be outside of vmap, grad, jvp and forward-mode AD")
-    if _would_recompute():
-        raise _Unfit("inside `checkpoint` it needs PyTorch 2.15 or later")
+    if obstacle := _obstacle():
+        raise _Unfit(obstacle)
     if call.group is not None and not (isinstance(call.group, Group) and id(call.group)):
         raise _Unfit("group must be a Group")  # `id` has the graph check which group it is
     number, rank, size, is_full_graph = _place(call.group)
@@ -173,24 +142,19 @@ def _trace(call: Call, x: Any, out: Any, splits: Any) -> Any:
     if splits is not None and type(splits) not in (list, tuple):
         raise _Unfit("splits must be a list or a tuple of ints")
     splits = None if splits is None else tuple([_constant(count) for count in splits])
-    recorded = tuple([i for i, leaf in enumerate(leaves) if leaf.requires_grad and has_result])
-    has_derivative, is_linear = _has_derivative_and_is_linear(call.op)
-    recorded = recorded if torch.is_grad_enabled() and has_derivative else ()
-    if recorded and targets:
-        raise _Unfit("with out=, no tensor of x may require a gradient")
+    if targets and torch.is_grad_enabled() and any(x.requires_grad for x in leaves + targets):
+        raise _Unfit("with out=, no tensor may require a gradient")
+    if len(set(targets)) < len(targets):
+        raise _Unfit("out must not hold a tensor twice")
     likes = targets or [_like(call, splits, leaf, rank, size) for leaf in leaves if has_result]
     likes = [like.detach() for like in likes]
     likes.append(torch.empty(_ops.NUMBERS + size, dtype=torch.int64, device="cpu"))
     axes = tuple([_axis_of(call, leaf) for leaf in leaves])
     fields = call.collective, number, *call[2:]
-    text = repr((fields, splits, skeleton, out_skeleton, axes, recorded, bool(targets), is_guess))
-    if recorded:
-        *results, ticket = _Differentiable.apply(text, recorded, is_linear, likes, *leaves)
-    else:
-        *results, ticket = _ops.call_op(text, [leaf.detach() for leaf in leaves], likes)
-    with torch.no_grad():
-        for index, target in enumerate(targets):
-            target.copy_(results[index])
+    text = repr((fields, splits, skeleton, out_skeleton, axes, bool(targets), is_guess))
+    *results, ticket = _ops.call_op(text, leaves, likes)
+    for index, target in enumerate(targets):
+        target.copy_(results[index])
     result = out if targets else _rebuild(x, iter(results)) if has_result else None
     if call.collective == "alltoall":
         return result, ticket[_ops.NUMBERS :].numpy()

@@ -48,7 +48,14 @@ def is_compiling_full_graph() -> bool:
     return bool(InstructionTranslator.current_tx().one_graph)
 
 
-def would_recompute_effects() -> bool:
-    """In 2.14, the compiler fails on an effect inside `checkpoint`."""
-    tracers = InstructionTranslator.current_tx().output.tracers
-    return _IS_2_14 and any("checkpoint" in str(tracer.source_target) for tracer in tracers)
+def obstacle_to_effects() -> str | None:
+    """Return why the compiler would fail on an effect here, or repeat it, or else None."""
+    if torch._functorch.config.activation_memory_budget < 1:
+        return "under an activation_memory_budget, the compiler would repeat it"
+    for tracer in InstructionTranslator.current_tx().output.tracers[1:]:
+        region = str(tracer.source_target)
+        if "checkpoint" in region and _IS_2_14:
+            return "inside `checkpoint` it needs PyTorch 2.15 or later"
+        if "checkpoint" not in region and "autograd" not in region:
+            return f"it must be outside of {region}"
+    return None

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tntcomm import _derivatives
 from tntcomm._api.group import Group
 from tntcomm._api.p2p import sendrecv_for_gradient
 from tntcomm._names import Call
-from tntcomm.torch import _autograd, _compiler_private
+from tntcomm.torch import _autograd, _compiler_private, _no_gradient
 
 NUMBERS = 2  # a call's *ticket* has `Derivative.numbers`, and then an alltoall's counts
 _UNEVEN = (
@@ -36,7 +37,6 @@ class Site(NamedTuple):
     skeleton: Any  # see `_compiler.flatten`
     out_skeleton: Any
     axes: tuple[int, ...]
-    recorded: tuple[int, ...]  # the leaves that need a gradient
     has_out: bool
     is_guess: bool  # the likes assume that all ranks pass the same shapes
 
@@ -60,6 +60,8 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
 
 def _call_of(site: Site) -> Call:
     collective, number, *rest = site.call
+    if number and number not in _groups:
+        raise ValueError(f"the group of a compiled {collective} is gone; keep it for its gradient")
     return Call(collective, _groups[number] if number else None, *rest)
 
 
@@ -108,26 +110,54 @@ def call_op(text: str, leaves: list[Tensor], likes: list[Tensor]) -> list[Tensor
 
 @torch.library.custom_op("tntcomm::gradient", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def gradient_op(
-    text: str, ticket: Tensor, inputs: list[Tensor], results: list[Tensor], gradients: list[Tensor]
+    text: str,
+    ticket: Tensor,
+    recorded: list[int],
+    inputs: list[Tensor],
+    results: list[Tensor],
+    gradients: list[Tensor],
 ) -> list[Tensor]:
-    """Each list has a tensor for each recorded leaf. A linear call reads only the gradients."""
+    """Each list has an item for each recorded leaf. A linear call reads only the gradients."""
     site = _parse(text)
     call = _call_of(site)
-    if title := _autograd.refusal(call, site.has_out):
+    if title := _no_gradient.refusal(call, site.has_out):
         # The compiler takes the gradient of every result, and passes zeros for one that is unused.
         if any(gradient.any() for gradient in gradients):
-            raise _autograd.no_gradient(title)
+            raise _no_gradient.error_for(title)
         return [like.new_zeros(like.shape) for like in inputs]
     group, words = call.group or Group(), ticket.tolist()
     derivative = _autograd.Derivative(
         call, group.rank, group.size, words[:NUMBERS], site.axes, words[NUMBERS:]
     )
-    by_leaf = (dict(zip(site.recorded, each, strict=True)) for each in (inputs, results, gradients))
+    by_leaf = (dict(zip(recorded, each, strict=True)) for each in (inputs, results, gradients))
     derived = derivative.apply("gradient", *by_leaf)
     # An operator's results may share memory with nothing.
-    return [derived[leaf].clone(memory_format=torch.contiguous_format) for leaf in site.recorded]
+    return [derived[leaf].clone(memory_format=torch.contiguous_format) for leaf in recorded]
 
 
+def _save(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+    ctx.text, leaves, likes = inputs
+    call, results = _call_of(_parse(ctx.text)), output[:-1]
+    is_derived = results and _derivatives.has_derivative(call)
+    ctx.recorded = [i for i, leaf in enumerate(leaves) if is_derived and leaf.requires_grad]
+    ctx.counts = len(leaves), len(likes)
+    kept = [each[i] for each in (leaves, results) for i in ctx.recorded]
+    ctx.shapes = [tensor.shape for tensor in kept] if _derivatives.is_linear(call) else None
+    ctx.save_for_backward(output[-1], *(kept if ctx.shapes is None else ()))
+    ctx.mark_non_differentiable(*(x for i, x in enumerate(output) if i not in ctx.recorded))
+
+
+def _backward(ctx: Any, upstream: list[Tensor]) -> Any:
+    ticket, *kept = ctx.saved_tensors
+    gradients, count = [upstream[i] for i in ctx.recorded], len(ctx.recorded)
+    if ctx.shapes is not None:
+        kept = [gradients[i % count].new_empty(shape) for i, shape in enumerate(ctx.shapes)]
+    derived = gradient_op(ctx.text, ticket, ctx.recorded, kept[:count], kept[count:], gradients)
+    by_leaf = dict(zip(ctx.recorded, derived, strict=True))
+    return None, list(map(by_leaf.get, range(ctx.counts[0]))), [None] * ctx.counts[1]
+
+
+call_op.register_autograd(_backward, setup_context=_save)
 call_op.register_fake(lambda text, leaves, likes: _fresh(likes))
-gradient_op.register_fake(lambda text, ticket, inputs, results, gradients: _fresh(inputs))
+gradient_op.register_fake(lambda text, ticket, recorded, inputs, results, gradients: _fresh(inputs))
 _compiler_private.keep_in_order(call_op, gradient_op)

@@ -74,9 +74,9 @@ def _find_members(request: Any, timeout: float | None) -> list[int]:
 
 def _create(request: Any, options: Any) -> Any:
     _torch_private.check_release()
-    from tntcomm.torch._backend import Backend, seconds_of
+    from tntcomm.torch._backend import Backend, seconds_unless_default
 
-    timeout, ranks = seconds_of(request.timeout), request.global_ranks_in_group
+    timeout, ranks = seconds_unless_default(request.timeout), request.global_ranks_in_group
     if ranks and Backend.default:  # whose ranks are not the job's, once it has been shrunk
         members = list(map(Backend.default.group.to_global_rank, ranks))
     else:

@@ -29,7 +29,10 @@ def copy(tensor: Tensor, on_memory_of: Callable[[Tensor], Vector | None]) -> tup
         raise TypeError("only all_reduce takes a sparse tensor; pass its to_dense()")
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.data)
     if (vector := on_memory_of(dense)) is None:  # it is empty, or of a rare dtype
-        view = kinds.kind_of(dense).view(dense.view(-1))  # type: ignore[union-attr]
+        try:
+            view = kinds.kind_of(dense).view(dense.view(-1))  # type: ignore[union-attr]
+        except TypeError as error:
+            raise TypeError(f"the call's tensor {error}") from None
         vector = view.data.view(view.dtype)
 
     def copy_back(_: Any) -> None:
@@ -51,8 +54,8 @@ def truncated_mean(
             floor = sums[:, 0] + carried
             target[:] = floor + ((floor < 0) & (left != 0))
 
-    widest = np.uint64 if operands[0].dtype.kind == "u" else np.int64
-    return [np.stack(np.divmod(operand.astype(widest), size), 1) for operand in operands], divide
+    wide = [each.astype(np.uint64 if each.dtype.kind == "u" else np.int64) for each in operands]
+    return [np.stack(np.divmod(each, size), 1) for each in wide], divide
 
 
 def sparse_sum(tensor: Tensor, reduce_op: Any) -> tuple[Any, Step]:

@@ -13,7 +13,7 @@ _NEEDED = (
     "_C._increment_version",
     "distributed.ProcessGroup.gather_single",
     "distributed.distributed_c10d.SHRINK_ABORT",
-    "distributed.distributed_c10d._create_shrunk_process_group",
+    "distributed.distributed_c10d._finalize_shrunk_group",
 )
 
 

@@ -91,6 +91,11 @@ class Work(_torch_private.Work):  # type: ignore[misc]
 
     def _conclude(self) -> Exception | None:
         if self._started:
+            if not self._started.is_set() and self._order and self._order.is_current():
+                raise RuntimeError(
+                    "a future's callback cannot wait for a later call of the program, as that call "
+                    "starts only after the callback; make the call inside the callback"
+                )
             self._started.wait()
         return self._call.conclude()
 

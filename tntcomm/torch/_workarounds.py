@@ -69,19 +69,28 @@ def _route_gather_single() -> None:
     dist.ProcessGroup.gather_single = gather_single
 
 
-def _relabel_shrunk_groups() -> None:
-    """`shrink_group` labels any backend for the CPU as Gloo. DDP would cast it, and crash."""
-    original = dist.distributed_c10d._create_shrunk_process_group
+def _mend_shrunk_groups() -> None:
+    """`shrink_group` labels any backend for the CPU as Gloo, so DDP would cast it and crash.
 
-    def create(backend: Any, *arguments: Any, **keywords: Any) -> Any:
-        group = original(backend, *arguments, **keywords)
-        if backend.name() == "tntcomm":
-            for device in ("cpu", "cuda"):
-                group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
-            group._set_default_backend(group.BackendType.CUSTOM)
+    It also takes the excluded ranks of the group for global ones, as it lists the others.
+    """
+    c10d = dist.distributed_c10d
+    original = c10d._finalize_shrunk_group
+
+    def finalize(old: Any, excluded: set[int], backend: Any, *arguments: Any) -> Any:
+        if backend.name() != "tntcomm":
+            return original(old, excluded, backend, *arguments)
+        ranks = dist.get_process_group_ranks(old["process_group"])
+        group = original(old, excluded, backend, *arguments)
+        for device in ("cpu", "cuda"):
+            group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+        group._set_default_backend(group.BackendType.CUSTOM)
+        left = [rank for place, rank in enumerate(ranks) if place not in excluded]
+        numbered = enumerate(range(len(left)) if old["is_default_group"] else left)
+        c10d._world.pg_group_ranks[group] = {rank: place for place, rank in numbered}
         return group
 
-    dist.distributed_c10d._create_shrunk_process_group = create
+    c10d._finalize_shrunk_group = finalize
 
 
 def apply() -> None:
@@ -92,4 +101,4 @@ def apply() -> None:
     for name in names:
         if hasattr(Work, name):
             setattr(Work, name, _forwarding(name))
-    _relabel_shrunk_groups()
+    _mend_shrunk_groups()
