@@ -146,7 +146,7 @@ def main() -> None:
     for name in dict.fromkeys(name for name, *_ in launches[0]):
         excess = cell(lambda ours, _, idle: (ours - idle) * 1e6, name, SMALL)
         cells = [cell(each, name, size) for size in (SMALL, LARGE) for each in (micros, ratio)]
-        print("", f"`{name}`", cells[0], excess, *cells[1:], "", sep=" | ")
+        print(f"| `{name}` | {' | '.join([cells[0], excess, *cells[1:]])} |")
     print()
     table(tnt.spawn, time_own_calls, "NumPy", "PyTorch")
 

@@ -5,6 +5,7 @@ Both backends run in the same processes and take turns. Each rank computes with 
 """
 
 import functools
+import itertools
 import os
 import statistics
 import tempfile
@@ -17,6 +18,7 @@ from turns import Step, in_turns, table
 import tntcomm as tnt
 
 SIZES = (8, 128, 2 << 10, 32 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
+OWN_CALLS = "allreduce", "allgather"
 MLP_WIDTH, MLP_LAYERS, BATCH = 1024, 4, 8
 MODEL_WIDTH, MODEL_LAYERS, HEADS, CONTEXT = 256, 6, 8, 64
 
@@ -80,11 +82,35 @@ def decoded_token(group: Any) -> Step:
     return functools.partial(torch.inference_mode()(step))
 
 
+def with_gradient(group: Any, name: str, size: int, is_compiled: bool) -> Step:
+    """This is tntcomm's own function, beside PyTorch's functional collective on Gloo."""
+    import torch
+    from torch.distributed import _functional_collectives as functional
+
+    ours, gloos = {
+        "allreduce": (tnt.allreduce, lambda x: functional.all_reduce(x, "sum", group)),
+        "allgather": (tnt.allgather, lambda x: functional.all_gather_single(x, 0, group)),
+    }[name]
+    call = ours if group is torch.distributed.group.WORLD else gloos
+
+    def loss(x: Any) -> Any:
+        return call(x).sum()
+
+    torch.compiler.reset()
+    function = torch.compile(loss, fullgraph=True) if is_compiled else loss
+    x = torch.ones(size // 4, requires_grad=True)
+    assert torch.autograd.grad(function(x), x)[0].unique() == 2
+    return lambda: torch.autograd.grad(function(x), x)
+
+
 def _torch_cases() -> Iterator[tuple[str, Callable[[Any], Step]]]:
     for size in SIZES:
         yield f"all_reduce of {size:,} B", functools.partial(all_reduce, size=size)
     yield "DDP step", ddp_step
     yield "decoded token", decoded_token
+    for name, size, is_compiled in itertools.product(OWN_CALLS, (64, 4 << 20), (False, True)):
+        title = f"{name} of {size:,} B and its gradient{', compiled' * is_compiled}"
+        yield title, functools.partial(with_gradient, name=name, size=size, is_compiled=is_compiled)
 
 
 def time_torch(folder: Path) -> dict[str, list[float]]:

@@ -9,6 +9,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
 
 from tntcomm._arrays.dlpack cimport (
     BFLOAT, BOOL, COMPLEX, FLOAT, ON_CPU, ON_CUDA, SIGNED, UNSIGNED, ExchangeApi, Tensor, Versioned,
@@ -30,6 +31,7 @@ cnp.import_array()
 
 cdef enum:
     WIDEST_ITEM = 16
+    MOST_COPIED_BYTES = 512  # a copy of a result can be freed without the GIL, which is quicker
 
 cdef dict TYPE_CODES = {"i": SIGNED, "u": UNSIGNED, "f": FLOAT, "c": COMPLEX, "b": BOOL}
 cdef list numpys_dtypes = [None] * (BOOL + 1) * (WIDEST_ITEM + 1)  # by `_place_of`
@@ -78,7 +80,7 @@ cdef void _let_go_of(void *array) noexcept with gil:
 
 
 cdef void _delete(Versioned *managed) noexcept nogil:
-    if Py_IsInitialized():
+    if managed.manager != NULL and Py_IsInitialized():
         _let_go_of(managed.manager)
     free(managed)
 
@@ -175,7 +177,9 @@ cdef class PyTorchShortcut(Shortcut):
         return None if array is None or tnt_is_sealed(cnp.PyArray_BYTES(array)) else array
 
     cdef object wrap(self, cnp.ndarray data, object like):
-        cdef Versioned *managed = <Versioned *>malloc(sizeof(Versioned))
+        cdef size_t length = cnp.PyArray_NBYTES(data)
+        cdef bint is_copied = length <= MOST_COPIED_BYTES
+        cdef Versioned *managed = <Versioned *>malloc(sizeof(Versioned) + is_copied * length)
         cdef void *tensor
         if managed == NULL:
             raise MemoryError
@@ -184,7 +188,11 @@ cdef class PyTorchShortcut(Shortcut):
             codes_by_type[<int>plain_type(data)], 8 * cnp.PyArray_ITEMSIZE(data), 1,
             <int64_t *>cnp.PyArray_DIMS(data), NULL, 0,
         ))
-        Py_INCREF(data)
+        if is_copied:  # `Versioned` has a multiple of 16 bytes, so the data is aligned
+            managed.manager = NULL
+            managed.tensor.data = <char *>memcpy(managed + 1, managed.tensor.data, length)
+        else:
+            Py_INCREF(data)
         self.exchange.import_managed(managed, &tensor)
         result = <object>tensor
         Py_DECREF(result)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -95,6 +96,14 @@ class Derivative(NamedTuple):
             )
         return leaves  # type: ignore[no-any-return]
 
+    def _has_gathered_evenly(self, inputs: ByLeaf) -> bool:
+        """Its gradient is then a reduce_scatter, which moves far less."""
+        if self.call.collective != "allgather" or any(self.axes[i] > 0 for i in inputs):
+            return False
+        own = {i: np.array([x.numel()]) for i, x in inputs.items()}
+        counts = self._collective("gradient", Call("allgather", self.call.group), own, None)
+        return all(len(set(each.tolist())) == 1 for each in counts.values())
+
     def apply(self, kind: str, inputs: ByLeaf, results: ByLeaf, given: ByLeaf) -> ByLeaf:
         """`kind` is "gradient" or "tangent"."""
 
@@ -110,7 +119,10 @@ class Derivative(NamedTuple):
             False, self.axes, self.counts,
         )  # fmt: skip
         try:
-            return (_derivatives.vjp if kind == "gradient" else _derivatives.jvp)(forward, given)
+            if kind == "tangent":
+                return _derivatives.jvp(forward, given)
+            is_even = self._has_gathered_evenly(inputs)
+            return _derivatives.vjp(forward._replace(axes=None) if is_even else forward, given)
         except MismatchError as error:
             error.add_note(_ADVICE)
             raise

@@ -131,8 +131,7 @@ def gradient_op(
     )
     by_leaf = (dict(zip(recorded, each, strict=True)) for each in (inputs, results, gradients))
     derived = derivative.apply("gradient", *by_leaf)
-    # An operator's results may share memory with nothing.
-    return [derived[leaf].clone(memory_format=torch.contiguous_format) for leaf in recorded]
+    return [derived[leaf].contiguous() for leaf in recorded]
 
 
 def _save(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
