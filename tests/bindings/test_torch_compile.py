@@ -145,6 +145,7 @@ def check_what_has_no_operator_breaks_the_graph(gloo):
         (lambda x: tnt.allreduce(x.detach(), out=x + 1), "may require a gradient"),
         (lambda x: tnt.allreduce([y := x.detach(), y + 1], out=[y, y]), "a tensor twice"),
         (lambda x: torch.cond(x[0] > 0, tnt.allreduce, torch.sin, (x,)), "outside of .*cond"),
+        (lambda x: tnt.allreduce(x, root=0), "not the function's"),
         (lambda x: tnt.allgather(x, 3), "axis is out of range"),
         (lambda x: torch.func.jvp(tnt.allreduce, (x,), (x,)), "outside of vmap"),
     ]:

@@ -5,6 +5,7 @@ call that no operator can stand for breaks the graph, and then runs eagerly.
 """
 
 import collections
+import inspect
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 from tntcomm._api import collectives
 from tntcomm._api.group import Group
 from tntcomm._api.p2p import sendrecv
-from tntcomm._names import Call
+from tntcomm._names import COLLECTIVES, Call, public_name
 from tntcomm._runtime import state
 from tntcomm.torch import _compiler_private, _ops
 
@@ -161,138 +162,37 @@ def _trace(call: Call, x: Any, out: Any, splits: Any) -> Any:
     return result
 
 
-def _call(collective: str, x: Any, out: Any, splits: Any = None, **options: Any) -> Any:
-    for option, value in options.items():
+def _trace_named(collective: str, given: dict[str, Any]) -> Any:
+    x, out, splits = given.pop("x", None), given.pop("out", None), given.pop("splits", None)
+    collective = "exclusive_scan" if given.pop("exclusive", False) else collective
+    for option, value in given.items():
         if option in ("root", "axis", "dest", "source", "tag"):
-            options[option] = _constant(value)
+            given[option] = _constant(value)
         elif option != "group" and value is not None:
-            options[option] = str(value) if isinstance(value, str) else _refuse(option)
-    try:
-        return _trace(Call(collective, **options), x, out, splits)
-    except _Unfit as error:
-        reason = error.args[0]
-    return _compiler_private.break_graph(f"tntcomm cannot compile this {collective}: {reason}")
+            if not isinstance(value, str):
+                raise _Unfit(f"{option} must be a str")
+            given[option] = str(value)
+    return _trace(Call(collective, **given), x, out, splits)
 
 
-def _refuse(option: str) -> Any:
-    return _compiler_private.break_graph(f"tntcomm cannot compile a call whose {option} is no str")
+def _substitute(function: Any) -> None:
+    name, parameters = function.__name__, inspect.signature(function).parameters.values()
+    positional = tuple(each.name for each in parameters if each.kind != each.KEYWORD_ONLY)
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    names = tuple(sorted(each.name for each in parameters))
 
+    def traced(*arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(positional, arguments, strict=False)) | keywords
+        is_each_once = len(given) == len(arguments) + len(keywords)
+        try:
+            if not is_each_once or tuple(sorted(defaults | given)) != names:
+                raise _Unfit("its arguments are not the function's")
+            return _trace_named(name, defaults | given)
+        except _Unfit as error:
+            reason = error.args[0]
+        return _compiler_private.break_graph(f"tntcomm cannot compile this {name}: {reason}")
 
-# Each function below has the very signature of the one that it stands for, which PyTorch checks.
-@torch.compiler.substitute_in_graph(collectives.allreduce)
-def _allreduce(
-    x: Any,
-    op: Any = "sum",
-    *,
-    out: Any = None,
-    group: Any = None,
-    algorithm: Any = "auto",
-    compression: Any = None,
-    name: Any = None,
-) -> Any:
-    return _call(
-        "allreduce",
-        x,
-        out,
-        op=op,
-        group=group,
-        algorithm=algorithm,
-        compression=compression,
-        name=name,
-    )
-
-
-@torch.compiler.substitute_in_graph(collectives.broadcast)
-def _broadcast(
-    x: Any,
-    root: Any = 0,
-    *,
-    out: Any = None,
-    group: Any = None,
-    algorithm: Any = "auto",
-    name: Any = None,
-) -> Any:
-    return _call("broadcast", x, out, root=root, group=group, algorithm=algorithm, name=name)
-
-
-@torch.compiler.substitute_in_graph(collectives.allgather)
-def _allgather(
-    x: Any,
-    axis: Any = 0,
-    *,
-    out: Any = None,
-    group: Any = None,
-    algorithm: Any = "auto",
-    name: Any = None,
-) -> Any:
-    return _call("allgather", x, out, axis=axis, group=group, algorithm=algorithm, name=name)
-
-
-@torch.compiler.substitute_in_graph(collectives.barrier)
-def _barrier(*, group: Any = None, algorithm: Any = "auto", name: Any = None) -> Any:
-    return _call("barrier", None, None, group=group, algorithm=algorithm, name=name)
-
-
-@torch.compiler.substitute_in_graph(collectives.reduce)
-def _reduce(
-    x: Any, op: Any = "sum", root: Any = 0, *, out: Any = None, group: Any = None, name: Any = None
-) -> Any:
-    return _call("reduce", x, out, op=op, root=root, group=group, name=name)
-
-
-@torch.compiler.substitute_in_graph(collectives.reduce_scatter)
-def _reduce_scatter(
-    x: Any, op: Any = "sum", *, out: Any = None, group: Any = None, name: Any = None
-) -> Any:
-    return _call("reduce_scatter", x, out, op=op, group=group, name=name)
-
-
-@torch.compiler.substitute_in_graph(collectives.scan)
-def _scan(
-    x: Any,
-    op: Any = "sum",
-    *,
-    exclusive: Any = False,
-    out: Any = None,
-    group: Any = None,
-    name: Any = None,
-) -> Any:
-    return _call("exclusive_scan" if exclusive else "scan", x, out, op=op, group=group, name=name)
-
-
-@torch.compiler.substitute_in_graph(collectives.gather)
-def _gather(
-    x: Any, root: Any = 0, axis: Any = 0, *, out: Any = None, group: Any = None, name: Any = None
-) -> Any:
-    return _call("gather", x, out, root=root, axis=axis, group=group, name=name)
-
-
-@torch.compiler.substitute_in_graph(collectives.scatter)
-def _scatter(
-    x: Any,
-    root: Any = 0,
-    axis: Any = 0,
-    splits: Any = None,
-    *,
-    out: Any = None,
-    group: Any = None,
-    name: Any = None,
-) -> Any:
-    return _call("scatter", x, out, splits, root=root, axis=axis, group=group, name=name)
-
-
-@torch.compiler.substitute_in_graph(collectives.alltoall)
-def _alltoall(
-    x: Any, splits: Any = None, *, out: Any = None, group: Any = None, name: Any = None
-) -> Any:
-    return _call("alltoall", x, out, splits, group=group, name=name)
-
-
-@torch.compiler.substitute_in_graph(sendrecv)
-def _sendrecv(
-    x: Any, dest: Any, source: Any, *, out: Any = None, tag: Any = 0, group: Any = None
-) -> Any:
-    return _call("sendrecv", x, out, dest=dest, source=source, tag=tag, group=group)
+    torch.compiler.substitute_in_graph(function)(traced)
 
 
 def _make_constant(function: Any) -> None:
@@ -306,3 +206,5 @@ def _make_constant(function: Any) -> None:
 
 for _function in (state.get_rank, state.get_size, state.get_local_rank, state.get_local_size):
     _make_constant(_function)
+for _function in {sendrecv, *(getattr(collectives, public_name(each)) for each in COLLECTIVES)}:
+    _substitute(_function)
