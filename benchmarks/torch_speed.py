@@ -91,7 +91,7 @@ def with_gradient(group: Any, name: str, size: int, is_compiled: bool) -> Step:
         "allreduce": (tnt.allreduce, lambda x: functional.all_reduce(x, "sum", group)),
         "allgather": (tnt.allgather, lambda x: functional.all_gather_single(x, 0, group)),
     }[name]
-    call = ours if group is torch.distributed.group.WORLD else gloos
+    call: Any = ours if group is torch.distributed.group.WORLD else gloos
 
     def loss(x: Any) -> Any:
         return call(x).sum()

@@ -339,7 +339,7 @@ def check_eager_calls(gloo):
 
 
 def check_traced_calls(gloo):
-    """PyTorch traces no objects, lacks some calls for fake tensors, and records no `wait` in make_fx."""
+    """PyTorch traces no objects, has no fake form of some calls, and omits `wait` in make_fx."""
     count, calls = max(EXAMPLES // 10, 2), (*REDUCTIONS, *MOVES, all_to_all_single, all_to_all)
     for call in (*calls, coalescing_manager):
         compare(gloo, call, after_make_fx, count, is_async=False)

@@ -204,7 +204,7 @@ def _make_constant(function: Any) -> None:
     torch.compiler.substitute_in_graph(function)(lambda: constant())
 
 
-for _function in (state.get_rank, state.get_size, state.get_local_rank, state.get_local_size):
-    _make_constant(_function)
+for _query in (state.get_rank, state.get_size, state.get_local_rank, state.get_local_size):
+    _make_constant(_query)
 for _function in {sendrecv, *(getattr(collectives, public_name(each)) for each in COLLECTIVES)}:
     _substitute(_function)
