@@ -50,6 +50,51 @@ def check_a_barrier_ends_the_calls_before_it(gloo):
     assert outputs == [2, 1]
 
 
+def check_a_call_sees_what_an_earlier_one_writes(gloo):
+    rank = dist.get_rank()
+
+    def late(call, *arguments):
+        dist.barrier()
+        time.sleep(0.02 * rank)
+        call(*arguments, async_op=True)
+
+    for x in (torch.ones(2), torch.ones(2, 2).T, torch.ones(2).to_sparse()):
+        late(dist.all_reduce, x)
+        dist.all_reduce(x, async_op=True).wait()
+        assert x.to_dense().unique().tolist() == [4]
+    late(dist.all_gather, outputs := [torch.zeros(1), torch.zeros(1)], torch.ones(1))
+    dist.all_reduce(outputs[0])
+    assert outputs == [2, 1]
+    late(dist.all_reduce, x := torch.ones(2))
+    dist.reduce_scatter(share := torch.zeros(1), list(x.split(1)))
+    assert share == 4
+    late(dist.all_reduce, x := torch.tensor([2 + 4 * rank]), dist.ReduceOp.AVG)
+    dist.all_reduce(x, dist.ReduceOp.MIN)
+    assert x == 4
+    late(dist.all_reduce, x := torch.ones(2, 2))
+    dist.recv(got := torch.zeros(2), 0) if rank else dist.send(got := x[:, 0], 1)
+    assert got.tolist() == [2, 2]
+
+
+def check_calls_on_other_parts_of_a_tensor_do_not_wait(gloo):
+    for parts in (torch.ones(2, 2), torch.ones(2, 2).T):
+        if dist.get_rank() == 1:
+            dist.barrier(gloo)
+        works = [dist.all_reduce(part, async_op=True) for part in parts]
+        if dist.get_rank() == 0:
+            dist.barrier(gloo)
+        assert [work.result()[0].tolist() for work in works] == [[2, 2]] * 2
+
+
+def check_a_call_that_nobody_waits_for_lets_go_of_its_tensor(gloo):
+    dist.all_reduce(x := torch.ones(2), async_op=True)
+    storage = torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
+    del x
+    dist.barrier()
+    gc.collect()
+    assert storage.expired()
+
+
 def check_collectives_in_callbacks_keep_their_order(gloo):
     """The calls have one form, so a wrong order would give wrong sums and no error."""
 

@@ -45,11 +45,13 @@ def _collective(kind: str, describe: Callable[..., None]) -> Callable[..., Work 
         if (order.unfinished and order.must_wait()) or (seconds and options.asyncOp):
             work = Work(call, order).start_in_turn(lambda: self._start_within(seconds, call))
             if options.asyncOp:
+                self._under_way[call] = work
                 return work
             work.wait()
         elif options.asyncOp:
             call.start()
-            return Work(call, order)
+            work = self._under_way[call] = Work(call, order)
+            return work
         else:
             self._within(seconds, call.run) if seconds else call.run()
         return None
@@ -69,8 +71,9 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
         super().__init__(group.rank, group.size)
         self.group, self._order, self._after_default = group, Order(), after_default
         self._unfilled: dict[Call, None] = {}
-        self._of_calls = group, group.rank, group.size, self._unfilled
-        self._of_messages = group, group.rank, group.size, None
+        self._under_way: dict[Call, Work] = {}
+        self._of_calls = group, group.rank, group.size, self._unfilled, self._under_way
+        self._of_messages = group, group.rank, group.size, None, self._under_way
         self._count = 0  # of its collectives
         weakref.finalize(self, self._order.stop)
         _running.add(self)
@@ -164,6 +167,7 @@ class Backend(_torch_private.Backend):  # type: ignore[misc]
         self._order.stop(None)
         self.group.close()
         _calls.fill_ended(self._unfilled)
+        self._under_way.clear()
 
     def shutdown(self, at_once: bool = False) -> None:
         try:

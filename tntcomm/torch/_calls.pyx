@@ -8,6 +8,7 @@ from tntcomm._arrays.leaf cimport new_array, view_at
 
 import threading
 
+import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
@@ -100,6 +101,7 @@ cdef int _reduction(Call call, list operands, list targets, object options) exce
 def allreduce(Call call, tensors, options):
     call.function, call.result = collectives.allreduce, tensors
     if len(tensors) == 1 and tensors[0].layout is not STRIDED:
+        call.use(_tensors.memory_of(tensors[0]), True)
         gathered, add_up = _tensors.sparse_sum(tensors[0], options.reduceOp)
         call.function, call.arguments = collectives.allgather, (gathered,)
         call.name = f"sparse all_reduce of shape {list(tensors[0].shape)}"
@@ -111,7 +113,7 @@ def allreduce(Call call, tensors, options):
 
 def reduce(Call call, tensors, options):
     call.function, call.result, root = collectives.reduce, tensors, options.rootRank
-    vectors = [call.into(only(tensors)) if call.rank == root else flat(only(tensors))]
+    vectors = [call.into(only(tensors)) if call.rank == root else call.flat(only(tensors))]
     _reduction(call, vectors, vectors if call.rank == root else [], options)
     call.arguments += (root,)
 
@@ -126,7 +128,7 @@ cdef int _gather_lists(Call call, object outputs, object inputs) except -1:
     cdef list sent = [], uneven = []
     call.function, call.lists = collectives.allgather, []
     for index in range(len(inputs)):
-        own, targets = flat(inputs[index]), call.into_each(outputs[index])
+        own, targets = call.flat(inputs[index]), call.into_each(outputs[index])
         counts = _counts(call, "the list of outputs", targets)
         _check_count("this rank's input", own, counts[call.rank])
         check_dtypes(targets, own)
@@ -166,14 +168,14 @@ def allgather_single(Call call, output, tensor, options):
 cpdef allgather_single_coalesced(Call call, list outputs, list inputs, options):
     if len(outputs) != len(inputs):
         raise ValueError(f"the call has {len(inputs)} inputs, but {len(outputs)} outputs")
-    vectors = [flat(tensor) for tensor in inputs]
+    vectors = [call.flat(tensor) for tensor in inputs]
     call.function, call.result = collectives.allgather, outputs
     call.out = _one_or_all([_into_rows(call, outputs[i], own) for i, own in enumerate(vectors)])
     call.arguments = (_one_or_all([_in_rows(own, 1) for own in vectors]),)
 
 
 def gather(Call call, outputs, inputs, options):
-    own, root = flat(only(inputs)), options.rootRank
+    own, root = call.flat(only(inputs)), options.rootRank
     call.function, call.arguments = collectives.gather, (_in_rows(own, 1), root)
     if call.rank == root:
         call.result = only(outputs)
@@ -184,7 +186,7 @@ def gather(Call call, outputs, inputs, options):
 
 
 def gather_single(Call call, output, tensor, options):
-    own, root = flat(tensor), options.rootRank
+    own, root = call.flat(tensor), options.rootRank
     call.function, call.result = collectives.gather, [output]
     call.arguments = _in_rows(own, 1), root
     if call.rank == root:
@@ -195,7 +197,7 @@ def scatter(Call call, outputs, inputs, options):
     call.function, call.result, call.out = collectives.scatter, outputs, call.into(only(outputs))
     call.arguments = None, (root := options.rootRank)
     if call.rank == root:
-        vectors = [flat(tensor) for tensor in only(inputs)]
+        vectors = [call.flat(tensor) for tensor in only(inputs)]
         counts = _counts(call, "scatter_list", vectors)
         call.arguments = join(vectors), root, 0, _splits(counts)
 
@@ -209,7 +211,7 @@ cdef int _reduce_unevenly(Call call, joined, target, list counts, options) excep
 
 def reduce_scatter(Call call, outputs, inputs, options):
     call.function, call.result = collectives.reduce_scatter, outputs
-    vectors, target = [flat(tensor) for tensor in only(inputs)], call.into(only(outputs))
+    vectors, target = [call.flat(tensor) for tensor in only(inputs)], call.into(only(outputs))
     counts = _counts(call, "input_list", vectors)
     _check_count("the output", target, counts[call.rank])
     check_dtypes(vectors, target)
@@ -227,7 +229,7 @@ cpdef reduce_scatter_coalesced(Call call, list outputs, list inputs, options):
     if len(outputs) != len(inputs):
         raise ValueError(f"the call has {len(inputs)} inputs, but {len(outputs)} outputs")
     call.function, call.result = collectives.reduce_scatter, outputs
-    operands, targets = [flat(tensor) for tensor in inputs], call.into_each(outputs)
+    operands, targets = [call.flat(tensor) for tensor in inputs], call.into_each(outputs)
     for index, target in enumerate(targets):
         _check_count("the input", operands[index], call.size * len(target))
     _reduction(call, operands, targets, options)
@@ -248,14 +250,14 @@ cdef list _split(int size, str what, object tensor, Py_ssize_t count, list rows)
 
 def alltoall_single(Call call, output, tensor, output_rows, input_rows, options):
     call.function, call.result, call.out = collectives.alltoall, [output], call.into(output)
-    own = flat(tensor)
+    own = call.flat(tensor)
     call.expected = _split(call.size, "the output", output, len(call.out), output_rows)
     call.arguments = own, _splits(_split(call.size, "the input", tensor, len(own), input_rows))
 
 
 def alltoall(Call call, outputs, inputs, options):
     call.function, call.result = collectives.alltoall, outputs
-    vectors, targets = [flat(tensor) for tensor in inputs], call.into_each(outputs)
+    vectors, targets = [call.flat(tensor) for tensor in inputs], call.into_each(outputs)
     counts = _counts(call, "input_tensor_list", vectors)
     call.expected, call.lists = _counts(call, "output_tensor_list", targets), [targets]
     check_dtypes(targets, vectors[0])
@@ -270,7 +272,7 @@ def barrier(Call call, options):
 
 def send(Call call, tensors, destination, tag):
     call.result = tensors
-    call.request = start_send(flat(only(tensors)), destination, tag=tag, group=call.group)
+    call.request = start_send(call.flat(only(tensors)), destination, tag=tag, group=call.group)
     return call
 
 

@@ -1,6 +1,7 @@
 """The backend's rarer tensors, which need a copy or some arithmetic before and after the call."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,20 @@ def _check_device(tensor: Tensor) -> None:
             f"the tntcomm backend is for CPU tensors, but was given one on {tensor.device}; "
             'start the group with "cpu:tntcomm,cuda:nccl"'
         )
+
+
+def memory_of(tensor: Tensor) -> Vector:
+    """Return an array with the tensor's addresses, to test for overlaps and never to read."""
+    _check_device(tensor)
+    layout: dict[str, Any]
+    if tensor.layout == torch.strided and tensor.numel():
+        width = tensor.element_size()
+        strides = tuple(stride * width for stride in tensor.stride())
+        start, layout = tensor.data_ptr(), {"shape": tuple(tensor.shape), "strides": strides}
+    else:  # a sparse result gets new memory, so the object stands for it
+        start, width, layout = id(tensor), 1, {"shape": (int(tensor.numel() > 0),)}
+    layout |= {"data": (start, True), "typestr": f"|V{width}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
 def copy(tensor: Tensor, on_memory_of: Callable[[Tensor], Vector | None]) -> tuple[Vector, Step]:

@@ -16,10 +16,14 @@ cdef object only(object tensors):
     return tensors[0]
 
 
-cdef cnp.ndarray flat(object tensor):
-    """For an input."""
-    vector = on_memory_of(tensor)
-    return _tensors.copy(tensor, on_memory_of)[0] if vector is None else vector
+cdef bint _overlap(cnp.ndarray one, cnp.ndarray other) except -1:
+    if not (cnp.PyArray_IS_C_CONTIGUOUS(one) and cnp.PyArray_IS_C_CONTIGUOUS(other)):
+        return np.shares_memory(one, other)
+    cdef char *first = cnp.PyArray_BYTES(one)
+    cdef char *second = cnp.PyArray_BYTES(other)
+    return max(first, second) < min(
+        first + cnp.PyArray_NBYTES(one), second + cnp.PyArray_NBYTES(other)
+    )
 
 
 cdef size_t _copy_bytes(char *target, const char *source, cnp.ndarray vector) noexcept:
@@ -71,21 +75,46 @@ cdef class Call:
     cdef list lists  # for each array of the core's result, the vectors that it is cut into
     cdef list steps  # each is given the core's result; the last runs first
     cdef dict unfilled  # the group's started calls that have any of those three, oldest first
+    cdef dict under_way  # the group's collectives in the background, each with its Work
+    cdef list written  # the memory of its targets
     cdef readonly object result  # the future's value
     cdef readonly object request
     cdef public object error
 
-    def __cinit__(self, group, int rank, int size, dict unfilled):
+    def __cinit__(self, group, int rank, int size, dict unfilled, dict under_way):
         self.group, self.rank, self.size, self.unfilled = group, rank, size, unfilled
-        self.result = ()
+        self.under_way, self.written, self.result = under_way, [], ()
 
     cdef int then(self, object step) except -1:
         self.steps = [step] if self.steps is None else [*self.steps, step]
         return 0
 
+    cdef int use(self, cnp.ndarray memory, bint writes) except -1:
+        """Wait for the collectives that still write there.
+
+        The core keeps calls in order, but not the copies that are made before and after them.
+        """
+        cdef Call earlier
+        if writes:
+            self.written.append(memory)
+        if not self.under_way:
+            return 0
+        for earlier in list(self.under_way):
+            for theirs in earlier.written:
+                if _overlap(memory, theirs) and (work := self.under_way.get(earlier)) is not None:
+                    work.wait()
+        return 0
+
+    cdef cnp.ndarray flat(self, object tensor):
+        """For an input."""
+        vector = on_memory_of(tensor)
+        self.use(_tensors.memory_of(tensor) if vector is None else vector, False)
+        return _tensors.copy(tensor, on_memory_of)[0] if vector is None else vector
+
     cdef cnp.ndarray into(self, object target):
         """Return a vector that has the target's values, and whose values the target will get."""
         vector = on_memory_of(target)
+        self.use(_tensors.memory_of(target) if vector is None else vector, True)
         if vector is None:
             vector, copy_back = _tensors.copy(target, on_memory_of)
             self.then(copy_back)
@@ -119,8 +148,12 @@ cdef class Call:
         self._finish(outcome)
         if self.unfilled:
             fill_ended(self.unfilled)
+        if self.under_way:
+            forget_ended(self.under_way)
 
     def start(self):
+        if self.under_way:
+            forget_ended(self.under_way)
         if self.arguments:
             self.request = start_collective(
                 self.function, *self.arguments, out=self.out, group=self.group, name=self.name
@@ -153,6 +186,7 @@ cdef class Call:
     def conclude(self):
         """Wait for a call that has started, and fill its tensors. Return its error, or None."""
         self._conclude()
+        self.under_way.pop(self, None)
         if self.unfilled:
             fill_ended(self.unfilled)
         return self.error
@@ -166,4 +200,17 @@ cpdef int fill_ended(dict unfilled) except -1:
         if not call.request.done():
             break
         call._conclude()
+    return 0
+
+
+cdef int forget_ended(dict under_way) except -1:
+    """A program need not wait for each call, and its tensors must not be kept for that."""
+    cdef Call call
+    while under_way:
+        call = next(iter(under_way))
+        if call.error is None and (
+            call.request is None or call._is_unfilled() or not call.request.done()
+        ):
+            break
+        under_way.pop(call, None)
     return 0
