@@ -10,6 +10,7 @@ Backend, Work = torch._C._distributed_c10d.Backend, torch._C._distributed_c10d.W
 _NEEDED = (
     "Tensor.__dlpack_c_exchange_api__",
     "_C._distributed_c10d._DistributedBackendOptions.process_group",
+    "_C._dispatch_get_all_op_names",
     "_C._increment_version",
     "distributed.ProcessGroup.gather_single",
     "distributed.distributed_c10d.SHRINK_ABORT",

@@ -13,6 +13,7 @@ from tntcomm.torch._torch_private import Work
 
 _DRIVE_REDUCER = ("torch.autograd.graph", "torch.nn.parallel.distributed")
 _asking = threading.local()
+_kernels = torch.library.Library("c10d", "IMPL")  # they are registered as long as this lives
 
 
 def may_be_builtin_hook(tensors: Sequence[Any], caller: FrameType | None) -> bool:
@@ -93,6 +94,24 @@ def _mend_shrunk_groups() -> None:
     c10d._finalize_shrunk_group = finalize
 
 
+def _pass_on_lazy_views(name: str, key: Any) -> None:
+    """The dispatcher would give the backend a copy of `x.conj().imag`, and so lose the result."""
+    operator = getattr(torch.ops.c10d, name).default
+    parameters = [argument.name for argument in operator._schema.arguments]
+    if "process_group" not in parameters:
+        return
+    original, place = torch.library.get_kernel(operator, key), parameters.index("process_group")
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        group, cpu = dist.ProcessGroup.unbox(arguments[place]), torch.device("cpu")
+        is_ours = cpu in group._device_types and group._get_backend(cpu).name() == "tntcomm"
+        if is_ours and keys.has(torch.DispatchKey.CPU):
+            return operator.redispatch(keys.remove(key), *arguments)
+        return original.call_boxed(keys, *arguments)
+
+    _kernels.impl(name, kernel, key.name, with_keyset=True)
+
+
 def apply() -> None:
     names = ["is_success", "exception"]
     if torch.__version__ < "2.16":
@@ -102,3 +121,7 @@ def apply() -> None:
         if hasattr(Work, name):
             setattr(Work, name, _forwarding(name))
     _mend_shrunk_groups()
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("c10d::"):
+            for key in (torch.DispatchKey.Negative, torch.DispatchKey.Conjugate):
+                _pass_on_lazy_views(name.removeprefix("c10d::"), key)
