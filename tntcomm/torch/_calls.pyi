@@ -7,7 +7,12 @@ class Call:
     request: Any
     error: Exception | None
     def __init__(
-        self, group: Any, rank: int, size: int, unfilled: dict[Call, None] | None
+        self,
+        group: Any,
+        rank: int,
+        size: int,
+        unfilled: dict[Call, None] | None,
+        under_way: dict[Call, Any],
     ) -> None: ...
     def run(self) -> None: ...
     def start(self) -> None: ...
