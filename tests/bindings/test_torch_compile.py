@@ -191,7 +191,7 @@ def check_activation_checkpoints(gloo):
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 def test_compiled_calls(ranks):
-    run_checks(checks_in(globals()), ranks, timeout=400)
+    run_checks(checks_in(globals()), ranks, timeout=600)
 
 
 def test_the_compiler_may_be_imported_first_and_the_job_may_change():

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +28,7 @@ def run(*command, **variables):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=90,
+        timeout=300,  # Inductor is slow while its cache is empty
     )
     assert job.returncode == 0, job.stdout + job.stderr
     return job.stdout
@@ -201,7 +202,7 @@ def test_a_killed_rank_fails_its_peers_future(tmp_path):
 def test_the_entry_point_spares_the_import(tmp_path):
     if not importlib.metadata.entry_points(group="torch.distributed.backends", name="tntcomm"):
         pytest.skip("tntcomm is not installed as a package")
-    source = FIRST_EXAMPLE.replace("import tntcomm.torch", "")
+    source = re.sub("import tntcomm.torch.*", "", FIRST_EXAMPLE)
     assert "tntcomm" not in source.replace('"tntcomm"', "")
     assert run(*RUN, write_script(tmp_path, source + "print(end='done')")) == 2 * "done"
 
