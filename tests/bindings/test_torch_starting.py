@@ -21,14 +21,14 @@ EXAMPLE = ROOT / "examples/torch_ddp.py"
 FIRST_EXAMPLE, MPIEXEC_EXAMPLE, *OWN_CALLS = examples_in(ROOT / "docs/pytorch.md")
 
 
-def run(*command, **variables):
+def run(*command, timeout=90, **variables):
     job = subprocess.run(
         command,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | variables,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=300,  # Inductor is slow while its cache is empty
+        timeout=timeout,
     )
     assert job.returncode == 0, job.stdout + job.stderr
     return job.stdout
@@ -60,7 +60,9 @@ def test_the_manuals_example_for_mpiexec(tmp_path):
 
 
 def test_the_manuals_examples_of_tntcomms_own_calls(tmp_path):
-    assert run(*RUN, write_script(tmp_path, "".join(OWN_CALLS) + "print(end='done')")) == 2 * "done"
+    script = write_script(tmp_path, "".join(OWN_CALLS) + "print(end='done')")
+    # Inductor is slow while its cache is empty.
+    assert run(*RUN, script, timeout=300) == 2 * "done"
 
 
 @pytest.mark.parametrize(
