@@ -105,6 +105,7 @@ cdef struct Control:
     int64_t *grace_ns
     int suspects  # how many such ranks there are; loaded without the lock
     int sent, received  # control messages, modulo 2**32
+    int reported  # how many had been received when `progress_control` last returned
     int has_votes  # in its inbox; loaded without the lock
     # The rest need no lock.
     int leaves_as  # the Status with which it answers for the groups that it has left

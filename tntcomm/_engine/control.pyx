@@ -195,11 +195,10 @@ cdef bint _begin_receiving(Control *control) noexcept nogil:
     return True
 
 
-cdef bint _finish_receiving(Control *control) noexcept nogil:
-    """Return whether a message has come whole. A sender that stops holds up only its own."""
+cdef void _finish_receiving(Control *control) noexcept nogil:
+    """A sender that stops holds up only its own messages."""
     cdef Incoming *earlier = NULL
     cdef Incoming *incoming
-    cdef bint has_any = False
     cdef int error
     while (incoming := <Incoming *>tnt_after(&control.incoming, earlier)) != NULL:
         error = 0
@@ -207,27 +206,23 @@ cdef bint _finish_receiving(Control *control) noexcept nogil:
             control.transport, &incoming.handle, &error
         ):
             _keep(control, incoming.message)
-            has_any = True
         elif not error:
             control.is_held_up[incoming.sender], earlier = True, incoming
             continue
         free(tnt_take_after(&control.incoming, earlier))
     while (incoming := <Incoming *>tnt_after(&control.incoming, incoming)) != NULL:
         control.is_held_up[incoming.sender] = False
-    return has_any
 
 
-cdef bint _exchange(Control *control) noexcept nogil:
-    """Return whether a message has come."""
+cdef void _exchange(Control *control) noexcept nogil:
     if not may_call(control.transport):
-        return False
+        return
     for _ in range(MOST_AT_ONCE):
         if not _begin_receiving(control):
             break
-    cdef bint has_any = _finish_receiving(control)
+    _finish_receiving(control)
     drain(&control.leases, control.transport, _ask_to_flush, control)
     _send_outbox(control)
-    return has_any
 
 
 cdef void address_message(
@@ -298,9 +293,11 @@ cdef void abandon_message(Control *control, ControlMessage *message, Handle hand
 
 
 cdef bint progress_control(Control *control) noexcept nogil:
-    """Return whether a message has come."""
+    """Return whether a message has come since the last call, even if `collect` received it."""
     tnt_lock(&control.lock)
-    cdef bint has_any = _exchange(control)
+    _exchange(control)
+    cdef bint has_any = control.received != control.reported
+    control.reported = control.received
     tnt_unlock(&control.lock)
     return has_any
 

@@ -78,6 +78,7 @@ cdef void _advance_until(WorkQueue *queue, Operation *awaited) noexcept nogil:
     cdef unsigned moves = 0
     cdef tnt_progress progress
     cdef Operation *head = NULL
+    cdef bint is_helping = False
     if queue.detector.stalled_since:  # in an earlier slice
         backoff = tnt_backoff(TNT_MANY_POLLS, queue.detector.stalled_since)
     while tnt_load(&awaited.status) == PENDING:
@@ -85,7 +86,7 @@ cdef void _advance_until(WorkQueue *queue, Operation *awaited) noexcept nogil:
             head = head_of(queue)
         progress = advance(queue, head)
         if progress != TNT_WAITING:
-            backoff = tnt_backoff(0, 0)
+            backoff, is_helping = tnt_backoff(0, 0), False
             moves += 1
             if progress == TNT_DONE and head != awaited:
                 tnt_ring(&queue.doorbell)
@@ -101,13 +102,13 @@ cdef void _advance_until(WorkQueue *queue, Operation *awaited) noexcept nogil:
                 return
             continue
         nap = tnt_back_off(&backoff, queue.policy, awaited_memory(&queue.paths) != NULL)
-        if not nap:
+        if not (nap or is_helping):
             continue
         if has_given_up(queue, head) or _slice_is_over(&slice_ends):
             return
-        if _help_others(queue):
-            backoff.since = 0  # more may follow, so the next naps are short
-        else:
+        if _help_others(queue):  # More may follow, so every poll now looks, and naps are short.
+            backoff.since, is_helping = 0, True
+        elif nap:
             rest(queue, nap)
 
 
