@@ -21,6 +21,7 @@ from speed_cases import BY_SIZE
 from speed_report import Samples
 
 from tntcomm._cli.bench_cases import LIBRARIES
+from tntcomm._cli.bench_speed import with_drawn
 
 ROOT = Path(__file__).parents[1]
 ENVIRONMENTS = {
@@ -33,17 +34,13 @@ ENVIRONMENTS = {
     "tensorflow": ".venv",
 }
 MPIS, LEVELS = list(ENVIRONMENTS)[:3], ("single", "multiple")
-SHARED = ("shared_allreduce", "shared_allreduce, in place")
-REWRITTEN = [f"{case}, rewritten" for case in ("allreduce", *SHARED)]
-BESIDE_PLAIN = [f"{case}, beside plain" for case in SHARED]
-AGAINST_MPI = (
-    *(case for case in BY_SIZE if case not in SHARED),
-    *REWRITTEN,
-    "dict",
-    "resnet",
-    "heat",
+FIRST_CALLS = [f"{call}, first calls" for call in ("allreduce", "broadcast", "sendrecv")]
+AGAINST_MPI = (*FIRST_CALLS, *BY_SIZE, "dict", "resnet", "heat")
+AGAINST_ITSELF = (
+    *("float16", "bfloat16", "floor", "round trip"),
+    *(f"shared_allreduce{case}, beside plain" for case in ("", ", in place")),
+    *(f"{call}, Fortran, beside C order" for call in ("allreduce", "sendrecv")),
 )
-AGAINST_ITSELF = ("float16", "bfloat16", "floor", "round trip", *BESIDE_PLAIN)
 CROWDS = {"4 ranks": 4, "8 ranks": 8}
 CASES = (*AGAINST_MPI, *AGAINST_ITSELF, *LIBRARIES, "gloo", *CROWDS, "import")
 SIZES = [*(8 << doublings for doublings in range(0, 22, 2)), 64 << 20]
@@ -63,7 +60,7 @@ class Job(NamedTuple):
 def _jobs(cases: Sequence[str], mpis: Sequence[str], sizes: Sequence[int]) -> Iterator[Job]:
     for peer in mpis:
         for level in LEVELS:
-            yield Job(peer, level, 2, [case for case in cases if case in AGAINST_MPI], sizes)
+            yield Job(peer, level, 2, [case for case in AGAINST_MPI if case in cases], sizes)
             for crowd in set(CROWDS).intersection(cases):
                 yield Job(peer, level, CROWDS[crowd], ["allreduce"], sizes)
     yield Job("MPICH", "multiple", 2, [case for case in cases if case in AGAINST_ITSELF], sizes)
@@ -83,13 +80,14 @@ def _launch(job: Job, launch: int, folder: Path, samples: Samples, rewrites: boo
         "OMPI_MCA_osc": "^ucx",  # which would print an error for each shared window
         "TF_CPP_MIN_LOG_LEVEL": "2",
     }
-    words = [*program, *["--rewrite"] * rewrites, "--cases", *job.cases, "--sizes", *job.sizes]
+    words = [*program, "--cases", *job.cases, "--sizes", *job.sizes]
+    words += [] if rewrites else ["--no-rewrite"]
     subprocess.run(
         [python, "-m", "tntcomm", "run", f"-n{job.ranks}", *map(str, words)],
         env=os.environ | variables,
         stdin=subprocess.DEVNULL,
         check=True,
-        timeout=600,
+        timeout=1800,
     )
     for case, size, ours, peers in json.loads((folder / "timings.json").read_text()):
         name = "gloo" if job.peer == "Gloo" else case if job.ranks == 2 else f"{job.ranks} ranks"
@@ -108,10 +106,14 @@ def main() -> None:
     parser.add_argument("--launches", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--peers", nargs="+", choices=MPIS, default=MPIS)
-    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, metavar="BYTES")
-    parser.add_argument("--rewrite", action="store_true", help="write the input before each call")
+    parser.add_argument("--sizes", type=int, nargs="+", metavar="BYTES")
+    parser.add_argument("--seed", type=int, default=0, help="for the sizes that are drawn")
+    parser.add_argument(
+        "--no-rewrite", dest="rewrite", action="store_false", help="leave input and result alone"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE")
     given = parser.parse_args()
+    sizes = given.sizes or with_drawn(SIZES, given.seed)
     samples: Samples = collections.defaultdict(
         lambda: collections.defaultdict(lambda: collections.defaultdict(list))
     )
@@ -120,7 +122,7 @@ def main() -> None:
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
         for launch in range(given.launches):
             print(f"round {launch + 1} of {given.launches}", file=sys.stderr)
-            for job in _jobs(given.cases, given.peers, given.sizes):
+            for job in _jobs(given.cases, given.peers, sizes):
                 if job.cases:
                     _launch(job, launch, Path(name), samples, given.rewrite)
     speed_report.print_tables(samples)

@@ -62,8 +62,7 @@ def check(result: Any, expected: Any, what: str) -> None:
 
 
 def by_size(name: str, sizes: Sequence[int], launch: int, rewrites: bool) -> Iterator[Timing]:
-    call, case = BY_SIZE[name.removesuffix(", rewritten")]
-    rewrites = rewrites or name.endswith(", rewritten")
+    call, case = BY_SIZE[name]
     for size in bench_speed.sizes_of(call, case, sizes):
         trial, offsets = Trial(call, case, size), offsets_for(size, launch)
         timing = Timing(name, size, *time_in_turn(trial, offsets, ROUND_SECONDS, rewrites))
@@ -73,14 +72,26 @@ def by_size(name: str, sizes: Sequence[int], launch: int, rewrites: bool) -> Ite
             return
 
 
-def beside_plain(name: str, sizes: Sequence[int], launch: int) -> Iterator[Timing]:
-    """The peer is the same call on plain arrays. The input is rewritten before each."""
+def first_calls(name: str, sizes: Sequence[int]) -> Iterator[Timing]:
+    """It needs a launch in which no other case has made the call."""
     for size in sizes:
-        trial = Trial(*BY_SIZE[name.removesuffix(", beside plain")], size)
+        trial = Trial(*BY_SIZE[name.removesuffix(", first calls")], size)
+        yield Timing(name, size, *bench_speed.time_first_calls(trial))
+
+
+def beside_itself(name: str, sizes: Sequence[int], launch: int) -> Iterator[Timing]:
+    """The peer is the same call on plain arrays, or on the same memory in C order."""
+    case, _, other = name.rpartition(", beside ")
+    for size in sizes:
+        trial = Trial(*BY_SIZE[case], size)
         trial.case = trial.case._replace(peers=trial.case.ours)
-        yield Timing(
-            name, size, *time_in_turn(trial, offsets_for(size, launch), ROUND_SECONDS, True)
-        )
+        if other == "C order":
+            trial.case = trial.case._replace(
+                peers=trial.case.ours.replace("(x", "(c_x").replace("=out", "=c_out"),
+                setup=f"{trial.case.setup}; c_x, c_out = x.T, out.T",
+                blocks="out.T",
+            )
+        yield Timing(name, size, *time_in_turn(trial, offsets_for(size, launch), ROUND_SECONDS))
 
 
 def resnet_50_shapes() -> list[tuple[int, ...]]:
@@ -218,8 +229,10 @@ def measure(
             return nested(name)
         case "float16" | "bfloat16":
             return narrow(name, sizes)
-        case "shared_allreduce, beside plain" | "shared_allreduce, in place, beside plain":
-            return beside_plain(name, sizes, launch)
+        case _ if ", beside " in name:
+            return beside_itself(name, sizes, launch)
+        case _ if name.endswith(", first calls"):
+            return first_calls(name, sizes)
         case "heat":
             return heat()
         case "floor":
@@ -237,7 +250,7 @@ if __name__ == "__main__":
     parser.add_argument("--launch", type=int, required=True)
     parser.add_argument("--cases", nargs="+", required=True)
     parser.add_argument("--sizes", type=int, nargs="+", required=True)
-    parser.add_argument("--rewrite", action="store_true")
+    parser.add_argument("--no-rewrite", dest="rewrite", action="store_false")
     given = parser.parse_args()
     timings = [
         t

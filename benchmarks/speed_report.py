@@ -64,7 +64,7 @@ def _ratios_by_size(samples: Samples) -> dict[str, dict[int, float]]:
     return {
         case: {size: standing(by_peer).ratio for size, by_peer in by_size.items()}
         for case, by_size in samples.items()
-        if len(by_size) > 1 and case.removesuffix(", rewritten") in BY_SIZE
+        if len(by_size) > 1 and case.removesuffix(", first calls") in BY_SIZE
     }
 
 

@@ -40,17 +40,26 @@ def test_both_sides_of_every_case_give_the_expected_result():
                 trial.place(bench_speed.OFFSETS[2])
                 trial.verify(statement)
             if benchmark.expected(tnt.get_rank(), 3):
-                for wrong in ("result = None", "result = [out * 0]"):
+                for wrong in ("result = zeros((0, 3))", "result = zeros((out.size // 3, 3))"):
                     with pytest.raises(RuntimeError, match="wrong result"):
                         trial.verify(wrong)
 
 
-def test_the_input_is_rewritten_before_each_call_and_outside_its_time():
-    events, names = [], {}
-    timer = bench_speed.RewritingTimer("note('call')", names, lambda: events.append("rewrite"))
-    names.update(note=events.append, clock=lambda: len(events))
+@on_ranks(1)
+def test_the_input_is_written_and_the_result_read_outside_the_time_of_a_call():
+    events = []
+    trial = mock.Mock(names={"tnt": tnt}, rewrite=lambda: events.append("write"))
+    timer = bench_speed.CallTimer("note('call'); result = 'read'", trial)
+    trial.names.update(note=events.append, read=events.append, clock=lambda: len(events))
     assert timer.timeit(3) == 3
-    assert events == ["rewrite", "call"] * 3
+    assert events == ["write", "call", "read"] * 3
+
+
+def test_the_drawn_sizes_follow_the_seed_and_lie_among_the_given_ones():
+    given = [8 << doublings for doublings in range(20)]
+    sizes = bench_speed.with_drawn(given, 1)
+    assert sizes == bench_speed.with_drawn(given, 1) != bench_speed.with_drawn(given, 2)
+    assert set(given) < set(sizes) and (sizes[0], sizes[-1]) == (given[0], given[-1])
 
 
 def test_a_noisy_machine_gets_a_warning_and_one_slow_moment_does_not():
@@ -91,7 +100,7 @@ def test_a_row_is_shown_before_the_next_is_measured():
 
 @needs_mpi
 def test_the_table_explains_its_columns():
-    job = command_line("bench", "--collective", "gather", "--max-bytes", 8, "--rewrite")
+    job = command_line("bench", "--collective", "gather", "--max-bytes", 8)
     parts = "GB/s +bus bandwidth", "gather, out= +8 B", "gather on float32.*input\\s+rewritten"
     assert re.search("(?s)" + ".*".join(parts), job.stdout), job.stdout
 
@@ -103,7 +112,7 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path):
     assert (tmp_path / "tntcomm-bench.png").read_bytes().startswith(b"\x89PNG")
     report = json.loads((tmp_path / "b.json").read_text())
     assert (report["version"], report["ranks"]) == (1, 2)
-    assert [row["bytes"] for row in report["results"]] == [8, 16] * 3 + [51200]
+    assert [row["bytes"] for row in report["results"]] == [8, 16] * 3 + [51200, 8, 16]
     for row in report["results"]:
         assert row["speedup"] == pytest.approx(row["mpi4py_seconds"] / row["tntcomm_seconds"])
 

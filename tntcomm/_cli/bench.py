@@ -52,9 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-bytes", type=byte_count, default=64 << 20, metavar="SIZE", help="default: 64M")
     add(
         "--rewrite",
-        action="store_true",
-        help="write the input again before each call, as programs do; that is not timed",
+        action=argparse.BooleanOptionalAction,
+        help="write the input before each call and read the result after it, as programs do; "
+        "neither is timed (default: yes, for NumPy's arrays)",
     )
+    add("--seed", type=int, default=0, help="for the sizes that are drawn at random (default: 0)")
     add(
         "--scaling",
         action="store_true",
@@ -172,6 +174,7 @@ def _launch(measure: Callable[[], Any], ranks: int, levels: tuple[str, ...]) -> 
 def _measure_speed(arguments: argparse.Namespace) -> list[Report]:
     doublings = (arguments.max_bytes // arguments.min_bytes).bit_length()
     sizes = [arguments.min_bytes << doubling for doubling in range(doublings)]
+    sizes = bench_speed.with_drawn(sizes, arguments.seed)
     rows = functools.partial(
         bench_speed.measure, _calls(arguments), arguments.algorithm, sizes, arguments.rewrite
     )
@@ -212,6 +215,9 @@ def _measure(arguments: argparse.Namespace) -> Report:
 
 def execute(arguments: argparse.Namespace) -> int:
     _check(arguments)
+    if arguments.rewrite is None:
+        times_calls = not arguments.scaling and arguments.device == "cpu"
+        arguments.rewrite = times_calls and arguments.collective not in LIBRARIES
     require_proc()
     if not is_launched_by_mpi() and (launched_size() > 1 or not launcher.has_library()):
         raise tnt.LaunchError(

@@ -17,6 +17,7 @@ class Case(NamedTuple):
     setup: str = ""
     bytes: int | None = None  # for a case that has only one size
     is_shared: bool = False  # tntcomm's arrays are from `empty`; mpi4py's are plain
+    blocks: str = "result"  # the result's data, block after block; this is not timed
 
 
 class Benchmark(NamedTuple):
@@ -95,7 +96,21 @@ _BROADCAST = "comm.Bcast(x); result = x"
 _ALLGATHER = "comm.Allgather(x, out); result = out"
 _ROOTS_RESULT = "result = None if rank else out"
 _SEND = "tnt.send(x, right)", "comm.Send(x, right)"
+_SENDRECV = (
+    "result = tnt.sendrecv(x, right, left, out=out)",
+    "comm.Sendrecv(x, right, 0, out, left); result = out",
+)
 _OBJECT = "obj = {'step': 7, 'name': 'train', 'data': x.tobytes()}"
+_WITH_ARRAY = (
+    "from mpi4py.util.pkl5 import Intracomm; pkl5 = Intracomm(comm)\n"
+    "obj = {'step': 7, 'name': 'train', 'data': x}"
+)
+_FORTRAN = "x, out = x.reshape(rows, -1).T, out.reshape(rows, -1).T"
+_GRID_ROWS = 900
+_COLUMNS = (
+    f"grid = zeros((x.size, {_GRID_ROWS}), x.dtype); grid[:, 1] = x\n"
+    "sent, received, x, out = x, out, grid[:, 1], grid[:, -1]"
+)
 _FILLED = _window("x.nbytes", "result = frombuffer(window.tomemory(), x.dtype).fill(1)")
 _MIB = 1 << 20
 _DICT_BYTES = 4 * DICT_LEAVES * DICT_LEAF_ELEMENTS
@@ -116,6 +131,14 @@ def _dict_of(library: str) -> Case:
     )
 
 
+def _on_objects(call: str, method: str) -> dict[str, Case]:
+    ours = f"result = tnt.{call}(obj)"
+    return {
+        "object": Case(ours, f"result = comm.{method}(obj)", _OBJECT),
+        "array": Case(ours, f"result = pkl5.{method}(obj)", _WITH_ARRAY),
+    }
+
+
 BENCHMARKS = {
     "allreduce": Benchmark(
         _sum,
@@ -124,6 +147,9 @@ BENCHMARKS = {
             "fresh": Case("result = tnt.allreduce(x{, })", _FRESH_ALLREDUCE),
             "new plan": Case("result = tnt.TensorAllreducer(x{, }).allreduce(x)", _FRESH_ALLREDUCE),
             "dict": Case("result = tnt.allreduce(x{, })", _BY_HAND, bytes=_DICT_BYTES),
+            "Fortran": Case(
+                "result = tnt.allreduce(x, out=out{, })", _ALLREDUCE, _FORTRAN, blocks="result.T"
+            ),
         },
         bus_factor=_ring_allreduce,
     ),
@@ -146,6 +172,12 @@ BENCHMARKS = {
             "out=": Case("result = tnt.allgather(x, out=out{, })", _ALLGATHER),
             "plan": Case(
                 "result = plan.allgather(x, out)", _ALLGATHER, "plan = tnt.TensorAllgatherer(x{, })"
+            ),
+            "axis 1": Case(
+                "result = tnt.allgather(x, axis=1{, })",
+                "comm.Allgather(x, parts); result = concatenate(parts, 1)",
+                "x, parts = x.reshape(rows, -1), out.reshape(comm.size, rows, -1)",
+                blocks="split(result, comm.size, 1)",
             ),
         },
         bus_factor=_others,
@@ -240,34 +272,35 @@ BENCHMARKS = {
     "sendrecv": Benchmark(
         _previous,
         {
-            "out=": Case(
-                "result = tnt.sendrecv(x, right, left, out=out)",
-                "comm.Sendrecv(x, right, 0, out, left); result = out",
-            ),
+            "out=": Case(*_SENDRECV),
             "requests": Case(
                 "incoming = tnt.start_recv(left, out=out); tnt.start_send(x, right).wait()\n"
                 "result = incoming.wait()",
                 "incoming = comm.Irecv(out, left); comm.Isend(x, right).Wait()\n"
                 "incoming.Wait(); result = out",
             ),
+            "Fortran": Case(*_SENDRECV, _FORTRAN, blocks="result.T"),
+            "column": Case(
+                _SENDRECV[0],
+                "sent[:] = x; comm.Sendrecv(sent, right, 0, received, left)\n"
+                "out[:] = received; result = out",
+                _COLUMNS,
+                4 * _GRID_ROWS,
+            ),
         },
     ),
     "broadcast_object": Benchmark(
         _roots,
-        {"object": Case("result = tnt.broadcast_object(obj)", "result = comm.bcast(obj)", _OBJECT)},
+        _on_objects("broadcast_object", "bcast"),
     ),
     "allgather_object": Benchmark(
         _all,
-        {
-            "object": Case(
-                "result = tnt.allgather_object(obj)", "result = comm.allgather(obj)", _OBJECT
-            )
-        },
+        _on_objects("allgather_object", "allgather"),
         bus_factor=_others,
     ),
     "gather_object": Benchmark(
         _all_on_root,
-        {"object": Case("result = tnt.gather_object(obj)", "result = comm.gather(obj)", _OBJECT)},
+        _on_objects("gather_object", "gather"),
         bus_factor=_others,
     ),
     "assert_identical": Benchmark(
@@ -308,7 +341,9 @@ BENCHMARKS = {
         _nothing,
         {
             "and close": Case(
-                "result = tnt.Group().split(0).close()", "result = comm.Split(0).Free()", bytes=0
+                "new = tnt.Group().split(0); tnt.barrier(group=new); result = new.close()",
+                "new = comm.Split(0); new.Barrier(); result = new.Free()",
+                bytes=0,
             )
         },
     ),

@@ -93,7 +93,7 @@ def _title(report: Report) -> str:
         f"{subject} on float32, algorithm {report['algorithm']}, "
         f"{report['ranks']} ranks, {report['mpi']}, "
         + ("CUDA" if report["device"] == "cuda" else report["simd"])
-        + ", input rewritten" * report["rewritten"]
+        + ", input rewritten and result read" * report["rewritten"]
     )
 
 
