@@ -29,7 +29,8 @@ static void begin(tnt_shared *shared, call *c, tnt_collective collective, const 
                   float *output, size_t count) {
   size_t bytes = count * sizeof(float);
   uint8_t type = TNT_FLOAT32;
-  c->span = (tnt_span){(const char *)input, (char *)output, 0, bytes, type, type, type, false, 0};
+  c->span = (tnt_span){.input = (const char *)input, .output = (char *)output, .bytes = bytes};
+  c->span.input_type = c->span.wire_type = c->span.output_type = type;
   c->transfer = (tnt_transfer){
       .collective = collective, .layout = {&c->span, 1, bytes, 0}, .may_regroup = true};
   c->header = (tnt_header){.call = collective, .form = 1 + count};

@@ -6,16 +6,17 @@ from cpython.long cimport PyLong_AsLongAndOverflow
 
 from tntcomm._api.dispatch cimport communicator_of, communicator_without_op, transforming_kind
 from tntcomm._arrays.forms cimport Arrival, hold_packed, packed_on_host
-from tntcomm._arrays.leaf cimport ARRAY, NO_GPU, RECORDED, SYMBOLIC, Leaf, plain_type
+from tntcomm._arrays.geometry cimport are_apart, has_distinct_elements, in_fortran_order
+from tntcomm._arrays.leaf cimport ARRAY, NO_GPU, RECORDED, SYMBOLIC, Leaf, native_type
 from tntcomm._arrays.nest cimport FOR_REDUCTION, FOR_SENDING, Nest, flatten
 from tntcomm._arrays.overlap cimport separate
-from tntcomm._calls.fast_path cimport are_apart, describe_plain
-from tntcomm._calls.fusion cimport assemble_result, fuse
+from tntcomm._calls.fast_path cimport describe_plain
+from tntcomm._calls.fusion cimport assemble_result, fuse, view_arrays, view_leaves
 from tntcomm._calls.request cimport Request, build_received, explain, record_call, recorder_for
 from tntcomm._core cimport Communicator
 from tntcomm._engine.builder cimport (
-    Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form,
-    place_message_on_gpu, seal, set_output, status_of, sync_of, take_received,
+    Options, add_leaf, ask_for_form, begin_p2p, has_input, layout_of, learns_form, order_of,
+    place_message_on_gpu, propose_order, seal, set_output, status_of, sync_of, take_received,
 )
 from tntcomm._engine.explain cimport warn_of_p2p
 from tntcomm._engine.matching cimport (
@@ -158,8 +159,9 @@ cdef class _P2pRequest(Request):
         cdef Leaf leaf
         if arrival is None:
             packed = np.empty(layout.bytes, np.uint8)
+            order = "F" if order_of(&self.operation) == TNT_FORTRAN_ORDER else "C"
             for index, leaf in enumerate(self.value.leaves):
-                data = leaf.on_host(leaf.buffer).reshape(-1).view(np.uint8)
+                data = leaf.on_host(leaf.buffer).ravel(order).view(np.uint8)
                 packed[layout.spans[index].offset:][:len(data)] = data
         else:
             description = sent_words(&self.p2p, &described)
@@ -245,7 +247,9 @@ cdef bint _lay_out_plain(_P2pRequest request, object value) except -1:
     """Return False unless the value is one plain array, which needs no `Nest`."""
     cdef cnp.ndarray array = <cnp.ndarray>value
     cdef bint sends = has_input(&request.operation)
-    if plain_type(value) == TNT_OPAQUE or not (sends or cnp.PyArray_ISWRITEABLE(array)):
+    if native_type(value) == TNT_OPAQUE:
+        return False
+    if not (sends or (cnp.PyArray_ISWRITEABLE(array) and has_distinct_elements(array))):
         return False
     cdef tnt_type type = describe_plain(&request.description, &AS_BROADCAST, value, ARRAY)
     if type == TNT_OPAQUE:
@@ -253,10 +257,14 @@ cdef bint _lay_out_plain(_P2pRequest request, object value) except -1:
     request.reserve(1)
     add_leaf(
         &request.operation, cnp.PyArray_BYTES(array), type, cnp.PyArray_ITEMSIZE(array),
-        cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array), False,
+        cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array), 0, False,
     )
     if not sends:
         set_output(&request.operation, 0, cnp.PyArray_BYTES(array), 0, True)
+    cdef bint is_fortran = sends and in_fortran_order(array)
+    cdef tnt_order order = TNT_FORTRAN_ORDER if is_fortran else TNT_ROWS_FIRST
+    view_arrays(&request.operation, 0, array, array, 0, is_fortran, order)
+    propose_order(&request.operation, order)
     seal(&request.operation, &request.description)
     request.is_plain, request.held, request.result = True, value, None if sends else value
     return True
@@ -395,7 +403,7 @@ cdef object _sendrecv(x, dest, source, out, tag, group, int *serials):
         return _trace_sendrecv(kind, communicator, x, dest, source, out, tag, group)
     cdef _P2pRequest sending = None, receiving = None
     cdef bint may_overlap = out is not None and not (
-        plain_type(x) != TNT_OPAQUE and plain_type(out) != TNT_OPAQUE and are_apart(x, out)
+        native_type(x) != TNT_OPAQUE and native_type(out) != TNT_OPAQUE and are_apart(x, out)
     )
     if dest is not None:
         sending = _sending(communicator, x, dest, tag, not may_overlap)
@@ -405,7 +413,7 @@ cdef object _sendrecv(x, dest, source, out, tag, group, int *serials):
     if receiving is None:
         return None if sending is None else sending.run()
     cdef Nest value = None if sending is None else sending.value
-    if sending is None and x is not None and plain_type(x) == TNT_OPAQUE:
+    if sending is None and x is not None and native_type(x) == TNT_OPAQUE:
         value = flatten(x, "x", FOR_SENDING, 0)  # if it is recorded, so is the sender's
     result = receiving.run() if sending is None else _exchange(sending, receiving, may_overlap)
     serials[0] = 0 if sending is None else serial_of(&sending.p2p)
@@ -421,6 +429,7 @@ cdef object _sendrecv(x, dest, source, out, tag, group, int *serials):
 cdef object _exchange(_P2pRequest sending, _P2pRequest receiving, bint may_overlap):
     if may_overlap:
         separate(sending.value, receiving.value, receiving.out, layout_of(&sending.operation))
+        view_leaves(&sending.operation, sending.value)
     unblock_sender(&receiving.p2p)  # as it may be waiting here too
     promise_to_wait(&receiving.p2p)
     sending.follow_gpu()

@@ -10,8 +10,9 @@ root. The value's nodes follow in pre-order, each headed as in `literals.py`:
                         the class's whole name, the node's maker, and the children
     DICT                each key and its child, by sorted key
     ORDERED_DICT        the same, then the keys in the order they were inserted
-    ARRAY               the head holds a byte each for type, rank, axis, kind and whether it is on
-                        a GPU; then a word for each dimension, and the dtype if its type is opaque
+    ARRAY               the head holds a byte each for type, rank, axis and kind, and a bit each for
+                        being on a GPU and in Fortran order; then a word for each dimension, and
+                        the dtype if its type is opaque
     SWAPPED             a dtype in another byte order, then the ARRAY that has it
     ELEMENTS            the maker and the name of an array's `Elements`, then the ARRAY of its data
     REFUSED             the error that this rank raised instead of passing a value
@@ -38,6 +39,7 @@ class Array(NamedTuple):
     kind: int
     own_dtype: np.dtype[Any]
     on_gpu: bool
+    is_fortran: bool
     elements: tuple[int, str | None] | None = None  # their maker and name
 
 
@@ -79,12 +81,12 @@ def _dtype(reader: Reader, code: int, depth: int) -> np.dtype[Any]:
 
 
 def _array(reader: Reader, fields: int, depth: int) -> Array:
-    code, ndim, axis, kind, on_gpu = fields.to_bytes(7, "little")[:5]
+    code, ndim, axis, kind, marks = fields.to_bytes(7, "little")[:5]
     shape = tuple(reader.word() for _ in range(ndim))
     dtype = _dtype(reader, code, depth)
     if kind not in (ARRAY, SCALAR, NUMBER, *REGISTERED):
         raise ValueError(f"the description has a leaf of the unknown kind {kind}")
-    return Array(dtype, shape, axis, kind, dtype, bool(on_gpu))
+    return Array(dtype, shape, axis, kind, dtype, bool(marks & 1), bool(marks & 2))
 
 
 def _node(reader: Reader, depth: int) -> Node:

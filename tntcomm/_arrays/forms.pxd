@@ -13,6 +13,7 @@ cdef struct Piece:
 # A value's data as it has come, and how far the building has got.
 cdef class Arrival:
     cdef Piece piece
+    cdef tnt_order order  # of the elements of each leaf
     cdef cnp.ndarray packed  # its bytes, with gaps for the leaves that are `on_gpu`
     cdef object on_gpu  # CuPy's bytes, if the sender's leaves on a GPU have stayed on one; or None
     cdef size_t offset, gpu_offset

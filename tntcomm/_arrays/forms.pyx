@@ -55,8 +55,8 @@ cdef class _Node:
 cdef class _ArrayNode(_Node):
     cdef cnp.dtype dtype, own_dtype
     cdef tuple shape
-    cdef int kind, axis  # that axis travels first
-    cdef bint on_gpu
+    cdef int kind, axis  # that is cut
+    cdef bint on_gpu, is_fortran
     cdef object elements
 
     def __init__(self, array):
@@ -65,8 +65,8 @@ cdef class _ArrayNode(_Node):
         if self.elements is not None:  # the data of a traced leaf may be described as NumPy's
             self.kind = self.elements[0]
         if 0 < array.axis < len(self.shape):
-            self.axis, others = array.axis, list(self.shape)
-            self.shape = (others.pop(self.axis), *others)
+            self.axis = array.axis
+        self.is_fortran = array.is_fortran
         if len(self.shape) > NUMPYS_DIMENSIONS:
             raise ValueError("the description has more dimensions than an array can")
 
@@ -74,13 +74,14 @@ cdef class _ArrayNode(_Node):
         """Return the next leaf's place in the packed buffer."""
         cdef cnp.ndarray packed = arrival.packed
         cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
-        cdef Py_ssize_t axis
+        cdef Py_ssize_t axis, place, first = self.axis if arrival.order == TNT_ROWS_FIRST else 0
         cdef double length = self.dtype.itemsize  # which cannot overflow
         for axis in range(len(self.shape)):
-            shape[axis] = PyNumber_AsSsize_t(self.shape[axis], ValueError)
-            if not axis:
-                shape[0] = _rows_of(arrival.piece, shape[0])
-            length *= shape[axis]
+            place = 0 if axis == first else axis + (axis < first)
+            shape[place] = PyNumber_AsSsize_t(self.shape[axis], ValueError)
+            if axis == self.axis:
+                shape[place] = _rows_of(arrival.piece, shape[place])
+            length *= shape[place]
         cdef size_t start = tnt_round_up(
             arrival.offset, TNT_LINE if arrival.is_shared else tnt_alignment(self.dtype.itemsize)
         )
@@ -88,7 +89,8 @@ cdef class _ArrayNode(_Node):
             raise ValueError("the description has more data than was sent")
         arrival.offset = start + <size_t>length
         return view_at(
-            packed, cnp.PyArray_BYTES(packed) + start, self.dtype, <int>len(self.shape), shape
+            packed, cnp.PyArray_BYTES(packed) + start, self.dtype, <int>len(self.shape), shape,
+            arrival.order == TNT_FORTRAN_ORDER,
         )
 
     cdef object take_from_gpu(self, Arrival arrival, object place):
@@ -102,8 +104,10 @@ cdef class _ArrayNode(_Node):
             return self.build_on_gpu(self.take_from_gpu(arrival, array))
         if arrival.is_shared:
             return self.without_copy(array.view(self.own_dtype))
-        if self.axis:
-            array = np.ascontiguousarray(np.moveaxis(array, 0, self.axis))
+        if self.axis and arrival.order == TNT_ROWS_FIRST:
+            array = np.moveaxis(array, 0, self.axis)
+        if self.is_fortran or not cnp.PyArray_IS_C_CONTIGUOUS(array):
+            array = np.asarray(array, order="F" if self.is_fortran else "C")
         if self.kind == ARRAY:
             return array if self.own_dtype is self.dtype else array.astype(self.own_dtype)
         if self.kind == SCALAR or self.kind == NUMBER:
@@ -236,12 +240,15 @@ cdef object rebuild(
     cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
     cdef int tag = words[1] & 0xff, type = words[1] >> 8 & 0xff, ndim = words[1] >> 16 & 0xff
     cdef int axis = words[1] >> 24 & 0xff, kind = words[1] >> 32
-    cdef bint is_one_array = tag == TNT_ARRAY_TAG and kind == ARRAY and axis == TNT_NO_AXIS
+    cdef bint is_fortran = arrival.order == TNT_FORTRAN_ORDER
+    cdef bint is_one_array = (
+        tag == TNT_ARRAY_TAG and kind == ARRAY | TNT_IS_FORTRAN * is_fortran and axis == TNT_NO_AXIS
+    )
     if is_one_array and type < TNT_OPAQUE and type != TNT_BFLOAT16:
         memcpy(shape, words + 2, ndim * sizeof(uint64_t))
         if ndim:
             shape[0] = _rows_of(arrival.piece, shape[0])
-        return adopt(packed, <cnp.dtype>DTYPES[type], ndim, shape)
+        return adopt(packed, <cnp.dtype>DTYPES[type], ndim, shape, is_fortran)
     hold_packed(arrival, packed, length)
     return _materialise(description[:description_bytes], arrival)
 

@@ -41,6 +41,8 @@ cdef class Leaf:
     cdef bint swapped  # not in native byte order
     cdef bint private  # `array` is a copy that nobody else sees
     cdef int axis  # along which an allgather joins it; -1 to flatten it
+    cdef bint is_fortran  # and so is a new result
+    cdef bint is_viewed  # the engine takes its arrays with any strides, and with `axis` in place
     cdef cnp.ndarray target  # the array of `out` that the result belongs in, or None
     cdef cnp.ndarray buffer  # where the engine writes the result
     cdef object result
@@ -57,14 +59,15 @@ cdef class Leaf:
     cdef object finish(self)
     cdef object placeholder(self)
 
+cdef tnt_type native_type(object value) noexcept
 cdef tnt_type plain_type(object value) noexcept
-cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
+cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, bint is_fortran=*)
 cdef Leaf as_leaf(object value, bint allow_text)
 cdef Leaf by_shortcut(Shortcut shortcut, object value)
 cdef cnp.ndarray device_view(object on_gpu, cnp.dtype dtype)
 cdef cnp.ndarray moved(cnp.ndarray array, int source, int destination, int ordinal)
 cdef object stream_on(int ordinal)
 cdef void *current_stream(int ordinal) except? NULL
-cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
-cdef cnp.ndarray view_at(owner, char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
+cdef cnp.ndarray adopt(char *memory, cnp.dtype, int ndim, cnp.npy_intp *shape, bint is_fortran=*)
+cdef cnp.ndarray view_at(owner, char *, cnp.dtype, int ndim, cnp.npy_intp *shape, bint is_fortran=*)
 cdef cnp.ndarray view_in_c_order(object owner, uintptr_t address, cnp.dtype dtype, tuple shape)

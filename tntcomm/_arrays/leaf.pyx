@@ -9,6 +9,7 @@ cimport numpy as cnp
 from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
 from libc.stdint cimport uintptr_t
 
+from tntcomm._arrays.geometry cimport in_fortran_order
 from tntcomm._arrays.pool cimport pooled_array
 from tntcomm._arrays.shortcut cimport learn_shortcut
 
@@ -65,11 +66,14 @@ cdef tnt_type _type_of(cnp.dtype dtype) except *:
     return _known_type(dtype.type_num)
 
 
-cdef inline cnp.ndarray _new(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, char *memory):
+cdef inline cnp.ndarray _new(
+    cnp.dtype dtype, int ndim, cnp.npy_intp *shape, char *memory, bint is_fortran
+):
+    cdef int flags = cnp.NPY_ARRAY_FARRAY if is_fortran else cnp.NPY_ARRAY_CARRAY
     Py_INCREF(dtype)
     return <cnp.ndarray>new_from_dtype(
         <PyTypeObject *>cnp.ndarray, dtype, ndim, shape, NULL, memory,
-        cnp.NPY_ARRAY_CARRAY if memory != NULL else 0, NULL,
+        flags if memory != NULL else is_fortran, NULL,
     )
 
 
@@ -81,10 +85,10 @@ cdef inline size_t _bytes(cnp.dtype dtype, int ndim, cnp.npy_intp *shape) noexce
     return length
 
 
-cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
+cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, bint is_fortran=False):
     if _bytes(dtype, ndim, shape) >= TNT_SMALLEST_POOLED_BYTES:
-        return pooled_array(dtype, ndim, shape)
-    return _new(dtype, ndim, shape, NULL)
+        return pooled_array(dtype, ndim, shape, is_fortran)
+    return _new(dtype, ndim, shape, NULL, is_fortran)
 
 
 cdef cnp.ndarray device_view(object on_gpu, cnp.dtype dtype):
@@ -129,14 +133,18 @@ cdef void *current_stream(int ordinal) except? NULL:
     return <void *><uintptr_t>stream_on(ordinal).ptr
 
 
+cdef tnt_type native_type(object value) noexcept:
+    """Return the type of an array that the engine can use with a view, else TNT_OPAQUE."""
+    if cnp.PyArray_CheckExact(value) and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>value):
+        return _known_type(cnp.PyArray_TYPE(<cnp.ndarray>value))
+    return TNT_OPAQUE
+
+
 cdef tnt_type plain_type(object value) noexcept:
-    """Return the type of an array that the engine can use just as it is, else TNT_OPAQUE."""
-    if not cnp.PyArray_CheckExact(value):
-        return TNT_OPAQUE
-    cdef cnp.ndarray array = <cnp.ndarray>value
-    if not (cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_ISNOTSWAPPED(array)):
-        return TNT_OPAQUE
-    return _known_type(cnp.PyArray_TYPE(array))
+    """As `native_type`, for an array in C order."""
+    cdef tnt_type type = native_type(value)
+    is_plain = type != TNT_OPAQUE and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>value)
+    return type if is_plain else TNT_OPAQUE
 
 
 @cython.final
@@ -150,15 +158,19 @@ cdef class _Allocation:
         tnt_free_result(self.memory, self.length)
 
 
-cdef cnp.ndarray adopt(char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
+cdef cnp.ndarray adopt(
+    char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, bint is_fortran=False
+):
     """Wrap memory from `tnt_allocate_result` in an array that frees it."""
     cdef _Allocation owner = _Allocation.__new__(_Allocation)
     owner.memory, owner.length = memory, _bytes(dtype, ndim, shape)
-    return view_at(owner, memory, dtype, ndim, shape)
+    return view_at(owner, memory, dtype, ndim, shape, is_fortran)
 
 
-cdef cnp.ndarray view_at(owner, char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
-    cdef cnp.ndarray array = _new(dtype, ndim, shape, memory)
+cdef cnp.ndarray view_at(
+    owner, char *memory, cnp.dtype dtype, int ndim, cnp.npy_intp *shape, bint is_fortran=False
+):
+    cdef cnp.ndarray array = _new(dtype, ndim, shape, memory, is_fortran)
     cnp.set_array_base(array, owner)
     return array
 
@@ -226,14 +238,17 @@ cdef class Leaf:
         return 0
 
     cdef const char *read(self, bint must_copy) except? NULL:
-        """Return the data in C order and native byte order, copying it if it is not."""
+        """Return the data in native byte order, and in C order unless it `is_viewed`."""
         if self.gpu != NO_GPU:
             if must_copy or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
                 self.copied_from = _real(self.array, self.gpu)
                 self.array = device_view(gpu.contiguous(self.copied_from), self.array.descr)
                 self.private = True
-        elif must_copy or self.swapped or not cnp.PyArray_IS_C_CONTIGUOUS(self.array):
-            self.array = self.array.astype(self.native_dtype(), order="C")
+        elif must_copy or self.swapped or not (
+            self.is_viewed or cnp.PyArray_IS_C_CONTIGUOUS(self.array)
+        ):
+            order = "F" if self.is_viewed and self.is_fortran else "C"
+            self.array = self.array.astype(self.native_dtype(), order=order)
             self.private = True
         return cnp.PyArray_BYTES(self.array)
 
@@ -253,13 +268,15 @@ cdef class Leaf:
             self.target is not None
             and self.gpu == self.home
             and not (self.is_tied or self.lazy_flags)
-            and cnp.PyArray_IS_C_CONTIGUOUS(self.target)
+            and (self.is_viewed or cnp.PyArray_IS_C_CONTIGUOUS(self.target))
             and not cnp.PyDataType_HASFIELDS(dtype)  # between them may lie another view's fields
             and (self.target.descr is dtype or self.target.descr == dtype)
         ):
             self.buffer = self.target
         elif self.gpu != NO_GPU:
             self.buffer = self._empty_on_gpu(dtype, tuple([shape[axis] for axis in range(ndim)]))
+        elif self.is_viewed and self.is_fortran:
+            self.buffer = new_array(dtype, ndim, shape, True)
         elif slab is not None:
             self.buffer = slab.carve(dtype, ndim, shape)
         else:
@@ -297,12 +314,14 @@ cdef class Leaf:
             self.follow_cupy(self.buffer)  # or its stream could overwrite the input too soon
             return None
         result = self.buffer
-        if self.axis > 0:
+        if self.axis > 0 and not self.is_viewed:
             result = moved(result, 0, self.axis, self.gpu)
             if self.gpu == NO_GPU:
                 result = np.ascontiguousarray(result)
             else:
                 result = device_view(gpu.contiguous(_real(result, self.gpu)), result.dtype)
+        if self.is_fortran and not self.is_viewed:
+            result = np.asfortranarray(result)
         if self.shortcut is not None and self.gpu == NO_GPU:
             return self.shortcut.wrap(result, self.value)
         if self.shortcut is not None and (own := self.shortcut.wrap_on_gpu(result)) is not None:
@@ -405,6 +424,7 @@ cdef Leaf as_leaf(object value, bint allow_text):
         if leaf.kind == TEXT:
             return leaf
     cdef cnp.dtype dtype = leaf.array.descr
+    leaf.is_fortran = leaf.library is None and in_fortran_order(leaf.array)
     leaf.type = _type_of(dtype)
     if leaf.type != TNT_OPAQUE:
         leaf.swapped = not cnp.PyArray_ISNOTSWAPPED(leaf.array)

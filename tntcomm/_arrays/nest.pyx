@@ -304,7 +304,7 @@ cdef class Nest:
             if leaf.elements is not None:
                 leaf.flatten_elements()
                 return 0
-            leaf.axis = -1
+            leaf.axis, leaf.is_fortran = -1, False
             if self.use == FOR_FLAT_ALLGATHER:
                 axis = TNT_FLATTENED
         elif self.use == FOR_ALLGATHER or (self.use == FOR_SENDING and self.axis and ndim):
@@ -325,8 +325,9 @@ cdef class Nest:
         if leaf.swapped:
             tnt_write_word(&self.description, SWAPPED)
             self._write(literals.spell_dtype(leaf.array.descr))
+        cdef unsigned marks = TNT_IS_ON_GPU * (leaf.gpu != NO_GPU) | TNT_IS_FORTRAN * leaf.is_fortran
         tnt_describe_array(
-            &self.description, leaf.type, leaf.kind | (leaf.gpu != NO_GPU) << 8, ndim,
+            &self.description, leaf.type, leaf.kind | marks, ndim,
             <intptr_t *>cnp.PyArray_DIMS(leaf.array), axis,
         )
         if self.use == FOR_SENDING and leaf.axis:  # no length may differ by rank

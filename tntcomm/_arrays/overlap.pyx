@@ -4,6 +4,9 @@ cimport numpy as cnp
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc, qsort
 
+from tntcomm._arrays.geometry cimport (
+    Bounds, are_apart, are_one_view, bounds_of, has_distinct_elements,
+)
 from tntcomm._arrays.leaf cimport TEXT, Leaf
 
 import math
@@ -17,67 +20,48 @@ include "ties.pxi"
 
 cnp.import_array()
 
-# The addresses between which a leaf's elements lie.
-cdef struct Bounds:
-    uintptr_t low, high
-    uintptr_t reach  # the highest `high` of this and all lower bounds
+cdef enum:
+    MOST_COMPARED = 32  # targets whose bounds overlap an input's; beyond that it is copied
+
+
+cdef struct Target:
+    uintptr_t low, high  # its bounds
+    uintptr_t reach  # the highest `high` of this and all lower targets
     Py_ssize_t leaf
 
 
-cdef Bounds _bounds(cnp.ndarray array, Py_ssize_t leaf) noexcept:
-    cdef uintptr_t start = <uintptr_t>cnp.PyArray_BYTES(array)
-    cdef Bounds bounds = Bounds(start, start + cnp.PyArray_ITEMSIZE(array), 0, leaf)
-    cdef cnp.npy_intp extent
-    cdef int axis
-    for axis in range(cnp.PyArray_NDIM(array)):
-        if cnp.PyArray_DIM(array, axis) == 0:
-            return Bounds(start, start, 0, leaf)
-        extent = (cnp.PyArray_DIM(array, axis) - 1) * cnp.PyArray_STRIDE(array, axis)
-        if extent < 0:
-            bounds.low += extent
-        else:
-            bounds.high += extent
-    return bounds
-
-
 cdef int _by_low(const void *a, const void *b) noexcept nogil:
-    cdef uintptr_t first = (<const Bounds *>a).low, second = (<const Bounds *>b).low
+    cdef uintptr_t first = (<const Target *>a).low, second = (<const Target *>b).low
     return (first > second) - (first < second)
 
 
 cdef bint _overlaps_itself(cnp.ndarray array) except -1:
-    if cnp.PyArray_IS_C_CONTIGUOUS(array):
+    if has_distinct_elements(array):
         return False
-    axes = sorted(zip(np.abs((<object>array).strides), (<object>array).shape))
-    covered = (<object>array).itemsize
-    for step, length in axes:
-        if length > 1 and step < covered:
-            break
-        covered += step * (length - 1)
-    else:
-        return False
+    axes = zip(np.abs((<object>array).strides), (<object>array).shape)
     # Axes that interleave may still miss each other: count the elements' addresses.
     offsets = sum(np.ix_(*[np.arange(length) * step for step, length in axes]))
     return np.diff(np.sort(offsets, axis=None)).min() < (<object>array).itemsize
 
 
-cdef Py_ssize_t _list_targets(Nest value, Bounds *targets, bint only_direct) noexcept:
+cdef Py_ssize_t _list_targets(Nest value, Target *targets, bint only_direct) noexcept:
     """Sort them by address. A direct target is one that the engine itself writes to."""
     cdef Py_ssize_t index, count = 0
     cdef Leaf leaf
     for index in range(len(value.leaves)):
         leaf = <Leaf>value.leaves[index]
         if leaf.target is not None and (leaf.buffer is leaf.target or not only_direct):
-            targets[count] = _bounds(leaf.target, index)
+            bounds = bounds_of(leaf.target)
+            targets[count] = Target(bounds.low, bounds.high, 0, index)
             count += targets[count].low != targets[count].high
     if count > 1:
-        qsort(targets, count, sizeof(Bounds), _by_low)
+        qsort(targets, count, sizeof(Target), _by_low)
     for index in range(count):
         targets[index].reach = max(targets[index].high, targets[index - 1].reach if index else 0)
     return count
 
 
-cdef int _tie_or_refuse(Nest value, Nest out, const Bounds *targets, Py_ssize_t count) except -1:
+cdef int _tie_or_refuse(Nest value, Nest out, const Target *targets, Py_ssize_t count) except -1:
     """For targets whose bounds overlap. They must be the same view, or share no element."""
     cdef dict firsts = {}
     cdef list indices = [], views = [], offsets = []
@@ -104,7 +88,7 @@ cdef int _tie_or_refuse(Nest value, Nest out, const Bounds *targets, Py_ssize_t 
     return 0
 
 
-cdef int _check_targets(Nest value, Nest out, const Bounds *targets, Py_ssize_t count) except -1:
+cdef int _check_targets(Nest value, Nest out, const Target *targets, Py_ssize_t count) except -1:
     cdef Py_ssize_t index, start = 0
     cdef Leaf leaf
     for index in range(count):
@@ -137,15 +121,25 @@ cdef int _set_ties_aside(Nest value, tnt_layout *layout) except -1:
     return 0
 
 
-cdef bint _touches(const Bounds *targets, Py_ssize_t count, Bounds source) noexcept:
-    cdef Py_ssize_t middle, low = 0, high = count
+cdef bint _touches(
+    Nest aimed, const Target *targets, Py_ssize_t count, Bounds source, cnp.ndarray array
+) noexcept:
+    """Whether a target may share memory with the elements of `array` that lie in `source`."""
+    cdef Py_ssize_t middle, low = 0, high = count if source.low < source.high else 0
     while low < high:
         middle = (low + high) // 2
         if targets[middle].low < source.high:
             low = middle + 1
         else:
             high = middle
-    return low > 0 and targets[low - 1].reach > source.low
+    while low > 0 and targets[low - 1].reach > source.low:
+        low -= 1
+        if high - low > MOST_COMPARED or not (
+            targets[low].high <= source.low
+            or are_apart(array, (<Leaf>aimed.leaves[targets[low].leaf]).target)
+        ):
+            return True
+    return False
 
 
 cdef Bounds _rows_of(Leaf leaf, int rank, int size) noexcept:
@@ -156,16 +150,23 @@ cdef Bounds _rows_of(Leaf leaf, int rank, int size) noexcept:
     cdef int lower
     for lower in range(rank):
         low += tnt_share_of_rows(rows, size, lower) * row_bytes
-    return Bounds(low, low + tnt_share_of_rows(rows, size, rank) * row_bytes, 0, 0)
+    return Bounds(low, low + tnt_share_of_rows(rows, size, rank) * row_bytes)
 
 
-cdef bint _touches_beside(
-    const Bounds *targets, Py_ssize_t count, Bounds source, Bounds hole
+cdef bint _is_in_place(
+    Nest value, Leaf leaf, const Target *targets, Py_ssize_t count, int rank, int size
 ) noexcept:
-    return (
-        source.low < hole.low and _touches(targets, count, Bounds(source.low, hole.low, 0, 0))
-    ) or (
-        hole.high < source.high and _touches(targets, count, Bounds(hole.high, source.high, 0, 0))
+    """Whether the leaf's result lies exactly on its rows, and no other result on the rest."""
+    if not size or leaf.buffer is None:
+        return False
+    if size == 1:  # the targets are known not to overlap one another
+        return are_one_view(leaf.array, leaf.buffer)
+    if not (cnp.PyArray_IS_C_CONTIGUOUS(leaf.array) and cnp.PyArray_IS_C_CONTIGUOUS(leaf.buffer)):
+        return False
+    cdef Bounds whole = bounds_of(leaf.array), own = _rows_of(leaf, rank, size)
+    return own.low == <uintptr_t>cnp.PyArray_BYTES(leaf.buffer) and not (
+        _touches(value, targets, count, Bounds(whole.low, own.low), leaf.array)
+        or _touches(value, targets, count, Bounds(own.high, whole.high), leaf.array)
     )
 
 
@@ -177,14 +178,13 @@ cdef int separate(
     With a `size`, a result may lie exactly on its input's rows for `rank`, of that many shares.
     Where the two are one value, first tie or refuse the targets that overlap.
     """
-    cdef Bounds only, source, own
-    cdef bint is_in_place
-    cdef Bounds *targets = &only
+    cdef Target only
+    cdef Target *targets = &only
     cdef Py_ssize_t index, count
     cdef tnt_span *span
     cdef Leaf leaf
     if len(aimed.leaves) > 1:
-        targets = <Bounds *>malloc(len(aimed.leaves) * sizeof(Bounds))
+        targets = <Target *>malloc(len(aimed.leaves) * sizeof(Target))
         if targets == NULL:
             raise MemoryError
     try:
@@ -199,14 +199,10 @@ cdef int separate(
             span, leaf = &layout.spans[index], <Leaf>value.leaves[index]
             if span.input == NULL or leaf.private:
                 continue
-            source = _bounds(leaf.array, index)
-            if not _touches(targets, count, source):
-                continue
-            own = source if size < 2 else _rows_of(leaf, rank, size)
-            is_in_place = (
-                size and own.low == <uintptr_t>span.output and span.input_type == span.output_type
-            )
-            if not is_in_place or _touches_beside(targets, count, source, own):
+            if _touches(aimed, targets, count, bounds_of(leaf.array), leaf.array) and not (
+                span.input_type == span.output_type
+                and _is_in_place(value, leaf, targets, count, rank, size)
+            ):
                 span.input = leaf.read(must_copy=True)
     finally:
         if targets != &only:

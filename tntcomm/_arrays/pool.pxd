@@ -2,4 +2,4 @@
 
 cimport numpy as cnp
 
-cdef cnp.ndarray pooled_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape)
+cdef cnp.ndarray pooled_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, bint is_fortran)

@@ -51,11 +51,11 @@ handler.allocator = PyDataMemAllocator(NULL, _take, _take_zeroed, _resize, _give
 cdef object capsule = PyCapsule_New(&handler, b"mem_handler", NULL)
 
 
-cdef cnp.ndarray pooled_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape):
+cdef cnp.ndarray pooled_array(cnp.dtype dtype, int ndim, cnp.npy_intp *shape, bint is_fortran):
     """The array owns its data, like any other."""
     usual = PyDataMem_SetHandler(capsule)
     try:
         Py_INCREF(dtype)
-        return PyArray_Empty(ndim, shape, dtype, False)
+        return PyArray_Empty(ndim, shape, dtype, is_fortran)
     finally:
         PyDataMem_SetHandler(usual)

@@ -2,7 +2,7 @@
 
 from tntcomm._calls.request cimport Request
 from tntcomm._core cimport Communicator
-from tntcomm._engine.builder cimport LeafStorage, Options
+from tntcomm._engine.builder cimport LeafStorage, LeafViews, Options
 from tntcomm._engine.operation cimport Operation
 from tntcomm._native cimport *
 
@@ -12,9 +12,11 @@ cdef struct FastCall:
     Operation *operation  # zeroed
     tnt_description description
     LeafStorage storage
+    LeafViews views
+    int axis
+    bint is_fortran
 
 cdef tnt_type describe_plain(tnt_description *, const Options *options, x, int kind) noexcept
-cdef bint are_apart(x, out) noexcept
 cdef bint prepare_fast(
     FastCall *call, Communicator communicator, const Options *options, object x, object out,
     uint64_t form, int kind,

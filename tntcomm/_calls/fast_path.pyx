@@ -1,4 +1,4 @@
-"""The fast path, for a call on one plain array or none. A blocking one creates only its result.
+"""The fast path, for a call on one NumPy array or none. A blocking one creates only its result.
 
 It halves the latency of a small call, and leaves every unusual or wrong value to `prepare.pyx`.
 """
@@ -8,14 +8,18 @@ cimport numpy as cnp
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_CheckExact
 from libc.string cimport memcpy
 
-from tntcomm._arrays.leaf cimport ARRAY, NUMBER, SCALAR, adopt, new_array, plain_type
+from tntcomm._arrays.geometry cimport (
+    are_apart, are_one_view, has_distinct_elements, in_fortran_order,
+)
+from tntcomm._arrays.leaf cimport ARRAY, NUMBER, SCALAR, adopt, native_type, new_array, plain_type
 from tntcomm._arrays.shortcut cimport Shortcut, shortcut_for
+from tntcomm._calls.fusion cimport view_arrays
 from tntcomm._calls.prepare cimport refuse
 from tntcomm._calls.request cimport explain, received_counts, received_value
 from tntcomm._engine.builder cimport (
     add_leaf, ask_for_form, begin_operation, expected_rows, has_input, has_result, has_rows,
-    is_worth_guessing, learns_form, offer_output, release_operation, route_of, seal, set_output,
-    set_storage, status_of, sync_of, take_output, traits_of,
+    is_worth_guessing, learns_form, offer_output, propose_order, release_operation, route_of, seal,
+    set_output, set_storage, status_of, sync_of, take_output, traits_of,
 )
 from tntcomm._engine.progress cimport wait_device
 from tntcomm._engine.router cimport MPI, NCCL
@@ -28,7 +32,11 @@ cdef cnp.dtype FLOAT64 = cnp.PyArray_DescrFromType(cnp.NPY_FLOAT64)
 cdef object NUMPYS_FLOAT = (<object>FLOAT64).type
 
 cdef enum:
-    MOST_DIMENSIONS = TNT_INLINE_WORDS - 2  # more would need memory for the description
+    MOST_DIMENSIONS = TNT_MOST_AXES  # with so few, the description needs no memory either
+
+
+cdef inline int _axis_among(const Options *options, int ndim) noexcept:
+    return options.axis + ndim if options.axis < 0 else options.axis
 
 
 cdef tnt_type describe_plain(
@@ -40,49 +48,35 @@ cdef tnt_type describe_plain(
     if x is None and (options.collective == TNT_BARRIER or traits.from_root):
         tnt_describe_none(description)
         return TNT_UINT8  # any but TNT_OPAQUE
-    cdef tnt_type type = plain_type(x)
-    if type == TNT_OPAQUE or options.axis or options.splits != NULL:
+    cdef tnt_type type = native_type(x)
+    if type == TNT_OPAQUE or options.splits != NULL:
         return TNT_OPAQUE
     cdef int ndim = cnp.PyArray_NDIM(<cnp.ndarray>x)
     cdef int axis = TNT_NO_AXIS
+    if options.axis and (options.flatten or not (traits.gathers and -ndim <= options.axis < ndim)):
+        return TNT_OPAQUE
     if traits.gathers or traits.exchanges:
-        axis = TNT_FLATTENED if options.flatten else 0
+        axis = TNT_FLATTENED if options.flatten else _axis_among(options, ndim)
     if ndim > (1 if options.flatten else MOST_DIMENSIONS) or (
         not ndim and (traits.gathers or traits.cuts)
     ):
         return TNT_OPAQUE
     cdef intptr_t *shape = <intptr_t *>cnp.PyArray_DIMS(<cnp.ndarray>x)
+    kind |= TNT_IS_FORTRAN * in_fortran_order(<cnp.ndarray>x)
     tnt_describe_array(description, type, kind, ndim, shape, axis)
     return type
 
 
-cdef inline cnp.npy_intp _bytes(cnp.ndarray array) noexcept:
-    cdef cnp.npy_intp length = cnp.PyArray_ITEMSIZE(array)
-    cdef int axis
-    for axis in range(cnp.PyArray_NDIM(array)):
-        length *= cnp.PyArray_DIM(array, axis)
-    return length
-
-
-cdef bint are_apart(x, out) noexcept:
-    """Whether two plain arrays share no memory."""
-    cdef cnp.ndarray array = <cnp.ndarray>x, target = <cnp.ndarray>out
-    cdef intptr_t distance = cnp.PyArray_BYTES(target) - cnp.PyArray_BYTES(array)
-    return distance >= _bytes(array) or -distance >= _bytes(target)
-
-
-cdef inline bint _can_take_result(const Operation *operation, out, cnp.ndarray x) noexcept:
-    cdef cnp.ndarray target = <cnp.ndarray>out
-    cdef bint in_rows = has_rows(operation)
-    cdef int axis
-    if cnp.PyArray_NDIM(target) != cnp.PyArray_NDIM(x) or not cnp.PyArray_ISWRITEABLE(target):
+cdef inline bint _can_take_result(FastCall *call, cnp.ndarray out, cnp.ndarray x) noexcept:
+    cdef int axis, cut = call.axis if has_rows(call.operation) else -1
+    if cnp.PyArray_NDIM(out) != cnp.PyArray_NDIM(x) or not cnp.PyArray_ISWRITEABLE(out):
         return False
-    if in_rows and cnp.PyArray_DIM(target, 0) != expected_rows(operation, 0):
-        return False
-    for axis in range(in_rows, cnp.PyArray_NDIM(x)):
-        if cnp.PyArray_DIM(target, axis) != cnp.PyArray_DIM(x, axis):
+    for axis in range(cnp.PyArray_NDIM(x)):
+        if cnp.PyArray_DIM(out, axis) != (
+            expected_rows(call.operation, 0) if axis == cut else cnp.PyArray_DIM(x, axis)
+        ):
             return False
-    return (cnp.PyArray_BYTES(target) == cnp.PyArray_BYTES(x) and not in_rows) or are_apart(x, out)
+    return has_distinct_elements(out) and ((cut < 0 and are_one_view(x, out)) or are_apart(x, out))
 
 
 cdef bint _offer(Operation *scatter, object out) noexcept:
@@ -98,7 +92,7 @@ cdef bint _offer(Operation *scatter, object out) noexcept:
         &description, type, ARRAY, cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array),
         TNT_NO_AXIS,
     )
-    offer_output(scatter, cnp.PyArray_BYTES(array), _bytes(array), &description)
+    offer_output(scatter, cnp.PyArray_BYTES(array), cnp.PyArray_NBYTES(array), &description)
     return True
 
 
@@ -132,19 +126,23 @@ cdef bint prepare_fast(
         return not has_input(operation) and (out is None or _offer(operation, out))
     if x is None or (traits.cuts and not has_input(operation)):
         return x is None
-    set_storage(operation, &call.storage, 1)
+    call.axis = _axis_among(options, cnp.PyArray_NDIM(array))
+    call.is_fortran = in_fortran_order(array)
+    set_storage(operation, &call.storage, &call.views, 1)
     add_leaf(
         operation, cnp.PyArray_BYTES(array), type, cnp.PyArray_ITEMSIZE(array),
-        cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array), False,
+        cnp.PyArray_NDIM(array), <intptr_t *>cnp.PyArray_DIMS(array), call.axis, False,
     )
     if out is None or not has_result(operation):
         return not has_result(operation) or is_worth_guessing(operation, 0)
-    return plain_type(out) == type and _can_take_result(operation, out, array)
+    return native_type(out) == type and _can_take_result(call, <cnp.ndarray>out, array)
 
 
-cdef inline cnp.npy_intp *_with_rows(cnp.ndarray x, int64_t rows, cnp.npy_intp *shape) noexcept:
+cdef inline cnp.npy_intp *_with_rows(
+    cnp.ndarray x, int axis, int64_t rows, cnp.npy_intp *shape
+) noexcept:
     memcpy(shape, cnp.PyArray_DIMS(x), cnp.PyArray_NDIM(x) * sizeof(cnp.npy_intp))
-    shape[0] = rows
+    shape[axis] = rows
     return shape
 
 
@@ -161,14 +159,21 @@ cdef inline object _seal(FastCall *call, object x, object out):
         if not has_out:
             out = new_array(
                 array.descr, cnp.PyArray_NDIM(array),
-                cnp.PyArray_DIMS(array) if rows < 0 else _with_rows(array, rows, shape),
+                cnp.PyArray_DIMS(array) if rows < 0 else _with_rows(array, call.axis, rows, shape),
+                call.is_fortran,
             )
         set_output(operation, 0, cnp.PyArray_BYTES(<cnp.ndarray>out), rows, has_out)
+    cdef tnt_order order = TNT_ROWS_FIRST
+    if x is not None:
+        order = TNT_FORTRAN_ORDER if call.is_fortran else TNT_C_ORDER if call.axis else order
+        view_arrays(operation, 0, array, <cnp.ndarray>out, call.axis, call.is_fortran, order)
+        propose_order(operation, order)
     seal(operation, &call.description)
     return out
 
 
-cdef inline object _result(Communicator communicator, Operation *operation, object x, object out):
+cdef inline object _result(Communicator communicator, FastCall *call, object x, object out):
+    cdef Operation *operation = call.operation
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef cnp.npy_intp shape[MOST_DIMENSIONS]
     cdef int64_t rows
@@ -178,7 +183,8 @@ cdef inline object _result(Communicator communicator, Operation *operation, obje
     if out is None or not has_rows(operation):
         return out
     if (output := take_output(operation, 0, &rows)) != NULL:
-        out = adopt(output, array.descr, cnp.PyArray_NDIM(array), _with_rows(array, rows, shape))
+        _with_rows(array, call.axis, rows, shape)
+        out = adopt(output, array.descr, cnp.PyArray_NDIM(array), shape, call.is_fortran)
     return (out, received_counts(operation)) if traits_of(operation).exchanges else out
 
 
@@ -204,7 +210,7 @@ cdef object run_fast(FastCall *call, Communicator communicator, int code, object
             _await_gpu(communicator, call.operation)
         if status_of(call.operation) != SUCCEEDED:
             raise explain(communicator, call.operation, None, NULL)
-        return _result(communicator, call.operation, x, out)
+        return _result(communicator, call, x, out)
     finally:
         release_operation(call.operation)
 
@@ -263,14 +269,14 @@ cdef class _FastRequest(Request):
     cdef FastCall call
 
     cdef object _collect(self):
-        return _result(self.communicator, &self.operation, self.held, self.result)
+        return _result(self.communicator, &self.call, self.held, self.result)
 
 
 cdef Request fast_request(
     Communicator communicator, const Options *options, x, out, uint64_t form
 ):
     """As `prepare_fast`, for a call that needs a request. Return None in place of False."""
-    if x is not None and plain_type(x) == TNT_OPAQUE:
+    if x is not None and native_type(x) == TNT_OPAQUE:
         return None
     cdef _FastRequest request = _FastRequest.__new__(_FastRequest)
     request.call.operation = &request.operation

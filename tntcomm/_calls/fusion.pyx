@@ -11,9 +11,9 @@ from tntcomm._arrays.overlap cimport check_ties, separate
 from tntcomm._cuda.driver cimport check
 from tntcomm._cuda.stream_sync cimport drop_result, take_result
 from tntcomm._engine.builder cimport (
-    add_leaf, expected_rows, has_input, has_result, has_rows, is_worth_guessing, keep_exact,
-    layout_of, own_share, rank_of, reduced_type, route_of, set_output, size_of, sync_of,
-    take_output, traits_of,
+    add_leaf, expected_rows, has_input, has_result, has_rows, is_receive, is_worth_guessing,
+    keep_exact, layout_of, own_share, propose_order, rank_of, reduced_type, route_of, set_output,
+    set_view, size_of, sync_of, take_output, traits_of,
 )
 
 import numpy as np
@@ -91,7 +91,7 @@ cdef char *_reserve_alike(
     if out is not None:
         _aim(leaf, out, index, dtype, ndim, shape, -1)
     if leaf.private and leaf.array.descr == dtype and (
-        leaf.target is None or not cnp.PyArray_IS_C_CONTIGUOUS(leaf.target)
+        leaf.target is None or not (leaf.is_viewed or cnp.PyArray_IS_C_CONTIGUOUS(leaf.target))
     ):
         leaf.buffer = leaf.array
         return cnp.PyArray_BYTES(leaf.buffer)
@@ -128,10 +128,14 @@ cdef int _shape_in_rows(Leaf leaf, cnp.npy_intp *shape) noexcept:
     return ndim
 
 
+cdef inline int _axis_of_rows(Leaf leaf) noexcept:
+    return leaf.axis if leaf.is_viewed else 0
+
+
 cdef int _prepare_rows(
     const Operation *operation, Nest value, Nest out, Py_ssize_t index, cnp.dtype dtype
 ) except -1:
-    """Put first the axis that is joined or cut."""
+    """Unless the leaf `is_viewed`, put first the axis that is joined or cut."""
     cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
     cdef Leaf leaf = <Leaf>value.leaves[index]
     if traits_of(operation).cuts and leaf.is_scalar:
@@ -142,7 +146,7 @@ cdef int _prepare_rows(
         _aim(leaf, out, index, dtype, ndim, shape, -1)
     elif out is not None:  # the length depends on the other ranks, so the engine checks it
         _aim(leaf, out, index, dtype, ndim, shape, max(leaf.axis, 0))
-    if leaf.axis > 0:
+    if leaf.axis > 0 and not leaf.is_viewed:
         leaf.array = moved(leaf.array, leaf.axis, 0, leaf.gpu)
         if leaf.target is not None:
             leaf.target = moved(leaf.target, leaf.axis, 0, leaf.home)
@@ -153,13 +157,14 @@ cdef int _reserve_rows(
     Operation *operation, Leaf leaf, Py_ssize_t index, cnp.dtype dtype, Slab slab
 ) except -1:
     cdef cnp.npy_intp shape[NUMPYS_DIMENSIONS]
-    cdef int ndim = _shape_in_rows(leaf, shape)
+    cdef int ndim = _shape_in_rows(leaf, shape), axis = _axis_of_rows(leaf)
     cdef bint is_given = leaf.target is not None
     # On a GPU a wrong guess costs nothing, and an allocation by the engine costs a copy.
     if is_given or leaf.gpu != NO_GPU or is_worth_guessing(operation, index):
-        shape[0] = cnp.PyArray_DIM(leaf.target, 0) if is_given else expected_rows(operation, index)
+        rows = cnp.PyArray_DIM(leaf.target, axis) if is_given else expected_rows(operation, index)
+        shape[axis] = rows
         try:
-            set_output(operation, index, leaf.reserve(dtype, ndim, shape, slab), shape[0], is_given)
+            set_output(operation, index, leaf.reserve(dtype, ndim, shape, slab), rows, is_given)
         except MemoryError:  # in a gather, the other ranks' parts may be shorter
             if is_given or traits_of(operation).cuts:
                 raise
@@ -169,6 +174,7 @@ cdef int _reserve_rows(
 cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesses) except -1:
     cdef bint reduces = traits_of(operation).reduces, in_rows = has_rows(operation)
     cdef Slab slab = Slab.__new__(Slab) if len(value.leaves) >= FEWEST_LEAVES_FOR_SLAB else None
+    cdef bint may_view = value.gpu == NO_GPU and value.stand_in is None
     cdef const char *data = NULL
     cdef cnp.npy_intp count
     cdef Py_ssize_t index
@@ -176,6 +182,9 @@ cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesse
     cdef Leaf leaf
     for index in range(len(value.leaves)):
         leaf = <Leaf>value.leaves[index]
+        leaf.is_viewed = (
+            may_view and leaf.axis >= 0 and 0 < cnp.PyArray_NDIM(leaf.array) <= TNT_MOST_AXES
+        )
         dtype = _reduced_dtype(value, leaf, op) if reduces else leaf.native_dtype()
         if in_rows:
             _prepare_rows(operation, value, out, index, dtype)
@@ -187,7 +196,7 @@ cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesse
             operation, data, leaf.type, dtype.itemsize,
             1 if leaf.axis < 0 else cnp.PyArray_NDIM(leaf.array),
             <intptr_t *>(&count if leaf.axis < 0 else cnp.PyArray_DIMS(leaf.array)),
-            leaf.gpu != NO_GPU,
+            _axis_of_rows(leaf), leaf.gpu != NO_GPU,
         )
         if leaf.kind == NUMBER:
             keep_exact(operation, index)
@@ -195,14 +204,70 @@ cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesse
             set_output(operation, index, _reserve_alike(leaf, out, index, dtype, slab), 0, False)
         elif has_result(operation) and (guesses or leaf.target is not None):
             _reserve_rows(operation, leaf, index, dtype, slab)
-    if out is None:
-        return 0
     # In shared memory, a reduce_scatter's own rows are read by this rank alone, as it writes them.
-    if in_rows and reduces and route_of(operation).shared:
-        return separate(
-            value, value, out, layout_of(operation), rank_of(operation), size_of(operation)
-        )
-    return separate(value, value, out, layout_of(operation), 0, not in_rows)
+    if out is not None and in_rows and reduces and route_of(operation).shared:
+        separate(value, value, out, layout_of(operation), rank_of(operation), size_of(operation))
+    elif out is not None:
+        separate(value, value, out, layout_of(operation), 0, not in_rows)
+    view_leaves(operation, value)
+    return 0
+
+
+cdef inline void _view(
+    Operation *operation, size_t leaf, tnt_side side, cnp.ndarray array, int axis, bint is_fortran,
+    bint is_dense,
+) noexcept:
+    set_view(
+        operation, leaf, side, cnp.PyArray_ITEMSIZE(array), cnp.PyArray_NDIM(array),
+        <intptr_t *>cnp.PyArray_DIMS(array),
+        NULL if is_dense else <intptr_t *>cnp.PyArray_STRIDES(array), axis, is_fortran,
+    )
+
+
+cdef void view_arrays(
+    Operation *operation, size_t leaf, cnp.ndarray input, cnp.ndarray output, int axis,
+    bint is_fortran, tnt_order order,
+) noexcept:
+    """Give a leaf the views that it needs. `output` is None if the engine is to allocate it."""
+    cdef bint needs_both = axis or is_fortran or (
+        order == TNT_FORTRAN_ORDER and cnp.PyArray_NDIM(input) > 1
+    )
+    layout_of(operation).spans[leaf].views[<int>TNT_INPUT] = NULL  # it may have been copied since
+    if has_input(operation) and (needs_both or not cnp.PyArray_IS_C_CONTIGUOUS(input)):
+        _view(operation, leaf, TNT_INPUT, input, axis, is_fortran, False)
+    if has_result(operation) and output is None and needs_both:
+        _view(operation, leaf, TNT_OUTPUT, input, axis, is_fortran, True)
+    elif has_result(operation) and output is not None and (
+        needs_both or not cnp.PyArray_IS_C_CONTIGUOUS(output)
+    ):
+        _view(operation, leaf, TNT_OUTPUT, output, axis, is_fortran, False)
+
+
+cdef tnt_order _best_order(Nest value) noexcept:
+    """Return the one in which most of its bytes lie."""
+    cdef Py_ssize_t lead = 0  # of Fortran's bytes
+    cdef bint has_axis = False
+    cdef Leaf leaf
+    for leaf in value.leaves:
+        if cnp.PyArray_NDIM(leaf.array) < 2:
+            continue
+        if not leaf.is_viewed:
+            return TNT_ROWS_FIRST
+        lead += cnp.PyArray_NBYTES(leaf.array) * (1 if leaf.is_fortran else -1)
+        has_axis |= leaf.axis > 0
+    return TNT_FORTRAN_ORDER if lead > 0 else TNT_C_ORDER if has_axis else TNT_ROWS_FIRST
+
+
+cdef void view_leaves(Operation *operation, Nest value) noexcept:
+    """Call again if an input has been copied."""
+    cdef tnt_order order = TNT_ROWS_FIRST if is_receive(operation) else _best_order(value)
+    cdef Py_ssize_t index
+    cdef Leaf leaf
+    for index in range(len(value.leaves)):
+        leaf = <Leaf>value.leaves[index]
+        if leaf.is_viewed:
+            view_arrays(operation, index, leaf.array, leaf.buffer, leaf.axis, leaf.is_fortran, order)
+    propose_order(operation, order)
 
 
 cdef int adopt_outputs(Operation *operation, Nest value) except -1:
@@ -218,9 +283,10 @@ cdef int adopt_outputs(Operation *operation, Nest value) except -1:
         if (output := take_output(operation, index, &rows)) == NULL:
             continue
         ndim = _shape_in_rows(leaf, shape)
-        shape[0] = rows
+        shape[_axis_of_rows(leaf)] = rows
         if leaf.gpu == NO_GPU:
-            leaf.buffer = adopt(output, leaf.array.descr, ndim, shape)
+            is_fortran = leaf.is_viewed and leaf.is_fortran
+            leaf.buffer = adopt(output, leaf.array.descr, ndim, shape, is_fortran)
             continue
         try:
             copy = leaf.reserve(leaf.array.descr, ndim, shape, None)

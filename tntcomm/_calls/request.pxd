@@ -3,7 +3,7 @@
 from tntcomm._arrays.forms cimport Arrival
 from tntcomm._arrays.nest cimport Nest
 from tntcomm._core cimport Communicator
-from tntcomm._engine.builder cimport LeafStorage
+from tntcomm._engine.builder cimport LeafStorage, LeafViews
 from tntcomm._engine.matching cimport P2pOp
 from tntcomm._engine.operation cimport Operation
 from tntcomm._engine.requests cimport RequestBase
@@ -11,7 +11,8 @@ from tntcomm._engine.requests cimport RequestBase
 
 cdef class Request(RequestBase):
     cdef LeafStorage only_leaf
-    cdef LeafStorage *storage  # for more
+    cdef LeafViews only_views
+    cdef LeafStorage *storage  # for more, followed by their views
     cdef Communicator communicator
     cdef Nest value, out
     cdef object late_out  # to be filled from the result

@@ -14,7 +14,7 @@ from tntcomm._cuda.stream_sync cimport (
 )
 from tntcomm._diagnostics.location cimport locate_start
 from tntcomm._engine.builder cimport (
-    begin_copy, has_received, has_result, layout_of, learns_form, own_rows, rank_of,
+    begin_copy, has_received, has_result, layout_of, learns_form, order_of, own_rows, rank_of,
     release_operation, roots_description, roots_words, rows_from, set_location, set_storage,
     size_of, status_of, sync_of, take_received, take_received_on_gpu, traits_of,
 )
@@ -94,11 +94,13 @@ cdef class Request(RequestBase):
         return self.result
 
     cdef int reserve(self, size_t leaves) except -1:
-        if leaves > 1:
-            self.storage = <LeafStorage *>malloc(leaves * sizeof(LeafStorage))
-            if self.storage == NULL:
-                raise MemoryError
-        set_storage(&self.operation, self.storage if leaves > 1 else &self.only_leaf, leaves)
+        if leaves <= 1:
+            set_storage(&self.operation, &self.only_leaf, &self.only_views, leaves)
+            return 0
+        self.storage = <LeafStorage *>malloc(leaves * (sizeof(LeafStorage) + sizeof(LeafViews)))
+        if self.storage == NULL:
+            raise MemoryError
+        set_storage(&self.operation, self.storage, <LeafViews *>(self.storage + leaves), leaves)
         return 0
 
     cdef object run(self):
@@ -316,7 +318,7 @@ cdef object build_received(
 ):
     """Return the value of a receiver that has learnt the form. `arrival` is new."""
     cdef size_t length
-    arrival.group = communicator
+    arrival.group, arrival.order = communicator, order_of(operation)
     if sync_of(operation).received != NULL:
         arrival.on_gpu = _adopt_on_gpu(operation)
     cdef char *packed = take_received(operation, &length)

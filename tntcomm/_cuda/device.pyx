@@ -111,6 +111,7 @@ cdef bint place_received(
     for leaf in range(layout.count):
         span = &layout.spans[leaf]
         span.input, span.on_gpu = NULL, span.on_gpu and has_gpu
+        span.views[0] = span.views[1] = NULL
         span.output = sync.received + end if span.on_gpu else on_host + span.offset
         end += tnt_round_up(span.bytes, TNT_GPU_ALIGNMENT) if span.on_gpu else 0
     return not has_failed(device)

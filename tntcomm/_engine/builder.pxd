@@ -2,6 +2,7 @@
 #
 # 1. `begin_operation`, `begin_p2p` or `begin_like`, on zeroed memory.
 # 2. `set_storage`; then for each leaf `add_leaf`, and `set_output` if its result has memory yet.
+#    Leaves that are not in C order with their rows first need `set_view`, and then `propose_order`.
 # 3. `seal`. The operation may then be submitted.
 # 4. `release_operation`, once the engine has done with it.
 #
@@ -11,7 +12,7 @@ from cpython.ref cimport PyObject
 
 from tntcomm._cuda.stream_sync cimport StreamSync
 from tntcomm._engine.matching cimport P2pOp
-from tntcomm._engine.operation cimport Operation, form_of_rows
+from tntcomm._engine.operation cimport Operation, form_of_rows, set_order
 from tntcomm._engine.router cimport Router
 from tntcomm._engine.work_queue cimport WorkQueue
 from tntcomm._native cimport *
@@ -28,6 +29,9 @@ cdef struct Options:
 cdef struct LeafStorage:
     tnt_span span
     tnt_extent extent
+
+cdef struct LeafViews:
+    tnt_view sides[2]
 
 cdef const char *encode_name(object name, Py_ssize_t *length) except NULL
 cdef int begin_operation(Operation *operation, Router router, const Options *options) except -1
@@ -64,13 +68,17 @@ cdef inline void begin_like(
 cdef inline const tnt_collective_traits *traits_of(const Operation *operation) noexcept nogil:
     return tnt_traits(operation.transfer.collective)
 
+cdef inline bint is_receive(const Operation *operation) noexcept nogil:
+    return operation.route == NULL and not operation.has_input
+
 cdef inline bint has_rows(const Operation *operation) noexcept nogil:
     return traits_of(operation).gathers or traits_of(operation).cuts
 
 cdef inline void set_storage(
-    Operation *operation, LeafStorage *storage, size_t count
+    Operation *operation, LeafStorage *storage, LeafViews *views, size_t count
 ) noexcept nogil:
-    operation.transfer.layout.spans = <tnt_span *>storage
+    """`views` may be NULL, unless it is a receive or `set_view` follows."""
+    operation.transfer.layout.spans, operation.views = <tnt_span *>storage, <tnt_view *>views
     if has_rows(operation):
         operation.extents = <tnt_extent *>(operation.transfer.layout.spans + count)
 
@@ -79,21 +87,21 @@ cdef inline tnt_type reduced_type(tnt_op op, tnt_type type) noexcept nogil:
 
 cdef inline void add_leaf(
     Operation *operation, const char *input, tnt_type type, size_t itemsize, int ndim,
-    const intptr_t *shape, bint on_gpu,
+    const intptr_t *shape, int axis, bint on_gpu,
 ) noexcept nogil:
-    """The data is in C order, with the axis that is joined or cut first."""
+    """`axis` is the one that is joined or cut."""
     cdef const tnt_collective_traits *traits = traits_of(operation)
     cdef tnt_layout *layout = &operation.transfer.layout
     cdef tnt_type result = reduced_type(operation.transfer.op, type), wire = result
-    cdef int axis
+    cdef int other
     if traits.reduces:
         if operation.narrow != TNT_OPAQUE and (type == TNT_FLOAT32 or type == TNT_FLOAT64):
             wire = operation.narrow
         itemsize = tnt_type_bytes(wire)
-    cdef size_t rows = shape[0] if ndim else 1, row_bytes = itemsize
+    cdef size_t rows = shape[axis] if ndim else 1, row_bytes = itemsize
     cdef size_t alignment = tnt_alignment(itemsize)
-    for axis in range(1, ndim):
-        row_bytes *= shape[axis]
+    for other in range(ndim):
+        row_bytes *= 1 if other == axis else shape[other]
     if operation.extents != NULL:
         operation.extents[layout.count] = tnt_extent(
             rows, row_bytes, -1, 1 if traits.exchanges else alignment, False, False
@@ -106,6 +114,31 @@ cdef inline void add_leaf(
         span.input_type, span.wire_type, span.output_type = type, wire, result
         if not ndim and type == TNT_INT64:
             _watch_integer(operation, span)
+    elif is_receive(operation) and 1 < ndim <= TNT_MOST_AXES:
+        # The sender of a message chooses the order.
+        set_view(operation, layout.count - 1, TNT_OUTPUT, itemsize, ndim, shape, NULL, 0, False)
+
+cdef inline void set_view(
+    Operation *operation, size_t leaf, tnt_side side, size_t itemsize, int ndim,
+    const intptr_t *shape, const intptr_t *strides, int axis, bint is_fortran,
+) noexcept nogil:
+    """As `tnt_set_view`."""
+    cdef tnt_view *view = operation.views + 2 * leaf + <int>side
+    tnt_set_view(view, itemsize, ndim, shape, strides, axis, is_fortran)
+    operation.transfer.layout.spans[leaf].views[<int>side] = view
+
+cdef inline void propose_order(Operation *operation, tnt_order order) noexcept nogil:
+    """The tree reduces all of a small reduce_scatter, and then cuts it into runs of rows."""
+    if not (
+        operation.transfer.collective == TNT_REDUCE_SCATTER
+        and operation.size > TNT_MOST_FLAT_RANKS
+        and operation.transfer.layout.bytes <= TNT_TREE_BYTES
+    ):
+        set_order(operation, order)
+
+cdef inline tnt_order order_of(const Operation *operation) noexcept nogil:
+    """Once it has ended, the one in which its data has travelled."""
+    return <tnt_order>operation.header.order
 
 cdef inline void _watch_integer(Operation *operation, tnt_span *span) noexcept nogil:
     cdef tnt_op op = operation.transfer.op

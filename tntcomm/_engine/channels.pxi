@@ -13,8 +13,7 @@ cdef enum FrameKind:
 cdef struct EagerHead:
     int64_t tag
     uint64_t form
-    uint32_t description_bytes
-    uint16_t data_bytes, serial
+    uint16_t description_words, order, data_bytes, serial
 
 
 cdef inline size_t _data_offset(size_t head_bytes, size_t data_bytes) noexcept nogil:
@@ -57,8 +56,8 @@ cdef bint _write_eager(Matcher *self, P2pPeer *peer, const P2pOp *send) noexcept
     # The reader polls the first line, so that is written last.
     memcpy(payload + sizeof(EagerHead), description.words, described)
     (<EagerHead *>payload)[0] = EagerHead(
-        send.tag, send.operation.header.form, <uint32_t>described, <uint16_t>layout.bytes,
-        <uint16_t>send.number,
+        send.tag, send.operation.header.form, <uint16_t>description.count,
+        <uint16_t>send.operation.header.order, <uint16_t>layout.bytes, <uint16_t>send.number,
     )
     tnt_commit_frame(&peer.outgoing, EAGER_FRAME, offset + layout.bytes)
     tnt_ring(&peer.outgoing.peer.doorbell)
@@ -136,7 +135,7 @@ cdef void _write_message(Matcher *self, P2pPeer *peer, ControlMessage *message) 
 
 
 cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept nogil:
-    cdef size_t described = head.description_bytes
+    cdef size_t described = head.description_words * sizeof(uint64_t)
     cdef const char *data = (
         <const char *>head + _data_offset(sizeof(EagerHead) + described, head.data_bytes)
     )
@@ -148,6 +147,7 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
     if is_awaited and not p2p.operation.learns_form and p2p.operation.sync.gpu == NULL:
         _set_source(self, p2p, sender)
         p2p.serial = head.serial
+        set_order(p2p.operation, head.order)
         tnt_unpack(&p2p.operation.transfer.layout, tnt_range(0, head.data_bytes), data)
         _count_taken(self, sender, cost, 0)
         _end(self, p2p, SUCCEEDED)
@@ -160,8 +160,8 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
         return
     rts.kind, rts.member, rts.addressee = RTS, sender, self.rank
     rts.envelope = Envelope(
-        head.tag, head.serial, head.form, described, head.data_bytes, kept, True, False, False,
-        cost, 0,
+        head.tag, head.serial, head.form, head.order, described, head.data_bytes, kept, True, False,
+        False, cost, 0,
     )
     memcpy(payload_of(rts), head + 1, described)
     if is_awaited:

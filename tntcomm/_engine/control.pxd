@@ -43,6 +43,7 @@ cdef struct Envelope:
     int64_t tag
     uint64_t number  # among its sender's
     uint64_t form
+    unsigned order
     size_t description_bytes, data_bytes, attached_bytes
     bint is_eager, on_gpu
     bint is_held  # its send waits to hear that it has been taken

@@ -14,10 +14,22 @@ cdef inline bint _is_errand(const P2pOp *p2p) noexcept nogil:
     return p2p.tag < 0
 
 
+cdef void _unpack_for_gpu(const tnt_layout *layout, const char *data, char *packed) noexcept nogil:
+    """Put an eager message's leaves in C order, each at its place in a packed buffer."""
+    cdef tnt_span span
+    cdef tnt_layout one = tnt_layout(&span, 1, layout.bytes, 0)
+    cdef size_t leaf
+    for leaf in range(layout.count):
+        span = layout.spans[leaf]
+        span.output = packed + span.offset
+        tnt_unpack(&one, tnt_range(span.offset, span.offset + span.bytes), data + span.offset)
+
+
 cdef void _queue_on_device(Matcher *self, P2pOp *p2p) noexcept nogil:
     cdef GpuLink **link = &self.peers[p2p.peer].gpu_links[<int>p2p.sends]
     cdef int64_t sender = self.rank if p2p.sends else p2p.peer
     cdef int64_t receiver = p2p.peer if p2p.sends else self.rank
+    set_order(p2p.operation, TNT_ROWS_FIRST)  # which is the only one that a GPU takes
     if link[0] == NULL:
         link[0] = <GpuLink *>calloc(1, sizeof(GpuLink))
         if link[0] == NULL:
@@ -58,6 +70,7 @@ cdef bint _begin_on_device(Matcher *self, GpuLink *link, P2pOp *p2p) noexcept no
         return False
     for leaf in range(layout.count if p2p.sends else 0):  # so that the root has nothing to copy
         layout.spans[leaf].output = <char *>layout.spans[leaf].input
+        layout.spans[leaf].views[<int>TNT_OUTPUT] = layout.spans[leaf].views[<int>TNT_INPUT]
     p2p.stage, p2p.way, operation.transfer.root = MOVING_DATA, BY_DEVICE, 0
     if operation.sync.gpu != NULL:
         operation.phase = ON_DEVICE

@@ -21,7 +21,7 @@ from tntcomm._engine.detector cimport (
     begin_diagnosis, check_votes, may_be_revoked, notice_before, read_states, state_of,
     suspect_leaver,
 )
-from tntcomm._engine.operation cimport ON_DEVICE
+from tntcomm._engine.operation cimport ON_DEVICE, set_order
 from tntcomm._engine.status cimport (
     DIED, GPU_FAILED, MISMATCHED, OUT_OF_MEMORY, PEER_LOST, PENDING, SUCCEEDED, TIMED_OUT,
     TRANSPORT_FAILED,

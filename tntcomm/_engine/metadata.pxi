@@ -155,6 +155,8 @@ cdef Status _allocate_output(
     if extent.allocated:
         free(span.output)
     extent.capacity, extent.allocated = rows, True
+    if span.views[<int>TNT_OUTPUT] != NULL:
+        tnt_make_dense(span.views[<int>TNT_OUTPUT], rows)
     if span.on_gpu:
         span.output = allocate_on_device(&paths.device, rows * extent.row_bytes)
     else:

@@ -34,6 +34,7 @@ cdef struct Operation:
     const Route *form_route  # scatter: that of a broadcast from its root
     const tnt_description *description
     tnt_extent *extents  # where rows are joined or cut: one for each span
+    tnt_view *views  # room for two for each span, or NULL
     const int64_t *splits  # the rows for each rank, or NULL for even shares
     char *offered  # see `offer_output`
     size_t offered_bytes
@@ -55,6 +56,11 @@ cdef struct Operation:
     tnt_span *spans  # the sender's, where a rank has leaves on a GPU
     char *received  # the packed buffer of a receiver that had no value
     size_t received_bytes
+
+cdef inline void set_order(Operation *operation, unsigned order) noexcept nogil:
+    """Call once the leaves have their views."""
+    operation.header.order = order
+    tnt_set_order(&operation.transfer.layout, <tnt_order>order)
 
 cdef inline uint64_t form_of_rows(const uint64_t *words, size_t count) noexcept nogil:
     """The signature of a description of one array, less its call and its number of rows."""

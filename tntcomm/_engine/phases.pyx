@@ -28,7 +28,7 @@ from tntcomm._engine.agreement cimport (
 from tntcomm._engine.operation cimport (
     AGREEING, AWAITING_GPU, CHECKING_INTEGERS, HELPING_DEVICE, LOCATING, MEASURING, MOVING, NEW,
     ON_DEVICE, REPORTING, SHARING_FORM, SHARING_SPANS, SIZING_FORM, SIZING_REPORTS, FormSize, Phase,
-    ReportSize, form_of_rows, result_rows,
+    ReportSize, form_of_rows, result_rows, set_order,
 )
 from tntcomm._engine.paths cimport (
     BY_AGREEMENT, BY_ANY_WAITER, BY_CALLER, BY_DEVICE, BY_HIERARCHY, BY_OFFLOAD, BY_SCHEDULE,
@@ -94,6 +94,8 @@ cdef Status _after_agreement(Paths *paths, Operation *operation) noexcept nogil:
         return SUCCEEDED
     if operation.header.flags & TNT_MISMATCH:
         return disagree(paths, operation, MISMATCHED)
+    if operation.header.flags & TNT_MIXED_ORDERS:
+        set_order(operation, TNT_ROWS_FIRST)
     if operation.header.flags & TNT_NEEDS_FORM:
         return learn_form(paths, operation)
     if tnt_traits(operation.transfer.collective).exchanges:

@@ -39,14 +39,20 @@ cdef void _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts, const char *da
     cdef ControlMessage *head
     _set_source(self, p2p, rts.member)
     p2p.rts, p2p.stage, p2p.serial = rts, MATCHED, <uint16_t>rts.envelope.number
-    if rts.envelope.is_eager and operation.sync.gpu != NULL:  # the caller takes it to the GPU
-        operation.learns_form = True
+    cdef bint has_gpu = operation.sync.gpu != NULL, uploads = has_gpu and rts.envelope.is_eager
+    operation.learns_form |= uploads  # so the caller takes it to the GPU
+    if has_gpu and not uploads:
+        rts.envelope.order = TNT_ROWS_FIRST  # to which the CTS will turn the sender
+    set_order(operation, rts.envelope.order)
     if operation.learns_form:
         packed = operation.received = tnt_allocate_result(length)
         operation.received_bytes = length
     elif operation.header.form != rts.envelope.form:
         p2p.refused = _copy(self, rts, length)
         packed = NULL if p2p.refused == NULL else _after_description(p2p.refused)
+    if packed != NULL and uploads:
+        _unpack_for_gpu(layout, data, packed)
+        set_order(operation, TNT_ROWS_FIRST)
     if packed != NULL:
         layout.count = layout.bytes = 0
         tnt_append_span(layout, length, 1).output = packed
@@ -54,7 +60,8 @@ cdef void _accept(Matcher *self, P2pOp *p2p, ControlMessage *rts, const char *da
         self.failure = OUT_OF_MEMORY
         return
     if rts.envelope.is_eager:
-        tnt_unpack(layout, tnt_range(0, length), data)
+        if not uploads:
+            tnt_unpack(layout, tnt_range(0, length), data)
         _settle(self, rts)
         if rts.envelope.attached_bytes > MOST_KEPT_BYTES and (head := _copy(self, rts, 0)) != NULL:
             p2p.rts = head
@@ -191,5 +198,6 @@ cdef void put_back(Matcher *self, const P2pOp *receive, const char *data) noexce
     )
     if rts != NULL:
         rts.member, rts.addressee = receive.peer, self.rank
+        rts.envelope.order = operation.header.order
         memcpy(_after_description(rts), data, length)
         _put_back(self, receive, rts)

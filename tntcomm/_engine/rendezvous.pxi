@@ -146,6 +146,8 @@ cdef inline const tnt_cma_descriptor *_descriptor(const P2pOp *receive) noexcept
 cdef bint _may_read(const Matcher *self, P2pPeer *peer, const P2pOp *receive) noexcept nogil:
     if not self.may_use_cma or not receive.rts.envelope.attached_bytes or peer.is_unreadable:
         return False
+    if tnt_is_strided(&receive.operation.transfer.layout, TNT_OUTPUT):
+        return False
     peer.is_readable = peer.is_readable or (
         peer.incoming.ring != NULL and tnt_cma_can_read(_descriptor(receive))
     )

@@ -13,8 +13,9 @@ cdef inline ControlMessage *_describe(
     if rts != NULL:
         address_message(rts, self.link, p2p.peer, RTS)
         rts.envelope = Envelope(
-            p2p.tag, p2p.number, operation.header.form, described, operation.transfer.layout.bytes,
-            attached_bytes, not p2p.is_large, operation.sync.gpu != NULL, is_held(p2p), 0, 0,
+            p2p.tag, p2p.number, operation.header.form, operation.header.order, described,
+            operation.transfer.layout.bytes, attached_bytes, not p2p.is_large,
+            operation.sync.gpu != NULL, is_held(p2p), 0, 0,
         )
         memcpy(payload_of(rts), operation.description.words, described)
     return rts

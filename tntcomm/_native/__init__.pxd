@@ -36,6 +36,19 @@ cdef extern from "kernels.h" nogil:
     const tnt_kernels *tnt_best_kernels
     bint tnt_has_kernel(tnt_type type, tnt_op op)
 
+cdef extern from "view.h" nogil:
+    enum:
+        TNT_MOST_AXES
+    ctypedef enum tnt_order:
+        TNT_ROWS_FIRST, TNT_C_ORDER, TNT_FORTRAN_ORDER
+    ctypedef struct tnt_view:
+        pass
+    void tnt_make_dense(tnt_view *view, intptr_t rows)
+    void tnt_set_view(
+        tnt_view *view, size_t itemsize, int ndim, const intptr_t *shape, const intptr_t *strides,
+        int axis, bint is_fortran,
+    )
+
 cdef extern from "layout.h" nogil:
     ctypedef struct tnt_span:
         const char *input
@@ -44,6 +57,7 @@ cdef extern from "layout.h" nogil:
         uint8_t input_type, wire_type, output_type
         bint on_gpu
         uint8_t integer
+        tnt_view *views[2]
     ctypedef struct tnt_layout:
         tnt_span *spans
         size_t count, bytes, block
@@ -60,6 +74,8 @@ cdef extern from "layout.h" nogil:
         bint to_output
         char *to_wire
     tnt_span *tnt_append_span(tnt_layout *layout, size_t bytes, size_t alignment)
+    void tnt_set_order(const tnt_layout *layout, tnt_order order)
+    bint tnt_is_strided(const tnt_layout *layout, tnt_side side)
     tnt_range tnt_piece(tnt_range whole, size_t bytes, size_t index)
     tnt_range tnt_share(tnt_range whole, size_t count, size_t index)
     ctypedef enum tnt_bypass:
@@ -86,10 +102,10 @@ cdef extern from "pool.h" nogil:
 cdef extern from "transfer.h" nogil:
     enum:
         TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_INSISTS, TNT_GUESSED_BYTES
-        TNT_GPU_ALIGNMENT, TNT_LARGE_INTEGER
+        TNT_GPU_ALIGNMENT, TNT_LARGE_INTEGER, TNT_MIXED_ORDERS
     ctypedef struct tnt_header:
         uint64_t call, form, lengths
-        uint32_t flags
+        uint32_t flags, order
     ctypedef struct tnt_transfer:
         tnt_collective collective
         tnt_op op
@@ -154,7 +170,13 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_detach(pthread_t)
     pthread_t pthread_self()
 
+cdef extern from "partials.h" nogil:
+    enum:
+        TNT_TREE_BYTES
+
 cdef extern from "shared.h" nogil:
+    enum:
+        TNT_MOST_FLAT_RANKS
     enum:
         TNT_NOTE_BYTES
     ctypedef void (*tnt_merge)(void *, char *, int, const char *, int) noexcept nogil
@@ -288,6 +310,7 @@ cdef extern from "description.h" nogil:
         uint64_t structure, contents, lengths
     enum:
         TNT_INLINE_WORDS, TNT_NONE_TAG, TNT_ARRAY_TAG, TNT_FLATTENED, TNT_NO_AXIS
+        TNT_IS_ON_GPU, TNT_IS_FORTRAN
     void tnt_begin_description(tnt_description *description)
     void tnt_hash(const tnt_description *description, uint64_t *signature, size_t start)
     void tnt_describe_none(tnt_description *description)

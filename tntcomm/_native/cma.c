@@ -26,6 +26,7 @@ __attribute__((constructor)) static void identify_each_process(void) {
 
 size_t tnt_cma_descriptor_bytes(const tnt_layout *layout) {
   if (layout->count > 1 && layout->bytes / layout->count < SHORTEST_MEAN_SPAN_BYTES) return 0;
+  if (tnt_is_strided(layout, TNT_INPUT)) return 0;
   return sizeof(tnt_cma_descriptor) + layout->count * sizeof(tnt_span);
 }
 

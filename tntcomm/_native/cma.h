@@ -18,7 +18,7 @@ typedef struct {
   tnt_span spans[];
 } tnt_cma_descriptor;
 
-// Returns 0 for a layout whose leaves are too short to be worth reading one by one.
+// Returns 0 for a layout whose leaves are strided, or too short to be read one by one.
 size_t tnt_cma_descriptor_bytes(const tnt_layout *layout);
 
 // `layout` is NULL on a rank that only reads. `capacity` is the bytes that the descriptor may take.

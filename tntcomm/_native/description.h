@@ -14,6 +14,9 @@ enum { TNT_INLINE_WORDS = 8 };
 // The tags of two kinds of node, and the two axes that are no number.
 enum { TNT_NONE_TAG = 0, TNT_ARRAY_TAG = 12, TNT_FLATTENED = 254, TNT_NO_AXIS = 255 };
 
+// These may be added to an array's kind. Ranks may differ in them.
+enum { TNT_IS_ON_GPU = 1 << 8, TNT_IS_FORTRAN = 1 << 9 };
+
 // Its words may lie within it, so it must not be moved.
 typedef struct {
   uint64_t *words;

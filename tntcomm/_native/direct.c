@@ -28,7 +28,10 @@ void tnt_offer_direct(tnt_shared *s) {
   d->lends_output = d->pushes = false;
   tnt_begin_table(&d->places, s->transfer);
   if (atomic_load_explicit(&tnt_allocation_count, memory_order_relaxed)) {
-    lends_input = has_input(s, s->rank) && tnt_publish(&d->places, TNT_INPUT);
+    // A direct reduction writes this rank's output as it writes those of its peers.
+    bool is_usable =
+        !traits(s)->reduces || !tnt_is_strided(tnt_part_for(s->transfer, s->rank), TNT_OUTPUT);
+    lends_input = is_usable && has_input(s, s->rank) && tnt_publish(&d->places, TNT_INPUT);
     bool wants_push = traits(s)->reduces ? lends_input : !lends_input || traits(s)->to_root;
     d->lends_output =
         has_output && may_push(s) && wants_push && tnt_publish(&d->places, TNT_OUTPUT);
@@ -119,6 +122,7 @@ static void reduce_leaf(const tnt_shared *s, tnt_span span, const char **inputs,
   size_t bytes = span.bytes, block_bytes = copies ? BLOCK_BYTES : bytes;
   span.input = inputs[s->rank];
   span.output = outputs[0];
+  span.views[TNT_INPUT] = span.views[TNT_OUTPUT] = NULL;
   // An output that is also an input has just been fetched anyway.
   tnt_bypass bypass = span.input == span.output ? TNT_CACHED : s->bypass;
   for (span.offset = 0; span.offset < bytes; span.offset += block_bytes) {

@@ -7,7 +7,10 @@
 #include "float_mode.h"
 #include "kernels.h"
 
-enum { BYPASS_PART_BYTES = 2 << 10 }; // each part ends with a fence
+enum {
+  BYPASS_PART_BYTES = 2 << 10, // each part ends with a fence
+  BLOCK_BYTES = 4 << 10,       // stays in the first-level cache
+};
 
 size_t tnt_cached_result_bytes = 8 << 20;
 
@@ -48,13 +51,41 @@ static inline size_t elements(const tnt_span *span, size_t bytes) {
   return bytes >> __builtin_ctzl(tnt_type_bytes(span->wire_type));
 }
 
-// NULL where this rank has no such leaf.
-static inline char *leaf_address(const tnt_layout *layout, const overlap *part, tnt_side side) {
+// Where a part lies in one leaf.
+typedef struct {
+  char
+      *address; // NULL where this rank has no such leaf; if it is strided, that of the walk's start
+  bool is_strided;
+  size_t at; // in the walk
+  tnt_walk walk;
+} place;
+
+static inline void locate(place *p, const tnt_layout *layout, const overlap *part, tnt_side side) {
   const tnt_span *span = part->span;
-  char *leaf = side == TNT_INPUT ? (char *)span->input : span->output;
-  size_t start = side == TNT_INPUT ? 0 : layout->block * span->bytes;
-  size_t within = elements(span, part->in_span) * tnt_type_bytes(leaf_type(span, side));
-  return leaf ? leaf + start + within : NULL;
+  size_t before = span->views[side] ? span->before : 0;
+  p->address = tnt_start_of(layout, span, side);
+  p->at = tnt_leaf_bytes(span, side, before + part->in_span);
+  p->is_strided = false;
+  if (!p->address) return;
+  if (span->views[side]) {
+    size_t whole = tnt_leaf_bytes(span, side, before + span->bytes + span->after);
+    tnt_plan_walk(&p->walk, span->views[side], whole);
+    p->is_strided = p->walk.loops;
+  }
+  if (!p->is_strided) p->address += p->at;
+}
+
+bool tnt_is_strided(const tnt_layout *layout, tnt_side side) {
+  place p = {.is_strided = false};
+  for (size_t index = 0; index < layout->count && !p.is_strided; index++)
+    if (layout->spans[index].views[side])
+      locate(&p, layout, &(overlap){.span = &layout->spans[index]}, side);
+  return p.is_strided;
+}
+
+static inline overlap piece_of(const overlap *whole, size_t at, size_t most_bytes) {
+  return (overlap){whole->span, whole->in_span + at, whole->in_range + at,
+                   tnt_min(most_bytes, whole->bytes - at)};
 }
 
 static inline bool bypasses_wire(const overlap *part, tnt_bypass bypass) {
@@ -67,24 +98,56 @@ static inline bool bypasses_output(const overlap *part, tnt_bypass bypass) {
          part->span->input != part->span->output;
 }
 
+// A strided leaf is converted through a block, which holds this many of the widest elements.
+enum { CONVERTED = BLOCK_BYTES / sizeof(double) };
+
+static void convert_strided(const place *p, const tnt_span *span, tnt_side side, char *wire,
+                            size_t bytes, bool reads) {
+  _Alignas(TNT_LINE) char block[BLOCK_BYTES];
+  tnt_type type = leaf_type(span, side);
+  for (size_t done = 0, all = elements(span, bytes); done < all; done += CONVERTED) {
+    size_t count = tnt_min(CONVERTED, all - done), at = p->at + done * tnt_type_bytes(type);
+    char *on_wire = wire + done * tnt_type_bytes(span->wire_type);
+    if (reads) {
+      tnt_gather(&p->walk, p->address, at, block, count * tnt_type_bytes(type), false);
+      tnt_convert(on_wire, span->wire_type, block, type, count);
+    } else {
+      tnt_convert(block, type, on_wire, span->wire_type, count);
+      tnt_scatter(&p->walk, p->address, at, block, count * tnt_type_bytes(type), false);
+    }
+  }
+}
+
 static void read_leaf(const tnt_layout *layout, const overlap *part, tnt_side side, char *wire,
                       bool bypass) {
   const tnt_span *span = part->span;
-  const char *leaf = leaf_address(layout, part, side);
-  if (leaf_type(span, side) == span->wire_type)
-    tnt_best_kernels->copy(wire, leaf, part->bytes, bypass);
+  tnt_type type = leaf_type(span, side);
+  place p;
+  locate(&p, layout, part, side);
+  if (type == span->wire_type && !p.is_strided)
+    tnt_best_kernels->copy(wire, p.address, part->bytes, bypass);
+  else if (type == span->wire_type)
+    tnt_gather(&p.walk, p.address, p.at, wire, part->bytes, bypass);
+  else if (!p.is_strided)
+    tnt_convert(wire, span->wire_type, p.address, type, elements(span, part->bytes));
   else
-    tnt_convert(wire, span->wire_type, leaf, leaf_type(span, side), elements(span, part->bytes));
+    convert_strided(&p, span, side, wire, part->bytes, true);
 }
 
 static void write_leaf(const tnt_layout *layout, const overlap *part, const char *wire,
                        bool bypass) {
   const tnt_span *span = part->span;
-  char *leaf = leaf_address(layout, part, TNT_OUTPUT);
-  if (span->output_type == span->wire_type)
-    tnt_best_kernels->copy(leaf, wire, part->bytes, bypass);
+  tnt_type type = span->output_type;
+  place p;
+  locate(&p, layout, part, TNT_OUTPUT);
+  if (type == span->wire_type && !p.is_strided)
+    tnt_best_kernels->copy(p.address, wire, part->bytes, bypass);
+  else if (type == span->wire_type)
+    tnt_scatter(&p.walk, p.address, p.at, wire, part->bytes, bypass);
+  else if (!p.is_strided)
+    tnt_convert(p.address, type, wire, span->wire_type, elements(span, part->bytes));
   else
-    tnt_convert(leaf, span->output_type, wire, span->wire_type, elements(span, part->bytes));
+    convert_strided(&p, span, TNT_OUTPUT, (char *)wire, part->bytes, false);
 }
 
 void tnt_pack_with(const tnt_layout *layout, tnt_side side, tnt_range range, char *wire,
@@ -99,28 +162,53 @@ void tnt_unpack_with(const tnt_layout *layout, tnt_range range, const char *wire
     write_leaf(layout, &part, wire + part.in_range, bypasses_output(&part, bypass));
 }
 
+static void copy_between_strided(const tnt_layout *layout, const overlap *whole) {
+  _Alignas(TNT_LINE) char block[BLOCK_BYTES];
+  for (size_t at = 0; at < whole->bytes; at += sizeof block) {
+    overlap part = piece_of(whole, at, sizeof block);
+    read_leaf(layout, &part, TNT_INPUT, block, false);
+    write_leaf(layout, &part, block, false);
+  }
+}
+
 void tnt_copy_input_with(const tnt_layout *layout, tnt_range range, tnt_bypass bypass) {
+  place input, output;
   for (overlap part = {0}; next_overlap(layout, range, &part);) {
-    const char *input = leaf_address(layout, &part, TNT_INPUT);
-    if (input != leaf_address(layout, &part, TNT_OUTPUT))
-      write_leaf(layout, &part, input, bypasses_output(&part, bypass));
+    locate(&input, layout, &part, TNT_INPUT);
+    locate(&output, layout, &part, TNT_OUTPUT);
+    if (input.address == output.address) continue;
+    if (!input.is_strided)
+      write_leaf(layout, &part, input.address, bypasses_output(&part, bypass));
+    else if (!output.is_strided)
+      read_leaf(layout, &part, TNT_INPUT, output.address, bypasses_output(&part, bypass));
+    else
+      copy_between_strided(layout, &part);
   }
 }
 
 char *tnt_in_place(const tnt_layout *layout, tnt_side side, tnt_range range) {
   overlap part = {0};
+  place p;
   if (!next_overlap(layout, range, &part) || part.bytes != range.end - range.begin) return NULL;
   if (leaf_type(part.span, side) != part.span->wire_type) return NULL;
-  return leaf_address(layout, &part, side);
+  locate(&p, layout, &part, side);
+  return p.is_strided ? NULL : p.address;
 }
 
 void tnt_clip(const tnt_layout *layout, tnt_side side, tnt_range range, tnt_layout *clipped) {
+  place input, output;
   for (overlap part = {0}; next_overlap(layout, range, &part);) {
+    locate(&input, layout, &part, side);
+    locate(&output, layout, &part, TNT_OUTPUT);
     tnt_span *span = &clipped->spans[clipped->count++];
     *span = *part.span;
-    span->input = leaf_address(layout, &part, side);
+    span->input = input.address;
     span->input_type = leaf_type(part.span, side);
-    span->output = leaf_address(layout, &part, TNT_OUTPUT);
+    span->output = output.address;
+    span->views[TNT_INPUT] = input.is_strided ? part.span->views[side] : NULL;
+    span->views[TNT_OUTPUT] = output.is_strided ? part.span->views[TNT_OUTPUT] : NULL;
+    span->before += part.in_span;
+    span->after += span->bytes - part.in_span - part.bytes;
     span->offset = clipped->bytes + part.in_range;
     span->bytes = part.bytes;
   }
@@ -164,19 +252,6 @@ static bool reads_leaves(const tnt_operands *operands) {
   return false;
 }
 
-// Converts through a block that stays in the first-level cache.
-static void reduce_converting(const tnt_layout *layout, overlap whole,
-                              const tnt_operands *operands) {
-  _Alignas(TNT_LINE) char block[4096];
-  for (size_t at = 0; at < whole.bytes; at += sizeof block) {
-    overlap part = {whole.span, whole.in_span + at, whole.in_range + at,
-                    tnt_min(sizeof block, whole.bytes - at)};
-    if (reads_leaves(operands)) read_leaf(layout, &part, operands->side, block, false);
-    run_kernel(&part, operands, block, block, TNT_CACHED);
-    if (operands->to_output) write_leaf(layout, &part, block, false);
-  }
-}
-
 void tnt_write_identity(char *element, tnt_type type, tnt_op op) {
   bool is_one = op == TNT_PROD || op == TNT_AND, is_extreme = op == TNT_MIN || op == TNT_MAX;
   tnt_type part = tnt_part_type(type);
@@ -209,19 +284,36 @@ static void fill_identity(char *target, const overlap *part, tnt_op op) {
     memcpy(target + done, target, tnt_min(done, part->bytes - done));
 }
 
+// For leaves that a kernel cannot use as they lie.
+static void reduce_in_blocks(const tnt_layout *layout, const overlap *whole,
+                             const tnt_operands *operands) {
+  _Alignas(TNT_LINE) char block[BLOCK_BYTES];
+  for (size_t at = 0; at < whole->bytes; at += sizeof block) {
+    overlap part = piece_of(whole, at, sizeof block);
+    if (reads_leaves(operands)) read_leaf(layout, &part, operands->side, block, false);
+    if (operands->count)
+      run_kernel(&part, operands, block, block, TNT_CACHED);
+    else
+      fill_identity(block, &part, operands->op);
+    if (operands->to_output) write_leaf(layout, &part, block, false);
+  }
+}
+
 void tnt_reduce_with(const tnt_layout *layout, tnt_range range, const tnt_operands *operands,
                      tnt_bypass bypass) {
   uint64_t mode = tnt_enter_default_float_mode();
+  place own, output;
   for (overlap part = {0}; next_overlap(layout, range, &part);) {
-    if (!operands->count)
-      fill_identity(operands->to_output ? leaf_address(layout, &part, TNT_OUTPUT)
-                                        : operands->to_wire + part.in_range,
-                    &part, operands->op);
-    else if (part.span->input_type == part.span->wire_type)
-      run_kernel(&part, operands, leaf_address(layout, &part, operands->side),
-                 leaf_address(layout, &part, TNT_OUTPUT), bypass);
+    locate(&own, layout, &part, operands->side);
+    locate(&output, layout, &part, TNT_OUTPUT);
+    bool is_plain = part.span->input_type == part.span->wire_type && !own.is_strided;
+    if (!operands->count && !(operands->to_output && output.is_strided))
+      fill_identity(operands->to_output ? output.address : operands->to_wire + part.in_range, &part,
+                    operands->op);
+    else if (is_plain && !output.is_strided)
+      run_kernel(&part, operands, own.address, output.address, bypass);
     else
-      reduce_converting(layout, part, operands);
+      reduce_in_blocks(layout, &part, operands);
   }
   tnt_restore_float_mode(mode);
 }

@@ -3,7 +3,7 @@
 #ifndef TNT_LAYOUT_H
 #define TNT_LAYOUT_H
 
-#include "types.h"
+#include "view.h"
 
 typedef struct {
   const char *input;
@@ -12,6 +12,9 @@ typedef struct {
   uint8_t input_type, wire_type, output_type;
   bool on_gpu;     // then only `_cuda` may follow the pointers
   uint8_t integer; // see integers.h
+  // By side. A leaf has none if it lies just as it travels, in whichever order the call may take.
+  tnt_view *views[2];
+  size_t before, after; // the bytes that `tnt_clip` has cut off, which the views still cover
 } tnt_span;
 
 typedef struct {
@@ -42,10 +45,41 @@ typedef struct {
 static inline tnt_span *tnt_append_span(tnt_layout *layout, size_t bytes, size_t alignment) {
   tnt_span *span = &layout->spans[layout->count++];
   size_t offset = (layout->bytes + alignment - 1) & ~(alignment - 1);
-  *span = (tnt_span){NULL, NULL, offset, bytes, TNT_OPAQUE, TNT_OPAQUE, TNT_OPAQUE, false, 0};
+  *span = (tnt_span){.offset = offset, .bytes = bytes};
+  span->input_type = span->wire_type = span->output_type = TNT_OPAQUE;
   layout->bytes = offset + bytes;
   return span;
 }
+
+// The bytes of a leaf that become so many on the wire.
+static inline size_t tnt_leaf_bytes(const tnt_span *span, tnt_side side, size_t bytes) {
+  size_t elements = bytes >> __builtin_ctzl(tnt_type_bytes(span->wire_type));
+  return elements * tnt_type_bytes(side == TNT_INPUT ? span->input_type : span->output_type);
+}
+
+// How far from a span's first row the row after its last lies in the leaf.
+static inline intptr_t tnt_reach_of(const tnt_span *span, tnt_side side) {
+  const tnt_view *view = span->views[side];
+  size_t bytes = tnt_leaf_bytes(span, side, span->bytes);
+  return view && bytes ? (intptr_t)(bytes / view->row_bytes) * view->strides[view->axis]
+                       : (intptr_t)bytes;
+}
+
+// Where the span's first element lies, or NULL if this rank has no such leaf.
+static inline char *tnt_start_of(const tnt_layout *layout, const tnt_span *span, tnt_side side) {
+  if (side == TNT_INPUT) return (char *)span->input;
+  if (!layout->block || !span->output) return span->output;
+  return span->output + (intptr_t)layout->block * tnt_reach_of(span, side);
+}
+
+static inline void tnt_set_order(const tnt_layout *layout, tnt_order order) {
+  for (const tnt_span *span = layout->spans; span < layout->spans + layout->count; span++)
+    for (tnt_side side = TNT_INPUT; side <= TNT_OUTPUT; side++)
+      if (span->views[side]) span->views[side]->order = (uint8_t)order;
+}
+
+// Whether any leaf of that side does not lie just as it travels.
+bool tnt_is_strided(const tnt_layout *layout, tnt_side side);
 
 // Piece `index` of a range that is cut every `bytes`; empty beyond its end.
 static inline tnt_range tnt_piece(tnt_range range, size_t bytes, size_t index) {

@@ -49,7 +49,8 @@ void tnt_reduce_partials(const tnt_transfer *transfer, char *const *partials, in
     const tnt_span *span = &layout->spans[index];
     uint8_t type = is_widened(span) ? TNT_FLOAT32 : span->wire_type;
     size_t offset = factor * span->offset, bytes = span->bytes << is_widened(span);
-    tnt_span wide = {NULL, NULL, offset, bytes, type, type, type, false, 0};
+    tnt_span wide = {.offset = offset, .bytes = bytes};
+    wide.input_type = wide.wire_type = wide.output_type = type;
     tnt_layout one = {&wide, 1, offset + bytes, 0};
     tnt_reduce_with(&one, (tnt_range){0, one.bytes}, &operands, TNT_CACHED);
   }
@@ -62,9 +63,10 @@ void tnt_unpack_partial(const tnt_transfer *transfer, int rank, const char *part
   for (size_t index = 0; index < layout->count; index++) {
     const tnt_span *whole = &layout->spans[index], *span = &own->spans[index];
     // In a reduce_scatter, the lower ranks' elements come first.
-    size_t skipped = (size_t)(span->input - whole->input) / tnt_type_bytes(span->input_type);
-    const char *result = partial + factor * whole->offset +
-                         (skipped * tnt_type_bytes(span->wire_type) << is_widened(span));
+    size_t skipped = 0;
+    for (int lower = 0; own != layout && lower < rank; lower++)
+      skipped += transfer->parts[lower].spans[index].bytes;
+    const char *result = partial + factor * whole->offset + (skipped << is_widened(span));
     if (is_widened(span)) {
       tnt_convert(narrow, span->wire_type, result, TNT_FLOAT32, span->bytes / 2);
       result = narrow;

@@ -9,9 +9,17 @@ static tnt_span *take_rows(tnt_layout *part, tnt_span *leaf, const tnt_extent *e
   span->wire_type = leaf->wire_type;
   span->output_type = leaf->output_type;
   span->on_gpu = leaf->on_gpu;
-  if (leaf->input)
-    leaf->input += span->bytes / tnt_type_bytes(leaf->wire_type) * tnt_type_bytes(leaf->input_type);
+  span->views[TNT_INPUT] = leaf->views[TNT_INPUT];
+  if (leaf->input) leaf->input += tnt_reach_of(span, TNT_INPUT);
   return span;
+}
+
+// Has a span fill the next rows of a leaf's output, and moves `leaf`'s output past them.
+static void fill_rows(tnt_span *span, tnt_span *leaf) {
+  span->output = leaf->output;
+  span->on_gpu = leaf->on_gpu;
+  span->views[TNT_OUTPUT] = leaf->views[TNT_OUTPUT];
+  if (leaf->output) leaf->output += tnt_reach_of(span, TNT_OUTPUT);
 }
 
 bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt_leaf_rows *rows,
@@ -19,15 +27,13 @@ bool tnt_join_parts(tnt_transfer *transfer, const tnt_extent *extents, const tnt
   size_t count = transfer->layout.count;
   if (!(transfer->parts = tnt_new_parts(size, count))) return false;
   for (size_t index = 0; index < count; index++) {
-    const tnt_span *leaf = &transfer->layout.spans[index];
-    char *output = leaf->output;
+    tnt_span leaf = transfer->layout.spans[index];
     for (int rank = 0; rank < size; rank++) {
       size_t bytes = (size_t)(rows[(size_t)rank * count + index].rows * extents[index].row_bytes);
       tnt_span *span = tnt_append_span(&transfer->parts[rank], bytes, 1);
-      span->input = leaf->input;
-      span->on_gpu = leaf->on_gpu;
-      span->output = output;
-      if (output) output += bytes;
+      span->input = leaf.input;
+      span->views[TNT_INPUT] = leaf.views[TNT_INPUT];
+      fill_rows(span, &leaf);
     }
   }
   return true;
@@ -41,7 +47,7 @@ bool tnt_cut_parts(tnt_transfer *transfer, const tnt_extent *extents, const int6
     for (int owner = 0; owner < size; owner++) {
       int64_t rows = splits ? splits[owner] : tnt_share_of_rows(extents[index].rows, size, owner);
       tnt_span *span = take_rows(&transfer->parts[owner], &leaf, &extents[index], rows);
-      if (owner == rank) span->output = leaf.output;
+      if (owner == rank) fill_rows(span, &leaf);
     }
   }
   for (int owner = 0; owner < size; owner++)
@@ -66,9 +72,7 @@ bool tnt_exchange_parts(tnt_transfer *transfer, const tnt_extent *extents,
       int64_t sent = rows ? rows[peer].rows : 1;
       tnt_span *span = take_rows(&parts[peer], &leaf, &extents[index], sent);
       if (peer != rank) span = tnt_append_span(&parts[size + peer], bytes, 1);
-      span->on_gpu = leaf.on_gpu;
-      span->output = leaf.output;
-      leaf.output += bytes;
+      fill_rows(span, &leaf);
     }
   }
   return true;

@@ -53,6 +53,10 @@ static void post_descriptor(tnt_shared *s) {
     tnt_cma_describe(peers, s->slice_bytes, part, chunk(s, part, s->step_index));
     own->is_refused |= peers->is_refused;
   }
+  for (int source = 0; source < s->size; source++) {
+    tnt_layout part = tnt_part(s->transfer, tnt_index_from(s->transfer, s->rank, s->size, source));
+    own->is_refused |= source != s->rank && tnt_is_strided(&part, TNT_OUTPUT);
+  }
   own->is_forbidden = s->has_cma_failed;
   s->refuses_cma = own->is_refused; // a peer may fill this slot before this rank looks again
 }

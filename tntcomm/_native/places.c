@@ -102,11 +102,12 @@ static bool publish_leaf(tnt_places *p, cursor *c, const char *leaf, tnt_place p
 
 static bool publish_layout(tnt_places *p, cursor *c, tnt_side side, const tnt_layout *layout,
                            size_t length) {
+  if (tnt_is_strided(layout, side)) return false;
   for (size_t index = 0; index < length; index++) {
     tnt_span span = index < layout->count ? layout->spans[index] : (tnt_span){0};
     // A peer would have to convert such a leaf.
     if (span.input_type != span.wire_type) return false;
-    const char *leaf = side == TNT_INPUT ? span.input : span.output + layout->block * span.bytes;
+    const char *leaf = tnt_start_of(layout, &span, side);
     if (!publish_leaf(p, c, leaf, (tnt_place){0, 0, span.offset, span.bytes})) return false;
   }
   return true;

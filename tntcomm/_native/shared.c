@@ -193,11 +193,12 @@ static void publish(tnt_shared *s, tnt_combine *combine, void *context) {
 }
 
 static tnt_header header_in(const slot_head *head) {
-  return (tnt_header){head->call, head->form, head->lengths, head->flags};
+  return (tnt_header){head->call, head->form, head->lengths, head->flags, head->order};
 }
 
 static void write_header(slot_head *head, const tnt_header *header) {
-  head->flags = (uint16_t)header->flags;
+  head->flags = (uint8_t)header->flags;
+  head->order = (uint8_t)header->order;
   head->call = header->call;
   head->form = header->form;
   head->lengths = header->lengths;

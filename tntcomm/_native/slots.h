@@ -8,7 +8,7 @@
 // The start of a slot. A tiny payload fills the rest of this line; a larger one begins at the next.
 typedef struct {
   _Atomic uint32_t step;
-  uint16_t flags;
+  uint8_t flags, order;
   uint8_t next_way;
   uint8_t offer; // see direct.h
   uint64_t call, form, lengths;

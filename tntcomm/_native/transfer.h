@@ -14,19 +14,24 @@ enum {
   TNT_ON_GPU = 8,         // some rank has a leaf on a GPU
   TNT_INSISTS = 16,       // and its call names a path there, for which no other may stand in
   TNT_LARGE_INTEGER = 32, // a sum or product of Python's ints may not fit; see integers.h
+  TNT_MIXED_ORDERS = 64,  // the ranks have proposed different orders; see view.h
 };
 
 typedef struct {
   uint64_t call;    // collective, arguments and sequence number
   uint64_t form;    // signature of the value; 0 from a receiver that has none
   uint64_t lengths; // signature of the lengths along allgather's axis, and of what is on a GPU
-  uint32_t flags;
+  uint32_t flags, order;
 } tnt_header;
 
 // Merged over all ranks in any order, headers leave every rank with the same flags.
 static inline void tnt_merge_header(tnt_header *into, const tnt_header *other) {
   into->flags |= other->flags;
-  if (!into->form) into->form = other->form;
+  if (!into->form) {
+    into->form = other->form;
+    into->order = other->order;
+  }
+  if (other->form && into->order != other->order) into->flags |= TNT_MIXED_ORDERS;
   if (into->call != other->call || (other->form && into->form != other->form))
     into->flags |= TNT_MISMATCH;
   if (into->lengths != other->lengths) into->flags |= TNT_UNEVEN;
@@ -118,7 +123,7 @@ static inline bool tnt_takes_part(const tnt_transfer *transfer, int rank, int si
 static inline tnt_span tnt_span_of(const tnt_transfer *transfer, int index, size_t leaf) {
   tnt_layout part = tnt_part(transfer, index);
   tnt_span span = part.spans[leaf];
-  if (span.output) span.output += part.block * span.bytes;
+  span.output = tnt_start_of(&part, &span, TNT_OUTPUT);
   return span;
 }
 

@@ -26,7 +26,7 @@ from tntcomm._cuda.stream_sync cimport (
     wait_done_event,
 )
 from tntcomm._engine.builder cimport (
-    LeafStorage, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_received,
+    LeafStorage, LeafViews, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_received,
     has_rows, is_worth_guessing, keep_exact, layout_of, mark_borrowed, mark_refused, rank_of,
     release_operation, require_even, rows_from, seal, set_output, set_splits, set_storage,
     status_of, sync_of, take_output, take_received, traits_of,
@@ -94,7 +94,8 @@ cdef void _describe_leaf(
             shape[dimension] = leaf.shape[dimension + 1]
         shape[axis] = leaf.shape[0]
     tnt_describe_array(
-        description, <tnt_type>placeholder.type, site.kind | on_gpu << 8, leaf.ndim, shape, axis
+        description, <tnt_type>placeholder.type, site.kind | TNT_IS_ON_GPU * on_gpu, leaf.ndim,
+        shape, axis,
     )
 
 
@@ -140,7 +141,7 @@ cdef bint _add_leaf(Started *started, size_t index, const tnt_leaf *leaf) noexce
     cdef const Placeholder *placeholder = &started.site.placeholders[index]
     add_leaf(
         operation, <const char *>leaf.input, <tnt_type>placeholder.type, placeholder.itemsize,
-        leaf.ndim, <const intptr_t *>leaf.shape, started.on_gpu,
+        leaf.ndim, <const intptr_t *>leaf.shape, 0, started.on_gpu,
     )
     if layout_of(started.site.model).spans[index].integer == TNT_EXACT:
         keep_exact(operation, index)
@@ -225,7 +226,8 @@ cdef Started *_allocate(int64_t number) noexcept nogil:
     if site == NULL:
         return &without_site
     cdef size_t count = layout_of(site.model).count
-    cdef Started *started = <Started *>calloc(1, sizeof(Started) + count * sizeof(LeafStorage))
+    cdef size_t leaf_bytes = sizeof(LeafStorage) + (sizeof(LeafViews) if site.is_message else 0)
+    cdef Started *started = <Started *>calloc(1, sizeof(Started) + count * leaf_bytes)
     if started == NULL:
         shut_down(site.queue, OUT_OF_MEMORY)
         release_site(site)
@@ -248,7 +250,10 @@ cdef inline void _begin(Started *started, const Operation *model) noexcept nogil
     begin_like(&started.operation, model, started.on_gpu)
     if site.is_message:
         begin_p2p(&started.p2p, &started.operation, site.sends, site.peer, site.tag)
-    set_storage(&started.operation, <LeafStorage *>(started + 1), layout_of(site.model).count)
+    cdef size_t count = layout_of(site.model).count
+    cdef LeafStorage *storage = <LeafStorage *>(started + 1)
+    cdef LeafViews *views = <LeafViews *>(storage + count) if site.is_message else NULL
+    set_storage(&started.operation, storage, views, count)
 
 
 cdef inline void _lay_out(Started *started, const tnt_leaf *leaves) noexcept nogil:
