@@ -53,9 +53,7 @@ DERIVED = {
     "split": "allgather",
 }
 # These calls go on with further collectives, which no call of a user's may pair with either.
-DERIVED |= {
-    f"step_of_{call}": "allgather" for call in ("assert_identical", "empty", "empty_like", "share")
-}
+DERIVED |= {f"step_of_{call}": "allgather" for call in DERIVED if call != "split"}
 CALLS = (*COLLECTIVES, *DERIVED)
 SERVED_BY = {
     "auto": COLLECTIVES,

@@ -1,8 +1,10 @@
 """The rooted and cutting collectives, the object calls and `assert_identical`."""
 
 import collections
+import itertools
 import sys
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -136,3 +138,48 @@ def test_a_receiver_never_takes_an_earlier_calls_form():
             tnt.barrier()
         assert tnt.broadcast(on_root({"run": "abc", "step": 3})) == {"run": "abc", "step": 3}
         assert len(tnt.scatter(on_root(np.ones(3)), splits=[1, 2])) == 1 + tnt.get_rank()
+
+
+def with_arrays(rank):
+    """Ranks differ in how many of their arrays are large enough to travel out of band."""
+    whole = np.random.default_rng(rank).random(60_000)
+    frozen = whole.astype(np.complex128)
+    frozen.flags.writeable = False
+    odd = whole.view(np.uint8)[1 : 200_002 + rank]
+    arrays = [whole[:9], odd, whole, frozen, whole.reshape(300, 200).T, whole[::2], whole[5:]]
+    return {"arrays": arrays[: (7, 1, 4)[rank]], "only for cloudpickle": rank and (lambda: 0)}
+
+
+def assert_arrived_as_sent(received, rank):
+    for got, sent in zip(received["arrays"], with_arrays(rank)["arrays"], strict=True):
+        assert np.array_equal(got, sent) and got.flags.aligned
+        assert got.flags.writeable == sent.flags.writeable
+        assert got.flags.f_contiguous or not sent.flags.f_contiguous
+    assert not any(
+        np.shares_memory(*pair) for pair in itertools.combinations(received["arrays"], 2)
+    )
+
+
+@on_all_paths(3)
+def test_the_arrays_of_an_object_arrive_aligned_and_as_writable_as_they_were(group):
+    own = with_arrays(group.rank)
+    for root in range(3):
+        received = tnt.broadcast_object(own, root, group=group)
+        if root != group.rank:
+            assert_arrived_as_sent(received, root)
+        gathered = tnt.gather_object(own, root, group=group)
+        assert len(gathered) == 3 if root == group.rank else gathered is None
+        for everyone in gathered or [], tnt.allgather_object(own, group=group):
+            for rank, each in enumerate(everyone):
+                assert_arrived_as_sent(each, rank)
+                assert not np.shares_memory(each["arrays"][-1], own["arrays"][-1])
+
+
+@on_ranks(2)
+def test_a_large_array_of_an_object_is_not_copied_into_its_pickle():
+    obj = {"data": np.ones(1 << 20)}
+    tracemalloc.start()
+    tnt.broadcast_object(obj)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < obj["data"].nbytes * (0.1 + tnt.get_rank())

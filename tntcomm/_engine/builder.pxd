@@ -206,6 +206,13 @@ cdef inline void offer_output(
     operation.offered, operation.offered_bytes = output, length
     operation.offered_form = form_of_rows(array.words, array.count)
 
+cdef inline void ask_for_sequel(Operation *operation) noexcept nogil:
+    operation.header.flags |= TNT_HAS_SEQUEL
+
+cdef inline bint has_sequel(const Operation *operation) noexcept nogil:
+    """Once it has ended, whether any rank has asked for one."""
+    return operation.header.flags & TNT_HAS_SEQUEL
+
 cdef inline void mark_refused(Operation *operation) noexcept nogil:
     """Every rank then gets a mismatch, which quotes the description."""
     operation.header.flags, operation.transfer.collective = TNT_MISMATCH, TNT_BARRIER

@@ -1,19 +1,29 @@
 # Messages to and from the other ranks of this host.
 #
-# An eager message is one frame if its channel has room. Any other control message joins the peer's
-# *backlog*, and is written in pieces as room appears. So a small send does not wait for room.
+# A control message is one frame, or else joins the peer's *backlog* and is written in pieces as room
+# appears. So a small send does not wait for room.
 # Once either end has closed the group, the backlog is *diverted* to the control plane, which goes
 # on delivering after the group has ended.
 
+cdef enum:
+    SMALLEST_BUFFERED_BYTES = 4096
+
 cdef enum FrameKind:
     EAGER_FRAME = 1  # the channel keeps 0 for itself
-    PIECE_FRAME, DATA_FRAME
+    BRIEF_FRAME, PIECE_FRAME, DATA_FRAME
 
-# The start of an eager frame. The description follows, and then the data.
+# The start of an eager frame. The description follows, and then the data unless that has a buffer.
 cdef struct EagerHead:
     int64_t tag
     uint64_t form
-    uint16_t description_words, order, data_bytes, serial
+    uint16_t description_words, data_bytes, serial
+    uint8_t order
+    signed char buffer
+
+# Stands for a control message that has nothing attached. Its description follows.
+cdef struct Brief:
+    MessageKind kind
+    Envelope envelope
 
 
 cdef inline size_t _data_offset(size_t head_bytes, size_t data_bytes) noexcept nogil:
@@ -44,6 +54,10 @@ cdef bint _write_eager(Matcher *self, P2pPeer *peer, const P2pOp *send) noexcept
     cdef char *payload = tnt_reserve_frame(&peer.outgoing, offset + layout.bytes)
     if payload == NULL:
         return False
+    cdef int buffer = TNT_NO_BUFFER
+    if SMALLEST_BUFFERED_BYTES <= layout.bytes <= peer.stock.buffer_bytes:
+        buffer = tnt_take_buffer(&peer.stock, &peer.outgoing)
+    cdef char *data = payload + offset if buffer < 0 else tnt_buffer(&peer.stock, buffer)
     # Stores through the cache are slow to a core that shares none, and their own time shows that.
     cdef tnt_tuner *tuner = NULL
     cdef unsigned way = TNT_CACHED, ways = 0
@@ -52,17 +66,36 @@ cdef bint _write_eager(Matcher *self, P2pPeer *peer, const P2pOp *send) noexcept
         tuner, began = &self.eager_tuners[tnt_size_class(layout.bytes)], tnt_now()
         ways = tnt_ways_for(layout.bytes, False)
         way = tnt_next_way(tuner, ways)
-    tnt_pack_with(layout, TNT_INPUT, tnt_range(0, layout.bytes), payload + offset, <tnt_bypass>way)
+    tnt_pack_with(layout, TNT_INPUT, tnt_range(0, layout.bytes), data, <tnt_bypass>way)
     # The reader polls the first line, so that is written last.
     memcpy(payload + sizeof(EagerHead), description.words, described)
     (<EagerHead *>payload)[0] = EagerHead(
-        send.tag, send.operation.header.form, <uint16_t>description.count,
-        <uint16_t>send.operation.header.order, <uint16_t>layout.bytes, <uint16_t>send.number,
+        send.tag, send.operation.header.form, <uint16_t>description.count, <uint16_t>layout.bytes,
+        <uint16_t>send.number, <uint8_t>send.operation.header.order, <signed char>buffer,
     )
-    tnt_commit_frame(&peer.outgoing, EAGER_FRAME, offset + layout.bytes)
+    tnt_commit_frame(&peer.outgoing, EAGER_FRAME, offset + (layout.bytes if buffer < 0 else 0))
     tnt_ring(&peer.outgoing.peer.doorbell)
     if tuner != NULL:
         tnt_note_time(tuner, ways, way, tnt_with_reader(way, tnt_now() - began), layout.bytes)
+    return True
+
+
+cdef bint _write_brief(
+    Matcher *self, P2pPeer *peer, MessageKind kind, Envelope envelope, const uint64_t *description
+) noexcept nogil:
+    """Return False if the message must join the backlog."""
+    cdef size_t length = sizeof(Brief) + envelope.description_bytes
+    cdef Brief *brief = NULL
+    if peer.backlog.first == NULL and _may_write(self, peer):
+        if length <= tnt_longest_payload(&peer.outgoing):
+            brief = <Brief *>tnt_reserve_frame(&peer.outgoing, length)
+    if brief == NULL:
+        return False
+    if description != NULL:
+        memcpy(brief + 1, description, envelope.description_bytes)
+    brief.kind, brief.envelope = kind, envelope
+    tnt_commit_frame(&peer.outgoing, BRIEF_FRAME, length)
+    tnt_ring(&peer.outgoing.peer.doorbell)
     return True
 
 
@@ -138,6 +171,7 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
     cdef size_t described = head.description_words * sizeof(uint64_t)
     cdef const char *data = (
         <const char *>head + _data_offset(sizeof(EagerHead) + described, head.data_bytes)
+        if head.buffer < 0 else tnt_buffer(&self.peers[sender].stock, head.buffer)
     )
     cdef P2pOp *p2p = _first_posted(self, sender, head.tag)
     cdef size_t cost = _cost(described, head.data_bytes)
@@ -161,7 +195,7 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
     rts.kind, rts.member, rts.addressee = RTS, sender, self.rank
     rts.envelope = Envelope(
         head.tag, head.serial, head.form, head.order, described, head.data_bytes, kept, True, False,
-        False, cost, 0,
+        False, cost, 0, False,
     )
     memcpy(payload_of(rts), head + 1, described)
     if is_awaited:
@@ -169,6 +203,21 @@ cdef void _read_eager(Matcher *self, int sender, const EagerHead *head) noexcept
     else:
         memcpy(_after_description(rts), data, kept)
         _match_arrived(self, rts, False)
+
+
+cdef void _read_brief(Matcher *self, int sender, const Brief *brief) noexcept nogil:
+    cdef size_t described = brief.envelope.description_bytes
+    cdef ControlMessage *message = <ControlMessage *>_allocate(
+        self, sizeof(ControlMessage) + described
+    )
+    if message != NULL:
+        # An RTS that is never received is answered with a FIN, which needs its whole address.
+        address_message(message, self.link, self.rank, brief.kind)
+        message.member, message.sender = sender, self.link.peers[sender].rank
+        message.senders_block = self.link.peers[sender].block
+        message.envelope = brief.envelope
+        memcpy(payload_of(message), brief + 1, described)
+        _handle_message(self, message)
 
 
 cdef void _read_piece(Matcher *self, P2pPeer *peer, const tnt_frame *frame) noexcept nogil:
@@ -198,18 +247,26 @@ cdef bint _read_channel(Matcher *self, P2pPeer *peer, bint reads_all) noexcept n
     cdef size_t start = peer.incoming.position
     cdef bint may_be_awaited = False
     cdef const tnt_frame *frame
+    cdef const EagerHead *head
     while (reads_all or peer.open_count or self.receives_from_any) and not self.failure:
         frame = _next_frame(self, peer)
         if frame == NULL or peer.incoming.position - start > peer.incoming.bytes:
             break
         if frame.kind == EAGER_FRAME:
-            _read_eager(self, _rank_of(self, peer), <const EagerHead *>(frame + 1))
+            head = <const EagerHead *>(frame + 1)
+            _read_eager(self, _rank_of(self, peer), head)
+            if head.buffer >= 0:
+                tnt_keep_buffer(&peer.stock, &peer.incoming, head.buffer)
+        elif frame.kind == BRIEF_FRAME:
+            _read_brief(self, _rank_of(self, peer), <const Brief *>(frame + 1))
         elif frame.kind == PIECE_FRAME:
             _read_piece(self, peer, frame)
         else:
-            _read_data(self, peer, frame)
-        may_be_awaited |= frame.kind == DATA_FRAME
+            _read_data(self, peer, <const DataHead *>(frame + 1))
+            may_be_awaited = True
         tnt_consume_frame(&peer.incoming, frame)
+        if may_be_awaited and not reads_all:  # so that this rank's own sends get their turn
+            break
     if may_be_awaited:  # the room that this has made
         tnt_ring(&peer.incoming.peer.doorbell)
     return peer.incoming.position != start

@@ -49,6 +49,7 @@ cdef struct Envelope:
     bint is_held  # its send waits to hear that it has been taken
     size_t cost  # what it still takes of its sender's allowance
     uint64_t first_receive  # the number of the first that took it, if it has been put back; or 0
+    bint takes_early  # of a CTS; see streams.pxi
 
 cdef struct ControlMessage:
     tnt_node node

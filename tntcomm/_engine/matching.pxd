@@ -52,6 +52,7 @@ cdef struct P2pOp:
     size_t needed_credit  # of a send that is held; else 0
     # Of a large message on one host.
     unsigned way, ways
+    bint takes_early  # of a receive
     size_t moved_bytes
     tnt_tuner *tuner  # or NULL
     int64_t began_at
@@ -94,6 +95,10 @@ cdef struct P2pPeer:
     bint is_near
     int place  # among the host's ranks
     tnt_channel outgoing, incoming
+    tnt_stock stock
+    P2pOp *early  # the send that may write before its CTS has come; or NULL
+    uint64_t dropped  # the number of the peer's last send of which early data found no receive
+    uint8_t ways[<int>TNT_TUNED_SIZES]  # that the peer has last asked for
     tnt_queue backlog  # of ControlMessages for which `outgoing` has had no room
     size_t written_bytes  # of the first
     bint is_diverted  # they go by the control plane, as one end has closed

@@ -40,6 +40,7 @@ include "gpu_messages.pxi"
 include "receives.pxi"
 include "rendezvous.pxi"
 include "sends.pxi"
+include "streams.pxi"
 
 
 cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_cma) except -1:
@@ -55,6 +56,9 @@ cdef int open_matcher(Matcher *self, char *mailboxes, neighbours, bint may_use_c
         self.peers[rank].is_near = rank != self.rank
     if len(neighbours) > 1:
         self.mailboxes = tnt_mailboxes(mailboxes, self.peers[self.rank].place, len(neighbours))
+    for place, rank in enumerate(neighbours):
+        if rank != self.rank:
+            tnt_open_stock(&self.mailboxes, place, &self.peers[rank].stock)
     return 0
 
 
@@ -103,6 +107,7 @@ cdef void _end(Matcher *self, P2pOp *p2p, Status status) noexcept nogil:
         self.newest = p2p.earlier
     if p2p.sends:
         self.large_sends -= p2p.is_large
+        _end_early(&self.peers[p2p.peer], p2p)
     else:
         self.receives -= 1
         self.large_receives -= p2p.is_large
@@ -204,6 +209,8 @@ cdef bint _advance_peer(Matcher *self, P2pPeer *peer) noexcept nogil:
         moved = True
     if peer.sending.first != NULL:
         moved |= _advance_sending(self, peer)
+    elif peer.early != NULL:
+        moved |= _write_data(self, peer, peer.early) != TNT_WAITING
     if peer.receiving.first != NULL:
         moved |= _advance_receiving(self, peer)
     if has_large_messages(self):

@@ -5,9 +5,8 @@
 # answers with a READ. Which is faster depends on the caches, so the receiver times each way.
 
 cdef enum:
-    STREAMED_BYTES = 32 * 1024  # in one frame
+    SMALLEST_READ_BYTES = 256 * 1024  # by CMA, whose system calls cost more than it saves below this
     READ_BYTES = 8 * 1024 * 1024  # in one step
-    STREAMED_OFFSET = TNT_LINE - 8  # in a frame's payload, so that the data starts at a line
 
 cdef size_t FRAGMENT_BYTES = MESSAGE_BYTES
 
@@ -32,9 +31,16 @@ cdef void _send_answer(Matcher *self, ControlMessage *answer) noexcept nogil:
 
 
 cdef void _answer(Matcher *self, const P2pOp *receive, MessageKind kind) noexcept nogil:
-    cdef ControlMessage *answer = _new_answer(self, receive.peer, kind, receive.rts.envelope.number)
+    cdef P2pPeer *peer = &self.peers[receive.peer]
+    cdef Envelope envelope
+    memset(&envelope, 0, sizeof(envelope))
+    envelope.number, envelope.tag = receive.rts.envelope.number, receive.way
+    envelope.data_bytes, envelope.takes_early = receive.moved_bytes, receive.takes_early
+    if peer.is_near and _write_brief(self, peer, kind, envelope, NULL):
+        return
+    cdef ControlMessage *answer = _new_answer(self, receive.peer, kind, envelope.number)
     if answer != NULL:
-        answer.envelope.tag, answer.envelope.data_bytes = receive.way, receive.moved_bytes
+        answer.envelope = envelope
         _send_answer(self, answer)
 
 
@@ -49,6 +55,8 @@ cdef P2pOp *_find_posting(const P2pPeer *peer, uint64_t number) noexcept nogil:
 cdef void _clear_to_send(Matcher *self, P2pOp *send) noexcept nogil:
     if send.way == BY_DEVICE:
         _queue_on_device(self, send)
+    elif send.moved_bytes == send.operation.transfer.layout.bytes:
+        _end(self, send, SUCCEEDED)
     else:
         tnt_push(&self.peers[send.peer].sending, send)
 
@@ -58,6 +66,8 @@ cdef void _take_answer(Matcher *self, const ControlMessage *answer) noexcept nog
     cdef uint64_t number = answer.envelope.number
     cdef P2pOp *send = <P2pOp *>tnt_first_keyed(&self.unanswered, answer.member, number)
     peer.moved_at = tnt_now()
+    if send != NULL and peer.is_near:
+        _note_answer(peer, send, &answer.envelope)
     if send == NULL:
         if (send := _find_posting(peer, number)) != NULL:
             send.has_cts, send.way = True, <unsigned>answer.envelope.tag
@@ -108,24 +118,6 @@ cdef inline tnt_range _next_range(const P2pOp *p2p, size_t most_bytes) noexcept 
     return tnt_range(p2p.moved_bytes, min(p2p.moved_bytes + most_bytes, length))
 
 
-cdef tnt_progress _write_data(P2pPeer *peer, P2pOp *send) noexcept nogil:
-    """One frame at a time, so that in an exchange both directions move."""
-    cdef const tnt_layout *layout = &send.operation.transfer.layout
-    cdef tnt_channel *channel = &peer.outgoing
-    cdef size_t most_bytes = min(<size_t>STREAMED_BYTES, tnt_longest_payload(channel) - TNT_LINE)
-    # The receiver idles while the first frame is written, so frames start short.
-    cdef tnt_range part = _next_range(send, min(most_bytes, 8192 + send.moved_bytes // 2 & ~63))
-    cdef size_t length = STREAMED_OFFSET + part.end - part.begin
-    cdef char *payload = tnt_reserve_frame(channel, length)
-    if payload == NULL:
-        return TNT_WAITING
-    tnt_pack_with(layout, TNT_INPUT, part, payload + STREAMED_OFFSET, <tnt_bypass>send.way)
-    tnt_commit_frame(channel, DATA_FRAME, length)
-    tnt_ring(&channel.peer.doorbell)
-    send.moved_bytes, peer.moved_at = part.end, tnt_now()
-    return TNT_DONE if part.end == layout.bytes else TNT_MOVED
-
-
 cdef bint _advance_sending(Matcher *self, P2pPeer *peer) noexcept nogil:
     cdef P2pOp *send = <P2pOp *>peer.sending.first
     if send.stage != MOVING_DATA and not peer.is_near:
@@ -133,7 +125,7 @@ cdef bint _advance_sending(Matcher *self, P2pPeer *peer) noexcept nogil:
     send.stage = MOVING_DATA
     if self.failure:
         return True
-    progress = _write_data(peer, send) if peer.is_near else _advance_fragments(self, send)
+    progress = _write_data(self, peer, send) if peer.is_near else _advance_fragments(self, send)
     if progress == TNT_DONE:
         _end(self, <P2pOp *>tnt_pop(&peer.sending), SUCCEEDED)
     return progress != TNT_WAITING
@@ -162,6 +154,9 @@ cdef void _begin_receiving(Matcher *self, P2pPeer *peer, P2pOp *receive) noexcep
         receive.ways = tnt_ways_for(length, _may_read(self, peer, receive))
         receive.tuner = &self.tuners[<int>(self.large_sends > 0)][tnt_size_class(length)]
         receive.way, receive.began_at = tnt_next_way(receive.tuner, receive.ways), tnt_now()
+        receive.takes_early = (
+            receive.way != TNT_BY_CMA and peer.dropped != receive.rts.envelope.number
+        )
     else:
         _begin_fragments(self, receive)
     if receive.way != TNT_BY_CMA and not self.failure:
@@ -184,20 +179,6 @@ cdef void _end_receiving(Matcher *self, P2pOp *receive) noexcept nogil:
         receive.refused = NULL
         _put_back(self, receive, refused)
     _end(self, receive, SUCCEEDED if refused == NULL else MISMATCHED)
-
-
-cdef void _read_data(Matcher *self, P2pPeer *peer, const tnt_frame *frame) noexcept nogil:
-    cdef P2pOp *receive = <P2pOp *>peer.receiving.first
-    if receive == NULL:  # the group has ended
-        return
-    cdef const tnt_layout *layout = &receive.operation.transfer.layout
-    cdef tnt_range part = _next_range(receive, frame.bytes - STREAMED_OFFSET)
-    tnt_unpack_with(
-        layout, part, <const char *>(frame + 1) + STREAMED_OFFSET, <tnt_bypass>receive.way
-    )
-    receive.moved_bytes, peer.moved_at = part.end, tnt_now()
-    if part.end == layout.bytes:
-        _finish_receiving(self, peer)
 
 
 cdef tnt_progress _read_by_cma(Matcher *self, P2pPeer *peer, P2pOp *receive) noexcept nogil:

@@ -1,24 +1,34 @@
 # Begins a send: writes its RTS, and hands that to a channel, the transport or this rank itself.
 
 
+cdef inline Envelope _envelope_of(const P2pOp *p2p, size_t attached_bytes) noexcept nogil:
+    cdef const Operation *operation = p2p.operation
+    return Envelope(
+        p2p.tag, p2p.number, operation.header.form, operation.header.order,
+        operation.description.count * sizeof(uint64_t), operation.transfer.layout.bytes,
+        attached_bytes, not p2p.is_large, operation.sync.gpu != NULL, is_held(p2p), 0, 0, False,
+    )
+
+
 cdef inline ControlMessage *_describe(
     Matcher *self, const P2pOp *p2p, size_t attached_bytes
 ) noexcept nogil:
     """Return an RTS for its value, with room for what is attached."""
-    cdef const Operation *operation = p2p.operation
-    cdef size_t described = operation.description.count * sizeof(uint64_t)
+    cdef Envelope envelope = _envelope_of(p2p, attached_bytes)
     cdef ControlMessage *rts = <ControlMessage *>_allocate(
-        self, sizeof(ControlMessage) + described + attached_bytes
+        self, sizeof(ControlMessage) + envelope.description_bytes + attached_bytes
     )
     if rts != NULL:
         address_message(rts, self.link, p2p.peer, RTS)
-        rts.envelope = Envelope(
-            p2p.tag, p2p.number, operation.header.form, operation.header.order, described,
-            operation.transfer.layout.bytes, attached_bytes, not p2p.is_large,
-            operation.sync.gpu != NULL, is_held(p2p), 0, 0,
-        )
-        memcpy(payload_of(rts), operation.description.words, described)
+        rts.envelope = envelope
+        memcpy(payload_of(rts), p2p.operation.description.words, envelope.description_bytes)
     return rts
+
+
+cdef inline bint _offers_cma(const Matcher *self, const P2pOp *send) noexcept nogil:
+    return self.may_use_cma and self.peers[send.peer].is_near and (
+        send.operation.transfer.layout.bytes >= SMALLEST_READ_BYTES
+    )
 
 
 cdef ControlMessage *_new_rts(Matcher *self, const P2pOp *p2p) noexcept nogil:
@@ -27,7 +37,7 @@ cdef ControlMessage *_new_rts(Matcher *self, const P2pOp *p2p) noexcept nogil:
     cdef size_t attached = 0 if p2p.is_large else layout.bytes
     if on_gpu:
         attached = layout.count * sizeof(tnt_span)
-    elif p2p.is_large and self.may_use_cma and self.peers[p2p.peer].is_near:
+    elif p2p.is_large and _offers_cma(self, p2p):
         attached = tnt_cma_descriptor_bytes(layout)
     cdef ControlMessage *rts = _describe(self, p2p, attached)
     if rts == NULL:
@@ -71,6 +81,11 @@ cdef void _send(Matcher *self, P2pOp *p2p) noexcept nogil:
         if peer.is_near and not is_held(p2p) and _write_eager(self, peer, p2p):
             _end(self, p2p, SUCCEEDED)
             return
+    elif peer.is_near and p2p.operation.sync.gpu == NULL and not _offers_cma(self, p2p):
+        if _write_brief(self, peer, RTS, _envelope_of(p2p, 0), p2p.operation.description.words):
+            _allow_early(peer, p2p)
+            _after_rts(self, p2p)
+            return
     cdef ControlMessage *rts = _new_rts(self, p2p)
     if rts == NULL:
         return
@@ -78,6 +93,7 @@ cdef void _send(Matcher *self, P2pOp *p2p) noexcept nogil:
         _match_arrived(self, rts, False)
     elif peer.is_near:
         _write_message(self, peer, rts)
+        _allow_early(peer, p2p)
     else:
         p2p.rts, p2p.stage = rts, SENDING_RTS
         link.error = link.error or post_control(

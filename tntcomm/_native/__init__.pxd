@@ -79,7 +79,7 @@ cdef extern from "layout.h" nogil:
     tnt_range tnt_piece(tnt_range whole, size_t bytes, size_t index)
     tnt_range tnt_share(tnt_range whole, size_t count, size_t index)
     ctypedef enum tnt_bypass:
-        TNT_CACHED
+        TNT_CACHED, TNT_BYPASS_WIRE
     void tnt_pack_with(const tnt_layout *, tnt_side, tnt_range part, char *wire, tnt_bypass)
     void tnt_unpack_with(const tnt_layout *, tnt_range part, const char *wire, tnt_bypass)
     void tnt_pack(const tnt_layout *layout, tnt_side side, tnt_range part, char *wire)
@@ -102,7 +102,7 @@ cdef extern from "pool.h" nogil:
 cdef extern from "transfer.h" nogil:
     enum:
         TNT_MISMATCH, TNT_NEEDS_FORM, TNT_UNEVEN, TNT_ON_GPU, TNT_INSISTS, TNT_GUESSED_BYTES
-        TNT_GPU_ALIGNMENT, TNT_LARGE_INTEGER, TNT_MIXED_ORDERS
+        TNT_GPU_ALIGNMENT, TNT_LARGE_INTEGER, TNT_MIXED_ORDERS, TNT_HAS_SEQUEL
     ctypedef struct tnt_header:
         uint64_t call, form, lengths
         uint32_t flags, order
@@ -262,6 +262,14 @@ cdef extern from "channel.h" nogil:
     size_t tnt_mailboxes_bytes(int size)
     size_t tnt_channels_bytes(int size)
     tnt_mailbox *tnt_own_mailbox(const tnt_mailboxes *mailboxes)
+    enum:
+        TNT_NO_BUFFER, TNT_NO_MEMORY
+    ctypedef struct tnt_stock:
+        size_t buffer_bytes
+    void tnt_open_stock(const tnt_mailboxes *mailboxes, int peer, tnt_stock *stock)
+    int tnt_take_buffer(tnt_stock *stock, tnt_channel *outgoing)
+    void tnt_keep_buffer(tnt_stock *stock, tnt_channel *incoming, int number)
+    char *tnt_buffer(const tnt_stock *stock, int number)
     bint tnt_open_writer(const tnt_mailboxes *mailboxes, int peer, tnt_channel *channel)
     bint tnt_open_reader(const tnt_mailboxes *mailboxes, int peer, tnt_channel *channel)
     int tnt_next_writer(const tnt_mailboxes *mailboxes, int first)

@@ -2,6 +2,9 @@
 // one writer and one reader. Its pages are made when it is first written, so only the pairs of
 // ranks that talk take memory.
 //
+// Longer data travels in *buffers*, which a frame only names. The reader keeps the buffer, and
+// fills it with its own next data, as two ranks trade slots in shared.h.
+//
 // Each rank also has a *mailbox*, which holds its doorbell and says who has opened a channel to it.
 #ifndef TNT_CHANNEL_H
 #define TNT_CHANNEL_H
@@ -32,6 +35,7 @@ typedef struct {
   int64_t consumed;
   int64_t queued;       // messages that the writer has had to queue, written since or not
   int has_writer_ended; // so its memory must no longer be read
+  uint32_t returned;    // a bit for each buffer that the reader has given back
 } tnt_channel_head;
 
 // One end of a channel. Zeroed, it is not yet open.
@@ -43,6 +47,18 @@ typedef struct {
   size_t position, end_of_room; // counted over all laps
 } tnt_channel;
 
+enum { TNT_MOST_BUFFERS = 16 }; // of one channel
+
+// The buffers that this rank holds, of the two channels between it and a peer. Zeroed, it has none.
+typedef struct {
+  char *memory[2]; // of the lower rank's channel, and of the higher's
+  size_t buffer_bytes;
+  int per_channel, count, most;
+  bool has_own;
+  uint32_t *given_back;                  // the peer's `returned`, once this rank has used it
+  uint8_t numbers[2 * TNT_MOST_BUFFERS]; // the one that was read last is last
+} tnt_stock;
+
 // A host's memory holds both, zeroed. Only that of the mailboxes need be reserved.
 size_t tnt_mailboxes_bytes(int size);
 size_t tnt_channels_bytes(int size);
@@ -52,6 +68,20 @@ tnt_mailbox *tnt_own_mailbox(const tnt_mailboxes *mailboxes);
 // These return false if there is no memory for the channel, or if the peer has not opened it.
 bool tnt_open_writer(const tnt_mailboxes *mailboxes, int peer, tnt_channel *channel);
 bool tnt_open_reader(const tnt_mailboxes *mailboxes, int peer, tnt_channel *channel);
+
+// Returns a buffer's number, or one of these.
+enum { TNT_NO_BUFFER = -1, TNT_NO_MEMORY = -2 };
+int tnt_take_buffer(tnt_stock *stock, tnt_channel *outgoing);
+
+// For a buffer that a frame has named, once it has been read.
+void tnt_keep_buffer(tnt_stock *stock, tnt_channel *incoming, int number);
+
+void tnt_open_stock(const tnt_mailboxes *mailboxes, int peer, tnt_stock *stock);
+
+static inline char *tnt_buffer(const tnt_stock *stock, int number) {
+  size_t place = (size_t)(number % TNT_MOST_BUFFERS);
+  return stock->memory[number / TNT_MOST_BUFFERS] + place * stock->buffer_bytes;
+}
 
 // Returns the first rank from `first` on that has opened a channel to this one, or -1.
 int tnt_next_writer(const tnt_mailboxes *mailboxes, int first);

@@ -15,6 +15,7 @@ enum {
   TNT_INSISTS = 16,       // and its call names a path there, for which no other may stand in
   TNT_LARGE_INTEGER = 32, // a sum or product of Python's ints may not fit; see integers.h
   TNT_MIXED_ORDERS = 64,  // the ranks have proposed different orders; see view.h
+  TNT_HAS_SEQUEL = 128,   // some rank needs all to go on with further collectives
 };
 
 typedef struct {

@@ -4,7 +4,9 @@ enum {
   // Trials are spaced so that they take about one part in this many.
   TRIAL_SHARE = 40,
   FEWEST_APART = 16,
-  MOST_APART = 256,
+  MOST_APART = 1024,
+  // Trials cost more than a short run of transfers could gain from them.
+  UNTRIED_TRANSFERS = 12,
   LONGEST_TRIAL = 8,
 };
 
@@ -18,11 +20,19 @@ unsigned tnt_ways_for(size_t bytes, bool may_use_cma) {
   return tnt_unless_forced(buffered | (unsigned)may_use_cma << TNT_BY_CMA);
 }
 
+// A rank may be moved at any time. A way that leaves the caches out then stays as slow as it was,
+// while the first may become three times as quick. So it must win by a margin.
+static float weighed_time(const tnt_tuner *tuner, unsigned way) {
+  bool leaves_caches = way == TNT_BYPASS_WIRE || way == TNT_BY_CMA;
+  return tuner->nanoseconds[way] * (leaves_caches ? 1.25f : 1);
+}
+
 static uint8_t quickest(const tnt_tuner *tuner, unsigned ways) {
-  const float *times = tuner->nanoseconds;
   uint8_t best = (uint8_t)__builtin_ctz(ways);
   for (uint8_t way = best + 1; way < TNT_WAYS; way++)
-    if (ways >> way & 1 && times[way] > 0 && times[way] < times[best]) best = way;
+    if (ways >> way & 1 && tuner->nanoseconds[way] > 0 &&
+        weighed_time(tuner, way) < weighed_time(tuner, best))
+      best = way;
   return best;
 }
 
@@ -31,7 +41,7 @@ static uint8_t nth_way(unsigned ways, unsigned n) {
   return (uint8_t)__builtin_ctz(ways);
 }
 
-// After the very first transfer, which finds everything cold, each way is tried, from the last.
+// After the first transfers, each way is tried, from the last.
 // Later every other trial is of the first way, whose speed changes most when a rank is moved.
 static void begin_trial(tnt_tuner *tuner, unsigned ways) {
   unsigned trial = ++tuner->trials, others = ways & ~(1u << quickest(tuner, ways));
@@ -58,6 +68,8 @@ void tnt_note_time(tnt_tuner *tuner, unsigned ways, unsigned way, int64_t nanose
   float most = way == tuner->last_way ? *known * 1.15f : *known;
   *known = *known > 0 && sample > most ? most : sample;
   uint8_t best = quickest(tuner, ways);
+  if (!tuner->last_sample && bytes < tnt_cached_result_bytes)
+    tuner->until_trial = UNTRIED_TRANSFERS;
   if (tuner->is_on_trial && way == tnt_next_way(tuner, ways)) {
     if (sample > tuner->nanoseconds[best])
       tuner->trial_cost += sample / tuner->nanoseconds[best] - 1;
