@@ -9,8 +9,8 @@ NATIVE_TESTS := $(wildcard benchmarks/*.c tests/native/*.c* tests/gpu/stand_in/*
 CYTHON_SOURCES := $(shell find tntcomm -name '*.pyx' -o -name '*.px[di]')
 GENERATED = build/cython/numpy-$(shell $(BIN)/python -c 'import numpy; print(numpy.__version__)')
 WARNINGS := -Wall -Wextra -Werror -Itntcomm/_native -Icuda
-SANITIZED_TESTS := algorithms arithmetic backlogs channels detector direct failures groups identity integers matching \
-	mismatches names p2p properties requests rooted_and_objects scatter shared_arrays shrink single_copy soak stalls ways
+SANITIZED_TESTS := algorithms arithmetic backlogs channels detector direct failures groups identity integers layouts matching \
+	mismatches names p2p properties requests rooted_and_objects scatter shared_arrays shrink single_copy soak spares stalls ways
 # More processes than a small machine has cores, as many tests mostly sleep.
 PYTEST := $(BIN)/pytest --numprocesses 4
 TOX := $(BIN)/tox run

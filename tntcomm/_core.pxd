@@ -25,6 +25,8 @@ cdef class Communicator(RequestKeeper):
     # A framework that runs traced calls in threads of its own sets this to a function that waits
     # for them, so that no later call overtakes them.
     cdef public object await_traced_calls
+    cdef public object spares  # which takes its segment if it is closed in order; or None
+    cdef size_t splits
     cdef object __weakref__
 
     cpdef void refuse_votes(self) noexcept

@@ -18,7 +18,7 @@ from tntcomm._engine.revocation cimport close_votes, collect_votes, find_absent,
 from tntcomm._engine.status cimport CLOSED, INTERRUPTED, PENDING, RAISED, SHRUNK
 from tntcomm._engine.work_queue cimport (
     answer_for_gpu, close_queue, count_direct, count_submitted, free_queue, gpu_of, is_finished,
-    mark_failing, open_queue, record_queue, set_timeout, submit, timeout_of, wants_gpu,
+    mark_failing, open_queue, record_queue, set_timeout, submit, timeout_of, vacate, wants_gpu,
 )
 from tntcomm._native cimport *
 
@@ -98,6 +98,12 @@ cdef class Communicator(RequestKeeper):
     def timeout(self, double seconds):
         set_timeout(&self.queue, seconds)
 
+    def count_split(self):
+        """Return a number that no other split of this group has."""
+        self.check_usable()
+        self.splits += 1
+        return self.splits
+
     cdef int follow_traced_calls(self) except -1:
         try:
             self.await_traced_calls()
@@ -154,7 +160,9 @@ cdef class Communicator(RequestKeeper):
                 answer_in_background(&self.queue)
             self.p2p_requests.clear()
             self.reap()
-            self.segment = None
+            segment, self.segment = self.segment, None
+            if self.spares is not None and vacate(&self.queue, (<Mapping>segment).memory):
+                self.spares.keep(self.identity, self.ranks, segment)
         self.finish_sending()
         unraised = None if self.has_raised else self.late_error  # reporting sets `has_raised`
         self.report_unawaited(unfinished)

@@ -104,6 +104,7 @@ def test_groups_leave_nothing_behind():
         tnt.barrier(group=refusing)
     del refusing
     tnt.Group([0, 1]).close()
+    state.current().factory.spares.clear()
     assert held() == before
     assert before[1] == job_files()
 

@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from jobs import all_paths, on_all_paths, on_ranks, open_group, scaled
+from jobs import BY_CMA, all_paths, forced_way, on_all_paths, on_ranks, open_group, scaled
 
 import tntcomm as tnt
 
@@ -174,6 +174,12 @@ def test_any_layout_gives_numpys_result(ranks):
             run_trials(open_group(path), range(1000 * index, 1000 * index + scaled(100)), 1 << 20)
 
     job()
+
+
+@on_ranks(2)
+@forced_way(BY_CMA)
+def test_any_layout_where_a_single_copy_is_quickest():
+    run_trials(tnt.Group(), range(scaled(100)), 1 << 21)
 
 
 @pytest.mark.slow

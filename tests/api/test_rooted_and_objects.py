@@ -152,7 +152,8 @@ def with_arrays(rank):
 
 def assert_arrived_as_sent(received, rank):
     for got, sent in zip(received["arrays"], with_arrays(rank)["arrays"], strict=True):
-        assert np.array_equal(got, sent) and got.flags.aligned
+        assert np.array_equal(got, sent)
+        assert got.flags.aligned
         assert got.flags.writeable == sent.flags.writeable
         assert got.flags.f_contiguous or not sent.flags.f_contiguous
     assert not any(

@@ -59,7 +59,8 @@ def test_the_drawn_sizes_follow_the_seed_and_lie_among_the_given_ones():
     given = [8 << doublings for doublings in range(20)]
     sizes = bench_speed.with_drawn(given, 1)
     assert sizes == bench_speed.with_drawn(given, 1) != bench_speed.with_drawn(given, 2)
-    assert set(given) < set(sizes) and (sizes[0], sizes[-1]) == (given[0], given[-1])
+    assert set(given) < set(sizes)
+    assert (sizes[0], sizes[-1]) == (given[0], given[-1])
 
 
 def test_a_noisy_machine_gets_a_warning_and_one_slow_moment_does_not():

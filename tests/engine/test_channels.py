@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 from faults import run_script
-from jobs import on_all_paths, on_ranks, open_group, wait_until
+from jobs import BY_CMA, forced_way, on_all_paths, on_ranks, open_group, wait_until
 
 import tntcomm as tnt
 
@@ -162,9 +162,9 @@ def test_many_open_messages_match_in_any_order(group):
 
 
 @on_ranks(2)
+@forced_way(BY_CMA)
 def test_a_sender_that_has_given_up_hands_out_no_changed_data():
     group, x = tnt.Group([0, 1]), np.ones(LARGE)
-    tnt.sendrecv(x, *((1, None), (None, 0))[group.rank], group=group)  # so the next is pulled
     group.timeout = 0.2 + 10 * group.rank
     if group.rank == 0:
         with pytest.raises(tnt.CommTimeoutError):
@@ -207,3 +207,24 @@ def test_a_job_that_was_suspended_beyond_its_timeout_goes_on():
             for process in processes:
                 os.kill(process, sent)
     tnt.barrier()
+
+
+@on_ranks(2)
+def test_messages_arrive_whether_their_early_data_is_taken_or_dropped():
+    """The direction changes at random, so each rank in turn holds most of the buffers."""
+    common, own = np.random.default_rng(0), np.random.default_rng(tnt.get_rank())
+    peer, ramp = 1 - tnt.get_rank(), np.arange(200_000)
+    for _ in range(300):
+        lengths = common.choice([600, 4000, 4097, 9000, 16_384, 20_000, 200_000], 6)
+        senders = common.random(6) < common.random()
+        requests = {}
+        for tag in own.permutation(6).tolist():
+            if senders[tag] == peer:
+                requests[tag] = tnt.start_recv(peer, tag=tag)
+            else:
+                requests[tag] = tnt.start_send(ramp[: lengths[tag]] + tag, peer, tag=tag)
+            if own.random() < 0.5:
+                requests[tag].done()
+        for tag, request in requests.items():
+            result = request.wait()
+            assert senders[tag] != peer or np.array_equal(result, ramp[: lengths[tag]] + tag)

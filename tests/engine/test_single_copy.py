@@ -7,7 +7,7 @@ import struct
 
 import numpy as np
 import pytest
-from jobs import on_ranks
+from jobs import BY_CMA, forced_way, on_ranks
 
 import tntcomm as tnt
 from tntcomm import testing
@@ -15,7 +15,8 @@ from tntcomm import testing
 READ_CALL = {"x86_64": 310, "aarch64": 270}.get(platform.machine())
 
 
-def trade_once(rank, size):
+@forced_way(BY_CMA)
+def trade(rank, size):
     """One leaf, several with gaps between them, too many to be worth it, and unequal ones."""
     ramp = np.arange(700_001, dtype=np.int32)
     for make in (
@@ -36,12 +37,6 @@ def trade_once(rank, size):
     assert np.array_equal(tnt.scatter(ramp if rank == 1 else None, 1), share)
     received, _ = tnt.alltoall(pieces[rank])
     assert np.array_equal(received, np.concatenate([np.array_split(p, size)[rank] for p in pieces]))
-
-
-def trade(rank, size):
-    """The third and fourth transfers of each size are the first to be pulled."""
-    for _ in range(4):
-        trade_once(rank, size)
 
 
 def forbid_reading_others():
@@ -83,6 +78,7 @@ def test_after_one_refusal_all_ranks_copy_twice(monkeypatch, setting, expected):
 @pytest.mark.skipif(READ_CALL is None, reason="needs the system call's number")
 @pytest.mark.parametrize(("setting", "expected"), [("1", [1, 0]), ("0", [0, 0])])
 def test_after_one_refusal_a_receiver_has_messages_streamed(monkeypatch, setting, expected):
+    @forced_way(BY_CMA)
     def job():
         rank, ramp = tnt.get_rank(), np.arange(100_000)
         attempts = forbid_reading_others() if rank == 0 else []
@@ -96,10 +92,9 @@ def test_after_one_refusal_a_receiver_has_messages_streamed(monkeypatch, setting
 
 
 @on_ranks(2)
+@forced_way(BY_CMA)
 def test_a_root_that_has_given_up_hands_out_no_changed_data():
     group, x = tnt.Group([0, 1]), np.ones(100_000)
-    for _ in range(2):  # so that the next is pulled
-        tnt.broadcast(x, group=group)
     group.timeout = 0.2
     if group.rank == 0:
         with pytest.raises(tnt.CommTimeoutError):

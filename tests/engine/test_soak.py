@@ -15,6 +15,7 @@ from jobs import algorithms, allocated_mib, open_group, resident_mib, scaled
 
 import tntcomm as tnt
 from tntcomm import testing
+from tntcomm._runtime import spares
 
 pytestmark = pytest.mark.slow
 
@@ -170,28 +171,39 @@ def churn(parent, numbers):
     return tally
 
 
-def churning_job(total):
-    start_with_few_tags("blocks")
+def churning_job(total, path):
+    start_with_few_tags(path)
     logging.getLogger("tntcomm").disabled = True  # each dropped request is reported
     parents = [tnt.Group(range(RANKS)) for _ in range(3)]
     tally, memory = collections.Counter(), []
+    choose, reused = spares.Offer.choose, []
+
+    def note_choice(*arguments):
+        reused.append(bool(segment := choose(*arguments)))
+        return segment
+
+    spares.Offer.choose = note_choice
     with concurrent.futures.ThreadPoolExecutor(len(parents)) as pool:
         for numbers in np.arange(total).reshape(10, len(parents), -1).tolist():
             tally += sum(pool.map(churn, parents, numbers), collections.Counter())
             await_drained(open_groups=len(parents))
             memory.append(allocated_mib())
+            tally["reused segments"] += sum(reused)
+            reused.clear()
     return tally, memory
 
 
 @pytest.mark.parametrize(
     "total", [300, pytest.param(30 * scaled(500), marks=pytest.mark.exhaustive)]
 )
-def test_threads_open_fail_and_close_groups_with_few_tags(total, mpi_vendor):
-    results = testing.run(lambda: churning_job(total), RANKS, timeout=180 + total / 5)
+@pytest.mark.parametrize("path", ["blocks", "shared"])
+def test_threads_open_fail_and_close_groups_with_few_tags(total, path, mpi_vendor):
+    results = testing.run(lambda: churning_job(total, path), RANKS, timeout=180 + total / 5)
     tallies, memories = zip(*results, strict=True)
     print(tallies, [[round(each, 1) for each in memory] for memory in memories])
     assert min(tally["results"] for tally in tallies) > total
     assert min(tally["failures"] for tally in tallies) > total / 10
+    assert path != "shared" or min(tally["reused segments"] for tally in tallies) > total / 30
     # MPI grows its pools at any time. Intel MPI does so in steps of 3 to 4 MiB.
     allowed = 8 if mpi_vendor == "Intel MPI" else 3
     assert max(min(memory[-3:]) - max(memory[:4]) for memory in memories) < allowed

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.no_mpi]
 NATIVE, PROGRAMS = ROOT / "tntcomm" / "_native", ROOT / "tests" / "native"
 SOURCES = (
     *("kernels_portable", "shared", "tree", "partials", "direct", "places", "allocation"),
-    *("layout", "convert", "kernels", "tuner", "cma", "wait"),
+    *("layout", "view", "convert", "kernels", "tuner", "cma", "wait"),
 )
 # Where the compiler knows memcpy, it leaves some copies unwatched.
 WATCHED = ("-fsanitize=thread", "-Wno-tsan", "-fno-builtin", "-U_FORTIFY_SOURCE")

@@ -1,11 +1,13 @@
-"""The first transfers of each size try each way of moving data in turn. No result depends on it."""
+"""No result depends on the way in which its data moves, nor on the trials that choose a way."""
+
+import contextlib
 
 import numpy as np
-from jobs import on_ranks
+from jobs import forced_way, on_ranks
 
 import tntcomm as tnt
 
-CALLS_TO_TRY_ALL = 30
+WAYS = [*[None] * 20, *[0, 1, 2, 3, 4] * 3]  # the first trials, and then each way at each shift
 
 
 def shifted(length, shift):
@@ -33,7 +35,8 @@ def test_every_way_gives_the_same_bits():
             (lambda x, out: tnt.sendrecv(x, other, other, out=out), both[other]),
         ]
         for call, expected in calls:
-            for turn in range(CALLS_TO_TRY_ALL):
+            for turn, way in enumerate(WAYS):
                 out = None if expected is None else shifted(len(expected), (4, 0, 1)[turn % 3])
-                result = call(both[rank] * 2**turn, out=out)
+                with contextlib.nullcontext() if way is None else forced_way(way):
+                    result = call(both[rank] * 2**turn, out=out)
                 assert result is None if out is None else np.array_equal(result, expected * 2**turn)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import gc
 import importlib.util
@@ -25,6 +26,7 @@ from tntcomm._arrays import pool
 from tntcomm._launch import launcher
 from tntcomm._names import SERVED_BY
 from tntcomm._runtime import comm_factory, state
+from tntcomm._runtime.spares import Spares
 from tntcomm._transport import shm_segment
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +34,7 @@ EXAMPLES = int(os.environ.get("EXAMPLES", "150"))
 # Without -P, the checkout would hide the package that the environment has installed.
 TNTCOMM = (sys.executable, "-P", "-m", "tntcomm")
 PATHS = ("shared", "mpi")
+BY_CMA = 4
 # Each gives a rank's simulated host. On 7 ranks they hold 2, 2 and 3; or 4 and 3.
 PLACEMENTS = {"blocks": lambda rank: min(rank // 2, 2), "interleaved": lambda rank: rank % 2}
 
@@ -54,6 +57,7 @@ def open_group(path, ranks=None, preferred=None, **facts):
         mock.patch.object(
             shm_segment, "FILE_MAKERS", () if path == "mpi" else shm_segment.FILE_MAKERS
         ),
+        mock.patch.object(factory, "spares", factory.spares if path == "shared" else Spares()),
         mock.patch.object(comm_factory, "host_label", lambda member: host_of(member.rank)),
         mock.patch.object(factory, "_context", context._replace(settings=settings, **facts)),
     ):
@@ -109,6 +113,24 @@ def algorithms(group, collective="broadcast"):
     """Those of tntcomm's own that can run. What serves a broadcast serves all the core."""
     unusable = {"nccl", "mpi", *(() if group._communicator.shares_memory else ["shared"])}
     return [name for name in SERVED_BY if collective in SERVED_BY[name] and name not in unusable]
+
+
+@dataclasses.dataclass
+class forced_way(contextlib.ContextDecorator):
+    """Each transfer that can then takes that way of `_native/tuner.h`. All ranks must do this."""
+
+    way: int
+
+    def __enter__(self):
+        forced_ways().value = 1 << self.way
+
+    def __exit__(self, *details):
+        forced_ways().value = 0
+
+
+def forced_ways():
+    path = importlib.util.find_spec("tntcomm._native.libtntcomm").origin
+    return ctypes.c_uint.in_dll(ctypes.CDLL(path), "tnt_forced_ways")
 
 
 def distinct(array):

@@ -1,9 +1,7 @@
 """Runs programs in two jobs, one after the other in the same processes."""
 
 import contextlib
-import ctypes
 import faulthandler
-import importlib.util
 import json
 import multiprocessing.connection
 import os
@@ -11,6 +9,7 @@ import traceback
 from random import Random
 
 import numpy as np
+from jobs import forced_ways
 from program_calls import CALLS
 from program_steps import MIB, Program
 from program_turns import NEEDS_GROUP, Turn, assert_value
@@ -86,9 +85,7 @@ class Run:
 
     def _force(self, way):
         if way != self._way:
-            path = importlib.util.find_spec("tntcomm._native.libtntcomm").origin
-            ways = ctypes.c_uint.in_dll(ctypes.CDLL(path), "tnt_forced_ways")
-            ways.value, self._way = 0 if way is None else 1 << way, way
+            forced_ways().value, self._way = 0 if way is None else 1 << way, way
 
     def note(self, place):
         """The test reads this, as a rank that crashes or hangs cannot say where it was."""

@@ -33,9 +33,9 @@ def thresholds(ranks):
         12 * KIB,  # a reduction is sliced
         16 * KIB,  # direct calls, a description, and the mean leaf of a single copy
         32 * KIB,  # a send waits, and data leaves the agreement
-        64 * KIB,  # single copies, rails, and slicing where ranks share cores
-        128 * KIB,  # a chunk
-        256 * KIB,  # a message of a schedule
+        64 * KIB,  # a buffer, single copies, rails, and slicing where ranks share cores
+        128 * KIB,  # a chunk, early data, and an object's array out of band
+        256 * KIB,  # a message of a schedule, and a message's single copy
         512 * KIB,  # direct calls from a root
         slot // ranks // 64 * 64,  # a slot's slice for one rank
         slot // 2,  # a chunk of a broadcast

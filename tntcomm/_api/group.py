@@ -2,18 +2,13 @@
 
 import numbers
 import operator
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
 from tntcomm import _core
 from tntcomm._bootstrap import startup
-from tntcomm._calls.prepare import decline, run_own
 from tntcomm._diagnostics.wording import name_group
-from tntcomm._names import Call
-from tntcomm._runtime import state
+from tntcomm._runtime import splitting, state
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -123,19 +118,9 @@ class Group:
             The group of the members that gave this color, ordered by `key` and then by their rank
             here; None if `color` is None.
         """
-        row = [color is not None, 0 if color is None else color, key, int.from_bytes(os.urandom(7))]
-        try:
-            own = np.array([[operator.index(entry) for entry in row]], np.int64)
-        except (TypeError, OverflowError):
-            error = TypeError(f"color and key must be 64-bit integers, not {color!r} and {key!r}")
-            decline(self._communicator, "split", error)
-            raise error from None
-        rows = run_own(self._communicator, Call("split"), own).tolist()
-        if color is None:
-            return None
-        alike = [rank for rank, row in enumerate(rows) if row[:2] == rows[self.rank][:2]]
-        alike.sort(key=lambda rank: rows[rank][2])
-        return self._open_apart([self.ranks[rank] for rank in alike], salt=rows[alike[0]][3])
+        number = self._communicator.count_split()
+        opened = splitting.split(state.current().factory, self._communicator, number, color, key)
+        return opened and self._around(opened)
 
     def shrink(self) -> Self:
         """Return a new group of the members that are left. Each of them calls this, once.

@@ -46,7 +46,7 @@ cdef int ASSERT_IDENTICAL = CALLS.index("assert_identical")
 @cython.final
 @cython.freelist(4)
 cdef class _Pickle:
-    """An object's pickle, and its large buffers, which travel out of band so as not to be copied."""
+    """An object's pickle, and its large buffers, which travel out of band without a copy."""
 
     cdef cnp.ndarray data
     cdef list buffers  # or None

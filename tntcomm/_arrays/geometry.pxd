@@ -1,4 +1,4 @@
-# Where a NumPy array's elements lie. The tests of overlap are quick, and may miss that there is none.
+# Where a NumPy array's elements lie. The tests are quick, and may suspect an overlap wrongly.
 
 cimport numpy as cnp
 from libc.stdint cimport uintptr_t

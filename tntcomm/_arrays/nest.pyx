@@ -325,7 +325,7 @@ cdef class Nest:
         if leaf.swapped:
             tnt_write_word(&self.description, SWAPPED)
             self._write(literals.spell_dtype(leaf.array.descr))
-        cdef unsigned marks = TNT_IS_ON_GPU * (leaf.gpu != NO_GPU) | TNT_IS_FORTRAN * leaf.is_fortran
+        cdef int marks = TNT_IS_ON_GPU * (leaf.gpu != NO_GPU) | TNT_IS_FORTRAN * leaf.is_fortran
         tnt_describe_array(
             &self.description, leaf.type, leaf.kind | marks, ndim,
             <intptr_t *>cnp.PyArray_DIMS(leaf.array), axis,

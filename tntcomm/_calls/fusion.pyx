@@ -265,8 +265,9 @@ cdef void view_leaves(Operation *operation, Nest value) noexcept:
     cdef Leaf leaf
     for index in range(len(value.leaves)):
         leaf = <Leaf>value.leaves[index]
-        if leaf.is_viewed:
-            view_arrays(operation, index, leaf.array, leaf.buffer, leaf.axis, leaf.is_fortran, order)
+        if not leaf.is_viewed:
+            continue
+        view_arrays(operation, index, leaf.array, leaf.buffer, leaf.axis, leaf.is_fortran, order)
     propose_order(operation, order)
 
 

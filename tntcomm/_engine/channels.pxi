@@ -1,7 +1,7 @@
 # Messages to and from the other ranks of this host.
 #
-# A control message is one frame, or else joins the peer's *backlog* and is written in pieces as room
-# appears. So a small send does not wait for room.
+# A control message is one frame, or else joins the peer's *backlog* and is written in pieces as
+# room appears. So a small send does not wait for room.
 # Once either end has closed the group, the backlog is *diverted* to the control plane, which goes
 # on delivering after the group has ended.
 

@@ -14,6 +14,7 @@ cdef enum:
 # In shared memory each member writes its own state. Otherwise control messages fill in the others'.
 cdef struct PeerTable:
     int departures
+    int vacated  # how many members have closed in order, and will never touch the segment again
     PeerState members[1]  # and the rest
 
 # Why a collective stalls or failed.

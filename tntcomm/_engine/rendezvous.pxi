@@ -5,7 +5,7 @@
 # answers with a READ. Which is faster depends on the caches, so the receiver times each way.
 
 cdef enum:
-    SMALLEST_READ_BYTES = 256 * 1024  # by CMA, whose system calls cost more than it saves below this
+    SMALLEST_READ_BYTES = 256 * 1024  # by CMA; below this, its system calls cost too much
     READ_BYTES = 8 * 1024 * 1024  # in one step
 
 cdef size_t FRAGMENT_BYTES = MESSAGE_BYTES
@@ -155,7 +155,7 @@ cdef void _begin_receiving(Matcher *self, P2pPeer *peer, P2pOp *receive) noexcep
         receive.tuner = &self.tuners[<int>(self.large_sends > 0)][tnt_size_class(length)]
         receive.way, receive.began_at = tnt_next_way(receive.tuner, receive.ways), tnt_now()
         receive.takes_early = (
-            receive.way != TNT_BY_CMA and peer.dropped != receive.rts.envelope.number
+            receive.way != TNT_BY_CMA and receive.rts.envelope.number > peer.dropped
         )
     else:
         _begin_fragments(self, receive)

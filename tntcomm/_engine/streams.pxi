@@ -43,7 +43,9 @@ cdef tnt_progress _write_data(Matcher *self, P2pPeer *peer, P2pOp *send) noexcep
         most_bytes = min(most_bytes, SHORTEST_FRAME_BYTES + layout.bytes // 8 & ~63)
     cdef tnt_range part = _next_range(send, most_bytes)
     cdef DataHead *head = <DataHead *>tnt_reserve_frame(&peer.outgoing, sizeof(DataHead))
-    cdef int buffer = TNT_NO_BUFFER if head == NULL else tnt_take_buffer(&peer.stock, &peer.outgoing)
+    if head == NULL:
+        return TNT_WAITING
+    cdef int buffer = tnt_take_buffer(&peer.stock, &peer.outgoing)
     if buffer == TNT_NO_MEMORY:
         self.failure = OUT_OF_MEMORY
     if buffer < 0:

@@ -42,6 +42,7 @@ cdef int open_queue(
     WorkQueue *queue, Router router, tuple ranks, blocks, uint64_t identity, Mapping segment,
     Offload *offload, context,
 ) except -1
+cdef bint vacate(WorkQueue *queue, char *segment) noexcept nogil
 cdef void close_queue(WorkQueue *queue) noexcept nogil
 cdef void free_queue(WorkQueue *queue) noexcept nogil
 cdef void record_queue(WorkQueue *queue, Events *events, int group) noexcept nogil

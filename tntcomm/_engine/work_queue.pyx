@@ -4,6 +4,7 @@ Only the *advancer*, the thread that holds the queue's `progress_lock`, takes st
 """
 
 from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 
 from tntcomm._cuda.device cimport (
     WHOLE_GROUP, Device, Devices, add_device, any_waits_for_peers, await_last_launches,
@@ -17,7 +18,7 @@ from tntcomm._engine.detector cimport (
     LIFE_CHECK_NS, PeerTable, announce_departure, check_departures, check_stall, check_vanished,
     check_votes, close_detector, has_failed_member, has_lost_member, has_vanished, is_dead,
     may_be_revoked, may_have_departures, note_movement, note_success, peer_table_bytes,
-    suspect_dead, suspect_gpu,
+    state_of, suspect_dead, suspect_gpu,
 )
 from tntcomm._engine.matching cimport (
     abandon_matcher, add_p2p, advance_matcher, cancel_posted, check_matcher, divert_backlogs,
@@ -106,6 +107,20 @@ cdef void close_queue(WorkQueue *queue) noexcept nogil:
     if queue.paths.offload != NULL:
         queue.paths.offload.close(queue.paths.offload)
     queue.paths.shared.segment = NULL
+
+
+cdef bint vacate(WorkQueue *queue, char *segment) noexcept nogil:
+    """Call after `close_queue`. If this returns True on all members, the segment is as new."""
+    cdef Detector *detector = &queue.detector
+    if not detector.is_shared or detector.size == 1:
+        return False
+    if state_of(detector, detector.rank).departure != CLOSED:
+        return False
+    if tnt_add(&detector.table.vacated, 1) == detector.size:
+        tnt_shared_clear(segment, detector.size)
+        tnt_clear_mailboxes(&queue.matcher.mailboxes)
+        memset(detector.table, 0, peer_table_bytes(detector.size))
+    return True
 
 
 cdef void free_queue(WorkQueue *queue) noexcept nogil:

@@ -85,6 +85,14 @@ int tnt_next_writer(const tnt_mailboxes *m, int first) {
   return -1;
 }
 
+// Beyond a ring's first frame, the writer sees to it that no old data passes for a frame.
+void tnt_clear_mailboxes(const tnt_mailboxes *m) {
+  for (tnt_mailboxes reader = {m->memory, 0, m->size}; reader.rank < m->size; reader.rank++)
+    for (int writer = -1; (writer = tnt_next_writer(&reader, writer + 1)) >= 0;)
+      memset(end_of(&reader, writer, reader.rank).head, 0, HEAD_BYTES + sizeof(tnt_frame));
+  memset(m->memory, 0, tnt_mailboxes_bytes(m->size));
+}
+
 void tnt_open_stock(const tnt_mailboxes *m, int peer, tnt_stock *stock) {
   size_t ring = ring_bytes(m->size);
   stock->memory[m->rank > peer] = end_of(m, m->rank, peer).ring + ring;

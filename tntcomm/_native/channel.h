@@ -63,6 +63,9 @@ typedef struct {
 size_t tnt_mailboxes_bytes(int size);
 size_t tnt_channels_bytes(int size);
 
+// Makes memory that no rank uses any more as good as zeroed.
+void tnt_clear_mailboxes(const tnt_mailboxes *mailboxes);
+
 tnt_mailbox *tnt_own_mailbox(const tnt_mailboxes *mailboxes);
 
 // These return false if there is no memory for the channel, or if the peer has not opened it.

@@ -1,5 +1,7 @@
 #include "shared.h"
 
+#include <string.h>
+
 #include "partials.h"
 #include "patterns.h"
 
@@ -61,6 +63,14 @@ void tnt_shared_open(tnt_shared *s, char *segment, int rank, int size, bool over
   if (size > TNT_MOST_FLAT_RANKS) tnt_open_tree(&s->tree, segment + tree_at(size), rank, size);
 }
 
+// Payloads, notes and tables are always written before they are read.
+void tnt_shared_clear(char *segment, int size) {
+  memset(segment, 0, sizeof(head_of_segment));
+  for (size_t index = 0; index < slot_count(size); index++)
+    memset(segment + TNT_APART + index * slot_bytes(size), 0, sizeof(slot_head));
+  memset(segment + tree_at(size), 0, tnt_shared_bytes(size) - tree_at(size));
+}
+
 static size_t chunk_bytes(const tnt_shared *s, size_t bytes) {
   if (s->uses_cma) return CMA_CHUNK_BYTES;
   if (s->rotates) {
@@ -69,6 +79,9 @@ static size_t chunk_bytes(const tnt_shared *s, size_t bytes) {
     return tnt_min(half, s->capacity / 2);
   }
   if (tnt_traits(s->transfer->collective)->cuts) return s->slice_bytes;
+  if (s->size == 2 && s->transfer->collective == TNT_GATHER) // Likewise for the root here.
+    return tnt_min(tnt_max(tnt_round_up(bytes / 3, TNT_LINE), MIN_BROADCAST_CHUNK_BYTES),
+                   CHUNK_BYTES);
   if (s->size == 2) return CHUNK_BYTES;
   return s->sliced ? s->slice_bytes * (size_t)s->size : s->capacity;
 }

@@ -66,6 +66,9 @@ size_t tnt_shared_bytes(int size);
 // on `oversubscribed`, which says that they outnumber the cores.
 void tnt_shared_open(tnt_shared *shared, char *segment, int rank, int size, bool oversubscribed);
 
+// Makes a segment that no rank uses any more as good as a zeroed one.
+void tnt_shared_clear(char *segment, int size);
+
 // With a header, the first step merges all ranks' headers into it, and is the last if a flag is
 // set.
 void tnt_shared_begin(tnt_shared *shared, const tnt_transfer *transfer, tnt_header *header);

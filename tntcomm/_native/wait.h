@@ -69,8 +69,8 @@ static inline int64_t tnt_load_long(const int64_t *word) {
 static inline void tnt_store_long(int64_t *word, int64_t value) {
   __atomic_store_n(word, value, __ATOMIC_RELEASE);
 }
-static inline void tnt_add(int *word, int value) {
-  __atomic_fetch_add(word, value, __ATOMIC_SEQ_CST);
+static inline int tnt_add(int *word, int value) {
+  return __atomic_add_fetch(word, value, __ATOMIC_SEQ_CST);
 }
 static inline bool tnt_try_lock(int *lock) {
   return !__atomic_exchange_n(lock, 1, __ATOMIC_SEQ_CST);

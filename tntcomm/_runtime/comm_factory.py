@@ -26,6 +26,7 @@ from tntcomm._errors import CommError, MismatchError, with_ranks
 from tntcomm._names import Call
 from tntcomm._runtime import host_files
 from tntcomm._runtime.host_log import HostLog
+from tntcomm._runtime.spares import Spares
 from tntcomm._runtime.tag_lease import NO_BLOCK, Lease
 from tntcomm._settings import Settings
 from tntcomm._transport import shm_segment
@@ -57,6 +58,7 @@ class CommFactory:
     def __init__(self, membership: Membership, context: Context) -> None:
         self._membership = membership
         self._context = context
+        self.spares = Spares()
         self._lock = threading.RLock()
         self._timeline: Timeline | None = None
         self._setups: collections.Counter[int] = collections.Counter()
@@ -72,49 +74,70 @@ class CommFactory:
 
         `timeout` replaces the job's, for the opening and for the communicator.
         """
-        reap_all()
         timeout = self._context.settings.timeout if timeout is None else timeout
         identity = self._identify(sorted(ranks), salt)
-        control = self._context.control if len(ranks) > 1 else None
         with (
             self._opening(ranks, salt) as overlaps,
-            Lease(control, identity + 1, may_open=self._is_below_limit()) as lease,
+            self.new_lease(identity + 1, len(ranks)) as lease,
         ):
             with self._setup_communicator(
                 f"the opening of {name}", sorted(ranks), identity
             ) as setup:
-                setup.timeout = timeout
-                blocks, labels, orders = lease.agree(
-                    setup, host_label(self._membership), _digest(ranks)
+                setup.timeout, offer = timeout, self.spares.offer()
+                blocks, labels, orders, *offers = lease.agree(
+                    setup, host_label(self._membership), digest(ranks), *offer.identities
                 )
                 block_of = dict(zip(setup.ranks, blocks, strict=True))
                 refusal = self._refusal(setup, name, ranks, block_of, orders)
                 if len(ranks) > 1 and not salt:  # only now, as the members may come far apart
                     refusal = _refuse_overlap(setup, name, overlaps.is_set()) or refusal
-                memory, labels = (None, labels) if refusal else _share_memory(setup, labels)
+                memory = offer.choose(() if refusal else ranks, list(zip(*offers, strict=True)))
+                if not (memory or refusal):
+                    memory, labels = _share_memory(setup, labels)
             if refusal:
                 lease.is_refused = True
                 raise refusal
             label_of = dict(zip(setup.ranks, labels, strict=True))
             hosts = Hosts(label_of[rank] for rank in ranks)
-            open_offload = self._context.open_offload
-            opened = Communicator(
-                name,
-                ranks,
-                ranks.index(self._membership.rank),
-                [block_of[rank] for rank in ranks],
-                hosts,
-                memory,
-                lease.group,
-                self._context,
-                open_offload(lease.creation_tag) if open_offload and lease.creation_tag else None,
+            opened = self.assemble(
+                name, ranks, [block_of[rank] for rank in ranks], hosts, memory, lease
             )
         opened.timeout = timeout
+        return opened
+
+    def new_lease(self, identity: int, size: int) -> Lease:
+        reap_all()
+        control = self._context.control if size > 1 else None
+        return Lease(control, identity, may_open=self._is_below_limit())
+
+    def assemble(
+        self,
+        name: str,
+        ranks: Sequence[int],
+        blocks: Sequence[int],
+        hosts: Hosts,
+        memory: Mapping | None,
+        lease: Lease,
+    ) -> Communicator:
+        """For a group on which its members have agreed."""
+        open_offload, tag = self._context.open_offload, lease.creation_tag
+        opened = Communicator(
+            name,
+            ranks,
+            ranks.index(self._membership.rank),
+            blocks,
+            hosts,
+            memory,
+            lease.group,
+            self._context,
+            open_offload(tag) if open_offload and tag else None,
+        )
+        opened.spares = self.spares if hosts.count == 1 else None
         with self._lock:
-            self._by_identity[identity] = opened
+            self._by_identity[lease.group] = opened
         if self._timeline:
             opened.record_into(self._timeline)
-        if opened.rank == 0:
+        if opened.rank == 0 and _log.isEnabledFor(logging.INFO):
             _log.info("tntcomm: %s uses %s", name, _format_means(hosts))
         return opened
 
@@ -133,7 +156,7 @@ class CommFactory:
             failed.timeout = shrunk.timeout
             failed.fail_with(error.with_traceback(None))
         with self._lock:
-            self._by_identity[identity - 1] = failed
+            self._by_identity[identity] = failed
         return failed
 
     def open_host_log(self) -> HostLog | None:
@@ -172,6 +195,7 @@ class CommFactory:
         """All stop first: their peers may be the very ranks that an open request waits for."""
         communicators = self._communicators()
         with contextlib.ExitStack() as closing:  # all, though one raises
+            closing.callback(self.spares.clear)
             for communicator in communicators:
                 closing.callback(communicator.close)
                 communicator.stop()
@@ -213,7 +237,7 @@ class CommFactory:
                 f"the members of {name} list them in different orders; this rank has "
                 f"{list(ranks)}.{gather_callers(setup)}"
             )
-            return with_ranks(error, np.compress(np.not_equal(orders, _digest(ranks)), setup.ranks))
+            return with_ranks(error, np.compress(np.not_equal(orders, digest(ranks)), setup.ranks))
         if full := [rank for rank, block in block_of.items() if block == NO_BLOCK]:
             control = self._context.control
             limit = min(_MOST_GROUPS, control.blocks) if control else _MOST_GROUPS
@@ -226,11 +250,11 @@ class CommFactory:
     def _identify(self, ranks: Sequence[int], salt: int = 0) -> int:
         """Counting keeps a failed setup's messages from the next one."""
         if salt:
-            return _digest([*ranks, salt, 0])
+            return digest([*ranks, salt, 0])
         with self._lock:
-            members = _digest(ranks)
+            members = digest(ranks)
             self._setups[members] += 1
-            return _digest([members, self._setups[members]])
+            return digest([members, self._setups[members]])
 
     def _new_setup(self, name: str, ranks: Sequence[int], identity: int) -> Communicator:
         return Communicator(
@@ -284,7 +308,7 @@ def _refuse_overlap(setup: Communicator, name: str, overlaps: bool) -> Exception
     return with_ranks(error, set(racers) - {setup.ranks[setup.rank]})
 
 
-def _digest(numbers: Sequence[int]) -> int:
+def digest(numbers: Sequence[int]) -> int:
     return int.from_bytes(hashlib.blake2b(np.array(numbers).tobytes(), digest_size=7).digest())
 
 

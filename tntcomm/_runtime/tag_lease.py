@@ -37,6 +37,18 @@ class Lease:
         if kind and self._control and self._block != NO_BLOCK:
             self._control.give_back(self._block, may_be_in_use=not self.is_refused)
 
+    def propose(self) -> tuple[int, int]:
+        """Return a creation tag or 0, and a block or NO_BLOCK, for a caller that compares them."""
+        self._take_block(0)
+        self.creation_tag = self._take_creation_tag(self.group % 2**32 / 2**32)
+        return self.creation_tag, self._block
+
+    def withdraw(self) -> None:
+        """For a proposal on which no member has opened the group."""
+        if self._control and self._block != NO_BLOCK:
+            self._control.give_back(self._block)
+        self._block = NO_BLOCK
+
     def agree(self, setup: Communicator, *numbers: int) -> list[list[int]]:
         """Return every member's block or NO_BLOCK, and then every member's of each of `numbers`."""
         draws = random.Random(self.group)

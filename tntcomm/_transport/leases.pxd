@@ -31,7 +31,7 @@ cdef struct Lease:
 # Their owner's lock guards these, and every call below that takes them.
 cdef struct Leases:
     Lease *by_block  # block 0 is no group's
-    int blocks
+    int blocks, highest_taken
     tnt_queue draining
     int64_t next_drain
 

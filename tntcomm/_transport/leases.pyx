@@ -34,6 +34,7 @@ cdef int take_block(Leases *leases, uint64_t group) noexcept nogil:
     for block in range(1, leases.blocks + 1):
         if leases.by_block[block].state == FREE:
             leases.by_block[block].state, leases.by_block[block].group = OPEN, group
+            leases.highest_taken = max(leases.highest_taken, block)
             return block
     return 0
 
@@ -42,7 +43,7 @@ cdef bint take_creation_tag(Leases *leases, int block, int tag) noexcept nogil:
     """Give up the block's earlier one. Return False if another block has this one."""
     cdef int other
     leases.by_block[block].creation_tag = 0
-    for other in range(1, leases.blocks + 1):
+    for other in range(1, leases.highest_taken + 1):
         if leases.by_block[other].creation_tag == tag:
             return False
     leases.by_block[block].creation_tag = tag

@@ -26,9 +26,9 @@ from tntcomm._cuda.stream_sync cimport (
     wait_done_event,
 )
 from tntcomm._engine.builder cimport (
-    LeafStorage, LeafViews, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows, has_received,
-    has_rows, is_worth_guessing, keep_exact, layout_of, mark_borrowed, mark_refused, rank_of,
-    release_operation, require_even, rows_from, seal, set_output, set_splits, set_storage,
+    LeafStorage, LeafViews, add_leaf, allocate_output, begin_like, begin_p2p, expected_rows,
+    has_received, has_rows, is_worth_guessing, keep_exact, layout_of, mark_borrowed, mark_refused,
+    rank_of, release_operation, require_even, rows_from, seal, set_output, set_splits, set_storage,
     status_of, sync_of, take_output, take_received, traits_of,
 )
 from tntcomm._engine.explain cimport (
