@@ -1,5 +1,6 @@
 """Arrays with any strides give NumPy's results, keep Fortran order, and need no temporary array."""
 
+import itertools
 import math
 import tracemalloc
 
@@ -271,3 +272,14 @@ def test_strided_arrays_need_no_temporary_array():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < face.nbytes / 10
+
+
+@on_all_paths(3)
+def test_the_bits_of_a_sum_do_not_depend_on_the_layout(group):
+    x = np.random.default_rng(group.rank).standard_normal((300, 200))
+    for algorithm, nest in itertools.product(["auto", "ring"], [lambda a: a, lambda a: [a]]):
+        totals = [
+            tnt.allreduce(nest(each), group=group, algorithm=algorithm)
+            for each in (x, np.asfortranarray(x))
+        ]
+        assert np.array_equal(*totals)

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import pickle
 import sys
 import threading
 import tracemalloc
@@ -184,3 +185,10 @@ def test_a_large_array_of_an_object_is_not_copied_into_its_pickle():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < obj["data"].nbytes * (0.1 + tnt.get_rank())
+
+
+@on_ranks(2)
+def test_a_large_pickle_buffer_of_bytes_arrives_as_a_small_one_does():
+    for kind in (bytes, bytearray):
+        gathered = tnt.allgather_object(pickle.PickleBuffer(kind(200_000)))
+        assert list(map(type, gathered)) == [kind, kind]

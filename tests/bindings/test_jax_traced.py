@@ -46,6 +46,16 @@ class Plain:
     x: object
 
 
+def check_a_numpy_rank_may_have_fortran_order(rank, size):
+    for rows in (3, 9000):
+        x = np.arange(rows * 4, dtype=np.float32).reshape(4, rows).T
+
+        def calls(x):
+            return tnt.sendrecv(x, (rank + 1) % size, (rank - 1) % size), tnt.allreduce(x)
+
+        assert_close((jax.jit(calls) if rank else calls)(x), (x, size * x))
+
+
 def check_registered_nodes_are_containers(rank, size):
     total = tnt.allreduce(Box(Layer(jnp.ones(2), jnp.tanh), None, Plain(1), static=[1]))
     layer, nothing, plain = total.items

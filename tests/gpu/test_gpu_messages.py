@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -215,3 +216,18 @@ def test_a_message_that_cannot_become_the_result_stays(cupy):
         with pytest.raises(ValueError, match="are one place"):
             tnt.recv(1, out=[filled(-9)] * 2)
     assert all(map(holds, tnt.recv(1), [4, 5]))
+
+
+@on_gpus(2)
+def test_a_gpu_gets_the_elements_of_a_fortran_array_in_their_places(cupy):
+    for path, rows in itertools.product(PATHS, (3, 9000)):
+        group, grid = open_group(path), np.arange(rows * 6.0).reshape(rows, 6)
+        for sent in ([np.asfortranarray(grid)], [np.asfortranarray(grid)[1:], grid[:, ::2]]):
+            if group.rank == 0:
+                tnt.send(sent, 1, group=group)
+                tnt.allreduce(sent, group=group)
+                continue
+            out = tnt.recv(0, out=[to_gpu(np.zeros(leaf.shape)) for leaf in sent], group=group)
+            for got, total, leaf in zip(out, tnt.allreduce(out, group=group), sent, strict=True):
+                assert np.array_equal(to_host(got), leaf)
+                assert np.array_equal(to_host(total), 2 * leaf)

@@ -373,3 +373,16 @@ def test_calls_leak_nothing(cupy):
     before, after = held_after(100), held_after(400)
     assert after[0] - before[0] < 0.1
     assert after[1:] == before[1:]
+
+
+@on_gpus(2, timeout=60)
+def test_a_receive_takes_a_message_in_fortran_order(cupy):
+    group = open_group("shared")
+    for rows in (3, 9000):
+        sent = [np.arange(rows * columns * 1.0).reshape(columns, rows).T for columns in (2, 5)]
+        if group.rank == 0:
+            tnt.send(sent, 1, group=group)
+            continue
+        out = [to_gpu(np.zeros(leaf.shape)) for leaf in sent]
+        Compiled("sendrecv", out, group, source=0)([], out)
+        assert all(map(np.array_equal, map(to_host, out), sent))

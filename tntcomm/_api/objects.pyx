@@ -55,6 +55,8 @@ cdef class _Pickle:
         """Return whether the buffer is to stay in the pickle."""
         if (raw := buffer.raw()).nbytes < SMALLEST_BUFFER_BYTES:
             return True
+        if isinstance(memoryview(buffer).obj, (bytes, bytearray)):  # Only there does it stay one.
+            return True
         self.buffers = self.buffers or []
         self.buffers.append(np.frombuffer(raw, BYTE))
         return False

@@ -19,7 +19,7 @@ from tntcomm._calls.request cimport explain, received_counts, received_value
 from tntcomm._engine.builder cimport (
     add_leaf, ask_for_form, begin_operation, expected_rows, has_input, has_result, has_rows,
     is_worth_guessing, learns_form, offer_output, propose_order, release_operation, route_of, seal,
-    set_output, set_storage, status_of, sync_of, take_output, traits_of,
+    set_output, set_storage, status_of, sync_of, take_output, takes_views, traits_of,
 )
 from tntcomm._engine.progress cimport wait_device
 from tntcomm._engine.router cimport MPI, NCCL
@@ -126,6 +126,10 @@ cdef bint prepare_fast(
         return not has_input(operation) and (out is None or _offer(operation, out))
     if x is None or (traits.cuts and not has_input(operation)):
         return x is None
+    if not takes_views(operation) and (
+        plain_type(x) == TNT_OPAQUE or (out is not None and plain_type(out) == TNT_OPAQUE)
+    ):
+        return False
     call.axis = _axis_among(options, cnp.PyArray_NDIM(array))
     call.is_fortran = in_fortran_order(array)
     set_storage(operation, &call.storage, &call.views, 1)

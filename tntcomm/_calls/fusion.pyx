@@ -13,7 +13,7 @@ from tntcomm._cuda.stream_sync cimport drop_result, take_result
 from tntcomm._engine.builder cimport (
     add_leaf, expected_rows, has_input, has_result, has_rows, is_receive, is_worth_guessing,
     keep_exact, layout_of, own_share, propose_order, rank_of, reduced_type, route_of, set_output,
-    set_view, size_of, sync_of, take_output, traits_of,
+    set_view, size_of, sync_of, take_output, takes_views, traits_of,
 )
 
 import numpy as np
@@ -174,7 +174,7 @@ cdef int _reserve_rows(
 cdef int fuse(Operation *operation, Nest value, Nest out, tnt_op op, bint guesses) except -1:
     cdef bint reduces = traits_of(operation).reduces, in_rows = has_rows(operation)
     cdef Slab slab = Slab.__new__(Slab) if len(value.leaves) >= FEWEST_LEAVES_FOR_SLAB else None
-    cdef bint may_view = value.gpu == NO_GPU and value.stand_in is None
+    cdef bint may_view = value.gpu == NO_GPU and value.stand_in is None and takes_views(operation)
     cdef const char *data = NULL
     cdef cnp.npy_intp count
     cdef Py_ssize_t index

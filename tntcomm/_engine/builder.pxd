@@ -47,7 +47,7 @@ cdef inline void begin_p2p(
     """It is laid out as a broadcast from the sender. Here `operation` may be from `begin_like`."""
     p2p.operation, p2p.sends, p2p.peer, p2p.tag = operation, sends, peer, tag
     operation.transfer.collective = TNT_BROADCAST
-    operation.has_input, operation.has_result = sends, not sends
+    operation.has_input, operation.has_result, operation.is_receive = sends, not sends, not sends
 
 cdef inline void begin_copy(Operation *operation) noexcept nogil:
     """It is never submitted. Its caller copies the inputs to the outputs."""
@@ -69,7 +69,7 @@ cdef inline const tnt_collective_traits *traits_of(const Operation *operation) n
     return tnt_traits(operation.transfer.collective)
 
 cdef inline bint is_receive(const Operation *operation) noexcept nogil:
-    return operation.route == NULL and not operation.has_input
+    return operation.is_receive
 
 cdef inline bint has_rows(const Operation *operation) noexcept nogil:
     return traits_of(operation).gathers or traits_of(operation).cuts
@@ -117,6 +117,10 @@ cdef inline void add_leaf(
     elif is_receive(operation) and 1 < ndim <= TNT_MOST_AXES:
         # The sender of a message chooses the order.
         set_view(operation, layout.count - 1, TNT_OUTPUT, itemsize, ndim, shape, NULL, 0, False)
+
+cdef inline bint takes_views(const Operation *operation) noexcept nogil:
+    """A schedule's rounding depends on an element's place, which must not depend on the layout."""
+    return not traits_of(operation).reduces or operation.route.shared
 
 cdef inline void set_view(
     Operation *operation, size_t leaf, tnt_side side, size_t itemsize, int ndim,

@@ -28,6 +28,7 @@ cdef struct Operation:
     int rank, size
     tnt_type narrow  # what float32 and float64 travel as; or TNT_OPAQUE
     bint has_input, has_result  # on this rank
+    bint is_receive  # of a message
     bint learns_form  # this receiver has no value
     bint requires_even  # alltoall: a compiler has assumed even shares
     const Route *route  # NULL for a send or receive

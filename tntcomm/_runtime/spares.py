@@ -29,7 +29,7 @@ class Spares:
 
     def offer(self) -> "Offer":
         """Take all out, so that no other thread's opening can choose the same one."""
-        taken = []
+        taken: list[Spare] = []
         with contextlib.suppress(IndexError):
             while self._kept and len(taken) < MOST_SPARES:
                 taken.append(self._kept.popleft())
