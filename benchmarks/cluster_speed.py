@@ -104,7 +104,9 @@ def _compare_calls(calls: list[str], sizes: list[int]) -> None:
         case, cells = next(iter(BENCHMARKS[call].cases)), [call]
         for size in bench_speed.sizes_of(call, case, sizes):
             trial = bench_speed.Trial(call, case, size)
-            ours, peers = bench_speed.time_in_turn(trial, bench_speed.OFFSETS[:3], ROUND_SECONDS)
+            ours, peers = bench_speed.time_in_turn(
+                trial, bench_speed.OFFSETS[:3], ROUND_SECONDS, rewrites=False
+            )
             cells.append(f"{peers / ours:.2f}x ({ours * 1e3:.3g} ms)")
         rows.append(cells)
     if tnt.is_master_rank():
